@@ -1,0 +1,1 @@
+"""Traces, replay, the simulator, baselines, metrics and reports."""

@@ -1,0 +1,1 @@
+"""Built-in configs and the files that they name."""

@@ -1,0 +1,99 @@
+"""The contract between the runtime and a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, Protocol
+
+# Nested dicts and lists of arrays, tensors and scalars.
+Tree = Any
+
+
+class Final(dict[str, Any]):
+    """An output that ends its session's stream: return `Final(output)` in place of `output`."""
+
+
+class GraphStats(Protocol):
+    """What the runtime reports about a model's CUDA Graphs."""
+
+    mode: str  # how the latest call ran: "graph" or "eager"
+    fallbacks: int
+
+
+class Model(ABC):
+    """A stateful model. Only `open` and `step` are required.
+
+    A worker calls `load`, `reserve` and `warm_up`, then serves. Every method runs on the
+    executor's thread, one call at a time, except `check_input`.
+    """
+
+    rate: float = 1.0
+    """Items that a client consumes per second."""
+
+    chunk_items: int = 1
+    """Items in a full chunk."""
+
+    recovery: Literal["replay", "snapshot", "reopen"] = "replay"
+    """After a crash: replay inputs from the last snapshot, resume at that snapshot, or reopen."""
+
+    example_init: Tree = None
+    example_inputs: Sequence[Tree] = ()
+    """A typical `init` and inputs, with which the model is measured and benchmarked."""
+
+    graphs: GraphStats | None = None
+    """The model's graph runner, if it has one."""
+
+    @abstractmethod
+    def open(self, init: Tree, seed: int) -> Tree:
+        """Return a new session's state. Raise ValueError to refuse `init`."""
+
+    @abstractmethod
+    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        """Return one (new state, output) for each session in the batch.
+
+        A failed batch is retried one session at a time, so write in place only what a retry
+        would overwrite. An output's arrays share their first axis, which counts its items.
+        """
+
+    def commit(self, states: list[Tree]) -> None:
+        """Finish the step in place, after its outputs have left and before any other call."""
+
+    def check_input(self, value: Tree) -> None:
+        """Raise ValueError to refuse an input before it can join a batch.
+
+        This runs on the worker's loop, beside the other methods: keep it quick and pure.
+        """
+
+    def batch_key(self, state: Tree) -> Hashable:
+        """Sessions share a batch only if their keys are equal."""
+        return None
+
+    def load(self, device: str) -> None:
+        """Put the weights on `device`, such as "cpu" or "cuda:0"."""
+
+    def reserve(self, slots: int) -> None:
+        """Preallocate for `slots` open states. May be called again while none is open."""
+
+    def warm_up(self, max_batch: int, cuda_graphs: bool) -> None:
+        """Do what would otherwise slow the first calls, such as capturing graphs."""
+
+    def state_bytes(self) -> int | None:
+        """The most device memory that one state holds; None has the runtime measure it."""
+        return None
+
+    def export(self, state: Tree) -> Tree:
+        """Return the state as plain dicts, lists, arrays, tensors and scalars.
+
+        Views are fine: the runtime copies them before the state next changes.
+        """
+        return state
+
+    def restore(self, exported: Tree) -> Tree:
+        """Rebuild a state from what `export` returned. The model may keep the arrays."""
+        return exported
+
+    def close(self, state: Tree) -> None:
+        """Free what `open` or `restore` took."""
+
+    def fingerprint(self) -> str:
+        """Equal only for models that can restore each other's states."""
+        return f"{type(self).__module__}:{type(self).__qualname__}"

@@ -1,0 +1,55 @@
+"""The one exception type, and the stable codes that tell its causes apart."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Literal
+
+Code = Literal[
+    "at_capacity",
+    "bad_checkpoint",
+    "bad_config",
+    "bad_input",
+    "bad_log",
+    "bad_message",
+    "bad_profile",
+    "bad_snapshot",
+    "bad_trace",
+    "busy",
+    "closed",
+    "forbidden",
+    "handoff_failed",
+    "loading",
+    "missing_extra",
+    "model_error",
+    "rate_limited",
+    "start_failed",
+    "timeout",
+    "too_large",
+    "unknown_session",
+    "unknown_type",
+    "unknown_worker",
+    "unsupported_version",
+]
+
+
+class Error(Exception):
+    """A failure whose `code` is stable across releases and whose text names the cause."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(code, message)
+        self.code: Code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.message} [{self.code}]"
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that needs an optional dependency, or say which extra provides it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise Error(
+            "missing_extra",
+            f"{error.name} is not installed; install tempoact with its '{extra}' extra",
+        ) from error
