@@ -1,0 +1,1 @@
+"""ABot-World: a causal video diffusion transformer (DiT) that eight keys steer."""

@@ -1,0 +1,102 @@
+"""The numbers that define an instance. The defaults are those of ABot-World-0-5B-LF."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+KEYS = "WASDIJKL"
+CHUNK_LATENTS = 3
+FRAMES_PER_LATENT = 4
+PIXELS_PER_LATENT = 16
+PIXELS_PER_TOKEN = 32
+
+# The noise level of each denoising pass: 1, 3/4, 1/2 and 1/4, shifted by 5 towards noise.
+SIGMAS = tuple(5 * level / (1 + 4 * level) for level in (1, 0.75, 0.5, 0.25))
+TIMESTEPS_PER_SIGMA = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dims:
+    """What fixes the shapes of the weights."""
+
+    dim: int = 3072
+    ffn_dim: int = 14336
+    num_layers: int = 30
+    num_heads: int = 24
+    latent_channels: int = 48
+    text_len: int = 512
+    text_dim: int = 4096
+    freq_dim: int = 256
+    eps: float = 1e-6
+    adapter_factor: int = 16
+    decoder_widths: tuple[int, ...] = (256, 128, 64, 64)
+    encoder_width: int = 64
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if min(value if isinstance(value, tuple) else [value], default=0) <= 0:
+                raise ValueError(f"{name} must be positive")
+        if self.dim % (2 * self.num_heads):
+            raise ValueError("dim must be a multiple of twice num_heads")
+        if self.freq_dim % 2:
+            raise ValueError("freq_dim must be even")
+        if len(self.decoder_widths) != 4:
+            raise ValueError("decoder_widths must have four entries")
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.num_heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How the weights are run: the picture's size and what a chunk attends to."""
+
+    height: int = 480
+    width: int = 832
+    window: int = 21  # latent frames that a chunk sees, counting its own and the sinks
+    sinks: int = 0  # opening latent frames that are never evicted
+    positions: Literal["counter", "window"] = "counter"
+    rebase_limit: int = 256
+    references: int = 0  # slots for views of a character; the official pipeline has 5
+    reference_height: int = 512
+    reference_width: int = 512
+
+    def __post_init__(self) -> None:
+        for name in ("height", "width", "reference_height", "reference_width"):
+            if getattr(self, name) <= 0 or getattr(self, name) % PIXELS_PER_TOKEN:
+                raise ValueError(f"{name} must be a positive multiple of {PIXELS_PER_TOKEN}")
+        if self.sinks < 0 or self.references < 0:
+            raise ValueError("sinks and references must not be negative")
+        if self.window < self.sinks + CHUNK_LATENTS:
+            raise ValueError(f"window must be at least sinks + {CHUNK_LATENTS}")
+        if self.positions == "counter" and self.sinks:
+            raise ValueError('sinks need positions = "window"')
+        if self.positions == "counter" and self.rebase_limit < self.window:
+            raise ValueError("rebase_limit must be at least window")
+
+    @property
+    def latent_size(self) -> tuple[int, int]:
+        return self.height // PIXELS_PER_LATENT, self.width // PIXELS_PER_LATENT
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns of tokens in a frame."""
+        return self.height // PIXELS_PER_TOKEN, self.width // PIXELS_PER_TOKEN
+
+    @property
+    def reference_grid(self) -> tuple[int, int]:
+        return self.reference_height // PIXELS_PER_TOKEN, self.reference_width // PIXELS_PER_TOKEN
+
+    @property
+    def frame_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def reference_tokens(self) -> int:
+        return self.references * self.reference_grid[0] * self.reference_grid[1]
+
+    @property
+    def reference_times(self) -> list[int]:
+        """Each reference slot's position on the time axis, well before the video."""
+        spacing = max(self.reference_grid[0] * self.reference_grid[1], 256)
+        return [(slot - self.references) * spacing for slot in range(self.references)]
