@@ -129,7 +129,7 @@ class PlainWorld:
         angles = timesteps[:, None] * rotary.frequencies(self.dims.freq_dim, timesteps.device)
         waves = torch.cat([angles.cos(), angles.sin()], 1).to(self.weights["time_embedding.0.bias"])
         time = self._linear("time_embedding.2", F.silu(self._linear("time_embedding.0", waves)))
-        return time, self._linear("time_projection.1", F.silu(time)).unflatten(1, (6, -1))
+        return time, self._linear("time_projection.1", F.silu(time)).view(len(sigmas), 6, -1)
 
     def text_keys(self, prompt: Tensor) -> list[KeysValues]:
         context = self._mlp("text_embedding", prompt)
@@ -178,12 +178,12 @@ class PlainWorld:
         return torch.complex(angles.cos().float(), angles.sin().float())
 
     def _rotate(self, x: Tensor, turns: Tensor) -> Tensor:
-        pairs = torch.view_as_complex(x.float().unflatten(-1, (self.dims.num_heads, -1, 2)))
+        pairs = torch.view_as_complex(torch.unflatten(x.float(), -1, (self.dims.num_heads, -1, 2)))
         return torch.view_as_real(pairs * turns[:, None]).flatten(2).to(x.dtype)
 
     def _attend(self, name: str, *queries_keys_values: Tensor) -> Tensor:
         heads = (self.dims.num_heads, -1)
-        q, k, v = (x.unflatten(-1, heads).transpose(1, 2) for x in queries_keys_values)
+        q, k, v = (torch.unflatten(x, -1, heads).transpose(1, 2) for x in queries_keys_values)
         mixed = F.scaled_dot_product_attention(q, k, v)
         return self._linear(f"{name}.o", mixed.transpose(1, 2).flatten(2))
 
@@ -201,7 +201,7 @@ class PlainWorld:
         """[B, F, C, H, W] to tokens [B, F, H/2·W/2, dim]."""
         weight, bias = self._parameters("patch_embedding")
         tokens = F.conv2d(latents.flatten(0, 1), weight.squeeze(2), bias, stride=2)
-        return tokens.flatten(2).mT.unflatten(0, latents.shape[:2])
+        return torch.unflatten(tokens.flatten(2).mT, 0, latents.shape[:2])
 
     def _mlp(self, name: str, x: Tensor) -> Tensor:
         return self._linear(f"{name}.2", F.gelu(self._linear(f"{name}.0", x), approximate="tanh"))

@@ -8,10 +8,10 @@ def angles(times: Tensor, grid: tuple[int, int], head_dim: int) -> Tensor:
     """Each channel pair's angle in frames at `times` [..., F]: [..., F·rows·columns, d/2]."""
     space_width = 2 * (head_dim // 6)
     rows, columns = (torch.arange(size, device=times.device) for size in grid)
-    axes = torch.broadcast_tensors(times[..., None, None], rows[:, None], columns)
+    axes = times[..., None, None], rows[:, None], columns
     widths = (head_dim - 2 * space_width, space_width, space_width)
     bands = [
-        axis[..., None] * frequencies(width, times.device)
+        axis.expand(*times.shape, *grid)[..., None] * frequencies(width, times.device)
         for axis, width in zip(axes, widths, strict=True)
     ]
     return torch.cat(bands, -1).flatten(-4, -2)
@@ -19,3 +19,19 @@ def angles(times: Tensor, grid: tuple[int, int], head_dim: int) -> Tensor:
 
 def frequencies(width: int, device: torch.device) -> Tensor:
     return 10000.0 ** -(torch.arange(0, width, 2, dtype=torch.float64, device=device) / width)
+
+
+def turns(angles: Tensor) -> Tensor:
+    """Cosines and sines, in float32 on a new last axis."""
+    return torch.stack([angles.cos(), angles.sin()], -1).float()
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn the adjacent channel pairs of `x` [..., d] by `turns` [..., d/2, 2]."""
+    pairs = torch.unflatten(x.float(), -1, (-1, 2))
+    if torch.compiler.is_compiling():  # the compiler fuses real arithmetic only
+        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype)

@@ -37,11 +37,12 @@ def decode(
         x = blocks.run_stage(first, x)
         # Growing in time commutes with upsampling in space, and costs a quarter when done first.
         x = F.linear(x, weights[f"decoder.{first + 4}.conv.weight"].flatten(1))
-        x = x.unflatten(-1, (stride, -1)).movedim(-2, 2)
+        x = torch.unflatten(x, -1, (stride, -1)).movedim(-2, 2)
         x = x[:, :, :, :, None, :, None].expand(-1, -1, -1, -1, 2, -1, 2, -1)
         x = _conv(weights, f"decoder.{first + 5}", _merge_pairs(x.contiguous()))
     x = _conv(weights, "decoder.22", x.relu_())
-    return F.pixel_shuffle(x.movedim(-1, 2), 2), blocks.memory
+    x = torch.unflatten(x, -1, (3, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)  # each cell is 2×2 pixels
+    return x.flatten(4, 5).flatten(2, 3).movedim(-1, 2), blocks.memory
 
 
 def encode(
@@ -53,7 +54,7 @@ def encode(
     x = F.pixel_unshuffle(torch.cat([frames, *padding], 1), 2).movedim(2, -1).contiguous()
     x = _conv(weights, "encoder.0", x).relu_()
     for first, stride in ENCODER_STAGES:
-        x = x.unflatten(1, (-1, stride)).movedim(2, -2).flatten(-2)
+        x = torch.unflatten(x, 1, (-1, stride)).movedim(2, -2).flatten(-2)
         x = F.linear(x, weights[f"encoder.{first}.conv.weight"].flatten(1))
         x = blocks.run_stage(first + 2, _conv(weights, f"encoder.{first + 1}", x, stride=2))
     return _conv(weights, "encoder.17", x).movedim(-1, 2), blocks.memory
@@ -93,7 +94,7 @@ class _MemoryBlocks:
 def _conv(weights: Weights, name: str, x: Tensor, stride: int = 1) -> Tensor:
     images = x.flatten(0, 1).movedim(-1, 1)
     images = F.conv2d(images, weights[f"{name}.weight"], weights.get(f"{name}.bias"), stride, 1)
-    return images.movedim(1, -1).unflatten(0, x.shape[:2])
+    return torch.unflatten(images.movedim(1, -1), 0, x.shape[:2])
 
 
 def _merge_pairs(x: Tensor) -> Tensor:

@@ -1,0 +1,159 @@
+"""Times ABot-World's serving code beside the plain implementation, on one CPU thread.
+
+python -P -m tempoact.bench.kernel_speed [--out out/kernels.json]
+"""
+
+import argparse
+import json
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tempoact import configs
+from tempoact.kernels.abot.checkpoint import Checkpoint
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS
+from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.abot.plain import PlainWorld
+from tempoact.kernels.abot.weights import dit_shapes
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+# Makes one more chunk for each of its sessions.
+Workload = Callable[[], None]
+
+BENCHMARK_OPTIONS = {
+    "weights": "random",
+    "dim": 128,
+    "ffn_dim": 512,
+    "num_heads": 4,
+    "num_layers": 4,
+    "latent_channels": 6,
+    "height": 128,
+    "width": 128,
+    "window": 21,
+    "text_len": 16,
+    "text_dim": 32,
+    "adapter_factor": 2,
+    "decoder_widths": [8, 8, 8, 8],
+}
+
+
+def config_options(name: str) -> dict[str, Any]:
+    """The [model_options] of a built-in config."""
+    path = Path(configs.__file__).with_name(f"{name}.toml")
+    return dict(tomllib.loads(path.read_text())["model_options"])
+
+
+def build(options: Mapping[str, Any], slots: int, device: str = "cpu") -> AbotWorld:
+    model = AbotWorld(**options)
+    model.load(device)
+    model.reserve(slots)
+    return model
+
+
+def plain_dit(model: AbotWorld) -> Workload:
+    """One stream of the plain implementation, with the same random weights as `model`."""
+    dims, settings = model.options.dims, model.options.settings
+    stored = Checkpoint(model.options, model.device).weights(dit_shapes(dims))
+    world = PlainWorld({name: x.to(model.dtype) for name, x in stored.items()}, dims, settings)
+    noise = model.conditioner.noise(0, 0)[None].to(model.dtype)
+    opening = (x[None].to(noise) for x in model.conditioner.blank_opening())
+    stream = world.start(noise.new_zeros(1, dims.text_len, dims.text_dim), *opening)
+    keys = noise.new_ones(1, len(KEYS))
+
+    def run() -> None:
+        nonlocal stream
+        with torch.inference_mode():
+            _, stream = world.chunk(stream, keys, noise)
+
+    return _aged(run, model)
+
+
+def serving_dit(model: AbotWorld, batch: int) -> Workload:
+    """The five DiT passes of the serving code, without its decoder."""
+    states = [model.open(None, seed) for seed in range(batch)]
+    states = [state for state, _ in model.step(states, [{"keys": KEYS}] * batch)]
+    model.commit(states)
+    noise = torch.stack([model.noise(state) for state in states])
+    slots, chunks, actions = torch.tensor([(s.slot, s.chunk, s.action) for s in states]).T
+
+    def run() -> None:
+        model.graphs.run_eagerly(model.engine.denoise, slots, chunks, actions, noise)
+        model.graphs.run_eagerly(model.engine.refresh, slots, chunks, actions)
+        chunks.add_(1)
+
+    return _aged(run, model)
+
+
+def serving(model: AbotWorld, batch: int) -> Workload:
+    """All that the runtime calls for a chunk: `step`, with noise and decoder, and `commit`."""
+    states = [model.open(None, seed) for seed in range(batch)]
+
+    def run() -> None:
+        states[:] = [state for state, _ in model.step(states, [{"keys": "WJ"}] * batch)]
+        model.commit(states)
+
+    return _aged(run, model)
+
+
+def median_ms(
+    workloads: Mapping[str, Workload], rounds: int, wait: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Workloads take turns, so that a change in the machine's speed reaches them all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in workloads}
+    for _ in range(rounds):
+        for name, run in workloads.items():
+            wait()
+            start_s = time.perf_counter()
+            run()
+            wait()
+            samples[name].append(1000 * (time.perf_counter() - start_s))
+    return {name: round(statistics.median(times), 3) for name, times in samples.items()}
+
+
+def measure(rounds: int) -> dict[str, Any]:
+    model, demo = build(BENCHMARK_OPTIONS, slots=9), build(config_options("demo"), slots=9)
+    dit = {"plain_ms": plain_dit(model)} | {f"b{n}_ms": serving_dit(model, n) for n in (1, 8)}
+    times = median_ms(dit, rounds)
+    times |= median_ms({f"demo_b{n}_ms": serving(demo, n) for n in (1, 8)}, rounds)
+    return {
+        "b1_speedup": round(times["plain_ms"] / times["b1_ms"], 3),
+        "b8_speedup": round(8 * times["plain_ms"] / times["b8_ms"], 3),
+        **times,
+        "rounds": rounds,
+        "threads": torch.get_num_threads(),
+        "machine": platform.machine(),
+        "torch": str(torch.__version__),
+    }
+
+
+def _aged(run: Workload, model: AbotWorld) -> Workload:
+    """Run until the window is full, which is when a chunk costs the most."""
+    for _ in range(model.options.settings.window // CHUNK_LATENTS + 1):
+        run()
+    return run
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Time the serving step beside the plain one.")
+    parser.add_argument("--out", type=Path, default=Path("out/kernels.json"))
+    parser.add_argument("--rounds", type=int, default=60)
+    args = parser.parse_args(argv)
+    torch.set_num_threads(1)
+    report = json.dumps(measure(args.rounds), indent=2)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.write_text(report + "\n")
+    print(report)
+
+
+if __name__ == "__main__":
+    main()

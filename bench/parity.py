@@ -1,0 +1,166 @@
+"""Checks the serving code against tensors recorded from the official ABot-World implementation.
+
+python -P -m tempoact.bench.parity GOLDEN_FOLDER [--device cuda] [--graphs]
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tempoact.errors import Error
+from tempoact.kernels.abot import checkpoint, taehv
+from tempoact.kernels.abot.conditioning import Prompt
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, PIXELS_PER_LATENT
+from tempoact.kernels.abot.engine import Opening
+from tempoact.kernels.abot.model import AbotWorld, State
+
+_SAME_NAMES = (
+    "dim",
+    "ffn_dim",
+    "num_heads",
+    "num_layers",
+    "freq_dim",
+    "text_len",
+    "text_dim",
+    "eps",
+)
+_SAMPLER = {
+    "num_frame_per_block": CHUNK_LATENTS,
+    "denoising_step_list": [1000, 750, 500, 250],
+    "timestep_shift": 5.0,
+    "context_noise": 0,
+    "key_order": KEYS,
+}
+
+
+class Golden:
+    """A folder of weights, inputs and the outputs expected of them."""
+
+    def __init__(self, folder: Path, device: str = "cpu") -> None:
+        self.folder, self.device = folder, device
+        self.config = json.loads((folder / "config.json").read_text())
+        if self.config["sampler"] != _SAMPLER:
+            raise Error("bad_checkpoint", f"{folder} was made with another sampler than {_SAMPLER}")
+        self.tolerance: float = self.config["tolerance"]["float32"]
+        self.inputs = self.tensors("inputs")
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        stored = checkpoint.read(self.folder / f"{name}.safetensors")
+        return {key: x.to(self.device, torch.float32) for key, x in stored.items()}
+
+    def options(self, case: str) -> dict[str, Any]:
+        config, chosen = self.config, self.config["cases"][case]
+        height, width = self.inputs["first_frame_latent"].shape[-2:]
+        reference_height, reference_width = self.inputs["ref_latents"].shape[-2:]
+        return {name: config[name] for name in _SAME_NAMES} | {
+            "weights": str(self.folder.resolve()),
+            "text_encoder": "none",
+            "image_encoder": "none",
+            "dtype": "float32",
+            "latent_channels": config["in_dim"],
+            "adapter_factor": config["downscale_factor_control_adapter"],
+            "decoder_widths": config["taehv"]["decoder_widths"],
+            "encoder_width": config["taehv"]["encoder_width"],
+            "height": height * PIXELS_PER_LATENT,
+            "width": width * PIXELS_PER_LATENT,
+            "window": chosen["local_attn_size"],
+            "sinks": chosen["sink_size"],
+            "positions": chosen["rope_mode"],
+            "rebase_limit": chosen["rebase_limit"] or 0,
+            "references": len(chosen["ref_mask"] or ()),
+            "reference_height": reference_height * PIXELS_PER_LATENT,
+            "reference_width": reference_width * PIXELS_PER_LATENT,
+        }
+
+    def opening(self, case: str) -> Opening:
+        mask = torch.tensor(self.config["cases"][case]["ref_mask"] or [], device=self.device)
+        references = self.inputs["ref_latents"][: len(mask)]
+        return Opening(self.inputs["first_frame_latent"][0], references, mask.float())
+
+
+class _RecordedNoise(AbotWorld):
+    recorded: Tensor
+
+    def noise(self, state: State) -> Tensor:
+        return self.recorded[state.chunk % len(self.recorded)]  # the warm-up runs past the end
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    """Infinite where there is a NaN, so that `max` and comparisons cannot overlook it."""
+    error = (got - expected).abs().max() / expected.abs().max()
+    return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+def dit_errors(golden: Golden, case: str, graphs: bool = False, **overrides: Any) -> list[float]:
+    """Each chunk's error, in a session that runs freely from its first."""
+    model = _RecordedNoise(**golden.options(case) | overrides)
+    model.recorded = golden.inputs["noise"]
+    model.load(golden.device)
+    model.reserve(2)
+    model.warm_up(1, graphs)
+    state = model.begin(0, Prompt("", golden.inputs["prompt_embeds"]), golden.opening(case))
+    errors = []
+    for keys, expected in zip(
+        golden.inputs["keys"].tolist(), golden.tensors(f"expected_{case}")["latents"], strict=True
+    ):
+        pressed = "".join(key for key, is_down in zip(KEYS, keys, strict=True) if is_down)
+        [(state, _)] = model.step([state], [{"keys": pressed}])
+        model.commit([state])
+        errors.append(relative_error(model.engine.arena["latents"][state.slot], expected))
+    if model.graphs.fallbacks:
+        raise Error("model_error", f"case {case} was to run in graphs, but fell back to eager")
+    return errors
+
+
+def taehv_errors(golden: Golden) -> Iterator[tuple[str, float]]:
+    weights, expected = golden.tensors("taew2_2"), golden.tensors("expected_taehv")
+    memory = None
+    for chunk, latents in enumerate(expected["decoder_latents"]):
+        frames, memory = taehv.decode(weights, latents[None], memory)
+        frames = frames[0, 0 if chunk else taehv.LEAD_IN_FRAMES :].clamp(0, 1)
+        yield "decoder", relative_error(frames, expected[f"decoder_frames_{chunk}"])
+    pictures, memory = expected["encoder_frames"] / 255, None
+    for frames, wanted in zip(pictures, expected["encoder_latents"], strict=True):
+        latents, memory = taehv.encode(weights, frames[None], memory)
+        yield "encoder", relative_error(latents[0], wanted)
+    latents, _ = taehv.encode(weights, pictures[:1, :1])
+    yield "encoder, one frame", relative_error(latents[0], expected["encoder_single_latent"])
+
+
+def worst_errors(golden: Golden, graphs: bool = False) -> dict[str, float]:
+    # cuDNN would otherwise round the inputs of float32 convolutions to 10 bits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        worst = {case: max(dit_errors(golden, case, graphs)) for case in golden.config["cases"]}
+        for name, error in taehv_errors(golden):
+            worst[f"taehv {name}"] = max(error, worst.get(f"taehv {name}", 0.0))
+    return worst
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Check ABot-World against golden data.")
+    parser.add_argument("golden", type=Path, help="the folder of golden data")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--graphs", action="store_true", help="run through the graph runner")
+    args = parser.parse_args(argv)
+    try:
+        golden = Golden(args.golden, args.device)
+        worst = worst_errors(golden, args.graphs)
+    except (Error, OSError, KeyError, ValueError) as error:
+        print(
+            f"cannot check against {args.golden}: {type(error).__name__}: {error}", file=sys.stderr
+        )
+        return 2
+    print(f"Largest relative error in any chunk (tolerance {golden.tolerance:.0e}):")
+    for name, value in worst.items():
+        print(f"  {name:26}{value:9.1e}  {'ok' if value <= golden.tolerance else 'FAILED'}")
+    return int(max(worst.values()) > golden.tolerance)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,123 @@
+"""Turns a session's prompt, pictures and seed into the tensors that condition its stream."""
+
+import hashlib
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tempoact.errors import require
+from tempoact.kernels.abot import checkpoint, encoders, inputs, taehv
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, SIGMAS
+from tempoact.kernels.abot.engine import Opening
+from tempoact.kernels.abot.options import Options
+from tempoact.kernels.abot.weights import Weights, encoder_shapes
+
+CACHED_PROMPTS = 64
+
+
+class Prompt(NamedTuple):
+    text: str
+    embedding: Tensor  # [tokens, text_dim], without padding
+
+
+def init_fields(options: Options) -> tuple[str, ...]:
+    sees = options.image_encoder != "none"
+    usable = {
+        "prompt": options.text_encoder != "none",
+        "image": sees,
+        "references": sees and options.settings.references > 0,
+    }
+    return tuple(field for field, is_usable in usable.items() if is_usable)
+
+
+class Conditioner:
+    def __init__(
+        self,
+        options: Options,
+        source: checkpoint.Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        dims, settings = options.dims, options.settings
+        self._settings, self._device = settings, device
+        self._fields = dict.fromkeys(["prompt", *init_fields(options)])
+        self._latent_shape = (dims.latent_channels, *settings.latent_size)
+        self._starts = source.starts(self._latent_shape)
+        self._blank = Prompt("", torch.zeros(1, dims.text_dim, dtype=dtype, device=device))
+
+        self._encode_text: Callable[[str], Tensor] | None = None
+        if options.text_encoder == "umt5":
+            files = source.find(checkpoint.TEXT_FILE), source.find(checkpoint.TOKENIZER_FOLDER)
+            encode = encoders.load_umt5(*files, dims, device, dtype)
+            self._encode_text = lru_cache(CACHED_PROMPTS)(encode)
+
+        self._encode_pictures: Callable[[Tensor], Tensor]
+        if options.image_encoder == "wan":
+            path = source.find(checkpoint.VAE_FILE)
+            self._encode_pictures = encoders.load_wan_vae(path, dims, device)
+        elif options.image_encoder == "taehv":
+            stored = source.weights(encoder_shapes(dims), *checkpoint.TAEHV_FILES)
+            weights = {name: tensor.float() for name, tensor in stored.items()}
+            self._encode_pictures = partial(_encode_with_taehv, weights)
+
+    def open(self, init: Any, seed: int) -> tuple[Prompt, Opening]:
+        fields = inputs.check_fields({} if init is None else init, "init", self._fields)
+        text = inputs.check_prompt(fields.get("prompt", ""))
+        first_latent, references, mask = opening = self.blank_opening()
+        if "image" in fields:
+            first_latent.copy_(self._encode_first(inputs.check_image(fields["image"], "image")))
+        else:
+            first_latent.copy_(self._pick_start(seed))
+        if "references" in fields:
+            images = inputs.check_references(fields["references"], len(references))
+            references.copy_(torch.stack([self._encode_reference(image) for image in images]))
+            mask.fill_(1)
+        return self.prompt(text), opening
+
+    def blank_opening(self) -> Opening:
+        """All zeros. Masked references still take part in attention, as the model expects."""
+        count, (rows, columns) = self._settings.references, self._settings.reference_grid
+        views = count, self._latent_shape[0], 2 * rows, 2 * columns
+        shapes = self._latent_shape, views, (count,)
+        return Opening(*(torch.zeros(shape, device=self._device) for shape in shapes))
+
+    def prompt(self, text: str) -> Prompt:
+        """Without a text encoder, every prompt is the same blank one."""
+        return Prompt(text, self._encode_text(text)) if self._encode_text else self._blank
+
+    def noise(self, seed: int, chunk: int) -> Tensor:
+        """A chunk's four draws. They depend on nothing else, so there is no generator to save."""
+        return self._draw((len(SIGMAS), CHUNK_LATENTS, *self._latent_shape), f"{seed}:{chunk}")
+
+    def _pick_start(self, seed: int) -> Tensor:
+        if self._starts is None:
+            return self._draw(self._latent_shape, f"{seed}:start")
+        return self._starts[seed % len(self._starts)]
+
+    def _draw(self, shape: tuple[int, ...], label: str) -> Tensor:
+        # Hashed, because the CPU's generator reads only 32 bits of its seed.
+        seed = int.from_bytes(hashlib.blake2b(label.encode(), digest_size=8).digest(), "little")
+        generator = torch.Generator(self._device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self._device)
+
+    def _encode_first(self, image: inputs.Image) -> Tensor:
+        pillow, tools = require("PIL.Image", "server"), require("PIL.ImageOps", "server")
+        size = self._settings.width, self._settings.height
+        return self._encode(tools.fit(pillow.fromarray(image), size, pillow.Resampling.LANCZOS))
+
+    def _encode_reference(self, image: inputs.Image) -> Tensor:
+        pillow = require("PIL.Image", "server")
+        size = self._settings.reference_width, self._settings.reference_height
+        return self._encode(pillow.fromarray(image).resize(size, pillow.Resampling.BICUBIC))
+
+    def _encode(self, picture: Any) -> Tensor:
+        pixels = torch.from_numpy(np.array(picture)).to(self._device)
+        return self._encode_pictures(pixels.movedim(-1, 0)[None] / 255)[0]
+
+
+def _encode_with_taehv(weights: Weights, pictures: Tensor) -> Tensor:
+    return taehv.encode(weights, pictures[:, None])[0][:, 0]
