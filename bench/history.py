@@ -41,12 +41,12 @@ class History:
     name: str
     open_s: float
     close_s: float
-    admitted: bool
-    rejected: bool
-    dropped_chunks: int
     bursts: list[Burst]
-    frames_s: Times
-    first_shown_s: dict[int, float]  # by the id of the input that a frame applied
+    admitted: bool = True
+    rejected: bool = False
+    dropped_chunks: int = 0
+    frames_s: Times = field(default_factory=lambda: np.empty(0))
+    first_shown_s: dict[int, float] = field(default_factory=dict)  # by the input a frame applied
 
     def first_frame_latency_s(self) -> float | None:
         if not self.bursts or not self.frames_s.size:
@@ -130,12 +130,21 @@ def _history(name: str, rows: Sequence[Row], log_end_s: float) -> History:
     )
 
 
+def histories_from_calls(dispatch_rows: Iterable[Row]) -> list[History]:
+    """The little that a server's own log tells of its sessions: each call stands for a burst."""
+    calls: defaultdict[str, list[Burst]] = defaultdict(list)
+    for call in sorted(dispatch_rows, key=itemgetter("start")):
+        for session in call["sessions"]:
+            calls[session].append(Burst(call["start"], call["end"]))
+    return [History(name, own[0].start_s, own[-1].end_s, own) for name, own in calls.items()]
+
+
 def find_handoffs(dispatch_rows: Iterable[Row]) -> list[Handoff]:
     """Each time that a session's consecutive calls ran on different workers."""
     handoffs = []
     last_worker: dict[str, str] = {}
     for call in sorted(dispatch_rows, key=itemgetter("start")):
-        worker = call["worker"]
+        worker: str = call["worker"]
         for session in call["sessions"]:
             if (source := last_worker.get(session, worker)) != worker:
                 handoffs.append(Handoff(call["start"], session, source, worker))

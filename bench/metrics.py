@@ -125,6 +125,8 @@ def show_fact(summary: Summary, fact: str) -> str:
     value = summary.get(fact)
     if (fact, value) == ("clock", "sim"):
         return "simulated"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {part}" for key, part in value.items())
     return "-" if value is None else str(value)
 
 

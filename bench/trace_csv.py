@@ -55,7 +55,8 @@ def parse_csv(text: str, name: str) -> Trace:
     builder = TraceBuilder()
     for row, offset, session, event, enabled in records:
         try:
-            builder.add_recorded(parse_number(offset, mark), session, event, parse_flag(enabled))
+            t_s = parse_number("offset_seconds", offset, mark)
+            builder.add_recorded(t_s, session, event, parse_flag(enabled))
         except TraceFault as fault:
             raise fault.at(f"row {row}") from None
     return builder.finish(name)
@@ -68,16 +69,16 @@ def parse_flag(cell: str) -> bool | None:
         raise TraceFault(f"input_enabled is {cell!r}; use true or false") from None
 
 
-def parse_number(cell: str, decimal_mark: str | None) -> float:
+def parse_number(field: str, cell: str, decimal_mark: str | None) -> float:
     """Read a number. The decimal mark settles only those that can be read two ways, like 1,234."""
     readings = _readings(cell)
     if not readings:
-        raise TraceFault(f"{cell!r} is not a number")
+        raise TraceFault(f"{field} is {cell!r}, which is not a number")
     if decimal_mark in readings:
         return readings[decimal_mark]
     if len(set(readings.values())) > 1:
         low, high = sorted(readings.values())
-        raise TraceFault(f"{cell!r} could be {low:g} or {high:g}; write it as one of those")
+        raise TraceFault(f"{field} is {cell!r}, which is ambiguous; write {low:g} or {high:g}")
     return next(iter(readings.values()))
 
 

@@ -16,7 +16,8 @@ def parse_json(text: str, name: str) -> Trace:
     try:
         root = _Object(json.loads(text), "")
     except json.JSONDecodeError as error:
-        raise TraceFault(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+        place = f"line {error.lineno}, column {error.colno}"
+        raise TraceFault(f"{place}: not valid JSON ({error.msg})") from None
     except (RecursionError, ValueError):
         raise TraceFault("the JSON is nested too deeply, or has an endless number") from None
 
@@ -64,10 +65,9 @@ class _Object:
         value = self.get(key)
         if value is None and default is None:
             raise self.fault(key, "is missing")
-        try:
-            number = parse_number(str(default if value is None else value), ".")
-        except TraceFault as fault:
-            raise fault.at(self._path(key)) from None
+        # Quoted numbers are welcome, but nothing here says what the comma in "1,234" means.
+        text = str(default if value is None else value)
+        number = parse_number(self._path(key), text, None if "," in text else ".")
         if not low <= number <= high:
             raise self.fault(key, f"is {number:g}, but must be between {low:g} and {high:g}")
         return number
