@@ -1,0 +1,202 @@
+"""The arrays and tensors of a state: how one is described, turned into bytes and rebuilt.
+
+torch is touched only for a leaf that is a tensor, so NumPy models need not install it.
+"""
+
+import math
+import mmap
+import re
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tempoact.errors import require
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Leaf: TypeAlias = "np.ndarray | Tensor"
+Kind = Literal["array", "scalar", "bytes", "tensor"]
+
+# As torch aligns its own tensors. Math libraries pick kernels, and so rounding, by alignment.
+ALIGNMENT_BYTES = 64
+
+_MAX_AXES = 32  # NumPy 1's limit
+_MAPPED_BYTES = 2**20
+_NUMPY_DTYPE = re.compile(r"[<>|]([biufc][0-9]{1,2}|[SU][1-9][0-9]{0,6}|[mM]8(\[[A-Za-z]+\])?)")
+_TORCH_ITEM_BYTES = {
+    f"torch.{name}": item_bytes
+    for item_bytes, names in {
+        1: ("bool", "uint8", "int8", "float8_e4m3fn", "float8_e5m2"),
+        2: ("uint16", "int16", "float16", "bfloat16"),
+        4: ("uint32", "int32", "float32"),
+        8: ("uint64", "int64", "float64", "complex64"),
+        16: ("complex128",),
+    }.items()
+    for name in names
+}
+
+
+class LeafSpec(NamedTuple):
+    """All there is to know about a leaf but its bytes."""
+
+    path: str  # such as "state['cache'][0]"
+    kind: Kind
+    dtype: str  # such as "<f4" or "torch.bfloat16"
+    shape: list[int]  # in memory order
+    axes: list[int]  # the permutation that turns memory order back into the model's
+    on_accelerator: bool
+
+    @property
+    def item_bytes(self) -> int:
+        return _item_bytes(self.dtype, self.kind == "tensor")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+    def check(self) -> None:
+        """Raise ValueError or TypeError unless such a leaf can exist."""
+        path, kind, dtype, shape, axes, on_accelerator = self
+        if not (
+            (type(path), type(shape), type(axes), type(on_accelerator)) == (str, list, list, bool)
+            and len(shape) <= _MAX_AXES
+            and all(type(number) is int and number >= 0 for number in shape + axes)
+            and sorted(axes) == list(range(len(shape)))
+            # Strides must not overflow, even where an empty axis makes the size zero.
+            and 0 < math.prod(filter(None, shape)) * self.item_bytes < 2**62
+            and (
+                kind in ("array", "tensor")
+                or (kind == "scalar" and not shape and dtype[1] not in "SU")
+                or (kind == "bytes" and dtype == "|u1")
+            )
+        ):
+            raise ValueError(f"impossible leaf {tuple(self)!r:.160}")
+
+
+def is_tensor(value: Any) -> bool:
+    # A tensor exists only if someone else has already imported torch.
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+
+
+def describe(value: Any, path: str) -> tuple[LeafSpec, Leaf] | None:
+    """Return a value's spec and a view of it in memory order, or None if it is no leaf.
+
+    Memory order is kept because it decides the order of a sum, and so its last bits.
+    """
+    kind: Kind
+    if type(value) is np.ndarray:
+        kind = "array"
+    elif isinstance(value, np.generic):
+        kind, value = "scalar", np.asarray(value)
+    elif type(value) is bytes:
+        kind, value = "bytes", np.frombuffer(value, np.uint8)
+    elif is_tensor(value) and _is_dense(value):
+        kind = "tensor"
+    else:
+        return None
+
+    tensor = kind == "tensor"
+    dtype = str(value.dtype) if tensor else value.dtype.str
+    if not _item_bytes(dtype, tensor) or value.ndim > _MAX_AXES:
+        return None
+    axes = list(range(value.ndim))
+    if not (value.is_contiguous() if tensor else value.flags.c_contiguous):
+        strides = value.stride() if tensor else value.strides
+        order = sorted(axes, key=lambda axis: -abs(strides[axis]))
+        if order != axes and 0 not in strides:
+            value = value.permute(order) if tensor else value.transpose(order)
+            axes = [order.index(axis) for axis in axes]
+    on_accelerator = tensor and not value.is_cpu
+    return LeafSpec(path, kind, dtype, list(value.shape), axes, on_accelerator), value
+
+
+def host_buffer(nbytes: int) -> np.ndarray:
+    """Allocate aligned, writable bytes."""
+    if nbytes < _MAPPED_BYTES:
+        block = np.empty(nbytes + ALIGNMENT_BYTES, np.uint8)
+        start = -block.ctypes.data % ALIGNMENT_BYTES
+        return block[start : start + nbytes]
+    # NumPy holds the GIL while it gives memory back, however long that takes; mmap does not.
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only a hint, and only Linux takes it
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def copy_to_host(leaf: Leaf, target: np.ndarray) -> None:
+    """Fill `target`, which is flat uint8, in one pass and without the GIL."""
+    if not target.size:
+        return
+    if isinstance(leaf, np.ndarray):
+        np.copyto(np.ndarray(leaf.shape, leaf.dtype, target), leaf)
+        return
+    import torch
+
+    typed = torch.from_numpy(target).view(leaf.dtype).view(leaf.shape)
+    if leaf.is_cuda:
+        # On the default stream, the copy and other sessions' steps would wait for each other.
+        with torch.cuda.stream(torch.cuda.Stream(leaf.device)):  # type: ignore[no-untyped-call]
+            typed.copy_(leaf.detach())
+    else:
+        typed.copy_(leaf.detach())
+
+
+def as_byte_tensor(leaf: Leaf) -> "Tensor":
+    """Return a leaf's bytes as a flat uint8 tensor, a view if its layout allows."""
+    import torch
+
+    if not leaf.nbytes:
+        return torch.empty(0, dtype=torch.uint8)
+    if isinstance(leaf, np.ndarray):
+        # torch has no read-only tensors, and warns of arrays that are.
+        return torch.from_numpy(np.require(leaf, None, ["C", "W"]).reshape(-1).view(np.uint8))
+    dense = leaf.detach().resolve_conj().resolve_neg().contiguous()
+    # Not reshape: a lone element counts as contiguous at any stride, which view then refuses.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
+    """Turn flat bytes back into what `describe` was given, in place where possible."""
+    if spec.kind == "tensor":
+        return _rebuild_tensor(spec, buffer, device if spec.on_accelerator else "cpu")
+    flat = buffer if isinstance(buffer, np.ndarray) else buffer.numpy(force=True)
+    if spec.kind == "bytes":
+        return flat.tobytes()
+    array = np.ndarray(spec.shape, np.dtype(spec.dtype), _aligned(flat))
+    return array[()] if spec.kind == "scalar" else array.transpose(spec.axes)
+
+
+def _rebuild_tensor(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
+    torch = require("torch", "server")
+    dtype = getattr(torch, spec.dtype.removeprefix("torch."))
+    if not spec.nbytes:
+        return torch.empty(spec.shape, dtype=dtype, device=device).permute(spec.axes)
+    flat = torch.from_numpy(_aligned(buffer)) if isinstance(buffer, np.ndarray) else buffer
+    flat = flat.to(device)
+    if flat.data_ptr() % ALIGNMENT_BYTES or flat.storage_offset() % spec.item_bytes:
+        flat = flat.clone()
+    return flat.view(dtype).view(spec.shape).permute(spec.axes)
+
+
+def _aligned(flat: np.ndarray) -> np.ndarray:
+    if flat.flags.writeable and flat.ctypes.data % ALIGNMENT_BYTES == 0:
+        return flat
+    copy = host_buffer(flat.size)
+    np.copyto(copy, flat)
+    return copy
+
+
+def _is_dense(tensor: "Tensor") -> bool:
+    return str(tensor.layout) == "torch.strided" and not (tensor.is_nested or tensor.is_meta)
+
+
+@lru_cache(maxsize=256)
+def _item_bytes(dtype: str, tensor: bool) -> int:
+    """Zero for a dtype that is unknown, or whose values are more than their bytes."""
+    if tensor:
+        return _TORCH_ITEM_BYTES.get(dtype, 0)
+    return np.dtype(dtype).itemsize if _NUMPY_DTYPE.fullmatch(dtype) else 0
