@@ -39,6 +39,9 @@ class Model(ABC):
     example_inputs: Sequence[Tree] = ()
     """A typical `init` and inputs, with which the model is measured and benchmarked."""
 
+    init_fields: Sequence[str] = ()
+    """The keys that `init` may have. The web page asks for "prompt" and "image" if listed."""
+
     graphs: GraphStats | None = None
     """The model's graph runner, if it has one."""
 
@@ -96,4 +99,4 @@ class Model(ABC):
 
     def fingerprint(self) -> str:
         """Equal only for models that can restore each other's states."""
-        return f"{type(self).__module__}:{type(self).__qualname__}"
+        return type(self).__qualname__  # a script's module has another name in each process

@@ -2,7 +2,9 @@
 
 from importlib import import_module
 from types import ModuleType
-from typing import Literal
+from typing import Literal, get_args
+
+_MAX_MESSAGE_CHARACTERS = 2000
 
 Code = Literal[
     "at_capacity",
@@ -16,9 +18,11 @@ Code = Literal[
     "bad_trace",
     "busy",
     "closed",
+    "disconnected",
     "forbidden",
     "handoff_failed",
     "loading",
+    "lost",
     "missing_extra",
     "model_error",
     "rate_limited",
@@ -53,3 +57,12 @@ def require(module: str, extra: str) -> ModuleType:
             "missing_extra",
             f"{error.name} is not installed; install tempoact with its '{extra}' extra",
         ) from error
+
+
+def describe(error: BaseException, code: Code) -> Error:
+    """Turn an exception from a user's code into an Error that fits in a message."""
+    if isinstance(error, Error) and error.code in get_args(Code):
+        code, text = error.code, error.message
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return Error(code, text[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode())

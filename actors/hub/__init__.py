@@ -1,0 +1,1 @@
+"""The actors of the hub: the gateway, and the director with its parts."""

@@ -1,0 +1,162 @@
+"""Supervision: workers join, fail, are restarted with backoff, and are added or retired."""
+
+from dataclasses import replace
+from itertools import count
+
+from tempoact.actors.actor import DRIVER, OBSERVER
+from tempoact.actors.hub.ownership import Ownership
+from tempoact.actors.hub.records import Registry, WorkerRecord
+from tempoact.actors.messages import cluster, local
+from tempoact.actors.node import Expect, HangUp
+from tempoact.errors import Error
+
+_FIRST_BACKOFF_S = 0.1
+_LONGEST_BACKOFF_S = 30.0
+_HEALTHY_AFTER_S = 2.0  # a worker that served this long did not fail for the same reason again
+_CLOCK_DRIFT_S = 1e-4  # allowed between two reports
+# The gap between these two is the autoscaler's hysteresis.
+_GROW_ABOVE = 0.85
+_SHRINK_BELOW = 0.5
+
+
+class Fleet:
+    def __init__(self, registry: Registry, ownership: Ownership, *, fence_own_workers: bool):
+        self.by_link: dict[str, WorkerRecord] = {}
+        self._hub = registry
+        self._out = registry.out
+        self._settings = registry.settings
+        self._ownership = ownership
+        self._fence_own_workers = fence_own_workers
+        self._first_workers = max(registry.settings.workers, registry.settings.min_workers or 0)
+        self._incarnations = count(1)
+        self._trend = 0  # +1 while more workers are wanted, -1 while fewer would do
+        self._trend_since = 0.0
+
+    def start(self) -> None:
+        for _ in range(self._first_workers):
+            self._add()
+
+    def join(self, link: str, join: cluster.Join) -> None:
+        worker = self._hub.workers.get(join.worker)
+        if worker is None and not join.incarnation:
+            worker = self._hub.workers[join.worker] = WorkerRecord(join.worker)
+        if worker is None or worker.link or worker.incarnation != join.incarnation:
+            # Its predecessor may not have timed out yet. It will dial again.
+            self._out.send(link, HangUp(f"the id {join.worker} is taken"))
+            return
+        worker.link, worker.join = link, join
+        self.by_link[link] = worker
+        self._out.send(link, Expect(None))  # loading may hold the GIL for long
+
+    def ready(self, worker: WorkerRecord, ready: cluster.Ready) -> None:
+        assert worker.link is not None
+        model = self._hub.model = self._hub.model or ready.model
+        if ready.model.fingerprint != model.fingerprint:
+            why = f"it runs {ready.model.fingerprint}, but the hub serves {model.fingerprint}"
+            self._out.send(worker.link, cluster.Failed("bad_config", why))
+            self.fail(worker, Error("bad_config", why))
+            return
+        worker.ready, worker.ready_at = ready, self._out.now
+        if self._fence_own_workers or not worker.incarnation:
+            self._out.send(worker.link, Expect(self._settings.worker_timeout_s))
+
+    def take_vitals(self, worker: WorkerRecord, vitals: cluster.Vitals) -> None:
+        worker.vitals = replace(vitals, calls=[])
+        # The quickest report so far shows best how the worker's clock differs from ours.
+        offset_s = min(worker.clock_offset_s + _CLOCK_DRIFT_S, self._out.now - vitals.sent_at)
+        worker.clock_offset_s = offset_s
+        for call in vitals.calls:
+            worker.busy_s += call.end - call.start
+            worker.batch_sizes[len(call.sessions)] += 1
+        if calls := [
+            replace(call, start=call.start + offset_s, end=call.end + offset_s)
+            for call in vitals.calls
+        ]:
+            self._out.send(OBSERVER, local.Called(worker.id, calls))
+
+    def exited(self, exit: local.WorkerExited) -> None:
+        worker = self._hub.workers.get(exit.worker)
+        if worker and worker.incarnation == exit.incarnation:
+            self.fail(worker, Error("start_failed", exit.cause))
+
+    def fail(self, worker: WorkerRecord, error: Error) -> None:
+        """Fence a worker: nothing that it says from now on is heard."""
+        now = self._out.now
+        self._hub.counters["worker_failures"] += 1
+        self._out.send(OBSERVER, local.WorkerExited(worker.id, worker.incarnation, error.message))
+        if worker.incarnation and worker.incarnation <= self._first_workers and not worker.ready:
+            text = f"worker {worker.id} could not start: {error.message}"
+            self._hub.start_failure = self._hub.start_failure or Error(error.code, text)
+        self._remove(worker, error.message)
+        if worker.incarnation and not worker.retiring:
+            healthy = now - worker.ready_at >= _HEALTHY_AFTER_S
+            failures = 0 if healthy else min(worker.failures_in_a_row + 1, 20)
+            self._hub.workers[worker.id] = WorkerRecord(
+                worker.id,
+                next(self._incarnations),
+                restart_at=now + min(_FIRST_BACKOFF_S * 2**failures, _LONGEST_BACKOFF_S),
+                failures_in_a_row=failures,
+                draining=worker.draining,
+            )
+        else:
+            del self._hub.workers[worker.id]
+
+    def tick(self) -> None:
+        for worker in list(self._hub.workers.values()):
+            if worker.restart_at is not None and self._out.now >= worker.restart_at:
+                worker.restart_at = None
+                self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation))
+            elif worker.retiring and not worker.draining:  # its sessions found no other place
+                worker.retiring = False
+            elif worker.retiring and not worker.sessions:
+                self._remove(worker, "it is no longer needed")
+                del self._hub.workers[worker.id]
+        if self._settings.max_workers is not None or self._settings.min_workers is not None:
+            self._autoscale()
+
+    def _add(self) -> None:
+        worker_id = next(name for n in count() if (name := f"w{n}") not in self._hub.workers)
+        worker = self._hub.workers[worker_id] = WorkerRecord(worker_id, next(self._incarnations))
+        self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation))
+
+    def _remove(self, worker: WorkerRecord, why: str) -> None:
+        if worker.link:
+            del self.by_link[worker.link]
+            self._out.send(worker.link, HangUp(why))
+        if worker.incarnation:
+            self._out.send(DRIVER, local.StopWorker(worker.id))
+        worker.link = worker.ready = None
+        self._ownership.lose_worker(worker, why)
+        for asker in worker.drain_askers:
+            self._hub.answer(asker)
+
+    def _autoscale(self) -> None:
+        settings, now = self._settings, self._out.now
+        own = [worker for worker in self._hub.workers.values() if worker.incarnation]
+        trend = self._wanted_change(own)
+        if trend != self._trend:
+            self._trend, self._trend_since = trend, now
+        waited_s = now - self._trend_since
+        if trend > 0 and waited_s >= settings.scale_up_after_s:
+            self._add()
+        elif trend < 0 and waited_s >= settings.scale_down_after_s:
+            emptiest = min(reversed(own), key=lambda worker: len(worker.sessions))
+            emptiest.draining = emptiest.retiring = True
+
+    def _wanted_change(self, own: list[WorkerRecord]) -> int:
+        hub, settings = self._hub, self._settings
+        if hub.model is None or not all(worker.in_service for worker in own):
+            return 0  # wait for the last change to take effect
+        loads = hub.loads()
+        demand = sum(load.demand for load in loads)
+        capacity = sum(load.capacity for load in loads)
+        free_slots = sum(hub.workers[load.worker].free_slots for load in loads)
+        crowded = free_slots <= 0 or bool(hub.queued or hub.rousing)
+        if demand > _GROW_ABOVE * capacity or (
+            crowded and len(hub.sessions) - len(hub.queued) < settings.max_sessions
+        ):
+            return len(own) < (settings.max_workers or settings.workers)
+        fewer_capacity = capacity - max(load.capacity for load in loads)
+        most_slots = max((worker.slots for worker in own), default=0)
+        spare = demand <= _SHRINK_BELOW * fewer_capacity and free_slots >= most_slots
+        return -(spare and not crowded and len(own) > (settings.min_workers or settings.workers))

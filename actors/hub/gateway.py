@@ -1,0 +1,158 @@
+"""The gateway: the hub's door. It decides who may say what, how much and how often."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from re import fullmatch
+
+from tempoact.actors.actor import DIRECTOR, Actor
+from tempoact.actors.messages import client, cluster, kinds_in
+from tempoact.actors.node import Expect, LinkDown, LinkUp
+from tempoact.actors.settings import Settings
+from tempoact.errors import Error
+from tempoact.transport.codec import Fault, Message, Unreadable
+from tempoact.transport.curve import Role
+
+_CLIENT = frozenset(
+    {
+        client.Close,
+        client.Describe,
+        client.Fetch,
+        client.Goodbye,
+        client.Input,
+        client.Open,
+        client.Piece,
+        client.Report,
+        client.Resume,
+        client.Save,
+        client.Status,
+    }
+)
+# What each role may send after Hello. Without keys, everyone is an operator and may be a worker.
+_RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
+    "client": _CLIENT,
+    "operator": _CLIENT | {client.Drain, client.Migrate},
+    "worker": frozenset({client.Configure, client.Goodbye}),
+    None: _CLIENT | {client.Configure, client.Drain, client.Migrate},
+}
+_AFTER_JOIN = frozenset({*kinds_in(cluster), client.Grant, client.Piece, client.Refused})
+# Refusing these would only keep work and memory alive, and credit bounds what they cause.
+_UNMETERED = (client.Close, client.Goodbye, client.Piece, client.Report)
+_STATUS_COST = 20  # messages' worth: a status walks every session
+_NAME = r"[A-Za-z0-9_.-]{1,64}"
+_RATES = (1e-3, 1e6)
+
+
+@dataclass
+class _Peer:
+    role: Role | None
+    allowance: float  # messages, refilled at the rate limit up to one second's worth
+    allowance_at: float
+    rights: frozenset[type[Message]] = frozenset()
+
+
+class Gateway(Actor):
+    def __init__(self, settings: Settings, roles: Mapping[str, Role]) -> None:
+        super().__init__()
+        self._settings = settings
+        self._roles = roles
+        self._peers: dict[str, _Peer] = {}
+
+    def receive(self, message: Message, sender: str) -> None:
+        peer = self._peers.get(sender)
+        if isinstance(message, LinkUp):
+            role = None if message.key is None else self._roles[message.key]
+            self._peers[sender] = _Peer(role, self._settings.max_messages_per_s, self.out.now)
+        elif peer is None:
+            return
+        elif isinstance(message, LinkDown):
+            del self._peers[sender]
+            self.out.send(DIRECTOR, message, sender)
+        elif peer.rights is _AFTER_JOIN and type(message) in _AFTER_JOIN:
+            self.out.send(DIRECTOR, message, sender)
+        else:
+            try:
+                self._screen(message, sender, peer)
+            except Error as error:
+                self.out.send(sender, refusal(message, error))
+
+    def _screen(self, message: Message, sender: str, peer: _Peer) -> None:
+        if isinstance(message, Unreadable):
+            raise Error(message.code, message.message)
+        if not peer.rights:
+            self._greet(message, sender, peer)
+            return
+        if type(message) not in peer.rights:
+            who = f"a key with the role '{peer.role}'" if peer.role else "a client"
+            raise Error("forbidden", f"{who} may not send {type(message).__name__}")
+        if not isinstance(message, _UNMETERED):
+            self._meter(peer, _STATUS_COST if isinstance(message, client.Status) else 1)
+        self._check(message)
+        if isinstance(message, client.Status) and peer.role == "client":
+            message = replace(message, own_sessions_only=True)
+        self.out.send(DIRECTOR, message, sender)
+
+    def _greet(self, message: Message, sender: str, peer: _Peer) -> None:
+        settings = self._settings
+        if isinstance(message, client.Hello):
+            peer.rights = _RIGHTS[peer.role]
+            self.out.send(sender, Expect(settings.lease_s))
+            welcome = client.Welcome(
+                settings.input_window,
+                settings.buffer_chunks,
+                settings.max_message_bytes,
+                settings.lease_s,
+            )
+            self.out.send(sender, welcome)
+        elif not isinstance(message, cluster.Join):
+            raise Error("bad_message", f"a link starts with Hello, not {type(message).__name__}")
+        elif peer.role not in (None, "worker"):
+            raise Error("forbidden", f"a key with the role '{peer.role}' may not join as a worker")
+        else:
+            _check_name(message.worker, "a worker id")
+            peer.rights = _AFTER_JOIN
+            self.out.send(DIRECTOR, message, sender)
+
+    def _meter(self, peer: _Peer, cost: int) -> None:
+        limit, now = self._settings.max_messages_per_s, self.out.now
+        peer.allowance = min(limit, peer.allowance + (now - peer.allowance_at) * limit)
+        peer.allowance_at = now
+        if peer.allowance < min(cost, limit):
+            raise Error("rate_limited", f"a client may send {limit:g} messages a second")
+        peer.allowance -= cost
+
+    def _check(self, message: Message) -> None:
+        if isinstance(message, client.Input):
+            check_size(message.value.nbytes, self._settings.max_message_bytes)
+        elif isinstance(message, client.Open):
+            check_size(message.init.nbytes, self._settings.max_message_bytes)
+            _check_name(message.session, "a session id")
+            if not 16 <= len(message.token) <= 64:
+                raise Error("bad_message", "a session's token has 16 to 64 bytes")
+            if message.rate is not None and not _RATES[0] <= message.rate <= _RATES[1]:
+                raise Error("bad_input", f"rate must lie between {_RATES[0]:g} and {_RATES[1]:g}")
+            if message.snapshot_bytes < 0:
+                raise Error("bad_message", "snapshot_bytes is negative")
+
+
+def check_size(nbytes: int, limit_bytes: int) -> None:
+    if nbytes > limit_bytes:
+        raise Error("too_large", f"the value has {nbytes} bytes; the limit is {limit_bytes}")
+
+
+def refusal(message: Message, error: Error) -> Message:
+    """The answer that tells a client why `message` was not accepted."""
+    match message:
+        case client.Input():
+            return client.Refused(message.session, message.epoch, message.id, *error.args)
+        case client.Open():
+            return client.Closed(message.session, "refused", *error.args)
+        case client.Resume():
+            return client.Closed(message.session, "lost", *error.args)
+        case client.Request():
+            return client.Reply(message.request, None, *error.args)
+    return Fault(*error.args)
+
+
+def _check_name(name: str, what: str) -> None:
+    if not fullmatch(_NAME, name):
+        raise Error("bad_message", f"{what} must match {_NAME}, unlike {name!r:.80}")

@@ -1,0 +1,60 @@
+"""The journal: a snapshot and the inputs applied since, from which a state can be rebuilt."""
+
+from collections import deque
+from itertools import islice
+
+from tempoact.actors.pieces import Snapshot
+from tempoact.transport.payload import Payload
+
+_ENTRY_OVERHEAD_BYTES = 256
+
+
+class Journal:
+    """Over its limit it forgets its oldest inputs, and is of no use until the next snapshot."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.snapshot: Snapshot | None = None  # None: the state as `Model.open` makes it
+        self.nbytes = 0
+        self._limit_bytes = limit_bytes
+        self._inputs: deque[Payload] = deque()
+        self._first_index = 0
+
+    @property
+    def base_index(self) -> int:
+        return self.snapshot.next_index if self.snapshot else 0
+
+    @property
+    def has_gap(self) -> bool:
+        return self._first_index > self.base_index
+
+    def record(self, index: int, applied: Payload) -> None:
+        while self._inputs and self._first_index + len(self._inputs) > index:
+            self.nbytes -= _size(self._inputs.pop())  # a chunk that was emitted again
+        if self._first_index + len(self._inputs) != index:
+            self._forget_before(index)
+        self._inputs.append(applied)
+        self.nbytes += _size(applied)
+        while self.nbytes > self._limit_bytes:
+            self._forget_before(self._first_index + 1)
+
+    def rebase(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        if self._first_index < snapshot.next_index:
+            self._forget_before(snapshot.next_index)
+
+    def inputs_before(self, next_index: int) -> list[Payload] | None:
+        """What takes the snapshot to chunk `next_index`, if all of it is still here."""
+        count = next_index - self.base_index
+        if count and (self._first_index != self.base_index or not 0 < count <= len(self._inputs)):
+            return None
+        return list(islice(self._inputs, count))
+
+    def _forget_before(self, index: int) -> None:
+        while self._inputs and self._first_index < index:
+            self.nbytes -= _size(self._inputs.popleft())
+            self._first_index += 1
+        self._first_index = index
+
+
+def _size(applied: Payload) -> int:
+    return applied.nbytes + _ENTRY_OVERHEAD_BYTES

@@ -1,0 +1,282 @@
+"""Who owns a session. Every change is one transaction, fenced by a new epoch.
+
+    handoff:   Export(freeze) -> Exported -> Place -> Placed -> commit: Activate, Drop, Assigned
+    open or recovery:                        Place -> Placed -> commit: Activate, Assigned
+
+Until the commit the source is the owner, so an abort only has to activate it again.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+
+from tempoact.actors.hub.records import Asker, Export, Move, Registry, SessionRecord, WorkerRecord
+from tempoact.actors.messages import client, cluster
+from tempoact.actors.pieces import Snapshot
+from tempoact.errors import Error
+from tempoact.transport.payload import Payload
+
+_STRIKES = 2
+_PIECES_PATH = "zeromq"
+
+
+class Ownership:
+    def __init__(self, registry: Registry) -> None:
+        self._hub = registry
+        self._out = registry.out
+        self._numbers = count(1)
+        self._groups: dict[str, tuple[WorkerRecord, WorkerRecord]] = {}
+
+    # Moves.
+
+    def place(self, session: SessionRecord, target: WorkerRecord) -> None:
+        """Build a session that has no owner from its journal."""
+        assert self._hub.model is not None
+        journal, recovery = session.journal, self._hub.model.recovery
+        cause: client.Cause = recovery if session.epoch else "open"
+        replays = journal.inputs_before(session.next_index) if cause == "replay" else []
+        assert replays is not None, "checked when the session lost its owner"
+        del self._hub.homeless[session.id]
+        session.move = Move(target, cause, session.new_epoch())
+        target.sessions[session.id] = session
+        self.send_state(session, journal.snapshot, replays=replays)
+
+    def hand_off(
+        self, session: SessionRecord, target: WorkerRecord, asker: Asker | None = None
+    ) -> None:
+        source = session.owner
+        assert source is not None and self.can_hand_off(session, target)
+        deadline = self._out.now + 2 * self._hub.settings.transfer_timeout_s  # two paths to try
+        group = self._group(source, target)
+        session.move = Move(target, "handoff", session.new_epoch(), deadline, asker, group)
+        target.sessions[session.id] = session
+        source.in_handoff = target.in_handoff = True
+        self.start_export(session)
+
+    def can_hand_off(self, session: SessionRecord, target: WorkerRecord) -> bool:
+        source = session.owner
+        return (
+            source is not None
+            and source is not target
+            and session.move is None
+            and session.residence != "suspending"
+            and not (source.in_handoff or target.in_handoff)
+        )
+
+    def start_export(self, session: SessionRecord) -> None:
+        self.cancel_export(session)
+        move, transfer = session.move, next(self._numbers)
+        session.export = Export(transfer)
+        if not move:  # a handoff may bypass the hub, so saves and forks wait for the next export
+            session.export.waiters, session.snapshot_waiters = session.snapshot_waiters, []
+        order = cluster.Export(session.id, session.epoch, transfer, bool(move), move and move.group)
+        self._hub.tell(session.owner, order)
+
+    def cancel_export(self, session: SessionRecord) -> None:
+        if session.export:
+            session.snapshot_waiters[:0] = session.export.waiters
+            session.export = None
+
+    def send_state(
+        self,
+        session: SessionRecord,
+        snapshot: Snapshot | None,
+        *,
+        skeleton: str = "",
+        replays: Sequence[Payload] = (),
+    ) -> None:
+        move = session.move
+        assert move is not None
+        move.placing = True
+        if not skeleton:
+            move.group = None
+        place = cluster.Place(
+            session.id,
+            move.epoch,
+            session.spec,
+            snapshot.nbytes if snapshot else 0,
+            move.group,
+            skeleton,
+            len(replays),
+            on_probation=move.cause not in ("open", "handoff") or session.strikes > 0,
+        )
+        self._hub.tell(move.target, place)
+        for piece in snapshot.pieces if snapshot else ():
+            self._hub.tell(move.target, client.Piece(session.id, move.epoch, piece))
+        for value in replays:
+            self._hub.tell(move.target, cluster.Replay(session.id, move.epoch, value))
+
+    def commit(self, session: SessionRecord, placed: cluster.Placed) -> None:
+        move, counters = session.move, self._hub.counters
+        assert move is not None
+        if move.cause == "open":
+            session.next_index = placed.next_index  # a restored stream goes on counting
+            session.last_report = (placed.next_index, 0, False)
+            if snapshot := session.journal.snapshot:
+                snapshot.next_index = placed.next_index
+                session.journal.rebase(snapshot)
+        elif move.cause == "handoff":
+            assert move.target.ready is not None
+            session.handoffs += 1
+            session.handoff_path = move.target.ready.link_backend if move.group else _PIECES_PATH
+            counters["handoffs"] += 1
+        else:
+            session.recoveries += 1
+            counters["recoveries"] += 1
+        self._finish_move(session)
+        self._release(session, session.owner)
+        session.owner, session.residence = move.target, "resident"
+        session.retained_from, session.owned_since_epoch = session.next_index, move.epoch
+        self.activate(session, move.cause, move.epoch, move.pending)
+        self._hub.answer(move.asker)
+
+    def activate(
+        self,
+        session: SessionRecord,
+        cause: client.Cause,
+        epoch: int,
+        pending: cluster.Pending | None = None,
+    ) -> None:
+        owner, model = session.owner, self._hub.model
+        assert owner is not None and model is not None and epoch > session.epoch
+        received, limit, _ = session.last_report
+        session.epoch = epoch
+        session.last_report = (received, -1, False)  # so that the client's next one is passed on
+        session.credit.reset()
+        self.cancel_export(session)
+        self._hub.tell(
+            owner, cluster.Activate(session.id, epoch, session.next_index, received, limit, pending)
+        )
+        rate = session.spec.rate or model.rate
+        assigned = client.Assigned(
+            session.id, epoch, cause, owner.id, session.next_index, rate, model.chunk_items
+        )
+        self._out.send(session.link, assigned)
+
+    def abort_handoff(self, session: SessionRecord, why: str) -> None:
+        self._abandon_move(session, Error("handoff_failed", why))
+        self._hub.counters["handoffs_aborted"] += 1
+        session.settled_until = self._out.now + self._hub.settings.transfer_timeout_s
+        self.activate(session, "resume", session.new_epoch())
+
+    # Failures.
+
+    def fall_back_to_pieces(self, group: str) -> None:
+        """A tensor link failed: send the state through the hub instead."""
+        ends = self._groups.get(group)
+        self._forget_group(group)
+        for session in list(ends[1].sessions.values()) if ends else ():
+            if (move := session.move) and move.group == group:
+                self._hub.counters["link_failures"] += 1
+                if move.placing:
+                    self._hub.tell(move.target, cluster.Drop(session.id))
+                move.group, move.placing, move.epoch = None, False, session.new_epoch()
+                self.start_export(session)
+
+    def relay(self, sender: WorkerRecord, key: cluster.LinkKey) -> None:
+        ends = self._groups.get(key.group)
+        if ends and sender in ends:
+            self._hub.tell(ends[ends[0] is sender], key)
+
+    def lose_worker(self, worker: WorkerRecord, why: str) -> None:
+        for group, ends in list(self._groups.items()):
+            if worker in ends:
+                self._forget_group(group)
+        for session in list(worker.sessions.values()):
+            if session.id in worker.sessions:  # ending one session can end its forks
+                error = Error("lost", f"worker {worker.id} failed: {why}")
+                self.lose_copy(session, worker, error, its_fault=worker.suspect == session.id)
+
+    def lose_copy(
+        self, session: SessionRecord, worker: WorkerRecord, error: Error, *, its_fault: bool
+    ) -> None:
+        """The state that `worker` held, or was building, is gone."""
+        move = session.move
+        if move and move.cause == "handoff" and move.target is worker:
+            self.abort_handoff(session, error.message)
+            return
+        if move and move.cause == "open" and error.code != "lost":
+            self.end(session, "refused", error)
+            return
+        session.strikes += its_fault
+        if session.strikes >= _STRIKES:
+            text = f"it failed {_STRIKES} times while running alone; last: {error.message}"
+            self.end(session, "poisoned", Error("model_error", text))
+            return
+        self._abandon_move(session, Error("handoff_failed", error.message))
+        self._release(session, session.owner)
+        self.cancel_export(session)
+        session.owner, session.residence, session.homeless_since = None, "resident", self._out.now
+        self._hub.rousing.pop(session.id, None)
+        if self._can_rebuild(session):
+            self._hub.homeless[session.id] = session
+        else:
+            text = f"{error.message}, and no snapshot covers the inputs missing from its journal"
+            self.end(session, "lost", Error("lost", text))
+
+    def end(self, session: SessionRecord, reason: client.CloseReason, error: Error) -> None:
+        hub = self._hub
+        if hub.sessions.pop(session.id, None) is None:
+            return
+        for subset in (hub.queued, hub.homeless, hub.rousing, hub.wishing):
+            subset.pop(session.id, None)
+        self._abandon_move(session, error)
+        self._release(session, session.owner)
+        self.cancel_export(session)
+        self.fail_waiters(session.snapshot_waiters, error)
+        hub.answer(session.wish and session.wish.asker, error)
+        closed = client.Closed(session.id, reason, error.code, error.message)
+        hub.closed.append(closed)
+        hub.counters[f"closed_{reason}"] += 1
+        self._out.send(session.link, closed)
+
+    def fail_waiters(self, waiters: list[Asker | SessionRecord], error: Error) -> None:
+        for waiter in waiters:
+            if isinstance(waiter, Asker):
+                self._hub.answer(waiter, error)
+            else:
+                self.end(waiter, "refused", error)
+
+    def _can_rebuild(self, session: SessionRecord) -> bool:
+        assert self._hub.model is not None
+        if self._hub.model.recovery != "replay" or not session.epoch:
+            return True
+        return session.journal.inputs_before(session.next_index) is not None
+
+    def _abandon_move(self, session: SessionRecord, error: Error) -> None:
+        if move := session.move:
+            self._finish_move(session)
+            self._release(session, move.target)
+            if move.group:  # a transfer that one end gave up leaves the pair out of step
+                self._forget_group(move.group)
+            self._hub.answer(move.asker, error)
+
+    def _finish_move(self, session: SessionRecord) -> None:
+        move, session.move = session.move, None
+        if move and session.owner:
+            session.owner.in_handoff = move.target.in_handoff = False
+
+    def _release(self, session: SessionRecord, worker: WorkerRecord | None) -> None:
+        if worker:
+            del worker.sessions[session.id]
+            self._hub.tell(worker, cluster.Drop(session.id))
+
+    # Tensor links: one group for each ordered pair, under a new name after every failure.
+
+    def _group(self, source: WorkerRecord, target: WorkerRecord) -> str | None:
+        ours, theirs = source.ready, target.ready
+        assert ours is not None and theirs is not None
+        if ours.link_backend is None or ours.link_backend != theirs.link_backend:
+            return None
+        if ours.link_on_loopback != theirs.link_on_loopback:
+            return None
+        for group, ends in self._groups.items():
+            if ends == (source, target):
+                return group
+        # The time tells this hub's names from those of the hub before it.
+        group = f"{source.id}>{target.id}#{next(self._numbers)}@{self._out.now:.3f}"
+        self._groups[group] = (source, target)
+        return group
+
+    def _forget_group(self, group: str) -> None:
+        for worker in self._groups.pop(group, ()):
+            self._hub.tell(worker, cluster.ForgetLink(group))

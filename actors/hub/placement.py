@@ -1,0 +1,220 @@
+"""Admission and placement: which sessions get in, and which worker each should be on."""
+
+import math
+
+from tempoact.actors.hub.ownership import Ownership
+from tempoact.actors.hub.records import Asker, Registry, SessionRecord, Wish, WorkerRecord
+from tempoact.actors.messages import client, cluster
+from tempoact.actors.policies.policy import Policy
+from tempoact.errors import Error
+
+_SETTLE_CHUNKS = 4  # the rebalancer's hysteresis: a moved session stays for this long
+_PINNED_S = 60.0  # and one that an operator placed, for this long
+
+
+class Placement:
+    def __init__(self, registry: Registry, ownership: Ownership, policy: Policy) -> None:
+        self._hub = registry
+        self._out = registry.out
+        self._settings = registry.settings
+        self._ownership = ownership
+        self._policy = policy
+
+    def admit(self, session: SessionRecord) -> None:
+        """Let a newcomer in, queue it, or raise the reason for refusing it."""
+        hub = self._hub
+        obstacle = "others are waiting" if hub.queued else self._obstacle(session)
+        if obstacle is None:
+            self._let_in(session)
+            return
+        if len(hub.queued) >= self._settings.admission_queue:
+            hub.counters["rejected"] += 1
+            full = ", and the admission queue is full" if self._settings.admission_queue else ""
+            raise Error("at_capacity", obstacle + full)
+        hub.queued[session.id] = session
+        self._out.send(session.link, client.Queued(session.id))
+
+    def migrate(self, session: SessionRecord, target: WorkerRecord, asker: Asker) -> None:
+        if session.wish:
+            raise Error("busy", "another migration of this session is waiting")
+        deadline = self._out.now + self._settings.transfer_timeout_s
+        session.wish = Wish(target.id, asker, deadline)
+        self._hub.wishing[session.id] = session
+
+    def drain(self, worker: WorkerRecord, asker: Asker, *, undo: bool) -> None:
+        if undo:
+            self._end_drain(worker, Error("handoff_failed", "the drain was undone"))
+            self._hub.answer(asker)
+        else:
+            worker.draining = True
+            worker.drain_askers.append(asker)
+
+    def rehome(self, session: SessionRecord) -> None:
+        """Called as an idle session resumes, before it counts as active."""
+        home = session.owner
+        if home is None or session.move or session.wish or not home.in_service or home.in_handoff:
+            return
+        if self._out.now < session.settled_until or session.residence != "resident":
+            return
+        others = [load for load in self._hub.loads(for_handoff=True) if load.worker != home.id]
+        if target := self._policy.rehome(self._hub.load_of(home), others):
+            self._ownership.hand_off(session, self._hub.workers[target.worker])
+
+    def settle(self) -> None:
+        """Give whatever room there is to those who wait, the longest-admitted first."""
+        hub = self._hub
+        for session in list(hub.homeless.values()):
+            if session.upload is None and not session.awaits_parent:
+                target = self._policy.place(hub.loads())
+                if target is None:
+                    self._suspend_idlest(list(hub.workers.values()))
+                    break
+                self._ownership.place(session, hub.workers[target.worker])
+        for session in list(hub.rousing.values()):
+            self._rouse(session)
+        for session in list(hub.wishing.values()):
+            self._grant_wish(session)
+        for worker in hub.workers.values():
+            if worker.draining:
+                self._continue_drain(worker)
+        for session in list(hub.queued.values()):
+            if self._obstacle(session):
+                break
+            del hub.queued[session.id]
+            self._let_in(session)
+            self.settle()
+            break
+
+    def tick(self) -> None:
+        now, settings = self._out.now, self._settings
+        idle_before = now - (settings.suspend_after_s or math.inf)
+        for session in list(self._hub.sessions.values()):
+            if session.move and now >= session.move.deadline:
+                self._ownership.abort_handoff(session, "the transfer did not finish in time")
+            elif session.input_at < idle_before and self._may_suspend(session):
+                self._suspend(session)
+        for session in list(self._hub.homeless.values()):
+            if now >= session.homeless_since + settings.recovery_timeout_s:
+                text = f"no worker had room for it within {settings.recovery_timeout_s:g} s"
+                self._ownership.end(session, "lost", Error("lost", text))
+        if len(self._hub.workers) > 1 and self._hub.sessions:
+            self._rebalance()
+
+    def _let_in(self, session: SessionRecord) -> None:
+        self._hub.counters["admitted"] += 1
+        session.homeless_since = self._out.now
+        self._hub.homeless[session.id] = session
+
+    def _obstacle(self, newcomer: SessionRecord) -> str | None:
+        hub, settings = self._hub, self._settings
+        others = len(hub.sessions) - len(hub.queued) - (newcomer.id not in hub.queued)
+        if others >= settings.max_sessions:
+            return f"the server has its limit of {settings.max_sessions} sessions"
+        loads = hub.loads()
+        free_slots = sum(hub.workers[load.worker].free_slots for load in loads)
+        if free_slots <= len(hub.homeless) + len(hub.rousing) or not self._policy.place(loads):
+            return "no worker has room for another session"
+        if settings.admit_by_compute:
+            # Idle sessions count too: all of them may resume at once.
+            admitted = (each for each in hub.sessions.values() if each.id not in hub.queued)
+            demand = newcomer.weight + sum(each.weight for each in admitted if each is not newcomer)
+            if demand > sum(math.floor(load.capacity) for load in loads):
+                return "another session would make those admitted late"
+        return None
+
+    def _grant_wish(self, session: SessionRecord) -> None:
+        assert session.wish is not None
+        name, asker, deadline = session.wish
+        target = self._hub.workers.get(name)
+        if target is None or target.draining:
+            self._hub.answer(asker, Error("handoff_failed", f"worker {name} is out of service"))
+        elif session.owner is target and session.move is None:
+            self._hub.answer(asker)
+        elif target.ready and self._ownership.can_hand_off(session, target):
+            if target.free_slots > 0:
+                self._ownership.hand_off(session, target, asker)
+            else:
+                self._hub.answer(asker, Error("at_capacity", f"worker {name} has no free slot"))
+        elif self._out.now >= deadline:
+            self._hub.answer(asker, Error("handoff_failed", "the handoff never got its turn"))
+        else:
+            return
+        session.wish, session.settled_until = None, self._out.now + _PINNED_S
+        del self._hub.wishing[session.id]
+
+    def _continue_drain(self, worker: WorkerRecord) -> None:
+        if not worker.sessions:
+            for asker in worker.drain_askers:
+                self._hub.answer(asker)
+            worker.drain_askers.clear()
+            return
+        if worker.in_handoff:
+            return
+        if self._policy.place(self._hub.loads()) is None:
+            text = f"no other worker has room for the {len(worker.sessions)} sessions left"
+            self._end_drain(worker, Error("at_capacity", text))
+            return
+        if load := self._policy.place(self._hub.loads(for_handoff=True)):
+            target = self._hub.workers[load.worker]
+            for session in worker.sessions.values():
+                if self._ownership.can_hand_off(session, target):
+                    self._ownership.hand_off(session, target)
+                    return
+
+    def _end_drain(self, worker: WorkerRecord, error: Error) -> None:
+        for asker in worker.drain_askers:
+            self._hub.answer(asker, error)
+        worker.draining, worker.drain_askers = False, []
+
+    def _rebalance(self) -> None:
+        assert self._hub.model is not None
+        now, workers = self._out.now, self._hub.workers
+        for home, target in self._policy.rebalance(self._hub.loads(for_handoff=True)):
+            movable = [
+                session
+                for session in workers[home.worker].sessions.values()
+                if session.streaming
+                and now >= session.settled_until
+                and self._ownership.can_hand_off(session, workers[target.worker])
+            ]
+            if movable:
+                session = min(movable, key=lambda each: each.settled_until)
+                session.settled_until = now + _SETTLE_CHUNKS * self._hub.model.chunk_s
+                self._ownership.hand_off(session, workers[target.worker])
+
+    # Suspension.
+
+    def _rouse(self, session: SessionRecord) -> None:
+        owner = session.owner
+        assert owner is not None
+        if session.residence == "suspended" and session.move is None:
+            if owner.free_slots > 0:
+                session.residence = "resident"
+                self._hub.tell(owner, cluster.Rouse(session.id, session.epoch))
+            elif load := self._policy.place(self._hub.loads(for_handoff=True)):
+                if self._ownership.can_hand_off(session, self._hub.workers[load.worker]):
+                    self._ownership.hand_off(session, self._hub.workers[load.worker])
+            else:
+                self._suspend_idlest([owner])
+        if session.residence == "resident":
+            del self._hub.rousing[session.id]
+
+    def _suspend_idlest(self, workers: list[WorkerRecord]) -> None:
+        if self._settings.suspend_after_s is None:
+            return
+        sessions = [each for worker in workers for each in worker.sessions.values()]
+        idle = [session for session in sessions if self._may_suspend(session)]
+        if idle and not any(session.residence == "suspending" for session in sessions):
+            self._suspend(min(idle, key=lambda session: session.input_at))
+
+    def _may_suspend(self, session: SessionRecord) -> bool:
+        return (
+            session.owner is not None
+            and session.move is None
+            and session.residence == "resident"
+            and not session.is_active(self._out.now)
+        )
+
+    def _suspend(self, session: SessionRecord) -> None:
+        session.residence = "suspending"
+        self._hub.tell(session.owner, cluster.Suspend(session.id, session.epoch))

@@ -1,0 +1,174 @@
+"""Snapshots that pass through the hub: for the journal, a save, a fork or a handoff."""
+
+import math
+
+from tempoact.actors.hub.ownership import Ownership
+from tempoact.actors.hub.records import Asker, Registry, SessionRecord
+from tempoact.actors.messages import client, cluster
+from tempoact.actors.pieces import Snapshot
+from tempoact.errors import Error
+from tempoact.transport.payload import Payload, pack
+
+_LEAST_INTERVAL_S = 1.0  # between one session's snapshots, unless its journal is filling up
+_MOST_WAITERS = 64
+
+
+class Snapshots:
+    def __init__(self, registry: Registry, ownership: Ownership) -> None:
+        self._hub = registry
+        self._settings = registry.settings
+        self._ownership = ownership
+        self._wanted: dict[str, SessionRecord] = {}  # by a save or a fork
+        self._due: dict[str, SessionRecord] = {}  # by the journal
+        self._budget_free_at = -math.inf
+
+    def want(self, session: SessionRecord, waiter: Asker | SessionRecord) -> None:
+        """Take a snapshot no older than this moment."""
+        if len(session.snapshot_waiters) >= _MOST_WAITERS:
+            raise Error("busy", f"{_MOST_WAITERS} saves and forks of this session are waiting")
+        session.snapshot_waiters.append(waiter)
+        self._wanted[session.id] = session
+
+    def consider(self, session: SessionRecord) -> None:
+        """Called for every chunk, to bound the journal."""
+        assert self._hub.model is not None
+        journal, now = session.journal, self._hub.out.now
+        if session.export or self._hub.model.recovery == "reopen":
+            return
+        filling = 2 * journal.nbytes > self._settings.journal_bytes and not journal.has_gap
+        aged = session.next_index - journal.base_index >= self._settings.snapshot_every_chunks
+        rested = now >= session.snapshot_tried_at + _LEAST_INTERVAL_S
+        if filling or (rested and (aged or journal.has_gap)):
+            self._due[session.id] = session
+            self.start_due()
+
+    def start_due(self) -> None:
+        for session in list(self._wanted.values()):
+            if session.id not in self._hub.sessions or not (
+                session.snapshot_waiters or session.export
+            ):
+                del self._wanted[session.id]
+            elif _is_free(session):
+                self._ownership.start_export(session)
+        now = self._hub.out.now
+        while self._due and now >= self._budget_free_at:
+            session = self._due.pop(next(iter(self._due)))
+            if session.id in self._hub.sessions and _is_free(session):
+                session.snapshot_tried_at = now
+                self._start_within_budget(session)
+
+    def check_room(self, nbytes: int) -> None:
+        free_bytes = self._settings.snapshot_store_bytes - self.stored_bytes()
+        if nbytes > free_bytes:
+            raise Error(
+                "too_large",
+                f"a snapshot of {nbytes} bytes does not fit in the {free_bytes} that "
+                "snapshot_store_bytes leaves free",
+            )
+
+    def stored_bytes(self) -> int:
+        kept = {
+            snapshot
+            for session in self._hub.sessions.values()
+            for snapshot in (
+                session.journal.snapshot,
+                session.upload,
+                session.saved and session.saved[1],
+                session.export and session.export.snapshot,
+            )
+            if snapshot
+        }
+        return sum(snapshot.nbytes for snapshot in kept)
+
+    def _start_within_budget(self, session: SessionRecord) -> None:
+        assert session.owner is not None
+        last = session.journal.snapshot
+        nbytes = last.nbytes if last else session.owner.state_bytes
+        # With every session's old and new snapshot in room, there is no need to count.
+        surely_fits = (
+            2 * nbytes * len(self._hub.sessions) <= self._settings.snapshot_store_bytes / 2
+        )
+        if surely_fits or self.stored_bytes() + nbytes <= self._settings.snapshot_store_bytes:
+            self._budget_free_at = self._hub.out.now + nbytes / self._settings.snapshot_bytes_per_s
+            self._ownership.start_export(session)
+        else:
+            self._hub.counters["snapshots_skipped"] += 1
+
+    # From the session's owner.
+
+    def begin(self, session: SessionRecord, exported: cluster.Exported) -> None:
+        export, move = session.export, session.move
+        if export is None or export.transfer != exported.transfer:
+            return
+        if move:
+            move.pending = exported.pending
+        if exported.skeleton:
+            session.export = None
+            self._ownership.send_state(session, None, skeleton=exported.skeleton)
+        else:
+            export.snapshot = Snapshot(exported.snapshot_bytes, exported.next_index)
+
+    def add_piece(self, session: SessionRecord, piece: client.Piece) -> None:
+        export = session.export
+        if export is None or export.snapshot is None or export.transfer != piece.transfer:
+            return
+        snapshot = export.snapshot
+        snapshot.add(piece.data)
+        if not snapshot.complete:
+            return
+        session.export = None
+        if session.move:
+            self._ownership.send_state(session, snapshot)
+            return
+        self._hub.counters["snapshots"] += 1
+        assert self._hub.model is not None
+        if self._hub.model.recovery != "reopen":
+            session.journal.rebase(snapshot)
+        for waiter in export.waiters:
+            if isinstance(waiter, Asker):
+                session.saved = (export.transfer, snapshot)
+                self._hub.answer(
+                    waiter, pack({"save": export.transfer, "pieces": len(snapshot.pieces)})
+                )
+            else:
+                waiter.journal.rebase(snapshot)
+                waiter.awaits_parent = False
+
+    def fail(self, session: SessionRecord, failure: cluster.ExportFailed) -> None:
+        export = session.export
+        if export is None or export.transfer != failure.transfer:
+            return
+        session.export = None
+        self._hub.counters["exports_failed"] += 1
+        self._ownership.fail_waiters(export.waiters, Error(failure.code, failure.message))
+        if session.move:
+            self._ownership.abort_handoff(session, failure.message)
+
+    # From the session's client.
+
+    def add_upload(self, session: SessionRecord, piece: client.Piece) -> None:
+        if session.upload is None:
+            raise Error("bad_message", "this session expects no snapshot")
+        try:
+            session.upload.add(piece.data)
+        except Error as error:
+            self._ownership.end(session, "refused", error)
+            return
+        if session.upload.complete:
+            session.journal.rebase(session.upload)
+            session.upload = None
+
+    def fetch(self, session: SessionRecord, fetch: client.Fetch) -> Payload:
+        """The client pulls a save piece by piece, so one that stops reading pins nothing more."""
+        if session.saved is None or session.saved[0] != fetch.save:
+            raise Error("busy", "another save of this session has replaced this one")
+        pieces = session.saved[1].pieces
+        if not 0 <= fetch.piece < len(pieces):
+            raise Error("bad_message", f"the save has {len(pieces)} pieces")
+        if fetch.piece == len(pieces) - 1:
+            session.saved = None
+        return pieces[fetch.piece]
+
+
+def _is_free(session: SessionRecord) -> bool:
+    return session.owner is not None and session.move is None and session.export is None

@@ -1,0 +1,81 @@
+"""The registry as the plain document that `client.status()` returns."""
+
+from typing import Any
+
+from tempoact.actors.hub.records import Registry, SessionRecord, WorkerRecord
+
+_GAUGES = ("capacity", "max_batch", "waiting", "states", "memory_bytes")
+_COUNTS = ("deadline_misses", "graph_fallbacks")
+
+
+def describe_server(hub: Registry, only_link: str | None = None) -> dict[str, Any]:
+    """With `only_link`, leave out other clients' sessions."""
+    model, failure = hub.model, hub.start_failure
+    serving = any(worker.ready for worker in hub.workers.values())
+    sessions = (each for each in hub.sessions.values() if only_link in (None, each.link))
+    return {
+        "state": "ready" if serving else "loading",
+        "error": failure and {"code": failure.code, "message": failure.message},
+        "model": model
+        and {
+            "fingerprint": model.fingerprint,
+            "rate": model.rate,
+            "chunk_items": model.chunk_items,
+        },
+        "workers": [_describe_worker(hub, worker) for worker in hub.workers.values()],
+        "sessions": [_describe_session(hub, session) for session in sessions],
+        "closed": [
+            {"id": each.session, "reason": each.reason, "message": each.message}
+            for each in (() if only_link else hub.closed)
+        ],
+        "counters": dict(hub.counters),
+    }
+
+
+def _describe_worker(hub: Registry, worker: WorkerRecord) -> dict[str, Any]:
+    if worker.ready is None:
+        state = "loading" if worker.restart_at is None else "down"
+    elif worker.draining:
+        state = "draining" if worker.sessions else "drained"
+    else:
+        state = "ready"
+    owned = [session for session in worker.sessions.values() if session.owner is worker]
+    return {
+        "id": worker.id,
+        "pid": worker.join and worker.join.pid,
+        "device": worker.ready and worker.ready.device,
+        "state": state,
+        "sessions": len(owned),
+        "active": sum(session.is_active(hub.out.now) for session in owned),
+        "slots": worker.slots,
+        "state_bytes": worker.state_bytes,
+        "busy_s": worker.busy_s,
+        "batch_sizes": {str(size): calls for size, calls in sorted(worker.batch_sizes.items())},
+        **{name: getattr(worker.vitals, name, 0) for name in _GAUGES + _COUNTS},
+    }
+
+
+def _describe_session(hub: Registry, session: SessionRecord) -> dict[str, Any]:
+    if session.id in hub.queued:
+        state = "queued"
+    elif session.owner is None:
+        state = "recovering" if session.epoch else "opening"
+    elif session.move:
+        state = "moving"
+    elif session.residence == "suspended":
+        state = "suspended"
+    else:
+        state = "active" if session.is_active(hub.out.now) else "idle"
+    return {
+        "id": session.id,
+        "worker": session.owner and session.owner.id,
+        "epoch": session.epoch,
+        "state": state,
+        "next_index": session.next_index,
+        "unacknowledged_inputs": len(session.credit),
+        "journal_bytes": session.journal.nbytes,
+        "snapshot_index": session.journal.snapshot and session.journal.base_index,
+        "handoffs": session.handoffs,
+        "handoff_path": session.handoff_path,
+        "recoveries": session.recoveries,
+    }

@@ -1,0 +1,225 @@
+"""What a client and the hub say to each other. This is public: see docs/protocol.md."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from tempoact.errors import Code
+from tempoact.transport.codec import Message
+from tempoact.transport.payload import Payload
+
+Delivery = Literal["latest", "lossless"]
+Encoding = Literal["raw", "jpeg"]
+Priority = Literal["high", "normal", "bulk"]
+
+# hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
+# step: make one chunk now. pause: make no more.
+InputMode = Literal["hold", "once", "step", "pause"]
+
+# Why a session has a new epoch. After "snapshot" and "reopen" its state has gone back in time.
+Cause = Literal["open", "handoff", "resume", "replay", "snapshot", "reopen"]
+
+CloseReason = Literal[
+    "closed", "end_of_stream", "lease_expired", "lost", "poisoned", "refused", "shutdown"
+]
+
+
+# From the client.
+
+
+@dataclass(slots=True)
+class Hello(Message):
+    pass
+
+
+@dataclass(slots=True)
+class Open(Message):
+    session: str
+    token: bytes  # the secret that Resume must show
+    init: Payload
+    seed: int = 0
+    delivery: Delivery = "latest"
+    encoding: Encoding = "raw"
+    priority: Priority = "normal"
+    rate: float | None = None
+    parent: str | None = None  # fork this session
+    snapshot_bytes: int = 0  # or restore from the Pieces that follow
+
+
+@dataclass(slots=True)
+class Piece(Message):
+    """The next bytes of a snapshot."""
+
+    bulk: ClassVar[bool] = True
+    session: str
+    transfer: int
+    data: Payload
+
+
+@dataclass(slots=True)
+class Resume(Message):
+    """Carry a session over to this link, from chunk `received` on."""
+
+    session: str
+    token: bytes
+    epoch: int
+    received: int
+
+
+@dataclass(slots=True)
+class Input(Message):
+    session: str
+    epoch: int
+    id: int
+    mode: InputMode
+    value: Payload
+    received: int = 0  # as in Report, which a lock-step client can then leave out
+
+
+@dataclass(slots=True)
+class Report(Message):
+    session: str
+    received: int  # all chunks below this index have arrived
+    limit: int  # there is room for streamed chunks below this index
+    credit_s: float | None = None  # how long the buffer would play, as the last chunk arrived
+    hungry: bool = False  # an unpaced consumer is waiting for the next chunk
+
+
+@dataclass(slots=True)
+class Close(Message):
+    session: str
+
+
+@dataclass(slots=True)
+class Request(Message):
+    """Answered by one Reply with the same number."""
+
+    request: int
+
+
+@dataclass(slots=True)
+class Status(Request):
+    own_sessions_only: bool = False
+
+
+@dataclass(slots=True)
+class Describe(Request):
+    """Ask for the model's example `init` and inputs, and the fields that its `init` takes."""
+
+
+@dataclass(slots=True)
+class Migrate(Request):
+    session: str
+    worker: str
+
+
+@dataclass(slots=True)
+class Drain(Request):
+    worker: str
+    undo: bool = False
+
+
+@dataclass(slots=True)
+class Save(Request):
+    """Take a snapshot. The reply is its number of pieces."""
+
+    session: str
+
+
+@dataclass(slots=True)
+class Fetch(Request):
+    session: str
+    save: int
+    piece: int
+
+
+@dataclass(slots=True)
+class Configure(Request):
+    """Ask for the config that a worker needs in order to join."""
+
+
+@dataclass(slots=True)
+class Goodbye(Request):
+    pass
+
+
+# From the hub.
+
+
+@dataclass(slots=True)
+class Welcome(Message):
+    input_window: int
+    buffer_chunks: int
+    max_message_bytes: int
+    lease_s: float
+
+
+@dataclass(slots=True)
+class Queued(Message):
+    session: str
+
+
+@dataclass(slots=True)
+class Assigned(Message):
+    """The session has a new epoch. Resend, in order, the inputs that are still in force."""
+
+    session: str
+    epoch: int
+    cause: Cause
+    worker: str
+    next_index: int
+    rate: float
+    chunk_items: int
+
+
+@dataclass(slots=True)
+class Chunk(Message):
+    session: str
+    epoch: int
+    index: int
+    input_id: int
+    ack: int  # as in Grant
+    items: int
+    data: Payload
+    queue_s: float
+    compute_s: float
+    batch_size: int
+    final: bool = False
+    jpeg: list[str] = field(default_factory=list)  # the keys of `data` that hold JPEG frames
+
+
+@dataclass(slots=True)
+class Grant(Message):
+    """Inputs up to `ack` no longer count against the input window."""
+
+    session: str
+    epoch: int
+    ack: int
+
+
+@dataclass(slots=True)
+class Refused(Message):
+    session: str
+    epoch: int
+    input_id: int
+    code: Code
+    message: str
+    stopped: bool = False  # no earlier input holds in its place
+
+
+@dataclass(slots=True)
+class Closed(Message):
+    session: str
+    reason: CloseReason
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class Reply(Message):
+    request: int
+    value: Payload | None = None
+    code: Code | None = None
+    message: str = ""
+
+    def backlog_bytes(self) -> int:
+        return 256 + (self.value.nbytes if self.value else 0)

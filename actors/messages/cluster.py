@@ -1,0 +1,249 @@
+"""What a worker and the hub say to each other, beside the client messages that the hub relays."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from tempoact.actors.messages.client import Chunk, Input, Open
+from tempoact.errors import Code
+from tempoact.transport.codec import Message
+from tempoact.transport.payload import Payload
+
+
+@dataclass(slots=True)
+class ModelInfo:
+    fingerprint: str
+    rate: float
+    chunk_items: int
+    recovery: Literal["replay", "snapshot", "reopen"]
+    about: Payload  # for clients: its examples, and the fields of `init`
+
+    @property
+    def chunk_s(self) -> float:
+        return self.chunk_items / self.rate
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of the model's `step`, with its `commit`, by the worker's clock."""
+
+    start: float
+    end: float
+    sessions: list[str]
+    items: list[int]
+    mode: str
+    outcome: Literal["ok", "error"]
+
+
+@dataclass(slots=True)
+class Pending:
+    """What a session takes along to its next owner, beside its state."""
+
+    held: Input | None
+    credit_s: float
+
+
+# About a worker.
+
+
+@dataclass(slots=True)
+class Join(Message):
+    worker: str
+    incarnation: int  # 0 for a worker that the hub did not start
+    pid: int
+
+
+@dataclass(slots=True)
+class Ready(Message):
+    model: ModelInfo
+    slots: int
+    state_bytes: int  # 0 until a session shows it
+    budget_bytes: int  # for all states together
+    device: str = "cpu"
+    link_backend: str | None = None
+    link_on_loopback: bool = True
+
+
+@dataclass(slots=True)
+class Failed(Message):
+    """The worker cannot go on. The hub says the same to one that it will not take."""
+
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class Vitals(Message):
+    sent_at: float
+    calls: list[Call]  # since the last Vitals
+    step_s: float  # a safe estimate for a batch of one
+    capacity: float  # how many sessions it could stream in real time
+    max_batch: int
+    waiting: int  # sessions in the batcher's queue
+    states: int  # held by the executor
+    state_bytes: int  # the largest seen
+    deadline_misses: int
+    graph_fallbacks: int
+    memory_bytes: int
+
+
+@dataclass(slots=True)
+class Suspect(Message):
+    """If this worker dies, blame this session. The hub echoes it before the job may start."""
+
+    session: str | None
+
+
+@dataclass(slots=True)
+class LinkKey(Message):
+    """A rendezvous value of a tensor link, relayed to its other end."""
+
+    group: str
+    key: str
+    value: bytes
+
+
+@dataclass(slots=True)
+class LinkFailed(Message):
+    group: str
+    cause: str
+
+
+@dataclass(slots=True)
+class ForgetLink(Message):
+    group: str
+
+
+# From the hub, about a session.
+
+
+@dataclass(slots=True)
+class Place(Message):
+    """Build a session's state, and answer Placed. It does not serve before Activate.
+
+    The state comes from the tensor link `group`, or from Pieces, or else from `Model.open`.
+    """
+
+    session: str
+    epoch: int
+    spec: Open
+    snapshot_bytes: int = 0
+    group: str | None = None
+    skeleton: str = ""
+    replays: int = 0
+    on_probation: bool = False
+
+
+@dataclass(slots=True)
+class Replay(Message):
+    bulk: ClassVar[bool] = True
+    session: str
+    epoch: int
+    value: Payload
+
+
+@dataclass(slots=True)
+class Activate(Message):
+    """Serve as the owner of this epoch. The hub expects chunk `next_index` next."""
+
+    session: str
+    epoch: int
+    next_index: int
+    received: int
+    limit: int
+    pending: Pending | None = None
+
+
+@dataclass(slots=True)
+class Export(Message):
+    """Copy the state out between two chunks, over `group` if it can carry it."""
+
+    session: str
+    epoch: int
+    transfer: int
+    freeze: bool = False  # and then make no chunk until Activate
+    group: str | None = None
+
+
+@dataclass(slots=True)
+class Suspend(Message):
+    session: str
+    epoch: int
+
+
+@dataclass(slots=True)
+class Rouse(Message):
+    """A slot is free: bring the suspended state back."""
+
+    session: str
+    epoch: int
+
+
+@dataclass(slots=True)
+class Drop(Message):
+    session: str
+
+
+# From a worker, about a session.
+
+
+@dataclass(slots=True)
+class Placed(Message):
+    session: str
+    epoch: int
+    next_index: int
+
+
+@dataclass(slots=True)
+class Made(Message):
+    chunk: Chunk
+    applied: Payload | None  # for the journal
+
+
+@dataclass(slots=True)
+class Exported(Message):
+    """Pieces of `snapshot_bytes` follow, or else the tensors of `skeleton` are on their link."""
+
+    session: str
+    epoch: int
+    transfer: int
+    next_index: int
+    snapshot_bytes: int
+    skeleton: str
+    pending: Pending | None
+
+
+@dataclass(slots=True)
+class ExportFailed(Message):
+    session: str
+    epoch: int
+    transfer: int
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class Suspended(Message):
+    session: str
+    epoch: int
+    done: bool
+
+
+@dataclass(slots=True)
+class Lost(Message):
+    """The worker could not build this session's state, or can no longer trust it."""
+
+    session: str
+    epoch: int
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class Claim(Message):
+    """After a new link: this session is still here, and can re-emit from `oldest_index`."""
+
+    spec: Open
+    epoch: int
+    oldest_index: int
+    next_index: int
+    suspended: bool

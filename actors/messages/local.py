@@ -1,0 +1,215 @@
+"""What actors say within one node, and to its driver."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tempoact.actors.messages.cluster import Call, Ready
+from tempoact.errors import Code
+from tempoact.transport.codec import Message
+from tempoact.transport.payload import Payload
+
+Work = Literal["open", "restore", "step"]
+
+
+@dataclass(slots=True)
+class Task:
+    """One session's share of a job. The executor files states under the session's address."""
+
+    address: str
+    session: str
+    value: Payload | None = None  # the input, or `init`
+    seed: int = 0
+    output: Literal["raw", "jpeg", "discard"] = "raw"
+
+
+# Between a session and the batcher.
+
+
+@dataclass(slots=True)
+class Offer(Message):
+    """What a session would run next, and by when. It replaces that session's last offer."""
+
+    task: Task
+    work: Work
+    deadline: float
+    chunk_s: float
+    eager: bool  # run as soon as possible, rather than just in time
+    earliest: float = 0.0  # any sooner would overfill the client's buffer
+    dry_at: float = 0.0  # when the client runs out of items
+    index: int = 0
+    batch_key: str = ""
+    rank: int = 1  # of its priority; lower goes first
+    on_probation: bool = False
+
+
+@dataclass(slots=True)
+class Withdraw(Message):
+    pass
+
+
+@dataclass(slots=True)
+class Dispatched(Message):
+    """The session's offer is running."""
+
+
+# To the executor.
+
+
+@dataclass(slots=True)
+class Run(Message):
+    work: Work
+    tasks: list[Task]
+
+
+@dataclass(slots=True)
+class CopyOut(Message):
+    address: str
+    transfer: int
+    next_index: int
+    group: str | None
+
+
+@dataclass(slots=True)
+class Stage(Message):
+    """Bring a state within reach of "restore", from pieces or from a tensor link."""
+
+    address: str
+    pieces: list[Payload]
+    group: str | None = None
+    skeleton: str = ""
+
+
+@dataclass(slots=True)
+class Free(Message):
+    address: str
+
+
+# From the executor.
+
+
+@dataclass(slots=True)
+class Loaded(Message):
+    ready: Ready
+    batch_s: list[float]  # a prior for batches of 1, 2, ...; 0 where nothing is known
+    open_s: float = 0.0
+
+
+@dataclass(slots=True)
+class Finished(Message):
+    """To the batcher: the device is free again."""
+
+    calls: list[Call]
+    elapsed_s: float
+    out_of_memory: bool = False
+
+
+@dataclass(slots=True)
+class Gauges(Message):
+    states: int = 0
+    state_bytes: int = 0
+    graph_fallbacks: int = 0
+    memory_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Built(Message):
+    batch_key: str
+
+
+@dataclass(slots=True)
+class Stepped(Message):
+    data: Payload | None
+    items: int
+    final: bool
+    batch_key: str
+    started_at: float
+    compute_s: float
+    batch_size: int
+    jpeg: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepFailed(Message):
+    """The state is as it was."""
+
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class Broken(Message):
+    """The state is gone."""
+
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class CopiedOut(Message):
+    transfer: int
+    pieces: list[Payload]
+    skeleton: str = ""  # if it went over a tensor link
+
+
+@dataclass(slots=True)
+class CopyFailed(Message):
+    transfer: int
+    code: Code
+    message: str
+
+
+@dataclass(slots=True)
+class Staged(Message):
+    next_index: int
+
+
+# Between a worker's host and its sessions.
+
+
+@dataclass(slots=True)
+class Disowned(Message):
+    """The link to the hub was replaced: stop, and wait to be taken back."""
+
+
+@dataclass(slots=True)
+class Announce(Message):
+    """The host's note to itself, which arrives after its sessions have made their claims."""
+
+
+@dataclass(slots=True)
+class Retired(Message):
+    session: str
+
+
+# Between the director and its driver.
+
+
+@dataclass(slots=True)
+class StartWorker(Message):
+    worker: str
+    incarnation: int
+
+
+@dataclass(slots=True)
+class StopWorker(Message):
+    worker: str
+
+
+@dataclass(slots=True)
+class WorkerExited(Message):
+    worker: str
+    incarnation: int
+    cause: str
+
+
+@dataclass(slots=True)
+class Shutdown(Message):
+    pass
+
+
+@dataclass(slots=True)
+class Called(Message):
+    """To the observer: a worker's calls, by the hub's clock."""
+
+    worker: str
+    calls: list[Call]

@@ -1,0 +1,210 @@
+"""A node: the actors that share one loop, and their links to other nodes.
+
+It does no I/O either. A driver feeds it packets and the time, and sends what it leaves in
+`outgoing`. What is addressed to one of its `edges` goes to the driver's code.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import count
+
+from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Effect, Send, Spawn, Wake
+from tempoact.transport.codec import Fault, Message, Packet, Reset
+from tempoact.transport.link import TICK_S, Link
+
+MAX_LINKS = 4096
+_GREETING_TIMEOUT_S = 10.0
+
+Edges = Mapping[str, Callable[[Message], None]]
+
+
+@dataclass(slots=True)
+class LinkUp(Message):
+    """To the node's door actor, from a new link."""
+
+    key: str | None = None
+
+
+@dataclass(slots=True)
+class LinkDown(Message):
+    cause: str
+    silent: bool = False
+
+
+@dataclass(slots=True)
+class Expect(Message):
+    """To a link: fail after this much silence, or never."""
+
+    timeout_s: float | None
+
+
+@dataclass(slots=True)
+class HangUp(Message):
+    """To a link: fail now."""
+
+    cause: str
+
+
+class _Peer:
+    def __init__(self, node: "Node", token: bytes, route: bytes, key: str | None) -> None:
+        self.route = route
+        self.key = key
+        self.timeout_s: float | None = None
+        self.link = Link(token, lambda packet: node.outgoing.append((self.route, packet)))
+
+
+class Node:
+    def __init__(self, actors: Mapping[str, Actor], door: str, edges: Edges) -> None:
+        self.actors = dict(actors)
+        self.outgoing: list[tuple[bytes, Packet]] = []
+        # Tests pass local messages through the codec too, to show that none needs sharing.
+        self.transcode: Callable[[Message], Message] | None = None
+        self._door = door
+        self._edges = edges
+        self._peers: dict[str, _Peer] = {}
+        self._inbox: deque[tuple[str, Message, str]] = deque()
+        self._alarms: dict[str, float] = {}
+        self._tick_at = -math.inf
+        for address in actors:
+            self.tell(address, Wake())
+
+    def tell(self, to: str, message: Message, sender: str = DRIVER) -> None:
+        if peer := self._peers.get(to):
+            self._tell_link(to, peer, message)
+            return
+        if self.transcode:
+            message = self.transcode(message)
+        if edge := self._edges.get(to):
+            edge(message)
+        else:
+            self._inbox.append((to, message, sender))
+
+    def advance(self, now: float) -> float:
+        """Deliver all messages, then fire due alarms. Return when the next is due."""
+        # The SDK calls its actor's methods directly, between turns.
+        self._apply(self._door, self.actors[self._door].out.take())
+        if now >= self._tick_at:
+            self._tick_at = now + TICK_S
+            self._tick()
+        while True:
+            while self._inbox:
+                to, message, sender = self._inbox.popleft()
+                if actor := self.actors.get(to):
+                    self._apply(to, actor.handle(message, sender, now))
+            wake_at = self._tick_at
+            for address, at in self._alarms.items():
+                if at <= now:
+                    del self._alarms[address]
+                    self._inbox.append((address, Wake(), address))
+                    break
+                wake_at = min(wake_at, at)
+            else:
+                return wake_at
+
+    def _apply(self, address: str, effects: list[Effect]) -> None:
+        for effect in effects:
+            if isinstance(effect, Send):
+                self.tell(effect.to, effect.message, effect.on_behalf_of or address)
+            elif isinstance(effect, Alarm):
+                self._alarms[address] = effect.at
+            elif isinstance(effect, Spawn):
+                self.actors[effect.address] = effect.actor
+                self.tell(effect.address, Wake())
+            else:
+                del self.actors[address]
+
+    def _tell_link(self, address: str, peer: _Peer, message: Message) -> None:
+        if isinstance(message, Expect):
+            peer.timeout_s = message.timeout_s
+        elif isinstance(message, HangUp):
+            self._drop(address, LinkDown(message.cause))
+        else:
+            peer.link.send(message)
+
+    def _tick(self) -> None:
+        for address, peer in list(self._peers.items()):
+            if peer.link.failure:
+                self._drop(address, LinkDown(peer.link.failure))
+            elif peer.timeout_s is not None and peer.link.silent_s >= peer.timeout_s:
+                self._drop(address, LinkDown(f"it was silent for {peer.timeout_s:g} s", True))
+            else:
+                peer.link.tick()
+
+    def _add(self, address: str, peer: _Peer) -> None:
+        self._peers[address] = peer
+        self.tell(self._door, LinkUp(peer.key), address)
+
+    def _drop(self, address: str, notice: LinkDown) -> None:
+        del self._peers[address]
+        self.tell(self._door, notice, address)
+
+    def _admit(self, address: str, packet: Packet) -> None:
+        if message := self._peers[address].link.receive(packet):
+            self._inbox.append((self._door, message, address))
+
+
+class Listener(Node):
+    """The hub's node. It knows a peer by its link's token, whichever connection that comes by."""
+
+    def __init__(self, actors: Mapping[str, Actor], door: str, edges: Edges) -> None:
+        super().__init__(actors, door, edges)
+        self._addresses: dict[bytes, str] = {}
+        self._numbers = count()
+
+    def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
+        if packet.link not in self._addresses and packet.ack == 0:
+            if len(self._peers) >= MAX_LINKS:
+                refusal = Fault("at_capacity", f"the server has its limit of {MAX_LINKS} links")
+                self.outgoing.append((route, Packet(packet.link, 0, 0, refusal)))
+                return
+            newcomer = _Peer(self, packet.link, route, key)
+            newcomer.timeout_s = _GREETING_TIMEOUT_S
+            self._addresses[packet.link] = f"link {next(self._numbers)}"
+            self._add(self._addresses[packet.link], newcomer)
+        address = self._addresses.get(packet.link)
+        if address is None or self._peers[address].key != key:
+            self.outgoing.append((route, Packet(packet.link, 0, 0, Reset())))
+            return
+        self._peers[address].route = route
+        self._admit(address, packet)
+
+    def _drop(self, address: str, notice: LinkDown) -> None:
+        del self._addresses[self._peers[address].link.token]
+        super()._drop(address, notice)
+
+
+class Dialler(Node):
+    """A client's or a worker's node. Its one link is replaced whenever it fails."""
+
+    def __init__(
+        self, actors: Mapping[str, Actor], door: str, edges: Edges, new_token: Callable[[], bytes]
+    ) -> None:
+        super().__init__(actors, door, edges)
+        self._new_token = new_token
+        self._dial()
+
+    @property
+    def silent_s(self) -> float:
+        return self._peers[HUB].link.silent_s if HUB in self._peers else 0.0
+
+    def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
+        if isinstance(packet.message, Fault) and packet.seq == 0:
+            self._inbox.append((self._door, packet.message, HUB))
+        elif HUB in self._peers and packet.link == self._peers[HUB].link.token:
+            if isinstance(packet.message, Reset):
+                self._drop(HUB, LinkDown("the hub restarted, or gave up on this link"))
+            else:
+                self._admit(HUB, packet)
+
+    def advance(self, now: float) -> float:
+        wake_at = super().advance(now)
+        if HUB in self._peers:
+            return wake_at
+        # Only now, so that nothing meant for the old link can precede the new one's greeting.
+        self._dial()
+        return super().advance(now)
+
+    def _dial(self) -> None:
+        self._add(HUB, _Peer(self, self._new_token(), b"", None))

@@ -1,0 +1,1 @@
+"""Policies: pure functions that say what runs next on a device, and where a session lives."""

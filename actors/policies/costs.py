@@ -1,0 +1,72 @@
+"""How long a batch takes: a prior, corrected by what has been observed."""
+
+from collections.abc import Sequence
+
+_COMMON_GAIN = 0.15  # a slow call says that the device is slow for every size...
+_OWN_GAIN = 0.05  # ...and a little about its own size
+_JITTER_GAIN = 0.05
+_MOST_SURPRISE = 3.0  # one stall must not rewrite the estimate
+_TINY_S = 1e-6
+
+
+class Costs:
+    def __init__(self, max_batch: int, batch_s: Sequence[float] = ()) -> None:
+        self.max_batch = max_batch
+        self._known_s = {size: s for size, s in enumerate(batch_s, start=1) if s > 0}
+        self._scale = 1.0
+        self._jitter = 0.025
+
+    def observe(self, size: int, elapsed_s: float) -> None:
+        elapsed_s = max(elapsed_s, _TINY_S)
+        if not self._known_s:
+            self._known_s[size] = elapsed_s
+            return
+        expected_s = self.expected_s(size)
+        error = min(elapsed_s / expected_s, _MOST_SURPRISE) - 1
+        if size not in self._known_s:
+            self._known_s[size] = expected_s * (1 + error) / self._scale
+            return
+        self._scale *= 1 + _COMMON_GAIN * error
+        self._known_s[size] *= 1 + _OWN_GAIN * error
+        self._jitter += _JITTER_GAIN * (abs(error) - self._jitter)
+
+    def expected_s(self, size: int) -> float:
+        return self._scale * (self._known_s.get(size) or self._guess_s(size))
+
+    def safe_s(self, size: int) -> float:
+        """A time that few batches of this size exceed."""
+        return self.expected_s(size) * (1 + 2 * self._jitter)
+
+    def batched_s(self, count: int) -> float:
+        """A safe time for `count` chunks, in batches as large as allowed."""
+        full, rest = divmod(count, self.max_batch)
+        return (full and full * self.safe_s(self.max_batch)) + (rest and self.safe_s(rest))
+
+    def saving(self) -> float:
+        """The share of device time that two sessions save by running together."""
+        if self.max_batch < 2 or not self._known_s:
+            return 0.0
+        return max(0.0, 1 - self.expected_s(2) / (2 * self.expected_s(1)))
+
+    def capacity(self, chunk_s: float) -> float:
+        """How many sessions the device can stream in real time."""
+        rates = [
+            size / max(self.safe_s(size), _TINY_S)
+            for size in range(1, self.max_batch + 1)
+            if size == 1 or self.safe_s(size) <= chunk_s
+        ]
+        return max(rates) * chunk_s
+
+    def _guess_s(self, size: int) -> float:
+        known = self._known_s
+        if not known:
+            return 0.0
+        low = max((other for other in known if other < size), default=None)
+        high = min((other for other in known if other > size), default=None)
+        if low is not None and high is not None:
+            return known[low] + (known[high] - known[low]) * (size - low) / (high - low)
+        smallest, largest = min(known), max(known)
+        if low is None or smallest == largest:  # assume that half of a lone call is overhead
+            return known[smallest] * (1 + size) / (1 + smallest)
+        slope_s = max(0.0, known[largest] - known[smallest]) / (largest - smallest)
+        return known[largest] + slope_s * (size - largest)

@@ -1,0 +1,54 @@
+"""The interface that the policies and the benchmark's baselines share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tempoact.actors.messages.local import Offer
+from tempoact.actors.policies.costs import Costs
+
+
+class Plan(NamedTuple):
+    """A batch to run now, or else the time at which to look again."""
+
+    batch: Sequence[Offer] = ()
+    wake_at: float = math.inf
+
+
+class Load(NamedTuple):
+    """A worker as a policy sees it. Demand and capacity count sessions at the model's rate."""
+
+    worker: str
+    sessions: int
+    demand: float
+    capacity: float
+    step_share: float  # of a chunk's duration, that a batch of one takes
+    has_room: bool
+
+
+class Policy(ABC):
+    @abstractmethod
+    def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
+        """Choose from a non-empty queue, sorted by deadline. Other work takes `open_s`."""
+
+    @abstractmethod
+    def place(self, loads: Sequence[Load]) -> Load | None:
+        """Choose a worker for a session that has none, from those with room."""
+
+    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
+        """Choose a better worker for a session that resumes; `home` does not count it yet."""
+        return None
+
+    def rebalance(self, loads: Sequence[Load]) -> list[tuple[Load, Load]]:
+        """Name the workers that should each give an active session to another."""
+        return []
+
+
+def can_share(head: Offer, other: Offer) -> bool:
+    """Whether two offers may run in one batch."""
+    return other is head or (
+        head.work == other.work == "step"
+        and head.batch_key == other.batch_key
+        and not (head.on_probation or other.on_probation)
+    )

@@ -1,0 +1,1 @@
+"""The actors of a worker: its host, sessions, batcher and executor."""

@@ -1,0 +1,206 @@
+"""The batcher: keeps the sessions' offers in deadline order, and feeds one executor."""
+
+import math
+from bisect import bisect_left, insort
+from itertools import islice
+
+from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
+from tempoact.actors.messages.cluster import Call, Failed, Suspect, Vitals
+from tempoact.actors.messages.local import (
+    Dispatched,
+    Finished,
+    Gauges,
+    Loaded,
+    Offer,
+    Run,
+    Withdraw,
+)
+from tempoact.actors.node import LinkUp
+from tempoact.actors.policies.costs import Costs
+from tempoact.actors.policies.policy import Plan, Policy
+from tempoact.actors.settings import Settings
+from tempoact.transport.codec import Message
+from tempoact.transport.link import TICK_S
+
+_LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
+_OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
+_CHUNKS_PER_VITALS = 256
+
+
+class _Lane:
+    """The offers of one priority."""
+
+    def __init__(self) -> None:
+        self.offers: dict[str, Offer] = {}
+        self._order: list[tuple[float, str]] = []
+        self._eager: dict[str, None] = {}
+
+    def add(self, address: str, offer: Offer) -> None:
+        self.offers[address] = offer
+        insort(self._order, (offer.deadline, address))
+        if offer.eager:
+            self._eager[address] = None
+
+    def remove(self, address: str) -> Offer | None:
+        offer = self.offers.pop(address, None)
+        if offer:
+            del self._order[bisect_left(self._order, (offer.deadline, address))]
+            self._eager.pop(address, None)
+        return offer
+
+    def front(self, count: int) -> list[Offer]:
+        """The most urgent offers, and the eager ones however far back they stand."""
+        front = self._order[:count]
+        if self._eager and len(self._order) > count:
+            eager = ((self.offers[each].deadline, each) for each in islice(self._eager, count))
+            front += sorted(place for place in eager if place > front[-1])
+        return [self.offers[address] for _, address in front]
+
+
+class Batcher(Actor):
+    def __init__(self, settings: Settings, policy: Policy, loaded: Loaded) -> None:
+        super().__init__()
+        self._settings = settings
+        self._policy = policy
+        self._chunk_s = loaded.ready.model.chunk_s
+        self._costs = Costs(settings.max_batch, loaded.batch_s)
+        self._open_s = loaded.open_s
+        self._lanes = [_Lane(), _Lane(), _Lane()]
+        self._running: list[Offer] = []
+        self._watchdog_at = math.inf
+        self._plan_at = math.inf
+        # The hub must know whom to blame before a job that may kill this worker starts.
+        self._suspect: str | None = None
+        self._unconfirmed_suspects = 0
+        self._calls: list[Call] = []
+        self._gauges = Gauges()
+        self._deadline_misses = 0
+        self._vitals_at = -math.inf
+
+    def receive(self, message: Message, sender: str) -> None:
+        match message:
+            case Offer():
+                self._take_offer(sender, message)
+            case Withdraw():
+                self._remove(sender)
+            case Finished():
+                self._finish(message)
+            case Gauges():
+                grew = message.state_bytes > 2 * self._gauges.state_bytes
+                self._gauges = message
+                self._report_soon()
+                if grew:  # admission depends on it
+                    self._send_vitals()
+            case Suspect():
+                self._unconfirmed_suspects -= 1
+                self._plan_at = self.out.now
+            case LinkUp():
+                self._suspect, self._unconfirmed_suspects = None, 0
+                self._plan_at = self._vitals_at = self.out.now
+            case Wake():
+                self._wake()
+        self.out.wake_at(
+            min(self._vitals_at, self._watchdog_at if self._running else self._plan_at)
+        )
+
+    def _take_offer(self, address: str, offer: Offer) -> None:
+        if offer.work != "step":
+            offer.deadline += _OPEN_PATIENCE * self._open_s
+        old = self._remove(address)
+        self._lanes[offer.rank].add(address, offer)
+        if old is None or offer.eager or old.deadline != offer.deadline:
+            # The alarm fires after the waiting messages, so the plan sees all of their offers.
+            self._plan_at = self.out.now
+
+    def _remove(self, address: str) -> Offer | None:
+        for lane in self._lanes:
+            if address in lane.offers:
+                return lane.remove(address)
+        return None
+
+    def _wake(self) -> None:
+        now = self.out.now
+        if now >= self._vitals_at:
+            self._send_vitals()
+        if self._running and now >= self._watchdog_at:
+            self._watchdog_at = math.inf
+            limit_s = self._settings.step_timeout_s
+            self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
+        elif not self._running and now >= self._plan_at:
+            batch, self._plan_at = self._plan()
+            if batch and self._hub_knows(batch[0].task.session if batch[0].on_probation else None):
+                self._dispatch(list(batch))
+
+    def _plan(self) -> Plan:
+        """A lower priority runs only while no higher one is due, and then in the time left."""
+        now, costs, wake_at = self.out.now, self._costs, math.inf
+        for lane in self._lanes:
+            if lane.offers:
+                queue = lane.front(max(_LOOKAHEAD, 2 * costs.max_batch))
+                batch, lane_wake_at = self._policy.plan(now, queue, costs, self._open_s)
+                while len(batch) > 1 and now + costs.safe_s(len(batch)) > wake_at:
+                    batch = batch[:-1]
+                if batch and self._may_run_before(batch[0], wake_at):
+                    return Plan(batch)
+                wake_at = min(wake_at, lane_wake_at)
+        return Plan(wake_at=wake_at)
+
+    def _may_run_before(self, offer: Offer, wake_at: float) -> bool:
+        """Work that fits no gap runs once it is overdue, and so delays others by one step."""
+        length_s = self._costs.safe_s(1) if offer.work == "step" else self._open_s
+        return self.out.now + length_s <= wake_at or self.out.now > offer.deadline
+
+    def _hub_knows(self, suspect: str | None) -> bool:
+        if suspect != self._suspect:
+            self._suspect = suspect
+            self._unconfirmed_suspects += 1
+            self.out.send(HUB, Suspect(suspect))
+        return self._unconfirmed_suspects == 0
+
+    def _dispatch(self, batch: list[Offer]) -> None:
+        self._running = batch
+        self._watchdog_at = self.out.now + self._settings.step_timeout_s
+        self.out.send(EXECUTOR, Run(batch[0].work, [offer.task for offer in batch]))
+        for offer in batch:
+            self._remove(offer.task.address)
+            self.out.send(offer.task.address, Dispatched())
+
+    def _finish(self, finished: Finished) -> None:
+        batch, self._running = self._running, []
+        self._plan_at = self.out.now
+        self._hub_knows(None)
+        if batch[0].work != "step":
+            self._open_s += (finished.elapsed_s - self._open_s) * (0.3 if self._open_s else 1)
+            return
+        if finished.out_of_memory:
+            self._costs.max_batch = max(1, len(batch) - 1)
+        for call in finished.calls:
+            if call.outcome == "ok":
+                self._costs.observe(len(call.sessions), call.end - call.start)
+        for offer in batch:
+            due_at = offer.deadline if offer.eager else offer.dry_at
+            self._deadline_misses += self.out.now > due_at
+        self._calls += finished.calls
+        self._report_soon()
+        if len(self._calls) * self._costs.max_batch >= _CHUNKS_PER_VITALS:
+            self._send_vitals()
+
+    def _report_soon(self) -> None:
+        self._vitals_at = min(self._vitals_at, self.out.now + TICK_S)
+
+    def _send_vitals(self) -> None:
+        vitals = Vitals(
+            sent_at=self.out.now,
+            calls=self._calls,
+            step_s=self._costs.safe_s(1),
+            capacity=self._costs.capacity(self._chunk_s),
+            max_batch=self._costs.max_batch,
+            waiting=sum(len(lane.offers) for lane in self._lanes),
+            states=self._gauges.states,
+            state_bytes=self._gauges.state_bytes,
+            deadline_misses=self._deadline_misses,
+            graph_fallbacks=self._gauges.graph_fallbacks,
+            memory_bytes=self._gauges.memory_bytes,
+        )
+        self.out.send(HUB, vitals)
+        self._calls, self._vitals_at = [], math.inf

@@ -1,0 +1,205 @@
+"""The executor: owns the model and every session's state, and does one job at a time.
+
+It is the one actor that blocks, so it has a thread of its own and speaks through an `Edge`.
+"""
+
+import logging
+import math
+from typing import Any, Literal
+
+from tempoact.actors.actor import BATCHER
+from tempoact.actors.messages import local
+from tempoact.actors.messages.cluster import Call
+from tempoact.actors.worker.edge import Edge, Letter
+from tempoact.actors.worker.outputs import Output, read_output
+from tempoact.actors.worker.transfers import Transfers
+from tempoact.errors import Error, describe
+from tempoact.kernels.device import Device, is_out_of_memory
+from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.state import state_bytes
+from tempoact.transport.codec import Message
+from tempoact.transport.payload import unpack
+
+_log = logging.getLogger("tempoact.executor")
+_GAUGE_INTERVAL_S = 1.0
+
+
+class Executor:
+    def __init__(self, model: Model, device: Device, edge: Edge, max_output_bytes: int) -> None:
+        self.states: dict[str, Tree] = {}
+        self._model = model
+        self._device = device
+        self._edge = edge
+        self._max_output_bytes = max_output_bytes
+        self._transfers = Transfers(model, device, edge)
+        self._commits = type(model).commit is not Model.commit
+        self._letters: list[Letter] = []
+        self._calls: list[Call] = []
+        self._out_of_memory = False
+        self._gauges = local.Gauges()
+        self._state_bytes = 0
+        self._memory_read_at = -math.inf
+
+    def handle(self, job: Message) -> None:
+        match job:
+            case local.Run():
+                self._run(job)
+            case local.CopyOut() if job.address in self.states:
+                self._transfers.copy_out(job, self.states[job.address])
+                self._measure(self.states[job.address])  # it may have grown
+            case local.Stage():
+                self._transfers.stage(job)
+            case local.Free():
+                self._transfers.discard(job.address)
+                self._free(job.address)
+        self._read_gauges()
+        self._flush()
+
+    def close(self) -> None:
+        for address in list(self.states):
+            self._free(address)
+
+    def _run(self, job: local.Run) -> None:
+        started_at = self._edge.now()
+        self._calls, self._out_of_memory = [], False
+        if job.work == "step":
+            self._step(job.tasks)
+        else:
+            self._build(job.work, job.tasks[0])
+        elapsed_s = self._edge.now() - started_at
+        self._letters.append((BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory)))
+
+    def _build(self, work: local.Work, task: local.Task) -> None:
+        try:
+            if task.value is not None:
+                state = self._model.open(unpack(task.value), task.seed)
+            else:
+                state = self._transfers.restore(task.address)
+            self.states[task.address] = state
+            self._device.wait()
+            self._measure(state)
+            self._letters.append((task.address, local.Built(self._batch_key(state))))
+        except ValueError as error:
+            self._break(task, describe(error, "bad_input" if work == "open" else "bad_snapshot"))
+        except Exception as error:
+            _log.warning("the model could not %s a session", work, exc_info=error)
+            self._break(task, describe(error, "model_error"))
+
+    def _step(self, tasks: list[local.Task]) -> None:
+        # A session whose commit failed may be here again before it has heard so.
+        tasks = [task for task in tasks if task.address in self.states]
+        if not tasks:
+            return
+        started_at = self._edge.now()
+        try:
+            results = self._call_model(tasks)
+        except Exception as error:
+            self._record(tasks, started_at, [0] * len(tasks), "error")
+            self._out_of_memory |= is_out_of_memory(error)
+            if len(tasks) == 1:
+                _log.warning("the model's step failed", exc_info=error)
+                failure = describe(error, "model_error")
+                self._letters.append((tasks[0].address, local.StepFailed(*failure.args)))
+                return
+        else:
+            self._accept(tasks, results, started_at)
+            return
+        for task in tasks:  # outside the handler, whose traceback pins the batch's memory
+            self._step([task])
+
+    def _call_model(self, tasks: list[local.Task]) -> list[tuple[Tree, str, Output]]:
+        inputs = [unpack(task.value) for task in tasks if task.value is not None]
+        results = list(self._model.step([self.states[task.address] for task in tasks], inputs))
+        if len(results) != len(tasks) or not all(
+            isinstance(result, tuple | list) and len(result) == 2 for result in results
+        ):
+            raise Error("model_error", "step must return one (state, output) for each session")
+        return [
+            (state, self._batch_key(state), self._read(output, task))
+            for (state, output), task in zip(results, tasks, strict=True)
+        ]
+
+    def _read(self, output: Any, task: local.Task) -> Output:
+        return read_output(
+            output, task.output, self._device, self._model.chunk_items, self._max_output_bytes
+        )
+
+    def _accept(
+        self, tasks: list[local.Task], results: list[tuple[Tree, str, Output]], started_at: float
+    ) -> None:
+        for task, (state, batch_key, output) in zip(tasks, results, strict=True):
+            self.states[task.address] = state
+            self._publish(task.address, output, batch_key, started_at, len(tasks))
+        try:
+            if self._commits:
+                self._flush()
+                self._model.commit([state for state, _, _ in results])
+            self._device.wait()
+        except Exception as error:
+            _log.warning("the model's commit failed", exc_info=error)
+            self._out_of_memory |= is_out_of_memory(error)
+            for task in tasks:
+                self._break(task, describe(error, "model_error"))
+        self._record(tasks, started_at, [output.items for _, _, output in results], "ok")
+
+    def _publish(
+        self, address: str, output: Output, batch_key: str, started_at: float, batch_size: int
+    ) -> None:
+        def finish() -> Letter:
+            try:
+                data, jpeg = output.finish()
+            except Exception as error:  # too late to undo the step
+                return address, local.Broken(*describe(error, "model_error").args)
+            compute_s = self._edge.now() - started_at
+            return address, local.Stepped(
+                data, output.items, output.final, batch_key, started_at, compute_s, batch_size, jpeg
+            )
+
+        if output.slow:
+            self._edge.offload("outputs", finish)
+        else:
+            self._letters.append(finish())
+
+    def _record(
+        self,
+        tasks: list[local.Task],
+        started_at: float,
+        items: list[int],
+        outcome: Literal["ok", "error"],
+    ) -> None:
+        mode = self._model.graphs.mode if self._model.graphs else "eager"
+        sessions = [task.session for task in tasks]
+        self._calls.append(Call(started_at, self._edge.now(), sessions, items, mode, outcome))
+
+    def _batch_key(self, state: Tree) -> str:
+        return repr(self._model.batch_key(state))
+
+    def _break(self, task: local.Task, error: Error) -> None:
+        self._free(task.address)
+        self._letters.append((task.address, local.Broken(error.code, error.message)))
+
+    def _free(self, address: str) -> None:
+        if address in self.states:
+            try:
+                self._model.close(self.states.pop(address))
+            except Exception as error:
+                _log.warning("the model could not close a session", exc_info=error)
+
+    def _measure(self, state: Tree) -> None:
+        self._state_bytes = max(self._state_bytes, self._model.state_bytes() or state_bytes(state))
+        self._read_gauges()
+
+    def _read_gauges(self) -> None:
+        memory_bytes, now = self._gauges.memory_bytes, self._edge.now()
+        if now >= self._memory_read_at + _GAUGE_INTERVAL_S:
+            memory_bytes, self._memory_read_at = self._device.used_bytes(), now
+        fallbacks = self._model.graphs.fallbacks if self._model.graphs else 0
+        gauges = local.Gauges(len(self.states), self._state_bytes, fallbacks, memory_bytes)
+        if gauges != self._gauges:
+            self._gauges = gauges
+            self._letters.append((BATCHER, gauges))
+
+    def _flush(self) -> None:
+        if self._letters:
+            letters, self._letters = self._letters, []
+            self._edge.emit(letters)

@@ -1,0 +1,82 @@
+"""The host: a worker's door. It joins the hub, spawns sessions and hands them their messages."""
+
+from collections.abc import Callable
+from itertools import count
+
+from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn
+from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.node import LinkUp
+from tempoact.actors.policies.policy import Policy
+from tempoact.actors.settings import Settings
+from tempoact.actors.worker.batcher import Batcher
+from tempoact.actors.worker.session import Session
+from tempoact.transport.codec import Fault, Message, Unreadable
+from tempoact.transport.payload import Payload
+
+_ForSession = (
+    client.Input
+    | client.Report
+    | client.Piece
+    | cluster.Activate
+    | cluster.Drop
+    | cluster.Export
+    | cluster.Replay
+    | cluster.Rouse
+    | cluster.Suspend
+)
+
+
+class Host(Actor):
+    def __init__(
+        self,
+        join: cluster.Join,
+        settings: Settings,
+        policy: Policy,
+        check_input: Callable[[Payload], None],
+    ) -> None:
+        super().__init__()
+        self._join = join
+        self._settings = settings
+        self._policy = policy
+        self._check_input = check_input
+        self._ready: cluster.Ready | None = None
+        # A session that returns gets a new address, where no result for its past self arrives.
+        self._addresses: dict[str, str] = {}
+        self._numbers = count()
+
+    def receive(self, message: Message, sender: str) -> None:
+        if isinstance(message, _ForSession):
+            if address := self._addresses.get(message.session):
+                self.out.send(address, message)
+            return
+        match message:
+            case cluster.Place():
+                self._spawn(message)
+            case local.Retired(session) if self._addresses.get(session) == sender:
+                del self._addresses[session]
+            case cluster.Suspect():
+                self.out.send(BATCHER, message)
+            case cluster.LinkKey() | cluster.ForgetLink():
+                self.out.send(DRIVER, message)
+            case LinkUp():
+                self.out.send(HUB, self._join)
+                for address in self._addresses.values():
+                    self.out.send(address, local.Disowned())
+                self.out.send(HOST, local.Announce())
+            case local.Loaded():
+                self._ready = message.ready
+                batcher = Batcher(self._settings, self._policy, message)
+                self.out.effects.append(Spawn(BATCHER, batcher))
+                self.out.send(HUB, self._ready)
+            case local.Announce() if self._ready:
+                self.out.send(HUB, self._ready)
+                self.out.send(BATCHER, LinkUp())
+            case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):
+                self.out.send(HUB, cluster.Failed(code, text))
+                self.out.send(DRIVER, cluster.Failed(code, text))
+
+    def _spawn(self, place: cluster.Place) -> None:
+        assert self._ready is not None
+        address = self._addresses[place.session] = f"session {next(self._numbers)}"
+        session = Session(address, place, self._ready.model, self._settings, self._check_input)
+        self.out.effects.append(Spawn(address, session))

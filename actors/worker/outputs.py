@@ -1,0 +1,57 @@
+"""From a model's output to a chunk's payload."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from tempoact.errors import Error
+from tempoact.kernels.device import Device
+from tempoact.kernels.model import Final
+from tempoact.transport import jpeg
+from tempoact.transport.payload import Payload, pack, unpack
+
+
+class Output(NamedTuple):
+    items: int
+    final: bool
+    slow: bool  # `finish` waits for the device or compresses
+    finish: Callable[[], tuple[Payload | None, list[str]]]  # the data, and its JPEG keys
+
+
+def read_output(
+    output: Any,
+    form: Literal["raw", "jpeg", "discard"],
+    device: Device,
+    chunk_items: int,
+    max_bytes: int,
+) -> Output:
+    """Check an output and take it out of the model's hands, which may then reuse its buffers."""
+    items = _count_items(output, chunk_items)
+    final = isinstance(output, Final)
+    if form == "discard":
+        return Output(items, final, False, lambda: (None, []))
+    output, wait_for_copies = device.start_host_copies(output)
+    try:
+        payload = pack(output, borrow_read_only=True)
+    except Error as error:
+        raise Error("model_error", f"the output cannot be sent: {error.message}") from None
+    if payload.nbytes > max_bytes:
+        raise Error("too_large", f"the output has {payload.nbytes} bytes; the limit is {max_bytes}")
+
+    def finish() -> tuple[Payload, list[str]]:
+        if wait_for_copies:
+            wait_for_copies()
+        if form == "raw":
+            return payload, []
+        compressed, keys = jpeg.compress(unpack(payload))
+        return pack(compressed, borrow_read_only=True), keys
+
+    return Output(items, final, form == "jpeg" or wait_for_copies is not None, finish)
+
+
+def _count_items(output: Any, chunk_items: int) -> int:
+    if not isinstance(output, dict):
+        raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
+    lengths = {key: len(value) for key, value in output.items() if getattr(value, "ndim", 0)}
+    if len(set(lengths.values())) > 1:
+        raise Error("model_error", f"an output's arrays differ in their first axis: {lengths}")
+    return next(iter(lengths.values()), chunk_items)

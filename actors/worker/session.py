@@ -1,0 +1,400 @@
+"""The session actor: one session's pending input, credit and undelivered chunks.
+
+Its model state lives with the executor, under this actor's address. After every message the actor
+works out the one thing that it would do next, and offers that to the batcher.
+
+    Place -> build the state -> replay -> Placed -> Activate -> serve -> Drop
+                                                       ^          |
+                                                       +- frozen -+  (a handoff, or a new hub)
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, get_args
+
+from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
+from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.messages.client import Input
+from tempoact.actors.settings import Settings
+from tempoact.actors.worker.residence import Residence, Where
+from tempoact.actors.worker.stream import Stream
+from tempoact.errors import Error
+from tempoact.transport.codec import Message
+from tempoact.transport.mailbox import Mailbox
+from tempoact.transport.payload import Payload
+
+_SUSPENSION = 0  # the transfer number of a copy that stays here
+_RANKS = get_args(client.Priority)
+
+
+class Session(Actor):
+    def __init__(
+        self,
+        address: str,
+        place: cluster.Place,
+        model: cluster.ModelInfo,
+        settings: Settings,
+        check_input: Callable[[Payload], None],
+    ) -> None:
+        super().__init__()
+        self.id = place.session
+        self.epoch = place.epoch
+        self.role: Literal["building", "placed", "serving", "frozen"] = "building"
+        self._address = address
+        self._spec = place.spec
+        self._settings = settings
+        self._check_input = check_input
+        self._journalled = model.recovery == "replay"
+        self._rate = place.spec.rate or model.rate
+        self._chunk_s = model.chunk_items / self._rate
+        self._on_probation = place.on_probation
+
+        self._residence = Residence(self.out, address, place)
+        self._batch_key = ""
+        self._replays: deque[Payload] | None = deque() if place.replays else None
+        self._replays_left = place.replays
+        self._export: cluster.Export | None = None
+        self._suspending = False
+
+        self._mailbox: Mailbox[Input] = Mailbox(settings.input_window)
+        self._ungranted = 0
+        self._refusals: list[client.Refused] = []
+        self._stream = Stream(settings.buffer_chunks)
+        self._ended = False
+
+        self._offer: local.Offer | None = None
+        self._offered_input: Input | None = None
+        self._working = False  # the executor has the state
+        self._input_at = -math.inf  # when the input to be applied next arrived
+        self._woken_at = -math.inf  # when the session last went from nothing to do to something
+        self._made_at = -math.inf
+
+    def receive(self, message: Message, sender: str) -> None:
+        match message:
+            case Input():
+                self._take_input(message)
+            case local.Dispatched():
+                self._offer, self._working = None, True
+            case local.Stepped() | local.StepFailed():
+                self._working = False
+                if not self._finish_step(message):
+                    return
+            case client.Report():
+                self._take_report(message)
+            case cluster.Drop():
+                self._retire()
+                return
+            case local.Broken(code, text):
+                self._give_up(Error(code, text))
+                return
+            case local.Disowned() if self.role in ("building", "placed"):
+                self._retire()
+                return
+            case _:
+                self._take_order(message)
+        self._advance()
+
+    def _take_order(self, message: Message) -> None:
+        """The rarer messages, which move the state or its ownership."""
+        match message:
+            case client.Piece() if message.transfer == self.epoch:
+                self._residence.add_piece(message.data)
+            case cluster.Replay() if message.epoch == self.epoch and self._replays is not None:
+                self._replays.append(message.value)
+            case local.Staged():
+                self._residence.where = Where.STAGED
+                if self.role == "building":
+                    self._stream.next_index = message.next_index
+            case local.Built():
+                self._residence.where, self._batch_key = Where.DEVICE, message.batch_key
+                self._working = False
+            case cluster.Activate():
+                self._activate(message)
+            case cluster.Export():
+                self._export = message
+                if message.freeze:
+                    self.role = "frozen"
+            case local.CopiedOut():
+                self._working = False
+                self._finish_copy(message)
+            case local.CopyFailed():
+                self._fail_copy(message)
+            case cluster.Suspend():
+                self._suspending = True
+            case cluster.Rouse():
+                self._residence.rouse()
+            case local.Disowned():
+                self._claim()
+
+    # Inputs and reports.
+
+    def _take_input(self, message: Input) -> None:
+        if message.epoch != self.epoch:
+            return  # the client resends it when it hears of the new epoch
+        self._stream.acknowledge(message.received, self.out.now)
+        if not self._mailbox.is_repeat(message):
+            if self._mailbox.head is None:
+                self._woken_at = self.out.now
+            try:
+                self._file_input(message)
+            except Error as error:
+                self._mailbox.last_id = message.id
+                self._refuse(message, error)
+        self._ungranted += 1
+        if 2 * self._ungranted >= self._settings.input_window:
+            self._grant()
+
+    def _file_input(self, message: Input) -> None:
+        if message.mode in ("pause", "step"):
+            self._mailbox.replace(None, message.id)
+        if message.mode == "pause":
+            return
+        self._check_input(message.value)
+        if not self._mailbox.queue:
+            self._input_at = self.out.now
+        if message.mode == "step":
+            self._mailbox.enqueue(message)
+        else:
+            self._mailbox.replace(message, message.id)
+
+    def _grant(self) -> None:
+        self._ungranted = 0
+        self.out.send(HUB, client.Grant(self.id, self.epoch, self._mailbox.ack))
+
+    def _refuse(self, refused: Input, error: Error) -> None:
+        stopped = self._mailbox.newest is None
+        refusal = client.Refused(
+            self.id, self.epoch, refused.id, error.code, error.message, stopped
+        )
+        self._refusals = [*self._refusals, refusal][-self._settings.input_window :]
+        self.out.send(HUB, refusal)
+        self._grant()
+
+    def _take_report(self, report: client.Report) -> None:
+        stream = self._stream
+        blocked = not stream.has_room or stream.next_index >= stream.limit
+        stream.acknowledge(report.received, self.out.now, report.credit_s)
+        stream.limit = max(stream.limit, report.limit)
+        if report.hungry:
+            stream.hungry_for = report.received
+        if blocked or report.hungry:  # time that the client cost itself buys no urgency
+            self._woken_at = self.out.now
+
+    # Choosing what to do next.
+
+    def _advance(self) -> None:
+        if self._working:
+            return
+        offer = None if self._start_copy() else self._next_offer()
+        if offer:
+            self.out.send(BATCHER, offer)
+        elif self._offer:
+            self.out.send(BATCHER, local.Withdraw())
+        self._offer = offer
+
+    def _next_offer(self) -> local.Offer | None:
+        residence = self._residence
+        if work := residence.work_needed:
+            init = self._spec.init if work == "open" else None
+            return self._chore(work, local.Task(self._address, self.id, init, self._spec.seed))
+        if residence.where is not Where.DEVICE:
+            return None
+        if self._replays:
+            task = local.Task(self._address, self.id, self._replays[0], output="discard")
+            return self._chore("step", task)
+        if self.role == "building" and not self._replays_left:
+            self.role, self._replays = "placed", None
+            self.out.send(HUB, cluster.Placed(self.id, self.epoch, self._stream.next_index))
+        if self.role != "serving" or self._ended:
+            return None
+        self._offered_input = self._mailbox.head
+        return self._offer_chunk(self._offered_input) if self._offered_input else None
+
+    def _chore(self, work: local.Work, task: local.Task) -> local.Offer:
+        if self._offer is None:
+            self._woken_at = self.out.now
+        return local.Offer(
+            task,
+            work,
+            deadline=self._woken_at + self._chunk_s,
+            chunk_s=self._chunk_s,
+            eager=True,
+            batch_key=self._batch_key,
+            rank=_RANKS.index(self._spec.priority),
+            on_probation=self._on_probation,
+        )
+
+    def _offer_chunk(self, head: Input) -> local.Offer | None:
+        stream, chunk_s = self._stream, self._chunk_s
+        lockstep = head.mode == "step"
+        if not stream.has_room or (not lockstep and stream.next_index >= stream.limit):
+            return None
+        rank = _RANKS.index(self._spec.priority)
+        deadline = stream.dry_at - min(self._settings.reserve_s, chunk_s / 4)
+        unpaced = lockstep or stream.hungry_for == stream.next_index
+        # A stream that starts, or starts again, is given as long as a lock-step request.
+        starting = self._woken_at > self._made_at and head.mode == "hold"
+        eager = unpaced or deadline < self._woken_at + (chunk_s if starting else 0)
+        if eager:
+            deadline = max(self._woken_at, self._made_at) + chunk_s
+        if unpaced and self._woken_at < self._made_at + chunk_s / 4:
+            rank = max(rank, 1)  # a high priority covers real time, not all that the device has
+        return local.Offer(
+            local.Task(self._address, self.id, head.value, output=self._spec.encoding),
+            "step",
+            deadline,
+            chunk_s,
+            eager,
+            earliest=0 if eager else stream.dry_at - (self._settings.buffer_chunks - 0.5) * chunk_s,
+            dry_at=max(stream.dry_at, self._woken_at),
+            index=stream.next_index,
+            batch_key=self._batch_key,
+            rank=rank,
+            on_probation=self._on_probation,
+        )
+
+    # Results.
+
+    def _finish_step(self, result: local.Stepped | local.StepFailed) -> bool:
+        """Return whether the session lives on."""
+        if self._replays:
+            if isinstance(result, local.StepFailed):
+                self._give_up(Error(result.code, f"replay failed: {result.message}"))
+                return False
+            self._replays.popleft()
+            self._replays_left -= 1
+            self._batch_key = result.batch_key
+            return True
+        applied, mailbox = self._offered_input, self._mailbox
+        assert applied is not None
+        self._on_probation = False
+        failed = isinstance(result, local.StepFailed)
+        if applied.mode == "step":
+            mailbox.queue.popleft()
+        elif mailbox.newest is applied and (failed or applied.mode == "once"):
+            mailbox.newest = None
+        if isinstance(result, local.StepFailed):
+            self._refuse(applied, Error(result.code, result.message))
+        else:
+            self._emit(applied, result)
+        return True
+
+    def _emit(self, applied: Input, result: local.Stepped) -> None:
+        assert result.data is not None
+        waited_since = max(self._made_at, min(self._input_at, result.started_at))
+        chunk = client.Chunk(
+            self.id,
+            self.epoch,
+            self._stream.next_index,
+            applied.id,
+            self._mailbox.ack,
+            result.items,
+            result.data,
+            max(0.0, result.started_at - waited_since),
+            result.compute_s,
+            result.batch_size,
+            result.final,
+            result.jpeg,
+        )
+        made = cluster.Made(chunk, applied.value if self._journalled else None)
+        duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
+        self._stream.emit(made, self.out.now, duration_s)
+        self._batch_key, self._ended = result.batch_key, result.final
+        self._made_at, self._ungranted = self.out.now, 0
+        self.out.send(HUB, made)
+
+    # Ownership.
+
+    def _activate(self, order: cluster.Activate) -> None:
+        assert order.epoch >= self.epoch, "an epoch only grows"
+        stream = self._stream
+        if self.role == "placed":
+            stream.next_index = order.next_index
+        self.epoch, self.role, self._export = order.epoch, "serving", None
+        self._woken_at = self.out.now
+        stream.acknowledge(order.received, self.out.now)
+        stream.limit = order.limit
+        if order.pending:
+            stream.dry_at = self.out.now + order.pending.credit_s
+            if held := order.pending.held:
+                self._mailbox.replace(held, held.id)
+                self._input_at = self.out.now
+        # The hub discarded whatever was still on its way under the old epoch.
+        for refusal in self._refusals:
+            self.out.send(HUB, replace(refusal, epoch=self.epoch))
+        for made in stream.since(order.next_index):
+            self.out.send(HUB, replace(made, chunk=replace(made.chunk, epoch=self.epoch)))
+
+    def _claim(self) -> None:
+        self.role, self._export, self._suspending = "frozen", None, False
+        stream, suspended = self._stream, self._residence.where is Where.HOST
+        self.out.send(
+            HUB,
+            cluster.Claim(
+                self._spec, self.epoch, stream.oldest_index, stream.next_index, suspended
+            ),
+        )
+
+    def _give_up(self, error: Error) -> None:
+        self.out.send(HUB, cluster.Lost(self.id, self.epoch, error.code, error.message))
+        self._retire()
+
+    def _retire(self) -> None:
+        self.out.send(BATCHER, local.Withdraw())
+        self._residence.free()
+        self.out.send(HOST, local.Retired(self.id))
+        self.out.effects.append(Retire())
+
+    # Copies of the state.
+
+    def _start_copy(self) -> bool:
+        residence, export = self._residence, self._export
+        if export and residence.where is Where.HOST:
+            self._finish_copy(local.CopiedOut(export.transfer, residence.suspended))
+        elif residence.where is Where.DEVICE and (export or self._suspending):
+            transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
+            residence.copy_out(transfer, self._stream.next_index, group)
+            self._working = True
+        return self._working
+
+    def _finish_copy(self, copy: local.CopiedOut) -> None:
+        if copy.transfer == _SUSPENSION and self._suspending:
+            self._suspending = False
+            idle = self._mailbox.head is None
+            if idle:
+                self._residence.suspend(copy.pieces)
+            self.out.send(HUB, cluster.Suspended(self.id, self.epoch, idle))
+        elif self._export and copy.transfer == self._export.transfer:
+            # Queued steps stay behind. The client resends them, and what came after them.
+            held = None if self._mailbox.queue else self._mailbox.newest
+            pending = cluster.Pending(held, max(0.0, self._stream.dry_at - self.out.now))
+            exported = cluster.Exported(
+                self.id,
+                self.epoch,
+                copy.transfer,
+                self._stream.next_index,
+                sum(piece.nbytes for piece in copy.pieces),
+                copy.skeleton,
+                pending if self._export.freeze else None,
+            )
+            self._export = None
+            self.out.send(HUB, exported)
+            for piece in copy.pieces:
+                self.out.send(HUB, client.Piece(self.id, copy.transfer, piece))
+
+    def _fail_copy(self, failure: local.CopyFailed) -> None:
+        self._working = False
+        if failure.transfer == _SUSPENSION:
+            self._suspending = False
+            self.out.send(HUB, cluster.Suspended(self.id, self.epoch, False))
+            return
+        if self._export and failure.transfer == self._export.transfer:
+            self._export = None
+        self.out.send(
+            HUB,
+            cluster.ExportFailed(
+                self.id, self.epoch, failure.transfer, failure.code, failure.message
+            ),
+        )

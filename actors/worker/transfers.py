@@ -1,0 +1,87 @@
+"""The executor's side of moving states: it asks the model, and others do the copying."""
+
+from typing import Any
+
+from tempoact.actors.actor import HUB
+from tempoact.actors.messages import local
+from tempoact.actors.messages.cluster import LinkFailed
+from tempoact.actors.pieces import as_parts, as_payloads
+from tempoact.actors.worker.edge import Edge, Letter
+from tempoact.errors import describe
+from tempoact.kernels import snapshot, state
+from tempoact.kernels.device import Device
+from tempoact.kernels.model import Model, Tree
+
+_MAX_SKELETON_CHARACTERS = 16_384  # a longer one would not fit in a message's header
+
+
+class Transfers:
+    def __init__(self, model: Model, device: Device, edge: Edge) -> None:
+        self._model = model
+        self._device = device
+        self._edge = edge
+        self._fingerprint = model.fingerprint()
+        # Another thread fills each list with (skeleton, buffers), unless it was discarded first.
+        self._staged: dict[str, list[tuple[str, list[Any]]]] = {}
+
+    def copy_out(self, job: local.CopyOut, current: Tree) -> None:
+        """The session does not step until it has the answer, so the copy cannot tear."""
+
+        def failure(error: Exception) -> Letter:
+            return job.address, local.CopyFailed(job.transfer, *describe(error, "model_error").args)
+
+        def encode() -> Letter:
+            try:
+                parts = snapshot.encode(
+                    skeleton, leaves, fingerprint=self._fingerprint, index=job.next_index
+                )
+            except Exception as error:
+                return failure(error)
+            return job.address, local.CopiedOut(job.transfer, as_payloads(parts))
+
+        try:
+            skeleton, leaves = state.flatten(self._model.export(current))
+            self._device.wait()
+            links = self._edge.links
+            if job.group and len(skeleton) <= _MAX_SKELETON_CHARACTERS and links.carries(skeleton):
+                group = job.group
+                links.send(group, leaves, lambda cause: self._report_link(group, cause))
+                self._edge.emit([(job.address, local.CopiedOut(job.transfer, [], skeleton))])
+            else:
+                self._edge.offload("states", encode)
+        except Exception as error:
+            self._edge.emit([failure(error)])
+
+    def stage(self, job: local.Stage) -> None:
+        arrival = self._staged[job.address] = []
+
+        def decode() -> Letter:
+            try:
+                decoded = snapshot.decode(as_parts(job.pieces), fingerprint=self._fingerprint)
+            except Exception as error:
+                return job.address, local.Broken(*describe(error, "bad_snapshot").args)
+            arrival.append((decoded.skeleton, decoded.buffers))
+            return job.address, local.Staged(decoded.index)
+
+        def received(result: list[Any] | str) -> None:
+            if isinstance(result, str):
+                self._report_link(job.group or "", result)
+            else:
+                arrival.append((job.skeleton, result))
+                self._edge.emit([(job.address, local.Staged(0))])
+
+        if job.group:
+            self._edge.links.receive(job.group, state.leaf_bytes(job.skeleton), received)
+        else:
+            self._edge.offload("states", decode)
+
+    def restore(self, address: str) -> Tree:
+        ((skeleton, buffers),) = self._staged.pop(address)
+        return self._model.restore(state.unflatten(skeleton, buffers, self._device.name))
+
+    def discard(self, address: str) -> None:
+        self._staged.pop(address, None)
+
+    def _report_link(self, group: str, cause: str | None) -> None:
+        if cause is not None:
+            self._edge.emit([(HUB, LinkFailed(group, cause[:500]))])

@@ -1,0 +1,147 @@
+"""Configs: TOML files and overrides, checked key by key."""
+
+import codecs
+import difflib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from tempoact.actors.policies.builtin import BUILTIN
+from tempoact.actors.settings import Settings
+from tempoact.errors import Error
+from tempoact.transport.schema import SchemaError, converter
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+BUILTIN_FOLDER = Path(__file__).parent / "configs"
+BRIDGES = ("groot", "openpi", "web")
+
+Table = TypeVar("Table")
+
+_PATH_KEYS = ("dispatch_log", "keys", "profile")  # in a file, these are relative to that file
+_MAY_BE_ZERO = ("admission_queue", "memory_reserve", "reserve_s", "workers")
+_AT_LEAST = {"lease_s": 0.5, "worker_timeout_s": 0.5, "max_message_bytes": 1024, "input_window": 2}
+_AT_MOST = {"max_batch": 256, "memory_reserve": 0.9, "buffer_chunks": 256, "input_window": 256}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    """The actors' settings, and those of their drivers. docs/configuration.md explains each."""
+
+    model: str
+    model_options: dict[str, Any] = field(default_factory=dict)
+    isolation: Literal["thread", "process"] = "thread"
+    device: str = "cpu"
+    cuda_graphs: bool = False
+    profile: str | None = None
+
+    memory_bytes: int | None = None
+    memory_reserve: float = 0.1
+    slots: int | None = None
+
+    bind: str = "tcp://127.0.0.1:*"
+    keys: str | None = None
+    insecure: bool = False
+    link_host: str | None = None
+
+    dispatch_log: str | None = None
+    metrics_bind: str | None = None
+
+    # A bridge runs if its table is present, and checks that table itself.
+    groot: dict[str, Any] | None = None
+    openpi: dict[str, Any] | None = None
+    web: dict[str, Any] | None = None
+
+
+def load_config(
+    source: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] = {},
+    defaults: Mapping[str, Any] = {},
+) -> Config:
+    """Read a TOML path or a built-in config's name."""
+    in_file = _read(_locate(source)) if source is not None else {}
+    values = {**defaults, **in_file}
+    if "model" in overrides and overrides["model"] != values.get("model"):
+        for key in ("model_options", "profile"):  # they describe the model that was replaced
+            values.pop(key, None)
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            value = values[key] | value
+        values[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return parse_config(values, f"config {source}" if in_file else "config")
+
+
+def parse_config(values: Mapping[str, Any], where: str = "config") -> Config:
+    config = parse_table(Config, values, where)
+    try:
+        _check_ranges(config)
+    except SchemaError as error:
+        raise Error("bad_config", f"{where}: {error}") from None
+    return config
+
+
+def parse_table(kind: type[Table], values: Mapping[str, Any], where: str) -> Table:
+    """Fill a dataclass. An unknown or ill-typed key is an error that names it."""
+    try:
+        known = list(get_type_hints(kind))
+        for key in values:
+            if key not in known:
+                close = difflib.get_close_matches(str(key).lower(), known, n=1)
+                hint = f"; did you mean '{close[0]}'?" if close else ""
+                raise SchemaError(f"is not a known key{hint}", key)
+        table: Table = converter(kind).load(dict(values), [])
+    except SchemaError as error:
+        raise Error("bad_config", f"{where}: {error}") from None
+    return table
+
+
+def _check_ranges(config: Config) -> None:
+    for key, value in vars(config).items():
+        if type(value) in (int, float):
+            if value < 0 or (value == 0 and key not in _MAY_BE_ZERO):
+                raise SchemaError(f"must be positive, not {value}", key)
+            if value < _AT_LEAST.get(key, 0):
+                raise SchemaError(f"must be at least {_AT_LEAST[key]}, not {value}", key)
+            if value > _AT_MOST.get(key, value):
+                raise SchemaError(f"must be at most {_AT_MOST[key]}, not {value}", key)
+    if (config.min_workers or 0) > (config.max_workers or config.workers):
+        raise SchemaError("must not exceed max_workers", "min_workers")
+    if config.workers > (config.max_workers or config.workers):
+        raise SchemaError("must not exceed max_workers", "workers")
+    if config.policy not in BUILTIN and ":" not in config.policy:
+        raise SchemaError(f"must be one of {', '.join(BUILTIN)}, not {config.policy!r}", "policy")
+    kind, _, index = config.device.partition(":")
+    if config.device != "cpu" and (kind != "cuda" or not (index or "0").isdigit()):
+        raise SchemaError(f"must be cpu, cuda or cuda:N, not {config.device!r}", "device")
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise Error("bad_config", f"a config is a path or a name, not a {type(source).__name__}")
+    builtin = {path.stem: path for path in sorted(BUILTIN_FOLDER.glob("*.toml"))}
+    if isinstance(source, str) and source in builtin:
+        return builtin[source]
+    if not Path(source).is_file():
+        names = ", ".join(builtin)
+        raise Error("bad_config", f"{source} is neither a file nor a built-in config ({names})")
+    return Path(source)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        values: dict[str, Any] = tomllib.loads("\n".join(text.splitlines()))
+    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise Error("bad_config", f"cannot read {path}: {error}") from None
+    for key in _PATH_KEYS:
+        if isinstance(values.get(key), str):
+            values[key] = str(path.parent / Path(values[key]).expanduser())
+    return values

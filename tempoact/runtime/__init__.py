@@ -1,0 +1,1 @@
+"""The drivers that run the actors on real threads, processes and sockets."""

@@ -1,0 +1,86 @@
+"""Child processes, which never outlive their parent."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import orjson
+
+_PR_SET_PDEATHSIG = 1
+_PARENT_POLL_S = 0.1
+
+# A fresh interpreter that imports only what it needs: no fork, and no rerun of the main script.
+_BOOTSTRAP = (
+    "import json, sys; order = json.load(sys.stdin); sys.path[:] = order['path'];"
+    "from tempoact.runtime.child_main import main; main(order)"
+)
+
+
+def spawn(
+    role: str,
+    order: Mapping[str, Any],
+    *,
+    pass_fds: Sequence[int] = (),
+    environment: Mapping[str, str] = {},
+) -> subprocess.Popen[bytes]:
+    """`environment` only fills in what the user has not set."""
+    path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+    child = subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, f"tempoact-{role}"],
+        stdin=subprocess.PIPE,
+        pass_fds=pass_fds,
+        env={**environment, **os.environ},
+        start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it in good order
+    )
+    assert child.stdin is not None
+    with child.stdin:
+        child.stdin.write(
+            orjson.dumps({**order, "role": role, "path": path, "parent": os.getpid()})
+        )
+    return child
+
+
+def stop(child: subprocess.Popen[bytes], grace_s: float) -> None:
+    child.terminate()
+    try:
+        child.wait(grace_s)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"its process exited with status {status}"
+    return f"its process was ended by a signal ({signal.strsignal(-status)})"
+
+
+def follow_parent(parent_pid: int, on_orphaned: Callable[[], object]) -> None:
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(_PARENT_POLL_S)
+        on_orphaned()
+
+    threading.Thread(target=watch, name="tempoact-parent", daemon=True).start()
+
+
+def die_with_parent_thread() -> None:
+    """On Linux, have the kernel do it: that also ends a process that is stopped or stuck.
+
+    It fires when the spawning *thread* ends, so it suits only the children of a main thread.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def thread_limits(workers: int) -> dict[str, str]:
+    """Divide the cores among the workers, whose thread pools would otherwise fight over them."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = str(max(1, cores // max(1, workers)))
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)

@@ -1,0 +1,118 @@
+"""The hub's driver: its socket, its loop and its own workers."""
+
+import dataclasses
+import secrets
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tempoact.actors.actor import DIRECTOR, DRIVER, GATEWAY, OBSERVER
+from tempoact.actors.hub.director import Director
+from tempoact.actors.hub.gateway import Gateway
+from tempoact.actors.hub.status import describe_server
+from tempoact.actors.messages import client, cluster, kinds_in, local
+from tempoact.actors.node import Listener
+from tempoact.config import BRIDGES, Config
+from tempoact.kernels.model import Model
+from tempoact.runtime.importing import build_policy
+from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
+from tempoact.runtime.links import host_towards
+from tempoact.runtime.observer import Observer
+from tempoact.runtime.worker import Seat
+from tempoact.transport import curve
+from tempoact.transport.codec import Codec, Message
+from tempoact.transport.loop import Loop
+from tempoact.transport.sockets import Context, Socket
+
+# What only makes sense on the hub's host is not passed on to workers that join.
+_HUB_ONLY = ("bind", "dispatch_log", "keys", "link_host", "metrics_bind", "profile", *BRIDGES)
+_LEAST_FRAME_LIMIT_BYTES = 4 * 2**20  # a snapshot's pieces must pass
+
+
+class Hub:
+    def __init__(self, config: Config, make_model: Callable[[], Model] | None = None) -> None:
+        remedy = "set keys (see tempoact keygen), or allow anyone in plain text with insecure"
+        protected = config.keys is not None or config.insecure
+        curve.check_exposure(config.bind, protected=protected, remedy=remedy)
+        keys = curve.read_keys(Path(config.keys, "hub.key")) if config.keys else None
+        roles = curve.read_allow_list(Path(config.keys)) if config.keys else {}
+        self._config = config
+        self.context = Context()
+
+        with ExitStack() as cleanup:
+            self.context.hold()
+            cleanup.callback(self.context.release)
+            shared = {k: v for k, v in dataclasses.asdict(config).items() if k not in _HUB_ONLY}
+            director = Director(
+                config,
+                build_policy(config.policy),
+                shared,
+                fence_own_workers=config.isolation == "process",
+            )
+            self._director = director
+            observer = Observer(config)
+            cleanup.callback(observer.close)
+            actors = {GATEWAY: Gateway(config, roles), DIRECTOR: director}
+            self._node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: observer.see})
+
+            self.private_address = self._make_private_address(cleanup)
+            self._launcher = (
+                ProcessLauncher(config, self._tell_director)
+                if config.isolation == "process"
+                else ThreadLauncher(config, self._tell_director, self.context, make_model)
+            )
+            # After the loop has closed, so that the director does not see its workers go.
+            cleanup.callback(self._launcher.close)
+
+            socket = Socket(self.context, listens=True)
+            codec = Codec(kinds_in(client, cluster))
+            self._loop = Loop(socket, codec, self._node, answers_junk=True)
+            cleanup.callback(self._loop.close)
+            if keys:
+                doorkeeper = curve.Doorkeeper(self.context.zmq, frozenset(roles))
+                cleanup.callback(doorkeeper.socket.close)
+                self._loop.watch(doorkeeper.socket, doorkeeper.answer)
+            # Twice the limit, so that most oversized messages get an answer, not a hang-up.
+            frame_bytes = max(2 * config.max_message_bytes, _LEAST_FRAME_LIMIT_BYTES)
+            socket.bind(self.private_address, frame_bytes)
+            self.address = socket.bind(config.bind, frame_bytes, keys)
+
+            self.addresses = {"hub": self.address} | observer.start(self._read_status)
+            self._cleanup = cleanup.pop_all()
+
+    def run(self) -> None:
+        """Serve until `stop`."""
+        with self._cleanup:
+            self._loop.run()
+            self._tell_director(local.Shutdown())
+
+    def stop(self) -> None:
+        self._loop.stop()
+
+    def _make_private_address(self, cleanup: ExitStack) -> str:
+        """The way in for this server's own parts, which need no key."""
+        if self._config.isolation == "thread":
+            return f"inproc://tempoact-{secrets.token_hex(8)}"
+        # Only its owner can enter the folder. A socket's path holds 107 characters at most.
+        parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tempoact-", dir=parent))
+        return f"ipc://{folder}/hub"
+
+    def _read_status(self) -> dict[str, Any]:
+        with self._loop:
+            return describe_server(self._director.registry)
+
+    def _tell_director(self, message: Message) -> None:
+        with self._loop:
+            self._node.tell(DIRECTOR, message)
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, local.StartWorker):
+            link_host = self._config.link_host or host_towards(self.address)
+            rank = int(message.worker.removeprefix("w"))
+            seat = Seat(message.worker, self.private_address, message.incarnation, rank, link_host)
+            self._launcher.start(seat)
+        elif isinstance(message, local.StopWorker):
+            self._launcher.stop(message.worker)

@@ -1,0 +1,95 @@
+"""Finding a model's or a policy's class by its name."""
+
+import importlib
+import importlib.util
+import sys
+import threading
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from tempoact.actors.policies.builtin import BUILTIN
+from tempoact.actors.policies.policy import Policy
+from tempoact.config import Config
+from tempoact.errors import Error, describe, require
+from tempoact.kernels.model import Model
+
+_BUILTIN_MODELS = {"abot-world": ("tempoact.kernels.abot.model", "AbotWorld")}
+
+_importing = threading.local()
+_import_lock = threading.RLock()
+
+
+class _ReachedServe(BaseException):
+    """A script that defines its model and then serves it has been run far enough."""
+
+
+def stop_if_importing() -> None:
+    """`serve` calls this, which is why a script needs no `__main__` guard."""
+    if getattr(_importing, "active", False):
+        raise _ReachedServe
+
+
+def find_model_class(name: str) -> Any:
+    if name in _BUILTIN_MODELS:
+        module, attribute = _BUILTIN_MODELS[name]
+        return getattr(require(module, "server"), attribute)
+    if ":" not in name:
+        known = ", ".join(_BUILTIN_MODELS)
+        raise Error("bad_config", f"'model' must be {known} or module:Class, not {name!r}")
+    return _find(name)
+
+
+def build_model(config: Config, factory: Any = None) -> Model:
+    model = (factory or find_model_class(config.model))(**config.model_options)
+    if not isinstance(model, Model):
+        raise Error("bad_config", f"{config.model} does not derive from tempoact.Model")
+    return model
+
+
+def build_policy(name: str) -> Policy:
+    policy: Policy = (BUILTIN.get(name) or _find(name))()
+    return policy
+
+
+def _find(name: str) -> Any:
+    """`name` is module:Class, or path.py:Class."""
+    where, _, attribute = name.rpartition(":")
+    try:
+        with _import_lock:
+            found = _import(where)
+        for part in attribute.split("."):
+            found = getattr(found, part)
+    except Exception as error:
+        cause = describe(error, "bad_config")
+        raise Error(cause.code, f"cannot load {name}: {cause.message}") from error
+    return found
+
+
+def _import(where: str) -> Any:
+    is_path = where.endswith(".py")
+    name = "_tempoact_script_" + where.replace(".", "_") if is_path else where
+    if name in sys.modules:
+        return sys.modules[name]
+    spec: ModuleSpec | None
+    spec = (
+        importlib.util.spec_from_file_location(name, where)
+        if is_path
+        else importlib.util.find_spec(name)
+    )
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError(f"no module named {where!r}")
+    if name in sys.modules:  # its package has imported it
+        return sys.modules[name]
+    # By hand, because an import that is cut short would discard the module.
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _importing.active = True
+    try:
+        spec.loader.exec_module(module)
+    except _ReachedServe:
+        pass
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        _importing.active = False
+    return module

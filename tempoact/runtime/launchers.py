@@ -1,0 +1,101 @@
+"""Starting and stopping the hub's own workers, as threads or as processes."""
+
+import dataclasses
+import logging
+import subprocess
+import threading
+from collections.abc import Callable
+
+from tempoact.actors.messages.local import WorkerExited
+from tempoact.config import Config
+from tempoact.kernels.model import Model
+from tempoact.runtime import children
+from tempoact.runtime.worker import Seat, Worker
+from tempoact.transport.sockets import Context
+
+_log = logging.getLogger("tempoact.worker")
+_GRACE_S = 3.0
+
+
+class Launcher:
+    """Each worker has a thread here that ends when it does, and then reports the cause."""
+
+    def __init__(self, config: Config, on_exit: Callable[[WorkerExited], None]) -> None:
+        self._config = config
+        self._on_exit = on_exit
+        self._watchers: list[threading.Thread] = []
+
+    def _watch(self, seat: Seat, until_exit: Callable[[], str]) -> None:
+        def watch() -> None:
+            self._on_exit(WorkerExited(seat.id, seat.incarnation, until_exit()))
+
+        self._watchers = [thread for thread in self._watchers if thread.is_alive()]
+        self._watchers.append(threading.Thread(target=watch, name="tempoact-worker", daemon=True))
+        self._watchers[-1].start()
+
+    def _join(self) -> None:
+        for thread in self._watchers:
+            thread.join()
+
+
+class ThreadLauncher(Launcher):
+    def __init__(
+        self,
+        config: Config,
+        on_exit: Callable[[WorkerExited], None],
+        context: Context,
+        make_model: Callable[[], Model] | None,
+    ) -> None:
+        super().__init__(config, on_exit)
+        self._context = context
+        self._make_model = make_model
+        self._workers: dict[str, Worker] = {}
+
+    def start(self, seat: Seat) -> None:
+        # Between threads, pieces travel without a copy, so a tensor link would gain nothing.
+        seat = dataclasses.replace(seat, link_host=None)
+        worker = Worker(self._config, seat, self._context, make_model=self._make_model)
+        self._workers[seat.id] = worker
+
+        def serve() -> str:
+            try:
+                worker.run()
+            except Exception as error:
+                _log.error("worker %s failed", seat.id, exc_info=error)
+                return repr(error)
+            return worker.failure.message if worker.failure else "it stopped"
+
+        self._watch(seat, serve)
+
+    def stop(self, worker_id: str) -> None:
+        if worker := self._workers.pop(worker_id, None):
+            worker.stop()
+
+    def close(self) -> None:
+        for worker_id in list(self._workers):
+            self.stop(worker_id)
+        self._join()
+
+
+class ProcessLauncher(Launcher):
+    def __init__(self, config: Config, on_exit: Callable[[WorkerExited], None]) -> None:
+        super().__init__(config, on_exit)
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, seat: Seat) -> None:
+        config = self._config
+        order = {"config": dataclasses.asdict(config), "seat": dataclasses.asdict(seat)}
+        limits = children.thread_limits(config.max_workers or config.workers)
+        process = self._processes[seat.id] = children.spawn("worker", order, environment=limits)
+        self._watch(seat, lambda: children.describe_exit(process.wait()))
+
+    def stop(self, worker_id: str) -> None:
+        if process := self._processes.pop(worker_id, None):
+            process.kill()  # it is fenced, and may be stopped or stuck
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.terminate()
+        for process in self._processes.values():
+            children.stop(process, _GRACE_S)
+        self._join()

@@ -1,0 +1,92 @@
+"""Bringing a model up on its device: load, measure, plan the memory, warm up."""
+
+import math
+
+from tempoact.actors.messages.cluster import ModelInfo, Ready
+from tempoact.actors.messages.local import Loaded
+from tempoact.config import Config
+from tempoact.errors import Error, require
+from tempoact.kernels.device import Device, open_device
+from tempoact.kernels.model import Model
+from tempoact.kernels.profile import Profile, read_profile, run_trial
+from tempoact.transport.payload import pack
+
+_RECOVERIES = ("replay", "snapshot", "reopen")
+
+
+def choose_device(config: Config, rank: int) -> Device:
+    """With device = "cuda", the workers of a host take its GPUs in turn."""
+    workers = max(config.max_workers or config.workers, 1)
+    if config.device != "cuda":
+        return open_device(config.device, workers)
+    gpus = max(1, require("torch", "server").cuda.device_count())
+    return open_device(f"cuda:{rank % gpus}", math.ceil(workers / gpus))
+
+
+def load_profile(config: Config, device: Device) -> Profile | None:
+    if config.profile is None:
+        return None
+    profile = read_profile(config.profile)
+    _check_profile(config, "device", profile.hardware, device.describe())
+    return profile
+
+
+def bring_up(model: Model, device: Device, config: Config, profile: Profile | None) -> Loaded:
+    model.load(device.name)
+    info = describe_model(model)
+    if profile:
+        _check_profile(config, "model", profile.model, info.fingerprint)
+    state_bytes = model.state_bytes() or 0
+    budget_bytes = _plan_budget(model, device, config)
+    # One state's worth stays free for a state that is arriving.
+    fitting = max(1, budget_bytes // state_bytes - 1) if state_bytes else config.max_sessions
+    if budget_bytes < state_bytes:
+        text = f"a state takes {state_bytes} bytes, but {device.name} has {budget_bytes} to spare"
+        raise Error("start_failed", text)
+    slots = min(fitting, config.slots or config.max_sessions, config.max_sessions)
+    max_batch = min(config.max_batch, slots)
+    model.reserve(slots)
+    model.warm_up(max_batch, config.cuda_graphs)
+    ready = Ready(info, slots, state_bytes, budget_bytes, device.name)
+    if profile:
+        return Loaded(ready, profile.batch_s, profile.open_s)
+    batch_s, open_s = [0.0] * max_batch, 0.0
+    for size in {1, min(2, max_batch), max_batch} if model.example_inputs else ():
+        trial = run_trial(model, device, size, chunks=2)
+        batch_s[size - 1], open_s = min(trial.call_s), trial.open_s
+    return Loaded(ready, batch_s, open_s)
+
+
+def describe_model(model: Model) -> ModelInfo:
+    name = type(model).__name__
+    try:
+        rate, chunk_items = float(model.rate), int(model.chunk_items)
+    except (TypeError, ValueError):
+        rate, chunk_items = 0.0, 0
+    if not 0 < rate < math.inf or chunk_items < 1:
+        raise Error("bad_config", f"{name}.rate and {name}.chunk_items must be positive numbers")
+    if model.recovery not in _RECOVERIES:
+        raise Error("bad_config", f"{name}.recovery must be one of {', '.join(_RECOVERIES)}")
+    about = {
+        "example_init": model.example_init,
+        "example_inputs": list(model.example_inputs),
+        "init_fields": list(model.init_fields),
+    }
+    return ModelInfo(model.fingerprint(), rate, chunk_items, model.recovery, pack(about))
+
+
+def _plan_budget(model: Model, device: Device, config: Config) -> int:
+    """What is left for states, after the reserve and the largest batch's workspace."""
+    usable_bytes = int((config.memory_bytes or device.free_bytes()) * (1 - config.memory_reserve))
+    if not model.example_inputs:
+        return usable_bytes
+    size = min(config.max_batch, max(1, usable_bytes // (model.state_bytes() or 1)))
+    model.reserve(size)
+    model.warm_up(size, cuda_graphs=False)
+    return usable_bytes - device.peak_growth_bytes(lambda: run_trial(model, device, size, chunks=0))
+
+
+def _check_profile(config: Config, what: str, measured: str, actual: str) -> None:
+    if measured != actual:
+        text = f"{config.profile} was measured on the {what} {measured!r}, but this is {actual!r}"
+        raise Error("bad_profile", text)

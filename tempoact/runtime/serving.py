@@ -1,0 +1,155 @@
+"""`serve`, and the Runtime that it returns."""
+
+import atexit
+import dataclasses
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import orjson
+
+from tempoact.config import BRIDGES, Config, load_config
+from tempoact.errors import Error, require
+from tempoact.kernels.model import Model
+from tempoact.runtime import children
+from tempoact.runtime.hub import Hub
+from tempoact.runtime.importing import build_model, find_model_class, stop_if_importing
+from tempoact.sdk.blocking import connect
+from tempoact.sdk.connection import EMBEDDED
+
+_READY_POLL_S = 0.01
+_HUB_GRACE_S = 15.0
+
+
+def serve(config: str | os.PathLike[str] | None = None, **overrides: Any) -> "Runtime":
+    """Start a server from a TOML path or a built-in config's name, and return when it is ready.
+
+    Any config key can be overridden. `model` may also be a Model's class, or an instance that
+    the workers, which must then be threads, share.
+    """
+    stop_if_importing()
+    model = overrides.get("model")
+    if isinstance(model, Model | type):
+        kind = model if isinstance(model, type) else type(model)
+        overrides["model"] = f"{kind.__module__}:{kind.__qualname__}"
+    runtime = Runtime(load_config(config, overrides), None if isinstance(model, str) else model)
+    try:
+        runtime._wait_until_ready()
+    except BaseException:
+        runtime.close()
+        raise
+    return runtime
+
+
+class Runtime:
+    """A running server. Closing it ends its sessions, threads and processes."""
+
+    addresses: dict[str, str]
+    """Where it listens: "hub", and "metrics" and the bridges if they are configured."""
+
+    def __init__(self, config: Config, model: Model | type[Model] | None = None) -> None:
+        self._config = config
+        self._closing = threading.Lock()
+        with ExitStack() as cleanup:
+            if config.isolation == "thread":
+                self._start_threads(cleanup, model)
+            else:
+                self._start_processes(cleanup, model)
+            self._start_bridges(cleanup)
+            self._cleanup = cleanup.pop_all()
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    @property
+    def address(self) -> str:
+        """What `connect` takes."""
+        return self.addresses["hub"]
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # a forked copy of the host does not own the server
+            with self._closing:
+                self._cleanup.close()
+            atexit.unregister(self.close)
+
+    def __enter__(self) -> "Runtime":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_threads(self, cleanup: ExitStack, model: Model | type[Model] | None) -> None:
+        config = self._config
+        make_model: Callable[[], Model] | None = None
+        if isinstance(model, Model):
+            make_model = lambda: model  # noqa: E731
+        elif config.workers:
+            # Here, because the caller may be in the middle of importing the model's module.
+            factory = model or find_model_class(config.model)
+            make_model = lambda: build_model(config, factory)  # noqa: E731
+        hub = Hub(config, make_model)
+        thread = threading.Thread(target=hub.run, name="tempoact-hub", daemon=True)
+        thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(hub.stop)
+        self.addresses, self._private_address = hub.addresses, hub.private_address
+        self._is_alive = thread.is_alive
+        # A hub without workers of its own may be restarted, and its clients must find the next.
+        direct = hub.address.startswith("inproc://") or (config.keys is None and config.workers)
+        for address in [hub.private_address, *[hub.address] * bool(direct)]:
+            EMBEDDED[address] = (hub.context, hub.private_address)
+            cleanup.callback(EMBEDDED.pop, address)
+
+    def _start_processes(self, cleanup: ExitStack, model: Model | type[Model] | None) -> None:
+        config = dataclasses.replace(self._config, model=_importable(self._config.model, model))
+        if config.bind.startswith("inproc://"):
+            raise Error("bad_config", "'bind' can be inproc:// only with isolation = \"thread\"")
+        try:
+            order = {"config": orjson.loads(orjson.dumps(dataclasses.asdict(config)))}
+        except TypeError as error:
+            raise Error("bad_config", f"'model_options' must be plain data: {error}") from None
+        reader, writer = os.pipe()
+        with os.fdopen(reader, "rb") as answers:
+            try:
+                hub = children.spawn("hub", order | {"answer_fd": writer}, pass_fds=[writer])
+            finally:
+                os.close(writer)
+            cleanup.callback(children.stop, hub, _HUB_GRACE_S)
+            answer = orjson.loads(answers.read() or b"{}")
+        if "addresses" not in answer:
+            raise Error(*answer.get("error", ("start_failed", "the hub's process did not start")))
+        self.addresses, self._private_address = answer["addresses"], answer["private"]
+        self._is_alive = lambda: hub.poll() is None
+
+    def _start_bridges(self, cleanup: ExitStack) -> None:
+        """A bridge is a client like any other, which speaks another protocol on its far side."""
+        for name in BRIDGES:
+            if (options := getattr(self._config, name)) is not None:
+                module = require(f"tempoact.bridges.{name}", "server")
+                bridge = module.start(options, self._private_address, self._config)
+                cleanup.callback(bridge.close)
+                self.addresses[name] = bridge.address
+
+    def _wait_until_ready(self) -> None:
+        with connect(self._private_address) as client:
+            while True:
+                status = client.status()
+                if status["error"]:
+                    raise Error(status["error"]["code"], status["error"]["message"])
+                ready = sum(worker["state"] == "ready" for worker in status["workers"])
+                if ready >= self._config.workers:
+                    return
+                time.sleep(_READY_POLL_S)
+
+
+def _importable(name: str, model: Model | type[Model] | None) -> str:
+    """The name by which another process can find the model's class."""
+    module, _, attribute = name.partition(":")
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if isinstance(model, Model) or "<locals>" in name or (module == "__main__" and not script):
+        text = f"other processes cannot import {name}: define its class at the top of a file"
+        raise Error("bad_config", text + ', and name it as "module:Class"')
+    return f"{script}:{attribute}" if module == "__main__" else name

@@ -1,0 +1,192 @@
+"""A worker's driver: a loop for its actors, a thread for its executor, and two couriers."""
+
+import logging
+import os
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB
+from tempoact.actors.messages import client, cluster, kinds_in
+from tempoact.actors.node import Dialler
+from tempoact.actors.worker.edge import Courier, Letter, Links
+from tempoact.actors.worker.executor import Executor
+from tempoact.actors.worker.host import Host
+from tempoact.config import Config
+from tempoact.errors import Error, describe
+from tempoact.kernels.model import Model
+from tempoact.runtime.importing import build_model, build_policy
+from tempoact.runtime.links import StateLinks
+from tempoact.runtime.loading import bring_up, choose_device, load_profile
+from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Message
+from tempoact.transport.curve import Keys, is_loopback
+from tempoact.transport.loop import Loop
+from tempoact.transport.payload import Payload, unpack
+from tempoact.transport.sockets import Context, Socket
+
+_log = logging.getLogger("tempoact.worker")
+_LINK_POLL_S = 0.001
+_LAST_CALL_TIMEOUT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in its cluster."""
+
+    id: str
+    hub: str
+    incarnation: int = 0
+    rank: int = 0  # among the workers of its host
+    link_host: str | None = None  # None: no tensor links
+
+
+class Worker:
+    def __init__(
+        self,
+        config: Config,
+        seat: Seat,
+        context: Context,
+        keys: Keys | None = None,
+        make_model: Callable[[], Model] | None = None,
+    ) -> None:
+        self.failure: Error | None = None
+        self._config = config
+        self._seat = seat
+        self._make_model = make_model or (lambda: build_model(config))
+        self._model: Model | None = None
+        self._state_links = StateLinks()
+        self.links: Links = self._state_links
+        # No queue needs a bound of its own: a session has at most one job or errand under way.
+        self._jobs: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._errands: dict[Courier, queue.SimpleQueue[Callable[[], Letter] | None]] = {}
+        self._threads: list[threading.Thread] = []
+
+        join = cluster.Join(seat.id, seat.incarnation, os.getpid())
+        host = Host(join, config, build_policy(config.policy), self._check_input)
+        edges = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
+        self._node = Dialler(
+            {HOST: host}, HOST, edges, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
+        )
+        socket = Socket(context, listens=False)
+        socket.connect(seat.hub, keys)
+        self._loop = Loop(socket, Codec(kinds_in(client, cluster)), self._node, answers_junk=False)
+
+    def run(self) -> None:
+        """Serve until `stop`, or until `failure`."""
+        self._start_thread("executor", self._execute)
+        try:
+            self._loop.run()
+        finally:
+            self._loop.close(linger=self.failure is not None or not self._seat.incarnation)
+            self._jobs.put(None)
+            if self.failure is None:  # a hung call is left behind
+                self._threads[0].join(_LAST_CALL_TIMEOUT_S)
+
+    def stop(self) -> None:
+        self._loop.stop()
+
+    def leave(self) -> None:
+        """Stop, and tell the hub so that it need not wait for the heartbeat to run out."""
+        self.emit([(HUB, cluster.Failed("closed", "it was asked to stop"))])
+        self.stop()
+
+    # The executor's edge.
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def emit(self, letters: Sequence[Letter]) -> None:
+        with self._loop:
+            for to, message in letters:
+                self._node.tell(to, message, EXECUTOR)
+
+    def offload(self, courier: Courier, errand: Callable[[], Letter]) -> None:
+        if courier not in self._errands:
+            errands = self._errands[courier] = queue.SimpleQueue()
+            self._start_thread(courier, lambda: self._run_errands(errands))
+        self._errands[courier].put(errand)
+
+    # Threads.
+
+    def _start_thread(self, name: str, target: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                target()
+            except BaseException as error:  # even a model's sys.exit
+                if not isinstance(error, Error):
+                    _log.error("worker %s failed", self._seat.id, exc_info=error)
+                self.emit([(HOST, cluster.Failed(*describe(error, "start_failed").args))])
+
+        thread = threading.Thread(target=guarded, name=f"tempoact-{name}", daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+    def _run_errands(self, errands: "queue.SimpleQueue[Callable[[], Letter] | None]") -> None:
+        while errand := errands.get():
+            self.emit([errand()])
+            del errand  # it may hold gigabytes
+
+    def _execute(self) -> None:
+        executor = self._load()
+        links = self._state_links.tensor_links
+        try:
+            while True:
+                try:
+                    job = self._jobs.get(timeout=_LINK_POLL_S if links and links.poll() else None)
+                except queue.Empty:
+                    continue
+                if job is None:
+                    return
+                executor.handle(job)
+                del job
+        finally:
+            for errands in self._errands.values():
+                errands.put(None)
+            for thread in self._threads[1:]:
+                thread.join()
+            if links:
+                links.close()
+            executor.close()
+
+    def _load(self) -> Executor:
+        config, link_host = self._config, self._seat.link_host
+        device = choose_device(config, self._seat.rank)
+        profile = load_profile(config, device)
+        model = self._model = self._make_model()
+        loaded = bring_up(model, device, config, profile)
+        if link_host and device.can_link:
+            backend = self._state_links.start(
+                device.name,
+                link_host,
+                config.transfer_timeout_s,
+                lambda *key: self.emit([(HUB, cluster.LinkKey(*key))]),
+            )
+            on_loopback = is_loopback(f"{link_host}:0")
+            loaded.ready = replace(loaded.ready, link_backend=backend, link_on_loopback=on_loopback)
+        executor = Executor(model, device, self, config.max_message_bytes)
+        self.emit([(HOST, loaded)])
+        return executor
+
+    # On the loop.
+
+    def _check_input(self, value: Payload) -> None:
+        model = self._model
+        if model is not None and type(model).check_input is not Model.check_input:
+            try:
+                model.check_input(unpack(value))
+            except Exception as error:
+                raise describe(error, "bad_input") from None
+
+    def _obey(self, message: Message) -> None:
+        links = self._state_links.tensor_links
+        match message:
+            case cluster.LinkKey() if links:
+                links.deliver(message.group, message.key, message.value)
+            case cluster.ForgetLink() if links:
+                links.forget(message.group)
+            case cluster.Failed():
+                self.failure = self.failure or Error(message.code, message.message)
+                self.stop()

@@ -1,0 +1,135 @@
+"""The asyncio client. Each method is documented at its blocking twin."""
+
+import asyncio
+import contextlib
+import math
+import os
+from collections.abc import AsyncIterator, Generator
+from typing import Any
+
+from tempoact.actors.messages import client
+from tempoact.actors.pieces import as_payloads
+from tempoact.errors import Error
+from tempoact.kernels import snapshot
+from tempoact.sdk import operations
+from tempoact.sdk.base import SessionBase
+from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection, KeyPath
+from tempoact.sdk.operations import Operation, Result
+from tempoact.sdk.remote import NOTHING
+from tempoact.sdk.results import Chunk, Frame
+from tempoact.transport.payload import pack
+
+
+def connect_async(
+    address: str, *, timeout: float = 30.0, key: KeyPath = None, insecure: bool = False
+) -> "AsyncClient":
+    """Like `connect`. Await the result, or use it in `async with`."""
+    return AsyncClient(Connection(address, key, insecure, timeout))
+
+
+class AsyncClient:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._actor = connection.actor
+
+    async def open(
+        self,
+        init: Any = None,
+        *,
+        seed: int = 0,
+        delivery: client.Delivery = "latest",
+        encoding: client.Encoding = "raw",
+        priority: client.Priority = "normal",
+        rate: float | None = None,
+        timeout: float | None = None,
+    ) -> "AsyncSession":
+        spec = operations.new_spec(
+            init, seed=seed, delivery=delivery, encoding=encoding, priority=priority, rate=rate
+        )
+        opening = operations.open_session(self._actor, spec)
+        return AsyncSession(self._connection, await self._run(opening, timeout))
+
+    async def restore(
+        self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
+    ) -> "AsyncSession":
+        parts = await asyncio.to_thread(snapshot.read_file, path)
+        spec = operations.restoring_spec(path, parts, options)
+        opening = operations.open_session(self._actor, spec, as_payloads(parts))
+        return AsyncSession(self._connection, await self._run(opening, timeout))
+
+    async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
+        return await self._run(operations.status(self._actor), timeout)
+
+    async def migrate(
+        self, session_id: str, worker_id: str, *, timeout: float | None = None
+    ) -> None:
+        await self._run(operations.migrate(self._actor, session_id, worker_id), timeout)
+
+    async def drain(
+        self, worker_id: str, *, undo: bool = False, timeout: float | None = None
+    ) -> None:
+        await self._run(operations.drain(self._actor, worker_id, undo), timeout)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._connection.close)
+
+    def __await__(self) -> Generator[Any, None, "AsyncClient"]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> "AsyncClient":
+        try:
+            await self._run(operations.greet(self._actor), None)
+        except BaseException:
+            self._connection.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
+        return await self._connection.run_async(operation, self._actor.watchers, timeout_s)
+
+
+class AsyncSession(SessionBase):
+    async def step(self, value: Any, *, timeout: float | None = None) -> Chunk:
+        return await self._run(operations.step(self._remote, pack(value)), timeout)
+
+    async def send(self, value: Any, *, timeout: float | None = None) -> int:
+        return await self._run(operations.send(self._remote, "hold", pack(value)), timeout)
+
+    async def pause(self, *, timeout: float | None = None) -> None:
+        await self._run(operations.send(self._remote, "pause", NOTHING), timeout)
+
+    async def frames(self, *, timeout: float | None = None) -> AsyncIterator[Frame]:
+        wait_s = math.inf if timeout is None else timeout
+        while frame := await self._run(operations.next_frame(self._actor, self._remote), wait_s):
+            yield frame
+
+    async def chunks(self, *, timeout: float | None = None) -> AsyncIterator[Chunk]:
+        wait_s = math.inf if timeout is None else timeout
+        while chunk := await self._run(operations.next_chunk(self._actor, self._remote), wait_s):
+            yield chunk
+
+    async def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        saving = operations.save(self._actor, self._remote)
+        parts = await self._connection.run_async(saving, self._actor.watchers, timeout)
+        await asyncio.to_thread(snapshot.write_file, path, parts)
+
+    async def fork(self, *, timeout: float | None = None) -> "AsyncSession":
+        remote = await self._connection.run_async(self._fork(), self._actor.watchers, timeout)
+        return AsyncSession(self._connection, remote)
+
+    async def close(self) -> None:
+        with contextlib.suppress(Error):
+            wait_s = FAREWELL_TIMEOUT_S if self._connection.answering else 0
+            await self._run(operations.close_session(self._actor, self._remote), wait_s)
+
+    async def __aenter__(self) -> "AsyncSession":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
+        return await self._connection.run_async(operation, self._remote.watchers, timeout_s)

@@ -1,0 +1,198 @@
+"""Every call that waits, written once for both the blocking and the asyncio client.
+
+An operation is a generator that runs under the connection's lock. It yields the time until which
+it has nothing to do, and is resumed then, or sooner if its watchers are rung.
+"""
+
+import math
+import secrets
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import msgpack
+import numpy as np
+import orjson
+
+from tempoact.actors.actor import HUB
+from tempoact.actors.messages import client
+from tempoact.errors import Error
+from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.remote import RemoteSession
+from tempoact.sdk.results import Chunk, Frame
+from tempoact.transport.codec import Message
+from tempoact.transport.payload import Part, Payload, pack, unpack
+from tempoact.transport.schema import SchemaError, converter
+
+Result = TypeVar("Result")
+Operation = Generator[float, None, Result]
+_Checked = TypeVar("_Checked", bound=Message)
+
+_QUIET_ENDS = ("closed", "end_of_stream")
+
+
+def checked(message: _Checked) -> _Checked:
+    """Catch a caller's wrong argument here, where the error can be raised to that caller."""
+    dump, load = converter(type(message))
+    assert dump is not None
+    parts: list[Part] = []
+    try:
+        fields = dump(message, parts)
+        load(msgpack.unpackb(msgpack.packb(fields, default=_as_plain)), parts[::-1])
+    except (SchemaError, OverflowError, TypeError, UnicodeEncodeError) as error:
+        raise Error("bad_input", str(error)) from None
+    return message
+
+
+def _as_plain(value: Any) -> Any:
+    raise TypeError(f"{value!r:.60} is out of range or of the wrong type")
+
+
+def new_spec(init: Any = None, **options: Any) -> client.Open:
+    plain = {
+        key: each.item() if isinstance(each, np.generic) else each for key, each in options.items()
+    }
+    return checked(client.Open(secrets.token_hex(8), secrets.token_bytes(16), pack(init), **plain))
+
+
+def restoring_spec(path: object, parts: Sequence[Part], options: dict[str, Any]) -> client.Open:
+    if unknown := options.keys() - {"delivery", "encoding", "priority", "rate"}:
+        raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
+    if not any(parts):
+        raise Error("bad_snapshot", f"{path} is empty")
+    return new_spec(snapshot_bytes=sum(map(len, parts)), **options)
+
+
+def greet(actor: ClientActor) -> Operation[None]:
+    while actor.limits is None:
+        if actor.fault:
+            raise actor.fault
+        yield math.inf
+
+
+def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload | None]:
+    number = next(actor.request_numbers)
+    actor.out.send(HUB, checked(make(number)))
+    actor.replies[number] = None
+    try:
+        while (reply := actor.replies[number]) is None:
+            yield math.inf
+    finally:
+        del actor.replies[number]
+    if reply.code:
+        raise Error(reply.code, reply.message)
+    return reply.value
+
+
+def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Any]:
+    value = yield from request(actor, make)
+    return value and unpack(value)
+
+
+def status(actor: ClientActor) -> Operation[dict[str, Any]]:
+    document: dict[str, Any] = orjson.loads((yield from ask(actor, client.Status)))
+    return document
+
+
+def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[None]:
+    yield from request(actor, lambda number: client.Migrate(number, session_id, worker_id))
+
+
+def drain(actor: ClientActor, worker_id: str, undo: bool) -> Operation[None]:
+    yield from request(actor, lambda number: client.Drain(number, worker_id, undo))
+
+
+def save(actor: ClientActor, session: RemoteSession) -> Operation[list[Part]]:
+    session.check_open()
+    saved = yield from ask(actor, lambda number: client.Save(number, session.id))
+    parts: list[Part] = []
+    for index in range(saved["pieces"]):
+        piece = yield from request(
+            actor,
+            lambda number: client.Fetch(number, session.id, saved["save"], index),  # noqa: B023
+        )
+        assert piece is not None
+        parts += piece.parts
+    return parts
+
+
+def open_session(
+    actor: ClientActor, spec: client.Open, pieces: Sequence[Payload] = ()
+) -> Operation[RemoteSession]:
+    session = actor.open(spec, pieces)
+    try:
+        while not session.assigned:
+            session.check_open()
+            session.watchers.add(actor.watchers.ring)
+            yield math.inf
+    except BaseException:  # a timeout or a cancellation must not leave a session behind
+        actor.close(session)
+        raise
+    return session
+
+
+def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:
+    actor.close(session)
+    while session.id in actor.sessions:
+        yield math.inf
+
+
+def send(session: RemoteSession, mode: client.InputMode, value: Payload) -> Operation[int]:
+    if session.errors and mode != "pause":
+        earlier = session.errors.popleft()
+        session.submit(mode, value)
+        raise Error(earlier.code, f"an earlier input failed: {earlier.message}")
+    input_id = session.submit(mode, value)
+    while not session.is_sent(input_id):
+        session.check_open()
+        yield math.inf
+    return input_id
+
+
+def step(session: RemoteSession, value: Payload) -> Operation[Chunk]:
+    while not session.can_queue_step:
+        session.check_open()
+        yield math.inf
+    input_id = session.submit("step", value)
+    session.answers[input_id] = None
+    try:
+        while (answer := session.answers[input_id]) is None:
+            session.check_open()
+            yield math.inf
+    finally:
+        del session.answers[input_id]
+    if isinstance(answer, Error):
+        raise answer
+    return answer
+
+
+def next_chunk(actor: ClientActor, session: RemoteSession) -> Operation[Chunk | None]:
+    while _may_go_on(session):
+        if session.playback:
+            chunk = session.playback.take_chunk(actor.out.now)
+            session.note_taken()
+            return chunk
+        session.report(hungry=True)
+        yield math.inf
+    return None
+
+
+def next_frame(actor: ClientActor, session: RemoteSession) -> Operation[Frame | None]:
+    while _may_go_on(session):
+        if actor.out.now >= session.playback.due_at:
+            frame = session.playback.take_frame(actor.out.now)
+            session.note_taken()
+            return frame
+        yield session.playback.due_at
+    return None
+
+
+def _may_go_on(session: RemoteSession) -> bool:
+    """What arrived before the end is still played, unless the caller closed the session."""
+    if session.errors:
+        raise session.errors.popleft()
+    closed = session.closed
+    if closed is None or (session.playback and closed.reason != "closed"):
+        return True
+    if closed.reason not in _QUIET_ENDS:
+        session.check_open()
+    return False

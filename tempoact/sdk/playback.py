@@ -1,0 +1,75 @@
+"""The client's buffer: it paces items, and knows how much credit is left."""
+
+import math
+from collections import deque
+
+from tempoact.actors.messages.client import Delivery
+from tempoact.sdk.results import Chunk, Frame
+
+
+class Playback:
+    def __init__(self, rate: float, delivery: Delivery, buffer_chunks: int) -> None:
+        self.dropped_chunks = 0
+        self._period_s = 1 / rate
+        self._lossless = delivery == "lossless"
+        self._buffer_chunks = buffer_chunks
+        self._chunks: deque[tuple[Chunk, float]] = deque()  # with the times of their arrival
+        self._played = 0  # items of the first chunk
+        self._free_at = -math.inf  # when the item that is showing ends
+        self._live_until = -math.inf  # when a consumer that kept up would run dry
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    @property
+    def room(self) -> int:
+        """How many more chunks the server may make."""
+        return self._buffer_chunks - (len(self._chunks) if self._lossless else 0)
+
+    @property
+    def due_at(self) -> float:
+        """When the next item should be shown."""
+        return max(self._free_at, self._chunks[0][1]) if self._chunks else math.inf
+
+    @property
+    def chunk_due_at(self) -> float:
+        """When the last item of the first chunk should be shown."""
+        if not self._chunks:
+            return math.inf
+        return self.due_at + (self._chunks[0][0].items - self._played - 1) * self._period_s
+
+    def add(self, chunk: Chunk, now: float) -> None:
+        if not chunk.items:
+            return
+        self._chunks.append((chunk, now))
+        self._live_until = max(self._live_until, now) + chunk.items * self._period_s
+        oldest_whole = int(self._played > 0)
+        if not self._lossless and len(self._chunks) - oldest_whole > self._buffer_chunks:
+            del self._chunks[oldest_whole]
+            self.dropped_chunks += 1
+
+    def credit_s(self, now: float) -> float:
+        """A `latest` stream is live, and goes on at its rate however slow the consumer is."""
+        if not self._lossless:
+            return max(0.0, self._live_until - now)
+        unplayed = sum(chunk.items for chunk, _ in self._chunks) - self._played
+        return max(0.0, self._free_at - now) + unplayed * self._period_s
+
+    def take_frame(self, now: float) -> Frame:
+        """Call at `due_at` or later."""
+        # Timer jitter must not add up, but a consumer that fell behind gets no burst either.
+        shown_at = self.due_at if now < self.due_at + self._period_s else now
+        self._free_at = shown_at + self._period_s
+        frame = Frame(self._chunks[0][0], self._played)
+        self._played += 1
+        if self._played == frame.chunk.items:
+            self._chunks.popleft()
+            self._played = 0
+        return frame
+
+    def take_chunk(self, now: float) -> Chunk:
+        """Hand over the first chunk whole, which counts as playing it."""
+        chunk, _ = self._chunks.popleft()
+        self._played = 0
+        self._live_until = now + sum(each.items for each, _ in self._chunks) * self._period_s
+        return chunk

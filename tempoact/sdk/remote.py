@@ -1,0 +1,175 @@
+"""The client's half of one session: inputs until they are answered, and chunks until taken."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from tempoact.actors.actor import HUB, Outbox
+from tempoact.actors.hub.gateway import check_size
+from tempoact.actors.messages import client
+from tempoact.errors import Error
+from tempoact.sdk.playback import Playback
+from tempoact.sdk.results import Chunk, Reset
+from tempoact.transport.mailbox import Credit
+from tempoact.transport.payload import Payload, pack
+
+NOTHING = pack(None)
+
+
+class Watchers(set[Callable[[], object]]):
+    """Callers that wait for something to change. Each is rung once."""
+
+    def ring(self) -> None:
+        while self:
+            self.pop()()
+
+
+class RemoteSession:
+    def __init__(self, out: Outbox, spec: client.Open, limits: client.Welcome) -> None:
+        self.spec = spec
+        self.assigned: client.Assigned | None = None
+        self.closed: client.Closed | None = None
+        self.queued = False
+        self.attached = False  # the hub at the other end of the link knows this session
+        self.received = 0
+        self.playback = Playback(1, spec.delivery, limits.buffer_chunks)  # until the rate is known
+        self.watchers = Watchers()
+        self.answers: dict[int, Chunk | Error | None] = {}  # to the steps that callers wait for
+        self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
+        self._out = out
+        self._limits = limits
+        self._credit = Credit(limits.input_window)
+        self._last_id = 0
+        # What a new owner would have to be told: unanswered steps, then the streamed inputs from
+        # the last acknowledged one on, since a newer one may yet be refused.
+        self._inputs: list[client.Input] = []
+        self._sent_id = 0
+        self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window)
+        self._reported = (0, 0, False)
+        self._reset: Reset | None = None
+
+    @property
+    def id(self) -> str:
+        return self.spec.session
+
+    @property
+    def epoch(self) -> int:
+        return self.assigned.epoch if self.assigned else 0
+
+    @property
+    def can_queue_step(self) -> bool:
+        steps = sum(each.mode == "step" for each in self._inputs)
+        # Answers that nobody waited for stay in the buffer, which must not grow without end.
+        return steps < self._limits.input_window and self.playback.room > -steps - 1
+
+    def is_sent(self, input_id: int) -> bool:
+        return input_id <= self._sent_id
+
+    def submit(self, mode: client.InputMode, value: Payload = NOTHING) -> int:
+        """Never waits. A streamed input that finds no credit yields to the next one."""
+        self.check_open()
+        check_size(value.nbytes, self._limits.max_message_bytes)
+        self._last_id += 1
+        final = mode in ("pause", "step")
+        self._inputs = [
+            each
+            for each in self._inputs
+            if each.mode == "step" or (self.is_sent(each.id) and not final)
+        ]
+        self._inputs.append(client.Input(self.id, self.epoch, self._last_id, mode, value))
+        if not final:
+            self.report()
+        self._flush()
+        return self._last_id
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Error(self.closed.code, self.closed.message)
+
+    def report(self, *, credit_s: float | None = None, hungry: bool = False) -> None:
+        news = (self.received, self.received + self.playback.room, hungry)
+        if self.attached and (news > self._reported or credit_s is not None):
+            self._reported = news
+            self._out.send(HUB, client.Report(self.id, news[0], news[1], credit_s, hungry))
+
+    def note_taken(self) -> None:
+        """Tell the server of new room only if it may be about to run out."""
+        if 2 * (self._reported[1] - self.received) <= self._limits.buffer_chunks:
+            self.report()
+
+    # From the hub.
+
+    def assign(self, assigned: client.Assigned) -> None:
+        if self.assigned is None:
+            self.received = assigned.next_index
+            self.playback = Playback(assigned.rate, self.spec.delivery, self._limits.buffer_chunks)
+        if assigned.cause in ("snapshot", "reopen"):
+            self._reset = assigned.cause
+        self.assigned, self.attached, self.queued = assigned, True, False
+        self._credit.reset()
+        self._sent_id = 0
+        self.report(credit_s=self.playback.credit_s(self._out.now))
+        self._flush()
+
+    def take_chunk(self, message: client.Chunk) -> bool:
+        """Return whether the hub is still owed a report of it."""
+        assert message.index == self.received, "the link delivers chunks once and in order"
+        self.received += 1
+        chunk, self._reset = Chunk(message, self._reset), None
+        applied = self._settle(message.input_id)
+        lockstep = applied is not None and applied.mode == "step"
+        if message.input_id in self.answers:
+            self.answers[message.input_id] = chunk
+        else:
+            self.playback.add(chunk, self._out.now)
+        self.acknowledge(message.ack)
+        if not lockstep:
+            self.report(credit_s=self.playback.credit_s(self._out.now))
+        elif self._inputs:
+            self.report()
+        return lockstep  # the next step will carry the news, unless it is long in coming
+
+    def take_refusal(self, refused: client.Refused) -> None:
+        if refused.input_id in self._refused_ids:
+            return  # repeated after a change of epoch
+        self._refused_ids.append(refused.input_id)
+        error = Error(refused.code, refused.message)
+        if refused.input_id in self.answers:
+            self.answers[refused.input_id] = error
+        else:
+            self.errors.append(error)
+        self._inputs = [
+            each
+            for each in self._inputs
+            if each.id > refused.input_id
+            or (each.id < refused.input_id and (each.mode == "step" or not refused.stopped))
+        ]
+        self._credit.cancel(refused.input_id)
+        self._flush()
+
+    def acknowledge(self, ack: int) -> None:
+        self._credit.refund(ack)
+        in_force = max((each.id for each in self._inputs if each.id <= ack), default=0)
+        self._inputs = [each for each in self._inputs if each.mode == "step" or each.id >= in_force]
+        self._flush()
+
+    def end(self, closed: client.Closed) -> None:
+        self.closed = self.closed or closed
+        self.attached = False
+        self._inputs.clear()
+
+    def _settle(self, input_id: int) -> client.Input | None:
+        """Find the input that a chunk applied, and forget it if it is now used up."""
+        applied = next((each for each in self._inputs if each.id == input_id), None)
+        if applied and applied.mode != "hold":
+            self._inputs = [each for each in self._inputs if each.id > input_id]
+        return applied
+
+    def _flush(self) -> None:
+        for each in self._inputs:
+            if each.id > self._sent_id:
+                if not (self.attached and self._credit.available):
+                    return
+                self._credit.spend(each.id)
+                self._sent_id = each.id
+                self._out.send(HUB, replace(each, epoch=self.epoch, received=self.received))

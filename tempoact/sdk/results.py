@@ -1,0 +1,68 @@
+"""What a session hands to its user."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from tempoact.actors.messages import client
+from tempoact.transport import jpeg
+from tempoact.transport.payload import unpack
+
+Reset = Literal["snapshot", "reopen"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    queue_s: float  # from the input's arrival, or the previous chunk if later, to the step's start
+    compute_s: float
+    batch_size: int
+
+
+class Chunk:
+    """One step's output. Its arrays are read-only, and their first axis counts its items."""
+
+    def __init__(self, message: client.Chunk, reset: Reset | None) -> None:
+        self.index = message.index
+        self.input_id = message.input_id
+        self.items = message.items
+        self.final = message.final
+        self.reset = reset  # how the state went back in time just before this chunk, if it did
+        self._message = message
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """Decoded on first use, by the thread that wants it."""
+        data: dict[str, Any] = unpack(self._message.data)
+        return jpeg.decompress(data, self._message.jpeg) if self._message.jpeg else data
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self._message.queue_s, self._message.compute_s, self._message.batch_size)
+
+    def __repr__(self) -> str:
+        return f"Chunk(index={self.index}, input_id={self.input_id}, items={self.items})"
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One item of a chunk."""
+
+    chunk: Chunk
+    offset: int
+
+    @property
+    def input_id(self) -> int:
+        return self.chunk.input_id
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """This item's row of each array, and the values that describe the whole chunk."""
+        return {
+            key: value[self.offset] if isinstance(value, np.ndarray) and value.ndim else value
+            for key, value in self.chunk.data.items()
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self.data[key]

@@ -1,0 +1,121 @@
+"""CURVE keys, the allow-list, and the rule for addresses that other hosts can reach."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+import orjson
+import zmq
+from zmq.utils import z85
+
+from tempoact.errors import Error
+
+Role = Literal["client", "operator", "worker"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+_FORMAT = {"format": "tempoact.key", "version": 1}
+_ZAP_ADDRESS = "inproc://zeromq.zap.01"
+
+
+@dataclass(frozen=True)
+class Keys:
+    """One party's key pair, and the public key of the hub that it trusts."""
+
+    public: str
+    secret: str
+    hub: str
+
+    def apply(self, socket: zmq.Socket[bytes], *, listens: bool) -> None:
+        socket.curve_publickey = self.public.encode()
+        socket.curve_secretkey = self.secret.encode()
+        if listens:
+            socket.curve_server = True
+            socket.zap_domain = b"tempoact"
+        else:
+            socket.curve_serverkey = self.hub.encode()
+
+
+def is_loopback(address: str) -> bool:
+    """Whether only this host can reach a ZeroMQ address, a URL or a bare host:port."""
+    if address.startswith(("inproc://", "ipc://")):
+        return True
+    host = address.rpartition("://")[2].rsplit(":", 1)[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_exposure(address: str, *, protected: bool, remedy: str) -> None:
+    if not protected and not is_loopback(address):
+        raise Error("bad_config", f"{address} is not a loopback address: {remedy}")
+
+
+def generate_key(folder: Path, role: Role, name: str) -> Path:
+    """Write NAME.key and allow it in `role`. The folder's first key also creates the hub's."""
+    if not re.fullmatch(r"\w[\w.-]*", name) or name == "hub":
+        raise Error("bad_config", f"{name!r} cannot name a key")
+    (folder / "allowed" / role).mkdir(parents=True, exist_ok=True)
+    if not (folder / "hub.key").exists():
+        _write_new_key(folder / "hub.key", hub=None)
+    keys = _write_new_key(folder / f"{name}.key", hub=read_keys(folder / "hub.key").public)
+    (folder / "allowed" / role / f"{name}.pub").write_text(keys.public + "\n")
+    return folder / f"{name}.key"
+
+
+def read_keys(path: str | os.PathLike[str]) -> Keys:
+    try:
+        stored = orjson.loads(Path(path).read_bytes())
+        if any(stored[key] != value for key, value in _FORMAT.items()):
+            raise ValueError("it is not a version 1 tempoact key")
+        return Keys(*(_checked(stored[name]) for name in ("public", "secret", "hub")))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Error("bad_config", f"cannot read the key file {path}: {error}") from None
+
+
+def read_allow_list(folder: Path) -> dict[str, Role]:
+    allowed: dict[str, Role] = {}
+    for role in ROLES:
+        for path in sorted((folder / "allowed" / role).glob("*.pub")):
+            try:
+                allowed[_checked(path.read_text("utf-8-sig").strip())] = role
+            except (OSError, ValueError) as error:
+                raise Error("bad_config", f"cannot read the public key {path}: {error}") from None
+    return allowed
+
+
+class Doorkeeper:
+    """Answers ZeroMQ's authentication requests. Without it, CURVE lets any key in."""
+
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], allowed: frozenset[str]) -> None:
+        self._allowed = allowed
+        self.socket = context.socket(zmq.REP)
+        self.socket.linger = 0
+        self.socket.bind(_ZAP_ADDRESS)
+
+    def answer(self) -> None:
+        version, request, _, _, _, mechanism, *credentials = self.socket.recv_multipart()
+        key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+        status = [b"200", b"OK"] if key.decode() in self._allowed else [b"400", b"unknown key"]
+        self.socket.send_multipart([version, request, *status, key, b""])
+
+
+def _checked(key: str) -> str:
+    if not re.fullmatch(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}", key):
+        raise ValueError("a key is 40 characters of Z85")
+    return key
+
+
+def _write_new_key(path: Path, hub: str | None) -> Keys:
+    public, secret = (key.decode() for key in zmq.curve_keypair())
+    keys = Keys(public, secret, hub or public)
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise Error("bad_config", f"cannot create {path}: {error.strerror}") from None
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(orjson.dumps(_FORMAT | vars(keys), option=orjson.OPT_INDENT_2))
+    return keys

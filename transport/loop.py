@@ -1,0 +1,123 @@
+"""The poller loop that gives a state machine a socket and a clock."""
+
+import contextlib
+import math
+import socket as os_socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import zmq
+
+from tempoact.errors import Error
+from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Fault, Packet
+from tempoact.transport.sockets import Route, Socket
+
+_MESSAGES_PER_TURN = 64  # so that a flood cannot hold timers back
+
+
+class Machine(Protocol):
+    outgoing: list[tuple[Route, Packet]]
+
+    def receive(self, route: Route, key: str | None, packet: Packet, now: float) -> None: ...
+
+    def advance(self, now: float) -> float:
+        """Do all that is due, and return when to be called next."""
+
+
+class Loop:
+    """One thread calls `run`. Any other may take a turn, as `with loop as now: ...`.
+
+    A turn holds the lock that guards both the machine and the socket, and ends by sending what
+    the machine has to say. That spares each call the cost of waking another thread.
+    """
+
+    def __init__(self, socket: Socket, codec: Codec, machine: Machine, *, answers_junk: bool):
+        self._socket = socket
+        self._codec = codec
+        self._machine = machine
+        self._answers_junk = answers_junk
+        self._lock = threading.RLock()
+        self._stopping = False
+        self._closed = False
+        self._wake_at = -math.inf
+        self._bell, self._ringer = os_socket.socketpair()
+        self._ringer.setblocking(False)
+        self._poller = zmq.Poller()
+        self._poller.register(socket.fileno(), zmq.POLLIN)
+        self._handlers: dict[Any, Callable[[], object]] = {}
+        self.watch(self._bell.fileno(), lambda: self._bell.recv(4096))
+
+    def watch(self, source: int | zmq.Socket[bytes], on_readable: Callable[[], object]) -> None:
+        """Call `on_readable` on the loop's thread. Use this before `run`, or from that thread."""
+        self._handlers[source] = on_readable
+        self._poller.register(source, zmq.POLLIN)
+
+    def unwatch(self, source: int) -> None:
+        del self._handlers[source]
+        self._poller.unregister(source)
+
+    def __enter__(self) -> float:
+        self._lock.acquire()
+        return time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if not self._closed:
+                sent, wake_at = self._advance()
+                # A send may swallow the edge that would have woken the loop.
+                if wake_at < self._wake_at or (sent and self._socket.readable()):
+                    self._wake_at = wake_at
+                    self._ring()
+        finally:
+            self._lock.release()
+
+    def run(self) -> None:
+        """Serve until `stop`."""
+        ready: list[tuple[Any, int]] = []
+        while not self._stopping:
+            with self._lock:
+                for source, _ in ready:
+                    if source in self._handlers:
+                        self._handlers[source]()
+                self._receive()
+                _, self._wake_at = self._advance()
+                wait_s = 0 if self._socket.readable() else self._wake_at - time.monotonic()
+            ready = self._poller.poll(max(0, math.ceil(wait_s * 1000)))
+
+    def stop(self) -> None:
+        """Safe in any thread, and in a signal handler."""
+        self._stopping = True
+        self._ring()
+
+    def close(self, *, linger: bool = True) -> None:
+        """Call once `run` has returned. Later turns send nothing."""
+        with self._lock:
+            self._closed = True
+            self._socket.close(linger=linger)
+            self._bell.close()
+            self._ringer.close()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # already ringing, or closed
+            self._ringer.send(b"!")
+
+    def _receive(self) -> None:
+        for route, key, frames in self._socket.receive(_MESSAGES_PER_TURN):
+            try:
+                packet = self._codec.decode(frames)
+            except Error as error:
+                if self._answers_junk:
+                    fault = Packet(bytes(LINK_TOKEN_BYTES), 0, 0, Fault(error.code, error.message))
+                    self._machine.outgoing.append((route, fault))
+            else:
+                self._machine.receive(route, key, packet, time.monotonic())
+        self._socket.release_sent_buffers()
+
+    def _advance(self) -> tuple[bool, float]:
+        wake_at = self._machine.advance(time.monotonic())
+        outgoing, self._machine.outgoing = self._machine.outgoing, []
+        for route, packet in outgoing:
+            self._socket.send(route, self._codec.encode(packet))
+        return bool(outgoing), wake_at

@@ -1,0 +1,80 @@
+"""A bounded mailbox, and the credit that keeps its sender from overfilling it."""
+
+from collections import deque
+from typing import Generic, Protocol, TypeVar
+
+from tempoact.errors import Error
+
+
+class _Numbered(Protocol):
+    @property
+    def id(self) -> int: ...
+
+
+Letter = TypeVar("Letter", bound=_Numbered)
+
+
+class Mailbox(Generic[Letter]):
+    """Letters with growing ids: a queue where each counts, then a slot where the newest wins.
+
+    The sender's `Credit` bounds the queue. A letter in the slot returns its credit at once.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.queue: deque[Letter] = deque()
+        self.newest: Letter | None = None
+        self.last_id = 0
+        self._capacity = capacity
+
+    def is_repeat(self, letter: Letter) -> bool:
+        return letter.id <= self.last_id
+
+    def enqueue(self, letter: Letter) -> None:
+        """Queue a letter, which also supersedes the one in the slot."""
+        if len(self.queue) >= self._capacity:
+            raise Error("busy", f"{self._capacity} inputs are already waiting")
+        self.queue.append(letter)
+        self.replace(None, letter.id)
+
+    def replace(self, letter: Letter | None, letter_id: int) -> None:
+        self.newest = letter
+        self.last_id = letter_id
+
+    @property
+    def head(self) -> Letter | None:
+        return self.queue[0] if self.queue else self.newest
+
+    @property
+    def ack(self) -> int:
+        """Letters up to this id no longer take up room."""
+        return self.queue[0].id - 1 if self.queue else self.last_id
+
+
+class Credit:
+    """The sender's count of the letters that may still be in a mailbox."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._unacked: deque[int] = deque()
+
+    def __len__(self) -> int:
+        return len(self._unacked)
+
+    @property
+    def available(self) -> bool:
+        return len(self._unacked) < self._capacity
+
+    def spend(self, letter_id: int) -> None:
+        self._unacked.append(letter_id)
+
+    def refund(self, ack: int) -> None:
+        while self._unacked and self._unacked[0] <= ack:
+            self._unacked.popleft()
+
+    def cancel(self, letter_id: int) -> None:
+        """Refund one letter that was refused, and so takes up no room."""
+        if letter_id in self._unacked:
+            self._unacked.remove(letter_id)
+
+    def reset(self) -> None:
+        self._unacked.clear()

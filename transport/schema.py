@@ -1,0 +1,159 @@
+"""Checked conversion between annotated dataclasses and plain maps.
+
+The annotations are the one schema of both messages and configs.
+"""
+
+import dataclasses
+import math
+import types
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+
+from tempoact.transport.payload import Part, Payload, check_limits
+
+Convert = Callable[[Any, list[Part]], Any]
+
+_NOUNS = {
+    bool: "true or false",
+    bytes: "bytes",
+    dict: "a table",
+    float: "a finite number",
+    int: "a whole number",
+    list: "a list",
+    str: "text",
+}
+
+
+class SchemaError(ValueError):
+    """A value does not fit its annotation. `path` names the field."""
+
+    def __init__(self, problem: str, path: str = "") -> None:
+        super().__init__(f"'{path}' {problem}" if path else problem)
+        self.problem = problem
+        self.path = path
+
+
+class Converter(NamedTuple):
+    """`dump` appends payloads' parts to a list, and `load` pops them from its end."""
+
+    dump: Convert | None  # None if the value is plain already
+    load: Convert
+
+
+@cache
+def converter(annotation: Any) -> Converter:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if annotation is Payload:
+        return Converter(_dump_payload, _load_payload)
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        return _record(annotation)
+    if origin in (Union, types.UnionType):
+        (present,) = (argument for argument in arguments if argument is not type(None))
+        return _optional(converter(present))
+    if origin is Literal:
+        return _choice(arguments)
+    if origin is list:
+        return _list(converter(arguments[0]))
+    if annotation is float:
+        return Converter(None, _load_float)
+    return _exact(origin or annotation)
+
+
+def _mismatch(expected: str, value: Any) -> SchemaError:
+    return SchemaError(f"must be {expected}, not {value!r:.60}")
+
+
+def _exact(kind: type) -> Converter:
+    def load(value: Any, _: list[Part]) -> Any:
+        if type(value) is not kind:
+            raise _mismatch(_NOUNS[kind], value)
+        return value
+
+    return Converter(None, load)
+
+
+def _load_float(value: Any, _: list[Part]) -> float:
+    if type(value) not in (float, int) or not math.isfinite(value):
+        raise _mismatch(_NOUNS[float], value)
+    return float(value)
+
+
+def _choice(choices: tuple[str, ...]) -> Converter:
+    def load(value: Any, _: list[Part]) -> Any:
+        if value not in choices:
+            raise _mismatch("one of " + ", ".join(choices), value)
+        return value
+
+    return Converter(None, load)
+
+
+def _optional(present: Converter) -> Converter:
+    dump, load = present
+    return Converter(
+        dump and (lambda value, parts: None if value is None else dump(value, parts)),
+        lambda value, parts: None if value is None else load(value, parts),
+    )
+
+
+def _list(item: Converter) -> Converter:
+    dump, load_item = item
+
+    def load(value: Any, parts: list[Part]) -> list[Any]:
+        if type(value) is not list:
+            raise _mismatch(_NOUNS[list], value)
+        return [load_item(each, parts) for each in value]
+
+    return Converter(dump and (lambda value, parts: [dump(each, parts) for each in value]), load)
+
+
+def _record(kind: type) -> Converter:
+    hints = get_type_hints(kind)
+    fields = dataclasses.fields(kind)
+    dumps = [(field.name, converter(hints[field.name]).dump) for field in fields]
+    loads = [(field.name, converter(hints[field.name]).load) for field in fields]
+    required = {
+        field.name
+        for field in fields
+        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    }
+
+    def dump(record: Any, parts: list[Part]) -> dict[str, Any]:
+        return {
+            name: dump(getattr(record, name), parts) if dump else getattr(record, name)
+            for name, dump in dumps
+        }
+
+    def load(given: Any, parts: list[Part]) -> Any:
+        """Unknown keys are ignored, so that a newer peer may add fields."""
+        if type(given) is not dict:
+            raise _mismatch(_NOUNS[dict], given)
+        values = {}
+        for name, load_field in loads:
+            if name in given:
+                try:
+                    values[name] = load_field(given[name], parts)
+                except SchemaError as error:
+                    path = f"{name}.{error.path}" if error.path else name
+                    raise SchemaError(error.problem, path) from None
+            elif name in required:
+                raise SchemaError("is missing", name)
+        return kind(**values)
+
+    return Converter(dump, load)
+
+
+def _dump_payload(payload: Payload, parts: list[Part]) -> tuple[bytes, int]:
+    parts.extend(payload.parts)
+    return payload.header, len(payload.parts)
+
+
+def _load_payload(value: Any, parts: list[Part]) -> Payload:
+    if type(value) is not list or list(map(type, value)) != [bytes, int]:
+        raise _mismatch("[header, number of parts]", value)
+    header, count = value
+    if not 0 <= count <= len(parts):
+        raise SchemaError(f"names {count} parts, but {len(parts)} came with it")
+    payload = Payload(header, tuple([parts.pop() for _ in range(count)]))
+    check_limits(payload)
+    return payload

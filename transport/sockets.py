@@ -1,0 +1,160 @@
+"""ZeroMQ sockets with bounded queues, that never block and never send half a message."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import zmq
+
+from tempoact.errors import Error
+from tempoact.transport.codec import MAX_FRAMES
+from tempoact.transport.curve import Keys
+from tempoact.transport.payload import Part
+
+_LINGER_MS = 200
+_SEND_QUEUE_MESSAGES = 4096
+_RECEIVE_QUEUE_MESSAGES = 256
+_PEER_QUEUE_BYTES = 512 * 2**20
+_ZERO_COPY_BYTES = 64 * 1024
+# Plain ints: arithmetic on pyzmq's enums costs more than the send itself.
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_send = zmq.backend.Socket.send
+
+Route = bytes  # a listener's name for one connection; a dialler's only route is b""
+
+
+class Context:
+    """A ZeroMQ context of our own, which ends with the last of its holders."""
+
+    def __init__(self) -> None:
+        self.zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._holders = 0
+        self._lock = threading.Lock()
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self.zmq.term()
+
+
+class Socket:
+    """A ROUTER that listens or a DEALER that dials. Use it from one thread at a time."""
+
+    def __init__(self, context: Context, *, listens: bool) -> None:
+        self._listens = listens
+        self._authenticates = False
+        self._borrowed: dict[Route, deque[tuple[zmq.MessageTracker, int]]] = {}
+        self._context = context
+        context.hold()
+        self._socket = context.zmq.socket(zmq.ROUTER if listens else zmq.DEALER)
+        self._socket.linger = _LINGER_MS
+        self._socket.sndhwm = _SEND_QUEUE_MESSAGES
+        self._socket.rcvhwm = _RECEIVE_QUEUE_MESSAGES
+        self._socket.tcp_keepalive = 1
+        if listens:
+            self._socket.router_mandatory = 1
+
+    def bind(self, address: str, max_frame_bytes: int, keys: Keys | None = None) -> str:
+        """Return the address with its port filled in. A larger frame costs its connection.
+
+        Keys guard this address and those bound later, but not those bound before.
+        """
+        if keys is not None:
+            keys.apply(self._socket, listens=True)
+            self._authenticates = True
+        self._socket.maxmsgsize = max_frame_bytes
+        self._socket.ipv6 = "[" in address
+        try:
+            self._socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
+        except zmq.ZMQError as error:
+            raise Error("start_failed", f"cannot listen on {address}: {error.strerror}") from None
+        return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def connect(self, address: str, keys: Keys | None = None) -> None:
+        if keys is not None:
+            keys.apply(self._socket, listens=False)
+        self._socket.ipv6 = "[" in address
+        try:
+            self._socket.connect(address)
+        except zmq.ZMQError:
+            raise Error(
+                "bad_config", f"{address!r} is not an address such as tcp://127.0.0.1:5870"
+            ) from None
+
+    def fileno(self) -> int:
+        """Edge-triggered: after any use of the socket, check `readable` before waiting on it."""
+        return self._socket.fileno()
+
+    def readable(self) -> bool:
+        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def send(self, route: Route, frames: Sequence[Part]) -> None:
+        """Queue a whole message, or none of it if the peer is gone or full: its link resends."""
+        if route in self._borrowed and self._borrowed_bytes(route) > _PEER_QUEUE_BYTES:
+            return
+        last = len(frames) - 1
+        try:
+            if self._listens:
+                _send(self._socket, route, _MORE)
+            for index, frame in enumerate(frames):
+                flags = _MORE if index < last else _LAST
+                if len(frame) < _ZERO_COPY_BYTES:
+                    _send(self._socket, frame, flags)
+                else:
+                    tracker = self._socket.send(frame, flags, copy=False, track=True)
+                    self._borrowed.setdefault(route, deque()).append((tracker, len(frame)))
+        except zmq.ZMQError as error:  # only the first frame can meet these
+            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                raise
+
+    def receive(self, most: int) -> Iterator[tuple[Route, str | None, list[Part]]]:
+        """Yield waiting messages as (route, the sender's public key, frames)."""
+        for _ in range(most):
+            if not self.readable():
+                return
+            route = self._socket.recv() if self._listens else b""
+            frame = self._socket.recv(copy=False)
+            key = _public_key(frame) if self._authenticates else None
+            frames = [_contents(frame)]
+            while frame.more:
+                frame = self._socket.recv(copy=False)
+                if len(frames) <= MAX_FRAMES:  # one more than the limit shows the excess
+                    frames.append(_contents(frame))
+            yield route, key, frames
+
+    def release_sent_buffers(self) -> None:
+        for route in list(self._borrowed):
+            self._borrowed_bytes(route)
+
+    def close(self, *, linger: bool = True) -> None:
+        if not linger:
+            self._socket.linger = 0
+        self._socket.close()
+        self._context.release()
+
+    def _borrowed_bytes(self, route: Route) -> int:
+        """ZeroMQ bounds its queues in messages, which says little about 14 MB ones."""
+        borrowed = self._borrowed[route]
+        while borrowed and borrowed[0][0].done:
+            borrowed.popleft()
+        if not borrowed:
+            del self._borrowed[route]
+        return sum(size for _, size in borrowed)
+
+
+def _contents(frame: zmq.Frame) -> Part:
+    # A view of a small frame would pin the whole receive buffer that it shares with others.
+    return frame.bytes if len(frame) < _ZERO_COPY_BYTES else frame.buffer.toreadonly()
+
+
+def _public_key(frame: zmq.Frame) -> str | None:
+    try:
+        return str(frame.get("User-Id"))  # type: ignore[arg-type]
+    except zmq.ZMQError:  # it came by the private address
+        return None
