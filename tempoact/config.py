@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, cast, get_type_hints
 
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
@@ -95,7 +95,7 @@ def parse_table(kind: type[Table], values: Mapping[str, Any], where: str) -> Tab
                 close = difflib.get_close_matches(str(key).lower(), known, n=1)
                 hint = f"; did you mean '{close[0]}'?" if close else ""
                 raise SchemaError(f"is not a known key{hint}", key)
-        table: Table = converter(kind).load(dict(values), [])
+        table: Table = converter(cast(type, kind)).load(dict(values), [])
     except SchemaError as error:
         raise Error("bad_config", f"{where}: {error}") from None
     return table

@@ -155,6 +155,6 @@ def _contents(frame: zmq.Frame) -> Part:
 
 def _public_key(frame: zmq.Frame) -> str | None:
     try:
-        return str(frame.get("User-Id"))  # type: ignore[arg-type]
+        return str(frame.get("User-Id"))
     except zmq.ZMQError:  # it came by the private address
         return None

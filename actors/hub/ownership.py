@@ -68,7 +68,8 @@ class Ownership:
         session.export = Export(transfer)
         if not move:  # a handoff may bypass the hub, so saves and forks wait for the next export
             session.export.waiters, session.snapshot_waiters = session.snapshot_waiters, []
-        order = cluster.Export(session.id, session.epoch, transfer, bool(move), move and move.group)
+        group = move.group if move else None
+        order = cluster.Export(session.id, session.epoch, transfer, move is not None, group)
         self._hub.tell(session.owner, order)
 
     def cancel_export(self, session: SessionRecord) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB
 from tempoact.actors.messages import client, cluster, kinds_in
-from tempoact.actors.node import Dialler
+from tempoact.actors.node import Dialler, Edges
 from tempoact.actors.worker.edge import Courier, Letter, Links
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
@@ -66,7 +66,7 @@ class Worker:
 
         join = cluster.Join(seat.id, seat.incarnation, os.getpid())
         host = Host(join, config, build_policy(config.policy), self._check_input)
-        edges = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
+        edges: Edges = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
         self._node = Dialler(
             {HOST: host}, HOST, edges, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
         )

@@ -32,7 +32,8 @@ _QUIET_ENDS = ("closed", "end_of_stream")
 
 def checked(message: _Checked) -> _Checked:
     """Catch a caller's wrong argument here, where the error can be raised to that caller."""
-    dump, load = converter(type(message))
+    kind: type = type(message)
+    dump, load = converter(kind)
     assert dump is not None
     parts: list[Part] = []
     try:
