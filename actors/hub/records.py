@@ -122,6 +122,8 @@ class SessionRecord:
     streaming: bool = False
     input_at: float = -math.inf
     active_until: float = -math.inf
+    unapplied: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=4))  # id, time
+    last_chunk: tuple[int, float | None] | None = None  # its items, and how old its input was
 
     upload: Snapshot | None = None
     awaits_parent: bool = False

@@ -5,7 +5,7 @@ from tempoact.actors.hub.ownership import Ownership
 from tempoact.actors.hub.placement import Placement
 from tempoact.actors.hub.records import Registry, SessionRecord
 from tempoact.actors.hub.snapshots import Snapshots
-from tempoact.actors.messages import client, cluster
+from tempoact.actors.messages import client, cluster, local
 from tempoact.errors import Error
 
 _ACTIVE_CHUNKS = 2  # how long a single request counts as demand
@@ -33,6 +33,8 @@ class Relay:
             raise Error("bad_message", f"only {session.next_index} chunks have been sent")
         session.credit.spend(message.id)
         session.retained_from = max(session.retained_from, message.received)
+        if message.mode in ("hold", "once"):
+            session.unapplied.append((message.id, self._out.now))
         self._note_activity(session, message.mode)
         self._hub.tell(session.owner, message)
 
@@ -46,6 +48,8 @@ class Relay:
             session.last_report = news
             session.retained_from = max(session.retained_from, report.received)
             self._hub.tell(session.owner, report)
+            if report.credit_s is not None and report.received == session.next_index:
+                self._observe_delivery(session, report.credit_s)
 
     def chunk(self, session: SessionRecord, made: cluster.Made) -> None:
         chunk = made.chunk
@@ -57,6 +61,10 @@ class Relay:
         session.credit.refund(chunk.ack)
         self._out.send(session.link, chunk)
         self._out.send(OBSERVER, chunk)
+        age_s = None
+        while session.unapplied and session.unapplied[0][0] <= chunk.input_id:
+            age_s = self._out.now - session.unapplied.popleft()[1]
+        session.last_chunk = (chunk.items, age_s)
         if chunk.final:
             error = Error("closed", "the model ended the stream")
             self._ownership.end(session, "end_of_stream", error)
@@ -72,6 +80,14 @@ class Relay:
         session.credit.cancel(refused.input_id)
         session.streaming &= not refused.stopped
         self._out.send(session.link, refused)
+
+    def _observe_delivery(self, session: SessionRecord, credit_s: float) -> None:
+        assert self._hub.model is not None
+        if session.last_chunk:
+            (items, age_s), session.last_chunk = session.last_chunk, None
+            before_s = max(0.0, credit_s - items / (self._hub.model.rate * session.weight))
+            action_s = None if age_s is None else age_s + before_s
+            self._out.send(OBSERVER, local.Delivered(before_s, action_s))
 
     def _note_activity(self, session: SessionRecord, mode: client.InputMode) -> None:
         assert self._hub.model is not None

@@ -213,3 +213,11 @@ class Called(Message):
 
     worker: str
     calls: list[Call]
+
+
+@dataclass(slots=True)
+class Delivered(Message):
+    """To the observer: a streamed chunk has reached its client."""
+
+    credit_s: float  # that was left just before it arrived
+    action_s: float | None  # from its input reaching the hub until it plays, if that input is new

@@ -37,13 +37,8 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     if profile:
         _check_profile(config, "model", profile.model, info.fingerprint)
     state_bytes = model.state_bytes() or 0
-    budget_bytes = _plan_budget(model, device, config)
-    # One state's worth stays free for a state that is arriving.
-    fitting = max(1, budget_bytes // state_bytes - 1) if state_bytes else config.max_sessions
-    if budget_bytes < state_bytes:
-        text = f"a state takes {state_bytes} bytes, but {device.name} has {budget_bytes} to spare"
-        raise Error("start_failed", text)
-    slots = min(fitting, config.slots or config.max_sessions, config.max_sessions)
+    budget_bytes = plan_budget(model, device, config)
+    slots = count_slots(config, budget_bytes, state_bytes)
     max_batch = min(config.max_batch, slots)
     model.reserve(slots)
     model.warm_up(max_batch, config.cuda_graphs)
@@ -75,7 +70,16 @@ def describe_model(model: Model) -> ModelInfo:
     return ModelInfo(model.fingerprint(), rate, chunk_items, model.recovery, pack(about))
 
 
-def _plan_budget(model: Model, device: Device, config: Config) -> int:
+def count_slots(config: Config, budget_bytes: int, state_bytes: int) -> int:
+    if budget_bytes < state_bytes:
+        text = f"a state takes {state_bytes} bytes, but the device has {budget_bytes} to spare"
+        raise Error("start_failed", text)
+    # One state's worth stays free for a state that is arriving.
+    fitting = max(1, budget_bytes // state_bytes - 1) if state_bytes else config.max_sessions
+    return min(fitting, config.slots or config.max_sessions, config.max_sessions)
+
+
+def plan_budget(model: Model, device: Device, config: Config) -> int:
     """What is left for states, after the reserve and the largest batch's workspace."""
     usable_bytes = int((config.memory_bytes or device.free_bytes()) * (1 - config.memory_reserve))
     if not model.example_inputs:
