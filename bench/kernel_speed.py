@@ -6,7 +6,6 @@ python -P -m tempoact.bench.kernel_speed [--out out/kernels.json]
 import argparse
 import json
 import platform
-import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -105,26 +104,34 @@ def serving(model: AbotWorld, batch: int) -> Workload:
     return _aged(run, model)
 
 
-def median_ms(
-    workloads: Mapping[str, Workload], rounds: int, wait: Callable[[], None] = lambda: None
+def mean_ms(
+    workloads: Mapping[str, tuple[Workload, int]],
+    rounds: int,
+    wait: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """Workloads take turns, so that a change in the machine's speed reaches them all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in workloads}
+    """The time of one call. In each round, each workload is called the given number of times.
+
+    Taking turns lets a change in the machine's speed reach all workloads alike.
+    """
+    totals_s = dict.fromkeys(workloads, 0.0)
     for _ in range(rounds):
-        for name, run in workloads.items():
+        for name, (run, calls) in workloads.items():
             wait()
             start_s = time.perf_counter()
-            run()
+            for _ in range(calls):
+                run()
             wait()
-            samples[name].append(1000 * (time.perf_counter() - start_s))
-    return {name: round(statistics.median(times), 3) for name, times in samples.items()}
+            totals_s[name] += (time.perf_counter() - start_s) / calls
+    return {name: round(1000 * total_s / rounds, 3) for name, total_s in totals_s.items()}
 
 
 def measure(rounds: int) -> dict[str, Any]:
+    """Every workload makes eight chunks in a turn."""
     model, demo = build(BENCHMARK_OPTIONS, slots=9), build(config_options("demo"), slots=9)
-    dit = {"plain_ms": plain_dit(model)} | {f"b{n}_ms": serving_dit(model, n) for n in (1, 8)}
-    times = median_ms(dit, rounds)
-    times |= median_ms({f"demo_b{n}_ms": serving(demo, n) for n in (1, 8)}, rounds)
+    workloads = {"plain_ms": (plain_dit(model), 8)}
+    workloads |= {f"b{n}_ms": (serving_dit(model, n), 8 // n) for n in (1, 8)}
+    workloads |= {f"demo_b{n}_ms": (serving(demo, n), 8 // n) for n in (1, 8)}
+    times = mean_ms(workloads, rounds)
     return {
         "b1_speedup": round(times["plain_ms"] / times["b1_ms"], 3),
         "b8_speedup": round(8 * times["plain_ms"] / times["b8_ms"], 3),
@@ -146,7 +153,7 @@ def _aged(run: Workload, model: AbotWorld) -> Workload:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Time the serving step beside the plain one.")
     parser.add_argument("--out", type=Path, default=Path("out/kernels.json"))
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     report = json.dumps(measure(args.rounds), indent=2)

@@ -97,11 +97,17 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
     return float(error.nan_to_num(torch.inf, torch.inf))
 
 
+def _without_tf32() -> Any:
+    """cuDNN would otherwise round the inputs of float32 convolutions to 10 bits."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
 def dit_errors(golden: Golden, case: str, graphs: bool = False, **overrides: Any) -> list[float]:
     """Each chunk's error, in a session that runs freely from its first."""
     model = _RecordedNoise(**golden.options(case) | overrides)
     model.recorded = golden.inputs["noise"]
-    model.load(golden.device)
+    with _without_tf32():
+        model.load(golden.device)
     model.reserve(2)
     model.warm_up(1, graphs)
     state = model.begin(0, Prompt("", golden.inputs["prompt_embeds"]), golden.opening(case))
@@ -134,9 +140,8 @@ def taehv_errors(golden: Golden) -> Iterator[tuple[str, float]]:
 
 
 def worst_errors(golden: Golden, graphs: bool = False) -> dict[str, float]:
-    # cuDNN would otherwise round the inputs of float32 convolutions to 10 bits.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        worst = {case: max(dit_errors(golden, case, graphs)) for case in golden.config["cases"]}
+    worst = {case: max(dit_errors(golden, case, graphs)) for case in golden.config["cases"]}
+    with _without_tf32():
         for name, error in taehv_errors(golden):
             worst[f"taehv {name}"] = max(error, worst.get(f"taehv {name}", 0.0))
     return worst

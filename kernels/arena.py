@@ -3,18 +3,27 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tempoact.errors import Error
 
-# One slot's tensors by name: the shape and type of each.
-Layout = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+
+class Field(NamedTuple):
+    """One of a slot's tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...] | None = None  # the axes in memory, outermost first; 0 is the slots'
+
+
+Layout = Mapping[str, Field]
 
 
 def slot_bytes(layout: Layout) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+    return sum(math.prod(field.shape) * field.dtype.itemsize for field in layout.values())
 
 
 class Arena:
@@ -24,8 +33,10 @@ class Arena:
         self.slots = slots
         self._free = deque(range(slots))
         self._tensors = {
-            name: torch.empty(slots, *shape, dtype=dtype, device=device)
-            for name, (shape, dtype) in layout.items()
+            name: torch.empty_permuted(
+                (slots, *shape), order or [*range(1 + len(shape))], dtype=dtype, device=device
+            )
+            for name, (shape, dtype, order) in layout.items()
         }
 
     def __getitem__(self, name: str) -> Tensor:

@@ -1,7 +1,7 @@
 """Attention over keys and values that stay where they are, in the slots of an arena.
 
-Queries are [batch, tokens, heads, d]; keys and values are [slots, capacity, heads, d]. The three
-implementations agree, and all of them run on PyTorch's fused attention kernels.
+Queries are [batch·tokens, heads, d], keys and values [slots·capacity, heads, d], and the result
+[batch·tokens, heads·d]. The three implementations agree, and all run on PyTorch's fused kernels.
 """
 
 import logging
@@ -16,17 +16,19 @@ log = logging.getLogger(__name__)
 
 
 class Spans(NamedTuple):
-    """Session i sees the first `lengths[i]` rows of slot `slots[i]`."""
+    """Session i sees `lengths[i]` rows from `starts[i]` on. The tensors are int32."""
 
-    slots: Tensor
+    starts: Tensor  # with one more entry than there are sessions, as FlashAttention expects
     lengths: Tensor
-    query_starts: Tensor  # the same as row numbers in flattened tensors, for `flash`
-    key_starts: Tensor
+    query_starts: Tensor
+    tokens: int
+    capacity: int
 
     @classmethod
     def of(cls, slots: Tensor, lengths: Tensor, tokens: int, capacity: int) -> "Spans":
-        batch = torch.arange(len(slots) + 1, dtype=torch.int32, device=slots.device)
-        return cls(slots, lengths.int(), batch * tokens, F.pad(slots * capacity, (0, 1)).int())
+        starts = F.pad(slots * capacity, (0, 1)).int()
+        query_starts = tokens * torch.arange(len(starts), dtype=torch.int32, device=slots.device)
+        return cls(starts, lengths.int(), query_starts, tokens, capacity)
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, Spans], Tensor]
@@ -49,47 +51,58 @@ def choose(device: torch.device, dtype: torch.dtype, head_dim: int) -> Attention
 def flash(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     """FlashAttention for packed sequences reads each one's start and length on the device."""
     mixed, *_ = torch.ops.aten._flash_attention_forward(
-        queries.flatten(0, 1),
-        keys.flatten(0, 1),
-        values.flatten(0, 1),
-        spans.query_starts,
-        spans.key_starts,
-        queries.shape[1],
-        keys.shape[1],
+        queries,
+        keys,
+        values,
+        cum_seq_q=spans.query_starts,
+        cum_seq_k=spans.starts,
+        max_q=spans.tokens,
+        max_k=spans.capacity,
         dropout_p=0.0,
         is_causal=False,
         return_debug_mask=False,
         seqused_k=spans.lengths,
     )
-    return cast(Tensor, mixed).view(queries.shape)
+    return cast(Tensor, mixed).flatten(1)
 
 
 def gathered(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     """Copy each session's slot and mask its unfilled rows. Works for any device and type."""
-    visible = torch.arange(keys.shape[1], device=keys.device) < spans.lengths.view(-1, 1, 1, 1)
-    q, k, v = (x.transpose(1, 2) for x in (queries, keys[spans.slots], values[spans.slots]))
-    return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
+    offsets = torch.arange(spans.capacity, device=keys.device)
+    rows = spans.starts[:-1, None] + offsets
+    batch = queries.view(len(rows), spans.tokens, *queries.shape[1:]), keys[rows], values[rows]
+    q, k, v = (x.transpose(1, 2) for x in batch)
+    mixed = F.scaled_dot_product_attention(q, k, v, offsets < spans.lengths.view(-1, 1, 1, 1))
+    return mixed.transpose(1, 2).reshape(len(queries), -1)
 
 
 def sliced(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     """The CPU's counterpart of `flash`: one operator that reads the spans as it runs."""
-    return cast(Tensor, _sliced_operator(queries, keys, values, spans.slots, spans.lengths))
+    return cast(Tensor, _sliced_operator(queries, keys, values, spans.starts, spans.lengths))
 
 
 def _sliced_kernel(
-    queries: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor
 ) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
-    mixed = [
-        F.scaled_dot_product_attention(query, k[slot, None, :, :rows], v[slot, None, :, :rows])
-        for query, slot, rows in zip(q[:, None], slots.tolist(), lengths.tolist(), strict=True)
-    ]
-    return torch.cat([x.transpose(1, 2) for x in mixed])
+    _, heads, width = queries.shape
+    by_session = queries.view(len(lengths), 1, -1, heads, width).transpose(2, 3).unbind()
+    spans = list(zip(starts.tolist(), lengths.tolist(), strict=False))
+    # All views come first: Python runs slowly once a large kernel has flushed it from the cache.
+    k, v = ([_by_head(x, *span) for span in spans] for x in (keys, values))
+    mixed = [x.transpose(1, 2) for x in list(map(F.scaled_dot_product_attention, by_session, k, v))]
+    return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).reshape(-1, heads * width)
+
+
+def _by_head(x: Tensor, start: int, rows: int) -> Tensor:
+    """x[None, start : start + rows].transpose(1, 2), in one operator instead of three."""
+    (_, heads, width), (row_step, head_step, _) = x.shape, x.stride()
+    offset = x.storage_offset() + start * row_step
+    return x.as_strided((1, heads, rows, width), (0, head_step, row_step, 1), offset)
 
 
 torch.library.define(
     "tempoact::sliced_attention",
-    "(Tensor queries, Tensor keys, Tensor values, Tensor slots, Tensor lengths) -> Tensor",
+    "(Tensor queries, Tensor keys, Tensor values, Tensor starts, Tensor lengths) -> Tensor",
 )
 torch.library.impl("tempoact::sliced_attention", "cpu", _sliced_kernel)
 _sliced_operator = torch.ops.tempoact.sliced_attention.default
@@ -99,8 +112,8 @@ def _check_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> Non
     """The operator is private, and slots come in any order: see that this build allows that."""
     generator = torch.Generator(device).manual_seed(0)
     queries, keys, values = (
-        torch.randn(*rows, 2, head_dim, generator=generator, device=device, dtype=dtype)
-        for rows in ((2, 150), (3, 300), (3, 300))
+        torch.randn(rows, 2, head_dim, generator=generator, device=device, dtype=dtype)
+        for rows in (2 * 150, 3 * 300, 3 * 300)
     )
     slots, lengths = torch.tensor([[2, 0], [170, 300]], device=device)
     arguments = queries, keys, values, Spans.of(slots, lengths, tokens=150, capacity=300)

@@ -18,16 +18,15 @@ from torch import Tensor
 from tempoact.kernels.abot import rotary
 from tempoact.kernels.abot.attention import Spans
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, Dims, Settings
-from tempoact.kernels.arena import Arena, Layout
+from tempoact.kernels.arena import Arena, Field, Layout
 
 
 class Placement(NamedTuple):
     """What every layer of every pass needs to know about a batch of chunks."""
 
     rows: Tensor  # [batch·tokens]: where the chunk's keys go, in a layer's flattened slots
-    turns: Tensor  # [batch, tokens, d/2, 2]
-    video: Spans
-    text: Spans
+    turns: Tensor  # [batch·tokens, 1, 1, d]: the same for queries, keys and all heads
+    spans: Spans
 
 
 class LayerCache(NamedTuple):
@@ -36,15 +35,16 @@ class LayerCache(NamedTuple):
     keys: Tensor
     values: Tensor
     anchors: Tensor
-    text_keys: Tensor
-    text_values: Tensor
 
 
-def cache_layout(dims: Dims, settings: Settings, dtype: torch.dtype) -> Layout:
+def cache_layout(
+    dims: Dims, settings: Settings, dtype: torch.dtype, device: torch.device
+) -> Layout:
     capacity, anchors = _rows(settings, settings.window), _rows(settings, settings.sinks)
-    rows = (capacity, capacity, anchors, dims.text_len, dims.text_len)
+    rows = (capacity, capacity, anchors)
+    order = (2, 0, 1, 3) if device.type == "cpu" else None  # a CPU reads one head at a time
     return {
-        f"{name}.{layer}": ((count, dims.num_heads, dims.head_dim), dtype)
+        f"{name}.{layer}": Field((count, dims.num_heads, dims.head_dim), dtype, order)
         for layer in range(dims.num_layers)
         for name, count in zip(LayerCache._fields, rows, strict=True)
     }
@@ -56,41 +56,61 @@ class Cache:
         self._settings = settings
         self._capacity = _rows(settings, settings.window)
         self._anchor_rows = _rows(settings, settings.sinks)
-        self.layers = [
+        self._layers = [
             LayerCache(*(arena[f"{name}.{layer}"] for name in LayerCache._fields))
             for layer in range(dims.num_layers)
         ]
-        device = self.layers[0].keys.device
+        self._flat = [(x.keys.flatten(0, 1), x.values.flatten(0, 1)) for x in self._layers]
+        # `index_copy_` spends its time on each element's address, so it gets the widest elements.
+        dtype = self._layers[0].keys.dtype
+        self._word = dtype if dims.head_dim * dtype.itemsize % 16 else torch.complex128
+        self._flat_words = [[x.view(self._word) for x in pair] for pair in self._flat]
+        device = self._layers[0].keys.device
         times = torch.tensor(settings.reference_times, dtype=torch.int64, device=device)
         self._reference_angles = rotary.angles(times, settings.reference_grid, dims.head_dim)
+        # Angles are linear in time: those of frame 0, plus a step for each frame since.
+        self._frame_offsets = torch.arange(CHUNK_LATENTS, device=device)
+        self._grid_angles = rotary.angles(self._frame_offsets[:1], settings.grid, dims.head_dim)
+        self._angle_step = rotary.angles(self._frame_offsets[1:2], (1, 1), dims.head_dim)
+        self._frame_rows = settings.reference_tokens + torch.arange(
+            settings.frame_tokens, device=device
+        )
 
     def place(self, slots: Tensor, chunks: Tensor, first: bool) -> Placement:
         """`first` says that these are first chunks, which the references precede."""
-        settings, device = self._settings, slots.device
-        frames = CHUNK_LATENTS * chunks[:, None] + torch.arange(CHUNK_LATENTS, device=device)
-        starts = settings.reference_tokens + self._ring_index(frames) * settings.frame_tokens
-        rows = (starts[..., None] + torch.arange(settings.frame_tokens, device=device)).flatten(1)
-        angles = rotary.angles(frames, settings.grid, self._dims.head_dim)
+        settings = self._settings
+        frames = self._frame_offsets.add(chunks[:, None], alpha=CHUNK_LATENTS)[..., None]
+        rows = self._frame_rows.add(self._ring_index(frames), alpha=settings.frame_tokens).flatten(
+            1
+        )
+        angles = self._grid_angles.addcmul(frames[..., None], self._angle_step).flatten(1, 2)
         if first:
-            reference_rows = torch.arange(settings.reference_tokens, device=device)
+            reference_rows = torch.arange(settings.reference_tokens, device=slots.device)
             rows = torch.cat([reference_rows.expand(len(slots), -1), rows], 1)
             angles = torch.cat([self._reference_angles.expand(len(slots), -1, -1), angles], 1)
-        visible = (frames[:, -1] + 1).clamp(max=settings.window)
+        visible = (CHUNK_LATENTS * (chunks + 1)).clamp_(max=settings.window)
         lengths = settings.reference_tokens + visible * settings.frame_tokens
-        tokens, text_len = rows.shape[1], self._dims.text_len
         return Placement(
-            rows=(slots[:, None] * self._capacity + rows).flatten(),
-            turns=rotary.turns(angles),
-            video=Spans.of(slots, lengths, tokens, self._capacity),
-            text=Spans.of(slots, torch.full_like(slots, text_len), tokens, text_len),
+            rows=rows.add(slots[:, None], alpha=self._capacity).flatten(),
+            turns=rotary.turns(angles).view(-1, 1, 1, self._dims.head_dim),
+            spans=Spans.of(slots, lengths, rows.shape[1], self._capacity),
         )
+
+    def write(
+        self, layer: int, rows: Tensor, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Store a chunk's keys and values; return the layer's, with all slots on one axis."""
+        key_words, value_words = self._flat_words[layer]
+        key_words.index_copy_(0, rows, keys.view(self._word))
+        value_words.index_copy_(0, rows, values.view(self._word))
+        return self._flat[layer]
 
     def advance_anchors(self, slots: Tensor, chunks: Tensor) -> None:
         """After the refresh pass of `chunks`, move the anchors to where the next ones see them."""
         if not self._anchor_rows:
             return
         unmoved = (self._anchor_shift(chunks) == 0).view(-1, 1, 1, 1)
-        for layer in self.layers:
+        for layer in self._layers:
             keys = layer.keys[slots, : self._anchor_rows]
             layer.anchors.index_copy_(0, slots, torch.where(unmoved, keys, layer.anchors[slots]))
         self.position_anchors(slots, chunks + 1)
@@ -98,9 +118,8 @@ class Cache:
     def position_anchors(self, slots: Tensor, chunks: Tensor) -> None:
         if not self._anchor_rows:
             return
-        shifts = self._anchor_shift(chunks)[:, None]
-        turns = rotary.turns(rotary.angles(shifts, (1, 1), self._dims.head_dim))[:, None]
-        for layer in self.layers:
+        turns = rotary.turns(self._anchor_shift(chunks).view(-1, 1, 1, 1) * self._angle_step)
+        for layer in self._layers:
             keys = rotary.rotate(layer.anchors[slots], turns)
             layer.keys[:, : self._anchor_rows].index_copy_(0, slots, keys)
 
@@ -111,7 +130,7 @@ class Cache:
         recent = self._ring_index(torch.arange(min(oldest, end), end)).sort().values.tolist()
         anchored = _rows(settings, min(settings.sinks, end))
         views = {}
-        for number, layer in enumerate(self.layers):
+        for number, layer in enumerate(self._layers):
             if anchored:
                 views[f"anchor_keys.{number}"] = layer.anchors[slot, :anchored]
                 views[f"anchor_values.{number}"] = layer.values[slot, :anchored]

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from zipfile import is_zipfile
 
 import torch
 from safetensors.torch import load_file
@@ -19,6 +20,7 @@ TAEHV_FILES = ("taew2_2.safetensors", "taew2_2.pth")
 VAE_FILE = "Wan2.2_VAE.pth"
 TEXT_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
 TOKENIZER_FOLDER = "google/umt5-xxl"
+VOCABULARY_FILES = (f"{TOKENIZER_FOLDER}/tokenizer.json", f"{TOKENIZER_FOLDER}/spiece.model")
 STARTS_FILE = "starts.safetensors"
 
 _DIGEST_SAMPLES = 2**16
@@ -71,7 +73,7 @@ def read(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except Exception as error:  # each format has several exception types of its own
         raise Error("bad_checkpoint", f"cannot read {path}: {error}") from error
     if not isinstance(stored, dict) or not all(isinstance(x, Tensor) for x in stored.values()):

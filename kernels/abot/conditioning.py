@@ -51,8 +51,10 @@ class Conditioner:
 
         self._encode_text: Callable[[str], Tensor] | None = None
         if options.text_encoder == "umt5":
-            files = source.find(checkpoint.TEXT_FILE), source.find(checkpoint.TOKENIZER_FOLDER)
-            encode = encoders.load_umt5(*files, dims, device, dtype)
+            # Without its vocabulary the tokenizer would still load, and know no word.
+            tokenizer_folder = source.find(*checkpoint.VOCABULARY_FILES).parent
+            path = source.find(checkpoint.TEXT_FILE)
+            encode = encoders.load_umt5(path, tokenizer_folder, dims, device, dtype)
             self._encode_text = lru_cache(CACHED_PROMPTS)(encode)
 
         self._encode_pictures: Callable[[Tensor], Tensor]

@@ -14,8 +14,9 @@ from tempoact.kernels.abot import taehv
 from tempoact.kernels.abot.cache import Cache, cache_layout
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, SIGMAS, Dims, Settings
 from tempoact.kernels.abot.dit import Context, Dit, from_patches, to_patches
+from tempoact.kernels.abot.text import text_attention
 from tempoact.kernels.abot.weights import Weights
-from tempoact.kernels.arena import Arena, Layout
+from tempoact.kernels.arena import Arena, Field, Layout
 
 
 class Opening(NamedTuple):
@@ -33,13 +34,19 @@ def decoder_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def slot_layout(dims: Dims, settings: Settings, dtype: torch.dtype, device: torch.device) -> Layout:
     shapes = taehv.decoder_memory_shapes(dims, settings.latent_size)
-    memory = (sum(map(math.prod, shapes)),), decoder_dtype(dtype, device)
+    memory = Field((sum(map(math.prod, shapes)),), decoder_dtype(dtype, device))
+    layers, text = range(dims.num_layers), (dims.num_heads, dims.text_len)
+    value_width = text_attention(dims).value_width(dims)
     return {
-        **cache_layout(dims, settings, dtype),
+        **cache_layout(dims, settings, dtype, device),
+        **{f"text_keys.{i}": Field((*text, dims.head_dim), dtype) for i in layers},
+        **{f"text_values.{i}": Field((*text, value_width), dtype) for i in layers},
         "decoder_memory": memory,
         # What `step` leaves for `commit`.
         "next_decoder_memory": memory,
-        "latents": ((CHUNK_LATENTS, dims.latent_channels, *settings.latent_size), torch.float32),
+        "latents": Field(
+            (CHUNK_LATENTS, dims.latent_channels, *settings.latent_size), torch.float32
+        ),
     }
 
 
@@ -52,6 +59,8 @@ class Engine:
         self.arena = arena
         self.cache = Cache(arena, dims, settings)
         self._settings = settings
+        layers = range(dims.num_layers)
+        self._text = [(arena[f"text_keys.{i}"], arena[f"text_values.{i}"]) for i in layers]
         self._memory_shapes = taehv.decoder_memory_shapes(dims, settings.latent_size)
 
     def step(
@@ -102,10 +111,8 @@ class Engine:
         self.cache.advance_anchors(slots, chunks)
 
     def write_prompt(self, slot: int, embedding: Tensor) -> None:
-        text = self.dit.text_keys(embedding)
-        for layer, (keys, values) in zip(self.cache.layers, text, strict=True):
-            layer.text_keys[slot].flatten(1).copy_(keys)
-            layer.text_values[slot].flatten(1).copy_(values)
+        for (keys, values), prepared in zip(self._text, self.dit.text_keys(embedding), strict=True):
+            keys[slot], values[slot] = prepared
 
     def live_views(self, slot: int, chunk: int) -> dict[str, Tensor]:
         """All that chunk number `chunk`, not the first, needs from its slot, but for the prompt."""
@@ -122,4 +129,5 @@ class Engine:
             tokens = self.dit.embed_patches(to_patches(latents[:, :, None]))
             references = tokens.mul_(mask[..., None, None]).flatten(1, 2)
         placement = self.cache.place(slots, chunks, first=bool(opening))
-        return Context(self.cache, placement, embedded, references)
+        text = [(k.index_select(0, slots), v.index_select(0, slots)) for k, v in self._text]
+        return Context(self.cache, placement, text, embedded, references)

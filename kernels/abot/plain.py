@@ -103,7 +103,7 @@ class PlainWorld:
         given = stream.references.shape[1] + self.settings.frame_tokens * (stream.chunk == 0)
         is_noisy = (torch.arange(tokens.shape[1], device=x.device) >= given).long()
         time, modulation = (rows[is_noisy] for rows in self.time([0.0, sigma]))
-        turns = self._turns(stream).to(x.device)
+        turns = self._turns(stream)
         cache = []
         for layer in range(self.dims.num_layers):
             tokens, seen = self._block(stream, layer, tokens, modulation, turns)
@@ -165,10 +165,11 @@ class PlainWorld:
     def _turns(self, stream: Stream) -> Tensor:
         """A unit complex number for each channel pair of each visible token."""
         settings, head_dim = self.settings, self.dims.head_dim
-        frames = torch.tensor(self._visible_frames(stream))
+        device = stream.first_latent.device
+        frames = torch.tensor(self._visible_frames(stream), device=device)
         counted = settings.positions == "counter"
-        times = frames - stream.base if counted else torch.arange(len(frames))
-        reference_times = torch.tensor(settings.reference_times, dtype=torch.int64)
+        times = frames - stream.base if counted else torch.arange(len(frames), device=device)
+        reference_times = torch.tensor(settings.reference_times, dtype=torch.int64, device=device)
         angles = torch.cat(
             [
                 rotary.angles(reference_times, settings.reference_grid, head_dim),

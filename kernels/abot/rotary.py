@@ -22,16 +22,14 @@ def frequencies(width: int, device: torch.device) -> Tensor:
 
 
 def turns(angles: Tensor) -> Tensor:
-    """Cosines and sines, in float32 on a new last axis."""
-    return torch.stack([angles.cos(), angles.sin()], -1).float()
+    """Each angle's cosine and sine side by side, in float32: [..., d/2] to [..., d]."""
+    return torch.stack([angles.cos(), angles.sin()], -1).flatten(-2).float()
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Turn the adjacent channel pairs of `x` [..., d] by `turns` [..., d/2, 2]."""
-    pairs = torch.unflatten(x.float(), -1, (-1, 2))
+    """Multiply the two as complex numbers, each made of two adjacent channels. May overwrite x."""
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic only
-        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-    else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
-    return turned.flatten(-2).to(x.dtype)
+        a, b, cos, sin = x[..., ::2], x[..., 1::2], turns[..., ::2], turns[..., 1::2]
+        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(x.dtype)
+    turned = x.float().view(torch.complex64).mul_(turns.view(torch.complex64))
+    return turned.view(torch.float32).to(x.dtype)

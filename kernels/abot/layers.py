@@ -1,0 +1,70 @@
+"""Linear maps and norms over rows [n, channels], each on the fastest kernel for its device."""
+
+import platform
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tempoact.kernels.abot.weights import Weights
+
+# oneDNN multiplies faster than the default BLAS and fuses the GELU, but is slow to call.
+_ONEDNN_MIN_MULTIPLIES = 3_000_000
+_TYPICAL_ROWS = 96
+_HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        # CPU kernels read a weight fastest by input channel, and cuBLAS by output channel.
+        self._by_input = weight.T.contiguous() if weight.is_cpu else weight.T
+        self.bias = bias
+        self._packed: Tensor | None = None
+        self._onednn_min_rows = _ONEDNN_MIN_MULTIPLIES // weight.numel()
+        if _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    @classmethod
+    def load(cls, weights: Weights, dtype: torch.dtype, *names: str) -> "Linear":
+        """One map that computes all the named ones, side by side."""
+        weight, bias = (
+            torch.cat([weights[f"{name}.{part}"].to(dtype) for name in names])
+            for part in ("weight", "bias")
+        )
+        return cls(weight, bias)
+
+    def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
+        eager = not torch.compiler.is_compiling()
+        if eager and self._packed is not None and x.shape[0] > self._onednn_min_rows:
+            activation, variant = ("gelu", "tanh") if gelu else ("none", "")
+            kernel = torch.ops.mkldnn._linear_pointwise.default
+            return cast(Tensor, kernel(x, self._packed, self.bias, activation, [], variant))
+        y = torch.addmm(self.bias, x, self._by_input)
+        return F.gelu(y, approximate="tanh") if gelu else y
+
+
+class RmsNorm:
+    """Normalises the last axis, and multiplies by a gain. It may overwrite its argument."""
+
+    def __init__(self, gain: Tensor, eps: float) -> None:
+        self._gain, self._eps = gain, eps
+        width = gain.shape[-1]
+        # x / √(mean(x²) + ε) = √width · x / hypot(‖x‖, √(width·ε))
+        self._scaled_gain = gain * width**0.5
+        self._floor = gain.new_full((), (width * eps) ** 0.5)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.dtype == torch.float32:  # where PyTorch has no fused kernel
+            length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+            return x.mul_(length.hypot_(self._floor).reciprocal_()).mul_(self._scaled_gain)
+        return F.rms_norm(x, x.shape[-1:], eps=self._eps).mul_(self._gain)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    """Layer norm, with a shift and scale that are [channels], or else differ for each row."""
+    if shift.dim() == 1:
+        return torch.layer_norm(x, shift.shape, scale, shift, eps)
+    return torch.addcmul(shift, torch.layer_norm(x, x.shape[-1:], eps=eps), scale)

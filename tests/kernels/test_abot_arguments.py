@@ -1,0 +1,97 @@
+"""Options, `init` and inputs are checked, and a refusal names its cause."""
+
+import numpy as np
+import pytest
+import torch
+from abot_support import TINY, assert_identical, build, solo
+
+from tempoact import Error
+from tempoact.kernels.abot.model import AbotWorld
+
+IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"windw": 6}, "model_options.windw; did you mean window"),
+        ({"dims": 6}, "model_options.dims"),
+        ({"dim": "96"}, "model_options.dim must be of type int"),
+        ({"window": True}, "model_options.window"),
+        ({"compile": 1}, "model_options.compile"),
+        ({"positions": ["window"]}, "model_options.positions must be one of"),
+        ({"decoder_widths": [8, 8.0, 8, 8]}, "decoder_widths must be a list of integers"),
+        ({"decoder_widths": [8]}, "decoder_widths"),
+        ({"num_heads": 0}, "num_heads"),
+        ({"num_heads": 3}, "num_heads"),
+        ({"height": 48}, "height"),
+        ({"window": 2}, "window"),
+        ({"sinks": 3}, "sinks"),
+        ({"rebase_limit": 3}, "rebase_limit"),
+    ],
+)
+def test_a_bad_option_is_named(options, named):
+    with pytest.raises(Error, match=named) as caught:
+        AbotWorld(**TINY | options)
+    assert caught.value.code == "bad_config"
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [
+        ("W", "dict"),
+        ({}, "keys"),
+        ({"keys": "Q"}, "'Q'"),
+        ({"keys": "W" * 9}, "keys"),
+        ({"keys": np.ones(8)}, "keys"),
+        ({"keys": "W", "mouse": 1}, "mouse"),
+        ({"keys": "W", "prompt": None}, "prompt"),
+        ({"keys": "W", "prompt": "x" * 10_000}, "prompt"),
+    ],
+)
+def test_a_bad_input_is_named(value, named):
+    with pytest.raises(ValueError, match=named):
+        AbotWorld(**TINY).check_input(value)
+
+
+@pytest.mark.parametrize(
+    ("init", "named"),
+    [
+        ([], "dict"),
+        ({"picture": IMAGE}, "picture"),
+        ({"prompt": b"x"}, "prompt"),
+        ({"image": IMAGE / 255}, "uint8"),
+        ({"image": IMAGE[..., 0]}, "shape"),
+        ({"image": IMAGE[:0]}, "sides"),
+        ({"references": [IMAGE]}, "list of 2"),
+        ({"references": [IMAGE, None]}, r"references\[1\]"),
+    ],
+)
+def test_a_bad_init_is_named_and_takes_no_slot(init, named):
+    model = build(references=2)
+    with pytest.raises(ValueError, match=named):
+        model.open(init, 0)
+    assert model.engine.arena.taken == 0
+
+
+def test_init_fields_are_those_that_have_an_effect():
+    assert AbotWorld(references=5).init_fields == ("prompt", "image", "references")
+    assert AbotWorld(**TINY).init_fields == ("image",)
+    model = build(image_encoder="none")
+    assert model.init_fields == ()
+    assert_identical(solo(model, 0, 1, {"prompt": "a hill"}), solo(model, 0, 1))
+    with pytest.raises(ValueError, match="image"):
+        model.open({"image": IMAGE}, 0)
+
+
+def test_the_image_and_the_references_shape_the_stream():
+    model = build(references=2)
+    inits = [None, {"image": IMAGE}, {"image": IMAGE[::-1]}, {"references": [IMAGE, IMAGE[:9]]}]
+    assert len({float(solo(model, 0, 2, init)[1][1].sum()) for init in inits}) == len(inits)
+    assert_identical(solo(model, 0, 1, inits[1]), solo(model, 0, 1, {"image": torch.tensor(IMAGE)}))
+
+
+def test_the_fingerprint_covers_weights_dimensions_and_settings():
+    changes = [{}, {"weights_seed": 1}, {"eps": 1e-5}, {"window": 6}, {"dtype": "bfloat16"}]
+    assert len({build(**change).fingerprint() for change in changes}) == len(changes)
+    assert build(slots=1).fingerprint() == build(slots=2).fingerprint()

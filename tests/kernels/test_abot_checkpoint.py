@@ -1,0 +1,222 @@
+"""Loading, tried on a small checkpoint with the released one's files and tensor names."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from abot_support import TINY, advance, assert_identical, build, play, solo
+from safetensors.torch import save_file
+
+from tempoact import Error, configs
+from tempoact.bench import gpu_model_check, kernel_speed
+from tempoact.kernels.abot import checkpoint, weights
+from tempoact.kernels.abot.dims import Dims
+from tempoact.kernels.abot.model import AbotWorld
+
+OPTIONS = {"latent_channels": 48, "references": 1}
+NO_ENCODERS = {"text_encoder": "none", "image_encoder": "none"}
+WORDS = ["<pad>", "</s>", "<unk>", "▁a", "▁red", "▁hill", "▁&"]
+IMAGE = np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8)
+
+
+def umt5_shapes(width=8, hidden=12, heads=2):
+    shapes = {"token_embedding": (len(WORDS), width), "norm": (width,)}
+    for layer in range(2):
+        block = {"norm1": (width,), "norm2": (width,), "pos_embedding.embedding": (32, heads)}
+        block |= {f"attn.{part}": (width, width) for part in "qkvo"}
+        block |= dict.fromkeys(["ffn.gate.0", "ffn.fc1"], (hidden, width))
+        block["ffn.fc2"] = (width, hidden)
+        shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def vae_shapes(base=4):
+    shapes = {}
+
+    def conv(name, *shape):
+        shapes.update({f"{name}.weight": shape, f"{name}.bias": shape[:1]})
+
+    def residual(name, inputs, outputs):
+        for index, width in ((0, inputs), (3, outputs)):
+            shapes[f"{name}.residual.{index}.gamma"] = (width, 1, 1, 1)
+        conv(f"{name}.residual.2", outputs, inputs, 3, 3, 3)
+        conv(f"{name}.residual.6", outputs, outputs, 3, 3, 3)
+        if inputs != outputs:
+            conv(f"{name}.shortcut", outputs, inputs, 1, 1, 1)
+
+    conv("encoder.conv1", base, 12, 3, 3, 3)
+    for stage, (inputs, width) in enumerate(base * np.array([(1, 1), (1, 2), (2, 4), (4, 4)])):
+        name = f"encoder.downsamples.{stage}.downsamples"
+        residual(f"{name}.0", inputs, width)
+        residual(f"{name}.1", width, width)
+        if stage < 3:
+            conv(f"{name}.2.resample.1", width, width, 3, 3)
+        if stage in (1, 2):
+            conv(f"{name}.2.time_conv", width, width, 3, 1, 1)
+    for index in (0, 2):
+        residual(f"encoder.middle.{index}", width, width)
+    shapes["encoder.middle.1.norm.gamma"] = (width, 1, 1)
+    conv("encoder.middle.1.to_qkv", 3 * width, width, 1, 1)
+    conv("encoder.middle.1.proj", width, width, 1, 1)
+    shapes["encoder.head.0.gamma"] = (width, 1, 1, 1)
+    conv("encoder.head.2", 96, width, 3, 3, 3)
+    conv("conv1", 96, 96, 1, 1, 1)
+    conv("conv2", 48, 48, 1, 1, 1)
+    conv("decoder.conv1", 4, 48, 3, 3, 3)
+    return shapes
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    dims = AbotWorld(**TINY | OPTIONS).options.dims
+    save_file(weights.random_weights(weights.dit_shapes(dims)), folder / checkpoint.DIT_FILE)
+    taehv = weights.random_weights(weights.decoder_shapes(dims) | weights.encoder_shapes(dims))
+    grow = taehv["decoder.7.conv.weight"]
+    taehv["decoder.7.conv.weight"] = torch.cat([torch.zeros_like(grow), grow])
+    torch.save(taehv, folder / "taew2_2.pth")
+    torch.save(weights.random_weights(umt5_shapes()), folder / checkpoint.TEXT_FILE)
+    torch.save(weights.random_weights(vae_shapes()), folder / checkpoint.VAE_FILE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def complete(original):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("diffusers")
+    tokenizer = transformers.T5Tokenizer(vocab=[(word, -1.0) for word in WORDS], extra_ids=0)
+    tokenizer.save_pretrained(original / checkpoint.TOKENIZER_FOLDER)
+    return original
+
+
+@pytest.fixture(scope="module")
+def model(complete):
+    return build(weights=str(complete), slots=8, **OPTIONS)
+
+
+def test_a_folder_gives_the_model_whose_weights_it_holds(original):
+    loaded = build(weights=str(original), **OPTIONS, **NO_ENCODERS)
+    random = build(**OPTIONS, **NO_ENCODERS)
+    assert_identical(solo(loaded, 0, 2), solo(random, 0, 2))
+    assert loaded.fingerprint() == random.fingerprint()
+
+
+def test_each_part_of_init_reaches_the_stream(model):
+    model.warm_up(1, cuda_graphs=False)
+    inits = [None, {"prompt": "a hill"}, {"image": IMAGE}, {"references": IMAGE[None]}]
+    streams = [solo(model, 0, 2, init)[1][1] for init in inits]
+    assert all(latents.isfinite().all() for latents in streams)
+    assert len({float(latents.sum()) for latents in streams}) == len(inits)
+
+
+def test_prompts_are_cleaned_truncated_and_cached(model):
+    embed = model.conditioner.prompt
+    assert_identical(embed(" a \n&amp;amp;  hill").embedding, embed("a & hill").embedding)
+    assert [len(embed(x).embedding) for x in ("", "a hill", "red " * 50)] == [1, 3, 12]
+    assert embed("a red hill").embedding is embed("a red hill").embedding
+
+
+def test_a_prompt_is_written_only_when_it_changes(model, monkeypatch):
+    written, write = [], model.engine.write_prompt
+    monkeypatch.setattr(model.engine, "write_prompt", lambda *x: (written.append(x), write(*x)))
+    states = [model.open({"prompt": "a hill"}, 0)]
+    for prompt in ("a hill", "a hill", "red", "red"):
+        advance(model, states, [{"keys": "", "prompt": prompt}])
+    advance(model, states, [{"keys": ""}])
+    assert [len(embedding) for _, embedding in written] == [3, 2]
+
+
+def test_a_new_prompt_counts_only_if_its_step_does_and_survives_export(model):
+    unchanged = solo(model, 0, 3, {"prompt": "a hill"})[1]
+    states = [model.open({"prompt": "a hill"}, 0)]
+    play(model, states, 1)
+    model.step(states, [{"keys": "", "prompt": "red"}])
+    assert_identical(play(model, states, 1)[1][0], unchanged[1])
+
+    changed = play(model, states, 1, {"keys": "AJ", "prompt": "red"})[1][0]
+    assert not torch.equal(changed, unchanged[2])
+    twins = [model.restore(model.export(states[0]))]
+    assert_identical(play(model, twins, 2), play(model, states, 2))
+
+
+def rewrite(path, change):
+    tensors = torch.load(path, weights_only=True)
+    change(tensors)
+    torch.save(tensors, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "named"),
+    [
+        (checkpoint.DIT_FILE, lambda path: path.unlink(), "has no"),
+        (checkpoint.DIT_FILE, lambda path: path.write_bytes(b"junk"), "cannot read"),
+        ("taew2_2.pth", lambda path: torch.save({"x": print}, path), "cannot read"),
+        ("taew2_2.pth", lambda path: torch.save([1], path), "table of tensors"),
+        ("taew2_2.pth", lambda path: rewrite(path, lambda x: x.pop("decoder.1.bias")), "1.bias"),
+        (checkpoint.TEXT_FILE, lambda path: path.unlink(), "has no"),
+        (checkpoint.TEXT_FILE, lambda path: rewrite(path, dict.clear), "not laid out"),
+        (checkpoint.TOKENIZER_FOLDER, shutil.rmtree, "has no"),
+        (checkpoint.TOKENIZER_FOLDER, lambda path: (path / "tokenizer.json").unlink(), "has no"),
+        (checkpoint.VAE_FILE, lambda path: rewrite(path, lambda x: x.pop("conv1.bias")), "bias"),
+        (checkpoint.STARTS_FILE, lambda path: save_file({"latents": torch.ones(2)}, path), "shape"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(complete, tmp_path, name, damage, named):
+    folder = shutil.copytree(complete, tmp_path / "copy")
+    damage(folder / name)
+    with pytest.raises(Error, match=named) as caught:
+        build(weights=str(folder), **OPTIONS)
+    assert caught.value.code == "bad_checkpoint"
+    assert name in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"ffn_dim": 64}, "ffn.0.weight has shape"), ({"num_layers": 1}, "blocks.1")],
+)
+def test_other_dimensions_than_the_files_are_refused(original, change, named):
+    with pytest.raises(Error, match=named):
+        build(weights=str(original), **OPTIONS, **NO_ENCODERS, **change)
+
+
+def test_a_builtin_folder_offers_starts_for_the_seed_to_pick(original, tmp_path, monkeypatch):
+    starts = torch.arange(3.0).view(3, 1, 1, 1).repeat(1, 48, 2, 4)
+    folder = shutil.copytree(original, tmp_path / "hills")
+    save_file({"latents": starts}, folder / checkpoint.STARTS_FILE)
+    monkeypatch.setattr(configs, "__file__", str(tmp_path / "__init__.py"))
+    model = build(weights="builtin:hills", **OPTIONS, **NO_ENCODERS)
+    assert_identical(solo(model, 5, 1)[1][0, 0], starts[2])
+    with pytest.raises(Error, match="no folder"):
+        build(weights="builtin:dales")
+
+
+def test_a_hub_name_fetches_only_the_files_in_use(original, monkeypatch):
+    hub, asked = pytest.importorskip("huggingface_hub"), {}
+
+    def download(name, allow_patterns):
+        asked[name] = allow_patterns
+        return original
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    build(weights="someone/small-world", **OPTIONS, **NO_ENCODERS)
+    assert checkpoint.DIT_FILE in asked["someone/small-world"]
+    assert checkpoint.TEXT_FILE not in asked["someone/small-world"]
+
+
+def test_the_full_size_model_has_the_released_tensors(monkeypatch):
+    made = {}
+
+    def record(name, *arguments):
+        made[name] = weights.random_tensor(name, *arguments)
+        return made[name]
+
+    monkeypatch.setattr(checkpoint, "random_tensor", record)
+    model = AbotWorld(**kernel_speed.config_options("abot-h100") | {"weights": "random"})
+    model.load("meta")
+    dit = [x for name, x in made.items() if not name.startswith(("decoder.", "encoder."))]
+    assert (len(dit), sum(x.numel() for x in dit)) == (831, 5_270_329_536)
+    assert round(sum(map(math.prod, weights.decoder_shapes(Dims()).values())) / 1e5) == 99
+    assert round(model.state_bytes() / 1e9, 1) == 3.3
+    assert round(gpu_model_check.dit_flop(model.options) / 1e12) == 67

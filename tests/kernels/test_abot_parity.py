@@ -1,0 +1,122 @@
+"""The serving code computes what the official and the plain implementations do."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from abot_support import VARIANTS, advance, build, input_for, latest_latents
+from safetensors.torch import load_file, save_file
+
+from tempoact.bench import parity
+from tempoact.kernels.abot import attention, taehv
+from tempoact.kernels.abot.conditioning import Prompt
+from tempoact.kernels.abot.dims import KEYS, Dims
+from tempoact.kernels.abot.options import Options
+from tempoact.kernels.abot.plain import PlainWorld
+from tempoact.kernels.abot.weights import (
+    decoder_shapes,
+    dit_shapes,
+    encoder_shapes,
+    random_weights,
+)
+
+
+@pytest.fixture
+def golden(shared):
+    return shared / "abot-world" / "golden"
+
+
+def test_serving_code_matches_the_golden_data(golden, capsys):
+    assert parity.main([str(golden)]) == 0
+    assert capsys.readouterr().out.count(" ok\n") == 7
+
+
+@pytest.mark.parametrize("factor", [1.001, torch.nan])
+def test_parity_fails_on_one_wrong_chunk(golden, tmp_path, capsys, factor):
+    folder = shutil.copytree(golden, tmp_path / "golden", copy_function=shutil.copyfile)
+    config = json.loads((folder / "config.json").read_text())
+    config["cases"] = {"sinks": config["cases"]["sinks"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    expected = load_file(golden / "expected_sinks.safetensors")
+    expected["latents"][20] *= factor
+    folder.chmod(0o700)
+    save_file(expected, folder / "expected_sinks.safetensors")
+    assert parity.main([str(folder)]) == 1
+    assert capsys.readouterr().out.count("FAILED") == 1
+
+
+def test_parity_names_a_missing_folder(tmp_path, capsys):
+    assert parity.main([str(tmp_path / "absent")]) == 2
+    assert "absent" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", ["no_refs", "refs", "blank_refs", "sinks"])
+def test_plain_implementation_matches_the_golden_data(golden, case):
+    data = parity.Golden(golden)
+    options = Options.parse(data.options(case))
+    world = PlainWorld(data.tensors("diffusion_pytorch_model"), options.dims, options.settings)
+    stream = world.start(*(x[None] for x in (data.inputs["prompt_embeds"], *data.opening(case))))
+    for chunk, expected in enumerate(data.tensors(f"expected_{case}")["latents"]):
+        keys, noise = data.inputs["keys"][chunk], data.inputs["noise"][chunk]
+        latents, stream = world.chunk(stream, keys[None], noise[None])
+        assert parity.relative_error(latents[0], expected) <= data.tolerance
+
+
+@pytest.mark.parametrize("attend", [attention.sliced, attention.gathered])
+@pytest.mark.parametrize(
+    "options",
+    [*VARIANTS.values(), {"window": 3}, {"window": 7, "height": 192, "width": 32, "dim": 20}],
+    ids=[*VARIANTS, "no history", "odd sizes"],
+)
+def test_frames_match_the_plain_implementation(options, attend):
+    model = build(**options)
+    model.engine.dit.attend = attend
+    dims, settings = model.options.dims, model.options.settings
+    weights = random_weights(dit_shapes(dims) | decoder_shapes(dims))
+    generator = torch.Generator().manual_seed(0)
+    opening = model.conditioner.blank_opening()
+    for tensor in opening:
+        tensor.normal_(generator=generator)
+    prompt = torch.randn(dims.text_len, dims.text_dim, generator=generator)
+    prompt[2:] = 0
+
+    world, memory = PlainWorld(weights, dims, settings), None
+    stream = world.start(prompt[None], *(x[None] for x in opening))
+    states = [model.begin(5, Prompt("", prompt[:2]), opening)]
+    for chunk in range(9):
+        keys = torch.tensor([[float(key in input_for(states[0])["keys"]) for key in KEYS]])
+        latents, stream = world.chunk(stream, keys, model.noise(states[0])[None])
+        pixels, memory = taehv.decode(weights, latents, memory)
+        expected = 255 * pixels[0, 0 if chunk else 3 :].clamp(0, 1).movedim(1, -1)
+        [frames] = advance(model, states)
+        assert parity.relative_error(latest_latents(model, states[0]), latents[0]) < 3e-5
+        assert frames.dtype == torch.uint8
+        assert frames.shape == (12 if chunk else 9, settings.height, settings.width, 3)
+        assert (frames + 0.5 - expected).abs().max() < 0.51
+
+
+def test_gradients_reach_every_weight_of_the_plain_model_and_taehv():
+    options = build().options
+    dims: Dims = options.dims
+    weights = random_weights(dit_shapes(dims) | decoder_shapes(dims) | encoder_shapes(dims))
+    for tensor in weights.values():
+        tensor.requires_grad_()
+    world = PlainWorld(weights, dims, options.settings)
+    first, _ = taehv.encode(weights, torch.full((2, 1, 3, 32, 64), 0.5))
+    stream = world.start(torch.ones(2, dims.text_len, dims.text_dim), first[:, 0])
+    for _ in range(2):
+        latents, stream = world.chunk(stream, torch.ones(2, 8), torch.ones(2, 4, 3, 4, 2, 4))
+    taehv.decode(weights, latents)[0].sum().backward()
+    assert [name for name, tensor in weights.items() if tensor.grad is None] == []
+
+
+def test_flash_attention_is_called_as_its_schema_asks():
+    """No CPU runs that kernel, but the meta device checks the arguments."""
+    queries, keys = (torch.empty(n, 2, 16, device="meta", dtype=torch.bfloat16) for n in (12, 90))
+    slots, lengths = torch.tensor([[2, 0], [7, 30]])
+    spans = attention.Spans.of(slots, lengths, tokens=6, capacity=30)
+    assert [x.tolist() for x in spans[:3]] == [[60, 0, 0], [7, 30], [0, 6, 12]]
+    assert {x.dtype for x in spans[:3]} == {torch.int32}
+    on_meta = attention.Spans(*(x.to("meta") for x in spans[:3]), *spans[3:])
+    assert attention.flash(queries, keys, keys, on_meta).shape == (12, 32)
