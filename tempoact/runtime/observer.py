@@ -1,19 +1,23 @@
-"""What the hub lets others see: warnings, and the dispatch log."""
+"""What the hub lets others see: warnings, metrics and the dispatch log."""
 
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tempoact.actors.messages.local import Called, WorkerExited
 from tempoact.config import Config
-from tempoact.errors import Error
+from tempoact.errors import Error, require
 from tempoact.logs import DISPATCH_LOG, LogWriter, Row
 from tempoact.transport.codec import Message
+
+if TYPE_CHECKING:
+    from tempoact.runtime.metrics import Metrics
 
 _log = logging.getLogger("tempoact.hub")
 _MOST_UNWRITTEN_REPORTS = 4096
@@ -36,30 +40,48 @@ def dispatch_rows(called: Called, started_at: float) -> list[Row]:
 
 class Observer:
     def __init__(self, config: Config) -> None:
-        self._dispatch_log = _DispatchLog(config) if config.dispatch_log else None
+        self._config = config
+        self._dispatch_log: _DispatchLog | None = None
+        self._metrics: Metrics | None = None
+        self._cleanup = ExitStack()
 
     def start(self, read_status: Callable[[], dict[str, Any]]) -> dict[str, str]:
         """Return the addresses, by name, of what it serves. Any thread may call `read_status`."""
-        return {}
+        config, addresses = self._config, {}
+        if config.metrics_bind is not None:
+            require("prometheus_client", "server")
+            from tempoact.runtime.metrics import Metrics
+            from tempoact.runtime.metrics_http import MetricsServer
+
+            self._metrics = Metrics(read_status)
+            server = MetricsServer(
+                config.metrics_bind, self._metrics.registry, read_status, insecure=config.insecure
+            )
+            self._cleanup.callback(server.close)
+            addresses["metrics"] = server.url
+        # Last, so that a server whose port is taken does not move the log of the one that has it.
+        if config.dispatch_log:
+            self._dispatch_log = _DispatchLog(Path(config.dispatch_log), config.policy)
+            self._cleanup.callback(self._dispatch_log.close)
+        return addresses
 
     def see(self, message: Message) -> None:
         """Runs on the hub's loop, for every chunk among others: it must be quick."""
-        if isinstance(message, Called) and self._dispatch_log:
+        if self._metrics:
+            self._metrics.record(message)
+        if self._dispatch_log and isinstance(message, Called):
             self._dispatch_log.add(message)
         elif isinstance(message, WorkerExited):
             _log.warning("worker %s failed: %r", message.worker, message.cause)
 
     def close(self) -> None:
-        if self._dispatch_log:
-            self._dispatch_log.close()
+        self._cleanup.close()
 
 
 class _DispatchLog:
     """Written by a thread of its own, so that a slow disk stalls no session."""
 
-    def __init__(self, config: Config) -> None:
-        assert config.dispatch_log is not None
-        path = Path(config.dispatch_log)
+    def __init__(self, path: Path, policy: str) -> None:
         self._started_at = time.monotonic()
         try:
             if path.is_file():  # an earlier server's log
@@ -68,12 +90,14 @@ class _DispatchLog:
             self._writer = LogWriter(
                 path,
                 DISPATCH_LOG,
-                policy=config.policy,
+                policy=policy,
                 started_unix_s=time.time(),
                 started_monotonic_s=self._started_at,
             )
         except OSError as error:
-            raise Error("bad_config", f"cannot write the dispatch log {path}: {error}") from None
+            raise Error("bad_config", f"'dispatch_log': cannot write {path}: {error}") from None
+        except Error as error:
+            raise Error("bad_config", f"'dispatch_log': {error.message}") from None
         self._reports: queue.Queue[Called | None] = queue.Queue(_MOST_UNWRITTEN_REPORTS)
         self._thread = threading.Thread(target=self._write, name="tempoact-log", daemon=True)
         self._thread.start()
@@ -96,4 +120,5 @@ class _DispatchLog:
                 self._writer.flush()
             except OSError as error:
                 _log.warning("the dispatch log misses %d calls: %s", len(called.calls), error)
-        self._writer.close()
+        with suppress(OSError):  # only rows that have been reported missing are left to write
+            self._writer.close()

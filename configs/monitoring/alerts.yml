@@ -1,0 +1,71 @@
+groups:
+  - name: tempoact
+    rules:
+      - alert: TempoactDown
+        expr: up{job="tempoact"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+
+      - alert: TempoactNoWorker
+        expr: tempoact_workers{state="ready"} == 0
+        for: 5m # a large model takes minutes to load
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no worker that takes sessions."
+
+      - alert: TempoactSessionsLost
+        expr: increase(tempoact_closes_total{reason=~"lost|poisoned"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} ended sessions as {{ $labels.reason }}."
+
+      - alert: TempoactDeadlinesMissed
+        expr: >-
+          sum without (worker) (rate(tempoact_deadline_misses_total[5m]))
+          / rate(tempoact_chunks_total[5m]) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of chunks are late on {{ $labels.instance }}."
+
+      - alert: TempoactSlowActions
+        expr: histogram_quantile(0.95, rate(tempoact_action_latency_seconds_bucket[5m])) > 2.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Action p95 is {{ $value | humanizeDuration }} on {{ $labels.instance }}."
+
+      - alert: TempoactRejectingSessions
+        expr: rate(tempoact_admissions_total{outcome="rejected"}[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps turning sessions away."
+
+      - alert: TempoactWorkersFailing
+        expr: increase(tempoact_worker_failures_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers of {{ $labels.instance }} fail repeatedly. Its log has the causes."
+
+      - alert: TempoactHandoffsAborted
+        expr: increase(tempoact_handoffs_total{outcome="aborted"}[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Handoffs on {{ $labels.instance }} fail repeatedly."
+
+      - alert: TempoactGraphFallbacks
+        expr: rate(tempoact_graph_fallbacks_total[2m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} of {{ $labels.instance }} runs without its CUDA Graphs."
+
+      - alert: TempoactDeviceSaturated
+        expr: rate(tempoact_device_busy_seconds_total[5m]) > 0.95
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} of {{ $labels.instance }} has no time to spare."
