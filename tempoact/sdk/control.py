@@ -1,0 +1,188 @@
+"""Control loops: each tick hands in an observation and gets an action, without ever waiting."""
+
+import contextlib
+import math
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tempoact.actors.actor import Spawn
+from tempoact.errors import Error
+from tempoact.sdk import operations
+from tempoact.sdk.base import SessionBase
+from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection
+from tempoact.sdk.control_feed import Feed
+from tempoact.sdk.control_plan import (
+    ActionBuffer,
+    ControlOptions,
+    Counters,
+    Episode,
+    Moment,
+    finite_copy,
+)
+from tempoact.sdk.operations import Operation
+from tempoact.sdk.remote import RemoteSession
+
+
+class Tick(NamedTuple):
+    action: Any  # the fallback, if starved
+    starved: bool
+    step: int  # counts this episode's ticks
+    age_s: float  # of the observation that the action was made from; infinite if starved
+    error: Error | None  # what was wrong with this observation, an earlier one, or the session
+
+
+class _Loop(SessionBase):
+    """All that never waits for the server. Use a loop from one thread at a time."""
+
+    def __init__(
+        self, connection: Connection, remote: RemoteSession, options: ControlOptions
+    ) -> None:
+        super().__init__(connection, remote)
+        self._fallback = options.fallback
+        self._last_action: Any = None
+        self._buffer = ActionBuffer(self.rate, self.chunk_items, options, remote.errors)
+        self._feed = Feed(self._actor.out, remote, self._buffer)
+        with connection.loop:
+            remote.playback = self._buffer
+            self._actor.out.effects.append(Spawn(self._feed.address, self._feed))
+
+    @property
+    def counters(self) -> Counters:
+        """A copy of the totals over all episodes."""
+        return replace(self._buffer.counters)
+
+    def tick(self, observation: Any) -> Tick:
+        """Hand in this step's observation and get its action. Call this `rate` times a second.
+
+        It takes no lock and makes no system call. A robot needs a command whatever happens, so
+        failures come back in `Tick.error`: this raises only after you have closed the loop.
+        """
+        now = time.monotonic()
+        remote, buffer = self._remote, self._buffer
+        episode, counters = buffer.episode, buffer.counters
+        step, plan, error = episode.next_step, episode.plan, None
+        if closed := remote.closed:
+            error = Error(closed.code, closed.message)
+            if closed.reason == "closed":
+                raise error
+        else:
+            try:
+                buffer.newest = Moment(episode, step, now), _as_input(observation)
+            except Error as refusal:
+                error = refusal
+        if error is None and remote.errors:
+            error = remote.errors.popleft()
+        episode.next_step = step + 1
+        counters.ticks += 1
+
+        row, age_s = step - plan.first_step, now - plan.observed_at
+        if row >= len(plan.actions) or age_s > buffer.max_age_s:
+            counters.starved += 1
+            return Tick(self._fall_back(observation), True, step, math.inf, error)
+        counters.late += len(plan.actions) - row < buffer.prefetch
+        self._last_action = plan.actions[row]
+        return Tick(self._last_action, False, step, age_s, error)
+
+    def reset(self) -> None:
+        """Start a new episode at step 0. No action of an earlier one comes after this."""
+        with self._connection.loop as now:
+            self._remote.check_open()
+            self._buffer.episode = Episode(self._buffer.episode.number + 1)
+            self._buffer.newest = self._last_action = None
+            self._remote.errors.clear()
+            self._feed.start_afresh(now)
+
+    def _fall_back(self, observation: Any) -> Any:
+        if isinstance(self._fallback, str):
+            return self._last_action
+        return self._fallback(observation) if callable(self._fallback) else self._fallback
+
+    def _prime(self, observation: Any) -> Operation[None]:
+        remote, episode = self._remote, self._buffer.episode
+        moment = Moment(episode, episode.next_step, self._actor.out.now)
+        remote.check_open()
+        remote.errors.clear()
+        self._buffer.newest = moment, _as_input(observation)
+        self._feed.start_afresh(moment.at)
+        while episode.plan.observed_at < moment.at:
+            remote.check_open()
+            if remote.errors:
+                raise remote.errors.popleft()
+            yield math.inf
+
+    def _closing(self) -> tuple[Operation[None], float]:
+        wait_s = FAREWELL_TIMEOUT_S if self._connection.answering else 0
+        return operations.close_session(self._actor, self._remote), wait_s
+
+
+class ControlLoop(_Loop):
+    """A session that feeds a control loop with actions."""
+
+    def prime(self, observation: Any, *, timeout: float | None = None) -> None:
+        """Wait for a chunk made from this observation, so that the next tick is not starved."""
+        self._connection.run(self._prime(observation), self._remote.watchers, timeout)
+
+    def close(self) -> None:
+        closing, wait_s = self._closing()
+        with contextlib.suppress(Error):
+            self._connection.run(closing, self._remote.watchers, wait_s)
+
+    def __enter__(self) -> "ControlLoop":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncControlLoop(_Loop):
+    """The asyncio twin. `tick` and `reset` do not wait, so they stay plain methods."""
+
+    async def prime(self, observation: Any, *, timeout: float | None = None) -> None:
+        await self._connection.run_async(self._prime(observation), self._remote.watchers, timeout)
+
+    async def close(self) -> None:
+        closing, wait_s = self._closing()
+        with contextlib.suppress(Error):
+            await self._connection.run_async(closing, self._remote.watchers, wait_s)
+
+    async def __aenter__(self) -> "AsyncControlLoop":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def open_control(
+    connection: Connection, init: Any = None, *, timeout: float | None = None, **options: Any
+) -> ControlLoop:
+    chosen = ControlOptions(**options)
+    remote = connection.run(_opening(connection, init, chosen), connection.actor.watchers, timeout)
+    return ControlLoop(connection, remote, chosen)
+
+
+async def open_control_async(
+    connection: Connection, init: Any = None, *, timeout: float | None = None, **options: Any
+) -> AsyncControlLoop:
+    chosen = ControlOptions(**options)
+    opening = _opening(connection, init, chosen)
+    remote = await connection.run_async(opening, connection.actor.watchers, timeout)
+    return AsyncControlLoop(connection, remote, chosen)
+
+
+def _opening(
+    connection: Connection, init: Any, options: ControlOptions
+) -> Operation[RemoteSession]:
+    spec = operations.new_spec(
+        init, seed=options.seed, priority=options.priority, rate=options.rate
+    )
+    return operations.open_session(connection.actor, spec)
+
+
+def _as_input(observation: Any) -> dict[str, Any]:
+    copy = finite_copy(observation)
+    if not isinstance(copy, dict):
+        return {"observation": copy}
+    if "control" in copy:
+        raise Error("bad_input", 'the key "control" is reserved for the step and the delay')
+    return copy
