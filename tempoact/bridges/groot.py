@@ -1,0 +1,171 @@
+"""NVIDIA Isaac-GR00T's ZeroMQ protocol, generations B to E. See docs/bridges.md."""
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import orjson
+
+from tempoact.actors.hub.gateway import check_size
+from tempoact.bridges import dialects, groot_layout
+from tempoact.bridges.options import Options
+from tempoact.bridges.robots import Robots, checked_id
+from tempoact.bridges.router import Peer, Router
+from tempoact.bridges.running import Bridge, explain
+from tempoact.config import Config, parse_table
+from tempoact.errors import Error
+
+_TABLE = "[groot]"
+_ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an archive
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrootOptions(Options):
+    bind: str = "127.0.0.1:5555"
+    generation: Literal["B", "C", "D", "E"] = "E"  # assumed where a request does not show its own
+    modalities: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _ActionConfig:
+    rep: Literal["RELATIVE", "DELTA", "ABSOLUTE"]
+    type: Literal["EEF", "NON_EEF"]
+    format: Literal["DEFAULT", "XYZ_ROT6D", "XYZ_ROTVEC"]
+    state_key: str | None = None
+
+
+@dataclass(frozen=True)
+class _Modality:
+    delta_indices: list[int]
+    modality_keys: list[str]
+    sin_cos_embedding_keys: list[str] | None = None
+    mean_std_embedding_keys: list[str] | None = None
+    action_configs: list[_ActionConfig] | None = None
+
+
+def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
+    table = parse_table(GrootOptions, options, _TABLE)
+    table.check(_TABLE)
+    return Bridge(_Front(table, config), table, hub_address, config)
+
+
+class _Front:
+    """The endpoints. This is the Router's handler."""
+
+    _robots: Robots
+
+    def __init__(self, options: GrootOptions, config: Config) -> None:
+        self._options = options
+        self._config = config
+        self._modalities = {
+            name: _modality_envelope(name, table, options.generation)
+            for name, table in options.modalities.items()
+        }
+        host, port = options.host_and_port("tcp", config, _TABLE)
+        # Twice the limit, so that most oversized requests get an answer, not a hang-up.
+        self._router = Router(host, port, 2 * config.max_message_bytes, options.max_connections)
+        self.address = self._router.address
+
+    def serving(self, robots: Robots) -> AbstractAsyncContextManager[None]:
+        self._robots = robots
+        return self._router.serving(self)
+
+    def close(self) -> None:
+        self._router.close()
+
+    async def answer(self, peer: Peer, request: memoryview) -> bytes:
+        if request[:2] == _ZIP_MAGIC:
+            return b"ERROR"  # the one reply that makes that client raise
+        try:
+            check_size(len(request), self._config.max_message_bytes)
+            message = dialects.parse(request)
+            if not self._options.admits(message.get("api_token")):
+                return _failure("Unauthorized: Invalid API token")
+            return await self._call(peer, message.get("endpoint", "get_action"), message)
+        except Exception as error:
+            return self.refuse(error)
+
+    def refuse(self, error: Exception) -> bytes:
+        return _failure(explain(error))
+
+    async def part_with(self, peer: Peer) -> None:
+        await self._robots.reset(peer)
+
+    async def _call(self, peer: Peer, endpoint: object, message: dict[Any, Any]) -> bytes:
+        data, dialect = dialects.decode(_map_at(message, "data"))
+        reply: Any
+        match endpoint:
+            case "get_action":
+                reply = await self._get_action(peer, data)
+            case "reset":
+                init = _take_options(peer, data)
+                await self._robots.reset(peer.session_id or peer, init)
+                reply = {}
+            case "kill":  # others share this server, so only the caller's episode ends
+                await self._robots.reset(peer.session_id or peer)
+                reply = None
+            case "ping":
+                reply = {"status": "ok", "message": "Server is running"}
+            case "get_modality_config":
+                reply = self._modalities
+            case _:
+                name = endpoint[:200] if isinstance(endpoint, str) else type(endpoint).__name__
+                return _failure(f"Unknown endpoint: {name}")
+        assumed: dialects.Dialect = "npy" if self._options.generation in "BC" else "msgpack-numpy"
+        return dialects.encode(reply, dialect or assumed)
+
+    async def _get_action(self, peer: Peer, data: dict[str, Any]) -> Any:
+        if isinstance(data.get("observation"), dict):
+            observation = data.pop("observation")
+            return await self._step(peer, observation, _take_options(peer, data))
+        action, _ = await self._step(peer, data, {})  # generation B has no options and no info
+        if "error" in action:
+            raise Error("model_error", "a client would take the output 'error' for a failure")
+        return action
+
+    async def _step(
+        self, peer: Peer, observation: dict[str, Any], options: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        count, most = groot_layout.count_environments(observation), self._config.max_sessions
+        if count is not None and not 0 < count <= most:
+            raise Error("bad_input", f"a batch must have 1 to {most} environments, not {count}")
+        observations = groot_layout.split(observation, count) if count else [observation]
+        if options:
+            observations = [each | {"options": options} for each in observations]
+        chunks = await self._robots.step(peer.session_id or peer, observations)
+        outputs = [chunk.data for chunk in chunks]
+        return groot_layout.stack(outputs) if count else groot_layout.separate(outputs[0])
+
+
+def _take_options(peer: Peer, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The options that are meant for the model. A session id stays with the connection."""
+    if unknown := arguments.keys() - {"options"}:
+        raise Error("bad_input", f"{unknown.pop()!r:.80} is not an argument of this endpoint")
+    options = _map_at(arguments, "options")
+    if "session_id" in options:
+        peer.session_id = checked_id(options.pop("session_id"))
+    return options
+
+
+def _map_at(message: dict[Any, Any], key: str) -> dict[Any, Any]:
+    value = message.get(key)
+    if not isinstance(value, dict | None):
+        raise Error("bad_input", f"'{key}' must be a map, not {type(value).__name__}")
+    return value or {}
+
+
+def _failure(text: str) -> bytes:
+    return dialects.encode({"error": text}, "npy")
+
+
+def _modality_envelope(name: str, table: Any, generation: str) -> dict[str, Any]:
+    where = f"[groot.modalities.{name}]"
+    if not isinstance(table, dict) or name == "error":
+        raise Error("bad_config", f"{where} must be a table, named after a modality")
+    fields = asdict(parse_table(_Modality, table, where))
+    if generation == "B":
+        known = {key: fields[key] for key in ("delta_indices", "modality_keys")}
+        return {"__ModalityConfig_class__": True, "as_json": orjson.dumps(known).decode()}
+    given = {key: value for key, value in fields.items() if value is not None}
+    # C looks for the first marker and D for the second.
+    return {"__ModalityConfig_class__": True, "__ModalityConfig__": True, "as_json": given}

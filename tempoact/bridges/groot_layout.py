@@ -1,0 +1,60 @@
+"""GR00T's batch axis: a request may carry several environments, and each is a session."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tempoact.bridges.dialects import name_of
+from tempoact.errors import Error
+
+_BATCHED_RANKS = {"state": 3, "video": 5}  # (N, T, D) and (N, T, H, W, 3)
+
+
+def count_environments(observation: dict[str, Any]) -> int | None:
+    """The length of the batch axis, or None if the observation has none."""
+    return next(_batch_lengths(observation), None)
+
+
+def split(value: Any, count: int, path: tuple[str, ...] = ()) -> Sequence[Any]:
+    """Take the first axis off every array and list. All environments share the other values."""
+    if isinstance(value, dict):
+        columns = {key: split(item, count, (*path, key)) for key, item in value.items()}
+        return [{key: column[row] for key, column in columns.items()} for row in range(count)]
+    if not (isinstance(value, list) or _has_rows(value)):
+        return [value] * count
+    if len(value) != count:
+        text = f"{name_of(path)} has {len(value)} rows, but the batch has {count} environments"
+        raise Error("bad_input", text)
+    return list(value)
+
+
+def separate(output: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An output's arrays are the action, and the rest is its info."""
+    action = {key: value for key, value in output.items() if _has_rows(value)}
+    return action, {key: value for key, value in output.items() if key not in action}
+
+
+def stack(outputs: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The action with its batch axis back, and the info as a list for each key."""
+    actions, infos = zip(*map(separate, outputs), strict=True)
+    shapes = [{key: array.shape for key, array in action.items()} for action in actions]
+    for other in shapes:
+        if other != shapes[0]:
+            raise Error("model_error", f"environments' actions differ: {shapes[0]} and {other}")
+    return (
+        {key: np.stack([action[key] for action in actions]) for key in actions[0]},
+        {key: [info.get(key) for info in infos] for each in infos for key in each},
+    )
+
+
+def _batch_lengths(observation: dict[str, Any]) -> Iterator[int]:
+    for key, value in observation.items():
+        rank = _BATCHED_RANKS.get(str(key).partition(".")[0])
+        for array in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(array, np.ndarray) and array.ndim == rank:
+                yield len(array)
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0

@@ -1,0 +1,150 @@
+"""The sessions that a bridge keeps for robots whose protocol has none."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tempoact.bridges.dialects import name_of
+from tempoact.bridges.options import Options
+from tempoact.config import Config
+from tempoact.errors import Code, Error
+from tempoact.sdk.aio import AsyncClient, AsyncSession
+from tempoact.sdk.results import Chunk
+
+_log = logging.getLogger("tempoact.bridges")
+
+_LOADING_POLL_S = 0.1
+_READY_FOR_S = 1.0
+_MAX_ID_CHARACTERS = 128
+
+
+@dataclass
+class _Robot:
+    sessions: list[AsyncSession] = field(default_factory=list)  # one for each environment
+    init: dict[str, Any] = field(default_factory=dict)  # from its last reset
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    callers: int = 0
+    used_at: float = 0.0
+
+    async def end_episode(self) -> None:
+        sessions, self.sessions = self.sessions, []
+        await asyncio.gather(*(session.close() for session in sessions))
+
+
+class Robots:
+    """Robots by key: a connection, or an id that outlasts it. Each is served a call at a time."""
+
+    def __init__(self, client: AsyncClient, options: Options, config: Config) -> None:
+        self._client = client
+        self._options = options
+        self._max_robots = config.max_sessions + config.admission_queue
+        self._robots: dict[Hashable, _Robot] = {}
+        self._ready_until = 0.0
+
+    async def step(self, key: Hashable, observations: Sequence[dict[str, Any]]) -> list[Chunk]:
+        """Step one session for each observation. If their number changes, so does the episode."""
+        for observation in observations:
+            _check_finite(observation, "bad_input", "the observation's")
+        async with self._turn_of(key) as robot:
+            if len(robot.sessions) != len(observations):
+                await self._begin_episode(robot, len(observations))
+            steps = map(AsyncSession.step, robot.sessions, observations)
+            results = await asyncio.gather(*steps, return_exceptions=True)
+            chunks = [result for result in results if isinstance(result, Chunk)]
+            if any(s.close_reason for s in robot.sessions) or any(c.final for c in chunks):
+                await robot.end_episode()
+        _raise_first_error(results)
+        for chunk in chunks:
+            _check_finite(chunk.data, "model_error", "the model's output")
+        return chunks
+
+    async def reset(self, key: Hashable, init: dict[str, Any] | None = None) -> None:
+        """End the robot's episode. Without an `init` for the next, it is forgotten."""
+        if init or key in self._robots:
+            async with self._turn_of(key) as robot:
+                robot.init = init or {}
+                await robot.end_episode()
+
+    async def expire_forever(self) -> None:
+        expire_s = self._options.expire_s
+        while True:
+            await asyncio.sleep(expire_s / 10)
+            for key, robot in list(self._robots.items()):
+                if not robot.callers and time.monotonic() - robot.used_at > expire_s:
+                    _log.info("a robot's session expired after %g s without a request", expire_s)
+                    await self.reset(key)
+
+    async def can_serve(self) -> bool:
+        # Remembered, or health probes could use up the message allowance that the robots share.
+        if time.monotonic() >= self._ready_until:
+            try:
+                if (await self._client.status())["state"] != "ready":
+                    return False
+            except Error:
+                return False
+            self._ready_until = time.monotonic() + _READY_FOR_S
+        return True
+
+    @asynccontextmanager
+    async def _turn_of(self, key: Hashable) -> AsyncIterator[_Robot]:
+        if key not in self._robots and len(self._robots) >= self._max_robots:
+            raise Error("at_capacity", f"the bridge serves {self._max_robots} robots already")
+        robot = self._robots.setdefault(key, _Robot())
+        robot.callers += 1
+        try:
+            async with robot.turn:
+                yield robot
+        finally:
+            robot.callers -= 1
+            robot.used_at = time.monotonic()
+            if not (robot.callers or robot.sessions or robot.init):
+                del self._robots[key]
+
+    async def _begin_episode(self, robot: _Robot, environments: int) -> None:
+        await robot.end_episode()
+        init = self._options.init | robot.init or None
+        opening = (self._open(init, seed) for seed in range(environments))
+        results = await asyncio.gather(*opening, return_exceptions=True)
+        robot.sessions = [result for result in results if isinstance(result, AsyncSession)]
+        if len(robot.sessions) < environments:
+            await robot.end_episode()
+            _raise_first_error(results)
+
+    async def _open(self, init: dict[str, Any] | None, seed: int) -> AsyncSession:
+        """Wait for a model that is still loading, since these clients never retry."""
+        deadline = time.monotonic() + self._options.timeout_s
+        while True:
+            try:
+                return await self._client.open(init, seed=seed, priority=self._options.priority)
+            except Error as error:
+                if error.code != "loading" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_LOADING_POLL_S)
+
+
+def checked_id(session_id: object) -> str:
+    if not isinstance(session_id, str) or not 0 < len(session_id) <= _MAX_ID_CHARACTERS:
+        raise Error("bad_input", f"session_id must be text of 1 to {_MAX_ID_CHARACTERS} characters")
+    return session_id
+
+
+def _raise_first_error(results: Sequence[object]) -> None:
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+
+
+def _check_finite(value: Any, code: Code, whose: str, path: tuple[Any, ...] = ()) -> None:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_finite(item, code, whose, (*path, key))
+    elif isinstance(value, float | np.ndarray | np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind in "fc" and not np.isfinite(array).all():
+            raise Error(code, f"{whose} {name_of(path)} holds NaN or infinity")
