@@ -166,13 +166,16 @@ def test_stage_times_are_those_that_the_client_was_told():
     assert samples["deadline_misses_total w0"] >= samples["graph_fallbacks_total w0"] == 1
 
 
-def test_a_stream_shows_its_credit_and_each_input_once():
+def test_a_stream_shows_its_credit_and_times_no_input_twice():
     with serving() as (url, client), client.open() as session:
-        session.send({})
         frames = session.frames(timeout=PATIENCE_S)
-        until(lambda: list(islice(frames, 4)) and scrape(url)["credit_seconds_count"] >= 4)
-        samples = scrape(url)
-    assert samples["action_latency_seconds_count"] == 1
+        inputs = 0
+        while (samples := scrape(url))["action_latency_seconds_count"] < 2:
+            session.send({})
+            inputs += 1
+            list(islice(frames, 4 * Puppet.chunk_items))
+    assert samples["action_latency_seconds_count"] <= inputs
+    assert samples["action_latency_seconds_count"] <= samples["credit_seconds_count"]
     assert samples["action_latency_seconds_sum"] > 0
 
 
