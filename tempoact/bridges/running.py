@@ -17,6 +17,8 @@ from tempoact.sdk.connection import Connection
 
 _log = logging.getLogger("tempoact.bridges")
 
+_GREETING_TIMEOUT_S = 30.0
+
 
 class Front(Protocol):
     """The side that faces the robots. It is bound already, so that a bad address fails early."""
@@ -36,8 +38,9 @@ class Bridge:
             cleanup.enter_context(closing(front))
             # Opened and closed on the caller's thread: AsyncClient.close starts a thread of its
             # own, which is no longer possible when the interpreter's exit closes the runtime.
-            connection = Connection(hub_address, None, False, options.timeout_s)
+            connection = Connection(hub_address, None, False, _GREETING_TIMEOUT_S)
             connection.greet()
+            connection.timeout_s = options.timeout_s
             cleanup.callback(connection.close)
             serve = self._serve(front, Robots(AsyncClient(connection), options, config))
             thread = threading.Thread(
