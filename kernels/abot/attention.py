@@ -88,16 +88,10 @@ def _sliced_kernel(
     by_session = queries.view(len(lengths), 1, -1, heads, width).transpose(2, 3).unbind()
     spans = list(zip(starts.tolist(), lengths.tolist(), strict=False))
     # All views come first: Python runs slowly once a large kernel has flushed it from the cache.
-    k, v = ([_by_head(x, *span) for span in spans] for x in (keys, values))
+    by_head = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    k, v = ([x.narrow(2, start, length) for start, length in spans] for x in by_head)
     mixed = [x.transpose(1, 2) for x in list(map(F.scaled_dot_product_attention, by_session, k, v))]
     return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).reshape(-1, heads * width)
-
-
-def _by_head(x: Tensor, start: int, rows: int) -> Tensor:
-    """x[None, start : start + rows].transpose(1, 2), in one operator instead of three."""
-    (_, heads, width), (row_step, head_step, _) = x.shape, x.stride()
-    offset = x.storage_offset() + start * row_step
-    return x.as_strided((1, heads, rows, width), (0, head_step, row_step, 1), offset)
 
 
 torch.library.define(

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from tempoact.bench import parity
 from tempoact.kernels.abot import attention, taehv
 from tempoact.kernels.abot.conditioning import Prompt
-from tempoact.kernels.abot.dims import KEYS, Dims
+from tempoact.kernels.abot.dims import KEYS
+from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.plain import PlainWorld
 from tempoact.kernels.abot.weights import (
@@ -98,7 +99,7 @@ def test_frames_match_the_plain_implementation(options, attend):
 
 def test_gradients_reach_every_weight_of_the_plain_model_and_taehv():
     options = build().options
-    dims: Dims = options.dims
+    dims = options.dims
     weights = random_weights(dit_shapes(dims) | decoder_shapes(dims) | encoder_shapes(dims))
     for tensor in weights.values():
         tensor.requires_grad_()
@@ -111,12 +112,22 @@ def test_gradients_reach_every_weight_of_the_plain_model_and_taehv():
     assert [name for name, tensor in weights.items() if tensor.grad is None] == []
 
 
-def test_flash_attention_is_called_as_its_schema_asks():
-    """No CPU runs that kernel, but the meta device checks the arguments."""
-    queries, keys = (torch.empty(n, 2, 16, device="meta", dtype=torch.bfloat16) for n in (12, 90))
-    slots, lengths = torch.tensor([[2, 0], [7, 30]])
-    spans = attention.Spans.of(slots, lengths, tokens=6, capacity=30)
+def test_spans_are_what_flash_attention_reads():
+    spans = attention.Spans.of(*torch.tensor([[2, 0], [7, 30]]), tokens=6, capacity=30)
     assert [x.tolist() for x in spans[:3]] == [[60, 0, 0], [7, 30], [0, 6, 12]]
     assert {x.dtype for x in spans[:3]} == {torch.int32}
-    on_meta = attention.Spans(*(x.to("meta") for x in spans[:3]), *spans[3:])
-    assert attention.flash(queries, keys, keys, on_meta).shape == (12, 32)
+
+
+@pytest.mark.parametrize(("first", "frames"), [(True, 9), (False, 12)])
+def test_the_gpus_branches_accept_full_size_shapes(first, frames):
+    """The meta device computes nothing, but checks the arguments of bfloat16 and flash kernels."""
+    model = AbotWorld(weights="random", num_layers=2, references=5)
+    model.load("meta")
+    model.reserve(3)
+    model.engine.dit.attend = attention.flash
+    numbers = torch.zeros(3, 2, dtype=torch.int64, device="meta")
+    noise = torch.empty(2, 4, 3, 48, 30, 52, device="meta")
+    opening = [torch.stack([x, x]) for x in model.conditioner.blank_opening() if first]
+    output = model.graphs.run(model.engine.step, *numbers, noise, *opening)
+    model.graphs.run(model.engine.commit, *numbers, *opening)
+    assert (output.shape, output.dtype) == ((2, frames, 480, 832, 3), torch.uint8)
