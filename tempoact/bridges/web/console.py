@@ -1,0 +1,97 @@
+"""The server's view: its status several times a second, and an operator's commands."""
+
+import asyncio
+import math
+import time
+from typing import Any
+
+from tempoact.bridges.web import wire
+from tempoact.bridges.web.backstage import Backstage
+from tempoact.bridges.web.crowd import Crowd
+from tempoact.bridges.web.wire import Page
+from tempoact.errors import Error
+
+_PERIOD_S = 1 / 6
+_MOST_COMMANDS = 16  # under way at once; one more is refused
+_WORKER_FIELDS = ("id", "device", "state", "max_batch", "busy_s", "batch_sizes", "deadline_misses")
+_SESSION_FIELDS = ("id", "worker", "epoch", "state", "next_index")
+
+
+class Console:
+    def __init__(self, backstage: Backstage) -> None:
+        self._backstage = backstage
+        self._crowd = Crowd(backstage)
+        self._commands: set[asyncio.Task[None]] = set()
+        self._asking = asyncio.Lock()
+        self._status: dict[str, Any] = {}
+        self._status_at = -math.inf
+
+    async def serve(self, page: Page, *, operator: bool) -> None:
+        config = self._backstage.config
+        await page.send(
+            "welcome",
+            operator=operator,
+            model=config.model,
+            policy=config.policy,
+            isolation=config.isolation,
+            max_sessions=config.max_sessions,
+        )
+        await wire.race(self._listen(page, operator), self._tell(page, operator))
+
+    async def _tell(self, page: Page, operator: bool) -> None:
+        """A page that reads slowly gets fewer of them: nothing queues."""
+        while True:
+            status = await self._fresh_status()
+            worker_fields = (*_WORKER_FIELDS, "pid") if operator else _WORKER_FIELDS
+            await page.send(
+                "status",
+                time_s=self._status_at,
+                counters=status["counters"],
+                simulated=len(self._crowd),
+                workers=[{key: each[key] for key in worker_fields} for each in status["workers"]],
+                sessions=[self._describe(each, operator) for each in status["sessions"]],
+            )
+            await asyncio.sleep(_PERIOD_S)
+
+    async def _fresh_status(self) -> dict[str, Any]:
+        """However many pages watch, the hub is asked once a period."""
+        async with self._asking:
+            if time.monotonic() >= self._status_at + _PERIOD_S:
+                self._status = await self._backstage.hub.status()
+                self._status_at = time.monotonic()
+            return self._status
+
+    def _describe(self, session: dict[str, Any], operator: bool) -> dict[str, Any]:
+        screen = self._backstage.screens.get(session["id"])
+        return {key: session[key] for key in _SESSION_FIELDS} | {
+            "player": screen.player if screen else "client",
+            "preview": screen.preview() if screen and operator else None,
+        }
+
+    async def _listen(self, page: Page, operator: bool) -> None:
+        while True:
+            command = await page.receive(wire.Simulate, wire.Migrate, wire.Drain)
+            if not operator:
+                await page.send_error("refused", Error("forbidden", "only operators may do that"))
+            elif len(self._commands) >= _MOST_COMMANDS:
+                await page.send_error("refused", Error("busy", "earlier commands are under way"))
+            else:
+                # Not in turn, or a drain that waits for room could never be undone.
+                task = asyncio.create_task(self._obey(page, command))
+                self._commands.add(task)
+                task.add_done_callback(self._commands.discard)
+
+    async def _obey(self, page: Page, command: object) -> None:
+        hub = self._backstage.hub
+        try:
+            match command:
+                case wire.Simulate(change) if change > 0:
+                    await self._crowd.grow(change)
+                case wire.Simulate(change):
+                    await self._crowd.shrink(-change)
+                case wire.Migrate(session, worker):
+                    await hub.migrate(session, worker)
+                case wire.Drain(worker, undo):
+                    await hub.drain(worker, undo=undo)
+        except Error as error:
+            await page.send_error("refused", error)

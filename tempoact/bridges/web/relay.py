@@ -1,0 +1,148 @@
+"""A session that is played on the far side of a WebSocket.
+
+The SDK's sessions either pace frames themselves or take chunks as fast as they come. Here the page
+does the pacing, so the SDK's buffer is replaced by an account of the page's.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from tempoact.actors.messages.client import Assigned
+from tempoact.errors import Error
+from tempoact.sdk import operations
+from tempoact.sdk.aio import AsyncClient
+from tempoact.sdk.playback import Playback
+from tempoact.sdk.results import Chunk
+from tempoact.transport.payload import pack
+
+_MOST_LEAD_S = 3.0  # how far ahead of real time a page can get by understating its credit
+
+
+class _Unreported(NamedTuple):
+    chunk_index: int
+    arrived_at: float
+    duration_s: float
+
+
+class PagePlayback(Playback):
+    """A chunk takes up room until the page reports it, so a silent page stops its own stream."""
+
+    def __init__(self, rate: float, buffer_chunks: int) -> None:
+        super().__init__(rate, "lossless", buffer_chunks)
+        self._unreported: deque[_Unreported] = deque()
+        self._reported_dry_at = -math.inf
+
+    @property
+    def room(self) -> int:
+        return self._buffer_chunks - len(self._unreported)
+
+    def add(self, chunk: Chunk, now: float) -> None:
+        super().add(chunk, now)
+        if chunk.items:
+            self._unreported.append(_Unreported(chunk.index, now, chunk.items * self._period_s))
+
+    def credit_s(self, now: float) -> float:
+        dry_at = self._reported_dry_at
+        for each in self._unreported:
+            dry_at = max(dry_at, each.arrived_at) + each.duration_s
+        return max(0.0, dry_at - now, self._live_until - _MOST_LEAD_S - now)
+
+    def take_chunk(self, now: float) -> Chunk:
+        return self._chunks.popleft()[0]
+
+    def take_report(self, index: float, credit_s: float) -> None:
+        """Count from when the chunk passed here: the next will meet the same delay on its way."""
+        while len(self._unreported) > len(self) and self._unreported[0].chunk_index <= index:
+            self._reported_dry_at = self._unreported.popleft().arrived_at + credit_s
+
+
+class Whereabouts(NamedTuple):
+    assigned: Assigned | None
+    queued: bool
+    attached: bool
+
+
+class RelayedSession:
+    """Only `next_event` waits."""
+
+    def __init__(self, hub: AsyncClient, init: Any, seed: int) -> None:
+        spec = operations.new_spec(init, seed=seed, delivery="lossless", encoding="jpeg")
+        self.id = spec.session
+        self._connection = hub._connection
+        self._actor = self._connection.actor
+        self._playback: PagePlayback | None = None
+        self._told: Whereabouts | None = None
+        with self._locked():
+            self._remote = self._actor.open(spec)
+
+    @property
+    def rate(self) -> float:
+        return self._remote.assigned.rate if self._remote.assigned else 0.0
+
+    def send(self, value: Any) -> int | None:
+        """Return the input's id, or None if the session has ended, which an event will say."""
+        with self._locked():
+            self._check_started()
+            return None if self._remote.closed else self._remote.submit("hold", pack(value))
+
+    def pause(self) -> None:
+        with self._locked():
+            if not self._remote.closed:
+                self._remote.submit("pause")
+
+    def report(self, index: float, credit_s: float) -> None:
+        with self._locked() as now:
+            playback = self._check_started()
+            playback.take_report(index, credit_s)
+            self._remote.report(credit_s=playback.credit_s(now))
+
+    def start_over(self) -> None:
+        """The page is back on a new socket, without what was on its way through the old one."""
+        self._told = None
+        if self._playback is not None:
+            self.report(math.inf, 0.0)
+
+    def close(self) -> None:
+        with self._locked():
+            self._actor.close(self._remote)
+
+    async def next_event(self) -> Whereabouts | Chunk | Error:
+        """An Error that is returned refused one input. One that is raised ended the session."""
+        waiting = _until(self._poll)
+        return await self._connection.run_async(waiting, self._remote.watchers, math.inf)
+
+    def _poll(self) -> Whereabouts | Chunk | Error | None:
+        remote = self._remote
+        if remote.assigned and self._playback is None:
+            self._playback = PagePlayback(remote.assigned.rate, remote.playback.room)
+            remote.playback = self._playback
+        whereabouts = Whereabouts(remote.assigned, remote.queued, remote.attached)
+        if whereabouts != self._told and not remote.closed:
+            self._told = whereabouts
+            return whereabouts
+        if remote.errors:
+            return remote.errors.popleft()
+        if remote.playback:
+            return remote.playback.take_chunk(self._actor.out.now)
+        remote.check_open()
+        return None
+
+    def _check_started(self) -> PagePlayback:
+        if self._playback is None:
+            raise Error("bad_message", "the session has not started yet")
+        return self._playback
+
+    @contextmanager
+    def _locked(self) -> Iterator[float]:
+        with self._connection.loop as now:
+            self._actor.out.now = now
+            yield now
+
+
+def _until(poll: Callable[[], operations.Result | None]) -> operations.Operation[operations.Result]:
+    while (result := poll()) is None:
+        yield math.inf
+    return result

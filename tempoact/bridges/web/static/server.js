@@ -1,0 +1,144 @@
+// The server's view: a card for each worker, and on it a tile for each session.
+
+import { Batches, sum } from "./batches.js";
+import { byId, notify, setText, show, showState } from "./dom.js";
+import { Link } from "./link.js";
+
+const WORKER_TONES = { ready: "good", loading: "wait", draining: "wait", down: "bad" };
+const GLIDE_MS = matchMedia("(prefers-reduced-motion: reduce)").matches ? 0 : 500;
+
+const cards = new Map(); // by worker: { element, batches }
+const tiles = new Map(); // by session: { element }
+let welcome;
+let selected; // the session that "Move here" moves
+let failures;
+
+showState("connecting", "wait");
+const link = new Link("watch", {
+  welcome: onWelcome,
+  status: onStatus,
+  refused: ({ message }) => notify(message, "bad"),
+  loading: () => showState("loading", "wait"),
+  reconnecting: () => showState("reconnecting", "wait"),
+  ended({ message }) {
+    showState("ended", "bad");
+    show({ hint: `Ended: ${message}.` });
+  },
+});
+
+for (const button of document.querySelectorAll("[data-change]")) {
+  button.onclick = () => link.send("simulate", { change: Number(button.dataset.change) });
+}
+
+function onWelcome(message) {
+  welcome = message;
+  showState("live", "good");
+  show({ about: `${welcome.model} · ${welcome.policy} policy`, capacity: welcome.max_sessions });
+}
+
+function onStatus({ time_s, workers, sessions, counters, simulated }) {
+  keepOnly(cards, workers, newCard);
+  keepOnly(tiles, sessions, newTile);
+  const choice = sessions.find((session) => session.id === selected);
+  for (const worker of workers) showWorker(worker, time_s, choice);
+  for (const session of sessions) showSession(session);
+  byId("unplaced").hidden = !byId("unplaced").querySelector(".tile");
+  for (const button of document.querySelectorAll("button.operator, .tile")) {
+    button.disabled = !welcome.operator;
+  }
+  if (counters.worker_failures > failures) {
+    notify("A worker failed. Its sessions are being rebuilt.", "bad");
+  }
+  failures = counters.worker_failures ?? 0;
+  show({
+    sessions: sessions.length,
+    active: sessions.filter((session) => session.state === "active").length,
+    "chunk-rate": sum([...cards.values()].map((card) => card.batches.averages.chunksPerS)).toFixed(0),
+    misses: sum(workers.map((worker) => worker.deadline_misses)),
+    handoffs: counters.handoffs ?? 0,
+    recoveries: counters.recoveries ?? 0,
+    simulated,
+    hint: hint(workers, sessions, choice),
+  });
+}
+
+function hint(workers, sessions, choice) {
+  if (!welcome.operator) return "Watching only. The operator's token unlocks controls and pictures.";
+  if (!sessions.length) return "Nobody is playing yet. Add some players, or open the Play view.";
+  if (choice) return "Now choose “Move here” on another worker.";
+  const victim = workers.find((worker) => worker.state === "ready");
+  const mayKill = victim && welcome.isolation === "process";
+  return `Click a session to move it${mayKill ? `, or crash a worker: kill -9 ${victim.pid}` : "."}`;
+}
+
+/** Elements live as long as what they show, so that focus and clicks survive each status. */
+function keepOnly(views, records, create) {
+  const ids = new Set(records.map((record) => record.id));
+  for (const [id, { element }] of views) {
+    if (ids.has(id)) continue;
+    element.remove();
+    views.delete(id);
+  }
+  for (const id of ids) if (!views.has(id)) views.set(id, create(id));
+}
+
+function instantiate(template, id) {
+  const element = byId(template).content.firstElementChild.cloneNode(true);
+  element.dataset.id = id;
+  return element;
+}
+
+function newCard(id) {
+  const element = byId("workers").appendChild(instantiate("worker-template", id));
+  setText(element.querySelector("h2"), `Worker ${id}`);
+  element.querySelector(".move").onclick = () => {
+    link.send("migrate", { session: selected, worker: id });
+    selected = undefined;
+  };
+  return { element, batches: new Batches() };
+}
+
+function newTile(id) {
+  const element = instantiate("session-template", id);
+  setText(element.querySelector("code"), id.slice(0, 6));
+  element.onclick = () => (selected = selected === id ? undefined : id);
+  return { element };
+}
+
+function showWorker(worker, timeS, choice) {
+  const { element, batches } = cards.get(worker.id);
+  const part = (selector) => element.querySelector(selector);
+  batches.add(timeS, worker);
+  batches.draw(part("canvas"));
+  const { busyShare, meanSize } = batches.averages;
+  setText(part(".summary"), `${Math.round(100 * busyShare)}% busy · mean ${meanSize.toFixed(1)}`);
+  setText(part(".where"), [worker.device, worker.pid && `pid ${worker.pid}`].filter(Boolean).join(" · "));
+  setText(part(".pill"), worker.state);
+  part(".pill").dataset.tone = WORKER_TONES[worker.state] ?? "idle";
+  const undo = worker.state === "draining" || worker.state === "drained";
+  setText(part(".drain"), undo ? "Undo drain" : "Drain");
+  part(".drain").onclick = () => link.send("drain", { worker: worker.id, undo });
+  part(".move").hidden = !choice || choice.worker === worker.id || worker.state !== "ready";
+}
+
+function showSession({ id, worker, state, player, preview, epoch, next_index }) {
+  const { element } = tiles.get(id);
+  Object.assign(element.dataset, { state, player });
+  element.title = `${id}: ${player}, ${state}, epoch ${epoch}, ${next_index} chunks`;
+  element.ariaPressed = id === selected;
+  setText(element.querySelector("small"), state === "active" ? player : state);
+  const image = element.querySelector("img");
+  image.hidden = !preview;
+  if (preview) image.src = `data:image/jpeg;base64,${preview}`;
+  const home = (cards.get(worker)?.element ?? byId("unplaced")).querySelector(".tiles");
+  if (element.parentElement !== home) glide(element, home);
+}
+
+function glide(element, home) {
+  const from = element.getBoundingClientRect();
+  home.append(element);
+  const to = element.getBoundingClientRect();
+  if (!from.width || !to.width) return;
+  const offset = `${from.x - to.x}px ${from.y - to.y}px`;
+  element.animate({ translate: [offset, "0 0"] }, { duration: GLIDE_MS, easing: "ease-in-out" });
+}

@@ -1,0 +1,260 @@
+"""Both views in headless Chromium."""
+
+import os
+import shutil
+import signal
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+from web_fixtures import LEVEL, PATIENCE_S, Dial, image_file, sessions, wait_for
+
+import tempoact
+from tempoact.bridges.web import wire
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+# Notes the top left pixel of every frame that the page draws.
+SPY = """
+window.drawn = [];
+const draw = CanvasRenderingContext2D.prototype.drawImage;
+CanvasRenderingContext2D.prototype.drawImage = function (...parts) {
+  draw.apply(this, parts);
+  if (this.canvas.id === "screen") drawn.push([...this.getImageData(0, 0, 1, 1).data]);
+};
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    missing = pytest.fail if os.environ.get("CI") else pytest.skip
+    executable = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not executable:
+        missing("there is no chromium on PATH")
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        missing("the playwright package is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable, args=FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens pages. None may throw, or break the content security policy."""
+    faults = []
+
+    def visit(runtime, path="", state="playing"):
+        # A window of its own, because a covered tab draws only once a second.
+        page = browser.new_context(viewport={"width": 900, "height": 600}).new_page()
+        page.set_default_timeout(PATIENCE_S * 1000)
+        page.add_init_script(SPY)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        page.goto(runtime.addresses["web"] + path)
+        wait_for_state(page, state)
+        return page
+
+    yield visit
+    for context in browser.contexts:
+        context.close()
+    assert faults == []
+
+
+def wait_for_state(page, state):
+    page.wait_for_selector(f"body[data-state={state}]")
+
+
+def levels(page, channel):
+    """One colour of the frames drawn so far, in the model's steps."""
+    return [round(pixel[channel] / LEVEL) for pixel in page.evaluate("drawn")]
+
+
+def watch(page, frames=12):
+    start = page.evaluate("drawn.length")
+    wait_for(lambda: page.evaluate("drawn.length") >= start + frames)
+
+
+def session_of(runtime, page):
+    prefix = page.inner_text("#session")
+    return next(each for name, each in sessions(runtime).items() if name.startswith(prefix))
+
+
+def set_hidden(page, hidden):
+    """Headless tabs are always visible."""
+    page.evaluate(
+        """(value) => {
+          Object.defineProperty(document, "hidden", { value, configurable: true });
+          document.dispatchEvent(new Event("visibilitychange"));
+        }""",
+        hidden,
+    )
+
+
+def test_keys_steer_only_their_own_page(visit):
+    model = Dial()
+    with tempoact.serve(model=model, lease_s=100, web={}) as runtime:
+        model.forget()
+        steered, other = visit(runtime), visit(runtime)
+        other.keyboard.down("w")  # which keeps it playing, and which the model ignores
+        steered.keyboard.down("j")
+        wait_for(lambda: 0 in levels(steered, 1))
+        watch(other)
+        assert set(levels(other, 1)) == {8}
+        assert len({seed for _, seed in model.opened}) == 2
+        assert all(value.keys() == {"keys"} for value in model.inputs)
+        assert int(steered.inner_text("#latency")) > 0
+        assert steered.inner_text("#worker") == "w0"
+        wait_for(
+            lambda: int(steered.inner_text("#frame-rate")) and int(steered.inner_text("#credit"))
+        )
+
+        survivor = session_of(runtime, other)["id"]
+        steered.close()
+        wait_for(lambda: list(sessions(runtime)) == [survivor])
+        watch(other)
+
+
+def test_the_newer_of_opposite_keys_wins_and_a_tap_is_never_lost(visit):
+    model = Dial()
+    with tempoact.serve(model=model, web={}) as runtime:
+        model.forget()
+        keyboard = visit(runtime).keyboard
+        for act, key, expected in [
+            (keyboard.down, "w", "W"),
+            (keyboard.down, "s", "S"),
+            (keyboard.down, "ArrowLeft", "SJ"),
+            (keyboard.up, "s", "WJ"),
+            (keyboard.up, "w", "J"),
+            (keyboard.up, "ArrowLeft", ""),
+        ]:
+            act(key)
+            wait_for(lambda: model.inputs[-1:] == [{"keys": expected}])  # noqa: B023
+        keyboard.press("d")
+        wait_for(lambda: {"keys": "D"} in model.inputs and model.inputs[-1] == {"keys": ""})
+
+
+def test_a_hidden_or_idle_page_pauses(visit):
+    with tempoact.serve(model=Dial(), web={}) as runtime:
+        page = visit(runtime)
+        page.keyboard.down("w")
+        set_hidden(page, True)
+        wait_for(lambda: session_of(runtime, page)["state"] == "idle")
+        set_hidden(page, False)
+        wait_for(lambda: session_of(runtime, page)["state"] == "active")
+        page.keyboard.up("w")
+        wait_for_state(page, "paused")
+        wait_for(lambda: session_of(runtime, page)["state"] == "idle")
+        page.keyboard.down("w")
+        watch(page)
+
+
+def test_playback_goes_on_through_a_migration_a_drain_and_a_killed_worker(visit):
+    with (
+        tempoact.serve(model=Dial, workers=2, isolation="process", web={}) as runtime,
+        tempoact.connect(runtime.address) as client,
+    ):
+        player, console = visit(runtime), visit(runtime, "server", "live")
+        player.keyboard.down("l")
+        wait_for(lambda: 15 in levels(player, 1))
+        player.keyboard.down("w")
+        player.keyboard.up("l")
+        since = len(levels(player, 1))
+        session = session_of(runtime, player)
+        home, away = sorted(["w0", "w1"], key=lambda worker: worker != session["worker"])
+
+        def plays_on(worker):
+            player.wait_for_selector(f"#worker:text-is('{worker}')")
+            console.wait_for_selector(f"[data-id={worker}] [data-id='{session['id']}'] img")
+            watch(player)
+
+        console.click(".tile")
+        console.click(f"[data-id={away}] .move")
+        plays_on(away)
+        console.click(f"[data-id={away}] .drain")
+        plays_on(home)
+        console.click("text=Undo drain")
+        console.wait_for_selector(f"[data-id={away}] .pill:text-is('ready')")
+        pids = {worker["id"]: worker["pid"] for worker in client.status()["workers"]}
+        os.kill(pids[home], signal.SIGKILL)
+        plays_on(away)
+
+        assert set(levels(player, 1)[since:]) == {15}, "the world kept its state"
+        assert (console.inner_text("#handoffs"), console.inner_text("#recoveries")) == ("2", "1")
+        console.click("text=+8")
+        wait_for(lambda: console.locator(".tile[data-player=simulated] img:visible").count() == 8)
+        console.click("text=Remove all")
+        wait_for(lambda: list(sessions(runtime)) == [session["id"]])
+
+
+def test_markup_in_a_prompt_stays_text(visit):
+    markup = "<img src=x onerror=\"document.title='hacked'\"> refuse me"
+    model = Dial(fields=("prompt", "image"))
+    with tempoact.serve(model=model, web={}) as runtime:
+        model.forget()
+        page = visit(runtime, state="ready")
+        page.fill("#prompt", "a wide sad fjord")
+        photo = {"name": "photo.png", "mimeType": "image/png", "buffer": image_file((4096, 1024))}
+        page.set_input_files("#image", photo)
+        page.click("#start")
+        watch(page)
+        [(init, _)] = model.opened
+        assert (init["prompt"], init["image"].shape) == ("a wide sad fjord", (512, 2048, 3))
+        assert page.evaluate("drawn[0][2]") == pytest.approx(200, abs=6)
+
+        page.fill("#prompt", markup)
+        page.keyboard.press("Enter")
+        assert markup in page.inner_text("#notices [data-tone=bad]")
+        assert page.locator("img").count() == 0
+
+        page.fill("#prompt", "")
+        page.keyboard.type("sad\n")
+        page.keyboard.down("j")
+        wait_for(lambda: model.inputs[-1] == {"keys": "J", "prompt": "sad"})
+        assert {value["keys"] for value in model.inputs} == {"", "J"}, "typing does not steer"
+
+
+def test_a_page_says_when_it_is_queued_refused_or_without_a_token(visit):
+    token = "player-0123456789"
+    with tempoact.serve(
+        model=Dial(), max_sessions=1, admission_queue=1, web={"token": token}
+    ) as runtime:
+        assert "needs a token" in visit(runtime, state="ended").inner_text("#curtain")
+        first, second = (
+            visit(runtime, f"#token={token}"),
+            visit(runtime, f"#token={token}", "queued"),
+        )
+        assert "queue is full" in visit(runtime, f"#token={token}", "ended").inner_text("#curtain")
+        first.close()
+        watch(second)
+        console = visit(runtime, second.get_attribute("nav a[href]", "href").split("/")[-1], "live")
+        console.wait_for_selector(".drain:disabled")
+
+
+def test_a_page_reconnects_to_its_session_or_to_a_new_server(visit, monkeypatch):
+    pages, original = [], wire.Page
+    monkeypatch.setattr(wire, "Page", lambda *parts: pages.append(original(*parts)) or pages[-1])
+    with tempoact.serve(model=Dial(), web={}) as runtime:
+        page = visit(runtime)
+        page.keyboard.down("w")
+        session = session_of(runtime, page)["id"]
+        pages[0]._socket.transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        wait_for(lambda: len(pages) == 2)
+        wait_for_state(page, "playing")
+        watch(page, 24)
+        assert list(sessions(runtime)) == [session]
+    wait_for_state(page, "reconnecting")
+    bind = urlsplit(runtime.addresses["web"]).netloc
+    with tempoact.serve(model=Dial(), web={"bind": bind}):
+        page.wait_for_selector("text=your world began again")
+        watch(page)
+
+
+def test_the_demo_plays(visit):
+    with tempoact.serve("demo", workers=1, max_batch=1, web={}) as runtime:
+        page = visit(runtime)
+        page.keyboard.down("j")
+        watch(page, 1)
+        first = page.evaluate("document.getElementById('screen').toDataURL()")
+        wait_for(lambda: page.evaluate("document.getElementById('screen').toDataURL()") != first)
+        assert page.inner_text("#state") == "playing"
