@@ -5,7 +5,7 @@ import difflib
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, get_type_hints
 
@@ -58,6 +58,11 @@ class Config(Settings):
     openpi: dict[str, Any] | None = None
     web: dict[str, Any] | None = None
 
+    def secluded(self) -> "Config":
+        """The same server for a measurement: on a port of its own, and with no other listeners."""
+        closed: dict[str, Any] = dict.fromkeys(("keys", "dispatch_log", "metrics_bind", *BRIDGES))
+        return replace(self, bind=Config.bind, **closed)
+
 
 def load_config(
     source: str | os.PathLike[str] | None = None,
@@ -70,11 +75,7 @@ def load_config(
     if "model" in overrides and overrides["model"] != values.get("model"):
         for key in ("model_options", "profile"):  # they describe the model that was replaced
             values.pop(key, None)
-    for key, value in overrides.items():
-        if isinstance(value, dict) and isinstance(values.get(key), dict):
-            value = values[key] | value
-        values[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return parse_config(values, f"config {source}" if in_file else "config")
+    return parse_config(merge(values, overrides), f"config {source}" if in_file else "config")
 
 
 def parse_config(values: Mapping[str, Any], where: str = "config") -> Config:
@@ -99,6 +100,29 @@ def parse_table(kind: type[Table], values: Mapping[str, Any], where: str) -> Tab
     except SchemaError as error:
         raise Error("bad_config", f"{where}: {error}") from None
     return table
+
+
+def parse_assignment(assignment: str) -> dict[str, Any]:
+    """Read KEY=VALUE, where KEY may be dotted and VALUE is TOML, or else plain text."""
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise Error("bad_config", f"{assignment!r} is not of the form KEY=VALUE")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    table, _, inner = key.strip().partition(".")
+    return {table: {inner: value} if inner else value}
+
+
+def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key."""
+    merged = dict(values)
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            value = merged[key] | value
+        merged[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return merged
 
 
 def _check_ranges(config: Config) -> None:

@@ -39,6 +39,7 @@ class Loop:
         self._machine = machine
         self._answers_junk = answers_junk
         self._lock = threading.RLock()
+        self._depth = 0
         self._stopping = False
         self._closed = False
         self._wake_at = -math.inf
@@ -60,17 +61,19 @@ class Loop:
 
     def __enter__(self) -> float:
         self._lock.acquire()
+        self._depth += 1
         return time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         try:
-            if not self._closed:
+            if not self._closed and self._depth == 1:  # an outer turn will do it
                 sent, wake_at = self._advance()
                 # A send may swallow the edge that would have woken the loop.
                 if wake_at < self._wake_at or (sent and self._socket.readable()):
                     self._wake_at = wake_at
                     self._ring()
         finally:
+            self._depth -= 1
             self._lock.release()
 
     def run(self) -> None:
@@ -78,12 +81,14 @@ class Loop:
         ready: list[tuple[Any, int]] = []
         while not self._stopping:
             with self._lock:
+                self._depth = 1
                 for source, _ in ready:
                     if source in self._handlers:
                         self._handlers[source]()
                 self._receive()
                 _, self._wake_at = self._advance()
                 wait_s = 0 if self._socket.readable() else self._wake_at - time.monotonic()
+                self._depth = 0
             ready = self._poller.poll(max(0, math.ceil(wait_s * 1000)))
 
     def stop(self) -> None:

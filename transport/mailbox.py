@@ -56,6 +56,7 @@ class Credit:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._unacked: deque[int] = deque()
+        self.ack = 0
 
     def __len__(self) -> int:
         return len(self._unacked)
@@ -65,16 +66,19 @@ class Credit:
         return len(self._unacked) < self._capacity
 
     def spend(self, letter_id: int) -> None:
-        self._unacked.append(letter_id)
+        if letter_id > self.ack:
+            self._unacked.append(letter_id)
 
     def refund(self, ack: int) -> None:
+        self.ack = max(self.ack, ack)
         while self._unacked and self._unacked[0] <= ack:
             self._unacked.popleft()
 
     def cancel(self, letter_id: int) -> None:
-        """Refund one letter that was refused, and so takes up no room."""
+        """Refund one letter that never reached the mailbox."""
         if letter_id in self._unacked:
             self._unacked.remove(letter_id)
 
     def reset(self) -> None:
         self._unacked.clear()
+        self.ack = 0

@@ -143,7 +143,9 @@ def refusal(message: Message, error: Error) -> Message:
     """The answer that tells a client why `message` was not accepted."""
     match message:
         case client.Input():
-            return client.Refused(message.session, message.epoch, message.id, *error.args)
+            return client.Refused(
+                message.session, message.epoch, message.id, error.code, error.message, by_hub=True
+            )
         case client.Open():
             return client.Closed(message.session, "refused", *error.args)
         case client.Resume():

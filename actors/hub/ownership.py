@@ -7,6 +7,7 @@ Until the commit the source is the owner, so an abort only has to activate it ag
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 
 from tempoact.actors.hub.records import Asker, Export, Move, Registry, SessionRecord, WorkerRecord
@@ -127,7 +128,10 @@ class Ownership:
         self._release(session, session.owner)
         session.owner, session.residence = move.target, "resident"
         session.retained_from, session.owned_since_epoch = session.next_index, move.epoch
-        self.activate(session, move.cause, move.epoch, move.pending)
+        pending = move.pending
+        if pending:  # the client went on playing
+            pending = replace(pending, credit_s=pending.credit_s - self._out.now + move.frozen_at)
+        self.activate(session, move.cause, move.epoch, pending)
         self._hub.answer(move.asker)
 
     def activate(

@@ -91,7 +91,7 @@ class Placement:
         for session in list(self._hub.sessions.values()):
             if session.move and now >= session.move.deadline:
                 self._ownership.abort_handoff(session, "the transfer did not finish in time")
-            elif session.input_at < idle_before and self._may_suspend(session):
+            elif session.input_at < idle_before and self._is_at_rest(session):
                 self._suspend(session)
         for session in list(self._hub.homeless.values()):
             if now >= session.homeless_since + settings.recovery_timeout_s:
@@ -169,18 +169,20 @@ class Placement:
     def _rebalance(self) -> None:
         assert self._hub.model is not None
         now, workers = self._out.now, self._hub.workers
-        for home, target in self._policy.rebalance(self._hub.loads(for_handoff=True)):
+        for home, load, active in self._policy.rebalance(self._hub.loads(for_handoff=True)):
+            target = workers[load.worker]
             movable = [
                 session
                 for session in workers[home.worker].sessions.values()
-                if session.streaming
+                if (session.streaming if active else self._is_at_rest(session))
                 and now >= session.settled_until
-                and self._ownership.can_hand_off(session, workers[target.worker])
+                and self._ownership.can_hand_off(session, target)
             ]
-            if movable:
-                session = min(movable, key=lambda each: each.settled_until)
-                session.settled_until = now + _SETTLE_CHUNKS * self._hub.model.chunk_s
-                self._ownership.hand_off(session, workers[target.worker])
+            # The one with the most credit for the journey, or the likeliest to resume.
+            if session := max(movable, key=lambda each: each.dry_at, default=None):
+                if active:
+                    session.settled_until = now + _SETTLE_CHUNKS * self._hub.model.chunk_s
+                self._ownership.hand_off(session, target)
 
     # Suspension.
 
@@ -203,11 +205,11 @@ class Placement:
         if self._settings.suspend_after_s is None:
             return
         sessions = [each for worker in workers for each in worker.sessions.values()]
-        idle = [session for session in sessions if self._may_suspend(session)]
+        idle = [session for session in sessions if self._is_at_rest(session)]
         if idle and not any(session.residence == "suspending" for session in sessions):
             self._suspend(min(idle, key=lambda session: session.input_at))
 
-    def _may_suspend(self, session: SessionRecord) -> bool:
+    def _is_at_rest(self, session: SessionRecord) -> bool:
         return (
             session.owner is not None
             and session.move is None

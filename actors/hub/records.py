@@ -61,7 +61,10 @@ class WorkerRecord:
 
     @property
     def free_slots(self) -> int:
-        resident = sum(session.residence != "suspended" for session in self.sessions.values())
+        resident = sum(
+            session.residence != "suspended" or session.owner is not self
+            for session in self.sessions.values()
+        )
         return self.slots - self.claims - resident
 
     @property
@@ -81,6 +84,7 @@ class Move:
     group: str | None = None  # the tensor link that is being tried
     placing: bool = False  # the target has been told
     pending: cluster.Pending | None = None
+    frozen_at: float = 0.0
 
 
 class Wish(NamedTuple):
@@ -119,11 +123,13 @@ class SessionRecord:
     next_index: int = 0
     retained_from: int = 0  # the owner can re-emit from here
     last_report: tuple[int, int, bool] = (0, 0, False)
+    dry_at: float = -math.inf
     streaming: bool = False
     input_at: float = -math.inf
     active_until: float = -math.inf
     unapplied: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=4))  # id, time
-    last_chunk: tuple[int, float | None] | None = None  # its items, and how old its input was
+    # Of the chunks not reported yet, by index: their items, and how old a new input was.
+    unreported: dict[int, tuple[int, float | None]] = field(default_factory=dict)
 
     upload: Snapshot | None = None
     awaits_parent: bool = False
@@ -195,10 +201,12 @@ class Registry:
         assert self.model is not None
         now, vitals = self.out.now, worker.vitals
         here = [session for session in worker.sessions.values() if session.home is worker]
+        active = [session.weight for session in here if session.is_active(now)]
         return Load(
             worker.id,
             sessions=len(here),
-            demand=sum(session.weight for session in here if session.is_active(now)),
+            idle=len(here) - len(active),
+            demand=sum(active),
             capacity=vitals.capacity if vitals else 1.0,
             step_share=vitals.step_s / self.model.chunk_s if vitals else 0.0,
             has_room=worker.free_slots > 0,

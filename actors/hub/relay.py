@@ -26,6 +26,8 @@ class Relay:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
         if message.epoch < session.epoch or session.owner is None:
             return  # an Assigned is on its way or will be, and the client then resends
+        if message.id <= session.credit.ack:
+            return  # a repeat, which crossed its acknowledgement
         if not session.credit.available:
             window = self._hub.settings.input_window
             raise Error("busy", f"{window} inputs are unacknowledged; wait for a Grant")
@@ -48,8 +50,9 @@ class Relay:
             session.last_report = news
             session.retained_from = max(session.retained_from, report.received)
             self._hub.tell(session.owner, report)
-            if report.credit_s is not None and report.received == session.next_index:
-                self._observe_delivery(session, report.credit_s)
+            if report.credit_s is not None:
+                session.dry_at = self._out.now + report.credit_s
+                self._observe_delivery(session, report.received - 1, report.credit_s)
 
     def chunk(self, session: SessionRecord, made: cluster.Made) -> None:
         chunk = made.chunk
@@ -64,7 +67,8 @@ class Relay:
         age_s = None
         while session.unapplied and session.unapplied[0][0] <= chunk.input_id:
             age_s = self._out.now - session.unapplied.popleft()[1]
-        session.last_chunk = (chunk.items, age_s)
+        session.unreported[chunk.index] = (chunk.items, age_s)
+        session.unreported.pop(chunk.index - self._hub.settings.buffer_chunks, None)
         if chunk.final:
             error = Error("closed", "the model ended the stream")
             self._ownership.end(session, "end_of_stream", error)
@@ -77,14 +81,13 @@ class Relay:
         self._out.send(session.link, grant)
 
     def refusal(self, session: SessionRecord, refused: client.Refused) -> None:
-        session.credit.cancel(refused.input_id)
         session.streaming &= not refused.stopped
         self._out.send(session.link, refused)
 
-    def _observe_delivery(self, session: SessionRecord, credit_s: float) -> None:
+    def _observe_delivery(self, session: SessionRecord, index: int, credit_s: float) -> None:
         assert self._hub.model is not None
-        if session.last_chunk:
-            (items, age_s), session.last_chunk = session.last_chunk, None
+        if index in session.unreported:
+            items, age_s = session.unreported.pop(index)
             before_s = max(0.0, credit_s - items / (self._hub.model.rate * session.weight))
             action_s = None if age_s is None else age_s + before_s
             self._out.send(OBSERVER, local.Delivered(before_s, action_s))

@@ -101,7 +101,7 @@ class Snapshots:
         if export is None or export.transfer != exported.transfer:
             return
         if move:
-            move.pending = exported.pending
+            move.pending, move.frozen_at = exported.pending, self._hub.out.now
         if exported.skeleton:
             session.export = None
             self._ownership.send_state(session, None, skeleton=exported.skeleton)

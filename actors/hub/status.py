@@ -44,6 +44,7 @@ def _describe_worker(hub: Registry, worker: WorkerRecord) -> dict[str, Any]:
         "id": worker.id,
         "pid": worker.join and worker.join.pid,
         "device": worker.ready and worker.ready.device,
+        "hardware": worker.ready and worker.ready.hardware,
         "state": state,
         "sessions": len(owned),
         "active": sum(session.is_active(hub.out.now) for session in owned),

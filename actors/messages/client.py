@@ -204,6 +204,7 @@ class Refused(Message):
     code: Code
     message: str
     stopped: bool = False  # no earlier input holds in its place
+    by_hub: bool = False  # it never reached the session, so no Grant will cover it
 
 
 @dataclass(slots=True)

@@ -58,7 +58,8 @@ class Ready(Message):
     slots: int
     state_bytes: int  # 0 until a session shows it
     budget_bytes: int  # for all states together
-    device: str = "cpu"
+    device: str
+    hardware: str
     link_backend: str | None = None
     link_on_loopback: bool = True
 

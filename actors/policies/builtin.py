@@ -1,76 +1,106 @@
 """The two policies: `latency` spreads active sessions, and `throughput` packs them."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.deadline import plan_by_deadline
-from tempoact.actors.policies.policy import Load, Plan, Policy
+from tempoact.actors.policies.policy import Load, Plan, Policy, Shift
 
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
 _NOTICEABLE_SHARE = 0.1
 
-
-class _ByDemand(Policy):
-    """Placement that follows active demand, by a score for each worker."""
-
-    @abstractmethod
-    def _score(self, load: Load, demand: float) -> float:
-        """How bad a place this worker is for one more session, beside `demand` others."""
-
-    def place(self, loads: Sequence[Load]) -> Load | None:
-        return min(
-            (load for load in loads if load.has_room),
-            key=lambda load: (self._score(load, load.demand), load.sessions),
-            default=None,
-        )
-
-    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
-        return self._better(home, home.demand, others)
-
-    def rebalance(self, loads: Sequence[Load]) -> list[tuple[Load, Load]]:
-        moves = []
-        unpaired = sorted(loads, key=lambda load: self._score(load, load.demand - 1))
-        while unpaired:
-            home = unpaired.pop()
-            if home.demand >= 1:
-                target = self._better(home, home.demand - 1, unpaired)
-                if target is None:
-                    break
-                unpaired.remove(target)
-                moves.append((home, target))
-        return moves
-
-    def _better(self, home: Load, demand: float, others: Sequence[Load]) -> Load | None:
-        best = self.place(others)
-        if best is None:
-            return None
-        gain = self._score(home, demand) - self._score(best, best.demand)
-        return best if gain > _NOTICEABLE_SHARE else None
+# How bad a place a worker is for one more session, beside this much other demand.
+Score = Callable[[Load, float], float]
 
 
-class Latency(_ByDemand):
+class Latency(Policy):
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
         # Running early ignores newer input, so a peer does so only as far as batching pays.
-        return plan_by_deadline(now, queue, costs, open_s, window=costs.saving() / 2)
+        # On a shared device, keep a quarter of a step in hand for the newcomer that may cut in.
+        lead_s = 1.25 * costs.safe_s(1) if len(queue) > 1 else 0.0
+        return plan_by_deadline(now, queue, costs, open_s, window=costs.saving() / 2, lead_s=lead_s)
 
-    def _score(self, load: Load, demand: float) -> float:
-        """The share of the device that others take."""
-        return demand / load.capacity
+    def place(self, loads: Sequence[Load]) -> Load | None:
+        return _best(loads, _crowding)
+
+    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
+        return _better(home, home.demand, others, _crowding)
+
+    def rebalance(self, loads: Sequence[Load]) -> list[Shift]:
+        return _shift_active(loads, _crowding)
 
 
-class Throughput(_ByDemand):
+class Throughput(Latency):
+    """A stream starts where its first chunk comes soonest, and is then moved beside others."""
+
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
-        # Of any two streams, one is due within half a chunk after the other.
-        return plan_by_deadline(now, queue, costs, open_s, window=0.5)
+        # Time for a batch with a newcomer in it, and for the gap to that newcomer's deadline,
+        # which is a quarter of a chunk on average.
+        lead_s = costs.safe_s(min(len(queue) + 1, costs.max_batch)) + queue[0].chunk_s / 4
+        return plan_by_deadline(now, queue, costs, open_s, window=1, lead_s=lead_s)
 
-    def _score(self, load: Load, demand: float) -> float:
-        """Best is beside others, then alone, and worst is beyond the device's capacity."""
-        if demand + 1 > max(1, math.floor(load.capacity)):
-            return 1 + demand / load.capacity
-        return 0.0 if demand > 0 else min(1.0, load.step_share)
+    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
+        return super().rehome(home, others) if _is_full(home, home.demand) else None
+
+    def rebalance(self, loads: Sequence[Load]) -> list[Shift]:
+        shifts = _shift_active(loads, _loneliness)
+        # An idle session on a full device would have to move as it resumes, so it goes now.
+        busy = {load.worker for shift in shifts for load in (shift.home, shift.target)}
+        rest = [load for load in loads if load.worker not in busy]
+        vacant = [load for load in rest if not load.demand]
+        for home in rest:
+            if home.idle and _is_full(home, home.demand) and (target := self.place(vacant)):
+                vacant.remove(target)
+                shifts.append(Shift(home, target, active=False))
+        return shifts
 
 
 BUILTIN: dict[str, type[Policy]] = {"latency": Latency, "throughput": Throughput}
+
+
+def _crowding(load: Load, demand: float) -> float:
+    """The share of the device that others take."""
+    return demand / load.capacity
+
+
+def _loneliness(load: Load, demand: float) -> float:
+    """Best is beside others, then alone, and worst is beyond the device's capacity."""
+    if _is_full(load, demand):
+        return 1 + demand / load.capacity
+    return 0.0 if demand > 0 else min(1.0, load.step_share)
+
+
+def _is_full(load: Load, demand: float) -> bool:
+    return demand + 1 > max(1, math.floor(load.capacity))
+
+
+def _best(loads: Sequence[Load], score: Score) -> Load | None:
+    return min(
+        (load for load in loads if load.has_room),
+        key=lambda load: (score(load, load.demand), load.sessions),
+        default=None,
+    )
+
+
+def _better(home: Load, demand: float, others: Sequence[Load], score: Score) -> Load | None:
+    best = _best(others, score)
+    worth_it = best and score(home, demand) - score(best, best.demand) > _NOTICEABLE_SHARE
+    return best if worth_it else None
+
+
+def _shift_active(loads: Sequence[Load], score: Score) -> list[Shift]:
+    """Pair the worst places with the best, for as long as a session would gain."""
+    shifts = []
+    unpaired = list(loads)
+    homes = [load for load in loads if load.demand >= 1]
+    for home in sorted(homes, key=lambda load: -score(load, load.demand - 1)):
+        if home in unpaired:
+            unpaired.remove(home)
+            target = _better(home, home.demand - 1, unpaired, score)
+            if target is None:
+                break
+            unpaired.remove(target)
+            shifts.append(Shift(home, target, active=True))
+    return shifts

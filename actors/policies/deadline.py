@@ -15,9 +15,16 @@ _HARMLESS_SHARE = 0.01  # of a chunk's duration: a delay that the reserve absorb
 
 
 def plan_by_deadline(
-    now: float, queue: Sequence[Offer], costs: Costs, open_s: float, *, window: float
+    now: float,
+    queue: Sequence[Offer],
+    costs: Costs,
+    open_s: float,
+    *,
+    window: float,
+    lead_s: float = 0.0,
 ) -> Plan:
-    """A peer may run early by `window` chunks in order to join a batch."""
+    """A peer may run early by `window` chunks in order to join a batch, and a batch starts at
+    least `lead_s` before the last of its deadlines."""
     released = [offer for offer in queue if offer.earliest <= now]
     next_release = min(
         (offer.earliest for offer in queue if offer.earliest > now), default=math.inf
@@ -25,10 +32,15 @@ def plan_by_deadline(
     if not released:
         return Plan(wake_at=next_release)
     eager = next((offer for offer in released if offer.eager), None)
+    chore = next((offer for offer in released if offer.work != "step"), None)
+    if chore and open_s <= _HARMLESS_SHARE * chore.chunk_s:
+        return Plan([chore])
     if eager and (batch := _cut_in(now, eager, released, costs, open_s)):
         return Plan(batch)
 
     head = released[0]
+    if sum(head.chunk_s / offer.chunk_s for offer in queue) > costs.capacity(head.chunk_s):
+        return Plan([offer for offer in released if can_share(head, offer)][: costs.max_batch])
     start_at, pressed = _latest_start(released, costs)
     joins_by = max(head.deadline + window * head.chunk_s, pressed.deadline)
     peers = [
@@ -36,7 +48,7 @@ def plan_by_deadline(
         for offer in released
         if (offer.eager or offer.deadline <= joins_by) and can_share(head, offer)
     ][: costs.max_batch]
-    start_at = min(start_at, head.deadline - costs.safe_s(len(peers)))
+    start_at = min(start_at, head.deadline - costs.safe_s(len(peers)), peers[-1].deadline - lead_s)
     if now < start_at and not eager:
         return Plan(wake_at=min(start_at, next_release))
     # A timer is never punctual, which must not cost the batch that it was set for.
@@ -82,8 +94,7 @@ def _shrink(now: float, peers: list[Offer], queue: Sequence[Offer], costs: Costs
         lateness_s[size] = _lateness_s(now, peers[:size], queue, costs)
         if lateness_s[size] <= 0:
             return peers[:size]
-    overloaded = costs.expected_s(1) * sum(1 / offer.chunk_s for offer in queue) > 1
-    return peers if overloaded else peers[: min(lateness_s, key=lateness_s.__getitem__)]
+    return peers[: min(lateness_s, key=lateness_s.__getitem__)]
 
 
 def _lateness_s(now: float, batch: list[Offer], queue: Sequence[Offer], costs: Costs) -> float:

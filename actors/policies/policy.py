@@ -21,10 +21,19 @@ class Load(NamedTuple):
 
     worker: str
     sessions: int
+    idle: int
     demand: float
     capacity: float
     step_share: float  # of a chunk's duration, that a batch of one takes
     has_room: bool
+
+
+class Shift(NamedTuple):
+    """Move one session, which is active or else idle."""
+
+    home: Load
+    target: Load
+    active: bool
 
 
 class Policy(ABC):
@@ -40,8 +49,8 @@ class Policy(ABC):
         """Choose a better worker for a session that resumes; `home` does not count it yet."""
         return None
 
-    def rebalance(self, loads: Sequence[Load]) -> list[tuple[Load, Load]]:
-        """Name the workers that should each give an active session to another."""
+    def rebalance(self, loads: Sequence[Load]) -> list[Shift]:
+        """Name the workers that should each give a session to another."""
         return []
 
 

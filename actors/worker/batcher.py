@@ -24,6 +24,7 @@ from tempoact.transport.link import TICK_S
 
 _LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
+_ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
 _CHUNKS_PER_VITALS = 256
 
 
@@ -69,6 +70,7 @@ class Batcher(Actor):
         self._running: list[Offer] = []
         self._watchdog_at = math.inf
         self._plan_at = math.inf
+        self._hold_until = -math.inf
         # The hub must know whom to blame before a job that may kill this worker starts.
         self._suspect: str | None = None
         self._unconfirmed_suspects = 0
@@ -106,6 +108,8 @@ class Batcher(Actor):
     def _take_offer(self, address: str, offer: Offer) -> None:
         if offer.work != "step":
             offer.deadline += _OPEN_PATIENCE * self._open_s
+        else:
+            self._hold_until = -math.inf
         old = self._remove(address)
         self._lanes[offer.rank].add(address, offer)
         if old is None or offer.eager or old.deadline != offer.deadline:
@@ -128,7 +132,11 @@ class Batcher(Actor):
             self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
         elif not self._running and now >= self._plan_at:
             batch, self._plan_at = self._plan()
-            if batch and self._hub_knows(batch[0].task.session if batch[0].on_probation else None):
+            if batch and batch[0].work == "step" and now < self._hold_until:
+                self._plan_at = self._hold_until
+            elif batch and self._hub_knows(
+                batch[0].task.session if batch[0].on_probation else None
+            ):
                 self._dispatch(list(batch))
 
     def _plan(self) -> Plan:
@@ -171,6 +179,7 @@ class Batcher(Actor):
         self._hub_knows(None)
         if batch[0].work != "step":
             self._open_s += (finished.elapsed_s - self._open_s) * (0.3 if self._open_s else 1)
+            self._hold_until = self.out.now + _ACTIVATION_S
             return
         if finished.out_of_memory:
             self._costs.max_batch = max(1, len(batch) - 1)

@@ -31,7 +31,7 @@ class Executor:
         self._device = device
         self._edge = edge
         self._max_output_bytes = max_output_bytes
-        self._transfers = Transfers(model, device, edge)
+        self.transfers = Transfers(model, device, edge)
         self._commits = type(model).commit is not Model.commit
         self._letters: list[Letter] = []
         self._calls: list[Call] = []
@@ -45,12 +45,9 @@ class Executor:
             case local.Run():
                 self._run(job)
             case local.CopyOut() if job.address in self.states:
-                self._transfers.copy_out(job, self.states[job.address])
+                self.transfers.copy_out(job, self.states[job.address])
                 self._measure(self.states[job.address])  # it may have grown
-            case local.Stage():
-                self._transfers.stage(job)
             case local.Free():
-                self._transfers.discard(job.address)
                 self._free(job.address)
         self._read_gauges()
         self._flush()
@@ -74,13 +71,15 @@ class Executor:
             if task.value is not None:
                 state = self._model.open(unpack(task.value), task.seed)
             else:
-                state = self._transfers.restore(task.address)
+                state = self.transfers.restore(task.address)
             self.states[task.address] = state
             self._device.wait()
             self._measure(state)
             self._letters.append((task.address, local.Built(self._batch_key(state))))
         except ValueError as error:
             self._break(task, describe(error, "bad_input" if work == "open" else "bad_snapshot"))
+        except Error as error:
+            self._break(task, describe(error, "model_error"))
         except Exception as error:
             _log.warning("the model could not %s a session", work, exc_info=error)
             self._break(task, describe(error, "model_error"))

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from tempoact.actors.actor import EXECUTOR, Outbox
+from tempoact.actors.actor import EXECUTOR, STAGER, Outbox
 from tempoact.actors.messages.cluster import Place
 from tempoact.actors.messages.local import CopyOut, Free, Stage, Work
 from tempoact.actors.pieces import Snapshot
@@ -25,7 +25,7 @@ class Residence:
         self.suspended: list[Payload] = []
         self.where = Where.ARRIVING if place.snapshot_bytes or place.group else Where.UNOPENED
         if place.group:
-            out.send(EXECUTOR, Stage(address, [], place.group, place.skeleton))
+            out.send(STAGER, Stage(address, [], place.group, place.skeleton))
 
     @property
     def work_needed(self) -> Work | None:
@@ -38,7 +38,7 @@ class Residence:
         if self._arriving:
             self._arriving.add(piece)
             if self._arriving.complete:
-                self._out.send(EXECUTOR, Stage(self._address, self._arriving.pieces))
+                self._out.send(STAGER, Stage(self._address, self._arriving.pieces))
                 self._arriving = None
 
     def copy_out(self, transfer: int, next_index: int, group: str | None = None) -> None:
@@ -46,12 +46,13 @@ class Residence:
 
     def suspend(self, pieces: list[Payload]) -> None:
         self.where, self.suspended = Where.HOST, pieces
-        self.free()
+        self._out.send(EXECUTOR, Free(self._address))
 
     def rouse(self) -> None:
         if self.where is Where.HOST:
-            self._out.send(EXECUTOR, Stage(self._address, self.suspended))
+            self._out.send(STAGER, Stage(self._address, self.suspended))
             self.where, self.suspended = Where.ARRIVING, []
 
     def free(self) -> None:
+        self._out.send(STAGER, Free(self._address))
         self._out.send(EXECUTOR, Free(self._address))

@@ -236,7 +236,9 @@ class Session(Actor):
         unpaced = lockstep or stream.hungry_for == stream.next_index
         # A stream that starts, or starts again, is given as long as a lock-step request.
         starting = self._woken_at > self._made_at and head.mode == "hold"
-        eager = unpaced or deadline < self._woken_at + (chunk_s if starting else 0)
+        eager = unpaced or deadline < (
+            self._woken_at + chunk_s if starting else self._made_at - chunk_s
+        )
         if eager:
             deadline = max(self._woken_at, self._made_at) + chunk_s
         if unpaced and self._woken_at < self._made_at + chunk_s / 4:
@@ -320,7 +322,7 @@ class Session(Actor):
             stream.dry_at = self.out.now + order.pending.credit_s
             if held := order.pending.held:
                 self._mailbox.replace(held, held.id)
-                self._input_at = self.out.now
+                self._input_at = self._made_at = self.out.now  # it is not starting afresh
         # The hub discarded whatever was still on its way under the old epoch.
         for refusal in self._refusals:
             self.out.send(HUB, replace(refusal, epoch=self.epoch))

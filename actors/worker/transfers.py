@@ -7,12 +7,12 @@ from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import LinkFailed
 from tempoact.actors.pieces import as_parts, as_payloads
 from tempoact.actors.worker.edge import Edge, Letter
-from tempoact.errors import describe
+from tempoact.errors import Error, describe
 from tempoact.kernels import snapshot, state
 from tempoact.kernels.device import Device
 from tempoact.kernels.model import Model, Tree
-
-_MAX_SKELETON_CHARACTERS = 16_384  # a longer one would not fit in a message's header
+from tempoact.transport.codec import Message
+from tempoact.transport.payload import MAX_HEADER_BYTES
 
 
 class Transfers:
@@ -43,7 +43,7 @@ class Transfers:
             skeleton, leaves = state.flatten(self._model.export(current))
             self._device.wait()
             links = self._edge.links
-            if job.group and len(skeleton) <= _MAX_SKELETON_CHARACTERS and links.carries(skeleton):
+            if job.group and len(skeleton.encode()) <= MAX_HEADER_BYTES and links.carries(skeleton):
                 group = job.group
                 links.send(group, leaves, lambda cause: self._report_link(group, cause))
                 self._edge.emit([(job.address, local.CopiedOut(job.transfer, [], skeleton))])
@@ -52,7 +52,14 @@ class Transfers:
         except Exception as error:
             self._edge.emit([failure(error)])
 
-    def stage(self, job: local.Stage) -> None:
+    def stage(self, job: Message) -> None:
+        """Called on the loop, so that a state arrives while the executor is busy with others."""
+        if isinstance(job, local.Stage):
+            self._start_staging(job)
+        elif isinstance(job, local.Free):
+            self._staged.pop(job.address, None)
+
+    def _start_staging(self, job: local.Stage) -> None:
         arrival = self._staged[job.address] = []
 
         def decode() -> Letter:
@@ -76,11 +83,11 @@ class Transfers:
             self._edge.offload("states", decode)
 
     def restore(self, address: str) -> Tree:
-        ((skeleton, buffers),) = self._staged.pop(address)
+        arrival = self._staged.pop(address, None)
+        if arrival is None:
+            raise Error("closed", "the session has left")
+        ((skeleton, buffers),) = arrival
         return self._model.restore(state.unflatten(skeleton, buffers, self._device.name))
-
-    def discard(self, address: str) -> None:
-        self._staged.pop(address, None)
 
     def _report_link(self, group: str, cause: str | None) -> None:
         if cause is not None:

@@ -25,14 +25,7 @@ def main(order: dict[str, Any]) -> NoReturn:
     worker = Worker(config, Seat(**order["seat"]), Context())
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
     worker.run()
-    exit_now(1 if worker.failure else 0)
-
-
-def exit_now(status: int) -> NoReturn:
-    """Skip the interpreter's shutdown, which a model stuck in native code would block."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    children.exit_now(1 if worker.failure else 0)
 
 
 def _be_hub(config: Config, order: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import orjson
 
@@ -61,6 +61,13 @@ def describe_exit(status: int) -> str:
     return f"its process was ended by a signal ({signal.strsignal(-status)})"
 
 
+def exit_now(status: int) -> NoReturn:
+    """Skip the interpreter's shutdown, which a model stuck in native code would block."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def follow_parent(parent_pid: int, on_orphaned: Callable[[], object]) -> None:
     def watch() -> None:
         while os.getppid() == parent_pid:
@@ -73,7 +80,7 @@ def follow_parent(parent_pid: int, on_orphaned: Callable[[], object]) -> None:
 def die_with_parent_thread() -> None:
     """On Linux, have the kernel do it: that also ends a process that is stopped or stuck.
 
-    It fires when the spawning *thread* ends, so it suits only the children of a main thread.
+    It fires when the spawning *thread* ends, so that thread must wait for the child.
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -53,7 +53,6 @@ class Hub:
             )
             self._director = director
             observer = Observer(config)
-            cleanup.callback(observer.close)
             actors = {GATEWAY: Gateway(config, roles), DIRECTOR: director}
             self._node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: observer.see})
 
@@ -79,6 +78,7 @@ class Hub:
             socket.bind(self.private_address, frame_bytes)
             self.address = socket.bind(config.bind, frame_bytes, keys)
 
+            cleanup.callback(observer.close)
             self.addresses = {"hub": self.address} | observer.start(self._read_status)
             self._cleanup = cleanup.pop_all()
 

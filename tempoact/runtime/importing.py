@@ -40,7 +40,8 @@ def find_model_class(name: str) -> Any:
 
 
 def build_model(config: Config, factory: Any = None) -> Model:
-    model = (factory or find_model_class(config.model))(**config.model_options)
+    found = factory or find_model_class(config.model)
+    model = found if isinstance(found, Model) else found(**config.model_options)
     if not isinstance(model, Model):
         raise Error("bad_config", f"{config.model} does not derive from tempoact.Model")
     return model

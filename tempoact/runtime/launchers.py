@@ -5,6 +5,7 @@ import logging
 import subprocess
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from tempoact.actors.messages.local import WorkerExited
 from tempoact.config import Config
@@ -15,6 +16,8 @@ from tempoact.transport.sockets import Context
 
 _log = logging.getLogger("tempoact.worker")
 _GRACE_S = 3.0
+
+_Spawned = Future[subprocess.Popen[bytes] | None]
 
 
 class Launcher:
@@ -80,22 +83,39 @@ class ThreadLauncher(Launcher):
 class ProcessLauncher(Launcher):
     def __init__(self, config: Config, on_exit: Callable[[WorkerExited], None]) -> None:
         super().__init__(config, on_exit)
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._processes: dict[str, _Spawned] = {}
 
     def start(self, seat: Seat) -> None:
         config = self._config
         order = {"config": dataclasses.asdict(config), "seat": dataclasses.asdict(seat)}
         limits = children.thread_limits(config.max_workers or config.workers)
-        process = self._processes[seat.id] = children.spawn("worker", order, environment=limits)
-        self._watch(seat, lambda: children.describe_exit(process.wait()))
+        spawned = self._processes[seat.id] = Future()
+
+        def serve() -> str:
+            # Spawned here, because the kernel ends the child with the thread that started it.
+            try:
+                process = children.spawn("worker", order, environment=limits)
+            except OSError as error:
+                spawned.set_result(None)
+                return f"its process could not be started: {error}"
+            spawned.set_result(process)
+            return children.describe_exit(process.wait())
+
+        self._watch(seat, serve)
 
     def stop(self, worker_id: str) -> None:
-        if process := self._processes.pop(worker_id, None):
-            process.kill()  # it is fenced, and may be stopped or stuck
+        if spawned := self._processes.pop(worker_id, None):
+            spawned.add_done_callback(_kill)
 
     def close(self) -> None:
-        for process in self._processes.values():
+        running = [process for each in self._processes.values() if (process := each.result())]
+        for process in running:
             process.terminate()
-        for process in self._processes.values():
+        for process in running:
             children.stop(process, _GRACE_S)
         self._join()
+
+
+def _kill(spawned: _Spawned) -> None:
+    if process := spawned.result():
+        process.kill()  # it is fenced, and may be stopped or stuck

@@ -1,15 +1,16 @@
 """Bringing a model up on its device: load, measure, plan the memory, warm up."""
 
 import math
+from collections.abc import Callable
 
 from tempoact.actors.messages.cluster import ModelInfo, Ready
 from tempoact.actors.messages.local import Loaded
 from tempoact.config import Config
-from tempoact.errors import Error, require
+from tempoact.errors import Error, describe, require
 from tempoact.kernels.device import Device, open_device
 from tempoact.kernels.model import Model
 from tempoact.kernels.profile import Profile, read_profile, run_trial
-from tempoact.transport.payload import pack
+from tempoact.transport.payload import Payload, pack, unpack
 
 _RECOVERIES = ("replay", "snapshot", "reopen")
 
@@ -42,7 +43,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     max_batch = min(config.max_batch, slots)
     model.reserve(slots)
     model.warm_up(max_batch, config.cuda_graphs)
-    ready = Ready(info, slots, state_bytes, budget_bytes, device.name)
+    ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
     if profile:
         return Loaded(ready, profile.batch_s, profile.open_s)
     batch_s, open_s = [0.0] * max_batch, 0.0
@@ -68,6 +69,16 @@ def describe_model(model: Model) -> ModelInfo:
         "init_fields": list(model.init_fields),
     }
     return ModelInfo(model.fingerprint(), rate, chunk_items, model.recovery, pack(about))
+
+
+def input_checker(model: Model) -> Callable[[Payload], None]:
+    def check(value: Payload) -> None:
+        try:
+            model.check_input(unpack(value))
+        except Exception as error:
+            raise describe(error, "bad_input") from None
+
+    return check if type(model).check_input is not Model.check_input else lambda _: None
 
 
 def count_slots(config: Config, budget_bytes: int, state_bytes: int) -> int:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import orjson
@@ -84,12 +85,10 @@ class Runtime:
     def _start_threads(self, cleanup: ExitStack, model: Model | type[Model] | None) -> None:
         config = self._config
         make_model: Callable[[], Model] | None = None
-        if isinstance(model, Model):
-            make_model = lambda: model  # noqa: E731
-        elif config.workers:
+        if model or config.workers or config.max_workers:
             # Here, because the caller may be in the middle of importing the model's module.
             factory = model or find_model_class(config.model)
-            make_model = lambda: build_model(config, factory)  # noqa: E731
+            make_model = partial(build_model, config, factory)
         hub = Hub(config, make_model)
         thread = threading.Thread(target=hub.run, name="tempoact-hub", daemon=True)
         thread.start()

@@ -8,8 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import get_args
 
-from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB
+from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, STAGER, Wake
 from tempoact.actors.messages import client, cluster, kinds_in
 from tempoact.actors.node import Dialler, Edges
 from tempoact.actors.worker.edge import Courier, Letter, Links
@@ -20,16 +22,18 @@ from tempoact.errors import Error, describe
 from tempoact.kernels.model import Model
 from tempoact.runtime.importing import build_model, build_policy
 from tempoact.runtime.links import StateLinks
-from tempoact.runtime.loading import bring_up, choose_device, load_profile
+from tempoact.runtime.loading import bring_up, choose_device, input_checker, load_profile
 from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Message
 from tempoact.transport.curve import Keys, is_loopback
 from tempoact.transport.loop import Loop
-from tempoact.transport.payload import Payload, unpack
+from tempoact.transport.payload import Payload
 from tempoact.transport.sockets import Context, Socket
 
 _log = logging.getLogger("tempoact.worker")
 _LINK_POLL_S = 0.001
 _LAST_CALL_TIMEOUT_S = 2.0
+
+_Errands = queue.SimpleQueue[Callable[[], Letter] | None]
 
 
 @dataclass(frozen=True)
@@ -56,17 +60,21 @@ class Worker:
         self._config = config
         self._seat = seat
         self._make_model = make_model or (lambda: build_model(config))
-        self._model: Model | None = None
+        self._check_input: Callable[[Payload], None] = lambda _: None  # until the model is loaded
         self._state_links = StateLinks()
         self.links: Links = self._state_links
         # No queue needs a bound of its own: a session has at most one job or errand under way.
         self._jobs: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._errands: dict[Courier, queue.SimpleQueue[Callable[[], Letter] | None]] = {}
+        self._errands: dict[Courier, _Errands] = {
+            each: queue.SimpleQueue() for each in get_args(Courier)
+        }
         self._threads: list[threading.Thread] = []
 
         join = cluster.Join(seat.id, seat.incarnation, os.getpid())
-        host = Host(join, config, build_policy(config.policy), self._check_input)
-        edges: Edges = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
+        host = Host(
+            join, config, build_policy(config.policy), lambda value: self._check_input(value)
+        )
+        edges: Edges = {EXECUTOR: self._jobs.put, STAGER: self._stage, DRIVER: self._obey}
         self._node = Dialler(
             {HOST: host}, HOST, edges, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
         )
@@ -79,6 +87,8 @@ class Worker:
         self._start_thread("executor", self._execute)
         try:
             self._loop.run()
+            if not self._seat.incarnation:  # so that the hub need not wait for the silence
+                self.emit([(HUB, cluster.Failed("closed", "it was asked to stop"))])
         finally:
             self._loop.close(linger=self.failure is not None or not self._seat.incarnation)
             self._jobs.put(None)
@@ -87,11 +97,6 @@ class Worker:
 
     def stop(self) -> None:
         self._loop.stop()
-
-    def leave(self) -> None:
-        """Stop, and tell the hub so that it need not wait for the heartbeat to run out."""
-        self.emit([(HUB, cluster.Failed("closed", "it was asked to stop"))])
-        self.stop()
 
     # The executor's edge.
 
@@ -104,9 +109,6 @@ class Worker:
                 self._node.tell(to, message, EXECUTOR)
 
     def offload(self, courier: Courier, errand: Callable[[], Letter]) -> None:
-        if courier not in self._errands:
-            errands = self._errands[courier] = queue.SimpleQueue()
-            self._start_thread(courier, lambda: self._run_errands(errands))
         self._errands[courier].put(errand)
 
     # Threads.
@@ -124,13 +126,15 @@ class Worker:
         self._threads.append(thread)
         thread.start()
 
-    def _run_errands(self, errands: "queue.SimpleQueue[Callable[[], Letter] | None]") -> None:
+    def _run_errands(self, errands: _Errands) -> None:
         while errand := errands.get():
             self.emit([errand()])
             del errand  # it may hold gigabytes
 
     def _execute(self) -> None:
         executor = self._load()
+        for courier, errands in self._errands.items():
+            self._start_thread(courier, partial(self._run_errands, errands))
         links = self._state_links.tensor_links
         try:
             while True:
@@ -155,7 +159,8 @@ class Worker:
         config, link_host = self._config, self._seat.link_host
         device = choose_device(config, self._seat.rank)
         profile = load_profile(config, device)
-        model = self._model = self._make_model()
+        model = self._make_model()
+        self._check_input = input_checker(model)
         loaded = bring_up(model, device, config, profile)
         if link_host and device.can_link:
             backend = self._state_links.start(
@@ -166,19 +171,13 @@ class Worker:
             )
             on_loopback = is_loopback(f"{link_host}:0")
             loaded.ready = replace(loaded.ready, link_backend=backend, link_on_loopback=on_loopback)
-        executor = Executor(model, device, self, config.max_message_bytes)
+        executor = self._executor = Executor(model, device, self, config.max_message_bytes)
         self.emit([(HOST, loaded)])
         return executor
 
-    # On the loop.
-
-    def _check_input(self, value: Payload) -> None:
-        model = self._model
-        if model is not None and type(model).check_input is not Model.check_input:
-            try:
-                model.check_input(unpack(value))
-            except Exception as error:
-                raise describe(error, "bad_input") from None
+    def _stage(self, job: Message) -> None:
+        self._executor.transfers.stage(job)
+        self._jobs.put(Wake())  # it may have a link to poll now
 
     def _obey(self, message: Message) -> None:
         links = self._state_links.tensor_links

@@ -14,6 +14,7 @@ from tempoact.kernels import snapshot
 from tempoact.sdk import operations
 from tempoact.sdk.base import SessionBase
 from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection, KeyPath
+from tempoact.sdk.control import AsyncControlLoop, open_control_async
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
@@ -49,6 +50,11 @@ class AsyncClient:
         opening = operations.open_session(self._actor, spec)
         return AsyncSession(self._connection, await self._run(opening, timeout))
 
+    async def control(
+        self, init: Any = None, *, timeout: float | None = None, **options: Any
+    ) -> AsyncControlLoop:
+        return await open_control_async(self._connection, init, timeout=timeout, **options)
+
     async def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "AsyncSession":
@@ -59,6 +65,9 @@ class AsyncClient:
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         return await self._run(operations.status(self._actor), timeout)
+
+    async def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
+        return await self._run(operations.describe(self._actor), timeout)
 
     async def migrate(
         self, session_id: str, worker_id: str, *, timeout: float | None = None

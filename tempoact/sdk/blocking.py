@@ -13,6 +13,7 @@ from tempoact.kernels import snapshot
 from tempoact.sdk import operations
 from tempoact.sdk.base import SessionBase
 from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection, KeyPath
+from tempoact.sdk.control import ControlLoop, open_control
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
@@ -53,6 +54,12 @@ class Client:
         opening = operations.open_session(self._actor, spec)
         return Session(self._connection, self._run(opening, timeout))
 
+    def control(
+        self, init: Any = None, *, timeout: float | None = None, **options: Any
+    ) -> ControlLoop:
+        """Open a session for a control loop, whose ticks never wait. See docs/robots.md."""
+        return open_control(self._connection, init, timeout=timeout, **options)
+
     def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "Session":
@@ -64,6 +71,10 @@ class Client:
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         return self._run(operations.status(self._actor), timeout)
+
+    def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """The served model's `example_init`, `example_inputs` and `init_fields`."""
+        return self._run(operations.describe(self._actor), timeout)
 
     def migrate(self, session_id: str, worker_id: str, *, timeout: float | None = None) -> None:
         """Move a session to a worker. Returns once the move is committed."""

@@ -108,6 +108,10 @@ class Connection:
             raise
 
     @property
+    def is_open(self) -> bool:
+        return not self._closed
+
+    @property
     def answering(self) -> bool:
         """Whether it is worth waiting for the server to confirm a close."""
         return (

@@ -94,6 +94,11 @@ def status(actor: ClientActor) -> Operation[dict[str, Any]]:
     return document
 
 
+def describe(actor: ClientActor) -> Operation[dict[str, Any]]:
+    about: dict[str, Any] = yield from ask(actor, client.Describe)
+    return about
+
+
 def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[None]:
     yield from request(actor, lambda number: client.Migrate(number, session_id, worker_id))
 

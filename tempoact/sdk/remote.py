@@ -130,8 +130,8 @@ class RemoteSession:
         return lockstep  # the next step will carry the news, unless it is long in coming
 
     def take_refusal(self, refused: client.Refused) -> None:
-        if refused.input_id in self._refused_ids:
-            return  # repeated after a change of epoch
+        if refused.input_id in self._refused_ids or refused.epoch != self.epoch:
+            return  # a change of epoch repeats refusals, and has had the input sent again
         self._refused_ids.append(refused.input_id)
         error = Error(refused.code, refused.message)
         if refused.input_id in self.answers:
@@ -144,8 +144,9 @@ class RemoteSession:
             if each.id > refused.input_id
             or (each.id < refused.input_id and (each.mode == "step" or not refused.stopped))
         ]
-        self._credit.cancel(refused.input_id)
-        self._flush()
+        if refused.by_hub:
+            self._credit.cancel(refused.input_id)
+            self._flush()
 
     def acknowledge(self, ack: int) -> None:
         self._credit.refund(ack)

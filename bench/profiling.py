@@ -1,0 +1,73 @@
+"""Measuring a profile, with the threads and processes that the model will be served with."""
+
+import os
+import statistics
+import time
+from dataclasses import replace
+
+from tempoact.config import Config
+from tempoact.errors import Error
+from tempoact.kernels.profile import Profile, run_trial
+from tempoact.kernels.state import state_bytes
+from tempoact.runtime import children
+from tempoact.runtime.importing import build_model
+from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
+from tempoact.runtime.serving import Runtime
+from tempoact.sdk.blocking import connect
+
+_CHUNKS = 8
+_HANDOFFS = 5
+
+
+def measure_profile(config: Config) -> Profile:
+    config = replace(config, profile=None)
+    # First, while this process has nothing on the device.
+    handoff_s = _measure_handoff(config)
+    for name, threads in children.thread_limits(config.max_workers or config.workers).items():
+        os.environ.setdefault(name, threads)  # torch reads these as the model imports it
+    device, model = choose_device(config, rank=0), build_model(config)
+    model.load(device.name)
+    info = describe_model(model)
+    budget_bytes = plan_budget(model, device, config)
+    max_batch = min(config.max_batch, count_slots(config, budget_bytes, model.state_bytes() or 0))
+    model.reserve(max_batch)
+    model.warm_up(max_batch, config.cuda_graphs)
+    trials = [run_trial(model, device, size, _CHUNKS) for size in range(1, max_batch + 1)]
+    ratios = [call_s / trial.usual_s for trial in trials for call_s in trial.call_s]
+    deciles = statistics.quantiles(ratios, n=10)
+    state = model.open(model.example_init, 0)
+    nbytes = model.state_bytes() or state_bytes(state)
+    model.close(state)
+    return Profile(
+        model=info.fingerprint,
+        hardware=device.describe(),
+        rate=info.rate,
+        chunk_items=info.chunk_items,
+        batch_s=[trial.usual_s for trial in trials],
+        commit_share=sum(trials[0].commit_s) / sum(trials[0].call_s),
+        spread=[deciles[0], deciles[-1]],
+        open_s=statistics.median(trial.open_s for trial in trials),
+        handoff_s=handoff_s,
+        state_bytes=nbytes,
+        free_bytes=budget_bytes,
+    )
+
+
+def _measure_handoff(config: Config) -> float:
+    """Move a session to and fro between two real workers."""
+    pair = replace(config, workers=2, min_workers=None, max_workers=None, max_sessions=1)
+    pair = replace(pair, max_batch=1, cuda_graphs=False)
+    with Runtime(pair.secluded()) as runtime:
+        runtime._wait_until_ready()
+        with connect(runtime.address, timeout=600) as client:
+            about = client.describe()
+            if not about["example_inputs"]:
+                raise Error("bad_config", "profiling needs a model with example_inputs")
+            session = client.open(about["example_init"])
+            session.step(about["example_inputs"][0])
+            times_s = []
+            for _ in range(2 + _HANDOFFS):  # the first in each direction also makes its link
+                started_at = time.perf_counter()
+                client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
+                times_s.append(time.perf_counter() - started_at)
+    return statistics.median(times_s[2:])

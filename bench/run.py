@@ -1,0 +1,157 @@
+"""One run of the benchmark, from a trace to the files that describe it."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import orjson
+
+from tempoact.bench import metrics
+from tempoact.bench.baselines import POLICIES
+from tempoact.bench.metrics import Summary
+from tempoact.bench.replay import Replayer
+from tempoact.bench.report import write_report
+from tempoact.bench.sim.cluster import Cluster
+from tempoact.bench.sim.stand_in import StandIn
+from tempoact.bench.sim.world import World
+from tempoact.bench.trace import Trace
+from tempoact.config import Config
+from tempoact.errors import Error
+from tempoact.kernels.profile import Profile, read_profile
+from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, LogWriter, Row, read_log
+from tempoact.runtime.observer import dispatch_rows
+from tempoact.runtime.serving import Runtime
+from tempoact.sdk.blocking import Client
+from tempoact.sdk.connection import Connection
+
+Progress = Callable[[float], object]  # is told the seconds of the trace that have passed
+
+_WIND_DOWN_S = 60.0  # after the trace, for the last calls to finish and be reported
+
+
+@dataclass(frozen=True)
+class Run:
+    trace: Trace
+    config: Config
+    config_name: str
+    clock: Literal["sim", "real"]
+    policy: str
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Logs:
+    client: list[Row]
+    dispatch: list[Row]
+    rate: float
+    hardware: str
+    failures: list[Error]
+
+
+def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
+    config = replace(run.config, policy=POLICIES.get(run.policy, run.policy))
+    replayer = Replayer(run.trace, run.seed)
+    if run.clock == "real":
+        calls, rate, hardware = _replay_for_real(config, replayer, progress)
+    else:
+        if config.profile is None:
+            raise Error("bad_config", "a simulation needs a 'profile': see tempoact profile")
+        profile = read_profile(config.profile)
+        calls = _simulate(config, profile, replayer, run, progress)
+        rate, hardware = profile.rate, f"simulated {profile.hardware}"
+    for call in calls:
+        call["sessions"] = [replayer.names[each] for each in call["sessions"]]
+    replayer.rows.sort(key=lambda row: row["t"])
+    calls.sort(key=lambda row: row["start"])
+    return Logs(replayer.rows, calls, rate, hardware, replayer.failures)
+
+
+def record(run: Run, logs: Logs, directory: Path) -> Summary:
+    """Write the two logs, and from them the summary and the report."""
+    facts = {
+        "clock": run.clock,
+        "config": run.config_name,
+        "policy": run.policy,
+        "seed": run.seed,
+        "workers": run.config.workers,
+        "hardware": logs.hardware,
+        "trace": run.trace.name,
+        "duration_s": run.trace.duration_s,
+        "rate": logs.rate,
+    }
+    for name, kind, rows in (
+        (metrics.CLIENT_FILE, CLIENT_LOG, logs.client),
+        (metrics.DISPATCH_FILE, DISPATCH_LOG, logs.dispatch),
+    ):
+        with LogWriter(directory / name, kind, **facts) as writer:
+            for row in rows:
+                writer.write(row)
+    summary = metrics.summarize_run(directory)
+    (directory / "summary.json").write_bytes(orjson.dumps(summary, option=orjson.OPT_INDENT_2))
+    write_report([directory], directory / "report.html")
+    return summary
+
+
+def _simulate(
+    config: Config, profile: Profile, replayer: Replayer, run: Run, progress: Progress
+) -> list[Row]:
+    world = World(run.seed)
+    cluster = Cluster(world, config, profile, lambda spend: StandIn(profile, world.random, spend))
+    process = cluster.add_client(replayer)
+    world.run_until(lambda: cluster.is_ready() and replayer.limits, within_s=10)
+    started_at = replayer.out.now = world.now
+    process.later(started_at, lambda: replayer.start(None, [None]))
+    for second in range(1, math.ceil(run.trace.duration_s) + 1):
+        world.run(started_at + second)
+        progress(second)
+    workers = cluster.director.registry.workers.values()
+    world.run_until(
+        lambda: replayer.done and not any(each.vitals and each.vitals.states for each in workers),
+        _WIND_DOWN_S,
+    )
+    rows = [row for called in cluster.calls for row in dispatch_rows(called, replayer.started_at)]
+    return [row | {"mode": "simulated"} for row in rows]
+
+
+def _replay_for_real(
+    config: Config, replayer: Replayer, progress: Progress
+) -> tuple[list[Row], float, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        log_path = Path(folder, metrics.DISPATCH_FILE)
+        with Runtime(replace(config.secluded(), dispatch_log=str(log_path))) as runtime:
+            runtime._wait_until_ready()
+            connection = Connection(runtime.address, None, False, 30.0, replayer)
+            connection.greet()
+            with Client(connection) as user:
+                _act_out(connection, replayer, user.describe(), progress)
+                deadline = time.monotonic() + _WIND_DOWN_S
+                status = user.status()
+                while any(w["states"] for w in status["workers"]) and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                    status = user.status()
+        header, calls = read_log(log_path, DISPATCH_LOG)
+    shift_s = header["started_monotonic_s"] - replayer.started_at  # one host, so one clock
+    for call in calls:
+        call["start"], call["end"] = call["start"] + shift_s, call["end"] + shift_s
+    kinds = sorted({worker["hardware"] for worker in status["workers"] if worker["hardware"]})
+    return calls, status["model"]["rate"], f"{', '.join(kinds)}; {os.cpu_count()} cores"
+
+
+def _act_out(
+    connection: Connection, replayer: Replayer, about: dict[str, Any], progress: Progress
+) -> None:
+    if not about["example_inputs"]:
+        raise Error("bad_config", "the benchmark needs a model with example_inputs")
+    with connection.loop as now:
+        replayer.out.now = now
+        replayer.start(about["example_init"], about["example_inputs"])
+    while not replayer.done:
+        time.sleep(0.25)
+        progress(time.monotonic() - replayer.started_at)
+        if not connection.is_open:
+            raise Error("disconnected", "the replayer lost its server")

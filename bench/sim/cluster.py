@@ -1,0 +1,217 @@
+"""A hub, its workers and its clients in a simulated world."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tempoact.actors.actor import (
+    CLIENT,
+    DIRECTOR,
+    DRIVER,
+    EXECUTOR,
+    GATEWAY,
+    HOST,
+    OBSERVER,
+    STAGER,
+)
+from tempoact.actors.hub.director import Director
+from tempoact.actors.hub.gateway import Gateway
+from tempoact.actors.messages import cluster, local
+from tempoact.actors.node import Dialler, Edges, Listener
+from tempoact.actors.worker.edge import Courier, Letter, Links
+from tempoact.actors.worker.executor import Executor
+from tempoact.actors.worker.host import Host
+from tempoact.bench.sim.world import Process, World
+from tempoact.config import Config
+from tempoact.kernels.device import Device
+from tempoact.kernels.model import Model
+from tempoact.kernels.profile import Profile
+from tempoact.runtime.importing import build_policy
+from tempoact.runtime.loading import count_slots, describe_model, input_checker
+from tempoact.sdk.actor import ClientActor
+from tempoact.transport.codec import Message
+
+Spend = Callable[[float], None]  # how a simulated model takes time
+
+
+class Crash(BaseException):
+    """Raised by a simulated model to kill its worker."""
+
+
+class Cluster:
+    def __init__(
+        self, world: World, config: Config, profile: Profile, make_model: Callable[[Spend], Model]
+    ) -> None:
+        self.world = world
+        self.config = config
+        self.profile = profile
+        self.make_model = make_model
+        self.workers: dict[str, SimulatedWorker] = {}
+        self.calls: list[local.Called] = []
+        self.links = SimulatedLinks(world, profile.handoff_s, config.transfer_timeout_s)
+        self.start_hub()
+
+    def start_hub(self) -> None:
+        self.director = Director(self.config, build_policy(self.config.policy))
+        actors = {GATEWAY: Gateway(self.config, {}), DIRECTOR: self.director}
+        node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: self._observe})
+        self.hub = self.world.hub = Process(self.world, "hub", node)
+
+    def kill_hub(self) -> None:
+        self.hub.alive = False
+        for worker in self.workers.values():
+            worker.process.alive &= not worker.incarnation
+
+    def start_worker(self, worker_id: str, incarnation: int = 0) -> None:
+        self.workers[worker_id] = SimulatedWorker(self, worker_id, incarnation)
+
+    def add_client(self, actor: ClientActor) -> Process:
+        node = Dialler({CLIENT: actor}, CLIENT, {}, self.world.new_token)
+        return Process(self.world, "client", node)
+
+    def is_ready(self) -> bool:
+        known = self.director.registry.workers.values()
+        return bool(known) and all(worker.vitals for worker in known)
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, local.StartWorker):
+            self.start_worker(message.worker, message.incarnation)
+        elif isinstance(message, local.StopWorker) and message.worker in self.workers:
+            self.workers[message.worker].process.alive = False
+
+    def _observe(self, message: Message) -> None:
+        if isinstance(message, local.Called):
+            self.calls.append(message)
+
+
+class _SimulatedDevice(Device):
+    def used_bytes(self) -> int:
+        return 0
+
+
+class SimulatedWorker:
+    """Its executor runs each job at once, on a private clock that the model moves forward."""
+
+    def __init__(self, home: Cluster, worker_id: str, incarnation: int) -> None:
+        config, profile = home.config, home.profile
+        self.id = worker_id
+        self.incarnation = incarnation
+        self.links: Links = _LinkEnd(home.links, self)
+        self._home = home
+        self._world = home.world
+        self._jobs: deque[Message] = deque()
+        self._busy = False
+        self._job_clock: float | None = None
+        self._couriers_free_at: dict[Courier, float] = {"outputs": 0.0, "states": 0.0}
+
+        model = home.make_model(self._spend)
+        self.executor = Executor(model, _SimulatedDevice(), self, config.max_message_bytes)
+        join = cluster.Join(worker_id, incarnation, pid=0)
+        host = Host(join, config, build_policy(config.policy), input_checker(model))
+        edges: Edges = {
+            EXECUTOR: self._take_job,
+            STAGER: self.executor.transfers.stage,
+            DRIVER: self._obey,
+        }
+        node = Dialler({HOST: host}, HOST, edges, self._world.new_token)
+        self.process = Process(self._world, worker_id, node)
+        slots = count_slots(config, profile.free_bytes, profile.state_bytes)
+        ready = cluster.Ready(
+            describe_model(model),
+            slots,
+            profile.state_bytes,
+            profile.free_bytes,
+            "sim",
+            profile.hardware,
+            link_backend="sim",
+        )
+        self.emit([(HOST, local.Loaded(ready, profile.batch_s, profile.open_s))])
+
+    def kill(self, cause: str = "it was killed") -> None:
+        if self.process.alive and self.incarnation:
+            hub, exit = self._home.hub, local.WorkerExited(self.id, self.incarnation, cause)
+            hub.later(self._world.now + 0.001, lambda: hub.node.tell(DIRECTOR, exit))
+        self.process.alive = False
+
+    def now(self) -> float:
+        return self._world.now if self._job_clock is None else self._job_clock
+
+    def emit(self, letters: Sequence[Letter]) -> None:
+        self.process.later(self.now(), lambda: self._deliver(letters))
+
+    def offload(self, courier: Courier, errand: Callable[[], Letter]) -> None:
+        takes_s = self._home.profile.handoff_s if courier == "states" else 0.0
+        done_at = max(self.now(), self._couriers_free_at[courier]) + takes_s
+        self._couriers_free_at[courier] = done_at
+        self.process.later(done_at, lambda: self._deliver([errand()]))
+
+    def _deliver(self, letters: Sequence[Letter]) -> None:
+        for to, message in letters:
+            self.process.node.tell(to, message, EXECUTOR)
+
+    def _spend(self, duration_s: float) -> None:
+        assert self._job_clock is not None
+        self._job_clock += duration_s
+
+    def _take_job(self, job: Message) -> None:
+        self._jobs.append(job)
+        if not self._busy:
+            self._run_next_job()
+
+    def _run_next_job(self) -> None:
+        self._busy = bool(self._jobs)
+        if self._busy:
+            self._job_clock = self._world.now
+            try:
+                self.executor.handle(self._jobs.popleft())
+                self.process.later(self._job_clock, self._run_next_job)
+            except Crash:
+                self.process.later(self._job_clock, lambda: self.kill("the model crashed it"))
+            self._job_clock = None
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, cluster.Failed):
+            self.process.later(self._world.now, lambda: self.kill(message.message))
+
+
+@dataclass
+class SimulatedLinks:
+    """A transfer completes if both ends stay alive and reachable, and else times out."""
+
+    world: World
+    takes_s: float
+    timeout_s: float
+    enabled: bool = True
+    failure_rate: float = 0.0
+    offered: dict[str, tuple[SimulatedWorker, list[Any]]] = field(default_factory=dict)
+
+
+class _LinkEnd:
+    def __init__(self, links: SimulatedLinks, worker: SimulatedWorker) -> None:
+        self._links = links
+        self._worker = worker
+
+    def carries(self, skeleton: str) -> bool:
+        return self._links.enabled
+
+    def send(self, group: str, leaves: list[Any], done: Callable[[str | None], None]) -> None:
+        self._links.offered[group] = (self._worker, leaves)
+
+    def receive(
+        self, group: str, sizes: list[int], done: Callable[[list[Any] | str], None]
+    ) -> None:
+        links, world, process = self._links, self._links.world, self._worker.process
+        sender, leaves = links.offered.pop(group)
+
+        def finish() -> None:
+            reachable = not {sender.process.name, process.name} & world.cut
+            if sender.process.alive and reachable and world.random.random() >= links.failure_rate:
+                # Copied only now, so that a source that moved on too early would show.
+                done([np.array(leaf).reshape(-1).view(np.uint8) for leaf in leaves])
+            else:
+                process.later(world.now + links.timeout_s, lambda: done("it timed out"))
+
+        process.later(self._worker.now() + links.takes_s, finish)

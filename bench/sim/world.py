@@ -1,0 +1,134 @@
+"""Virtual time, processes that can crash or freeze, and the network between them."""
+
+import heapq
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count
+
+from tempoact.actors import actor, node
+from tempoact.actors.messages import client, cluster, kinds_in, local
+from tempoact.actors.node import Dialler, Listener
+from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Message, Packet, Unreadable
+
+Event = Callable[[], object]
+
+_CODEC = Codec(kinds_in(actor, client, cluster, local, node))
+
+
+@dataclass
+class Weather:
+    delay_s: float = 0.0002
+    jitter_s: float = 0.0  # the mean of an exponential extra delay
+    loss: float = 0.0
+
+
+class World:
+    """Everything that happens follows from the seed."""
+
+    def __init__(self, seed: int, *, encode: bool = False) -> None:
+        self.now = 0.0
+        self.random = random.Random(seed)
+        self.weather = Weather()
+        self.encode = encode
+        self.hub: Process | None = None
+        self.processes: dict[bytes, Process] = {}
+        self.cut: set[bytes] = set()  # processes whose packets are lost, both ways
+        self.after_turn: Callable[[Process], None] | None = None
+        self._events: list[tuple[float, int, Event]] = []
+        self._order = count()
+        self._last_arrival: dict[tuple[bytes, bytes], float] = {}
+
+    def at(self, time: float, event: Event) -> None:
+        heapq.heappush(self._events, (time, next(self._order), event))
+
+    def run(self, until: float) -> None:
+        events = self._events
+        while events and events[0][0] <= until:
+            time, _, event = heapq.heappop(events)
+            self.now = max(self.now, time)
+            event()
+        self.now = until
+
+    def run_until(self, condition: Callable[[], object], within_s: float) -> bool:
+        deadline = self.now + within_s
+        while not condition() and self.now < deadline:
+            self.run(self.now + 0.01)
+        return bool(condition())
+
+    def new_token(self) -> bytes:
+        return self.random.randbytes(LINK_TOKEN_BYTES)
+
+    def transmit(self, source: "Process", route: bytes, packet: Packet) -> None:
+        """Like TCP under ZeroMQ, this delays and loses packets but never reorders them."""
+        target, weather = self.processes.get(route) if route else self.hub, self.weather
+        if target is None or source.name in self.cut or target.name in self.cut:
+            return
+        if weather.loss and self.random.random() < weather.loss:
+            return
+        extra_s = self.random.expovariate(1 / weather.jitter_s) if weather.jitter_s else 0
+        path = (source.name, target.name)
+        arrival = max(self.now + weather.delay_s + extra_s, self._last_arrival.get(path, 0))
+        self._last_arrival[path] = arrival
+        if self.encode:
+            packet = replace(packet, message=transcode(packet.message))
+        target.later(arrival, lambda: target.node.receive(source.name, None, packet, self.now))
+
+
+class Process:
+    """A node, and the turns that it takes."""
+
+    def __init__(self, world: World, name: str, its_node: Listener | Dialler) -> None:
+        self.world = world
+        self.name = f"{name}/{len(world.processes)}".encode()
+        self.node = its_node
+        self.alive = True
+        self._frozen: list[Event] | None = None
+        self._wake_at = math.inf
+        world.processes[self.name] = self
+        if world.encode:
+            its_node.transcode = transcode
+        self.later(world.now, lambda: None)
+
+    def later(self, time: float, event: Event) -> None:
+        """Run `event` in this process, and then give the node a turn."""
+        self.world.at(time, lambda: self._happen(event))
+
+    def freeze(self, duration_s: float) -> None:
+        """As SIGSTOP and SIGCONT would."""
+        if self._frozen is None:
+            self._frozen = []
+            self.world.at(self.world.now + duration_s, self._thaw)
+
+    def _thaw(self) -> None:
+        missed, self._frozen = self._frozen or [], None
+        for event in missed:
+            self._happen(event)
+
+    def _happen(self, event: Event) -> None:
+        if self._frozen is not None:
+            self._frozen.append(event)
+        elif self.alive:
+            event()
+            if self.alive:
+                self._turn()
+
+    def _turn(self) -> None:
+        world, its_node = self.world, self.node
+        wake_at = its_node.advance(world.now)
+        if its_node.outgoing:
+            outgoing, its_node.outgoing = its_node.outgoing, []
+            for route, packet in outgoing:
+                world.transmit(self, route, packet)
+        if wake_at < self._wake_at or self._wake_at <= world.now:
+            self._wake_at = wake_at
+            world.at(wake_at, lambda: self._wake_at == wake_at and self._happen(lambda: None))
+        if world.after_turn:
+            world.after_turn(self)
+
+
+def transcode(message: Message) -> Message:
+    copy = _CODEC.decode(_CODEC.encode(Packet(bytes(LINK_TOKEN_BYTES), 0, 0, message))).message
+    assert not isinstance(copy, Unreadable), copy
+    return copy

@@ -1,0 +1,31 @@
+"""The `tempoact` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from tempoact.cli import demo, measuring, operating
+from tempoact.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tempoact", description="Serve many stateful, real-time model sessions."
+    )
+    parser.add_argument("--version", action="version", version=version("tempoact"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (operating, measuring, demo):
+        module.add_commands(commands)
+    options = parser.parse_args(arguments)
+    # For "module:Class". Last, so that a folder here cannot hide an installed package.
+    sys.path.append(str(Path.cwd()))
+    try:
+        options.run(options)
+    except (Error, OSError) as error:
+        print(f"tempoact: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,76 @@
+"""Arguments that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tempoact.config import Config, load_config, merge, parse_assignment
+
+if TYPE_CHECKING:
+    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+
+Options = argparse.Namespace
+
+DEFAULT_ADDRESS = "tcp://127.0.0.1:5870"
+
+
+def add_command(
+    commands: "Commands", name: str, run: Callable[[Options], None]
+) -> argparse.ArgumentParser:
+    """The function's docstring is the command's help."""
+    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument("--config", default=default, help="a TOML file, or a built-in name")
+    parser.add_argument("--model", help="a built-in name, or module:Class")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override any config key; may be repeated",
+    )
+
+
+def read_overrides(options: Options, *flags: str) -> dict[str, Any]:
+    """`flags` name the command's own options that are also config keys."""
+    overrides = {flag: getattr(options, flag) for flag in ("model", *flags)}
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    for assignment in options.set:
+        overrides = merge(overrides, parse_assignment(assignment))
+    return overrides
+
+
+def read_config(options: Options, *flags: str, **defaults: Any) -> Config:
+    """A server that has its process to itself gives its workers processes too."""
+    overrides = read_overrides(options, *flags)
+    return load_config(options.config, overrides, {"isolation": "process", **defaults})
+
+
+def add_access(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--key", help="a key file from tempoact keygen")
+    parser.add_argument("--insecure", action="store_true", help="allow plain text off loopback")
+    parser.add_argument("--timeout", type=positive, default=5.0, metavar="SECONDS")
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    if rows:
+        lines = [list(rows[0]), *([_show(cell) for cell in row.values()] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _show(cell: Any) -> str:
+    text = "-" if cell is None else str(cell)
+    return text if text.isprintable() else ascii(text)

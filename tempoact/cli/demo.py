@@ -1,0 +1,117 @@
+"""`tempoact demo`: several players, each walking through a world of its own."""
+
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tempoact.cli.arguments import Options, add_command, positive, print_table
+from tempoact.config import load_config
+from tempoact.errors import Error, require
+from tempoact.runtime.serving import Runtime
+from tempoact.sdk.blocking import Session, connect
+
+if TYPE_CHECKING:
+    from tempoact.cli.arguments import Commands
+
+_MOVES = ("W", "W", "WJ", "WL", "J", "L", "WA", "WD")
+_FRAMES_PER_MOVE = 24
+_PICTURE_FRAMES = 96
+_PICTURE_COLUMNS = 4
+
+
+@dataclass
+class _Walk:
+    frames: int = 0
+    frames_per_s: float = 0.0
+    first_frame_s: float = 0.0
+    longest_gap_s: float = 0.0
+    pictures: list[np.ndarray] = field(default_factory=list)
+
+
+def add_commands(commands: "Commands") -> None:
+    parser = add_command(commands, "demo", demo)
+    parser.add_argument("--sessions", type=int, default=8)
+    parser.add_argument("--seconds", type=positive, default=20.0)
+    parser.add_argument("--picture", type=Path, metavar="FILE.gif", help="save them side by side")
+
+
+def demo(options: Options) -> None:
+    """Serve the small built-in world to several simulated players, and show what they got."""
+    if options.sessions < 1:
+        raise Error("bad_config", "--sessions must be at least 1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    config = load_config("demo", {"isolation": "process"})
+    with Runtime(config) as runtime:
+        print(f"starting {config.workers} workers at {runtime.address}", flush=True)
+        runtime._wait_until_ready()
+        print(f"serving {options.sessions} sessions for {options.seconds:g} s\n", flush=True)
+        # The client closes first, which ends the walks if the demo is interrupted.
+        with ThreadPoolExecutor(options.sessions) as pool, connect(runtime.address) as client:
+            sessions = [client.open(seed=seed) for seed in range(options.sessions)]
+            seeds, durations_s = range(len(sessions)), [options.seconds] * len(sessions)
+            walks = list(pool.map(_walk, sessions, seeds, durations_s))
+            workers = client.status()["workers"]
+    print_table(
+        [
+            {
+                "seed": seed,
+                "worker": session.worker,
+                "frames": walk.frames,
+                "frames/s": f"{walk.frames_per_s:.1f}",
+                "first frame": f"{walk.first_frame_s * 1000:.0f} ms",
+                "longest gap": f"{walk.longest_gap_s * 1000:.0f} ms",
+                "dropped chunks": session.dropped_chunks,
+            }
+            for seed, (session, walk) in enumerate(zip(sessions, walks, strict=True))
+        ]
+    )
+    print()
+    for worker in workers:
+        sizes = ", ".join(f"{calls} of {size}" for size, calls in worker["batch_sizes"].items())
+        print(f"{worker['id']}: busy {worker['busy_s']:.1f} s; batches: {sizes or 'none'}")
+    if options.picture:
+        _save_picture(walks, sessions[0].rate, options.picture)
+        print(f"picture: {options.picture}")
+
+
+def _walk(session: Session, seed: int, duration_s: float) -> _Walk:
+    walk, chance = _Walk(), random.Random(seed)
+    started_at = shown_at = time.monotonic()
+    session.send({"keys": chance.choice(_MOVES)})
+    for frame in session.frames(timeout=30):
+        previous_at, shown_at = shown_at, time.monotonic()
+        if walk.frames:
+            walk.longest_gap_s = max(walk.longest_gap_s, shown_at - previous_at)
+            walk.frames_per_s = walk.frames / (shown_at - started_at - walk.first_frame_s)
+        else:
+            walk.first_frame_s = shown_at - started_at
+        walk.frames += 1
+        if walk.frames <= _PICTURE_FRAMES:
+            walk.pictures.append(frame["frames"])
+        if shown_at - started_at >= duration_s:
+            session.pause()
+            break
+        if walk.frames % _FRAMES_PER_MOVE == 0:
+            session.send({"keys": chance.choice(_MOVES)})
+    return walk
+
+
+def _save_picture(walks: list[_Walk], rate: float, path: Path) -> None:
+    image = require("PIL.Image", "server")
+    columns = min(len(walks), _PICTURE_COLUMNS)
+    sheets = []
+    for moment in zip(*(walk.pictures for walk in walks), strict=False):
+        tiles = [np.pad(tile, ((1, 1), (1, 1), (0, 0))) for tile in moment]
+        tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
+        rows = [np.hstack(tiles[at : at + columns]) for at in range(0, len(tiles), columns)]
+        sheets.append(image.fromarray(np.vstack(rows)))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sheets[0].save(
+        path, "GIF", save_all=True, append_images=sheets[1:], duration=1000 / rate, loop=0
+    )

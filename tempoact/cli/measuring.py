@@ -1,0 +1,130 @@
+"""The commands that measure: bench, report, plan and profile."""
+
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tempoact.bench import metrics
+from tempoact.bench.baselines import POLICIES
+from tempoact.bench.planning import fewest_workers
+from tempoact.bench.profiling import measure_profile
+from tempoact.bench.report import write_report
+from tempoact.bench.run import Run, perform, record
+from tempoact.bench.trace import Trace, read_trace
+from tempoact.cli import arguments
+from tempoact.cli.arguments import Options, add_command, positive
+from tempoact.config import Config
+from tempoact.errors import Error, require
+
+if TYPE_CHECKING:
+    from tempoact.cli.arguments import Commands
+
+
+def add_commands(commands: "Commands") -> None:
+    bench_parser = parser = add_command(commands, "bench", bench)
+    parser.add_argument("--clock", choices=("sim", "real"), default="sim")
+    parser.add_argument("--policy", choices=(*POLICIES, "all"), help="default: the config's")
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--quiet", action="store_true", help="print no table")
+
+    plan_parser = parser = add_command(commands, "plan", plan)
+    parser.add_argument("--stall-ratio", type=float, default=0.01, help="the most to allow")
+    parser.add_argument("--policy", choices=POLICIES, help="default: the config's")
+
+    for parser in (bench_parser, plan_parser):
+        parser.add_argument("trace", type=Path)
+        parser.add_argument("--seed", type=int, default=0)
+        parser.add_argument("--until", type=positive, metavar="SECONDS", help="cut the trace short")
+        parser.add_argument("--profile", metavar="FILE", help="from tempoact profile")
+        arguments.add_config(parser)
+
+    parser = add_command(commands, "report", report)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in DIR")
+
+    parser = add_command(commands, "profile", profile)
+    parser.add_argument("--out", type=Path, default=Path("profile.json"), metavar="FILE")
+    arguments.add_config(parser)
+
+
+def bench(options: Options) -> None:
+    """Replay a trace against a real or a simulated server."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    trace, config = _read_trace(options), arguments.read_config(options, "workers", "profile")
+    if config.workers < 1:
+        raise Error("bad_config", "the benchmark needs at least one worker")
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.clock == "sim" and config.profile is None:
+        config = _with_new_profile(config, options.out / "profile.json")
+    policies = list(POLICIES) if options.policy == "all" else [options.policy or config.policy]
+    directories = [options.out / name for name in policies] if policies[1:] else [options.out]
+    summaries = []
+    for policy, directory in zip(policies, directories, strict=True):
+        run = Run(
+            trace, config, options.config or config.model, options.clock, policy, options.seed
+        )
+        with require("tqdm", "server").tqdm(
+            desc=f"{policy:>10}, {'simulated' if run.clock == 'sim' else 'real time'}",
+            total=round(trace.duration_s),
+            bar_format="{l_bar}{bar}| {n}/{total} s of the trace [{elapsed}]",
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+        ) as bar:
+            logs = perform(run, lambda t_s: bar.update(min(round(t_s), bar.total) - bar.n))
+        summaries.append(record(run, logs, directory))
+        if logs.failures:
+            print(f"{len(logs.failures)} errors, first: {logs.failures[0]}", file=sys.stderr)
+    if policies[1:]:
+        write_report(directories, options.out / "report.html")
+    if not options.quiet:
+        print(metrics.format_table(summaries))
+        print(f"\nlogs and report: {options.out / 'report.html'}")
+
+
+def plan(options: Options) -> None:
+    """Find, in simulation, the fewest workers that serve a trace within a stall ratio."""
+    if not 0 <= options.stall_ratio < 1:
+        raise Error("bad_config", "--stall-ratio is a share, from 0 to below 1")
+    trace, config = _read_trace(options), arguments.read_config(options, "profile")
+    policy = options.policy or config.policy
+    run = Run(trace, config, options.config or config.model, "sim", policy, options.seed)
+
+    def show(workers: int, summary: metrics.Summary) -> None:
+        stalls, rejected = summary["stall_ratio"] or 0, summary["rejected"]
+        print(f"{workers:4} workers: stall ratio {stalls:.4f}, {rejected} rejected", flush=True)
+
+    workers = fewest_workers(run, options.stall_ratio, show)
+    print(f"{workers} workers keep the stall ratio within {options.stall_ratio:g} (simulated)")
+
+
+def report(options: Options) -> None:
+    """Draw runs side by side, from their logs alone."""
+    out = options.out or options.runs[0] / "report.html"
+    write_report(options.runs, out)
+    if replayed := [run for run in options.runs if (run / metrics.CLIENT_FILE).exists()]:
+        print(metrics.format_table([metrics.summarize_run(run) for run in replayed]), end="\n\n")
+    print(f"report: {out}")
+
+
+def profile(options: Options) -> None:
+    """Measure a model's batch times, state size and handoff time."""
+    measured = measure_profile(arguments.read_config(options))
+    measured.write(options.out)
+    print(f"{measured.model} on {measured.hardware}")
+    for size, call_s in enumerate(measured.batch_s, start=1):
+        print(f"batch {size}: {call_s * 1000:.1f} ms")
+    print(f"state: {measured.state_bytes:,} bytes; handoff: {measured.handoff_s * 1000:.1f} ms")
+    print(f"profile: {options.out}")
+
+
+def _read_trace(options: Options) -> Trace:
+    trace = read_trace(options.trace)
+    return trace.until(options.until) if options.until else trace
+
+
+def _with_new_profile(config: Config, path: Path) -> Config:
+    print(f"the config has no profile, so one is measured into {path}", file=sys.stderr)
+    measure_profile(config).write(path)
+    return replace(config, profile=str(path))

@@ -1,0 +1,157 @@
+"""The commands that run a server, join one or operate one."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from tempoact.actors.messages import client
+from tempoact.cli import arguments
+from tempoact.cli.arguments import DEFAULT_ADDRESS, Options, add_command, print_table
+from tempoact.config import load_config
+from tempoact.errors import Error
+from tempoact.runtime import children
+from tempoact.runtime.links import host_towards
+from tempoact.runtime.serving import Runtime
+from tempoact.runtime.worker import Seat, Worker
+from tempoact.sdk import operations
+from tempoact.sdk.blocking import Client, connect
+from tempoact.transport import curve
+from tempoact.transport.sockets import Context
+
+if TYPE_CHECKING:
+    from tempoact.cli.arguments import Commands
+
+_WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
+_SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
+_DRAIN_TIMEOUT_S = 600.0
+
+
+def add_commands(commands: "Commands") -> None:
+    parser = add_command(commands, "serve", serve)
+    parser.add_argument("named_config", nargs="?", metavar="CONFIG", help="the same as --config")
+    arguments.add_config(parser)
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--bind", metavar="ADDRESS", help=f"default: {DEFAULT_ADDRESS}")
+    parser.add_argument("--keys", metavar="FOLDER", help="from tempoact keygen")
+    parser.add_argument("--insecure", action="store_const", const=True, help="need no keys")
+    parser.add_argument(
+        "--web", nargs="?", const="127.0.0.1:0", metavar="HOST:PORT", help="serve the page too"
+    )
+
+    parser = add_command(commands, "worker", work)
+    parser.add_argument("--join", required=True, metavar="ADDRESS")
+    parser.add_argument("--id", help="default: the host's name and the process id")
+    parser.add_argument("--device", help="default: the hub's; cuda means cuda:$LOCAL_RANK")
+    arguments.add_config(parser)
+    arguments.add_access(parser)
+    parser.set_defaults(timeout=60.0)
+
+    parser = add_command(commands, "status", show_status)
+    parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
+    parser.add_argument("--json", action="store_true")
+    arguments.add_access(parser)
+
+    parser = add_command(commands, "drain", drain)
+    parser.add_argument("worker")
+    parser.add_argument("--address", default=DEFAULT_ADDRESS)
+    parser.add_argument("--undo", action="store_true", help="let it take sessions again")
+    arguments.add_access(parser)
+
+    parser = add_command(commands, "keygen", generate_key)
+    parser.add_argument("folder", type=Path, help="the hub's keys; created if it is missing")
+    parser.add_argument("--role", choices=curve.ROLES, help="default: one key for each role")
+    parser.add_argument("--name", help="default: the role")
+
+
+def serve(options: Options) -> None:
+    """Run a server until Ctrl-C or SIGTERM."""
+    options.config = options.config or options.named_config
+    if options.config is None and options.model is None:
+        raise Error("bad_config", "say what to serve, as in --config demo or --model module:Class")
+    options.web = options.web and {"bind": options.web}
+    flags = ("workers", "bind", "keys", "insecure", "web")
+    config = arguments.read_config(options, *flags, bind=DEFAULT_ADDRESS)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with Runtime(config) as runtime:
+            print(f"listening on {runtime.address}", flush=True)
+            runtime._wait_until_ready()
+            for name, address in runtime.addresses.items():
+                if name != "hub":
+                    print(f"{name} on {address}")
+            print(f"ready, with {config.workers} workers; Ctrl-C stops", flush=True)
+            while runtime._is_alive():
+                time.sleep(0.2)
+            raise Error("lost", "the hub has died")
+    except KeyboardInterrupt:
+        print("stopped")
+
+
+def work(options: Options) -> None:
+    """Join a running hub as a worker, with the hub's config unless given another."""
+    with _connect(options.join, options) as hub:
+        shared = hub._run(operations.ask(hub._actor, client.Configure), None)
+    overrides = arguments.read_overrides(options, "device")
+    # This host's workers share its memory and its GPUs.
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    local: dict[str, Any] = {"workers": neighbours, "min_workers": None, "max_workers": None}
+    config = load_config(options.config, overrides | local, shared)
+    for name, threads in children.thread_limits(neighbours).items():
+        os.environ.setdefault(name, threads)
+    seat = Seat(
+        options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}",
+        options.join,
+        rank=int(os.environ.get("LOCAL_RANK", "0")),
+        link_host=config.link_host or host_towards(options.join),
+    )
+    worker = Worker(config, seat, Context(), curve.read_keys(options.key) if options.key else None)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: worker.stop())
+    print(f"worker {seat.id} is joining {options.join}", flush=True)
+    worker.run()
+    if worker.failure:
+        print(f"tempoact: {worker.failure}", file=sys.stderr)
+    children.exit_now(1 if worker.failure else 0)
+
+
+def show_status(options: Options) -> None:
+    """Show a server's workers and sessions."""
+    with _connect(options.address, options) as server:
+        status = server.status()
+    if options.json:
+        print(orjson.dumps(status, option=orjson.OPT_INDENT_2).decode())
+        return
+    workers, sessions = status["workers"], status["sessions"]
+    print(
+        f"{options.address} is {status['state']}: {len(workers)} workers, {len(sessions)} sessions"
+    )
+    for rows, columns in ((workers, _WORKER_COLUMNS), (sessions, _SESSION_COLUMNS)):
+        if rows:
+            print()
+            print_table([{column: row[column] for column in columns} for row in rows])
+
+
+def drain(options: Options) -> None:
+    """Move every session off a worker, and give it no new ones."""
+    with _connect(options.address, options) as server:
+        server.drain(options.worker, undo=options.undo, timeout=_DRAIN_TIMEOUT_S)
+    print(f"{options.worker} {'takes sessions again' if options.undo else 'is drained'}")
+
+
+def generate_key(options: Options) -> None:
+    """Make a key, and add it to the hub's allow-list."""
+    if options.name and not options.role:
+        raise Error("bad_config", "--name needs --role")
+    for role in [options.role] if options.role else curve.ROLES:
+        print(f"{role}: {curve.generate_key(options.folder, role, options.name or role)}")
+
+
+def _connect(address: str, options: Options) -> Client:
+    return connect(address, timeout=options.timeout, key=options.key, insecure=options.insecure)
