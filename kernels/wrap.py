@@ -65,12 +65,7 @@ class _Wrapped(Model):
             arguments.append({**_stack(controls), "previous": previous})
         chunks = _split(self._call(arguments), len(inputs))
         return [
-            (
-                {"episode": control["episode"], "step": control["step"], "chunk": chunk}
-                if self._with_control and control is not _NO_CONTROL
-                else self.open(None, 0),
-                chunk if isinstance(chunk, dict) else {"actions": chunk},
-            )
+            (self._remember(control, chunk), _as_output(chunk))
             for control, chunk in zip(controls, chunks, strict=True)
         ]
 
@@ -79,6 +74,13 @@ class _Wrapped(Model):
 
     def _call(self, arguments: list[Tree]) -> Tree:
         return self._policy(*arguments)
+
+    def _remember(self, control: Tree, chunk: Tree) -> Tree:
+        played = control is not _NO_CONTROL and all(
+            np.isfinite(array).all() for array in _as_output(chunk).values()
+        )
+        chunk = chunk if played else None
+        return {"episode": control["episode"], "step": control["step"], "chunk": chunk}
 
     def _read(self, value: Tree) -> tuple[Tree, Tree]:
         """Split an input into its observation, in the example's form, and its control values."""
@@ -172,15 +174,21 @@ def _stack(values: Any) -> Tree:
 
 
 def _split(result: Tree, size: int) -> list[Tree]:
-    """One chunk for each session. Raising has the batch retried one by one, to find the culprit."""
+    """One chunk for each session.
+
+    A non-finite chunk is left for its own loop to refuse. To raise here would have the batch
+    retried one by one, and make every other robot late.
+    """
     result = _map_leaves(_as_array, result)
-    for name, array in (result if isinstance(result, dict) else {"actions": result}).items():
+    for name, array in _as_output(result).items():
         if np.ndim(array) < 2 or len(array) != size:
             text = f"must have the shape [{size}, horizon, ...], not {list(np.shape(array))}"
             raise Error("model_error", f"the policy's {name!r} {text}")
-        if not np.isfinite(array).all():
-            raise Error("model_error", f"the policy's {name!r} has a NaN or infinite value")
     return [_map_leaves(itemgetter(index), result) for index in range(size)]
+
+
+def _as_output(chunk: Tree) -> dict[str, Any]:
+    return chunk if isinstance(chunk, dict) else {"actions": chunk}
 
 
 def _left_over(state: Tree, control: Tree) -> Tree:

@@ -3,33 +3,28 @@
 import contextlib
 import math
 import time
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tempoact.actors.actor import Spawn
-from tempoact.errors import Error
+from tempoact.errors import Error, describe
 from tempoact.sdk import operations
 from tempoact.sdk.base import SessionBase
 from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection
 from tempoact.sdk.control_feed import Feed
-from tempoact.sdk.control_plan import (
-    ActionBuffer,
-    ControlOptions,
-    Counters,
-    Episode,
-    Moment,
-    finite_copy,
-)
+from tempoact.sdk.control_input import freeze
+from tempoact.sdk.control_plan import ActionBuffer, ControlOptions, Counters, Episode
 from tempoact.sdk.operations import Operation
 from tempoact.sdk.remote import RemoteSession
 
 
-class Tick(NamedTuple):
+@dataclass(slots=True)
+class Tick:
     action: Any  # the fallback, if starved
     starved: bool
     step: int  # counts this episode's ticks
     age_s: float  # of the observation that the action was made from; infinite if starved
-    error: Error | None  # what was wrong with this observation, an earlier one, or the session
+    error: Error | None  # what was wrong with a recent observation or chunk, or with the session
 
 
 class _Loop(SessionBase):
@@ -41,7 +36,7 @@ class _Loop(SessionBase):
         super().__init__(connection, remote)
         self._fallback = options.fallback
         self._last_action: Any = None
-        self._buffer = ActionBuffer(self.rate, self.chunk_items, options, remote.errors)
+        self._buffer = ActionBuffer(remote, options)
         self._feed = Feed(self._actor.out, remote, self._buffer)
         with connection.loop:
             remote.playback = self._buffer
@@ -68,9 +63,9 @@ class _Loop(SessionBase):
                 raise error
         else:
             try:
-                buffer.newest = Moment(episode, step, now), _as_input(observation)
-            except Error as refusal:
-                error = refusal
+                buffer.observed.append((episode, step, now, freeze(observation)))
+            except Exception as failure:
+                error = describe(failure, "bad_input")
         if error is None and remote.errors:
             error = remote.errors.popleft()
         episode.next_step = step + 1
@@ -89,8 +84,7 @@ class _Loop(SessionBase):
         with self._connection.loop as now:
             self._remote.check_open()
             self._buffer.episode = Episode(self._buffer.episode.number + 1)
-            self._buffer.newest = self._last_action = None
-            self._remote.errors.clear()
+            self._last_action = None
             self._feed.start_afresh(now)
 
     def _fall_back(self, observation: Any) -> Any:
@@ -99,13 +93,11 @@ class _Loop(SessionBase):
         return self._fallback(observation) if callable(self._fallback) else self._fallback
 
     def _prime(self, observation: Any) -> Operation[None]:
-        remote, episode = self._remote, self._buffer.episode
-        moment = Moment(episode, episode.next_step, self._actor.out.now)
+        remote, episode, now = self._remote, self._buffer.episode, self._actor.out.now
         remote.check_open()
-        remote.errors.clear()
-        self._buffer.newest = moment, _as_input(observation)
-        self._feed.start_afresh(moment.at)
-        while episode.plan.observed_at < moment.at:
+        self._feed.start_afresh(now)
+        self._buffer.observed.append((episode, episode.next_step, now, freeze(observation)))
+        while episode.plan.observed_at < now:
             remote.check_open()
             if remote.errors:
                 raise remote.errors.popleft()
@@ -177,12 +169,3 @@ def _opening(
         init, seed=options.seed, priority=options.priority, rate=options.rate
     )
     return operations.open_session(connection.actor, spec)
-
-
-def _as_input(observation: Any) -> dict[str, Any]:
-    copy = finite_copy(observation)
-    if not isinstance(copy, dict):
-        return {"observation": copy}
-    if "control" in copy:
-        raise Error("bad_input", 'the key "control" is reserved for the step and the delay')
-    return copy

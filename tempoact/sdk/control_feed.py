@@ -9,6 +9,7 @@ from typing import Any
 
 from tempoact.actors.actor import Actor, Outbox, Retire, Wake
 from tempoact.errors import Error
+from tempoact.sdk.control_input import thaw
 from tempoact.sdk.control_plan import ActionBuffer, Moment
 from tempoact.sdk.remote import RemoteSession
 from tempoact.transport.codec import Message
@@ -17,7 +18,7 @@ from tempoact.transport.payload import pack
 _SERVER_RESERVE_CHUNKS = 0.25  # the most by which a server brings a deadline forward
 _LEAST_SEND_GAP_S = 0.002
 _TICK_JITTER_S = 0.0005
-_IDLE_POLL_S = 0.02
+_LONGEST_SLEEP_S = 0.02
 
 
 class Feed(Actor):
@@ -26,14 +27,15 @@ class Feed(Actor):
         self.address = f"feed {remote.id}"
         self._remote = remote
         self._buffer = buffer
-        self._sent: Moment | None = None
-        self._sent_at = -math.inf
-        self._wanted_at = -math.inf
+        self._unsent: tuple[Moment, dict[str, Any]] | None = None  # the newest good observation
         self._offered_id: int | None = None  # of an observation that the server may still hold
+        self._ticked_at = self._sent_at = self._wanted_at = -math.inf
 
     def start_afresh(self, now: float) -> None:
-        """Ask for a chunk made from a new observation, however many actions are left."""
-        self._wanted_at = now
+        """Forget all that was observed, and want a new chunk however many actions are left."""
+        self._wanted_at, self._unsent = now, None
+        self._buffer.observed.clear()
+        self._remote.errors.clear()
         self._withdraw()
         self._wake()
 
@@ -41,40 +43,57 @@ class Feed(Actor):
         if self._remote.closed:
             self.out.effects.append(Retire())
             return
-        self._remote.watchers.add(self._wake)
-        now = self.out.now
-        if not self._is_urgent and (quiet_s := self._quiet_s(now)) > 0:
+        now, buffer = self.out.now, self._buffer
+        self._collect()
+        urgent = buffer.episode.plan.observed_at < self._wanted_at
+        if not urgent and (wait_s := self._quiet_s(now)) > 0:
             self._withdraw()
-            self.out.wake_at(now + quiet_s)
-            return
-        newest = self._buffer.newest
-        if newest and newest[0] is not self._sent and now >= self._sent_at + _LEAST_SEND_GAP_S:
-            self._send(*newest)
-        if self._offered_id and (self._is_urgent or not self._buffer.prefetch):
-            self._remote.report(hungry=True)  # whatever credit the server knows of is void
-        self.out.wake_at(max(self._next_look_at(now), self._sent_at + _LEAST_SEND_GAP_S))
+        else:
+            if self._unsent and now >= self._sent_at + _LEAST_SEND_GAP_S:
+                self._send(*self._unsent)
+            if self._offered_id and (urgent or not buffer.prefetch):
+                self._remote.report(hungry=True)  # whatever credit the server knows of is void
+            wait_s = max(self._until_next_look_s(now), self._sent_at + _LEAST_SEND_GAP_S - now)
+        self._remote.watchers.add(self._wake)
+        self.out.wake_at(now + min(wait_s, _LONGEST_SLEEP_S))
 
     def _wake(self) -> None:
         self.out.send(self.address, Wake())
 
+    def _collect(self) -> None:
+        """Check every observation, also those that a newer one replaces."""
+        observed = self._buffer.observed
+        for _ in range(len(observed)):
+            episode, step, self._ticked_at, frozen = observed.popleft()
+            try:
+                self._unsent = Moment(episode, step, self._ticked_at), thaw(frozen)
+            except Error as error:
+                self._refuse(step, error)
+
     def _send(self, moment: Moment, observation: dict[str, Any]) -> None:
         remote, buffer = self._remote, self._buffer
-        self._sent, self._sent_at = moment, self.out.now
+        self._unsent, self._sent_at = None, self.out.now
         if self._offered_id and not remote.is_sent(self._offered_id):
             self._withdraw()  # the worker may be gone, and its successor should not get old news
-        delay = math.ceil(buffer.delay_s / buffer.period_s - 1e-9)
+        delay = math.ceil(buffer.delay_s / buffer.period_s)
         control = {"episode": moment.episode.number, "step": moment.step, "delay": delay}
         try:
-            value = pack({**observation, "control": control})
+            value = pack({**observation, "control": control}, borrow_read_only=True)
             self._offered_id = remote.submit("once", value)
         except Error as error:
-            remote.errors.append(error)
-            return
-        buffer.expect(self._offered_id, moment)
+            self._refuse(moment.step, error)
+        else:
+            buffer.expect(self._offered_id, moment)
 
-    @property
-    def _is_urgent(self) -> bool:
-        return self._buffer.episode.plan.observed_at < self._wanted_at
+    def _refuse(self, step: int, error: Error) -> None:
+        self._remote.errors.append(Error(error.code, f"at step {step}, {error.message}"))
+        self._remote.watchers.ring()
+
+    def _withdraw(self) -> None:
+        """An observation that arrived during a step would be stale by the next one."""
+        if self._offered_id:
+            self._offered_id = None
+            self._remote.submit("pause")
 
     def _quiet_s(self, now: float) -> float:
         """How long until the server could want an observation."""
@@ -83,15 +102,7 @@ class Feed(Actor):
             return buffer.left_s(now)
         return buffer.credit_s(now) - _SERVER_RESERVE_CHUNKS * buffer.chunk_s - buffer.delay_s
 
-    def _withdraw(self) -> None:
-        """An observation that arrived during a step would be stale by the next one."""
-        if self._offered_id:
-            self._offered_id = None
-            self._remote.submit("pause")
-
-    def _next_look_at(self, now: float) -> float:
-        """Just after the next tick is due, and then less often the longer it stays away."""
-        ticked_at = self._sent.at if self._sent else -math.inf
-        due_at = ticked_at + self._buffer.period_s + _TICK_JITTER_S
-        wait_s = due_at - now if due_at > now else _TICK_JITTER_S + (now - due_at) / 4
-        return now + min(wait_s, _IDLE_POLL_S)
+    def _until_next_look_s(self, now: float) -> float:
+        """Look just after the next tick is due, and less often the longer it stays away."""
+        wait_s = self._ticked_at + self._buffer.period_s + _TICK_JITTER_S - now
+        return wait_s if wait_s > 0 else _TICK_JITTER_S - wait_s / 4

@@ -1,11 +1,11 @@
 """What a control loop's thread and the client's I/O thread share, without a lock.
 
-Each attribute has one writer, and what it refers to never changes once it is there.
+Each attribute has one writer, a plan is replaced whole, and a deque's ends are atomic.
 """
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,13 @@ import numpy as np
 from tempoact.actors.messages.client import Priority
 from tempoact.errors import Error
 from tempoact.sdk.playback import Playback
+from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk
-from tempoact.transport.payload import MAX_DEPTH
 
+_WAITING_OBSERVATIONS = 64  # beyond these the oldest, which would not be sent, goes unchecked
 _REMEMBERED_OBSERVATIONS = 4096  # a chunk that answers an older one is dropped
 _REMEMBERED_DELAYS = 8
 _DEFAULT_MAX_AGE_CHUNKS = 1.5
-_SHORT_ARRAY_ITEMS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class ControlOptions:
         raise Error("bad_input", f"{name} must be {wanted}, not {getattr(self, name)!r:.60}")
 
 
-@dataclass
+@dataclass(slots=True)
 class Counters:
     ticks: int = 0
     late: int = 0  # ticks that drew on the prefetched actions, because a chunk was overdue
@@ -62,12 +62,13 @@ class Counters:
     state_losses: int = 0  # recoveries that took the model's state back in time
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     """The newest chunk. Action `i` is for step `first_step + i`."""
 
     first_step: int = 0
     observed_at: float = -math.inf
-    arrays: dict[str, np.ndarray] = {}  # noqa: RUF012
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
     actions: tuple[Any, ...] = ()
 
 
@@ -77,7 +78,7 @@ class Episode:
 
     number: int
     next_step: int = 0
-    plan: Plan = Plan()  # noqa: RUF009
+    plan: Plan = field(default_factory=Plan)
 
 
 class Moment(NamedTuple):
@@ -91,26 +92,27 @@ class Moment(NamedTuple):
 class ActionBuffer(Playback):
     """Takes the place of a session's playback buffer. It holds one plan, and no queue."""
 
-    def __init__(
-        self, rate: float, chunk_items: int, options: ControlOptions, errors: deque[Error]
-    ) -> None:
-        super().__init__(rate, "latest", buffer_chunks=1)
+    def __init__(self, remote: RemoteSession, options: ControlOptions) -> None:
+        assert remote.assigned is not None
+        rate, chunk_items = remote.assigned.rate, remote.assigned.chunk_items
+        super().__init__(rate, "latest", remote.playback.room)
         self.period_s = 1 / rate
         self.chunk_s = chunk_items / rate
         self.prefetch = math.ceil(chunk_items / 4) if options.prefetch is None else options.prefetch
         self.max_age_s = options.max_age or _DEFAULT_MAX_AGE_CHUNKS * self.chunk_s
         self.counters = Counters()
         self.episode = Episode(0)
-        self.newest: tuple[Moment, dict[str, Any]] | None = None
+        # A Moment's fields and the frozen observation, from the ticks to the I/O thread.
+        self.observed: deque[tuple[Episode, int, float, Any]] = deque(maxlen=_WAITING_OBSERVATIONS)
         self._options = options
-        self._errors = errors
+        self._errors = remote.errors
         self._moments: dict[int, Moment] = {}
         self._delays_s = deque([self.period_s], maxlen=_REMEMBERED_DELAYS)
 
     @property
     def delay_s(self) -> float:
-        """From an observation to its chunk, at the worst of late."""
-        return min(max(self._delays_s), self.chunk_s)
+        """From an observation to its chunk: the upper quartile of the recent ones."""
+        return min(sorted(self._delays_s)[len(self._delays_s) * 3 // 4], self.chunk_s)
 
     def left_s(self, now: float) -> float:
         """How long the plan will last."""
@@ -128,26 +130,26 @@ class ActionBuffer(Playback):
             del self._moments[next(iter(self._moments))]
 
     def add(self, chunk: Chunk, now: float) -> None:
-        self.counters.chunks += 1
-        self.counters.state_losses += chunk.reset is not None
         moment = self._moments.get(chunk.input_id)
         self._moments = {key: each for key, each in self._moments.items() if key > chunk.input_id}
-        if moment is None:
-            self.counters.skipped += chunk.items
-            return
-        self._delays_s.append(now - moment.at)
-        try:
-            arrays = self._read_actions(chunk)
-        except Error as error:
-            self._errors.append(error)
-            return
+        if moment:
+            self._delays_s.append(now - moment.at)
+            try:
+                self._adopt(self._read_actions(chunk), moment, now)
+            except Error as error:
+                self._errors.append(error)
+        passed = moment.episode.next_step - moment.step if moment else chunk.items
+        self.counters.skipped += min(chunk.items, passed)
+        self.counters.state_losses += chunk.reset is not None
+        self.counters.chunks += 1
+
+    def _adopt(self, arrays: dict[str, np.ndarray], moment: Moment, now: float) -> None:
         episode, key = moment.episode, self._options.action_key
         if self._options.blend and now <= episode.plan.observed_at + self.max_age_s:
             arrays = {name: self._blend(name, new, moment) for name, new in arrays.items()}
         rows = zip(*arrays.values(), strict=True)
         actions = (dict(zip(arrays, row, strict=True)) if key is None else row[0] for row in rows)
         episode.plan = Plan(moment.step, moment.at, arrays, tuple(actions))
-        self.counters.skipped += min(chunk.items, episode.next_step - moment.step)
 
     def _read_actions(self, chunk: Chunk) -> dict[str, np.ndarray]:
         key = self._options.action_key
@@ -170,37 +172,6 @@ class ActionBuffer(Playback):
         mixed[: len(old)] = weight * old + (1 - weight) * new[: len(old)]
         mixed.flags.writeable = False
         return mixed
-
-
-def finite_copy(value: Any, path: tuple[Any, ...] = ()) -> Any:
-    """Take an observation out of its owner's hands. Packing it can wait for the I/O thread."""
-    if isinstance(value, np.ndarray):
-        finite = value.dtype.kind not in "fc" or _is_finite(value)
-        value = value.copy()
-    elif isinstance(value, dict | list | tuple):
-        if len(path) >= MAX_DEPTH:
-            raise Error("too_large", f"the observation nests deeper than {MAX_DEPTH} levels")
-        if isinstance(value, dict):
-            return {key: finite_copy(each, (*path, key)) for key, each in value.items()}
-        return [finite_copy(each, (*path, index)) for index, each in enumerate(value)]
-    elif isinstance(value, float | np.floating):
-        finite = math.isfinite(value)
-    elif hasattr(value, "detach"):  # a torch tensor
-        tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value
-        return finite_copy(tensor.numpy(force=True), path)
-    else:
-        return bytes(value) if isinstance(value, bytearray) else value
-    if not finite:
-        name = "observation" + "".join(f"[{step!r}]" for step in path)
-        raise Error("bad_input", f"{name} has a NaN or infinite value")
-    return value
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    if array.size <= _SHORT_ARRAY_ITEMS and array.dtype.kind == "f":
-        # A tick finds the caches cold, and then NumPy's machinery costs more than this does.
-        return all(map(math.isfinite, array.ravel().tolist()))
-    return bool(np.isfinite(array).all())
 
 
 def _is_count(value: object) -> bool:
