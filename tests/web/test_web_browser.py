@@ -245,6 +245,8 @@ def test_a_page_reconnects_to_its_session_or_to_a_new_server(visit, monkeypatch)
         assert list(sessions(runtime)) == [session]
     wait_for_state(page, "reconnecting")
     bind = urlsplit(runtime.addresses["web"]).netloc
+    with tempoact.serve(model=Dial(), workers=0, web={"bind": bind}):
+        wait_for_state(page, "loading")
     with tempoact.serve(model=Dial(), web={"bind": bind}):
         page.wait_for_selector("text=your world began again")
         watch(page)

@@ -50,10 +50,11 @@ function onStatus({ time_s, workers, sessions, counters, simulated }) {
     notify("A worker failed. Its sessions are being rebuilt.", "bad");
   }
   failures = counters.worker_failures ?? 0;
+  const chunksPerS = sum([...cards.values()].map((card) => card.batches.averages.chunksPerS));
   show({
     sessions: sessions.length,
     active: sessions.filter((session) => session.state === "active").length,
-    "chunk-rate": sum([...cards.values()].map((card) => card.batches.averages.chunksPerS)).toFixed(0),
+    "chunk-rate": chunksPerS.toFixed(0),
     misses: sum(workers.map((worker) => worker.deadline_misses)),
     handoffs: counters.handoffs ?? 0,
     recoveries: counters.recoveries ?? 0,
@@ -63,12 +64,13 @@ function onStatus({ time_s, workers, sessions, counters, simulated }) {
 }
 
 function hint(workers, sessions, choice) {
-  if (!welcome.operator) return "Watching only. The operator's token unlocks controls and pictures.";
+  if (!welcome.operator) return "Watching only. Controls and pictures need an operator's token.";
   if (!sessions.length) return "Nobody is playing yet. Add some players, or open the Play view.";
   if (choice) return "Now choose “Move here” on another worker.";
-  const victim = workers.find((worker) => worker.state === "ready");
-  const mayKill = victim && welcome.isolation === "process";
-  return `Click a session to move it${mayKill ? `, or crash a worker: kill -9 ${victim.pid}` : "."}`;
+  // A worker that joined from elsewhere has a process id that means something else here.
+  const victim = workers.find((worker) => worker.state === "ready" && /^w\d+$/.test(worker.id));
+  if (!victim || welcome.isolation !== "process") return "Click a session to move it.";
+  return `Click a session to move it, or crash a worker: kill -9 ${victim.pid}`;
 }
 
 /** Elements live as long as what they show, so that focus and clicks survive each status. */
@@ -112,7 +114,8 @@ function showWorker(worker, timeS, choice) {
   batches.draw(part("canvas"));
   const { busyShare, meanSize } = batches.averages;
   setText(part(".summary"), `${Math.round(100 * busyShare)}% busy · mean ${meanSize.toFixed(1)}`);
-  setText(part(".where"), [worker.device, worker.pid && `pid ${worker.pid}`].filter(Boolean).join(" · "));
+  const where = [worker.device, worker.pid && `pid ${worker.pid}`];
+  setText(part(".where"), where.filter(Boolean).join(" · "));
   setText(part(".pill"), worker.state);
   part(".pill").dataset.tone = WORKER_TONES[worker.state] ?? "idle";
   const undo = worker.state === "draining" || worker.state === "drained";
