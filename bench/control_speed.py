@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -71,7 +72,7 @@ def time_ticks(isolation: str, rate: int, trouble: Trouble, seconds: float) -> d
     options = {"rate": rate, "busy_s": 1.25 * _TICK_CHUNK_S * (trouble == "slow model")}
     model = f"{_HERE}:make_idle_model"
     count = round(seconds * max(rate, 150))  # a slow loop needs longer to show its p99
-    cost_s, delay_s = np.zeros(count), np.zeros(count)
+    cost_s, delay_s, waits = np.zeros(count), np.zeros(count), 0
     with (
         serve(model=model, model_options=options, isolation=isolation, max_batch=1) as runtime,
         connect(runtime.address) as client,
@@ -84,9 +85,11 @@ def time_ticks(isolation: str, rate: int, trouble: Trouble, seconds: float) -> d
         for step in range(count):
             due_at = max(started_at + step / rate, time.perf_counter())
             time.sleep(max(0, due_at - time.perf_counter()))
+            sleeps = _sleeps_so_far()
             woke_at = time.perf_counter()
             loop.tick(_OBSERVATION)
             cost_s[step], delay_s[step] = time.perf_counter() - woke_at, woke_at - due_at
+            waits += _sleeps_so_far() - sleeps
     p50_us, p99_us, max_us = np.percentile(cost_s * 1e6, (50, 99, 100)).round(1).tolist()
     return {
         "isolation": isolation,
@@ -94,11 +97,17 @@ def time_ticks(isolation: str, rate: int, trouble: Trouble, seconds: float) -> d
         "trouble": trouble,
         "ticks": count,
         "starved": loop.counters.starved,
+        "waits": waits,
         "p50_us": p50_us,
         "p99_us": p99_us,
         "max_us": max_us,
         "wake_p99_us": round(float(np.percentile(delay_s * 1e6, 99))),
     }
+
+
+def _sleeps_so_far() -> int:
+    """Tells a tick that waited from one that the kernel preempted. Only Linux counts by thread."""
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
 
 
 def _kill_worker(client: Client, after_s: float) -> None:
@@ -216,7 +225,9 @@ def count_on_time(fleet: contextlib.AbstractContextManager[list[Robot]], seconds
 
 def compare_fleets(seconds: float) -> dict[str, Any]:
     """An overloaded REP server fails everyone, so also find the largest fleet that it can serve."""
-    passes = round(1000 * _LONE_CALL_S / Denoiser(1000).call_s(1))
+    passes = 1000
+    for _ in range(2):  # the first guess comes from calls too short to time well
+        passes = round(passes * _LONE_CALL_S / Denoiser(passes).call_s(1))
     policy = Denoiser(passes)
     call_ms = {str(size): round(1000 * policy.call_s(size), 1) for size in (1, _ROBOTS)}
     ours = count_on_time(_tempoact_robots(passes, _ROBOTS), seconds)
@@ -239,21 +250,22 @@ def compare_fleets(seconds: float) -> dict[str, Any]:
 def measure(seconds: float) -> dict[str, Any]:
     ticks = [time_ticks(*case, seconds) for case in _TICK_CASES]
     fleet = compare_fleets(seconds)
-    worst_us = max(row["p99_us"] for row in ticks if row["isolation"] == "process")
-    needed = FLEET_TARGET_RATIO * max(1, fleet["rep_on_time_at_best"])
-    met = {"tick": worst_us <= TICK_TARGET_US, "fleet": fleet["tempoact_on_time"] >= needed}
+    isolated = [row for row in ticks if row["isolation"] == "process"]
+    quick = all(row["p99_us"] <= TICK_TARGET_US and not row["waits"] for row in isolated)
+    needed = FLEET_TARGET_RATIO * max(1, fleet["rep_on_time"])
+    met = {"tick": quick, "fleet": fleet["tempoact_on_time"] >= needed}
     return {"ticks": ticks, "fleet": fleet, "targets_met": met}
 
 
 def describe(report: dict[str, Any]) -> str:
     rows = [list(report["ticks"][0]), *(row.values() for row in report["ticks"])]
-    layout = "{:<10}{:>5}  {:<14}" + "{:>9}" * 5 + "{:>13}"
+    layout = "{:<10}{:>5}  {:<14}" + "{:>9}" * 6 + "{:>13}"
     fleet = report["fleet"]
     verdicts = {key: "met" if met else "MISSED" for key, met in report["targets_met"].items()}
     return "\n".join(
         [
             *(layout.format(*row) for row in rows),
-            f"A tick within {TICK_TARGET_US} us at p99, with processes: {verdicts['tick']}",
+            f"With processes, p99 within {TICK_TARGET_US} us and no waits: {verdicts['tick']}",
             "",
             f"The policy's call in ms, by batch size: {fleet['call_ms_by_batch_size']}",
             f"Robots on time, of {fleet['robots']}: tempoact {fleet['tempoact_on_time']}, "

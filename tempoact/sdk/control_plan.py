@@ -98,7 +98,8 @@ class ActionBuffer(Playback):
         super().__init__(rate, "latest", remote.playback.room)
         self.period_s = 1 / rate
         self.chunk_s = chunk_items / rate
-        self.prefetch = math.ceil(chunk_items / 4) if options.prefetch is None else options.prefetch
+        quarter = math.ceil(chunk_items / 4)
+        self.prefetch = quarter if options.prefetch is None else int(options.prefetch)
         self.max_age_s = options.max_age or _DEFAULT_MAX_AGE_CHUNKS * self.chunk_s
         self.counters = Counters()
         self.episode = Episode(0)
@@ -154,7 +155,7 @@ class ActionBuffer(Playback):
     def _read_actions(self, chunk: Chunk) -> dict[str, np.ndarray]:
         key = self._options.action_key
         arrays = {name: each for name, each in chunk.data.items() if getattr(each, "ndim", 0)}
-        if key is not None and key not in arrays:
+        if not arrays or (key is not None and key not in arrays):
             raise Error("model_error", f"action_key is {key!r}, but the arrays are {list(arrays)}")
         arrays = arrays if key is None else {key: arrays[key]}
         for name, array in arrays.items():
