@@ -74,7 +74,7 @@ function onWelcome(message) {
   byId("image-field").hidden = !takesImage;
   byId("prompt").maxLength = welcome.max_prompt_characters;
   byId("prompt").defaultValue = welcome.prompt;
-  if (!takesPrompt && !takesImage) world ??= { seed: pickSeed() };
+  if (!takesPrompt) world ??= { seed: pickSeed() }; // an image is optional, so it is not waited for
   if (world) link.send("open", { ...world, prompt, ticket: owner?.ticket });
   setState(world ? "opening" : "ready");
 }
