@@ -162,7 +162,7 @@ def _read(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if wide else "utf-8-sig")
-        values: dict[str, Any] = tomllib.loads("\n".join(text.splitlines()))
+        values: dict[str, Any] = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise Error("bad_config", f"cannot read {path}: {error}") from None
     for key in _PATH_KEYS:

@@ -101,6 +101,10 @@ class Process:
             self._frozen = []
             self.world.at(self.world.now + duration_s, self._thaw)
 
+    def _wake(self) -> None:
+        if self._wake_at <= self.world.now:  # or else an earlier turn has put it off
+            self._happen(lambda: None)
+
     def _thaw(self) -> None:
         missed, self._frozen = self._frozen or [], None
         for event in missed:
@@ -123,7 +127,7 @@ class Process:
                 world.transmit(self, route, packet)
         if wake_at < self._wake_at or self._wake_at <= world.now:
             self._wake_at = wake_at
-            world.at(wake_at, lambda: self._wake_at == wake_at and self._happen(lambda: None))
+            world.at(wake_at, self._wake)
         if world.after_turn:
             world.after_turn(self)
 

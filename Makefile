@@ -1,0 +1,92 @@
+# Every target builds the environment that it needs. The locked versions need Python 3.11 or 3.12.
+PYTHON ?= python3
+GOLDEN ?= ../shared/abot-world/golden
+TRACE ?= bench/traces/mixed-peak16.csv
+RUNS ?= 2000
+
+BIN := .venv/bin
+# -P keeps this folder off sys.path, where kernels/ would hide a package that transformers needs.
+RUN := $(BIN)/python -P -m
+SERVER := .venv/.server
+DEV := .venv/.dev
+OPENPI := .venv-openpi/.installed
+
+.PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
+	bench-recovery bench-scale gpu-check train-demo lock
+
+demo: $(SERVER)
+	$(BIN)/tempoact demo --picture out/demo.gif
+
+play: $(SERVER)
+	$(BIN)/tempoact serve demo --bind 'tcp://127.0.0.1:*' --web
+
+test: $(DEV) $(OPENPI)
+	$(BIN)/pytest
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p tempoact
+	$(BIN)/mypy training
+	$(BIN)/lint-imports --no-cache --no-logo
+
+docs: $(DEV)
+	$(BIN)/mkdocs build --strict --quiet
+
+parity: $(SERVER)
+	$(RUN) tempoact.bench.parity "$(GOLDEN)"
+
+chaos: $(SERVER)
+	$(RUN) tempoact.bench.sim.chaos --runs $(RUNS)
+
+check-install: $(DEV)
+	tests/check_install.sh
+
+bench: $(SERVER)
+	$(BIN)/tempoact bench "$(TRACE)" --config h100-published --clock sim --policy all --quiet \
+		--out out/bench
+	$(BIN)/tempoact bench bench/traces/short-peak8.csv --config demo --clock real --quiet \
+		--out out/bench/real
+	$(BIN)/tempoact report $(addprefix out/bench/,fifo reference latency throughput real) \
+		--out out/bench/report.html
+
+bench-kernels: $(SERVER)
+	$(RUN) tempoact.bench.kernel_speed --out out/kernels.json
+
+bench-latency: $(SERVER)
+	$(RUN) tempoact.bench.relay_speed --out out
+	$(RUN) tempoact.bench.control_speed --out out
+
+bench-recovery: $(SERVER)
+	$(RUN) tempoact.bench.recovery_speed --out out
+
+bench-scale: $(SERVER)
+	$(RUN) tempoact.bench.scale --out out
+
+gpu-check: $(SERVER)
+	$(RUN) tempoact.bench.gpu_model_check "$(GOLDEN)" --out out/gpu
+	$(RUN) tempoact.bench.gpu_runtime_check --out out/gpu
+
+train-demo: $(SERVER)
+	$(BIN)/python training/train_demo.py
+
+lock: $(DEV)
+	{ head -1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > .venv/lock
+	mv .venv/lock constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(SERVER): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server]'
+	touch $@
+
+$(DEV): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $(SERVER) $@
+
+# openpi's client needs NumPy 1, so the test that drives it gives it an environment of its own.
+$(OPENPI): tests/requirements-openpi.txt
+	$(PYTHON) -m venv .venv-openpi
+	.venv-openpi/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,139 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import is_running, wait_for
+
+import tempoact
+from tempoact.logs import DISPATCH_LOG, read_log
+
+TESTS = Path(__file__).parents[1]
+COMMAND = str(Path(sys.executable).with_name("tempoact"))
+
+
+def run(*arguments):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)], cwd=TESTS, capture_output=True, text=True
+    )
+
+
+@contextmanager
+def server(*arguments):
+    command = [COMMAND, "serve", "--bind", "tcp://127.0.0.1:*", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=TESTS, text=True, **pipes) as process:
+        try:
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_child_outlives_the_server(number):
+    with server("--model", "support:Adder", "--workers", "2") as (process, address):
+        assert process.stdout.readline().startswith("ready")
+        workers = [w["pid"] for w in json.loads(run("status", address, "--json").stdout)["workers"]]
+        children = [*workers, parent_of(workers[0])]
+        assert all(map(is_running, children))
+        process.send_signal(number)
+        wait_for(lambda: not any(map(is_running, children)))
+        if number != signal.SIGKILL:
+            assert (process.wait(), process.stderr.read()) == (0, "")
+
+
+def test_a_killed_hub_takes_even_a_stopped_worker_along():
+    with server("--model", "support:Adder") as (process, address):
+        process.stdout.readline()
+        with tempoact.connect(address) as client:
+            worker = client.status()["workers"][0]["pid"]
+        os.kill(worker, signal.SIGSTOP)
+        os.kill(parent_of(worker), signal.SIGKILL)
+        wait_for(lambda: not is_running(worker))
+        assert process.wait() == 1
+        assert "the hub has died" in process.stderr.read()
+
+
+def test_a_server_that_is_loading_says_so(tmp_path):
+    gate = tmp_path / "gate"
+    arguments = ("--model", "support:SlowToLoad", "--set", f"model_options.gate={gate}")
+    with server(*arguments) as (process, address), tempoact.connect(address) as client:
+        assert "is loading" in run("status", address).stdout
+        with pytest.raises(tempoact.Error) as caught:
+            client.open()
+        assert caught.value.code == "loading"
+        gate.touch()
+        process.stdout.readline()
+        session = client.open()
+        assert session.id in run("status", address).stdout
+
+
+def test_an_absent_server_is_an_error_at_the_timeout(tmp_path):
+    result = run("status", f"ipc://{tmp_path}/nobody", "--timeout", 0.2)
+    assert result.returncode == 1
+    assert "within 0.2 s" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_dead_server_ends_even_calls_without_a_timeout():
+    with server("--model", "support:Adder", "--set", "lease_s=2") as (process, address):
+        process.stdout.readline()
+        with tempoact.connect(address) as client:
+            session = client.open()
+            os.kill(parent_of(client.status()["workers"][0]["pid"]), signal.SIGKILL)
+            with pytest.raises(tempoact.Error) as caught:
+                next(session.frames())
+    assert (caught.value.code, session.close_reason) == ("disconnected", "lost")
+
+
+@pytest.mark.parametrize("model", ['"counter:Counter"', "Counter"])
+def test_a_script_needs_no_main_guard(tmp_path, model):
+    script = (TESTS.parent / "examples/counter.py").read_text()
+    (tmp_path / "counter.py").write_text(script.replace('"counter:Counter"', model))
+    output = subprocess.check_output([sys.executable, "counter.py"], cwd=tmp_path, text=True)
+    assert output.splitlines() == ["chunk 0 on w0: 8", "chunk 2 on w1: 12"]
+
+
+def test_the_demo_prints_what_each_session_got(tmp_path):
+    result = run("demo", "--sessions", 3, "--seconds", 1, "--picture", tmp_path / "demo.gif")
+    rows = [line.split() for line in result.stdout.splitlines() if line[:1].isdigit()]
+    assert [row[0] for row in rows] == ["0", "1", "2"]
+    assert all(int(row[2]) > 0 for row in rows)
+    assert (tmp_path / "demo.gif").read_bytes().startswith(b"GIF89a")
+
+
+def test_a_real_run_of_always_active_sessions_forms_batches(tmp_path):
+    trace = TESTS.parent / "bench/traces/all-active-16.csv"
+    result = run(
+        "bench", trace, "--config", "demo", "--clock", "real", "--until", 6, "--out", tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["clock"], summary["admitted"], summary["rejected"]) == ("real", 16, 0)
+    assert max(map(int, summary["batch_sizes"])) >= 2
+    _, calls = read_log(tmp_path / "dispatch.jsonl", DISPATCH_LOG)
+    assert {call["worker"] for call in calls} == {"w0", "w1"}
+    assert all(call["start"] >= 0 for call in calls)
+    assert "stall ratio" in run("report", tmp_path).stdout
+
+
+def test_a_profile_is_measured_then_simulated_and_served_but_only_for_its_model(tmp_path):
+    path, trace = tmp_path / "profile.json", TESTS.parent / "bench/traces/short-peak8.csv"
+    assert run("profile", "--model", "support:Measurable", "--out", path).returncode == 0
+    profile = json.loads(path.read_text())
+    assert (len(profile["batch_s"]), profile["state_bytes"]) == (8, 8)
+    assert profile["handoff_s"] > 0
+    planned = run("plan", trace, "--model", "support:Measurable", "--profile", path, "--until", 3)
+    assert planned.stdout.splitlines()[-1].startswith("1 workers")
+    with tempoact.serve(model="support:Measurable", profile=path):
+        pass
+    with pytest.raises(tempoact.Error, match="measured on the model 'Measurable'"):
+        tempoact.serve(model="support:Adder", profile=path)

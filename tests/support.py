@@ -1,0 +1,152 @@
+"""Models, a raw protocol client and waiting helpers that the runtime's tests share."""
+
+import os
+import secrets
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import zmq
+
+import tempoact
+from tempoact.actors.messages import client, kinds_in
+from tempoact.transport.codec import Beat, Codec, Packet
+from tempoact.transport.payload import pack
+
+PATIENCE_S = 30
+
+
+def wait_for(condition):
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Adder(tempoact.Model):
+    """Adds up its inputs. Other keys of an input make it misbehave."""
+
+    rate = 200
+    chunk_items = 4
+
+    def open(self, init, seed):
+        if init == "bad":
+            raise ValueError("init is bad")
+        return {"total": np.array(seed), "kind": init}
+
+    def check_input(self, value):
+        if not isinstance(value, dict) or "add" not in value:
+            raise ValueError("an input needs the key 'add'")
+
+    def batch_key(self, state):
+        return state["kind"]
+
+    def step(self, states, inputs):
+        results = []
+        for state, each in zip(states, inputs, strict=True):
+            if "raise" in each:
+                raise RuntimeError(each["raise"])
+            total = state["total"] + each["add"]
+            output = each.get(
+                "output", {"values": np.full(self.chunk_items, total), "pid": os.getpid()}
+            )
+            results.append(
+                (state | {"total": total}, tempoact.Final(output) if "end" in each else output)
+            )
+        return results
+
+
+class Gated(Adder):
+    """Records its calls, and waits in each for `gate`."""
+
+    def __init__(self):
+        self.gate = threading.Event()
+        self.gate.set()
+        self.batches = []
+        self.open_states = 0
+
+    def open(self, init, seed):
+        state = super().open(init, seed)
+        self.open_states += 1
+        return state
+
+    def close(self, state):
+        self.open_states -= 1
+
+    def step(self, states, inputs):
+        self.batches.append([each["add"] for each in inputs])
+        assert self.gate.wait(PATIENCE_S)
+        return super().step(states, inputs)
+
+
+class Measurable(Adder):
+    rate = 4
+    example_inputs = ({"add": 1},)
+
+
+class SlowToLoad(Adder):
+    def __init__(self, gate):
+        self.gate = Path(gate)
+
+    def load(self, device):
+        wait_for(self.gate.exists)
+
+
+class Unloadable(Adder):
+    def load(self, device):
+        raise OSError("the weights are missing")
+
+
+class RawClient:
+    """Speaks the wire protocol by hand, and does nothing unless told to."""
+
+    def __init__(self, address):
+        self.codec = Codec(kinds_in(client))
+        self.context = zmq.Context()
+        self.socket = self.context.socket(zmq.DEALER)
+        self.socket.linger = 0
+        self.socket.connect(address)
+        self.link = secrets.token_bytes(16)
+        self.seq = self.ack = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.context.destroy()
+
+    def send(self, message):
+        self.seq += not isinstance(message, Beat)
+        self.socket.send_multipart(
+            self.codec.encode(Packet(self.link, self.seq, self.ack, message))
+        )
+
+    def receive(self, kind):
+        """Return the next message of this kind."""
+        while True:
+            assert self.socket.poll(PATIENCE_S * 1000), f"no {kind} came"
+            packet = self.codec.decode(self.socket.recv_multipart())
+            if isinstance(packet.message, Beat):
+                self.send(Beat())
+            elif packet.seq == self.ack + 1:
+                self.ack += 1
+            if isinstance(packet.message, kind):
+                return packet.message
+
+    def greet(self):
+        self.send(client.Hello())
+        return self.receive(client.Welcome)
+
+    def open(self, name="raw", **options):
+        self.send(client.Open(name, b"t" * 16, pack(None), **options))
+        return self.receive(client.Assigned)
