@@ -41,7 +41,7 @@ def add_commands(commands: "Commands") -> None:
     parser.add_argument("--keys", metavar="FOLDER", help="from tempoact keygen")
     parser.add_argument("--insecure", action="store_const", const=True, help="need no keys")
     parser.add_argument(
-        "--web", nargs="?", const="127.0.0.1:0", metavar="HOST:PORT", help="serve the page too"
+        "--web", nargs="?", const="", metavar="HOST:PORT", help="serve the page too"
     )
 
     parser = add_command(commands, "worker", work)
@@ -74,7 +74,8 @@ def serve(options: Options) -> None:
     options.config = options.config or options.named_config
     if options.config is None and options.model is None:
         raise Error("bad_config", "say what to serve, as in --config demo or --model module:Class")
-    options.web = options.web and {"bind": options.web}
+    if options.web is not None:
+        options.web = {"bind": options.web} if options.web else {}
     flags = ("workers", "bind", "keys", "insecure", "web")
     config = arguments.read_config(options, *flags, bind=DEFAULT_ADDRESS)
     for number in (signal.SIGINT, signal.SIGTERM):
