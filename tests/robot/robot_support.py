@@ -2,14 +2,13 @@
 
 import contextlib
 import threading
-import time
 
 import numpy as np
+from support import PATIENCE_S, wait_for
 
 import tempoact
 
 HORIZON = 20
-PATIENCE_S = 30
 
 
 class Tracer(tempoact.Model):
@@ -61,14 +60,6 @@ def connected(model, **config):
                 model.release(1000)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
-    return result
-
-
 def tick_until(loop, observation, condition):
     """Return the first tick that meets the condition."""
-    return wait_until(lambda: condition(tick := loop.tick(observation)) and tick)
+    return wait_for(lambda: condition(tick := loop.tick(observation)) and tick)

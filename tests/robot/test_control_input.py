@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from robot_support import HORIZON, Tracer, connected, tick_until, wait_until
+from robot_support import HORIZON, Tracer, connected, tick_until
+from support import wait_for
 
 import tempoact
 
@@ -38,7 +39,7 @@ def test_one_bad_observation_is_reported_even_if_none_was_due(client, model, ext
     loop = client.control(rate=0.01)
     loop.prime({"x": 1.0})
     tick = loop.tick({"x": 2.0, **extra})
-    error = tick.error or (wait_until(lambda: loop._remote.errors) and loop.tick({"x": 1.0}).error)
+    error = tick.error or (wait_for(lambda: loop._remote.errors) and loop.tick({"x": 1.0}).error)
     assert error.code == "bad_input" and words in error.message
     assert tick.action.tolist() == [1, 0]
     assert [each["x"] for each in model.received] == [1.0]
@@ -68,7 +69,7 @@ def test_non_finite_actions_never_reach_the_loop(client):
     loop.prime({"x": 1.0})
     overflowing = {"x": 1e10, "gain": 1e300}
     ticks = [loop.tick(overflowing)]
-    wait_until(lambda: loop.counters.chunks == 2)
+    wait_for(lambda: loop.counters.chunks == 2)
     ticks += [loop.tick(overflowing) for _ in range(HORIZON)]
     assert [tick.action[0] for tick in ticks[:-1]] == [1.0] * HORIZON and ticks[-1].starved
     error = tick_until(loop, overflowing, lambda tick: tick.error).error
@@ -97,7 +98,7 @@ def test_any_array_is_accepted_and_its_buffer_may_be_reused_at_once(client, mode
     with client._connection.loop:  # so that the I/O thread cannot get there first
         loop.tick(observation)
         grid[:], image[:], tensor[:], raw[0] = -1, -1, -1, 0
-    [received] = wait_until(lambda: model.received)
+    [received] = wait_for(lambda: model.received)
     for key, value in expected.items():
         np.testing.assert_array_equal(received[key], value, err_msg=key)
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from robot_support import HORIZON, PATIENCE_S, Tracer, connected, tick_until, wait_until
+from robot_support import HORIZON, Tracer, connected, tick_until
+from support import PATIENCE_S, wait_for
 
 import tempoact
 
@@ -30,14 +31,14 @@ def start_call(loop, model, x):
     """Tick once, and wait until the held model is working on that observation."""
     calls = len(model.batches)
     tick = loop.tick({"x": x})
-    wait_until(lambda: len(model.batches) > calls)
+    wait_for(lambda: len(model.batches) > calls)
     return tick
 
 
 def finish_call(loop, model):
     chunks = loop.counters.chunks
     model.release()
-    wait_until(lambda: loop.counters.chunks > chunks)
+    wait_for(lambda: loop.counters.chunks > chunks)
 
 
 def test_every_action_is_the_one_made_for_its_step(client):
@@ -66,13 +67,13 @@ def test_the_newest_observation_wins_and_comes_with_its_step_and_delay(client, m
     start_call(loop, model, 0.0)
     for x in (1.0, 2.0, 3.0):
         loop.tick({"x": x})
-        wait_until(lambda: model.received[-1]["x"] == x)  # noqa: B023
+        wait_for(lambda: model.received[-1]["x"] == x)  # noqa: B023
     time.sleep(5 / model.rate)
     finish_call(loop, model)
-    wait_until(lambda: len(model.batches) == 2)
+    wait_for(lambda: len(model.batches) == 2)
     assert model.batches[1] == [{"x": 3.0, "control": {"episode": 0, "step": 3, "delay": 1}}]
     loop.tick({"x": 3.0})  # the same again, which is no reason to drop it
-    wait_until(lambda: model.received[-1]["control"]["step"] == 4)
+    wait_for(lambda: model.received[-1]["control"]["step"] == 4)
     assert 5 <= model.received[-1]["control"]["delay"] <= HORIZON
 
 
@@ -132,7 +133,7 @@ def test_a_reset_voids_the_credit_of_a_slow_session(client):
     loop.prime({"x": 1.0})
     loop.reset()
     loop.tick({"x": 2.0})
-    wait_until(lambda: loop.counters.chunks == 2)
+    wait_for(lambda: loop.counters.chunks == 2)
     assert loop.tick({"x": 2.0}).action.tolist() == [2, 1]
 
 
@@ -142,7 +143,7 @@ def test_without_prefetching_nothing_is_asked_until_the_actions_run_out(client, 
     for _ in range(HORIZON):
         loop.tick({"x": 1.0})
         time.sleep(1 / model.rate)
-    wait_until(lambda: len(model.received) > 1)
+    wait_for(lambda: len(model.received) > 1)
     assert model.received[1]["control"]["step"] >= HORIZON - 2
 
 
@@ -172,7 +173,7 @@ def test_a_loop_outlives_its_server_but_not_its_own_close(model):
             closed.tick({"x": 1.0})
         orphan.prime({"x": 1.0})
         runtime.close()
-        wait_until(lambda: orphan.close_reason)
+        wait_for(lambda: orphan.close_reason)
         ticks = [orphan.tick({"x": 1.0}) for _ in range(HORIZON + 1)]
     assert all(tick.error for tick in ticks)
     assert (ticks[-2].starved, ticks[-1].action) == (False, 7)
@@ -186,11 +187,11 @@ def test_the_higher_priority_waits_for_the_running_step_alone(model, ours, their
         model.hold()
         for session in sessions:
             pool.submit(session.step, {"x": 0.0})
-        wait_until(lambda: len(model.received) == 5 and model.batches)
+        wait_for(lambda: len(model.received) == 5 and model.batches)
         loop.tick({"x": 1.0})
-        wait_until(lambda: len(model.received) == 6)
+        wait_for(lambda: len(model.received) == 6)
         model.release(6)
-        wait_until(lambda: len(model.batches) == 6)
+        wait_for(lambda: len(model.batches) == 6)
     assert [batch[0]["x"] for batch in model.batches].index(1.0) == place
 
 

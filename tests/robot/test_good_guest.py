@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from robot_support import Tracer, connected, wait_until
+from robot_support import Tracer, connected
+from support import wait_for
 
 import tempoact
 
@@ -36,10 +37,10 @@ before = settings()
 import tempoact
 for model, isolation, observation in [
     (tempoact.wrap(module, np.zeros(3), rate=50), "thread", np.ones(3)),
-    ("robot_support:Tracer", "process", {"x": 1.0}),
+    ("support:Adder", "process", {"add": 1}),
 ]:
     with tempoact.serve(model=model, isolation=isolation) as runtime:
-        with tempoact.connect(runtime.address) as client, client.control() as loop:
+        with tempoact.connect(runtime.address) as client, client.control(action_key=None) as loop:
             loop.prime(observation)
             during = settings()
     for after in (during, settings()):
@@ -50,7 +51,7 @@ print("untouched")
 
 def test_signals_logging_torch_and_zeromq_are_left_alone():
     command = [sys.executable, "-c", HOST]
-    host = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    host = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert (host.stdout, host.stderr) == ("untouched\n", "")
 
 
@@ -68,7 +69,7 @@ def test_starting_and_stopping_leaks_no_thread_or_descriptor(isolation, rounds):
     before = held()
     for _ in range(rounds):
         run_once()
-    wait_until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
+    wait_for(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
     assert not [each for each in threading.enumerate() if each.name.startswith("tempoact")]
 
 
@@ -77,7 +78,7 @@ def test_closed_loops_leave_nothing_in_their_client():
         for _ in range(5):
             with client.control() as loop:
                 loop.prime({"x": 1.0})
-        wait_until(lambda: len(client._connection._node.actors) == 1)
+        wait_for(lambda: len(client._connection._node.actors) == 1)
         assert client.status()["sessions"] == []
 
 

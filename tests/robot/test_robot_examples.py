@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from robot_support import connected, wait_until
+from robot_support import connected
+from support import wait_for
 
 from tempoact.bench import control_speed
 
@@ -28,7 +29,7 @@ def run_example(name, *arguments):
 def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
     def await_chunks():
         chunks = loop.counters.chunks
-        wait_until(lambda: loop.counters.chunks >= chunks + 2 or plant.fallen)
+        wait_for(lambda: loop.counters.chunks >= chunks + 2 or plant.fallen)
 
     def disturb():
         other = next(each for each in client.status()["workers"] if each["id"] != loop.worker)
@@ -37,7 +38,7 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
         await_chunks()
         assert loop.worker == other["id"]
         os.kill(other["pid"], signal.SIGKILL)
-        wait_until(lambda: loop.counters.state_losses or plant.fallen)
+        wait_for(lambda: loop.counters.state_losses or plant.fallen)
         await_chunks()
 
     plant = pendulum.Plant()
