@@ -3,11 +3,15 @@
 The skeleton is JSON text: `{"tree": node, "leaves": [spec, ...]}`. A node is whatever JSON holds
 faithfully, or else an object of one entry, such as `{"tuple": [...]}` or `{"leaf": 0}`. Arrays,
 tensors, NumPy scalars and bytes are leaves. One that appears twice comes back as two.
+
+A skeleton holds no code, so a defaultdict comes back as a plain dict unless its factory is one of
+a few built-in types.
 """
 
 import math
 import re
 import struct
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +39,8 @@ __all__ = [
 MAX_DEPTH = 64
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # legal in a str, but not in UTF-8
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)
+_FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, str, tuple)}
 
 
 def flatten(tree: Tree) -> tuple[str, list[Leaf]]:
@@ -84,13 +90,13 @@ def state_bytes(tree: Tree) -> int:
     """Add up the leaves' bytes. What `flatten` would refuse counts as nothing."""
 
     def measure(value: Any, parents: tuple[int, ...]) -> int:
-        if type(value) not in (dict, list, tuple):
+        if type(value) not in _CONTAINERS:
             described = describe(value, "")
             return described[0].nbytes if described else 0
         if id(value) in parents or len(parents) >= MAX_DEPTH:
             return 0
         parents = (*parents, id(value))
-        items = value.values() if type(value) is dict else value
+        items = value.values() if isinstance(value, dict) else value
         return sum(measure(item, parents) for item in items)
 
     return measure(tree, ())
@@ -111,7 +117,7 @@ def _to_node(value: Any, path: str, depth: int, found: list[tuple[LeafSpec, Leaf
         return {kind.__name__: value.encode(errors="surrogatepass").hex()}
     if kind is np.bytes_:
         return {"bytes_": value.hex()}
-    if kind in (dict, list, tuple):
+    if kind in _CONTAINERS:
         return _container_to_node(value, path, depth + 1, found)
     if described := describe(value, path):
         found.append(described)
@@ -125,7 +131,7 @@ def _container_to_node(
 ) -> Any:
     if depth > MAX_DEPTH:
         raise _unsupported(f"{path:.80} contains itself or nests deeper than {MAX_DEPTH} levels")
-    if type(container) is not dict:
+    if not isinstance(container, dict):
         items = [_to_node(item, f"{path}[{n}]", depth, found) for n, item in enumerate(container)]
         return items if type(container) is list else {"tuple": items}
     entries = []
@@ -135,6 +141,12 @@ def _container_to_node(
         entries.append(
             [_to_node(key, path, depth, found), _to_node(item, f"{path}[{key!r}]", depth, found)]
         )
+    if type(container) is OrderedDict:
+        return {"OrderedDict": entries}
+    if type(container) is defaultdict:
+        for name, factory in _FACTORIES.items():
+            if container.default_factory is factory:
+                return {"defaultdict": [name, entries]}
     return {"dict": entries}
 
 
@@ -154,6 +166,11 @@ def _from_node(node: Any, depth: int, leaves: dict[int, Any]) -> Any:
                 _from_node(key, depth + 1, {}): _from_node(item, depth + 1, leaves)
                 for key, item in body
             }
+        case "OrderedDict":
+            return OrderedDict(_from_node({"dict": body}, depth, leaves))
+        case "defaultdict":
+            factory, entries = body
+            return defaultdict(_FACTORIES[factory], _from_node({"dict": entries}, depth, leaves))
         case "tuple":
             return tuple(_from_node(item, depth + 1, leaves) for item in body)
         case "int":
