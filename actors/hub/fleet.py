@@ -68,6 +68,7 @@ class Fleet:
         for call in vitals.calls:
             worker.busy_s += call.end - call.start
             worker.batch_sizes[len(call.sessions)] += 1
+            worker.modes[call.mode] += 1
         if calls := [
             replace(call, start=call.start + offset_s, end=call.end + offset_s)
             for call in vitals.calls
@@ -140,23 +141,26 @@ class Fleet:
         if trend > 0 and waited_s >= settings.scale_up_after_s:
             self._add()
         elif trend < 0 and waited_s >= settings.scale_down_after_s:
-            emptiest = min(reversed(own), key=lambda worker: len(worker.sessions))
+            serving = [worker for worker in reversed(own) if worker.in_service]
+            emptiest = min(serving, key=lambda worker: len(worker.sessions))
             emptiest.draining = emptiest.retiring = True
 
     def _wanted_change(self, own: list[WorkerRecord]) -> int:
         hub, settings = self._hub, self._settings
-        if hub.model is None or not all(worker.in_service for worker in own):
+        if hub.model is None or any(worker.retiring or not worker.ready for worker in own):
             return 0  # wait for the last change to take effect
         loads = hub.loads()
         demand = sum(load.demand for load in loads)
         capacity = sum(load.capacity for load in loads)
         free_slots = sum(hub.workers[load.worker].free_slots for load in loads)
         crowded = free_slots <= 0 or bool(hub.queued or hub.rousing)
-        if demand > _GROW_ABOVE * capacity or (
-            crowded and len(hub.sessions) - len(hub.queued) < settings.max_sessions
-        ):
+        may_admit = len(hub.sessions) - len(hub.queued) < settings.max_sessions
+        if demand > _GROW_ABOVE * capacity or (crowded and (may_admit or hub.homeless)):
             return len(own) < (settings.max_workers or settings.workers)
+        serving = [worker for worker in own if worker.in_service]
+        if crowded or len(serving) <= (settings.min_workers or settings.workers):
+            return 0
         fewer_capacity = capacity - max(load.capacity for load in loads)
-        most_slots = max((worker.slots for worker in own), default=0)
-        spare = demand <= _SHRINK_BELOW * fewer_capacity and free_slots >= most_slots
-        return -(spare and not crowded and len(own) > (settings.min_workers or settings.workers))
+        # A slot must stay free, or the worker would be wanted back at once.
+        fewer_slots = free_slots - max(worker.slots for worker in serving)
+        return -(demand <= _SHRINK_BELOW * fewer_capacity and fewer_slots > 0)

@@ -42,12 +42,15 @@ class Journal:
         if self._first_index < snapshot.next_index:
             self._forget_before(snapshot.next_index)
 
-    def inputs_before(self, next_index: int) -> list[Payload] | None:
-        """What takes the snapshot to chunk `next_index`, if all of it is still here."""
+    def reaches(self, next_index: int) -> bool:
+        """Whether every input between the snapshot and chunk `next_index` is still here."""
         count = next_index - self.base_index
-        if count and (self._first_index != self.base_index or not 0 < count <= len(self._inputs)):
-            return None
-        return list(islice(self._inputs, count))
+        contiguous = self._first_index == self.base_index
+        return count == 0 or (contiguous and 0 < count <= len(self._inputs))
+
+    def inputs_before(self, next_index: int) -> list[Payload]:
+        assert self.reaches(next_index)
+        return list(islice(self._inputs, next_index - self.base_index))
 
     def _forget_before(self, index: int) -> None:
         while self._inputs and self._first_index < index:

@@ -35,7 +35,6 @@ class Ownership:
         journal, recovery = session.journal, self._hub.model.recovery
         cause: client.Cause = recovery if session.epoch else "open"
         replays = journal.inputs_before(session.next_index) if cause == "replay" else []
-        assert replays is not None, "checked when the session lost its owner"
         del self._hub.homeless[session.id]
         session.move = Move(target, cause, session.new_epoch())
         target.sessions[session.id] = session
@@ -202,7 +201,8 @@ class Ownership:
         if move and move.cause == "open" and error.code != "lost":
             self.end(session, "refused", error)
             return
-        session.strikes += its_fault
+        # A model's error counts even after the commit: a replay's last call can fail that late.
+        session.strikes += its_fault or error.code != "lost"
         if session.strikes >= _STRIKES:
             text = f"it failed {_STRIKES} times while running alone; last: {error.message}"
             self.end(session, "poisoned", Error("model_error", text))
@@ -245,7 +245,7 @@ class Ownership:
         assert self._hub.model is not None
         if self._hub.model.recovery != "replay" or not session.epoch:
             return True
-        return session.journal.inputs_before(session.next_index) is not None
+        return session.journal.reaches(session.next_index)
 
     def _abandon_move(self, session: SessionRecord, error: Error) -> None:
         if move := session.move:

@@ -21,6 +21,7 @@ class Snapshots:
         self._wanted: dict[str, SessionRecord] = {}  # by a save or a fork
         self._due: dict[str, SessionRecord] = {}  # by the journal
         self._budget_free_at = -math.inf
+        self._swept_at = -math.inf
 
     def want(self, session: SessionRecord, waiter: Asker | SessionRecord) -> None:
         """Take a snapshot no older than this moment."""
@@ -51,6 +52,9 @@ class Snapshots:
             elif _is_free(session):
                 self._ownership.start_export(session)
         now = self._hub.out.now
+        if now >= self._swept_at + _LEAST_INTERVAL_S:
+            self._swept_at = now
+            self._find_unprotected()
         while self._due and now >= self._budget_free_at:
             session = self._due.pop(next(iter(self._due)))
             if session.id in self._hub.sessions and _is_free(session):
@@ -79,6 +83,13 @@ class Snapshots:
             if snapshot
         }
         return sum(snapshot.nbytes for snapshot in kept)
+
+    def _find_unprotected(self) -> None:
+        """An adopted or overflowed session may be idle, with no chunk to prompt its snapshot."""
+        if self._hub.model and self._hub.model.recovery == "replay":
+            for session in self._hub.sessions.values():
+                if _is_free(session) and not session.journal.reaches(session.next_index):
+                    self._due[session.id] = session
 
     def _start_within_budget(self, session: SessionRecord) -> None:
         assert session.owner is not None
