@@ -15,6 +15,7 @@ from tempoact.transport.codec import Fault, Message, Packet, Reset
 from tempoact.transport.link import TICK_S, Link
 
 MAX_LINKS = 4096
+_MAX_LINKS_PER_CONNECTION = 4  # a dialler needs one, beside those that have yet to time out
 _GREETING_TIMEOUT_S = 10.0
 
 Edges = Mapping[str, Callable[[Message], None]]
@@ -129,6 +130,8 @@ class Node:
                 self._drop(address, LinkDown(peer.link.failure))
             elif peer.timeout_s is not None and peer.link.silent_s >= peer.timeout_s:
                 self._drop(address, LinkDown(f"it was silent for {peer.timeout_s:g} s", True))
+            elif peer.timeout_s is not None and peer.link.unacked_s >= 2 * peer.timeout_s:
+                self._drop(address, LinkDown("it stopped acknowledging messages"))
             else:
                 peer.link.tick()
 
@@ -155,8 +158,9 @@ class Listener(Node):
 
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
         if packet.link not in self._addresses and packet.ack == 0:
-            if len(self._peers) >= MAX_LINKS:
-                refusal = Fault("at_capacity", f"the server has its limit of {MAX_LINKS} links")
+            on_route = sum(peer.route == route for peer in self._peers.values())
+            if len(self._peers) >= MAX_LINKS or on_route >= _MAX_LINKS_PER_CONNECTION:
+                refusal = Fault("at_capacity", "the server, or this connection, has too many links")
                 self.outgoing.append((route, Packet(packet.link, 0, 0, refusal)))
                 return
             newcomer = _Peer(self, packet.link, route, key)

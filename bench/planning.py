@@ -16,7 +16,8 @@ def fewest_workers(run: Run, stall_ratio: float, show: Callable[[int, Summary], 
         logs = perform(replace(run, config=config))
         summary = summarize(logs.client, logs.dispatch, logs.rate)
         show(workers, summary)
-        return not summary["rejected"] and (summary["stall_ratio"] or 0) <= stall_ratio
+        served_all = not (summary["rejected"] or logs.failures)
+        return served_all and (summary["stall_ratio"] or 0) <= stall_ratio
 
     peak = run.trace.peak_open
     if peak > run.config.max_sessions:

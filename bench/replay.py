@@ -126,6 +126,8 @@ class Replayer(ClientActor):
         """Log each frame at the time that it was due, so that our own timers add no stall."""
         playback = player.remote.playback
         while not player.gone and (due_at := playback.due_at) <= self.out.now:
+            if playback.skip_empty():
+                continue
             frame = playback.take_frame(due_at)
             t_s = due_at - self.started_at
             self.rows.append(

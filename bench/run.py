@@ -83,6 +83,7 @@ def record(run: Run, logs: Logs, directory: Path) -> Summary:
         "trace": run.trace.name,
         "duration_s": run.trace.duration_s,
         "rate": logs.rate,
+        "errors": len(logs.failures),  # a session that is lost leaves the other figures early
     }
     for name, kind, rows in (
         (metrics.CLIENT_FILE, CLIENT_LOG, logs.client),

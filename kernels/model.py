@@ -15,7 +15,7 @@ class Final(dict[str, Any]):
 class GraphStats(Protocol):
     """What the runtime reports about a model's CUDA Graphs."""
 
-    mode: str  # how the latest call ran: "graph" or "eager"
+    mode: str  # how the latest call ran: "graph", "eager" or "fallback"
     fallbacks: int
 
 

@@ -186,7 +186,7 @@ def test_buffers_of_the_wrong_size_are_refused():
     [
         (np.random.default_rng(), "Generator"),
         ({1, 2}, "set"),
-        (collections.OrderedDict(), "OrderedDict"),
+        (collections.Counter(), "Counter"),
         (np.array([None]), "dtype object"),
         (np.zeros(1, "i4,f4"), "ndarray of dtype"),
         (np.ma.array([1]), "MaskedArray"),

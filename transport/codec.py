@@ -68,8 +68,11 @@ class Packet:
 
 
 class Codec:
+    """For one thread at a time."""
+
     def __init__(self, kinds: Iterable[type[Message]]) -> None:
         self._converters = {kind.__name__: converter(kind) for kind in (Beat, Reset, Fault, *kinds)}
+        self._pack = msgpack.Packer().pack  # making one costs as much as using it
 
     def encode(self, packet: Packet) -> list[Part]:
         frames: list[Part] = [b""]
@@ -77,7 +80,7 @@ class Codec:
         dump = self._converters[name].dump
         assert dump is not None
         fields = dump(packet.message, frames)
-        frames[0] = msgpack.packb(
+        frames[0] = self._pack(
             (PROTOCOL_VERSION, packet.link, packet.seq, packet.ack, name, fields)
         )
         return frames

@@ -19,6 +19,7 @@ class Link:
     def __init__(self, token: bytes, transmit: Callable[[Packet], None]) -> None:
         self.token = token
         self.silent_s = 0.0  # counted in ticks, so that our own stall is not the peer's silence
+        self.unacked_s = 0.0  # since the peer last acknowledged anything that it owed
         self.failure: str | None = None
         self._transmit = transmit
         self._sent = 0
@@ -58,6 +59,7 @@ class Link:
     def tick(self) -> None:
         """Call every TICK_S."""
         self.silent_s += TICK_S
+        self.unacked_s += TICK_S * bool(self._unacked)
         self._asked_this_tick = self._resent_this_tick = False
         self._beat()
 
@@ -71,7 +73,7 @@ class Link:
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
-            message = self._unacked.popleft()
+            message, self.unacked_s = self._unacked.popleft(), 0.0
             self._backlog_bytes -= message.backlog_bytes()
             self._bulk_in_flight -= message.bulk
         if self._bulk_waiting:

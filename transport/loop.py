@@ -76,6 +76,14 @@ class Loop:
             self._depth -= 1
             self._lock.release()
 
+    def abandon_turn(self) -> None:
+        """Call outside any turn. A KeyboardInterrupt may have struck just as one began."""
+        with self._lock:
+            self._depth = 0
+        with contextlib.suppress(RuntimeError):  # which says that this thread holds it no more
+            while True:
+                self._lock.release()
+
     def run(self) -> None:
         """Serve until `stop`."""
         ready: list[tuple[Any, int]] = []
@@ -85,9 +93,10 @@ class Loop:
                 for source, _ in ready:
                     if source in self._handlers:
                         self._handlers[source]()
-                self._receive()
-                _, self._wake_at = self._advance()
-                wait_s = 0 if self._socket.readable() else self._wake_at - time.monotonic()
+                drained = self._receive() < _MESSAGES_PER_TURN
+                sent, self._wake_at = self._advance()
+                more = not drained or (sent and self._socket.readable())
+                wait_s = 0 if more else self._wake_at - time.monotonic()
                 self._depth = 0
             ready = self._poller.poll(max(0, math.ceil(wait_s * 1000)))
 
@@ -108,8 +117,10 @@ class Loop:
         with contextlib.suppress(OSError):  # already ringing, or closed
             self._ringer.send(b"!")
 
-    def _receive(self) -> None:
+    def _receive(self) -> int:
+        count = 0
         for route, key, frames in self._socket.receive(_MESSAGES_PER_TURN):
+            count += 1
             try:
                 packet = self._codec.decode(frames)
             except Error as error:
@@ -119,6 +130,7 @@ class Loop:
             else:
                 self._machine.receive(route, key, packet, time.monotonic())
         self._socket.release_sent_buffers()
+        return count
 
     def _advance(self) -> tuple[bool, float]:
         wake_at = self._machine.advance(time.monotonic())

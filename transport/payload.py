@@ -1,6 +1,7 @@
 """Users' values in transit: a msgpack header, and one part for each array."""
 
 import math
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,9 +133,9 @@ def _view_array(description: bytes, part: Part) -> np.ndarray:
     name, shape = msgpack.unpackb(description, max_array_len=MAX_DEPTH)
     dtype = _DTYPES.get(name)
     if dtype is None:
-        raise ValueError(f"unsupported dtype {name!r:.40}")
+        raise ValueError(f"unsupported dtype {reprlib.repr(name)}")
     if type(shape) is not list or not all(type(side) is int and side >= 0 for side in shape):
-        raise ValueError(f"impossible shape {shape!r:.80}")
+        raise ValueError(f"impossible shape {reprlib.repr(shape)}")
     if math.prod(shape) * dtype.itemsize != len(part):
         raise ValueError(f"{len(part)} bytes do not make a {dtype} array of shape {shape}")
     array = np.frombuffer(part, dtype).reshape(shape)

@@ -5,6 +5,7 @@ The annotations are the one schema of both messages and configs.
 
 import dataclasses
 import math
+import reprlib
 import types
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +15,8 @@ from tempoact.transport.payload import Part, Payload, check_limits
 
 Convert = Callable[[Any, list[Part]], Any]
 
+_ABSENT = object()
+_PLAIN = {kind: kind for kind in (bool, bytes, int, str)}
 _NOUNS = {
     bool: "true or false",
     bytes: "bytes",
@@ -61,7 +64,7 @@ def converter(annotation: Any) -> Converter:
 
 
 def _mismatch(expected: str, value: Any) -> SchemaError:
-    return SchemaError(f"must be {expected}, not {value!r:.60}")
+    return SchemaError(f"must be {expected}, not {reprlib.repr(value)}")
 
 
 def _exact(kind: type) -> Converter:
@@ -110,8 +113,9 @@ def _list(item: Converter) -> Converter:
 def _record(kind: type) -> Converter:
     hints = get_type_hints(kind)
     fields = dataclasses.fields(kind)
-    dumps = [(field.name, converter(hints[field.name]).dump) for field in fields]
-    loads = [(field.name, converter(hints[field.name]).load) for field in fields]
+    names = [field.name for field in fields]
+    dumps = [(name, each) for name in names if (each := converter(hints[name]).dump)]
+    loads = [(name, _PLAIN.get(hints[name]), converter(hints[name]).load) for name in names]
     required = {
         field.name
         for field in fields
@@ -119,20 +123,23 @@ def _record(kind: type) -> Converter:
     }
 
     def dump(record: Any, parts: list[Part]) -> dict[str, Any]:
-        return {
-            name: dump(getattr(record, name), parts) if dump else getattr(record, name)
-            for name, dump in dumps
-        }
+        plain = {name: getattr(record, name) for name in names}
+        for name, dump_field in dumps:
+            plain[name] = dump_field(plain[name], parts)
+        return plain
 
     def load(given: Any, parts: list[Part]) -> Any:
         """Unknown keys are ignored, so that a newer peer may add fields."""
         if type(given) is not dict:
             raise _mismatch(_NOUNS[dict], given)
         values = {}
-        for name, load_field in loads:
-            if name in given:
+        for name, plain_type, load_field in loads:
+            value = given.get(name, _ABSENT)
+            if type(value) is plain_type:  # most fields, which this spares a call
+                values[name] = value
+            elif value is not _ABSENT:
                 try:
-                    values[name] = load_field(given[name], parts)
+                    values[name] = load_field(value, parts)
                 except SchemaError as error:
                     path = f"{name}.{error.path}" if error.path else name
                     raise SchemaError(error.problem, path) from None
@@ -154,6 +161,6 @@ def _load_payload(value: Any, parts: list[Part]) -> Payload:
     header, count = value
     if not 0 <= count <= len(parts):
         raise SchemaError(f"names {count} parts, but {len(parts)} came with it")
-    payload = Payload(header, tuple([parts.pop() for _ in range(count)]))
+    payload = Payload(header, tuple([parts.pop() for _ in range(count)]) if count else ())
     check_limits(payload)
     return payload

@@ -15,6 +15,7 @@ _LINGER_MS = 200
 _SEND_QUEUE_MESSAGES = 4096
 _RECEIVE_QUEUE_MESSAGES = 256
 _PEER_QUEUE_BYTES = 512 * 2**20
+_IPC_BUFFER_BYTES = 2**20
 _ZERO_COPY_BYTES = 64 * 1024
 # Plain ints: arithmetic on pyzmq's enums costs more than the send itself.
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -69,7 +70,7 @@ class Socket:
             keys.apply(self._socket, listens=True)
             self._authenticates = True
         self._socket.maxmsgsize = max_frame_bytes
-        self._socket.ipv6 = "[" in address
+        self._tune_for(address)
         try:
             self._socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
@@ -79,7 +80,7 @@ class Socket:
     def connect(self, address: str, keys: Keys | None = None) -> None:
         if keys is not None:
             keys.apply(self._socket, listens=False)
-        self._socket.ipv6 = "[" in address
+        self._tune_for(address)
         try:
             self._socket.connect(address)
         except zmq.ZMQError:
@@ -137,6 +138,11 @@ class Socket:
             self._socket.linger = 0
         self._socket.close()
         self._context.release()
+
+    def _tune_for(self, address: str) -> None:
+        self._socket.ipv6 = "[" in address
+        # TCP sizes its own buffers. A Unix socket's small one would wake its reader all the time.
+        self._socket.sndbuf = _IPC_BUFFER_BYTES if address.startswith("ipc://") else -1
 
     def _borrowed_bytes(self, route: Route) -> int:
         """ZeroMQ bounds its queues in messages, which says little about 14 MB ones."""

@@ -26,6 +26,7 @@ from tempoact.transport.payload import pack
 
 # These change nobody's place, and are too frequent to look for work after each.
 _ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Vitals)
+_SUSPENSION_RETRY_S = 1.0
 _FROM_OWNER = (
     client.Grant,
     client.Refused,
@@ -153,6 +154,8 @@ class Director(Actor):
         if not any(worker.ready for worker in hub.workers.values()):
             raise Error("loading", "the server is still loading: no worker is ready")
         parent = hub.session_of(link, spec.parent) if spec.parent is not None else None
+        if parent and not parent.epoch:
+            raise Error("busy", "the session to fork has not opened yet")
         if spec.snapshot_bytes:
             self._snapshots.check_room(spec.snapshot_bytes)
         self._reunion.dismiss(spec.session)
@@ -181,7 +184,9 @@ class Director(Actor):
                 self._fleet.take_vitals(worker, message)
             case client.Piece() if session := worker.sessions.get(message.session):
                 self._snapshots.add_piece(session, message)
-            case cluster.Placed() if session := _arriving(worker, message.session, message.epoch):
+            case cluster.Placed() if session := _arriving(
+                worker, message.session, message.placement
+            ):
                 self._ownership.commit(session, message)
             case cluster.Lost():
                 self._lose(worker, message)
@@ -211,6 +216,8 @@ class Director(Actor):
             case cluster.Suspended() if session.residence == "suspending":
                 session.residence = "suspended" if message.done else "resident"
                 session.input_at = self.out.now  # so that a refusal is not met by another try
+                if not message.done:  # nor by one under pressure
+                    session.active_until = self.out.now + _SUSPENSION_RETRY_S
                 self.registry.counters["suspensions"] += message.done
             case _ if message.epoch != session.epoch:
                 pass
@@ -225,13 +232,12 @@ class Director(Actor):
 
     def _lose(self, worker: WorkerRecord, lost: cluster.Lost) -> None:
         session = worker.sessions.get(lost.session)
-        # An owner that has not heard of its latest epoch has lost the state all the same.
         if session and (
-            _arriving(worker, lost.session, lost.epoch)
-            or (session.owner is worker and lost.epoch >= session.owned_since_epoch)
+            _arriving(worker, lost.session, lost.placement)
+            or (session.owner is worker and session.placement == lost.placement)
         ):
             error = Error(lost.code, lost.message)
-            self._ownership.lose_copy(session, worker, error, its_fault=session.owner is None)
+            self._ownership.lose_copy(session, worker, error, its_fault=True)
 
 
 def _owned(worker: WorkerRecord, session_id: str, epoch: int) -> SessionRecord | None:
@@ -240,7 +246,7 @@ def _owned(worker: WorkerRecord, session_id: str, epoch: int) -> SessionRecord |
     return session if session and session.owner is worker and session.epoch == epoch else None
 
 
-def _arriving(worker: WorkerRecord, session_id: str, epoch: int) -> SessionRecord | None:
+def _arriving(worker: WorkerRecord, session_id: str, placement: int) -> SessionRecord | None:
     session = worker.sessions.get(session_id)
     move = session and session.move
-    return session if move and move.target is worker and move.epoch == epoch else None
+    return session if move and move.target is worker and move.placement == placement else None

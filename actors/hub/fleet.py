@@ -13,6 +13,7 @@ from tempoact.errors import Error
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 30.0
 _HEALTHY_AFTER_S = 2.0  # a worker that served this long did not fail for the same reason again
+_LOADING_SILENCE_S = 60.0  # loading may hold the GIL for long
 _CLOCK_DRIFT_S = 1e-4  # allowed between two reports
 # The gap between these two is the autoscaler's hysteresis.
 _GROW_ABOVE = 0.85
@@ -46,7 +47,7 @@ class Fleet:
             return
         worker.link, worker.join = link, join
         self.by_link[link] = worker
-        self._out.send(link, Expect(None))  # loading may hold the GIL for long
+        self._out.send(link, Expect(None if worker.incarnation else _LOADING_SILENCE_S))
 
     def ready(self, worker: WorkerRecord, ready: cluster.Ready) -> None:
         assert worker.link is not None

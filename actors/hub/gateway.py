@@ -37,8 +37,9 @@ _RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
 _AFTER_JOIN = frozenset({*kinds_in(cluster), client.Grant, client.Piece, client.Refused})
 # Refusing these would only keep work and memory alive, and credit bounds what they cause.
 _UNMETERED = (client.Close, client.Goodbye, client.Piece, client.Report)
-_STATUS_COST = 20  # messages' worth: a status walks every session
+STATUS_COST = 20  # messages' worth: a status walks every session
 _NAME = r"[A-Za-z0-9_.-]{1,64}"
+_MOST_CREDIT_S = 1e9
 _RATES = (1e-3, 1e6)
 
 
@@ -78,6 +79,9 @@ class Gateway(Actor):
     def _screen(self, message: Message, sender: str, peer: _Peer) -> None:
         if isinstance(message, Unreadable):
             raise Error(message.code, message.message)
+        if isinstance(session := getattr(message, "session", None), str) and len(session) > 64:
+            self.out.send(sender, Fault("bad_message", f"a session id must match {_NAME}"))
+            return  # the usual refusal would echo it
         if not peer.rights:
             self._greet(message, sender, peer)
             return
@@ -85,7 +89,7 @@ class Gateway(Actor):
             who = f"a key with the role '{peer.role}'" if peer.role else "a client"
             raise Error("forbidden", f"{who} may not send {type(message).__name__}")
         if not isinstance(message, _UNMETERED):
-            self._meter(peer, _STATUS_COST if isinstance(message, client.Status) else 1)
+            self._meter(peer, STATUS_COST if isinstance(message, client.Status) else 1)
         self._check(message)
         if isinstance(message, client.Status) and peer.role == "client":
             message = replace(message, own_sessions_only=True)
@@ -123,6 +127,9 @@ class Gateway(Actor):
     def _check(self, message: Message) -> None:
         if isinstance(message, client.Input):
             check_size(message.value.nbytes, self._settings.max_message_bytes)
+        elif isinstance(message, client.Report):
+            if not 0 <= (message.credit_s or 0) <= _MOST_CREDIT_S:
+                raise Error("bad_message", f"credit_s must lie between 0 and {_MOST_CREDIT_S:g}")
         elif isinstance(message, client.Open):
             check_size(message.init.nbytes, self._settings.max_message_bytes)
             _check_name(message.session, "a session id")

@@ -87,24 +87,24 @@ class Ownership:
     ) -> None:
         move = session.move
         assert move is not None
-        move.placing = True
+        move.placement = next(self._numbers)
         if not skeleton:
             move.group = None
         place = cluster.Place(
             session.id,
-            move.epoch,
+            move.placement,
             session.spec,
             snapshot.nbytes if snapshot else 0,
             move.group,
             skeleton,
             len(replays),
-            on_probation=move.cause not in ("open", "handoff") or session.strikes > 0,
+            on_probation=(move.cause != "handoff" and move.epoch > 1) or session.strikes > 0,
         )
         self._hub.tell(move.target, place)
         for piece in snapshot.pieces if snapshot else ():
-            self._hub.tell(move.target, client.Piece(session.id, move.epoch, piece))
+            self._hub.tell(move.target, client.Piece(session.id, move.placement, piece))
         for value in replays:
-            self._hub.tell(move.target, cluster.Replay(session.id, move.epoch, value))
+            self._hub.tell(move.target, cluster.Replay(session.id, move.placement, value))
 
     def commit(self, session: SessionRecord, placed: cluster.Placed) -> None:
         move, counters = session.move, self._hub.counters
@@ -126,7 +126,7 @@ class Ownership:
         self._finish_move(session)
         self._release(session, session.owner)
         session.owner, session.residence = move.target, "resident"
-        session.retained_from, session.owned_since_epoch = session.next_index, move.epoch
+        session.retained_from, session.placement = session.next_index, move.placement
         pending = move.pending
         if pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - self._out.now + move.frozen_at)
@@ -171,9 +171,9 @@ class Ownership:
         for session in list(ends[1].sessions.values()) if ends else ():
             if (move := session.move) and move.group == group:
                 self._hub.counters["link_failures"] += 1
-                if move.placing:
+                if move.placement:
                     self._hub.tell(move.target, cluster.Drop(session.id))
-                move.group, move.placing, move.epoch = None, False, session.new_epoch()
+                move.group, move.placement, move.epoch = None, 0, session.new_epoch()
                 self.start_export(session)
 
     def relay(self, sender: WorkerRecord, key: cluster.LinkKey) -> None:
@@ -201,8 +201,7 @@ class Ownership:
         if move and move.cause == "open" and error.code != "lost":
             self.end(session, "refused", error)
             return
-        # A model's error counts even after the commit: a replay's last call can fail that late.
-        session.strikes += its_fault or error.code != "lost"
+        session.strikes += its_fault
         if session.strikes >= _STRIKES:
             text = f"it failed {_STRIKES} times while running alone; last: {error.message}"
             self.end(session, "poisoned", Error("model_error", text))
@@ -220,9 +219,9 @@ class Ownership:
 
     def end(self, session: SessionRecord, reason: client.CloseReason, error: Error) -> None:
         hub = self._hub
-        if hub.sessions.pop(session.id, None) is None:
+        if not hub.has(session):
             return
-        for subset in (hub.queued, hub.homeless, hub.rousing, hub.wishing):
+        for subset in (hub.sessions, hub.queued, hub.homeless, hub.rousing, hub.wishing):
             subset.pop(session.id, None)
         self._abandon_move(session, error)
         self._release(session, session.owner)

@@ -63,13 +63,7 @@ class Placement:
     def settle(self) -> None:
         """Give whatever room there is to those who wait, the longest-admitted first."""
         hub = self._hub
-        for session in list(hub.homeless.values()):
-            if session.upload is None and not session.awaits_parent:
-                target = self._policy.place(hub.loads())
-                if target is None:
-                    self._suspend_idlest(list(hub.workers.values()))
-                    break
-                self._ownership.place(session, hub.workers[target.worker])
+        self._place_homeless()
         for session in list(hub.rousing.values()):
             self._rouse(session)
         for session in list(hub.wishing.values()):
@@ -77,13 +71,10 @@ class Placement:
         for worker in hub.workers.values():
             if worker.draining:
                 self._continue_drain(worker)
-        for session in list(hub.queued.values()):
-            if self._obstacle(session):
-                break
-            del hub.queued[session.id]
-            self._let_in(session)
-            self.settle()
-            break
+        while (first := next(iter(hub.queued.values()), None)) and not self._obstacle(first):
+            del hub.queued[first.id]
+            self._let_in(first)
+            self._place_homeless()
 
     def tick(self) -> None:
         now, settings = self._out.now, self._settings
@@ -99,6 +90,16 @@ class Placement:
                 self._ownership.end(session, "lost", Error("lost", text))
         if len(self._hub.workers) > 1 and self._hub.sessions:
             self._rebalance()
+
+    def _place_homeless(self) -> None:
+        hub = self._hub
+        for session in list(hub.homeless.values()):
+            if session.upload is None and not session.awaits_parent:
+                target = self._policy.place(hub.loads())
+                if target is None:
+                    self._suspend_idlest(list(hub.workers.values()))
+                    break
+                self._ownership.place(session, hub.workers[target.worker])
 
     def _let_in(self, session: SessionRecord) -> None:
         self._hub.counters["admitted"] += 1

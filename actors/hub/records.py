@@ -47,6 +47,7 @@ class WorkerRecord:
     clock_offset_s: float = math.inf
     busy_s: float = 0.0
     batch_sizes: Counter[int] = field(default_factory=Counter)
+    modes: Counter[str] = field(default_factory=Counter)
 
     @property
     def state_bytes(self) -> int:
@@ -82,7 +83,7 @@ class Move:
     deadline: float = math.inf
     asker: Asker | None = None
     group: str | None = None  # the tensor link that is being tried
-    placing: bool = False  # the target has been told
+    placement: int = 0  # set once the target has been told
     pending: cluster.Pending | None = None
     frozen_at: float = 0.0
 
@@ -112,7 +113,7 @@ class SessionRecord:
 
     owner: WorkerRecord | None = None
     epoch: int = 0
-    owned_since_epoch: int = 0
+    placement: int = 0  # by which its owner came to have it
     issued_epoch: int = 0  # every attempt at a move takes a new one
     move: Move | None = None
     wish: Wish | None = None
@@ -135,6 +136,7 @@ class SessionRecord:
     awaits_parent: bool = False
     export: Export | None = None
     snapshot_waiters: list["Asker | SessionRecord"] = field(default_factory=list)
+    resumed_at: float = -math.inf
     snapshot_tried_at: float = -math.inf
     saved: tuple[int, Snapshot] | None = None
 
@@ -184,6 +186,10 @@ class Registry:
             session.weight = spec.rate / self.model.rate
         return session
 
+    def has(self, session: SessionRecord) -> bool:
+        """False once it has ended, even if another session has taken its id."""
+        return self.sessions.get(session.id) is session
+
     def session_of(self, link: str, session_id: str) -> SessionRecord:
         """A client is not told whether a session that is not its own exists."""
         session = self.sessions.get(session_id)
@@ -201,13 +207,14 @@ class Registry:
         assert self.model is not None
         now, vitals = self.out.now, worker.vitals
         here = [session for session in worker.sessions.values() if session.home is worker]
-        active = [session.weight for session in here if session.is_active(now)]
+        capacity = vitals.capacity if vitals else 1.0
+        active = [min(each.weight, max(1, capacity)) for each in here if each.is_active(now)]
         return Load(
             worker.id,
             sessions=len(here),
             idle=len(here) - len(active),
             demand=sum(active),
-            capacity=vitals.capacity if vitals else 1.0,
+            capacity=capacity,
             step_share=vitals.step_s / self.model.chunk_s if vitals else 0.0,
             has_room=worker.free_slots > 0,
         )

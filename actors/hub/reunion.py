@@ -7,6 +7,7 @@ from tempoact.actors.hub.ownership import Ownership
 from tempoact.actors.hub.records import Registry, SessionRecord, WorkerRecord
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
+from tempoact.transport.link import TICK_S
 
 
 class _Claim(NamedTuple):
@@ -46,6 +47,9 @@ class Reunion:
     def resume(self, link: str, resume: client.Resume) -> None:
         session = self._hub.sessions.get(resume.session)
         if session and compare_digest(session.spec.token, resume.token):
+            if self._out.now < session.resumed_at + TICK_S:  # each has chunks sent again
+                raise Error("rate_limited", "this session has only just been resumed")
+            session.resumed_at = self._out.now
             self._reattach(session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
@@ -84,7 +88,7 @@ class Reunion:
         session = self._hub.new_session(claim.spec, waiting.link)
         worker.claims -= 1
         worker.sessions[session.id] = session
-        session.owner = worker
+        session.owner, session.placement = worker, claim.placement
         session.epoch = session.issued_epoch = claim.epoch
         session.residence = "suspended" if claim.suspended else "resident"
         session.next_index = session.retained_from = waiting.resume.received
@@ -102,7 +106,7 @@ class Reunion:
             text = f"chunk {resume.received} can no longer be sent again"
             self._ownership.end(session, "lost", Error("lost", text))
             return
-        session.next_index = resume.received
+        session.next_index = session.retained_from = resume.received
         session.last_report = (resume.received, 0, False)
         if session.owner and session.move:
             self._ownership.abort_handoff(session, "the client reconnected")

@@ -45,9 +45,7 @@ class Snapshots:
 
     def start_due(self) -> None:
         for session in list(self._wanted.values()):
-            if session.id not in self._hub.sessions or not (
-                session.snapshot_waiters or session.export
-            ):
+            if not self._hub.has(session) or not (session.snapshot_waiters or session.export):
                 del self._wanted[session.id]
             elif _is_free(session):
                 self._ownership.start_export(session)
@@ -57,7 +55,7 @@ class Snapshots:
             self._find_unprotected()
         while self._due and now >= self._budget_free_at:
             session = self._due.pop(next(iter(self._due)))
-            if session.id in self._hub.sessions and _is_free(session):
+            if self._hub.has(session) and _is_free(session):
                 session.snapshot_tried_at = now
                 self._start_within_budget(session)
 

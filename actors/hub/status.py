@@ -52,6 +52,7 @@ def _describe_worker(hub: Registry, worker: WorkerRecord) -> dict[str, Any]:
         "state_bytes": worker.state_bytes,
         "busy_s": worker.busy_s,
         "batch_sizes": {str(size): calls for size, calls in sorted(worker.batch_sizes.items())},
+        "modes": dict(worker.modes),
         **{name: getattr(worker.vitals, name, 0) for name in _GAUGES + _COUNTS},
     }
 

@@ -81,7 +81,7 @@ class Vitals(Message):
     max_batch: int
     waiting: int  # sessions in the batcher's queue
     states: int  # held by the executor
-    state_bytes: int  # the largest seen
+    state_bytes: int  # of the largest
     deadline_misses: int
     graph_fallbacks: int
     memory_bytes: int
@@ -125,7 +125,7 @@ class Place(Message):
     """
 
     session: str
-    epoch: int
+    placement: int  # unique in the hub, unlike an id, which a client may use again
     spec: Open
     snapshot_bytes: int = 0
     group: str | None = None
@@ -138,7 +138,7 @@ class Place(Message):
 class Replay(Message):
     bulk: ClassVar[bool] = True
     session: str
-    epoch: int
+    placement: int
     value: Payload
 
 
@@ -190,7 +190,7 @@ class Drop(Message):
 @dataclass(slots=True)
 class Placed(Message):
     session: str
-    epoch: int
+    placement: int
     next_index: int
 
 
@@ -234,7 +234,7 @@ class Lost(Message):
     """The worker could not build this session's state, or can no longer trust it."""
 
     session: str
-    epoch: int
+    placement: int
     code: Code
     message: str
 
@@ -244,6 +244,7 @@ class Claim(Message):
     """After a new link: this session is still here, and can re-emit from `oldest_index`."""
 
     spec: Open
+    placement: int
     epoch: int
     oldest_index: int
     next_index: int

@@ -18,8 +18,8 @@ Score = Callable[[Load, float], float]
 class Latency(Policy):
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
         # Running early ignores newer input, so a peer does so only as far as batching pays.
-        # On a shared device, keep a quarter of a step in hand for the newcomer that may cut in.
-        lead_s = 1.25 * costs.safe_s(1) if len(queue) > 1 else 0.0
+        # On a shared device, keep half a step in hand for the newcomer that may cut in.
+        lead_s = 1.5 * costs.safe_s(1) if len(queue) > 1 else 0.0
         return plan_by_deadline(now, queue, costs, open_s, window=costs.saving() / 2, lead_s=lead_s)
 
     def place(self, loads: Sequence[Load]) -> Load | None:

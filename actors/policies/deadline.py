@@ -25,6 +25,8 @@ def plan_by_deadline(
 ) -> Plan:
     """A peer may run early by `window` chunks in order to join a batch, and a batch starts at
     least `lead_s` before the last of its deadlines."""
+    if len(queue) == 1 and queue[0].eager:
+        return Plan(queue)
     released = [offer for offer in queue if offer.earliest <= now]
     next_release = min(
         (offer.earliest for offer in queue if offer.earliest > now), default=math.inf
@@ -52,7 +54,8 @@ def plan_by_deadline(
     if now < start_at and not eager:
         return Plan(wake_at=min(start_at, next_release))
     # A timer is never punctual, which must not cost the batch that it was set for.
-    return Plan(_shrink(now - _HARMLESS_SHARE * head.chunk_s, peers, released, costs))
+    wanted = sum(offer.deadline <= head.deadline + window * head.chunk_s for offer in peers)
+    return Plan(_shrink(now - _HARMLESS_SHARE * head.chunk_s, peers, released, costs, wanted))
 
 
 def _cut_in(
@@ -62,7 +65,7 @@ def _cut_in(
     urgent = [offer for offer in queue if offer.deadline < eager.deadline]
     batch = [offer for offer in queue if offer.eager and can_share(eager, offer)][: costs.max_batch]
     if not urgent:
-        return _shrink(now, batch, queue, costs)
+        return _shrink(now, batch, queue, costs, len(batch))
     spare_s = max(_latest_start(urgent, costs)[0] - now, _HARMLESS_SHARE * eager.chunk_s)
     while batch and (costs.safe_s(len(batch)) if eager.work == "step" else open_s) > spare_s:
         batch.pop()
@@ -86,11 +89,14 @@ def _latest_start(queue: Sequence[Offer], costs: Costs) -> tuple[float, Offer]:
     return start_at, pressed
 
 
-def _shrink(now: float, peers: list[Offer], queue: Sequence[Offer], costs: Costs) -> list[Offer]:
+def _shrink(
+    now: float, peers: list[Offer], queue: Sequence[Offer], costs: Costs, wanted: int
+) -> list[Offer]:
+    """The largest safe batch of at most `wanted`, or a larger one, or else the least late."""
     if len(peers) == 1:
         return peers
     lateness_s = {}
-    for size in range(len(peers), 0, -1):
+    for size in (*range(wanted, 0, -1), *range(len(peers), wanted, -1)):
         lateness_s[size] = _lateness_s(now, peers[:size], queue, costs)
         if lateness_s[size] <= 0:
             return peers[:size]

@@ -1,8 +1,6 @@
 """The batcher: keeps the sessions' offers in deadline order, and feeds one executor."""
 
 import math
-from bisect import bisect_left, insort
-from itertools import islice
 
 from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
 from tempoact.actors.messages.cluster import Call, Failed, Suspect, Vitals
@@ -19,43 +17,15 @@ from tempoact.actors.node import LinkUp
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Plan, Policy
 from tempoact.actors.settings import Settings
+from tempoact.actors.worker.lane import Lane
 from tempoact.transport.codec import Message
 from tempoact.transport.link import TICK_S
 
 _LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
+_REGROW_S = 60.0
 _CHUNKS_PER_VITALS = 256
-
-
-class _Lane:
-    """The offers of one priority."""
-
-    def __init__(self) -> None:
-        self.offers: dict[str, Offer] = {}
-        self._order: list[tuple[float, str]] = []
-        self._eager: dict[str, None] = {}
-
-    def add(self, address: str, offer: Offer) -> None:
-        self.offers[address] = offer
-        insort(self._order, (offer.deadline, address))
-        if offer.eager:
-            self._eager[address] = None
-
-    def remove(self, address: str) -> Offer | None:
-        offer = self.offers.pop(address, None)
-        if offer:
-            del self._order[bisect_left(self._order, (offer.deadline, address))]
-            self._eager.pop(address, None)
-        return offer
-
-    def front(self, count: int) -> list[Offer]:
-        """The most urgent offers, and the eager ones however far back they stand."""
-        front = self._order[:count]
-        if self._eager and len(self._order) > count:
-            eager = ((self.offers[each].deadline, each) for each in islice(self._eager, count))
-            front += sorted(place for place in eager if place > front[-1])
-        return [self.offers[address] for _, address in front]
 
 
 class Batcher(Actor):
@@ -66,11 +36,12 @@ class Batcher(Actor):
         self._chunk_s = loaded.ready.model.chunk_s
         self._costs = Costs(settings.max_batch, loaded.batch_s)
         self._open_s = loaded.open_s
-        self._lanes = [_Lane(), _Lane(), _Lane()]
+        self._lanes = [Lane(), Lane(), Lane()]
         self._running: list[Offer] = []
         self._watchdog_at = math.inf
         self._plan_at = math.inf
         self._hold_until = -math.inf
+        self._regrow_at = math.inf
         # The hub must know whom to blame before a job that may kill this worker starts.
         self._suspect: str | None = None
         self._unconfirmed_suspects = 0
@@ -110,6 +81,10 @@ class Batcher(Actor):
             offer.deadline += _OPEN_PATIENCE * self._open_s
         else:
             self._hold_until = -math.inf
+        if offer.chunk_s < min(self._chunk_s, 2 * self._costs.expected_s(1)):
+            # A rate of its own that would take most of the device earns only what others leave.
+            offer.chunk_s, offer.eager, offer.rank = self._chunk_s, True, max(offer.rank, 1)
+            offer.deadline = self.out.now + self._chunk_s
         old = self._remove(address)
         self._lanes[offer.rank].add(address, offer)
         if old is None or offer.eager or old.deadline != offer.deadline:
@@ -118,7 +93,7 @@ class Batcher(Actor):
 
     def _remove(self, address: str) -> Offer | None:
         for lane in self._lanes:
-            if address in lane.offers:
+            if address in lane:
                 return lane.remove(address)
         return None
 
@@ -143,7 +118,7 @@ class Batcher(Actor):
         """A lower priority runs only while no higher one is due, and then in the time left."""
         now, costs, wake_at = self.out.now, self._costs, math.inf
         for lane in self._lanes:
-            if lane.offers:
+            if lane:
                 queue = lane.front(max(_LOOKAHEAD, 2 * costs.max_batch))
                 batch, lane_wake_at = self._policy.plan(now, queue, costs, self._open_s)
                 while len(batch) > 1 and now + costs.safe_s(len(batch)) > wake_at:
@@ -181,8 +156,7 @@ class Batcher(Actor):
             self._open_s += (finished.elapsed_s - self._open_s) * (0.3 if self._open_s else 1)
             self._hold_until = self.out.now + _ACTIVATION_S
             return
-        if finished.out_of_memory:
-            self._costs.max_batch = max(1, len(batch) - 1)
+        self._fit_memory(len(batch), finished)
         for call in finished.calls:
             if call.outcome == "ok":
                 self._costs.observe(len(call.sessions), call.end - call.start)
@@ -194,6 +168,15 @@ class Batcher(Actor):
         if len(self._calls) * self._costs.max_batch >= _CHUNKS_PER_VITALS:
             self._send_vitals()
 
+    def _fit_memory(self, size: int, finished: Finished) -> None:
+        """Shrink batches if it was their size that took too much memory; later, try again."""
+        costs, now = self._costs, self.out.now
+        alone_ok = all(call.outcome == "ok" for call in finished.calls if len(call.sessions) == 1)
+        if finished.out_of_memory and size > 1 and alone_ok:
+            costs.max_batch, self._regrow_at = size - 1, now + _REGROW_S
+        elif now >= self._regrow_at and costs.max_batch < self._settings.max_batch:
+            costs.max_batch, self._regrow_at = costs.max_batch + 1, now + _REGROW_S
+
     def _report_soon(self) -> None:
         self._vitals_at = min(self._vitals_at, self.out.now + TICK_S)
 
@@ -204,7 +187,7 @@ class Batcher(Actor):
             step_s=self._costs.safe_s(1),
             capacity=self._costs.capacity(self._chunk_s),
             max_batch=self._costs.max_batch,
-            waiting=sum(len(lane.offers) for lane in self._lanes),
+            waiting=sum(len(lane) for lane in self._lanes),
             states=self._gauges.states,
             state_bytes=self._gauges.state_bytes,
             deadline_misses=self._deadline_misses,

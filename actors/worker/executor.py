@@ -5,6 +5,8 @@ It is the one actor that blocks, so it has a thread of its own and speaks throug
 
 import logging
 import math
+from collections.abc import Hashable
+from itertools import count
 from typing import Any, Literal
 
 from tempoact.actors.actor import BATCHER
@@ -22,6 +24,7 @@ from tempoact.transport.payload import unpack
 
 _log = logging.getLogger("tempoact.executor")
 _GAUGE_INTERVAL_S = 1.0
+_MOST_BATCH_KEYS = 4096
 
 
 class Executor:
@@ -37,7 +40,10 @@ class Executor:
         self._calls: list[Call] = []
         self._out_of_memory = False
         self._gauges = local.Gauges()
-        self._state_bytes = 0
+        self._sizes_bytes: dict[str, int] = {}
+        self._largest_bytes = 0
+        self._batch_keys: dict[Hashable, str] = {}
+        self._numbers = count()
         self._memory_read_at = -math.inf
 
     def handle(self, job: Message) -> None:
@@ -46,7 +52,7 @@ class Executor:
                 self._run(job)
             case local.CopyOut() if job.address in self.states:
                 self.transfers.copy_out(job, self.states[job.address])
-                self._measure(self.states[job.address])  # it may have grown
+                self._measure(job.address)  # it may have grown
             case local.Free():
                 self._free(job.address)
         self._read_gauges()
@@ -74,7 +80,7 @@ class Executor:
                 state = self.transfers.restore(task.address)
             self.states[task.address] = state
             self._device.wait()
-            self._measure(state)
+            self._measure(task.address)
             self._letters.append((task.address, local.Built(self._batch_key(state))))
         except ValueError as error:
             self._break(task, describe(error, "bad_input" if work == "open" else "bad_snapshot"))
@@ -120,7 +126,7 @@ class Executor:
 
     def _read(self, output: Any, task: local.Task) -> Output:
         return read_output(
-            output, task.output, self._device, self._model.chunk_items, self._max_output_bytes
+            output, task.output, self._device, int(self._model.chunk_items), self._max_output_bytes
         )
 
     def _accept(
@@ -171,21 +177,33 @@ class Executor:
         self._calls.append(Call(started_at, self._edge.now(), sessions, items, mode, outcome))
 
     def _batch_key(self, state: Tree) -> str:
-        return repr(self._model.batch_key(state))
+        """Equal keys get one name, which can travel in a message."""
+        key = self._model.batch_key(state)
+        if key not in self._batch_keys:
+            if (
+                len(self._batch_keys) >= _MOST_BATCH_KEYS
+            ):  # sessions learn the new names as they step
+                self._batch_keys.clear()
+            self._batch_keys[key] = str(next(self._numbers))
+        return self._batch_keys[key]
 
     def _break(self, task: local.Task, error: Error) -> None:
         self._free(task.address)
         self._letters.append((task.address, local.Broken(error.code, error.message)))
 
     def _free(self, address: str) -> None:
+        if self._sizes_bytes.pop(address, None) == self._largest_bytes:
+            self._largest_bytes = max(self._sizes_bytes.values(), default=0)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))
             except Exception as error:
                 _log.warning("the model could not close a session", exc_info=error)
 
-    def _measure(self, state: Tree) -> None:
-        self._state_bytes = max(self._state_bytes, self._model.state_bytes() or state_bytes(state))
+    def _measure(self, address: str) -> None:
+        nbytes = int(self._model.state_bytes() or state_bytes(self.states[address]))
+        self._sizes_bytes[address] = nbytes
+        self._largest_bytes = max(self._sizes_bytes.values())
         self._read_gauges()
 
     def _read_gauges(self) -> None:
@@ -193,7 +211,7 @@ class Executor:
         if now >= self._memory_read_at + _GAUGE_INTERVAL_S:
             memory_bytes, self._memory_read_at = self._device.used_bytes(), now
         fallbacks = self._model.graphs.fallbacks if self._model.graphs else 0
-        gauges = local.Gauges(len(self.states), self._state_bytes, fallbacks, memory_bytes)
+        gauges = local.Gauges(len(self.states), self._largest_bytes, fallbacks, memory_bytes)
         if gauges != self._gauges:
             self._gauges = gauges
             self._letters.append((BATCHER, gauges))

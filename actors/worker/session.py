@@ -40,7 +40,8 @@ class Session(Actor):
     ) -> None:
         super().__init__()
         self.id = place.session
-        self.epoch = place.epoch
+        self.epoch = 0
+        self._placement = place.placement
         self.role: Literal["building", "placed", "serving", "frozen"] = "building"
         self._address = address
         self._spec = place.spec
@@ -99,9 +100,11 @@ class Session(Actor):
     def _take_order(self, message: Message) -> None:
         """The rarer messages, which move the state or its ownership."""
         match message:
-            case client.Piece() if message.transfer == self.epoch:
+            case client.Piece() if message.transfer == self._placement:
                 self._residence.add_piece(message.data)
-            case cluster.Replay() if message.epoch == self.epoch and self._replays is not None:
+            case cluster.Replay() if (
+                message.placement == self._placement and self._replays is not None
+            ):
                 self._replays.append(message.value)
             case local.Staged():
                 self._residence.where = Where.STAGED
@@ -206,7 +209,7 @@ class Session(Actor):
             return self._chore("step", task)
         if self.role == "building" and not self._replays_left:
             self.role, self._replays = "placed", None
-            self.out.send(HUB, cluster.Placed(self.id, self.epoch, self._stream.next_index))
+            self.out.send(HUB, cluster.Placed(self.id, self._placement, self._stream.next_index))
         if self.role != "serving" or self._ended:
             return None
         self._offered_input = self._mailbox.head
@@ -236,7 +239,7 @@ class Session(Actor):
         unpaced = lockstep or stream.hungry_for == stream.next_index
         # A stream that starts, or starts again, is given as long as a lock-step request.
         starting = self._woken_at > self._made_at and head.mode == "hold"
-        eager = unpaced or deadline < (
+        eager = unpaced or deadline <= (
             self._woken_at + chunk_s if starting else self._made_at - chunk_s
         )
         if eager:
@@ -335,12 +338,17 @@ class Session(Actor):
         self.out.send(
             HUB,
             cluster.Claim(
-                self._spec, self.epoch, stream.oldest_index, stream.next_index, suspended
+                self._spec,
+                self._placement,
+                self.epoch,
+                stream.oldest_index,
+                stream.next_index,
+                suspended,
             ),
         )
 
     def _give_up(self, error: Error) -> None:
-        self.out.send(HUB, cluster.Lost(self.id, self.epoch, error.code, error.message))
+        self.out.send(HUB, cluster.Lost(self.id, self._placement, error.code, error.message))
         self._retire()
 
     def _retire(self) -> None:

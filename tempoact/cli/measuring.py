@@ -61,7 +61,7 @@ def bench(options: Options) -> None:
         config = _with_new_profile(config, options.out / "profile.json")
     policies = list(POLICIES) if options.policy == "all" else [options.policy or config.policy]
     directories = [options.out / name for name in policies] if policies[1:] else [options.out]
-    summaries = []
+    summaries, failures = [], []
     for policy, directory in zip(policies, directories, strict=True):
         run = Run(
             trace, config, options.config or config.model, options.clock, policy, options.seed
@@ -74,13 +74,15 @@ def bench(options: Options) -> None:
         ) as bar:
             logs = perform(run, lambda t_s: bar.update(min(round(t_s), bar.total) - bar.n))
         summaries.append(record(run, logs, directory))
-        if logs.failures:
-            print(f"{len(logs.failures)} errors, first: {logs.failures[0]}", file=sys.stderr)
+        failures += logs.failures
     if policies[1:]:
         write_report(directories, options.out / "report.html")
     if not options.quiet:
         print(metrics.format_table(summaries))
         print(f"\nlogs and report: {options.out / 'report.html'}")
+    if failures:
+        text = f"the figures leave out sessions that met {len(failures)} errors, the first being"
+        raise Error(failures[0].code, f"{text}: {failures[0].message}")
 
 
 def plan(options: Options) -> None:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
+_AGREED_WITH_HUB = ("buffer_chunks", "input_window", "max_message_bytes")
 _DRAIN_TIMEOUT_S = 600.0
 
 
@@ -101,15 +102,16 @@ def work(options: Options) -> None:
         shared = hub._run(operations.ask(hub._actor, client.Configure), None)
     overrides = arguments.read_overrides(options, "device")
     # This host's workers share its memory and its GPUs.
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    neighbours = _from_launcher("LOCAL_WORLD_SIZE", least=1)
     local: dict[str, Any] = {"workers": neighbours, "min_workers": None, "max_workers": None}
-    config = load_config(options.config, overrides | local, shared)
+    agreed = {key: shared[key] for key in _AGREED_WITH_HUB}
+    config = load_config(options.config, overrides | local | agreed, shared)
     for name, threads in children.thread_limits(neighbours).items():
         os.environ.setdefault(name, threads)
     seat = Seat(
         options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}",
         options.join,
-        rank=int(os.environ.get("LOCAL_RANK", "0")),
+        rank=_from_launcher("LOCAL_RANK", least=0),
         link_host=config.link_host or host_towards(options.join),
     )
     worker = Worker(config, seat, Context(), curve.read_keys(options.key) if options.key else None)
@@ -152,6 +154,14 @@ def generate_key(options: Options) -> None:
         raise Error("bad_config", "--name needs --role")
     for role in [options.role] if options.role else curve.ROLES:
         print(f"{role}: {curve.generate_key(options.folder, role, options.name or role)}")
+
+
+def _from_launcher(name: str, *, least: int) -> int:
+    """A number that torchrun sets. A worker started by hand has the least."""
+    text = os.environ.get(name, str(least))
+    if not text.isdecimal() or int(text) < least:
+        raise Error("bad_config", f"{name} must be a whole number from {least}, not {text!r}")
+    return int(text)
 
 
 def _connect(address: str, options: Options) -> Client:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tempoact.errors import Error
 from tempoact.kernels import state
 from tempoact.transport.curve import is_loopback
 
@@ -27,6 +28,10 @@ class StateLinks:
             return None
         from tempoact.transport.tensor_links import TensorLinks
 
+        try:
+            ipaddress.ip_address(host)
+        except ValueError:
+            raise Error("bad_config", f"'link_host' must be an IP address, not {host!r}") from None
         self.tensor_links = TensorLinks(device, host, timeout_s, publish)
         return self.tensor_links.backend
 

@@ -37,7 +37,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     info = describe_model(model)
     if profile:
         _check_profile(config, "model", profile.model, info.fingerprint)
-    state_bytes = model.state_bytes() or 0
+    state_bytes = int(model.state_bytes() or 0)
     budget_bytes = plan_budget(model, device, config)
     slots = count_slots(config, budget_bytes, state_bytes)
     max_batch = min(config.max_batch, slots)
@@ -68,7 +68,7 @@ def describe_model(model: Model) -> ModelInfo:
         "example_inputs": list(model.example_inputs),
         "init_fields": list(model.init_fields),
     }
-    return ModelInfo(model.fingerprint(), rate, chunk_items, model.recovery, pack(about))
+    return ModelInfo(str(model.fingerprint()), rate, chunk_items, model.recovery, pack(about))
 
 
 def input_checker(model: Model) -> Callable[[Payload], None]:
@@ -95,7 +95,7 @@ def plan_budget(model: Model, device: Device, config: Config) -> int:
     usable_bytes = int((config.memory_bytes or device.free_bytes()) * (1 - config.memory_reserve))
     if not model.example_inputs:
         return usable_bytes
-    size = min(config.max_batch, max(1, usable_bytes // (model.state_bytes() or 1)))
+    size = min(config.max_batch, max(1, usable_bytes // int(model.state_bytes() or 1)))
     model.reserve(size)
     model.warm_up(size, cuda_graphs=False)
     return usable_bytes - device.peak_growth_bytes(lambda: run_trial(model, device, size, chunks=0))

@@ -13,6 +13,7 @@ from typing import Any
 
 import orjson
 
+from tempoact.actors.hub.gateway import STATUS_COST
 from tempoact.config import BRIDGES, Config, load_config
 from tempoact.errors import Error, require
 from tempoact.kernels.model import Model
@@ -20,7 +21,8 @@ from tempoact.runtime import children
 from tempoact.runtime.hub import Hub
 from tempoact.runtime.importing import build_model, find_model_class, stop_if_importing
 from tempoact.sdk.blocking import connect
-from tempoact.sdk.connection import EMBEDDED
+from tempoact.sdk.connection import SHORTCUTS
+from tempoact.transport.sockets import Context
 
 _READY_POLL_S = 0.01
 _HUB_GRACE_S = 15.0
@@ -96,11 +98,8 @@ class Runtime:
         cleanup.callback(hub.stop)
         self.addresses, self._private_address = hub.addresses, hub.private_address
         self._is_alive = thread.is_alive
-        # A hub without workers of its own may be restarted, and its clients must find the next.
-        direct = hub.address.startswith("inproc://") or (config.keys is None and config.workers)
-        for address in [hub.private_address, *[hub.address] * bool(direct)]:
-            EMBEDDED[address] = (hub.context, hub.private_address)
-            cleanup.callback(EMBEDDED.pop, address)
+        self._hub_pid = os.getpid()
+        self._offer_shortcut(cleanup, hub.context)
 
     def _start_processes(self, cleanup: ExitStack, model: Model | type[Model] | None) -> None:
         config = dataclasses.replace(self._config, model=_importable(self._config.model, model))
@@ -122,6 +121,19 @@ class Runtime:
             raise Error(*answer.get("error", ("start_failed", "the hub's process did not start")))
         self.addresses, self._private_address = answer["addresses"], answer["private"]
         self._is_alive = lambda: hub.poll() is None
+        self._hub_pid = hub.pid
+        self._offer_shortcut(cleanup, None)
+
+    def _offer_shortcut(self, cleanup: ExitStack, context: Context | None) -> None:
+        addresses = {self._private_address}
+        # A key must be checked even here. A hub with no workers of its own may be restarted, and
+        # its clients must then find the next.
+        unguarded = self._config.keys is None and self._config.workers > 0
+        if unguarded or self.address.startswith("inproc://"):
+            addresses.add(self.address)
+        for address in addresses:
+            SHORTCUTS[address] = (context, self._private_address)
+            cleanup.callback(SHORTCUTS.pop, address, None)
 
     def _start_bridges(self, cleanup: ExitStack) -> None:
         """A bridge is a client like any other, which speaks another protocol on its far side."""
@@ -135,13 +147,13 @@ class Runtime:
     def _wait_until_ready(self) -> None:
         with connect(self._private_address) as client:
             while True:
+                time.sleep(max(_READY_POLL_S, 2 * STATUS_COST / self._config.max_messages_per_s))
                 status = client.status()
                 if status["error"]:
                     raise Error(status["error"]["code"], status["error"]["message"])
                 ready = sum(worker["state"] == "ready" for worker in status["workers"])
                 if ready >= self._config.workers:
                     return
-                time.sleep(_READY_POLL_S)
 
 
 def _importable(name: str, model: Model | type[Model] | None) -> str:

@@ -25,8 +25,8 @@ from tempoact.transport.sockets import Context, Socket
 
 KeyPath = str | os.PathLike[str] | None
 
-# Servers in this process, by address: the way to each that needs no kernel.
-EMBEDDED: dict[str, tuple[Context, str]] = {}
+# Servers that this process started, by address: a shorter way to each, and its context if any.
+SHORTCUTS: dict[str, tuple[Context | None, str]] = {}
 
 FAREWELL_TIMEOUT_S = 2.0
 _SUSPICIOUS_SILENCE_S = 1.0
@@ -128,6 +128,7 @@ class Connection:
             raise
 
     def close(self) -> None:
+        self.loop.abandon_turn()
         if self.answering:
             goodbye = operations.request(self.actor, client.Goodbye)
             with self.loop:
@@ -140,8 +141,8 @@ class Connection:
 
     def _dial(self, insecure: bool) -> Socket:
         address = self.address
-        context, target = EMBEDDED.get(address) or (Context(), address)
-        socket = Socket(context, listens=False)
+        context, target = SHORTCUTS.get(str(address), (None, address))
+        socket = Socket(context or Context(), listens=False)
         try:
             if not isinstance(address, str) or "://" not in address:
                 raise Error("bad_config", f"{address!r} is not an address like tcp://HOST:PORT")
@@ -185,6 +186,7 @@ class Connection:
     def _cancel(
         self, operation: Operation[Any], watchers: Watchers, ring: Callable[[], None]
     ) -> None:
+        self.loop.abandon_turn()
         with self.loop:
             watchers.discard(ring)
             operation.close()

@@ -164,8 +164,10 @@ def step(session: RemoteSession, value: Payload) -> Operation[Chunk]:
         while (answer := session.answers[input_id]) is None:
             session.check_open()
             yield math.inf
-    finally:
-        del session.answers[input_id]
+    except BaseException:
+        session.give_up_waiting(input_id)
+        raise
+    del session.answers[input_id]
     if isinstance(answer, Error):
         raise answer
     return answer
@@ -184,6 +186,9 @@ def next_chunk(actor: ClientActor, session: RemoteSession) -> Operation[Chunk | 
 
 def next_frame(actor: ClientActor, session: RemoteSession) -> Operation[Frame | None]:
     while _may_go_on(session):
+        if session.playback.skip_empty():
+            session.note_taken()
+            continue
         if actor.out.now >= session.playback.due_at:
             frame = session.playback.take_frame(actor.out.now)
             session.note_taken()

@@ -31,16 +31,7 @@ class Playback:
         """When the next item should be shown."""
         return max(self._free_at, self._chunks[0][1]) if self._chunks else math.inf
 
-    @property
-    def chunk_due_at(self) -> float:
-        """When the last item of the first chunk should be shown."""
-        if not self._chunks:
-            return math.inf
-        return self.due_at + (self._chunks[0][0].items - self._played - 1) * self._period_s
-
     def add(self, chunk: Chunk, now: float) -> None:
-        if not chunk.items:
-            return
         self._chunks.append((chunk, now))
         self._live_until = max(self._live_until, now) + chunk.items * self._period_s
         oldest_whole = int(self._played > 0)
@@ -55,8 +46,15 @@ class Playback:
         unplayed = sum(chunk.items for chunk, _ in self._chunks) - self._played
         return max(0.0, self._free_at - now) + unplayed * self._period_s
 
+    def skip_empty(self) -> bool:
+        """Pass over the first chunk if it has no items, and say whether it had none."""
+        empty = bool(self._chunks) and not self._chunks[0][0].items
+        if empty:
+            self._chunks.popleft()
+        return empty
+
     def take_frame(self, now: float) -> Frame:
-        """Call at `due_at` or later."""
+        """Call at `due_at` or later, and not for an empty chunk."""
         # Timer jitter must not add up, but a consumer that fell behind gets no burst either.
         shown_at = self.due_at if now < self.due_at + self._period_s else now
         self._free_at = shown_at + self._period_s

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 
 from tempoact.actors.actor import HUB, Outbox
 from tempoact.actors.hub.gateway import check_size
@@ -81,6 +80,14 @@ class RemoteSession:
             self.report()
         self._flush()
         return self._last_id
+
+    def give_up_waiting(self, input_id: int) -> None:
+        """A step's answer that its caller will not take goes the way of streamed ones."""
+        answer = self.answers.pop(input_id)
+        if isinstance(answer, Error):
+            self.errors.append(answer)
+        elif answer:
+            self.playback.add(answer, self._out.now)
 
     def check_open(self) -> None:
         if self.closed:
@@ -173,4 +180,7 @@ class RemoteSession:
                     return
                 self._credit.spend(each.id)
                 self._sent_id = each.id
-                self._out.send(HUB, replace(each, epoch=self.epoch, received=self.received))
+                stamped = client.Input(
+                    self.id, self.epoch, each.id, each.mode, each.value, self.received
+                )
+                self._out.send(HUB, stamped)

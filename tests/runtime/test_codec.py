@@ -148,3 +148,10 @@ def test_depth_is_limited_on_receipt_too():
     assert unpack(pack(nested(MAX_DEPTH))) == nested(MAX_DEPTH)
     with pytest.raises(Error, match="nests deeper"):
         unpack(Payload(msgpack.packb(nested(MAX_DEPTH + 1))))
+
+
+def test_a_field_nested_to_msgpacks_limit_is_refused_like_any_other():
+    header = (
+        msgpack.packb([1, LINK, 1, 0, "Close", {"session": None}])[:-1] + b"\x91" * 1015 + b"\0"
+    )
+    assert "'session' must be text" in CODEC.decode([header]).message.message

@@ -357,3 +357,58 @@ def test_sessions_end_with_a_reason_when_the_server_shuts_down():
         with pytest.raises(tempoact.Error) as caught:
             client.status(timeout=0.1)
         assert caught.value.code == "timeout"
+
+
+def test_a_chunk_without_items_is_delivered_but_plays_no_frame(client):
+    value = {"add": 0, "end": True, "output": {"items": np.zeros(0), "score": 3}}
+    for_chunks, for_frames = client.open(), client.open()
+    for_chunks.send(value)
+    for_frames.send(value)
+    assert [chunk.data["score"] for chunk in for_chunks.chunks()] == [3]
+    assert list(for_frames.frames()) == []
+
+
+def test_the_answer_to_a_cancelled_step_is_not_lost(runtime):
+    async def main():
+        async with tempoact.connect_async(runtime.address) as client:
+            session = await client.open()
+            step = asyncio.ensure_future(session.step({"add": 1}))
+            await asyncio.sleep(0)
+            wait_for(lambda: session._remote.received)  # it has arrived, but the task has not run
+            step.cancel()
+            await asyncio.wait([step])
+            return await anext(session.chunks(timeout=5))
+
+    assert total(asyncio.run(main())) == 1
+
+
+def test_a_model_may_describe_itself_in_numpy_numbers():
+    class Numeric(Adder):
+        rate, chunk_items = np.float32(10), np.int64(4)
+
+        def state_bytes(self):
+            return np.prod([2, 4])
+
+    with serving(Numeric()) as client:
+        assert client.open().step({"add": 1, "output": {}}).items == 4
+
+
+def test_a_large_session_takes_room_only_while_it_is_open():
+    class Sized(Adder):
+        def open(self, init, seed):
+            return super().open(None, seed) | {"ballast": np.zeros(init, np.uint8)}
+
+    def slots():
+        return client.status()["workers"][0]["slots"]
+
+    with serving(Sized(), memory_bytes=10**6) as client:
+        with client.open(600_000):
+            wait_for(lambda: slots() == 1)
+        wait_for(lambda: slots() == 64)
+
+
+def test_an_interrupt_in_the_middle_of_a_turn_does_not_hang_close(runtime):
+    client = tempoact.connect(runtime.address)
+    client._connection.loop.__enter__()  # as if KeyboardInterrupt had struck just after this
+    client.close()
+    assert not client._connection.is_open

@@ -1,0 +1,110 @@
+"""The benchmark under the virtual clock, whose figures depend on nothing but the seed."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tempoact import Error
+from tempoact.bench.generate import generate_trace
+from tempoact.bench.metrics import summarize
+from tempoact.bench.planning import fewest_workers
+from tempoact.bench.run import Run, perform, record
+from tempoact.bench.trace import read_trace
+from tempoact.config import load_config
+from tempoact.kernels.profile import read_profile
+
+PROFILE_V1 = Path(__file__).parents[1] / "fixtures/profile-v1.json"
+
+
+def run_of(trace, policy, seed=0, **overrides):
+    return Run(
+        trace, load_config("h100-published", overrides), "h100-published", "sim", policy, seed
+    )
+
+
+def simulate(*arguments, **overrides):
+    logs = perform(run_of(*arguments, **overrides))
+    assert logs.failures == []
+    summary = summarize(logs.client, logs.dispatch, logs.rate)
+    assert summary["unplayed_frames"] <= 0.08 * summary["frames_made"]
+    return summary
+
+
+@pytest.mark.parametrize(
+    ("policy", "slo", "stalls", "action_s", "saved"),
+    [
+        ("reference", (0.82, 0.89), 1, 10, (0.12, 0.18)),
+        ("latency", (0.90, 1), 0.007, 1.75, (0, 1)),
+        ("throughput", (0.92, 1), 0.004, 2.3, (0.38, 1)),
+    ],
+)
+def test_the_public_trace(shared, policy, slo, stalls, action_s, saved):
+    summary = simulate(read_trace(shared / "traces/public-peak16.csv"), policy)
+    assert (summary["admitted"], summary["rejected"]) == (300, 0)
+    assert slo[0] <= summary["demand_slo"] <= slo[1]
+    assert summary["stall_ratio"] <= stalls
+    assert summary["action_p95_s"] <= action_s
+    assert saved[0] <= summary["calls_saved"] <= saved[1]
+
+
+def assert_no_worse_than_reference(trace, **overrides):
+    reference, latency, throughput = (
+        simulate(trace, policy, **overrides) for policy in ("reference", "latency", "throughput")
+    )
+    assert throughput["stall_ratio"] <= reference["stall_ratio"]
+    assert latency["stall_ratio"] <= 1.3 * reference["stall_ratio"]
+    assert max(latency["rejected"], throughput["rejected"]) <= reference["rejected"]
+
+
+def test_one_crowded_worker():
+    assert_no_worse_than_reference(generate_trace(0, 900, 4), workers=1)
+
+
+def test_overload(shared):
+    assert_no_worse_than_reference(read_trace(shared / "traces/all-active-peak16.json"))
+
+
+def test_a_run_is_reproduced_to_the_byte_and_labelled_as_simulated(tmp_path):
+    trace = generate_trace(1, 60, 8)
+    for name, seed in (("a", 0), ("b", 0), ("other", 1)):
+        run = run_of(trace, "throughput", seed)
+        record(run, perform(run), tmp_path / name)
+    for log in ("client.jsonl", "dispatch.jsonl"):
+        a, b, other = ((tmp_path / name / log).read_bytes() for name in ("a", "b", "other"))
+        assert a == b != other
+    summary = json.loads((tmp_path / "a/summary.json").read_text())
+    assert (summary["clock"], summary["hardware"][:9]) == ("sim", "simulated")
+
+
+def test_rejections_are_logged():
+    trace = generate_trace(0, 10, 6, shape="all-active")
+    logs = perform(run_of(trace, "latency", max_sessions=4))
+    summary = summarize(logs.client, logs.dispatch, logs.rate)
+    assert (summary["admitted"], summary["rejected"], logs.failures) == (4, 2, [])
+
+
+def test_plan_finds_the_fewest_workers():
+    # A device streams two sessions without a stall, but not three.
+    trace = generate_trace(0, 30, 10, shape="all-active")
+    assert fewest_workers(run_of(trace, "latency"), 0.003, lambda *_: None) == 5
+
+
+def test_a_version_1_profile_opens():
+    profile = read_profile(PROFILE_V1)
+    assert (profile.batch_s, profile.handoff_s) == ([0.25, 0.4], 0.05)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"version": 2}, "version 2"),
+        ({"format": "other"}, "not a tempoact profile"),
+        ({"batch_s": []}, "'batch_s'"),
+        ({"rate": "12"}, "'rate'"),
+    ],
+)
+def test_a_bad_profile_names_its_fault(tmp_path, change, named):
+    (tmp_path / "p.json").write_text(json.dumps(json.loads(PROFILE_V1.read_text()) | change))
+    with pytest.raises(Error, match=named):
+        read_profile(tmp_path / "p.json")
