@@ -1,0 +1,44 @@
+site_name: tempoact
+site_description: An actor runtime that serves many stateful, real-time model sessions from few GPUs
+
+theme:
+  name: mkdocs
+  highlightjs: false # it would come from a CDN
+
+markdown_extensions:
+  - toc:
+      permalink: "#"
+
+# With --strict, a warning fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Using:
+      - Quick start: quick-start.md
+      - Writing a model: models.md
+      - The SDK: sdk.md
+      - Robots: robots.md
+      - GR00T and openpi bridges: bridges.md
+      - The web page: web.md
+      - The wire protocol: protocol.md
+  - Running:
+      - Configuration: configuration.md
+      - Operations and security: operations.md
+      - Monitoring: monitoring.md
+      - Limits: limits.md
+  - Models:
+      - ABot-World: abot-world.md
+      - The demo world: demo-world.md
+      - CUDA Graphs: cuda-graphs.md
+  - Measuring:
+      - Benchmarks: benchmarks.md
+      - Traces: traces.md
+      - Logs and the report: logs.md
+  - Design:
+      - English: design.md
+      - 中文: zh/design.md
