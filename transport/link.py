@@ -19,17 +19,22 @@ class Link:
     def __init__(self, token: bytes, transmit: Callable[[Packet], None]) -> None:
         self.token = token
         self.silent_s = 0.0  # counted in ticks, so that our own stall is not the peer's silence
-        self.unacked_s = 0.0  # since the peer last acknowledged anything that it owed
         self.failure: str | None = None
         self._transmit = transmit
         self._sent = 0
         self._received = 0
-        self._unacked: deque[Message] = deque()
+        self._unacked: deque[tuple[Message, int]] = deque()  # with the tick of its sending
+        self._ticks = 0
         self._backlog_bytes = 0
         self._bulk_waiting: deque[Message] = deque()
         self._bulk_in_flight = 0
         self._asked_this_tick = False
         self._resent_this_tick = False
+
+    @property
+    def unacked_s(self) -> float:
+        """The age of the oldest message that the peer has not acknowledged."""
+        return (self._ticks - self._unacked[0][1]) * TICK_S if self._unacked else 0.0
 
     def send(self, message: Message) -> None:
         if message.bulk:
@@ -59,13 +64,13 @@ class Link:
     def tick(self) -> None:
         """Call every TICK_S."""
         self.silent_s += TICK_S
-        self.unacked_s += TICK_S * bool(self._unacked)
+        self._ticks += 1
         self._asked_this_tick = self._resent_this_tick = False
         self._beat()
 
     def _number(self, message: Message) -> None:
         self._sent += 1
-        self._unacked.append(message)
+        self._unacked.append((message, self._ticks))
         self._backlog_bytes += message.backlog_bytes()
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
@@ -73,7 +78,7 @@ class Link:
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
-            message, self.unacked_s = self._unacked.popleft(), 0.0
+            message, _ = self._unacked.popleft()
             self._backlog_bytes -= message.backlog_bytes()
             self._bulk_in_flight -= message.bulk
         if self._bulk_waiting:
@@ -89,7 +94,7 @@ class Link:
             self.failure = "it forgot messages that it had acknowledged"
         elif not self._resent_this_tick:
             self._resent_this_tick = True
-            for seq, message in enumerate(self._unacked, start=ack + 1):
+            for seq, (message, _) in enumerate(self._unacked, start=ack + 1):
                 self._transmit(Packet(self.token, seq, self._received, message))
 
     def _beat(self, resend: bool = False) -> None:

@@ -120,7 +120,7 @@ class Drain(Request):
 
 @dataclass(slots=True)
 class Save(Request):
-    """Take a snapshot. The reply is its number of pieces."""
+    """Take a snapshot. The reply is {"save", "pieces"}, for Fetch."""
 
     session: str
 

@@ -87,7 +87,10 @@ def die_with_parent_thread() -> None:
 
 
 def thread_limits(workers: int) -> dict[str, str]:
-    """Divide the cores among the workers, whose thread pools would otherwise fight over them."""
+    """Divide the cores among the workers, whose thread pools would otherwise fight over them.
+
+    One core is left to the hub: a pool that loses a core spins while it waits for that thread.
+    """
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = str(max(1, cores // max(1, workers)))
+    threads = str(max(1, (cores - 1) // max(1, workers)))
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)

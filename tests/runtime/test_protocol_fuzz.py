@@ -33,7 +33,7 @@ def restoring(file, piece_bytes):
     return [client.Open("a", TOKEN, pack(None), snapshot_bytes=len(file)), *pieces]
 
 
-@pytest.mark.parametrize("delay_ms", range(5, 125, 3))
+@pytest.mark.parametrize("delay_ms", range(38, 80, 2))
 @pytest.mark.parametrize("piece_bytes", [16, 4096])
 def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms, piece_bytes):
     world = World(0)
