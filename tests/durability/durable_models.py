@@ -35,8 +35,8 @@ class Ledger(tempoact.Model):
             os._exit(7)
         if fault == "quit":  # which ends a worker that is a thread too
             raise SystemExit
-        if fault == "hang":
-            time.sleep(3600)
+        while fault == "hang" and not Path(value["fuse"]).exists():  # until the fuse is replaced
+            time.sleep(0.05)
         total = fold(state["total"], value["add"])
         return state | {"total": total, "doomed": fault == "commit"}, {"total": np.array([total])}
 

@@ -24,7 +24,8 @@ def client(server):
 @pytest.fixture
 def fuse(tmp_path):
     (tmp_path / "fuse").touch()
-    return str(tmp_path / "fuse")
+    yield str(tmp_path / "fuse")
+    (tmp_path / "fuse").touch()  # which frees a hung thread
 
 
 def test_a_stream_goes_on_at_its_next_chunk_after_each_kill(client):
@@ -50,6 +51,14 @@ def test_a_hung_step_is_run_again_elsewhere(client, fuse):
     assert account.session.worker != hung["id"]
     assert ready_workers(client, 2)[hung["id"]]["pid"] != hung["pid"]
     account.step()
+
+
+def test_a_hung_thread_is_left_behind_and_replaced(fuse):
+    with serving("Ledger", step_timeout_s=1) as client:
+        account = open_account(client)
+        account.step(3)
+        account.step(2, fault="hang", fuse=fuse)
+        assert record(client, account.session)["recoveries"] == 1
 
 
 def test_an_input_that_kills_workers_ends_only_its_own_session(client):

@@ -73,6 +73,12 @@ def test_a_worker_with_another_model_is_turned_away(address, keys):
     assert "it runs Reopening, but the hub serves Ledger" in joining.stderr
 
 
+def test_a_worker_names_a_bad_launcher_variable(address, keys, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "first")
+    joining = run_command("worker", "--join", address, "--key", keys / "worker.key")
+    assert joining.stderr.startswith("tempoact: LOCAL_RANK must be a whole number")
+
+
 def test_a_worker_that_is_stopped_gives_its_sessions_back(address, keys, connect):
     with connect("operator") as operator:
         account = open_account(operator)

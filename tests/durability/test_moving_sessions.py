@@ -45,6 +45,11 @@ def test_a_gpu_state_moves_over_nccl():
             account.step()
 
 
+def test_a_link_host_that_is_no_ip_address_is_named():
+    with refused("bad_config", match="'link_host' must be an IP address"):
+        tempoact.serve(model="durable_models:OnTensors", isolation="process", link_host="127.0.0")
+
+
 def test_ordered_and_default_dicts_move_as_what_they_are():
     with serving("Recency", workers=2) as client, client.open() as session:
         for word in "abca":
