@@ -54,6 +54,8 @@ class Placement:
         home = session.owner
         if home is None or session.move or session.wish or not home.in_service or home.in_handoff:
             return
+        if len(self._hub.workers) == 1:
+            return
         if self._out.now < session.settled_until or session.residence != "resident":
             return
         others = [load for load in self._hub.loads(for_handoff=True) if load.worker != home.id]

@@ -62,10 +62,8 @@ class WorkerRecord:
 
     @property
     def free_slots(self) -> int:
-        resident = sum(
-            session.residence != "suspended" or session.owner is not self
-            for session in self.sessions.values()
-        )
+        suspended = [each for each in self.sessions.values() if each.residence == "suspended"]
+        resident = len(self.sessions) - sum(each.owner is self for each in suspended)
         return self.slots - self.claims - resident
 
     @property
@@ -149,11 +147,6 @@ class SessionRecord:
     def id(self) -> str:
         return self.spec.session
 
-    @property
-    def home(self) -> WorkerRecord | None:
-        """Where its next chunks will be made."""
-        return self.move.target if self.move else self.owner
-
     def is_active(self, now: float) -> bool:
         return self.streaming or now < self.active_until
 
@@ -206,14 +199,19 @@ class Registry:
     def load_of(self, worker: WorkerRecord) -> Load:
         assert self.model is not None
         now, vitals = self.out.now, worker.vitals
-        here = [session for session in worker.sessions.values() if session.home is worker]
         capacity = vitals.capacity if vitals else 1.0
-        active = [min(each.weight, max(1, capacity)) for each in here if each.is_active(now)]
+        here = [
+            session
+            for session in worker.sessions.values()
+            if session.move is None or session.move.target is worker
+        ]
+        active = [each.weight for each in here if each.streaming or now < each.active_until]
+        most = max(1.0, capacity)  # no session takes more than its device
         return Load(
             worker.id,
             sessions=len(here),
             idle=len(here) - len(active),
-            demand=sum(active),
+            demand=sum([weight if weight < most else most for weight in active]),
             capacity=capacity,
             step_share=vitals.step_s / self.model.chunk_s if vitals else 0.0,
             has_room=worker.free_slots > 0,

@@ -84,10 +84,14 @@ class Snapshots:
 
     def _find_unprotected(self) -> None:
         """An adopted or overflowed session may be idle, with no chunk to prompt its snapshot."""
-        if self._hub.model and self._hub.model.recovery == "replay":
-            for session in self._hub.sessions.values():
-                if _is_free(session) and not session.journal.reaches(session.next_index):
-                    self._due[session.id] = session
+        recovery = self._hub.model and self._hub.model.recovery
+        for session in self._hub.sessions.values() if recovery != "reopen" else ():
+            if recovery == "replay":
+                protected = session.journal.reaches(session.next_index)
+            else:
+                protected = session.journal.snapshot is not None or not session.next_index
+            if not protected and _is_free(session):
+                self._due[session.id] = session
 
     def _start_within_budget(self, session: SessionRecord) -> None:
         assert session.owner is not None

@@ -15,9 +15,13 @@ class Costs:
         self._known_s = {size: s for size, s in enumerate(batch_s, start=1) if s > 0}
         self._scale = 1.0
         self._jitter = 0.025
+        self._guesses_s: dict[int, float] = {}  # a plan asks for the same sizes again and again
 
     def observe(self, size: int, elapsed_s: float) -> None:
-        elapsed_s = max(elapsed_s, _TINY_S)
+        self._learn(size, max(elapsed_s, _TINY_S))
+        self._guesses_s.clear()
+
+    def _learn(self, size: int, elapsed_s: float) -> None:
         if not self._known_s:
             self._known_s[size] = elapsed_s
             return
@@ -31,7 +35,9 @@ class Costs:
         self._jitter += _JITTER_GAIN * (abs(error) - self._jitter)
 
     def expected_s(self, size: int) -> float:
-        return self._scale * (self._known_s.get(size) or self._guess_s(size))
+        if size not in self._guesses_s:
+            self._guesses_s[size] = self._scale * (self._known_s.get(size) or self._guess_s(size))
+        return self._guesses_s[size]
 
     def safe_s(self, size: int) -> float:
         """A time that few batches of this size exceed."""
@@ -52,8 +58,8 @@ class Costs:
         """How many sessions the device can stream in real time."""
         rates = [
             size / max(self.safe_s(size), _TINY_S)
-            for size in range(1, self.max_batch + 1)
-            if size == 1 or self.safe_s(size) <= chunk_s
+            for size in {1, self.max_batch, *self._known_s}  # costs are linear between these
+            if size == 1 or (size <= self.max_batch and self.safe_s(size) <= chunk_s)
         ]
         return max(rates) * chunk_s
 

@@ -46,6 +46,7 @@ class Batcher(Actor):
         self._suspect: str | None = None
         self._unconfirmed_suspects = 0
         self._calls: list[Call] = []
+        self._unreported_chunks = 0
         self._gauges = Gauges()
         self._deadline_misses = 0
         self._vitals_at = -math.inf
@@ -164,8 +165,9 @@ class Batcher(Actor):
             due_at = offer.deadline if offer.eager else offer.dry_at
             self._deadline_misses += self.out.now > due_at
         self._calls += finished.calls
+        self._unreported_chunks += len(batch)
         self._report_soon()
-        if len(self._calls) * self._costs.max_batch >= _CHUNKS_PER_VITALS:
+        if self._unreported_chunks >= _CHUNKS_PER_VITALS:
             self._send_vitals()
 
     def _fit_memory(self, size: int, finished: Finished) -> None:
@@ -195,4 +197,4 @@ class Batcher(Actor):
             memory_bytes=self._gauges.memory_bytes,
         )
         self.out.send(HUB, vitals)
-        self._calls, self._vitals_at = [], math.inf
+        self._calls, self._unreported_chunks, self._vitals_at = [], 0, math.inf
