@@ -1,6 +1,7 @@
 """Turns a session's prompt, pictures and seed into the tensors that condition its stream."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.weights import Weights, encoder_shapes
 
 CACHED_PROMPTS = 64
+_MOST_SHRINKAGE = 3  # a picture with longer sides than this, over those wanted, is thinned first
 
 
 class Prompt(NamedTuple):
@@ -109,16 +111,26 @@ class Conditioner:
     def _encode_first(self, image: inputs.Image) -> Tensor:
         pillow, tools = require("PIL.Image", "server"), require("PIL.ImageOps", "server")
         size = self._settings.width, self._settings.height
-        return self._encode(tools.fit(pillow.fromarray(image), size, pillow.Resampling.LANCZOS))
+        step = min(_thinning_steps(image, size))
+        picture = pillow.fromarray(image[::step, ::step])
+        return self._encode(tools.fit(picture, size, pillow.Resampling.LANCZOS))
 
     def _encode_reference(self, image: inputs.Image) -> Tensor:
         pillow = require("PIL.Image", "server")
         size = self._settings.reference_width, self._settings.reference_height
-        return self._encode(pillow.fromarray(image).resize(size, pillow.Resampling.BICUBIC))
+        across, down = _thinning_steps(image, size)
+        picture = pillow.fromarray(image[::down, ::across])
+        return self._encode(picture.resize(size, pillow.Resampling.BICUBIC))
 
     def _encode(self, picture: Any) -> Tensor:
         pixels = torch.from_numpy(np.array(picture)).to(self._device)
         return self._encode_pictures(pixels.movedim(-1, 0)[None] / 255)[0]
+
+
+def _thinning_steps(image: inputs.Image, size: tuple[int, int]) -> list[int]:
+    """Every how many columns and rows to keep: all sessions wait while a picture is resampled."""
+    sides = zip(image.shape[1::-1], size, strict=True)
+    return [math.ceil(side / (_MOST_SHRINKAGE * wanted)) for side, wanted in sides]
 
 
 def _encode_with_taehv(weights: Weights, pictures: Tensor) -> Tensor:

@@ -88,6 +88,8 @@ def load_umt5(
             relative_attention_num_buckets=buckets,
             relative_attention_max_distance=128,
             layer_norm_epsilon=1e-6,
+            # cuDNN's fused attention would stall all sessions to plan for each new prompt length.
+            attn_implementation="eager",
         )
         network = transformers.UMT5EncoderModel(config)
     weights = {_rename(name, _UMT5_NAMES): x.to(device, dtype) for name, x in stored.items()}
@@ -97,7 +99,9 @@ def load_umt5(
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
 
     def encode(prompt: str) -> Tensor:
-        text = " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+        # All sessions wait for this. ftfy is slow for each line, and quadratic in nested escapes.
+        line = html.unescape(html.unescape(prompt)).replace("\n", " ")
+        text = " ".join(ftfy.fix_text(line, unescape_html=False).split())
         ids = tokenizer(text, truncation=True, max_length=dims.text_len).input_ids
         embedding: Tensor = network(torch.tensor([ids], device=device)).last_hidden_state[0]
         return embedding

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tempoact.errors import Error
 from tempoact.kernels.abot.dims import Dims
+from tempoact.kernels.abot.inputs import MAX_PROMPT_CHARACTERS
 
 SEEDS = 2**64
 _MAX_CHUNKS = 2**40  # far inside the range in which positions are exact
@@ -27,8 +28,10 @@ def parse(exported: Any, dims: Dims, dtype: torch.dtype) -> Saved:
     for name, limit in (("seed", SEEDS), ("chunk", _MAX_CHUNKS)):
         if type(exported[name]) is not int or not 0 <= exported[name] < limit:
             raise _bad(f"{name} must be an integer from 0 to {limit - 1}")
-    if not isinstance(saved.prompt, str) or not isinstance(saved.tensors, dict):
-        raise _bad("prompt must be a string, and tensors a dict")
+    if not isinstance(saved.prompt, str) or len(saved.prompt) > MAX_PROMPT_CHARACTERS:
+        raise _bad(f"prompt must be a string of up to {MAX_PROMPT_CHARACTERS} characters")
+    if not isinstance(saved.tensors, dict):
+        raise _bad("tensors must be a dict")
     embedding = saved.prompt_embedding
     tokens = len(embedding) if isinstance(embedding, Tensor) and embedding.dim() else 1
     _check("prompt_embedding", embedding, (min(tokens, dims.text_len), dims.text_dim), dtype)

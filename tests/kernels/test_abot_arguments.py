@@ -91,6 +91,17 @@ def test_the_image_and_the_references_shape_the_stream():
     assert_identical(solo(model, 0, 1, inits[1]), solo(model, 0, 1, {"image": torch.tensor(IMAGE)}))
 
 
+def test_a_huge_image_is_thinned_before_it_is_resampled(monkeypatch):
+    pillow, sizes = pytest.importorskip("PIL.Image"), []
+    convert = pillow.fromarray
+    monkeypatch.setattr(pillow, "fromarray", lambda x: sizes.append(x.shape) or convert(x))
+    model, colour = build(references=1), np.array([200, 40, 90], np.uint8)
+    huge, small = (np.broadcast_to(colour, (n, 2 * n, 3)) for n in (4096, 96))
+    streams = [solo(model, 0, 1, {"image": x, "references": [x]}) for x in (huge, small)]
+    assert_identical(*streams)
+    assert len(sizes) == 4 and max(sizes) == small.shape
+
+
 def test_the_fingerprint_covers_weights_dimensions_and_settings():
     changes = [{}, {"weights_seed": 1}, {"eps": 1e-5}, {"window": 6}, {"dtype": "bfloat16"}]
     assert len({build(**change).fingerprint() for change in changes}) == len(changes)
