@@ -1,6 +1,7 @@
 """What the executor asks of a device. The CPU needs no torch."""
 
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ from typing import Any
 from tempoact.errors import Error, require
 
 Wait = Callable[[], None]
+
+# Workers may be threads. A CUDA Graph's capture tolerates neither a second capture in its
+# process, nor the wait for the whole device that giving memory back to the driver implies.
+capture_lock = threading.Lock()
 
 
 class Device:
@@ -96,7 +101,8 @@ class CudaDevice(Device):
         return {**output, **arrays}, self._copy_stream.record_event().synchronize
 
     def free_bytes(self) -> int:
-        self._cuda.empty_cache()
+        with capture_lock:
+            self._cuda.empty_cache()
         free_bytes, total_bytes = self._cuda.mem_get_info()
         return int(min(free_bytes, total_bytes // self._sharers - self.used_bytes()))
 

@@ -1,7 +1,6 @@
 """Runs a model's tensor functions as CUDA Graphs, once they are shown to match eager runs."""
 
 import logging
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from tempoact.kernels.device import capture_lock
 from tempoact.kernels.replay import Recording
 
 log = logging.getLogger(__name__)
@@ -16,9 +16,6 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Rehearsal = Callable[[int], Iterable[Tensor]]
 _Phase = Literal["off", "capturing", "on"]
-
-# CUDA allows one capture at a time in a process, and workers may be threads.
-_capture_lock = threading.Lock()
 
 
 class _Signature(NamedTuple):
@@ -131,7 +128,7 @@ class GraphRunner:
         # A pool dies with its last graph, so take it from one that lives.
         sibling = next((graph.backend for graph in self._graphs.values()), None)
         pool = sibling.pool() if isinstance(sibling, torch.cuda.CUDAGraph) else None
-        with _capture_lock, torch.cuda.device(self._device):
+        with capture_lock, torch.cuda.device(self._device):
             if self._stream is None:  # a pool's memory is reused only on the same stream
                 self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
             graph = torch.cuda.CUDAGraph()

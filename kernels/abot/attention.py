@@ -6,11 +6,14 @@ Queries are [batch·tokens, heads, d], keys and values [slots·capacity, heads, 
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 log = logging.getLogger(__name__)
 
@@ -78,20 +81,49 @@ def gathered(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Ten
 
 def sliced(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     """The CPU's counterpart of `flash`: one operator that reads the spans as it runs."""
-    return cast(Tensor, _sliced_operator(queries, keys, values, spans.starts, spans.lengths))
+    # Only a recording needs to see it as an operator, which is slow to call.
+    kernel = _sliced_operator if _get_current_dispatch_mode() else _sliced_kernel
+    return kernel(queries, keys, values, spans.starts, spans.lengths)
+
+
+@dataclass(slots=True)
+class _Run:
+    """Successive sessions whose spans are equally long and evenly spaced: one view holds all."""
+
+    start: int
+    length: int
+    count: int = 1
+    spacing: int = 0
+
+    def view(self, cache: Tensor) -> Tensor:
+        (_, heads, width), (row, head, channel) = cache.shape, cache.stride()
+        shape = self.count, heads, self.length, width
+        offset = cache.storage_offset() + self.start * row
+        return cache.as_strided(shape, (self.spacing * row, head, row, channel), offset)
+
+
+def _find_runs(starts: list[int], lengths: list[int]) -> list[_Run]:
+    runs = [_Run(starts[0], lengths[0])]
+    for (before, start), length in zip(pairwise(starts), lengths[1:], strict=False):
+        run, spacing = runs[-1], start - before
+        if length == run.length and spacing > 0 and run.spacing in (0, spacing):
+            run.count, run.spacing = run.count + 1, spacing
+        else:
+            runs.append(_Run(start, length))
+    return runs
 
 
 def _sliced_kernel(
     queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor
 ) -> Tensor:
-    _, heads, width = queries.shape
-    by_session = queries.view(len(lengths), 1, -1, heads, width).transpose(2, 3).unbind()
-    spans = list(zip(starts.tolist(), lengths.tolist(), strict=False))
+    rows, heads, width = queries.shape
+    runs = _find_runs(starts.tolist(), lengths.tolist())
+    q = queries.view(lengths.shape[0], -1, heads, width).transpose(1, 2)
     # All views come first: Python runs slowly once a large kernel has flushed it from the cache.
-    by_head = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-    k, v = ([x.narrow(2, start, length) for start, length in spans] for x in by_head)
-    mixed = [x.transpose(1, 2) for x in list(map(F.scaled_dot_product_attention, by_session, k, v))]
-    return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).reshape(-1, heads * width)
+    by_run = q.split_with_sizes([run.count for run in runs]) if len(runs) > 1 else [q]
+    k, v = [run.view(keys) for run in runs], [run.view(values) for run in runs]
+    mixed = [x.transpose(1, 2) for x in list(map(F.scaled_dot_product_attention, by_run, k, v))]
+    return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).reshape(rows, -1)
 
 
 torch.library.define(

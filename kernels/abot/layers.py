@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from tempoact.kernels.abot.weights import Weights
 
 # oneDNN multiplies faster than the default BLAS and fuses the GELU, but is slow to call.
-_ONEDNN_MIN_MULTIPLIES = 3_000_000
+_ONEDNN_MIN_MULTIPLIES = 8_000_000
+_REPACKING_ROWS = 96  # the BLAS repacks its weight in every call, for the cost of so many rows
 _TYPICAL_ROWS = 96
 _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
@@ -23,7 +24,7 @@ class Linear:
         self._by_input = weight.T.contiguous() if weight.is_cpu else weight.T
         self.bias = bias
         self._packed: Tensor | None = None
-        self._onednn_min_rows = _ONEDNN_MIN_MULTIPLIES // weight.numel()
+        self._onednn_min_rows = _ONEDNN_MIN_MULTIPLIES // weight.numel() - _REPACKING_ROWS
         if _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
@@ -53,14 +54,18 @@ class RmsNorm:
         self._gain, self._eps = gain, eps
         width = gain.shape[-1]
         # x / √(mean(x²) + ε) = √width · x / hypot(‖x‖, √(width·ε))
-        self._scaled_gain = gain * width**0.5
+        self.multiplier = gain * width**0.5
         self._floor = gain.new_full((), (width * eps) ** 0.5)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.dtype == torch.float32:  # where PyTorch has no fused kernel
-            length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-            return x.mul_(length.hypot_(self._floor).reciprocal_()).mul_(self._scaled_gain)
+            return x.div_(self.divisor(x)).mul_(self.multiplier)
         return F.rms_norm(x, x.shape[-1:], eps=self._eps).mul_(self._gain)
+
+    def divisor(self, x: Tensor) -> Tensor:
+        """The norm is x · multiplier / divisor, for callers that can apply each more cheaply."""
+        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return length.hypot_(self._floor)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:

@@ -18,6 +18,7 @@ from tempoact.kernels.abot.engine import Engine, Opening, decoder_dtype, slot_la
 from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes
 from tempoact.kernels.arena import Arena, slot_bytes
+from tempoact.kernels.device import capture_lock
 from tempoact.kernels.graphs import GraphRunner
 from tempoact.kernels.model import Model, Tree
 
@@ -49,7 +50,9 @@ class AbotWorld(Model):
     def __init__(self, **options: Any) -> None:
         self.options = Options.parse(options)
         self.init_fields = init_fields(self.options)
-        """The keys of `init` that this instance acts on."""
+        if self.options.image_encoder == "wan":
+            # The runtime plans an opening's time and memory by this, and the encoder sets both.
+            self.example_init = {"image": np.full((32, 32, 3), 128, np.uint8)}
 
     @torch.inference_mode()
     def load(self, device: str) -> None:
@@ -75,7 +78,8 @@ class AbotWorld(Model):
         assert not self.engine.arena.taken, "reserve() was called while sessions are open"
         self._allocate(0)  # the old arena and its graphs must go before the new one can fit
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+            with capture_lock:
+                torch.cuda.empty_cache()
         self._allocate(slots)
 
     def warm_up(self, max_batch: int, cuda_graphs: bool) -> None:
@@ -118,16 +122,18 @@ class AbotWorld(Model):
     @torch.inference_mode()
     def step(self, states: list[State], inputs: list[Tree]) -> list[tuple[State, dict[str, Any]]]:
         advanced = [self._advance(*pair) for pair in zip(states, inputs, strict=True)]
-        noise = torch.stack([self.noise(state) for state in states])
-        frames = self._run(self.engine.step, advanced, noise)
-        return [(state, {"frames": x}) for state, x in zip(advanced, frames, strict=True)]
+        noise = torch.stack([self.noise(state) for state in _by_slot(states)])
+        batch = _by_slot(advanced)
+        frames = self._run(self.engine.step, batch, noise)
+        outputs = {state.slot: {"frames": x} for state, x in zip(batch, frames, strict=True)}
+        return [(state, outputs[state.slot]) for state in advanced]
 
     def noise(self, state: State) -> Tensor:
         """The next chunk's draws. They are made outside any graph, whose generator is shared."""
         return self.conditioner.noise(state.seed, state.chunk)
 
     def commit(self, states: list[State]) -> None:
-        self._run(self.engine.commit, states)
+        self._run(self.engine.commit, _by_slot(states))
         for state in states:
             state.opening = None
 
@@ -211,8 +217,13 @@ class AbotWorld(Model):
                     x.sum(-1, dtype=torch.float32) for x in self._live_views(state).values()
                 )
         finally:
-            for state in reversed(states):  # so that the next trial gets other slots
+            for state in states:  # the next trial gets other slots, which have been free longer
                 self.close(state)
+
+
+def _by_slot(states: list[State]) -> list[State]:
+    """In this order, a CPU's attention takes several sessions in one call."""
+    return sorted(states, key=lambda state: state.slot)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

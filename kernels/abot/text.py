@@ -30,16 +30,16 @@ class TextAttention:
 
     def add_to(self, x: Tensor, keys: Tensor, values: Tensor) -> None:
         """Takes what `prepare` returned, with a leading batch axis."""
-        mixed = F.scaled_dot_product_attention(self._queries(x, keys.shape[0]), keys, values)
+        queries = self._query_norm(self._raw_queries(x)).view(keys.shape[0], -1, *self._heads)
+        mixed = F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values)
         x.add_(self._out(mixed.transpose(1, 2).reshape(x.shape)))
 
-    def _queries(self, x: Tensor, batch: int) -> Tensor:
-        queries = self._query_norm(self._query(modulate(x, self._shift, self._scale, self._eps)))
-        return queries.view(batch, -1, *self._heads).transpose(1, 2)
+    def _raw_queries(self, x: Tensor) -> Tensor:
+        return self._query(modulate(x, self._shift, self._scale, self._eps))
 
 
 class ShortTextAttention(TextAttention):
-    """With few keys, it is cheaper to apply the output map to their values than to every token."""
+    """With few keys, work moves from the tokens to them: the queries' gain and the output map."""
 
     @staticmethod
     def value_width(dims: Dims) -> int:
@@ -47,7 +47,7 @@ class ShortTextAttention(TextAttention):
 
     def prepare(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         heads, head_dim = self._heads
-        keys, _ = super().prepare(keys * head_dim**-0.5, values)
+        keys, _ = super().prepare(keys * self._query_norm.multiplier * head_dim**-0.5, values)
         # A head's shares sum to 1, so each head can carry an equal part of the bias.
         by_head = torch.block_diag(*values.chunk(heads, 1))  # type: ignore[no-untyped-call]
         values = self._out(by_head)
@@ -55,11 +55,11 @@ class ShortTextAttention(TextAttention):
         return keys, values.view(heads, keys.shape[1], -1)
 
     def add_to(self, x: Tensor, keys: Tensor, values: Tensor) -> None:
-        batch, dim = keys.shape[0], x.shape[1]
-        queries = self._queries(x, batch).flatten(0, 1)
-        shares = torch.bmm(keys.flatten(0, 1), queries.mT).softmax(1)
-        shares = shares.view(batch, -1, queries.shape[1]).mT
-        x.view(batch, -1, dim).baddbmm_(shares, values.flatten(1, 2))
+        batch, queries = keys.shape[0], self._raw_queries(x)
+        queries = queries.div_(self._query_norm.divisor(queries)).view(batch, -1, *self._heads)
+        scores = torch.bmm(keys.flatten(0, 1), queries.transpose(1, 2).flatten(0, 1).mT)
+        shares = scores.softmax(1).view(batch, -1, queries.shape[1])
+        x.view(batch, -1, x.shape[1]).baddbmm_(shares.mT, values.flatten(1, 2))
 
 
 def text_attention(dims: Dims) -> type[TextAttention]:

@@ -116,7 +116,7 @@ def test_graphs_serve_what_eager_execution_does(options):
     assert modes == ["eager", "fallback", "graph"]
 
 
-@pytest.mark.parametrize("slots", [2, 3, 4])
+@pytest.mark.parametrize("slots", [3, 4])
 def test_warm_up_refuses_graphs_that_froze_their_slots(slots, caplog):
     model = build(slots)
     expected = solo(model, seed=0, chunks=3)

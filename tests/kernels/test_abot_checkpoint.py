@@ -118,6 +118,18 @@ def test_prompts_are_cleaned_truncated_and_cached(model):
     assert embed("a red hill").embedding is embed("a red hill").embedding
 
 
+def test_a_prompt_cannot_make_its_cleaning_repeat(model, monkeypatch):
+    ftfy, rounds = pytest.importorskip("ftfy"), []
+    fix = ftfy.fix_encoding_and_explain
+    monkeypatch.setattr(ftfy, "fix_encoding_and_explain", lambda *x: rounds.append(x) or fix(*x))
+    model.conditioner.prompt("Ã©\n" * 1000 + "&" + "amp;" * 1000)
+    assert 0 < len(rounds) < 5
+
+
+def test_the_example_opening_runs_the_image_encoder(model):
+    assert not torch.equal(solo(model, 0, 1, model.example_init)[1], solo(model, 0, 1)[1])
+
+
 def test_a_prompt_is_written_only_when_it_changes(model, monkeypatch):
     written, write = [], model.engine.write_prompt
     monkeypatch.setattr(model.engine, "write_prompt", lambda *x: (written.append(x), write(*x)))

@@ -112,6 +112,17 @@ def test_gradients_reach_every_weight_of_the_plain_model_and_taehv():
     assert [name for name, tensor in weights.items() if tensor.grad is None] == []
 
 
+@pytest.mark.parametrize("slots", [[3], [0, 1, 2, 3], [0, 2, 4, 5, 8], [7, 1, 4, 3, 0, 6]])
+@pytest.mark.parametrize("short_slots", [[], [2], [1, 4]])
+def test_attention_in_place_serves_slots_in_any_order_and_fill(slots, short_slots):
+    generator = torch.Generator().manual_seed(0)
+    queries = torch.randn(3 * len(slots), 2, 4, generator=generator)
+    keys, values = torch.randn(2, 2, 9 * 10, 4, generator=generator).transpose(1, 2)
+    lengths = [6 if slot in short_slots else 10 for slot in slots]
+    arguments = queries, keys, values, attention.Spans.of(*torch.tensor([slots, lengths]), 3, 10)
+    torch.testing.assert_close(attention.sliced(*arguments), attention.gathered(*arguments))
+
+
 def test_spans_are_what_flash_attention_reads():
     spans = attention.Spans.of(*torch.tensor([[2, 0], [7, 30]]), tokens=6, capacity=30)
     assert [x.tolist() for x in spans[:3]] == [[60, 0, 0], [7, 30], [0, 6, 12]]

@@ -51,6 +51,7 @@ def test_sessions_of_different_ages_share_a_batch(options):
         play(model, states, age)
         batch.insert(0, states[0])
     assert len({model.batch_key(state) for state in batch}) == 1
+    assert [state.slot for state in batch] != sorted(state.slot for state in batch)
     for chunk in range(3):
         advance(model, batch)
         for state, alone in zip(batch, expected, strict=True):
@@ -85,6 +86,22 @@ def test_nans_reach_neither_a_neighbour_nor_the_slots_next_session(attend):
     torch.testing.assert_close(latest_latents(model, states[0]), expected[1][-1], atol=1e-4, rtol=0)
     model.close(states[1])
     assert_identical(solo(model, seed=1, chunks=5), expected)
+
+
+@each_variant
+def test_a_snapshot_full_of_nans_spoils_only_its_own_session(options):
+    model = build(**options)
+    frames, _ = solo(model, seed=1, chunks=6)
+    states = [model.open(None, 1)]
+    play(model, states, 4)
+    exported = copy.deepcopy(model.export(states[0]))
+    with torch.inference_mode():
+        for tensor in (exported["prompt_embedding"], *exported["tensors"].values()):
+            tensor.fill_(torch.nan)
+    states.insert(0, model.restore(exported))
+    got = torch.cat([advance(model, states)[1] for _ in range(2)])
+    assert latest_latents(model, states[0]).isnan().all()
+    torch.testing.assert_close(got, frames[-24:], atol=1, rtol=0)
 
 
 @each_variant
@@ -144,6 +161,7 @@ def test_an_export_leaves_out_what_the_next_chunk_will_not_see():
         (lambda x: x.update(chunk=True), "chunk"),
         (lambda x: x.update(chunk=0), "missing or unexpected"),
         (lambda x: x.update(prompt=3), "prompt"),
+        (lambda x: x.update(prompt="x" * 10_000), "prompt"),
         (lambda x: x.update(prompt_embedding=torch.zeros(13, 8)), "prompt_embedding"),
         (lambda x: x.update(prompt_embedding=torch.zeros(())), "prompt_embedding"),
         (lambda x: x["tensors"].pop("values.1.0"), "values.1.0"),
