@@ -14,6 +14,7 @@ from tempoact.bridges.router import Peer, Router
 from tempoact.bridges.running import Bridge, explain
 from tempoact.config import Config, parse_table
 from tempoact.errors import Error
+from tempoact.sdk.connection import Connection
 
 _TABLE = "[groot]"
 _ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an archive
@@ -46,7 +47,7 @@ class _Modality:
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
     table = parse_table(GrootOptions, options, _TABLE)
     table.check(_TABLE)
-    return Bridge(_Front(table, config), table, hub_address, config)
+    return Bridge(_Front(table, config), hub_address, table.timeout_s)
 
 
 class _Front:
@@ -66,8 +67,8 @@ class _Front:
         self._router = Router(host, port, 2 * config.max_message_bytes, options.max_connections)
         self.address = self._router.address
 
-    def serving(self, robots: Robots) -> AbstractAsyncContextManager[None]:
-        self._robots = robots
+    def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
+        self._robots = Robots(hub, self._options, self._config)
         return self._router.serving(self)
 
     def close(self) -> None:

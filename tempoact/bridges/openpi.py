@@ -1,26 +1,27 @@
 """openpi's WebSocket protocol. See docs/bridges.md."""
 
 import asyncio
-import contextlib
-import socket
 import time
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import Hashable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any, cast
+from typing import Any
 from urllib.parse import parse_qs
 
-from websockets.asyncio.server import ServerConnection, serve
+from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
 from tempoact.actors.hub.gateway import check_size
 from tempoact.bridges import dialects
+from tempoact.bridges.listener import Listener
 from tempoact.bridges.options import Options
 from tempoact.bridges.robots import Robots, checked_id
 from tempoact.bridges.running import Bridge, explain
 from tempoact.config import Config, parse_table
 from tempoact.errors import Error
+from tempoact.sdk.connection import Connection
 
 _TABLE = "[openpi]"
 _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for telling robots why not
@@ -35,7 +36,7 @@ class OpenpiOptions(Options):
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
     table = parse_table(OpenpiOptions, options, _TABLE)
     table.check(_TABLE)
-    return Bridge(_Front(table, config), table, hub_address, config)
+    return Bridge(_Front(table, config), hub_address, table.timeout_s)
 
 
 class _Front:
@@ -43,44 +44,25 @@ class _Front:
 
     def __init__(self, options: OpenpiOptions, config: Config) -> None:
         self._options = options
-        self._max_message_bytes = config.max_message_bytes
-        self._transports: set[asyncio.Transport] = set()
+        self._config = config
         self._conversations: set[asyncio.Task[Any]] = set()
         try:
             self._metadata = dialects.encode(options.metadata, "openpi")
         except (TypeError, ValueError, OverflowError) as error:
             raise Error("bad_config", f"{_TABLE}: in 'metadata', {error}") from None
         host, port = options.host_and_port("ws", config, _TABLE)
-        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        try:
-            self._listener = socket.create_server((host.strip("[]"), port), family=family)
-        except OSError as error:
-            raise Error("start_failed", f"cannot listen on {host}:{port}: {error}") from None
-        # Accepted sockets inherit this. asyncio sets it only on sockets of its own making.
-        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.address = f"ws://{host}:{self._listener.getsockname()[1]}"
+        self._listener = Listener(host, port, options.max_connections + _SPARE_SOCKETS)
+        self.address = f"ws://{host}:{self._listener.port}"
 
-    @contextlib.asynccontextmanager
-    async def serving(self, robots: Robots) -> AsyncIterator[None]:
-        self._robots = robots
-        async with serve(
+    def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
+        self._robots = Robots(hub, self._options, self._config)
+        return self._listener.serving(
             self._converse,
-            sock=self._listener,
-            create_connection=_counted(self._transports, self._options.max_connections),
             process_request=self._screen,
             origins=[None],  # or any page in a browser could reach a bridge on loopback
-            compression=None,
-            server_header=None,
             # Twice the limit, so that most oversized requests get an answer, not a hang-up.
-            max_size=2 * self._max_message_bytes,
-            max_queue=1,
-        ):
-            yield
-            # Closing must wait neither for a model nor for a peer.
-            for transport in list(self._transports):
-                transport.abort()
-            for conversation in self._conversations:
-                conversation.cancel()
+            max_size=2 * self._config.max_message_bytes,
+        )
 
     def close(self) -> None:
         self._listener.close()
@@ -127,7 +109,7 @@ class _Front:
         try:
             if isinstance(request, str):
                 raise Error("bad_message", "a request must be binary, not text")
-            check_size(len(request), self._max_message_bytes)
+            check_size(len(request), self._config.max_message_bytes)
             observation, dialect = dialects.decode(dialects.parse(request))
             (chunk,) = await self._robots.step(key, [observation])
             timings = {
@@ -137,23 +119,6 @@ class _Front:
             return dialects.encode(timings | chunk.data, dialect or "openpi")
         except Exception as error:
             return explain(error)
-
-
-def _counted(transports: set[asyncio.Transport], max_connections: int) -> type[ServerConnection]:
-    """Connections that are bounded from their first byte, and not only after the handshake."""
-
-    class Counted(ServerConnection):
-        def connection_made(self, transport: asyncio.BaseTransport) -> None:
-            super().connection_made(transport)
-            transports.add(cast(asyncio.Transport, transport))
-            if len(transports) > max_connections + _SPARE_SOCKETS:
-                self.transport.abort()
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            transports.discard(self.transport)
-            super().connection_lost(exc)
-
-    return Counted
 
 
 def _session_id(request: Request) -> str | None:

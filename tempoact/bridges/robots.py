@@ -15,6 +15,7 @@ from tempoact.bridges.options import Options
 from tempoact.config import Config
 from tempoact.errors import Code, Error
 from tempoact.sdk.aio import AsyncClient, AsyncSession
+from tempoact.sdk.connection import Connection
 from tempoact.sdk.results import Chunk
 
 _log = logging.getLogger("tempoact.bridges")
@@ -40,12 +41,14 @@ class _Robot:
 class Robots:
     """Robots by key: a connection, or an id that outlasts it. Each is served a call at a time."""
 
-    def __init__(self, client: AsyncClient, options: Options, config: Config) -> None:
-        self._client = client
+    def __init__(self, hub: Connection, options: Options, config: Config) -> None:
+        """Make it on the event loop, whose end stops the expiry."""
+        self._client = AsyncClient(hub)
         self._options = options
         self._max_robots = config.max_sessions + config.admission_queue
         self._robots: dict[Hashable, _Robot] = {}
         self._ready_until = 0.0
+        self._expiry = asyncio.create_task(self._expire_forever())
 
     async def step(self, key: Hashable, observations: Sequence[dict[str, Any]]) -> list[Chunk]:
         """Step one session for each observation. If their number changes, so does the episode."""
@@ -71,15 +74,6 @@ class Robots:
                 robot.init = init or {}
                 await robot.end_episode()
 
-    async def expire_forever(self) -> None:
-        expire_s = self._options.expire_s
-        while True:
-            await asyncio.sleep(expire_s / 10)
-            for key, robot in list(self._robots.items()):
-                if not robot.callers and time.monotonic() - robot.used_at > expire_s:
-                    _log.info("a robot's session expired after %g s without a request", expire_s)
-                    await self.reset(key)
-
     async def can_serve(self) -> bool:
         # Remembered, or health probes could use up the message allowance that the robots share.
         if time.monotonic() >= self._ready_until:
@@ -90,6 +84,15 @@ class Robots:
                 return False
             self._ready_until = time.monotonic() + _READY_FOR_S
         return True
+
+    async def _expire_forever(self) -> None:
+        expire_s = self._options.expire_s
+        while True:
+            await asyncio.sleep(expire_s / 10)
+            for key, robot in list(self._robots.items()):
+                if not robot.callers and time.monotonic() - robot.used_at > expire_s:
+                    _log.info("a robot's session expired after %g s without a request", expire_s)
+                    await self.reset(key)
 
     @asynccontextmanager
     async def _turn_of(self, key: Hashable) -> AsyncIterator[_Robot]:

@@ -1,4 +1,4 @@
-"""A robot bridge's thread, its event loop and its connection to the hub."""
+"""A bridge's thread, its event loop and its connection to the hub."""
 
 import asyncio
 import logging
@@ -8,11 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, closing
 from typing import Protocol
 
-from tempoact.bridges.options import Options
-from tempoact.bridges.robots import Robots
-from tempoact.config import Config
 from tempoact.errors import Error, describe
-from tempoact.sdk.aio import AsyncClient
 from tempoact.sdk.connection import Connection
 
 _log = logging.getLogger("tempoact.bridges")
@@ -21,28 +17,32 @@ _GREETING_TIMEOUT_S = 30.0
 
 
 class Front(Protocol):
-    """The side that faces the robots. It is bound already, so that a bad address fails early."""
+    """The side that faces robots or pages. It is bound already, so a bad address fails early."""
 
     address: str
 
-    def serving(self, robots: Robots) -> AbstractAsyncContextManager[object]: ...
+    def serving(self, hub: Connection) -> AbstractAsyncContextManager[object]: ...
 
     def close(self) -> None: ...
 
 
 class Bridge:
-    def __init__(self, front: Front, options: Options, hub_address: str, config: Config) -> None:
+    """Closing starts no thread, which Python forbids once its exit closes a forgotten runtime.
+
+    So the hub's connection is closed here and not by `AsyncClient.close`, and a front must not use
+    asyncio's default executor, which takes a thread to shut down.
+    """
+
+    def __init__(self, front: Front, hub_address: str, timeout_s: float) -> None:
         self.address = front.address
         self._stopped: Future[None] = Future()
         with ExitStack() as cleanup:
             cleanup.enter_context(closing(front))
-            # Opened and closed on the caller's thread: AsyncClient.close starts a thread of its
-            # own, which is no longer possible when the interpreter's exit closes the runtime.
-            connection = Connection(hub_address, None, False, _GREETING_TIMEOUT_S)
-            connection.greet()
-            connection.timeout_s = options.timeout_s
-            cleanup.callback(connection.close)
-            serve = self._serve(front, Robots(AsyncClient(connection), options, config))
+            hub = Connection(hub_address, None, False, _GREETING_TIMEOUT_S)
+            hub.greet()
+            hub.timeout_s = timeout_s
+            cleanup.callback(hub.close)
+            serve = self._serve(front, hub)
             thread = threading.Thread(
                 target=asyncio.run, args=[serve], name="tempoact-bridge", daemon=True
             )
@@ -51,11 +51,9 @@ class Bridge:
             cleanup.callback(self._stopped.set_result, None)
             self.close: Callable[[], None] = cleanup.pop_all().close
 
-    async def _serve(self, front: Front, robots: Robots) -> None:
-        expiry = asyncio.create_task(robots.expire_forever())
-        async with front.serving(robots):
+    async def _serve(self, front: Front, hub: Connection) -> None:
+        async with front.serving(hub):
             await asyncio.wrap_future(self._stopped)
-        expiry.cancel()
 
 
 def explain(error: Exception) -> str:

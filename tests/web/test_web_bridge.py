@@ -2,16 +2,19 @@
 
 import http.client
 import io
+import os
 import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from PIL import Image
-from web_fixtures import LEVEL, Dial, open_tab, sessions, upload, wait_for
+from support import wait_for
+from web_fixtures import LEVEL, Dial, open_tab, sessions, upload
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import tempoact
@@ -250,6 +253,17 @@ def test_a_stream_that_ends_says_so_after_its_last_chunk():
         assert "ended the stream" in tab.until("ended")["message"]
 
 
+def test_empty_chunks_are_passed_over():
+    class Stutter(Dial):
+        def _advance(self, state, keys):
+            state, output = super()._advance(state, keys)
+            return state, {"video": output["video"][:0]} if state["chunks"] % 2 else output
+
+    with tempoact.serve(model=Stutter(), web={}) as runtime, open_tab(runtime) as tab:
+        tab.open()
+        assert tab.play(2 * BUFFER_CHUNKS)["index"] == 4 * BUFFER_CHUNKS - 1
+
+
 def test_a_model_without_video_is_explained():
     class Blind(Dial):
         def step(self, states, inputs):
@@ -404,9 +418,25 @@ def test_closing_leaves_no_thread_whatever_pages_are_doing():
     assert [thread.name for thread in started if thread.name.startswith("tempoact")] == []
 
 
-def test_a_forgotten_runtime_exits_quietly(tmp_path):
-    script = "import tempoact; tempoact.serve(model='unused:Model', workers=0, web={})"
-    done = subprocess.run(
-        [sys.executable, "-Werror", "-c", script], cwd=tmp_path, capture_output=True, timeout=60
-    )
+FORGETFUL_HOST = """
+import atexit, threading, tempoact
+from web_fixtures import Dial, open_tab, upload
+
+runtime = tempoact.serve(model=Dial(fields=["image"]), web={})
+tabs = open_tab(runtime), open_tab(runtime, "watch")
+player, operator = (tab.__enter__() for tab in tabs)
+player.open(image=upload((8, 8)))
+player.play()
+operator.send("simulate", change=2)
+operator.until("status", lambda status: status["simulated"] == 2)
+# As from Python 3.12 on. This runs first, and the runtime's own handler after it.
+atexit.register(setattr, threading.Thread, "start", None)
+"""
+
+
+def test_a_forgotten_runtime_exits_quietly_and_starts_no_thread_for_that():
+    here = Path(__file__).parent
+    environment = os.environ | {"PYTHONPATH": str(here.parent)}
+    command = [sys.executable, "-Werror", "-c", FORGETFUL_HOST]
+    done = subprocess.run(command, cwd=here, env=environment, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -7,7 +7,8 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
-from web_fixtures import LEVEL, PATIENCE_S, Dial, image_file, sessions, wait_for
+from support import PATIENCE_S, wait_for
+from web_fixtures import LEVEL, Dial, image_file, sessions
 
 import tempoact
 from tempoact.bridges.web import wire
@@ -23,6 +24,11 @@ CanvasRenderingContext2D.prototype.drawImage = function (...parts) {
   if (this.canvas.id === "screen") drawn.push([...this.getImageData(0, 0, 1, 1).data]);
 };
 """
+SKIP_A_SECOND = """() => {
+  const now = performance.now.bind(performance);
+  performance.now = () => now() + 1000;
+  return document.body.dataset.state;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +79,11 @@ def levels(page, channel):
 def watch(page, frames=12):
     start = page.evaluate("drawn.length")
     wait_for(lambda: page.evaluate("drawn.length") >= start + frames)
+
+
+def last_words(page):
+    with page:  # one that stayed open would slow the others
+        return page.inner_text("#curtain")
 
 
 def session_of(runtime, page):
@@ -143,7 +154,7 @@ def test_a_hidden_or_idle_page_pauses(visit):
         set_hidden(page, False)
         wait_for(lambda: session_of(runtime, page)["state"] == "active")
         page.keyboard.up("w")
-        wait_for_state(page, "paused")
+        wait_for(lambda: page.evaluate(SKIP_A_SECOND) == "paused")
         wait_for(lambda: session_of(runtime, page)["state"] == "idle")
         page.keyboard.down("w")
         watch(page)
@@ -219,12 +230,12 @@ def test_a_page_says_when_it_is_queued_refused_or_without_a_token(visit):
     with tempoact.serve(
         model=Dial(), max_sessions=1, admission_queue=1, web={"token": token}
     ) as runtime:
-        assert "needs a token" in visit(runtime, state="ended").inner_text("#curtain")
+        assert "needs a token" in last_words(visit(runtime, state="ended"))
         first, second = (
             visit(runtime, f"#token={token}"),
             visit(runtime, f"#token={token}", "queued"),
         )
-        assert "queue is full" in visit(runtime, f"#token={token}", "ended").inner_text("#curtain")
+        assert "queue is full" in last_words(visit(runtime, f"#token={token}", "ended"))
         first.close()
         watch(second)
         console = visit(runtime, second.get_attribute("nav a[href]", "href").split("/")[-1], "live")

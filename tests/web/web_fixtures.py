@@ -8,11 +8,11 @@ import time
 
 import numpy as np
 from PIL import Image
+from support import PATIENCE_S
 from websockets.sync.client import connect
 
 import tempoact
 
-PATIENCE_S = 30
 LEVEL = 16  # one step of a colour, which survives JPEG
 
 
@@ -105,14 +105,6 @@ def open_tab(runtime, path="play", token="", **options):
         tab = Tab(socket)
         tab.send("hello", token=token)
         yield tab
-
-
-def wait_for(read):
-    deadline = time.monotonic() + PATIENCE_S
-    while not (value := read()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
 
 
 def sessions(runtime):

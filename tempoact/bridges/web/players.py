@@ -119,7 +119,7 @@ class Players:
         if seat := self._seats.get(request.ticket):
             return seat
         init = await self._make_init(request, about)
-        session = RelayedSession(self._backstage.hub, init, request.seed)
+        session = RelayedSession(self._backstage.connection, init, request.seed)
         seat = Seat(session, takes_prompt="prompt" in about.init_fields)
         self._seats[seat.ticket] = seat
         self._backstage.screens[session.id] = seat.screen

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tempoact.actors.messages.client import Assigned
 from tempoact.errors import Error
 from tempoact.sdk import operations
-from tempoact.sdk.aio import AsyncClient
+from tempoact.sdk.connection import Connection
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.results import Chunk
 from tempoact.transport.payload import pack
@@ -32,26 +32,29 @@ class PagePlayback(Playback):
 
     def __init__(self, rate: float, buffer_chunks: int) -> None:
         super().__init__(rate, "lossless", buffer_chunks)
+        self._rate = rate
+        self._most_unreported = buffer_chunks
         self._unreported: deque[_Unreported] = deque()
         self._reported_dry_at = -math.inf
+        self._honest_dry_at = -math.inf  # for a page that plays every frame at the rate
 
     @property
     def room(self) -> int:
-        return self._buffer_chunks - len(self._unreported)
+        return self._most_unreported - len(self._unreported)
 
     def add(self, chunk: Chunk, now: float) -> None:
-        super().add(chunk, now)
+        """An empty chunk stays here, but counts as a frame, or a run of them would be unpaced."""
+        duration_s = max(1, chunk.items) / self._rate
+        self._honest_dry_at = max(self._honest_dry_at, now) + duration_s
         if chunk.items:
-            self._unreported.append(_Unreported(chunk.index, now, chunk.items * self._period_s))
+            super().add(chunk, now)
+            self._unreported.append(_Unreported(chunk.index, now, duration_s))
 
     def credit_s(self, now: float) -> float:
         dry_at = self._reported_dry_at
         for each in self._unreported:
             dry_at = max(dry_at, each.arrived_at) + each.duration_s
-        return max(0.0, dry_at - now, self._live_until - _MOST_LEAD_S - now)
-
-    def take_chunk(self, now: float) -> Chunk:
-        return self._chunks.popleft()[0]
+        return max(0.0, dry_at - now, self._honest_dry_at - _MOST_LEAD_S - now)
 
     def take_report(self, index: float, credit_s: float) -> None:
         """Count from when the chunk passed here: the next will meet the same delay on its way."""
@@ -68,11 +71,11 @@ class Whereabouts(NamedTuple):
 class RelayedSession:
     """Only `next_event` waits."""
 
-    def __init__(self, hub: AsyncClient, init: Any, seed: int) -> None:
+    def __init__(self, connection: Connection, init: Any, seed: int) -> None:
         spec = operations.new_spec(init, seed=seed, delivery="lossless", encoding="jpeg")
         self.id = spec.session
-        self._connection = hub._connection
-        self._actor = self._connection.actor
+        self._connection = connection
+        self._actor = connection.actor
         self._playback: PagePlayback | None = None
         self._told: Whereabouts | None = None
         with self._locked():

@@ -1,20 +1,19 @@
-"""The bridge's thread and its port, which serves both the files and the WebSockets."""
+"""The bridge's port, which serves both the files and the WebSockets."""
 
 import asyncio
-import contextlib
-import logging
-import socket
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
-from websockets.asyncio.server import ServerConnection, serve
+from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
+from tempoact.bridges.listener import Listener
+from tempoact.bridges.running import Bridge
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.backstage import Backstage
@@ -22,7 +21,6 @@ from tempoact.bridges.web.console import Console
 from tempoact.bridges.web.players import Players
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.sdk.aio import AsyncClient
 from tempoact.sdk.connection import Connection
 
 _STATIC = Path(__file__).parent / "static"
@@ -43,18 +41,14 @@ _GREETING_TIMEOUT_S = 10.0
 _FAREWELL_TIMEOUT_S = 1.0
 _HUB_PATIENCE_S = 30.0  # beyond what the hub itself allows a migration
 
-_log = logging.getLogger("tempoact.web")
-# Browsers open spare connections and drop them unused, and the library logs each with a traceback.
-_socket_log = logging.getLogger("tempoact.web.sockets")
-_socket_log.setLevel(logging.CRITICAL)
+
+def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
+    front = _Front(Access(options, hub_has_keys=config.keys is not None), config)
+    return Bridge(front, hub_address, config.transfer_timeout_s + _HUB_PATIENCE_S)
 
 
-def start(options: dict[str, Any], hub_address: str, config: Config) -> "Bridge":
-    return Bridge(Access(options, hub_has_keys=config.keys is not None), hub_address, config)
-
-
-class Bridge:
-    def __init__(self, access: Access, hub_address: str, config: Config) -> None:
+class _Front:
+    def __init__(self, access: Access, config: Config) -> None:
         self._access = access
         self._config = config
         self._files = {
@@ -62,51 +56,26 @@ class Bridge:
             for path in _STATIC.iterdir()
             if path.suffix in _TYPES
         }
-        self._transports: set[asyncio.Transport] = set()
-        self._stopping: Future[None] = Future()
-        with contextlib.ExitStack() as cleanup:
-            listener = cleanup.enter_context(_listen(access.host, access.port))
-            host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(access.host, access.host)
-            self.address = f"http://{host}:{listener.getsockname()[1]}/"
-            # Both end on the closing thread. asyncio would start a thread for that, which Python
-            # forbids by the time that its exit closes a forgotten runtime.
-            decoder = cleanup.enter_context(ThreadPoolExecutor(1, "tempoact-web-uploads"))
-            hub = Connection(hub_address, None, False, config.transfer_timeout_s + _HUB_PATIENCE_S)
-            hub.greet()
-            cleanup.callback(hub.close)
-            backstage = Backstage(AsyncClient(hub), config)
-            serving = self._serve(listener, Players(backstage, decoder), Console(backstage))
-            thread = Thread(target=asyncio.run, args=[serving], name="tempoact-web", daemon=True)
-            thread.start()
-            cleanup.callback(thread.join)
-            cleanup.callback(self._stopping.set_result, None)
-            self._cleanup = cleanup.pop_all()
+        self._listener = Listener(access.host, access.port, access.options.max_connections)
+        self._decoder = ThreadPoolExecutor(1, "tempoact-web-uploads")
+        host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(access.host, access.host)
+        self.address = f"http://{host}:{self._listener.port}/"
 
-    def close(self) -> None:
-        self._cleanup.close()
-
-    async def _serve(self, listener: socket.socket, players: Players, console: Console) -> None:
-        server = await serve(
-            partial(self._attend, players, console),
-            sock=listener,
-            create_connection=_counted(self._transports, self._access.options.max_connections),
+    def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
+        backstage = Backstage(hub, self._config)
+        return self._listener.serving(
+            partial(self._attend, Players(backstage, self._decoder), Console(backstage)),
             process_request=self._answer,
-            server_header=None,
-            compression=None,  # JPEG does not shrink, and a small message must stay small
             open_timeout=_GREETING_TIMEOUT_S,
             ping_interval=self._config.lease_s / 2,
             ping_timeout=self._config.lease_s,
             close_timeout=_FAREWELL_TIMEOUT_S,
             max_size=wire.MAX_UPLOAD_BYTES,
-            max_queue=1,
-            logger=_socket_log,
         )
-        await asyncio.wrap_future(self._stopping)
-        server.close()
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(server.wait_closed(), _FAREWELL_TIMEOUT_S)
-        for transport in list(self._transports):
-            transport.abort()
+
+    def close(self) -> None:
+        self._decoder.shutdown()
+        self._listener.close()
 
     def _answer(self, connection: ServerConnection, request: Request) -> Response | None:
         """Return a file or a refusal, or None to go on to a WebSocket."""
@@ -139,37 +108,6 @@ class Bridge:
             await page.send_error("ended", Error("timeout", "the page did not say hello"))
         except Error as error:
             await page.send_error("ended", error)
-        except Exception:
-            _log.exception("a page's connection failed")
-            raise
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-    try:
-        listener = socket.create_server((host.strip("[]"), port), family=family)
-    except OSError as error:
-        raise Error("start_failed", f"[web]: cannot listen on {host}:{port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
-    return listener
-
-
-def _counted(transports: set[asyncio.Transport], limit: int) -> type[ServerConnection]:
-    """Connections count from their first byte on. One too many is hung up on."""
-
-    class CountedConnection(ServerConnection):
-        def connection_made(self, transport: asyncio.BaseTransport) -> None:
-            super().connection_made(transport)
-            if len(transports) < limit:
-                transports.add(self.transport)
-            else:
-                transport.close()
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            transports.discard(self.transport)
-            super().connection_lost(exc)
-
-    return CountedConnection
 
 
 def _respond(connection: ServerConnection, status: HTTPStatus, kind: str, text: str) -> Response:
