@@ -11,6 +11,8 @@ from tempoact.actors.policies.policy import Load, Plan, Policy, Shift
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
 _NOTICEABLE_SHARE = 0.1
 
+_LEAST_WINDOW = 0.02  # of a chunk: nobody notices it, and any batch spares the runtime work
+
 # How bad a place a worker is for one more session, beside this much other demand.
 Score = Callable[[Load, float], float]
 
@@ -18,9 +20,10 @@ Score = Callable[[Load, float], float]
 class Latency(Policy):
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
         # Running early ignores newer input, so a peer does so only as far as batching pays.
+        window = max(costs.saving() / 2, _LEAST_WINDOW)
         # On a shared device, keep half a step in hand for the newcomer that may cut in.
         lead_s = 1.5 * costs.safe_s(1) if len(queue) > 1 else 0.0
-        return plan_by_deadline(now, queue, costs, open_s, window=costs.saving() / 2, lead_s=lead_s)
+        return plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
 
     def place(self, loads: Sequence[Load]) -> Load | None:
         return _best(loads, _crowding)

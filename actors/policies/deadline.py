@@ -12,6 +12,7 @@ from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Plan, can_share
 
 _HARMLESS_SHARE = 0.01  # of a chunk's duration: a delay that the reserve absorbs
+_NEGLIGIBLE_SHARE = 0.03  # a batch this short is not worth the search for a shorter one
 
 
 def plan_by_deadline(
@@ -93,7 +94,7 @@ def _shrink(
     now: float, peers: list[Offer], queue: Sequence[Offer], costs: Costs, wanted: int
 ) -> list[Offer]:
     """The largest safe batch of at most `wanted`, or a larger one, or else the least late."""
-    if len(peers) == 1:
+    if len(peers) == 1 or costs.safe_s(len(peers)) <= _NEGLIGIBLE_SHARE * peers[0].chunk_s:
         return peers
     lateness_s = {}
     for size in (*range(wanted, 0, -1), *range(len(peers), wanted, -1)):

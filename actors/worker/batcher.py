@@ -22,6 +22,7 @@ from tempoact.transport.codec import Message
 from tempoact.transport.link import TICK_S
 
 _LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
+_OVERHEAD_S = 0.0003  # about what the runtime itself spends on a chunk
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
 _REGROW_S = 60.0
@@ -87,8 +88,8 @@ class Batcher(Actor):
             offer.chunk_s, offer.eager, offer.rank = self._chunk_s, True, max(offer.rank, 1)
             offer.deadline = self.out.now + self._chunk_s
         old = self._remove(address)
-        self._lanes[offer.rank].add(address, offer)
-        if old is None or offer.eager or old.deadline != offer.deadline:
+        in_sight = self._lanes[offer.rank].add(address, offer) < _LOOKAHEAD
+        if offer.eager or (in_sight and (old is None or old.deadline != offer.deadline)):
             # The alarm fires after the waiting messages, so the plan sees all of their offers.
             self._plan_at = self.out.now
 
@@ -121,7 +122,10 @@ class Batcher(Actor):
         for lane in self._lanes:
             if lane:
                 queue = lane.front(max(_LOOKAHEAD, 2 * costs.max_batch))
-                batch, lane_wake_at = self._policy.plan(now, queue, costs, self._open_s)
+                # The offers out of sight may all be due at once, so plan that much ahead.
+                ahead_s = min((len(lane) - len(queue)) * _OVERHEAD_S, self._chunk_s / 4)
+                batch, lane_wake_at = self._policy.plan(now + ahead_s, queue, costs, self._open_s)
+                lane_wake_at -= ahead_s
                 while len(batch) > 1 and now + costs.safe_s(len(batch)) > wake_at:
                     batch = batch[:-1]
                 if batch and self._may_run_before(batch[0], wake_at):

@@ -1,6 +1,6 @@
 """The offers of one priority, by deadline."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from itertools import count, islice
 
 from tempoact.actors.messages.local import Offer
@@ -22,11 +22,14 @@ class Lane:
     def __contains__(self, address: str) -> bool:
         return address in self._entries
 
-    def add(self, address: str, offer: Offer) -> None:
+    def add(self, address: str, offer: Offer) -> int:
+        """Return how many offers are more urgent."""
         entry = self._entries[address] = (offer.deadline, next(self._arrivals), offer)
-        insort(self._order, entry)
+        position = bisect_left(self._order, entry)
+        self._order.insert(position, entry)
         if offer.eager:
             self._eager[address] = entry
+        return position
 
     def remove(self, address: str) -> Offer:
         deadline, arrival, offer = self._entries.pop(address)
