@@ -15,7 +15,8 @@ from tempoact.runtime.loading import choose_device, count_slots, describe_model,
 from tempoact.runtime.serving import Runtime
 from tempoact.sdk.blocking import connect
 
-_CHUNKS = 8
+_CHUNKS = 6
+_ROUNDS = 3
 _HANDOFFS = 5
 
 
@@ -32,9 +33,16 @@ def measure_profile(config: Config) -> Profile:
     max_batch = min(config.max_batch, count_slots(config, budget_bytes, model.state_bytes() or 0))
     model.reserve(max_batch)
     model.warm_up(max_batch, config.cuda_graphs)
-    trials = [run_trial(model, device, size, _CHUNKS) for size in range(1, max_batch + 1)]
-    ratios = [call_s / trial.usual_s for trial in trials for call_s in trial.call_s]
+    # In rounds, so that a spell of noise falls on every size alike.
+    sizes = list(range(1, max_batch + 1)) * _ROUNDS
+    trials = [run_trial(model, device, size, _CHUNKS) for size in sizes]
+    calls_s = [
+        [s for trial in trials[at::max_batch] for s in trial.call_s] for at in range(max_batch)
+    ]
+    batch_s = list(map(statistics.fmean, calls_s))
+    ratios = [s / mean_s for mean_s, some in zip(batch_s, calls_s, strict=True) for s in some]
     deciles = statistics.quantiles(ratios, n=10)
+    half_spread = min(0.9, (deciles[-1] - deciles[0]) / 2)
     state = model.open(model.example_init, 0)
     nbytes = model.state_bytes() or state_bytes(state)
     model.close(state)
@@ -43,9 +51,9 @@ def measure_profile(config: Config) -> Profile:
         hardware=device.describe(),
         rate=info.rate,
         chunk_items=info.chunk_items,
-        batch_s=[trial.usual_s for trial in trials],
+        batch_s=batch_s,
         commit_share=sum(trials[0].commit_s) / sum(trials[0].call_s),
-        spread=[deciles[0], deciles[-1]],
+        spread=[1 - half_spread, 1 + half_spread],
         open_s=statistics.median(trial.open_s for trial in trials),
         handoff_s=handoff_s,
         state_bytes=nbytes,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import orjson
@@ -28,7 +29,7 @@ _FREE = {
     "max_sessions": _SESSIONS + 1,
     "max_batch": 64,
 }
-# The demo's network at a size that one core serves to about three people.
+# The demo's network at a size that one core serves to only a few people.
 _HEAVY = {"weights": "random", "height": 256, "width": 256}
 
 
@@ -75,19 +76,33 @@ def simulation_speed(_: Path) -> Figures:
 
 
 def simulator_against_reality(out: Path) -> Figures:
-    """One trace on one overloaded CPU worker, for real and from that worker's profile."""
+    """One trace on one overloaded CPU worker: for real, and simulated from two profiles.
+
+    The first is measured beforehand. The second has the real run's own call times, which tells
+    the simulator's error from a change in the machine's speed.
+    """
     overrides = {"isolation": "process", "workers": 1, "max_batch": 3, "model_options": _HEAVY}
     config = load_config("demo", overrides)
-    profile = measure_profile(config)
-    profile.write(out / "profile.json")
-    config = replace(config, profile=str(out / "profile.json"))
-    fits = profile.chunk_items / profile.rate * len(profile.batch_s) / profile.batch_s[-1]
+    before = measure_profile(config)
+    fits = before.chunk_items / before.rate * len(before.batch_s) / before.batch_s[-1]
     trace = generate_trace(0, 60, round(1.25 * fits), shape="all-active")
-    figures: Figures = {"sessions": trace.peak_active, "batch_s": profile.batch_s}
-    for clock in ("real", "sim"):
-        summary = _summary(trace, config, clock)
-        figures[clock] = {key: summary[key] for key in ("action_p95_s", "stall_ratio")}
-    return figures
+    logs = perform(Run(trace, config, "", "real", config.policy))
+    summaries = {"real": summarize(logs.client, logs.dispatch, logs.rate)}
+    calls_s: list[list[float]] = [[] for _ in before.batch_s]
+    for call in logs.dispatch:
+        calls_s[len(call["sessions"]) - 1].append(call["end"] - call["start"])
+    during_s = [fmean(some or [s]) for some, s in zip(calls_s, before.batch_s, strict=True)]
+    for name, profile in (("before", before), ("during", replace(before, batch_s=during_s))):
+        profile.write(path := out / f"profile-{name}.json")
+        summaries[name] = _summary(trace, replace(config, profile=str(path)), "sim")
+    return {"sessions": trace.peak_active} | {
+        name: {
+            "action_p95_s": summary["action_p95_s"],
+            "stall_ratio": summary["stall_ratio"],
+            "chunk_s": summary["device_seconds"] / summary["chunks"],
+        }
+        for name, summary in summaries.items()
+    }
 
 
 _CHECKS: list[Callable[[Path], Figures]] = [

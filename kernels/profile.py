@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import statistics
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,12 +82,8 @@ class Trial:
     def call_s(self) -> list[float]:
         return [step + commit for step, commit in zip(self.step_s, self.commit_s, strict=True)]
 
-    @property
-    def usual_s(self) -> float:
-        return statistics.median(self.call_s)
 
-
-def run_trial(model: Model, device: Device, size: int, chunks: int, pause_s: float = 0.0) -> Trial:
+def run_trial(model: Model, device: Device, size: int, chunks: int) -> Trial:
     """The first two chunks are not timed: a first chunk is special, and a second one cold."""
     started_at = time.perf_counter()
     states = [model.open(model.example_init, seed) for seed in range(size)]
@@ -97,7 +92,6 @@ def run_trial(model: Model, device: Device, size: int, chunks: int, pause_s: flo
     try:
         for index in range(-2, chunks):
             inputs = [model.example_inputs[index % len(model.example_inputs)]] * size
-            time.sleep(pause_s)
             started_at = time.perf_counter()
             states = [state for state, _ in model.step(states, inputs)]
             device.wait()
