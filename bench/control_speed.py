@@ -159,10 +159,11 @@ def serve_one_at_a_time(passes: int) -> None:
 
 
 class _RequestingRobot:
-    """The baseline's robot. It never waits either, and asks again when half a chunk is left."""
+    """The baseline's robot. It never waits either, and asks again at `prefetch` actions left."""
 
-    def __init__(self, socket: "zmq.Socket[bytes]") -> None:
+    def __init__(self, socket: "zmq.Socket[bytes]", prefetch: int) -> None:
         self._socket = socket
+        self._prefetch = prefetch
         self._step = self._covered_until = 0
         self._asked_at: int | None = None
 
@@ -170,7 +171,7 @@ class _RequestingRobot:
         if self._asked_at is not None and self._socket.poll(0):
             self._socket.recv()
             self._covered_until, self._asked_at = self._asked_at + _HORIZON, None
-        if self._asked_at is None and self._covered_until - self._step <= _HORIZON // 2:
+        if self._asked_at is None and self._covered_until - self._step <= self._prefetch:
             request = {key: each.tobytes() for key, each in _OBSERVATION.items()}
             self._socket.send(msgpack.packb(request))
             self._asked_at = self._step
@@ -179,7 +180,7 @@ class _RequestingRobot:
 
 
 @contextlib.contextmanager
-def _baseline_robots(passes: int, count: int) -> Iterator[list[Robot]]:
+def _baseline_robots(passes: int, count: int, prefetch: int) -> Iterator[list[Robot]]:
     script = f"from {_HERE} import serve_one_at_a_time; serve_one_at_a_time({passes})"
     with contextlib.ExitStack() as stack:
         server = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
@@ -192,7 +193,7 @@ def _baseline_robots(passes: int, count: int) -> Iterator[list[Robot]]:
         sockets = [context.socket(zmq.REQ) for _ in range(count)]
         for socket in sockets:
             socket.connect(address)
-        yield [_RequestingRobot(socket) for socket in sockets]
+        yield [_RequestingRobot(socket, prefetch) for socket in sockets]
 
 
 @contextlib.contextmanager
@@ -223,6 +224,15 @@ def count_on_time(fleet: contextlib.AbstractContextManager[list[Robot]], seconds
     return int((fresh[round(_WARM_UP_S * _FLEET_RATE) :].mean(axis=0) >= _ON_TIME_SHARE).sum())
 
 
+def _best_of_baseline(passes: int, count: int, seconds: float) -> int:
+    """Asking early rides out a queue, and asking late makes fewer calls, so it may do either."""
+    best = 0
+    for prefetch in (_HORIZON // 2, _HORIZON // 4):
+        if best < count:
+            best = max(best, count_on_time(_baseline_robots(passes, count, prefetch), seconds))
+    return best
+
+
 def compare_fleets(seconds: float) -> dict[str, Any]:
     """An overloaded REP server fails everyone, so also find the largest fleet that it can serve."""
     passes = 1000
@@ -234,7 +244,7 @@ def compare_fleets(seconds: float) -> dict[str, Any]:
     by_size: dict[int, int] = {}
     fits, too_many, size = 0, _ROBOTS + 1, _ROBOTS
     while size > fits:
-        by_size[size] = count_on_time(_baseline_robots(passes, size), seconds)
+        by_size[size] = _best_of_baseline(passes, size, seconds)
         fits, too_many = (size, too_many) if by_size[size] == size else (fits, size)
         size = (fits + too_many) // 2
     return {

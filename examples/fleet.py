@@ -32,7 +32,7 @@ def main():
 
     limits = {"max_batch": args.max_batch, "max_sessions": args.robots}
     with (
-        tempoact.serve(model="pendulum:make_model", isolation="process", **limits) as runtime,
+        tempoact.serve(model="pendulum:model", isolation="process", **limits) as runtime,
         ThreadPoolExecutor(args.robots) as pool,
     ):
         robots = range(args.robots)

@@ -54,8 +54,7 @@ def policy(observations, control):
     return torques[:, :, None]
 
 
-def make_model():
-    return tempoact.wrap(policy, example=np.zeros(3), rate=RATE, with_control=True)
+model = tempoact.wrap(policy, example=np.zeros(3), rate=RATE, with_control=True)
 
 
 class Plant:
@@ -121,7 +120,7 @@ def main():
     args = parser.parse_args()
 
     with (
-        tempoact.serve(model="pendulum:make_model", workers=2, isolation="process") as runtime,
+        tempoact.serve(model="pendulum:model", workers=2, isolation="process") as runtime,
         tempoact.connect(runtime.address) as client,
         client.control(prefetch=args.prefetch, fallback=MOTOR_OFF) as loop,
     ):

@@ -148,23 +148,35 @@ def _conform(value: Tree, template: Tree, name: str) -> Tree:
             for key, each in template.items()
         }
     try:
-        array = np.asarray(value)
+        # As a dtype of text, every item would be padded to the size of the longest.
+        array = np.asarray(value, object if _has_text(value) else None)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths") from None
     if array.shape != template.shape:
         raise ValueError(f"{name} must have the shape {template.shape}, not {array.shape}")
-    if array.dtype.kind == template.dtype.kind == "U":
-        return array.tolist()
-    if template.dtype.kind not in "biuf":
-        wanted = "text" if template.dtype.kind == "U" else "numbers or text"
-        raise ValueError(f"{name} must hold {wanted}, not {array.dtype.name}")
-    if not np.can_cast(array.dtype, template.dtype, "same_kind"):
-        raise ValueError(f"{name} must hold {template.dtype}, not {array.dtype.name}")
+    if template.dtype.kind != "U":
+        return _cast(array, template.dtype, name)
+    if not all(isinstance(each, str) for each in array.flat):
+        raise ValueError(f"{name} must hold text")
+    return array.tolist()
+
+
+def _has_text(value: Any) -> bool:
+    return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str | bytes)
+
+
+def _cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold numbers or text, not {array.dtype.name}")
+    if not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise ValueError(f"{name} must hold {dtype}, not {array.dtype.name}")
     with np.errstate(over="ignore"):
-        array = array.astype(template.dtype, copy=False)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise ValueError(f"{name} has a value that is NaN or infinite as {array.dtype}")
-    return array
+        cast = array.astype(dtype, copy=False)
+    if dtype.kind == "f" and not np.isfinite(cast).all():
+        raise ValueError(f"{name} has a value that is NaN or infinite as {dtype}")
+    if dtype.kind != "f" and cast is not array and (cast != array).any():
+        raise ValueError(f"{name} has a value that does not fit {dtype}")
+    return cast
 
 
 def _stack(values: Any) -> Tree:

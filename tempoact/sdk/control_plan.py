@@ -148,20 +148,21 @@ class ActionBuffer(Playback):
         episode, key = moment.episode, self._options.action_key
         if self._options.blend and now <= episode.plan.observed_at + self.max_age_s:
             arrays = {name: self._blend(name, new, moment) for name, new in arrays.items()}
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise Error("model_error", f"the model's {name!r} has a NaN or infinite value")
         rows = zip(*arrays.values(), strict=True)
         actions = (dict(zip(arrays, row, strict=True)) if key is None else row[0] for row in rows)
         episode.plan = Plan(moment.step, moment.at, arrays, tuple(actions))
 
     def _read_actions(self, chunk: Chunk) -> dict[str, np.ndarray]:
+        if not chunk.items:
+            raise Error("model_error", "the model's chunk has no actions")
         key = self._options.action_key
         arrays = {name: each for name, each in chunk.data.items() if getattr(each, "ndim", 0)}
         if not arrays or (key is not None and key not in arrays):
             raise Error("model_error", f"action_key is {key!r}, but the arrays are {list(arrays)}")
-        arrays = arrays if key is None else {key: arrays[key]}
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise Error("model_error", f"the model's {name!r} has a NaN or infinite value")
-        return arrays
+        return arrays if key is None else {key: arrays[key]}
 
     def _blend(self, name: str, new: np.ndarray, moment: Moment) -> np.ndarray:
         plan, weight = moment.episode.plan, self._options.blend

@@ -76,6 +76,15 @@ def test_non_finite_actions_never_reach_the_loop(client):
     assert error.code == "model_error" and "'actions' has a NaN or infinite" in error.message
 
 
+def test_an_empty_chunk_leaves_the_plan_as_it_was(client, model):
+    loop = client.control(max_age=math.inf)
+    loop.prime({"x": 1.0})
+    model.output = lambda value: {"actions": np.zeros((0, 2))}
+    with pytest.raises(tempoact.Error, match="has no actions"):
+        loop.prime({"x": 2.0})
+    assert loop.tick({"x": 2.0}).action.tolist() == [1, 0]
+
+
 def test_any_array_is_accepted_and_its_buffer_may_be_reused_at_once(client, model):
     grid, tensor, raw = np.arange(12.0).reshape(3, 4), torch.ones(3), bytearray(b"ab")
     image = np.arange(30_000).reshape(100, 100, 3)

@@ -8,11 +8,16 @@ from pathlib import Path
 
 import pytest
 from robot_support import connected
-from support import wait_for
+from support import PATIENCE_S, wait_for
 
 from tempoact.bench import control_speed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SCRIPTS = {
+    "pendulum": ["--prefetch", "0", "--seconds", "20"],
+    "fleet": ["--robots", "8", "--seconds", "3"],
+    "planner": [],
+}
 
 
 @pytest.fixture
@@ -21,9 +26,17 @@ def pendulum(monkeypatch):
     return importlib.import_module("pendulum")
 
 
-def run_example(name, *arguments):
-    command = [sys.executable, EXAMPLES / name, *arguments]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+@pytest.fixture(scope="module")
+def output_of():
+    """The scripts mostly sleep, so they run side by side."""
+
+    def run(name, *arguments):
+        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+        return subprocess.check_output(command, text=True, timeout=4 * PATIENCE_S)
+
+    with ThreadPoolExecutor(len(SCRIPTS)) as pool:
+        runs = {name: pool.submit(run, name, *arguments) for name, arguments in SCRIPTS.items()}
+    return lambda name: runs[name].result()
 
 
 def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
@@ -43,7 +56,7 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
 
     plant = pendulum.Plant()
     with (
-        connected("pendulum:make_model", workers=2, isolation="process") as client,
+        connected("pendulum:model", workers=2, isolation="process") as client,
         client.control(prefetch=pendulum.HORIZON, fallback=pendulum.MOTOR_OFF) as loop,
         ThreadPoolExecutor(1) as pool,
     ):
@@ -54,22 +67,23 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
     assert plant.angle == pytest.approx(pendulum.LEAN_RAD, abs=0.2)
 
 
-def test_the_plant_falls_without_prefetching():
-    output = run_example("pendulum.py", "--prefetch", "0", "--seconds", "20")
+def test_the_plant_falls_without_prefetching(output_of):
+    output = output_of("pendulum")
     assert "STARVED" in output and output.splitlines()[-1].startswith("fell")
 
 
-def test_a_fleet_stays_up_on_one_server():
-    assert run_example("fleet.py", "--robots", "8", "--seconds", "3").endswith("8 of 8 stayed up\n")
+def test_a_fleet_stays_up_on_one_server(output_of):
+    assert output_of("fleet").endswith("8 of 8 stayed up\n")
 
 
-def test_the_planner_backs_up_to_reach_the_goal():
-    output = run_example("planner.py")
+def test_the_planner_backs_up_to_reach_the_goal(output_of):
+    output = output_of("planner")
     assert "left to" in output and "reached the goal" in output
 
 
 def test_the_benchmark_counts_ticks_and_robots(monkeypatch):
-    monkeypatch.setattr(control_speed, "_TICK_CASES", [("process", 1000, "slow model")])
+    monkeypatch.setattr(control_speed, "_TICK_CASES", [("process", 1000, "none")])
+    monkeypatch.setattr(control_speed, "_LONE_CALL_S", 0.002)
     monkeypatch.setattr(control_speed, "_ROBOTS", 1)
     monkeypatch.setattr(control_speed, "_WARM_UP_S", 0)
     report = control_speed.measure(seconds=0.2)

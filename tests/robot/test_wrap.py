@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -38,6 +39,20 @@ def test_lists_of_text_stay_text():
     assert batches == [{"task": [["pick up the cup"]]}]
 
 
+def test_text_is_neither_made_of_numbers_nor_padded():
+    model = tempoact.wrap(len, {"task": ["wave", "point"]}, rate=50)
+    with pytest.raises(ValueError, match="must hold text"):
+        model.check_input({"task": ["wave", 3]})
+    lopsided = ["x" * 10_000, *[""] * 1000]  # 40 MB as an array of text
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="must have the shape"):
+            model.check_input({"task": lopsided})
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_module_is_served_without_gradients_or_dropout():
     module = torch.nn.Sequential(
         torch.nn.Linear(3, 12), torch.nn.Dropout(0.9), torch.nn.Unflatten(1, (6, 2))
@@ -63,6 +78,7 @@ def test_a_module_is_served_without_gradients_or_dropout():
         (observation([0, 1e300]), "NaN or infinite as float32"),
         (observation(["a", "b"]), "must hold float32"),
         (observation([0, 0], image=np.ones((2, 2))), "must hold uint8, not float64"),
+        (observation([0, 0], image=np.full((2, 2), 256, "u2")), "does not fit uint8"),
         (observation([0, 0], prompt=3), "observation['prompt'] must hold text"),
         (observation([0, 0], arm=3), "observation['arm'] must be a dict"),
     ],
