@@ -60,7 +60,7 @@ class Director(Actor):
         if worker := self._fleet.by_link.get(sender):
             self._hear_worker(worker, message)
         elif sender in (DIRECTOR, DRIVER):
-            self._hear_driver(message, first=sender == DRIVER)
+            self._hear_driver(message, starting=sender == DRIVER)
         else:
             try:
                 self._hear_client(sender, message)
@@ -71,10 +71,10 @@ class Director(Actor):
             self._placement.settle()
             self._snapshots.start_due()
 
-    def _hear_driver(self, message: Message, *, first: bool) -> None:
+    def _hear_driver(self, message: Message, *, starting: bool) -> None:
         match message:
             case Wake():
-                if first:
+                if starting:
                     self._fleet.start()
                 self._fleet.tick()
                 self._placement.tick()

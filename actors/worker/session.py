@@ -18,14 +18,13 @@ from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.client import Input
 from tempoact.actors.settings import Settings
-from tempoact.actors.worker.residence import Residence, Where
+from tempoact.actors.worker.residence import Boundary, Residence, Where
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
 from tempoact.transport.codec import Message
 from tempoact.transport.mailbox import Mailbox
 from tempoact.transport.payload import Payload
 
-_SUSPENSION = 0  # the transfer number of a copy that stays here
 _RANKS = get_args(client.Priority)
 
 
@@ -56,8 +55,6 @@ class Session(Actor):
         self._batch_key = ""
         self._replays: deque[Payload] | None = deque() if place.replays else None
         self._replays_left = place.replays
-        self._export: cluster.Export | None = None
-        self._suspending = False
 
         self._mailbox: Mailbox[Input] = Mailbox(settings.input_window)
         self._ungranted = 0
@@ -116,16 +113,14 @@ class Session(Actor):
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
-                self._export = message
+                self._residence.export = message
                 if message.freeze:
                     self.role = "frozen"
-            case local.CopiedOut():
+            case local.CopiedOut() | local.CopyFailed():
                 self._working = False
-                self._finish_copy(message)
-            case local.CopyFailed():
-                self._fail_copy(message)
+                self._residence.finish_copy(message, self._boundary())
             case cluster.Suspend():
-                self._suspending = True
+                self._residence.suspending = True
             case cluster.Rouse():
                 self._residence.rouse()
             case local.Disowned():
@@ -190,7 +185,9 @@ class Session(Actor):
     def _advance(self) -> None:
         if self._working:
             return
-        offer = None if self._start_copy() else self._next_offer()
+        if self._residence.export or self._residence.suspending:
+            self._working = self._residence.start_copy(self._boundary())
+        offer = None if self._working else self._next_offer()
         if offer:
             self.out.send(BATCHER, offer)
         elif self._offer:
@@ -317,7 +314,7 @@ class Session(Actor):
         stream = self._stream
         if self.role == "placed":
             stream.next_index = order.next_index
-        self.epoch, self.role, self._export = order.epoch, "serving", None
+        self.epoch, self.role, self._residence.export = order.epoch, "serving", None
         self._woken_at = self.out.now
         stream.acknowledge(order.received, self.out.now)
         stream.limit = order.limit
@@ -333,7 +330,7 @@ class Session(Actor):
             self.out.send(HUB, replace(made, chunk=replace(made.chunk, epoch=self.epoch)))
 
     def _claim(self) -> None:
-        self.role, self._export, self._suspending = "frozen", None, False
+        self.role, self._residence.export, self._residence.suspending = "frozen", None, False
         stream, suspended = self._stream, self._residence.where is Where.HOST
         self.out.send(
             HUB,
@@ -357,54 +354,9 @@ class Session(Actor):
         self.out.send(HOST, local.Retired(self.id))
         self.out.effects.append(Retire())
 
-    # Copies of the state.
-
-    def _start_copy(self) -> bool:
-        residence, export = self._residence, self._export
-        if export and residence.where is Where.HOST:
-            self._finish_copy(local.CopiedOut(export.transfer, residence.suspended))
-        elif residence.where is Where.DEVICE and (export or self._suspending):
-            transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
-            residence.copy_out(transfer, self._stream.next_index, group)
-            self._working = True
-        return self._working
-
-    def _finish_copy(self, copy: local.CopiedOut) -> None:
-        if copy.transfer == _SUSPENSION and self._suspending:
-            self._suspending = False
-            idle = self._mailbox.head is None
-            if idle:
-                self._residence.suspend(copy.pieces)
-            self.out.send(HUB, cluster.Suspended(self.id, self.epoch, idle))
-        elif self._export and copy.transfer == self._export.transfer:
-            # Queued steps stay behind. The client resends them, and what came after them.
-            held = None if self._mailbox.queue else self._mailbox.newest
-            pending = cluster.Pending(held, max(0.0, self._stream.dry_at - self.out.now))
-            exported = cluster.Exported(
-                self.id,
-                self.epoch,
-                copy.transfer,
-                self._stream.next_index,
-                sum(piece.nbytes for piece in copy.pieces),
-                copy.skeleton,
-                pending if self._export.freeze else None,
-            )
-            self._export = None
-            self.out.send(HUB, exported)
-            for piece in copy.pieces:
-                self.out.send(HUB, client.Piece(self.id, copy.transfer, piece))
-
-    def _fail_copy(self, failure: local.CopyFailed) -> None:
-        self._working = False
-        if failure.transfer == _SUSPENSION:
-            self._suspending = False
-            self.out.send(HUB, cluster.Suspended(self.id, self.epoch, False))
-            return
-        if self._export and failure.transfer == self._export.transfer:
-            self._export = None
-        self.out.send(
-            HUB,
-            cluster.ExportFailed(
-                self.id, self.epoch, failure.transfer, failure.code, failure.message
-            ),
-        )
+    def _boundary(self) -> Boundary:
+        mailbox, stream = self._mailbox, self._stream
+        # Queued steps stay behind. The client resends them, and what came after them.
+        held = None if mailbox.queue else mailbox.newest
+        pending = cluster.Pending(held, max(0.0, stream.dry_at - self.out.now))
+        return Boundary(self.epoch, stream.next_index, pending, idle=mailbox.head is None)
