@@ -160,7 +160,10 @@ def _importable(name: str, model: Model | type[Model] | None) -> str:
     """The name by which another process can find the model's class."""
     module, _, attribute = name.partition(":")
     script = getattr(sys.modules["__main__"], "__file__", None)
-    if isinstance(model, Model) or "<locals>" in name or (module == "__main__" and not script):
+    if isinstance(model, Model):
+        text = 'an instance cannot be passed to another process: name it, as "module:variable"'
+        raise Error("bad_config", text)
+    if "<locals>" in name or (module == "__main__" and not script):
         text = f"other processes cannot import {name}: define its class at the top of a file"
         raise Error("bad_config", text + ', and name it as "module:Class"')
     return f"{script}:{attribute}" if module == "__main__" else name

@@ -33,7 +33,7 @@ class Playback:
 
     def add(self, chunk: Chunk, now: float) -> None:
         self._chunks.append((chunk, now))
-        self._live_until = max(self._live_until, now) + chunk.items * self._period_s
+        self._live_until = max(self._live_until, now) + max(1, chunk.items) * self._period_s
         oldest_whole = int(self._played > 0)
         if not self._lossless and len(self._chunks) - oldest_whole > self._buffer_chunks:
             del self._chunks[oldest_whole]
@@ -43,7 +43,7 @@ class Playback:
         """A `latest` stream is live, and goes on at its rate however slow the consumer is."""
         if not self._lossless:
             return max(0.0, self._live_until - now)
-        unplayed = sum(chunk.items for chunk, _ in self._chunks) - self._played
+        unplayed = sum(max(1, chunk.items) for chunk, _ in self._chunks) - self._played
         return max(0.0, self._free_at - now) + unplayed * self._period_s
 
     def skip_empty(self) -> bool:

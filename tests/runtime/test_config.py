@@ -6,6 +6,7 @@ import pytest
 
 import tempoact
 from tempoact.config import Config, load_config, parse_assignment
+from tempoact.transport.curve import Keys, read_keys
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,8 @@ def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     listed = set(re.findall(r"^\| `(\w+)`", manual, re.MULTILINE))
     assert listed >= {field.name for field in dataclasses.fields(Config)}
+
+
+def test_a_version_1_key_file_opens():
+    keys = read_keys(Path(__file__).parents[1] / "fixtures/key-v1.json")
+    assert keys == Keys(public="p" * 40, secret="s" * 40, hub="h" * 40)
