@@ -1,10 +1,12 @@
 """One run of the benchmark, from a trace to the files that describe it."""
 
+import gc
 import math
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -62,7 +64,8 @@ def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
         if config.profile is None:
             raise Error("bad_config", "a simulation needs a 'profile': see tempoact profile")
         profile = read_profile(config.profile)
-        calls = _simulate(config, profile, replayer, run, progress)
+        with _without_collector():
+            calls = _simulate(config, profile, replayer, run, progress)
         rate, hardware = profile.rate, f"simulated {profile.hardware}"
     for call in calls:
         call["sessions"] = [replayer.names[each] for each in call["sessions"]]
@@ -96,6 +99,18 @@ def record(run: Run, logs: Logs, directory: Path) -> Summary:
     (directory / "summary.json").write_bytes(orjson.dumps(summary, option=orjson.OPT_INDENT_2))
     write_report([directory], directory / "report.html")
     return summary
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A run makes few cycles, and the collector would walk its growing logs again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _simulate(

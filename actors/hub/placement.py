@@ -54,12 +54,12 @@ class Placement:
         home = session.owner
         if home is None or session.move or session.wish or not home.in_service or home.in_handoff:
             return
-        if len(self._hub.workers) == 1:
-            return
+        if len(self._hub.workers) == 1 or not (here := self._hub.load_of(home)).demand:
+            return  # there is nowhere to go, or nobody to get away from
         if self._out.now < session.settled_until or session.residence != "resident":
             return
         others = [load for load in self._hub.loads(for_handoff=True) if load.worker != home.id]
-        if target := self._policy.rehome(self._hub.load_of(home), others):
+        if target := self._policy.rehome(here, others):
             self._ownership.hand_off(session, self._hub.workers[target.worker])
 
     def settle(self) -> None:

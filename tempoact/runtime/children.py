@@ -14,6 +14,8 @@ import orjson
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.1
+# Have glibc reuse freed chunks of video: faulting in new pages costs about as much as a copy.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}
 
 # A fresh interpreter that imports only what it needs: no fork, and no rerun of the main script.
 _BOOTSTRAP = (
@@ -35,7 +37,7 @@ def spawn(
         [sys.executable, "-c", _BOOTSTRAP, f"tempoact-{role}"],
         stdin=subprocess.PIPE,
         pass_fds=pass_fds,
-        env={**environment, **os.environ},
+        env={**_MALLOC, **environment, **os.environ},
         start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it in good order
     )
     assert child.stdin is not None
