@@ -42,8 +42,7 @@ class Fleet:
         if worker is None and not join.incarnation:
             worker = self._hub.workers[join.worker] = WorkerRecord(join.worker)
         if worker is None or worker.link or worker.incarnation != join.incarnation:
-            # Its predecessor may not have timed out yet. It will dial again.
-            self._out.send(link, HangUp(f"the id {join.worker} is taken"))
+            self._turn_away(link, join, worker)
             return
         worker.link, worker.join = link, join
         self.by_link[link] = worker
@@ -115,6 +114,18 @@ class Fleet:
                 del self._hub.workers[worker.id]
         if self._settings.max_workers is not None or self._settings.min_workers is not None:
             self._autoscale()
+
+    def _turn_away(self, link: str, join: cluster.Join, holder: WorkerRecord | None) -> None:
+        """The holder may be its dead predecessor, so it is refused for good only after a while."""
+        why = f"the id {join.worker} is taken by another worker"
+        if holder and holder.ready and not join.incarnation:
+            now, patience_s = self._out.now, 2 * self._settings.worker_timeout_s
+            if now > holder.contested_at + patience_s:
+                holder.contested_since = now
+            holder.contested_at = now
+            if now >= holder.contested_since + patience_s:
+                self._out.send(link, cluster.Failed("bad_config", why))
+        self._out.send(link, HangUp(why))
 
     def _add(self) -> None:
         worker_id = next(name for n in count() if (name := f"w{n}") not in self._hub.workers)

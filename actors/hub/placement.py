@@ -88,10 +88,18 @@ class Placement:
                 self._suspend(session)
         for session in list(self._hub.homeless.values()):
             if now >= session.homeless_since + settings.recovery_timeout_s:
-                text = f"no worker had room for it within {settings.recovery_timeout_s:g} s"
-                self._ownership.end(session, "lost", Error("lost", text))
+                self._give_up(session)
         if len(self._hub.workers) > 1 and self._hub.sessions:
             self._rebalance()
+
+    def _give_up(self, session: SessionRecord) -> None:
+        limit_s = self._settings.recovery_timeout_s
+        if session.upload:
+            text = f"no piece of its snapshot arrived for {limit_s:g} s"
+            self._ownership.end(session, "refused", Error("timeout", text))
+        else:
+            text = f"no worker had room for it within {limit_s:g} s"
+            self._ownership.end(session, "lost", Error("lost", text))
 
     def _place_homeless(self) -> None:
         hub = self._hub

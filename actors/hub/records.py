@@ -36,6 +36,8 @@ class WorkerRecord:
     restart_at: float | None = None
     failures_in_a_row: int = 0
     ready_at: float = math.inf
+    contested_since: float = -math.inf  # another worker has been asking for this id
+    contested_at: float = -math.inf
     draining: bool = False
     drain_askers: list[Asker] = field(default_factory=list)
     retiring: bool = False  # stop it once it is drained

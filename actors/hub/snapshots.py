@@ -167,6 +167,7 @@ class Snapshots:
         except Error as error:
             self._ownership.end(session, "refused", error)
             return
+        session.homeless_since = self._hub.out.now  # only a stalled upload times out
         if session.upload.complete:
             session.journal.rebase(session.upload)
             session.upload = None

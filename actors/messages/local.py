@@ -20,6 +20,7 @@ class Task:
     value: Payload | None = None  # the input, or `init`
     seed: int = 0
     output: Literal["raw", "jpeg", "discard"] = "raw"
+    unchecked: bool = False  # the executor has yet to check the input
 
 
 # Between a session and the batcher.

@@ -13,6 +13,7 @@ from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
 from tempoact.actors.worker.edge import Edge, Letter
+from tempoact.actors.worker.inputs import input_checker
 from tempoact.actors.worker.outputs import Output, read_output
 from tempoact.actors.worker.transfers import Transfers
 from tempoact.errors import Error, describe
@@ -35,6 +36,7 @@ class Executor:
         self._edge = edge
         self._max_output_bytes = max_output_bytes
         self.transfers = Transfers(model, device, edge)
+        self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
         self._letters: list[Letter] = []
         self._calls: list[Call] = []
@@ -113,6 +115,9 @@ class Executor:
             self._step([task])
 
     def _call_model(self, tasks: list[local.Task]) -> list[tuple[Tree, str, Output]]:
+        for task in tasks:
+            if task.unchecked and task.value is not None:
+                self._check_input(task.value)
         inputs = [unpack(task.value) for task in tasks if task.value is not None]
         results = list(self._model.step([self.states[task.address] for task in tasks], inputs))
         if len(results) != len(tasks) or not all(
@@ -180,10 +185,8 @@ class Executor:
         """Equal keys get one name, which can travel in a message."""
         key = self._model.batch_key(state)
         if key not in self._batch_keys:
-            if (
-                len(self._batch_keys) >= _MOST_BATCH_KEYS
-            ):  # sessions learn the new names as they step
-                self._batch_keys.clear()
+            if len(self._batch_keys) >= _MOST_BATCH_KEYS:
+                self._batch_keys.clear()  # sessions learn the new names as they step
             self._batch_keys[key] = str(next(self._numbers))
         return self._batch_keys[key]
 

@@ -50,6 +50,7 @@ class Session(Actor):
         self._rate = place.spec.rate or model.rate
         self._chunk_s = model.chunk_items / self._rate
         self._on_probation = place.on_probation
+        self._last_unchecked_id = 0
 
         self._residence = Residence(self.out, address, place)
         self._batch_key = ""
@@ -149,7 +150,10 @@ class Session(Actor):
             self._mailbox.replace(None, message.id)
         if message.mode == "pause":
             return
-        self._check_input(message.value)
+        if self._on_probation:  # the check may be what kills workers, so it must run under blame
+            self._last_unchecked_id = message.id
+        else:
+            self._check_input(message.value)
         if not self._mailbox.queue:
             self._input_at = self.out.now
         if message.mode == "step":
@@ -243,8 +247,9 @@ class Session(Actor):
             deadline = max(self._woken_at, self._made_at) + chunk_s
         if unpaced and self._woken_at < self._made_at + chunk_s / 4:
             rank = max(rank, 1)  # a high priority covers real time, not all that the device has
+        unchecked = head.id <= self._last_unchecked_id
         return local.Offer(
-            local.Task(self._address, self.id, head.value, output=self._spec.encoding),
+            local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked),
             "step",
             deadline,
             chunk_s,
@@ -356,7 +361,9 @@ class Session(Actor):
 
     def _boundary(self) -> Boundary:
         mailbox, stream = self._mailbox, self._stream
-        # Queued steps stay behind. The client resends them, and what came after them.
-        held = None if mailbox.queue else mailbox.newest
+        # Queued steps and unchecked inputs stay behind. The client resends them, and later ones.
+        held = mailbox.newest
+        if mailbox.queue or (held and held.id <= self._last_unchecked_id):
+            held = None
         pending = cluster.Pending(held, max(0.0, stream.dry_at - self.out.now))
         return Boundary(self.epoch, stream.next_index, pending, idle=mailbox.head is None)

@@ -24,13 +24,14 @@ from tempoact.actors.node import Dialler, Edges, Listener
 from tempoact.actors.worker.edge import Courier, Letter, Links
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
+from tempoact.actors.worker.inputs import input_checker
 from tempoact.bench.sim.world import Process, World
 from tempoact.config import Config
 from tempoact.kernels.device import Device
 from tempoact.kernels.model import Model
 from tempoact.kernels.profile import Profile
 from tempoact.runtime.importing import build_policy
-from tempoact.runtime.loading import count_slots, describe_model, input_checker
+from tempoact.runtime.loading import count_slots, describe_model
 from tempoact.sdk.actor import ClientActor
 from tempoact.transport.codec import Message
 

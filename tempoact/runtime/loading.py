@@ -1,16 +1,15 @@
 """Bringing a model up on its device: load, measure, plan the memory, warm up."""
 
 import math
-from collections.abc import Callable
 
 from tempoact.actors.messages.cluster import ModelInfo, Ready
 from tempoact.actors.messages.local import Loaded
 from tempoact.config import Config
-from tempoact.errors import Error, describe, require
+from tempoact.errors import Error, require
 from tempoact.kernels.device import Device, open_device
 from tempoact.kernels.model import Model
 from tempoact.kernels.profile import Profile, read_profile, run_trial
-from tempoact.transport.payload import Payload, pack, unpack
+from tempoact.transport.payload import pack
 
 _RECOVERIES = ("replay", "snapshot", "reopen")
 
@@ -69,16 +68,6 @@ def describe_model(model: Model) -> ModelInfo:
         "init_fields": list(model.init_fields),
     }
     return ModelInfo(str(model.fingerprint()), rate, chunk_items, model.recovery, pack(about))
-
-
-def input_checker(model: Model) -> Callable[[Payload], None]:
-    def check(value: Payload) -> None:
-        try:
-            model.check_input(unpack(value))
-        except Exception as error:
-            raise describe(error, "bad_input") from None
-
-    return check if type(model).check_input is not Model.check_input else lambda _: None
 
 
 def count_slots(config: Config, budget_bytes: int, state_bytes: int) -> int:

@@ -17,12 +17,13 @@ from tempoact.actors.node import Dialler, Edges
 from tempoact.actors.worker.edge import Courier, Letter, Links
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
+from tempoact.actors.worker.inputs import input_checker
 from tempoact.config import Config
 from tempoact.errors import Error, describe
 from tempoact.kernels.model import Model
 from tempoact.runtime.importing import build_model, build_policy
 from tempoact.runtime.links import StateLinks
-from tempoact.runtime.loading import bring_up, choose_device, input_checker, load_profile
+from tempoact.runtime.loading import bring_up, choose_device, load_profile
 from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Message
 from tempoact.transport.curve import Keys, is_loopback
 from tempoact.transport.loop import Loop

@@ -22,6 +22,12 @@ class Ledger(tempoact.Model):
     def open(self, init, seed):
         return {"total": seed, "ballast": np.zeros((init or {}).get("bytes", 8), np.uint8)}
 
+    def check_input(self, value):
+        if value.get("fault") == "exit in check":
+            os._exit(7)
+        if value.get("fault") == "refusal":
+            raise ValueError("the check said no")
+
     def step(self, states, inputs):
         return [self._apply(state, value) for state, value in zip(states, inputs, strict=True)]
 

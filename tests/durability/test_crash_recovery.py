@@ -61,16 +61,28 @@ def test_a_hung_thread_is_left_behind_and_replaced(fuse):
         assert record(client, account.session)["recoveries"] == 1
 
 
-def test_an_input_that_kills_workers_ends_only_its_own_session(client):
+@pytest.mark.parametrize("fault", ["exit", "exit in check"])
+def test_an_input_that_kills_workers_ends_only_its_own_session(client, fault):
     killer, *bystanders = (open_account(client, seed=seed) for seed in range(5))
     for account in (killer, *bystanders):
         account.step(2)
     with refused("model_error", match="failed 2 times while running alone"):
-        killer.step(fault="exit")
+        killer.step(fault=fault)
     assert killer.session.close_reason == "poisoned"
     for account in bystanders:
         account.step(2)
         assert record(client, account.session)["recoveries"] >= 1
+        account.session.close()
+
+
+def test_a_rebuilt_session_still_has_its_inputs_checked(client):
+    account = open_account(client)
+    os.kill(workers(client)[account.session.worker]["pid"], signal.SIGKILL)
+    wait_for(lambda: record(client, account.session)["recoveries"])
+    with refused("bad_input", match="the check said no"):
+        account.step(fault="refusal")
+    account.step()
+    account.session.close()
 
 
 def test_restarts_back_off_until_the_worker_can_load_again(tmp_path, fuse):

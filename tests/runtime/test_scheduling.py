@@ -8,6 +8,7 @@ import pytest
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
 from tempoact.actors.messages.local import Offer, Task
+from tempoact.actors.pieces import as_payloads
 from tempoact.actors.policies.builtin import Latency, Throughput
 from tempoact.actors.policies.costs import Costs
 from tempoact.bench.sim.cluster import Cluster, Crash
@@ -168,6 +169,37 @@ def test_an_init_that_kills_workers_ends_only_its_own_session(caplog):
     rig.run(30)
     assert (killer.closed.reason, neighbour.closed) == ("poisoned", None)
     assert rig.cluster.director.registry.counters["worker_failures"] == 3
+
+
+def test_a_second_worker_with_a_live_workers_id_is_refused_but_a_successor_is_not():
+    rig = Rig(workers=0, worker_timeout_s=1)
+
+    def start():
+        rig.cluster.start_worker("twin")
+        return rig.cluster.workers["twin"].process
+
+    first = start()
+    rig.run(1)
+    second = start()
+    rig.run(5)
+    assert first.alive and not second.alive
+
+    first.alive = False
+    successor = start()
+    rig.run(5)
+    assert successor.alive
+    assert rig.cluster.director.registry.workers["twin"].ready
+
+
+def test_an_upload_may_be_slow_but_not_stall():
+    rig = Rig(recovery_timeout_s=2)
+    session = rig.open(stream=False, snapshot_bytes=100)
+    for _ in range(5):
+        rig.actor.out.send(HUB, client.Piece(session.id, 0, *as_payloads([b"byte"])))
+        rig.run(1)
+    assert session.closed is None
+    rig.run(2)
+    assert session.closed.message == "no piece of its snapshot arrived for 2 s"
 
 
 def test_a_long_admission_queue_can_be_let_in_at_once():
