@@ -37,12 +37,19 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def hub_of(process, worker):
+    """An orphan's parent is a stranger, which a test must not signal."""
+    hub = parent_of(worker)
+    assert parent_of(hub) == process.pid
+    return hub
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_child_outlives_the_server(number):
     with server("--model", "support:Adder", "--workers", "2") as (process, address):
         assert process.stdout.readline().startswith("ready")
         workers = [w["pid"] for w in json.loads(run("status", address, "--json").stdout)["workers"]]
-        children = [*workers, parent_of(workers[0])]
+        children = [*workers, hub_of(process, workers[0])]
         assert all(map(is_running, children))
         process.send_signal(number)
         wait_for(lambda: not any(map(is_running, children)))
@@ -56,7 +63,7 @@ def test_a_killed_hub_takes_even_a_stopped_worker_along():
         with tempoact.connect(address) as client:
             worker = client.status()["workers"][0]["pid"]
         os.kill(worker, signal.SIGSTOP)
-        os.kill(parent_of(worker), signal.SIGKILL)
+        os.kill(hub_of(process, worker), signal.SIGKILL)
         wait_for(lambda: not is_running(worker))
         assert process.wait() == 1
         assert "the hub has died" in process.stderr.read()
@@ -88,7 +95,7 @@ def test_a_dead_server_ends_even_calls_without_a_timeout():
         process.stdout.readline()
         with tempoact.connect(address) as client:
             session = client.open()
-            os.kill(parent_of(client.status()["workers"][0]["pid"]), signal.SIGKILL)
+            os.kill(hub_of(process, client.status()["workers"][0]["pid"]), signal.SIGKILL)
             with pytest.raises(tempoact.Error) as caught:
                 next(session.frames())
     assert (caught.value.code, session.close_reason) == ("disconnected", "lost")
