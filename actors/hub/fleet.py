@@ -78,7 +78,7 @@ class Fleet:
     def exited(self, exit: local.WorkerExited) -> None:
         worker = self._hub.workers.get(exit.worker)
         if worker and worker.incarnation == exit.incarnation:
-            self.fail(worker, Error("start_failed", exit.cause))
+            self.fail(worker, Error(exit.code, exit.cause))
 
     def fail(self, worker: WorkerRecord, error: Error) -> None:
         """Fence a worker: nothing that it says from now on is heard."""

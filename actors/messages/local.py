@@ -201,6 +201,7 @@ class WorkerExited(Message):
     worker: str
     incarnation: int
     cause: str
+    code: Code = "start_failed"  # which users see only if it was still starting
 
 
 @dataclass(slots=True)

@@ -25,6 +25,8 @@ def main(order: dict[str, Any]) -> NoReturn:
     worker = Worker(config, Seat(**order["seat"]), Context())
     signal.signal(signal.SIGTERM, lambda *_: worker.stop())
     worker.run()
+    if worker.failure:
+        os.write(order["answer_fd"], orjson.dumps(worker.failure.args))
     children.exit_now(1 if worker.failure else 0)
 
 

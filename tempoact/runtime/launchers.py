@@ -3,12 +3,17 @@
 import dataclasses
 import logging
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
+
+import orjson
 
 from tempoact.actors.messages.local import WorkerExited
 from tempoact.config import Config
+from tempoact.errors import Error
 from tempoact.kernels.model import Model
 from tempoact.runtime import children
 from tempoact.runtime.worker import Seat, Worker
@@ -21,16 +26,21 @@ _Spawned = Future[subprocess.Popen[bytes] | None]
 
 
 class Launcher:
-    """Each worker has a thread here that ends when it does, and then reports the cause."""
+    """Each worker has a thread here that ends when it does, and then reports the cause.
+
+    That report may overtake the worker's last message, so it repeats what the worker said.
+    """
 
     def __init__(self, config: Config, on_exit: Callable[[WorkerExited], None]) -> None:
         self._config = config
         self._on_exit = on_exit
         self._watchers: list[threading.Thread] = []
 
-    def _watch(self, seat: Seat, until_exit: Callable[[], str]) -> None:
+    def _watch(self, seat: Seat, until_exit: Callable[[], Error | str]) -> None:
         def watch() -> None:
-            self._on_exit(WorkerExited(seat.id, seat.incarnation, until_exit()))
+            cause = until_exit()
+            why = (cause.message, cause.code) if isinstance(cause, Error) else (cause,)
+            self._on_exit(WorkerExited(seat.id, seat.incarnation, *why))
 
         self._watchers = [thread for thread in self._watchers if thread.is_alive()]
         self._watchers.append(threading.Thread(target=watch, name="tempoact-worker", daemon=True))
@@ -60,13 +70,13 @@ class ThreadLauncher(Launcher):
         worker = Worker(self._config, seat, self._context, make_model=self._make_model)
         self._workers[seat.id] = worker
 
-        def serve() -> str:
+        def serve() -> Error | str:
             try:
                 worker.run()
             except Exception as error:
                 _log.error("worker %s failed", seat.id, exc_info=error)
                 return repr(error)
-            return worker.failure.message if worker.failure else "it stopped"
+            return worker.failure or "it stopped"
 
         self._watch(seat, serve)
 
@@ -91,15 +101,26 @@ class ProcessLauncher(Launcher):
         limits = children.thread_limits(config.max_workers or config.workers)
         spawned = self._processes[seat.id] = Future()
 
-        def serve() -> str:
+        def serve() -> Error | str:
             # Spawned here, because the kernel ends the child with the thread that started it.
-            try:
-                process = children.spawn("worker", order, environment=limits)
-            except OSError as error:
-                spawned.set_result(None)
-                return f"its process could not be started: {error}"
-            spawned.set_result(process)
-            return children.describe_exit(process.wait())
+            with ExitStack() as cleanup:
+                try:
+                    # A file, since the model's own children could hold a pipe open.
+                    last_words = cleanup.enter_context(tempfile.TemporaryFile())
+                    fd = last_words.fileno()
+                    process = children.spawn(
+                        "worker", order | {"answer_fd": fd}, pass_fds=[fd], environment=limits
+                    )
+                except OSError as error:
+                    spawned.set_result(None)
+                    return f"its process could not be started: {error}"
+                spawned.set_result(process)
+                status = process.wait()
+                last_words.seek(0)
+                try:
+                    return Error(*orjson.loads(last_words.read()))
+                except orjson.JSONDecodeError:
+                    return children.describe_exit(status)
 
         self._watch(seat, serve)
 

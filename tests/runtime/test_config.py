@@ -1,12 +1,17 @@
 import dataclasses
+import queue
 import re
 from pathlib import Path
 
 import pytest
+from support import PATIENCE_S
 
 import tempoact
 from tempoact.config import Config, load_config, parse_assignment
+from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
+from tempoact.runtime.worker import Seat
 from tempoact.transport.curve import Keys, read_keys
+from tempoact.transport.sockets import Context
 
 
 @pytest.mark.parametrize(
@@ -49,6 +54,19 @@ def test_a_server_that_cannot_start_says_why(arguments, code, named):
     with pytest.raises(tempoact.Error, match=named) as caught:
         tempoact.serve(**arguments)
     assert caught.value.code == code
+
+
+@pytest.mark.parametrize(
+    "make_launcher", [ProcessLauncher, lambda *common: ThreadLauncher(*common, Context(), None)]
+)
+def test_a_workers_exit_says_why_even_if_no_message_got_through(tmp_path, make_launcher):
+    exits = queue.SimpleQueue()
+    launcher = make_launcher(Config(model="nowhere:Model"), exits.put)
+    launcher.start(Seat("w0", f"ipc://{tmp_path}/nobody", incarnation=1))
+    exited = exits.get(timeout=PATIENCE_S)
+    launcher.close()
+    assert exited.code == "bad_config"
+    assert "no module named 'nowhere'" in exited.cause
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
