@@ -21,7 +21,7 @@ play: $(SERVER)
 	$(BIN)/tempoact serve demo --bind 'tcp://127.0.0.1:*' --web
 
 test: $(DEV) $(OPENPI)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(DEV)
 	$(BIN)/ruff check .
