@@ -55,10 +55,6 @@ class Loop:
         self._handlers[source] = on_readable
         self._poller.register(source, zmq.POLLIN)
 
-    def unwatch(self, source: int) -> None:
-        del self._handlers[source]
-        self._poller.unregister(source)
-
     def __enter__(self) -> float:
         self._lock.acquire()
         self._depth += 1

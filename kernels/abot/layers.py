@@ -1,5 +1,6 @@
 """Linear maps and norms over rows [n, channels], each on the fastest kernel for its device."""
 
+import math
 import platform
 from typing import cast
 
@@ -9,13 +10,17 @@ from torch.nn import functional as F
 
 from tempoact.kernels.abot.weights import Weights
 
-# oneDNN multiplies faster than the default BLAS and fuses the GELU, but is slow to call.
+# oneDNN multiplies faster than the default BLAS, but is slow to call.
 _ONEDNN_MIN_MULTIPLIES = 8_000_000
 _REPACKING_ROWS = 96  # the BLAS repacks its weight in every call, for the cost of so many rows
 _TYPICAL_ROWS = 96
 _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
+# With AVX2 alone, a tanh costs more than the product before it, and most in oneDNN's fused GELU.
+_SLOW_TANH = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 class Linear:
@@ -39,6 +44,8 @@ class Linear:
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
         eager = not torch.compiler.is_compiling()
+        if gelu and eager and self._packed is not None and _SLOW_TANH:
+            return _gelu_by_sigmoid(self(x))
         if eager and self._packed is not None and x.shape[0] > self._onednn_min_rows:
             activation, variant = ("gelu", "tanh") if gelu else ("none", "")
             kernel = torch.ops.mkldnn._linear_pointwise.default
@@ -66,6 +73,12 @@ class RmsNorm:
         """The norm is x · multiplier / divisor, for callers that can apply each more cheaply."""
         length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         return length.hypot_(self._floor)
+
+
+def _gelu_by_sigmoid(x: Tensor) -> Tensor:
+    """The tanh form of the GELU, in place, by (1 + tanh u) / 2 = sigmoid 2u."""
+    slope = x.new_full((), _GELU_SLOPE).addcmul(x, x, value=_GELU_SLOPE * _GELU_CUBIC)
+    return x.mul_(slope.mul_(x).sigmoid_())
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:

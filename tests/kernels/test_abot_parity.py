@@ -9,7 +9,7 @@ from abot_support import VARIANTS, advance, build, input_for, latest_latents
 from safetensors.torch import load_file, save_file
 
 from tempoact.bench import parity
-from tempoact.kernels.abot import attention, taehv
+from tempoact.kernels.abot import attention, layers, taehv
 from tempoact.kernels.abot.conditioning import Prompt
 from tempoact.kernels.abot.dims import KEYS
 from tempoact.kernels.abot.model import AbotWorld
@@ -142,3 +142,15 @@ def test_the_gpus_branches_accept_full_size_shapes(first, frames):
     output = model.graphs.run(model.engine.step, *numbers, noise, *opening)
     model.graphs.run(model.engine.commit, *numbers, *opening)
     assert (output.shape, output.dtype) == ((2, frames, 480, 832, 3), torch.uint8)
+
+
+@pytest.mark.parametrize("slow_tanh", [False, True])
+@pytest.mark.parametrize("rows", [3, 400])
+def test_every_kernel_for_a_linear_map_with_gelu_agrees(monkeypatch, slow_tanh, rows):
+    monkeypatch.setattr(layers, "_SLOW_TANH", slow_tanh)
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(n, 128, generator=generator) / 3 for n in (rows, 512))
+    bias = torch.linspace(-4, 4, 512)
+    bias[:2] = torch.tensor([-1e6, 1e6])
+    expected = torch.nn.functional.gelu(x @ weight.T + bias, approximate="tanh")
+    torch.testing.assert_close(layers.Linear(weight, bias)(x, gelu=True), expected)
