@@ -17,6 +17,7 @@ from tempoact.transport.payload import pack
 
 _SERVER_RESERVE_CHUNKS = 0.25  # the most by which a server brings a deadline forward
 _LEAST_SEND_GAP_S = 0.002
+_REPLACING_GAP_DELAYS = 0.25
 _TICK_JITTER_S = 0.0005
 _LONGEST_SLEEP_S = 0.02
 
@@ -49,11 +50,11 @@ class Feed(Actor):
         if not urgent and (wait_s := self._quiet_s(now)) > 0:
             self._withdraw()
         else:
-            if self._unsent and now >= self._sent_at + _LEAST_SEND_GAP_S:
+            if self._unsent and now >= self._next_send_at():
                 self._send(*self._unsent)
             if self._offered_id and (urgent or not buffer.prefetch):
                 self._remote.report(hungry=True)  # whatever credit the server knows of is void
-            wait_s = max(self._until_next_look_s(now), self._sent_at + _LEAST_SEND_GAP_S - now)
+            wait_s = max(self._until_next_look_s(now), self._next_send_at() - now)
         self._remote.watchers.add(self._wake)
         self.out.wake_at(now + min(wait_s, _LONGEST_SLEEP_S))
 
@@ -101,6 +102,14 @@ class Feed(Actor):
         if not buffer.prefetch:
             return buffer.left_s(now)
         return buffer.credit_s(now) - _SERVER_RESERVE_CHUNKS * buffer.chunk_s - buffer.delay_s
+
+    def _next_send_at(self) -> float:
+        """Replace an observation less often as answers get slower.
+
+        Else a busy server would get more of them for being late, and so grow later still.
+        """
+        gap_s = _REPLACING_GAP_DELAYS * self._buffer.delay_s if self._offered_id else 0.0
+        return self._sent_at + max(_LEAST_SEND_GAP_S, gap_s)
 
     def _until_next_look_s(self, now: float) -> float:
         """Look just after the next tick is due, and less often the longer it stays away."""

@@ -77,6 +77,18 @@ def test_the_newest_observation_wins_and_comes_with_its_step_and_delay(client, m
     assert 5 <= model.received[-1]["control"]["delay"] <= HORIZON
 
 
+def test_a_late_server_is_sent_fewer_observations(client, model):
+    delay_s = 0.4
+    model.hold()
+    loop = client.control(rate=20, **EAGER)
+    start_call(loop, model, 0.0)
+    time.sleep(delay_s)
+    finish_call(loop, model)
+    started_at, enough = time.monotonic(), len(model.received) + 5
+    tick_until(loop, {"x": 1.0}, lambda _: len(model.received) >= enough)
+    assert time.monotonic() - started_at >= 4 * (delay_s / 4)
+
+
 @pytest.mark.parametrize(("blend", "overlap"), [(0, 9.0), (0.25, 7.0)])
 def test_overlapping_chunks_are_replaced_or_blended(client, model, blend, overlap):
     loop = client.control(blend=blend, action_key=None, **EAGER)
