@@ -43,10 +43,10 @@ class Linear:
         return cls(weight, bias)
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
-        eager = not torch.compiler.is_compiling()
-        if gelu and eager and self._packed is not None and _SLOW_TANH:
+        eager_on_x86 = self._packed is not None and not torch.compiler.is_compiling()
+        if eager_on_x86 and gelu and _SLOW_TANH:
             return _gelu_by_sigmoid(self(x))
-        if eager and self._packed is not None and x.shape[0] > self._onednn_min_rows:
+        if eager_on_x86 and x.shape[0] > self._onednn_min_rows:
             activation, variant = ("gelu", "tanh") if gelu else ("none", "")
             kernel = torch.ops.mkldnn._linear_pointwise.default
             return cast(Tensor, kernel(x, self._packed, self.bias, activation, [], variant))
