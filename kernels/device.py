@@ -14,6 +14,12 @@ Wait = Callable[[], None]
 # process, nor the wait for the whole device that giving memory back to the driver implies.
 capture_lock = threading.Lock()
 
+_NO_MEMORY_SIGNS = ("out of memory", "ALLOC_FAILED")  # of the driver, and of cuBLAS
+
+
+class DeviceFailure(BaseException):
+    """Every later call on the device would fail too. No handler of a model's errors catches it."""
+
 
 class Device:
     """The host's CPU, whose memory `sharers` workers divide."""
@@ -37,6 +43,18 @@ class Device:
 
     def wait(self) -> None:
         """Return when all work issued so far is done."""
+
+    def probe(self) -> None:
+        """Raise if the device no longer works. Safe on any thread."""
+
+    def check_after(self, error: Exception) -> None:
+        """Raise DeviceFailure if the call that raised `error` met a failed device, or left one."""
+        try:
+            self.probe()
+        except Exception as fault:
+            raise DeviceFailure(_first_line(fault)) from error
+        if cause := find_device_fault(error):
+            raise DeviceFailure(cause) from error
 
     def start_host_copies(self, output: dict[str, Any]) -> tuple[dict[str, Any], Wait | None]:
         """Return the output with host arrays, and what to wait for before reading them."""
@@ -77,6 +95,9 @@ class CudaDevice(Device):
 
     def wait(self) -> None:
         self._cuda.current_stream().synchronize()  # not the device: a transfer may be under way
+
+    def probe(self) -> None:
+        self._cuda.current_stream(self.name).synchronize()  # a fault fails every later call
 
     def start_host_copies(self, output: dict[str, Any]) -> tuple[dict[str, Any], Wait | None]:
         """Copy through pinned memory on a side stream, so that `commit` runs meanwhile."""
@@ -121,7 +142,30 @@ def open_device(name: str, sharers: int = 1) -> Device:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return _is_cuda_error(error) and any(sign in str(error) for sign in _NO_MEMORY_SIGNS)
+
+
+def find_device_fault(error: BaseException) -> str | None:
+    """What torch said of a device's fault, even if the model wrapped that in its own error."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        if _is_cuda_error(cause) and not is_out_of_memory(cause):
+            return _first_line(cause)
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+def _is_cuda_error(error: BaseException) -> bool:
+    named = type(error).__name__ == "AcceleratorError"
+    return named or (isinstance(error, RuntimeError) and str(error).startswith("CUDA error"))
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _available_host_bytes() -> int:

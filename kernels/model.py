@@ -1,7 +1,7 @@
 """The contract between the runtime and a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 # Nested dicts and lists of arrays, tensors and scalars.
@@ -44,6 +44,9 @@ class Model(ABC):
 
     graphs: GraphStats | None = None
     """The model's graph runner, if it has one."""
+
+    fast_paths: Mapping[str, str] = {}
+    """The fast paths in use after `warm_up`, such as {"linear": "fp8"}. Status shows them."""
 
     @abstractmethod
     def open(self, init: Tree, seed: int) -> Tree:

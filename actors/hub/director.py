@@ -151,6 +151,8 @@ class Director(Actor):
         hub = self.registry
         if spec.session in hub.sessions:
             raise Error("bad_message", f"the session id {spec.session} is in use")
+        if hub.start_failure and not hub.workers:
+            raise Error(*hub.start_failure.args)
         if not any(worker.ready for worker in hub.workers.values()):
             raise Error("loading", "the server is still loading: no worker is ready")
         parent = hub.session_of(link, spec.parent) if spec.parent is not None else None

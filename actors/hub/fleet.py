@@ -88,6 +88,10 @@ class Fleet:
         if worker.incarnation and worker.incarnation <= self._first_workers and not worker.ready:
             text = f"worker {worker.id} could not start: {error.message}"
             self._hub.start_failure = self._hub.start_failure or Error(error.code, text)
+        # A thread's successor would find the same process, such as one with a dead CUDA context.
+        if worker.incarnation and not self._fence_own_workers and error.code == "bad_config":
+            self._give_up(worker, error)
+            return
         self._remove(worker, error.message)
         if worker.incarnation and not worker.retiring:
             healthy = now - worker.ready_at >= _HEALTHY_AFTER_S
@@ -114,6 +118,15 @@ class Fleet:
                 del self._hub.workers[worker.id]
         if self._settings.max_workers is not None or self._settings.min_workers is not None:
             self._autoscale()
+
+    def _give_up(self, worker: WorkerRecord, error: Error) -> None:
+        hub, text = self._hub, f"worker {worker.id} cannot be replaced: {error.message}"
+        hub.start_failure = hub.start_failure or Error(error.code, text)
+        worker.suspect = None
+        self._remove(worker, error.message)
+        del hub.workers[worker.id]
+        for session in [] if hub.workers else list(hub.sessions.values()):
+            self._ownership.end(session, "lost", Error("lost", text))
 
     def _turn_away(self, link: str, join: cluster.Join, holder: WorkerRecord | None) -> None:
         """The holder may be its dead predecessor, so it is refused for good only after a while."""

@@ -45,6 +45,7 @@ def _describe_worker(hub: Registry, worker: WorkerRecord) -> dict[str, Any]:
         "pid": worker.join and worker.join.pid,
         "device": worker.ready and worker.ready.device,
         "hardware": worker.ready and worker.ready.hardware,
+        "fast_paths": worker.ready.fast_paths if worker.ready else {},
         "state": state,
         "sessions": len(owned),
         "active": sum(session.is_active(hub.out.now) for session in owned),

@@ -1,6 +1,6 @@
 """What a worker and the hub say to each other, beside the client messages that the hub relays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from tempoact.actors.messages.client import Chunk, Input, Open
@@ -62,6 +62,7 @@ class Ready(Message):
     hardware: str
     link_backend: str | None = None
     link_on_loopback: bool = True
+    fast_paths: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ It is the one actor that blocks, so it has a thread of its own and speaks throug
 import logging
 import math
 from collections.abc import Hashable
+from contextlib import suppress
 from itertools import count
 from typing import Any, Literal
 
@@ -16,8 +17,8 @@ from tempoact.actors.worker.edge import Edge, Letter
 from tempoact.actors.worker.inputs import input_checker
 from tempoact.actors.worker.outputs import Output, read_output
 from tempoact.actors.worker.transfers import Transfers
-from tempoact.errors import Error, describe
-from tempoact.kernels.device import Device, is_out_of_memory
+from tempoact.errors import Code, Error, describe
+from tempoact.kernels.device import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state import state_bytes
 from tempoact.transport.codec import Message
@@ -31,6 +32,7 @@ _MOST_BATCH_KEYS = 4096
 class Executor:
     def __init__(self, model: Model, device: Device, edge: Edge, max_output_bytes: int) -> None:
         self.states: dict[str, Tree] = {}
+        self.has_served = False
         self._model = model
         self._device = device
         self._edge = edge
@@ -62,7 +64,8 @@ class Executor:
 
     def close(self) -> None:
         for address in list(self.states):
-            self._free(address)
+            with suppress(DeviceFailure):
+                self._free(address)
 
     def _run(self, job: local.Run) -> None:
         started_at = self._edge.now()
@@ -84,13 +87,14 @@ class Executor:
             self._device.wait()
             self._measure(task.address)
             self._letters.append((task.address, local.Built(self._batch_key(state))))
-        except ValueError as error:
-            self._break(task, describe(error, "bad_input" if work == "open" else "bad_snapshot"))
-        except Error as error:
-            self._break(task, describe(error, "model_error"))
+            self.has_served = True
         except Exception as error:
-            _log.warning("the model could not %s a session", work, exc_info=error)
-            self._break(task, describe(error, "model_error"))
+            self._device.check_after(error)
+            if not isinstance(error, ValueError | Error):
+                _log.warning("the model could not %s a session", work, exc_info=error)
+            refusal: Code = "bad_input" if work == "open" else "bad_snapshot"
+            code = refusal if isinstance(error, ValueError) else "model_error"
+            self._break(task, describe(error, code))
 
     def _step(self, tasks: list[local.Task]) -> None:
         # A session whose commit failed may be here again before it has heard so.
@@ -101,6 +105,7 @@ class Executor:
         try:
             results = self._call_model(tasks)
         except Exception as error:
+            self._device.check_after(error)
             self._record(tasks, started_at, [0] * len(tasks), "error")
             self._out_of_memory |= is_out_of_memory(error)
             if len(tasks) == 1:
@@ -146,6 +151,7 @@ class Executor:
                 self._model.commit([state for state, _, _ in results])
             self._device.wait()
         except Exception as error:
+            self._device.check_after(error)
             _log.warning("the model's commit failed", exc_info=error)
             self._out_of_memory |= is_out_of_memory(error)
             for task in tasks:
@@ -159,6 +165,7 @@ class Executor:
             try:
                 data, jpeg = output.finish()
             except Exception as error:  # too late to undo the step
+                self._device.check_after(error)
                 return address, local.Broken(*describe(error, "model_error").args)
             compute_s = self._edge.now() - started_at
             return address, local.Stepped(
@@ -200,7 +207,9 @@ class Executor:
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))
+                self._device.wait()
             except Exception as error:
+                self._device.check_after(error)
                 _log.warning("the model could not close a session", exc_info=error)
 
     def _measure(self, address: str) -> None:

@@ -28,6 +28,7 @@ class Transfers:
         """The session does not step until it has the answer, so the copy cannot tear."""
 
         def failure(error: Exception) -> Letter:
+            self._device.check_after(error)
             return job.address, local.CopyFailed(job.transfer, *describe(error, "model_error").args)
 
         def encode() -> Letter:

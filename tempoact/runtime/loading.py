@@ -43,6 +43,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     model.reserve(slots)
     model.warm_up(max_batch, config.cuda_graphs)
     ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
+    ready.fast_paths = {str(name): str(path) for name, path in (model.fast_paths or {}).items()}
     if profile:
         return Loaded(ready, profile.batch_s, profile.open_s)
     batch_s, open_s = [0.0] * max_batch, 0.0

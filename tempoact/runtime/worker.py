@@ -20,6 +20,7 @@ from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
 from tempoact.config import Config
 from tempoact.errors import Error, describe
+from tempoact.kernels.device import DeviceFailure, find_device_fault
 from tempoact.kernels.model import Model
 from tempoact.runtime.importing import build_model, build_policy
 from tempoact.runtime.links import StateLinks
@@ -62,6 +63,7 @@ class Worker:
         self._seat = seat
         self._make_model = make_model or (lambda: build_model(config))
         self._check_input: Callable[[Payload], None] = lambda _: None  # until the model is loaded
+        self._executor: Executor | None = None
         self._state_links = StateLinks()
         self.links: Links = self._state_links
         # No queue needs a bound of its own: a session has at most one job or errand under way.
@@ -119,13 +121,27 @@ class Worker:
             try:
                 target()
             except BaseException as error:  # even a model's sys.exit
+                failure = self._explain(error)
                 if not isinstance(error, Error):
-                    _log.error("worker %s failed", self._seat.id, exc_info=error)
-                self.emit([(HOST, cluster.Failed(*describe(error, "start_failed").args))])
+                    _log.error("worker %s failed: %s", self._seat.id, failure, exc_info=error)
+                self.emit([(HOST, cluster.Failed(*failure.args))])
 
         thread = threading.Thread(target=guarded, name=f"tempoact-{name}", daemon=True)
         self._threads.append(thread)
         thread.start()
+
+    def _explain(self, error: BaseException) -> Error:
+        fault = str(error) if isinstance(error, DeviceFailure) else find_device_fault(error)
+        if fault is None:
+            return describe(error, "start_failed")
+        is_thread = self._seat.incarnation and self._config.isolation == "thread"
+        if is_thread and not (self._executor and self._executor.has_served):
+            text = (
+                f"its device has failed for this whole process ({fault:.500}); restart the "
+                'program, and set isolation = "process" to have such workers replaced'
+            )
+            return Error("bad_config", text)
+        return Error("start_failed", f"its device failed: {fault:.500}")
 
     def _run_errands(self, errands: _Errands) -> None:
         while errand := errands.get():
@@ -177,6 +193,7 @@ class Worker:
         return executor
 
     def _stage(self, job: Message) -> None:
+        assert self._executor is not None
         self._executor.transfers.stage(job)
         self._jobs.put(Wake())  # it may have a link to poll now
 
