@@ -72,6 +72,7 @@ class Worker:
             each: queue.SimpleQueue() for each in get_args(Courier)
         }
         self._threads: list[threading.Thread] = []
+        self._executed = threading.Event()
 
         join = cluster.Join(seat.id, seat.incarnation, os.getpid())
         host = Host(
@@ -86,8 +87,12 @@ class Worker:
         self._loop = Loop(socket, Codec(kinds_in(client, cluster)), self._node, answers_junk=False)
 
     def run(self) -> None:
-        """Serve until `stop`, or until `failure`."""
-        self._start_thread("executor", self._execute)
+        """Serve until `stop`, or until `failure`, with the executor on a new thread."""
+        threading.Thread(target=self.execute, name="tempoact-executor", daemon=True).start()
+        self.serve()
+
+    def serve(self) -> None:
+        """Run the actors. Another thread must call `execute`."""
         try:
             self._loop.run()
             if not self._seat.incarnation:  # so that the hub need not wait for the silence
@@ -96,7 +101,11 @@ class Worker:
             self._loop.close(linger=self.failure is not None or not self._seat.incarnation)
             self._jobs.put(None)
             if self.failure is None:  # a hung call is left behind
-                self._threads[0].join(_LAST_CALL_TIMEOUT_S)
+                self._executed.wait(_LAST_CALL_TIMEOUT_S)
+
+    def execute(self) -> None:
+        self._guard(self._execute)
+        self._executed.set()
 
     def stop(self) -> None:
         self._loop.stop()
@@ -117,18 +126,19 @@ class Worker:
     # Threads.
 
     def _start_thread(self, name: str, target: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                target()
-            except BaseException as error:  # even a model's sys.exit
-                failure = self._explain(error)
-                if not isinstance(error, Error):
-                    _log.error("worker %s failed: %s", self._seat.id, failure, exc_info=error)
-                self.emit([(HOST, cluster.Failed(*failure.args))])
-
+        guarded = partial(self._guard, target)
         thread = threading.Thread(target=guarded, name=f"tempoact-{name}", daemon=True)
         self._threads.append(thread)
         thread.start()
+
+    def _guard(self, target: Callable[[], None]) -> None:
+        try:
+            target()
+        except BaseException as error:  # even a model's sys.exit
+            failure = self._explain(error)
+            if not isinstance(error, Error):
+                _log.error("worker %s failed: %s", self._seat.id, failure, exc_info=error)
+            self.emit([(HOST, cluster.Failed(*failure.args))])
 
     def _explain(self, error: BaseException) -> Error:
         fault = str(error) if isinstance(error, DeviceFailure) else find_device_fault(error)
@@ -166,7 +176,7 @@ class Worker:
         finally:
             for errands in self._errands.values():
                 errands.put(None)
-            for thread in self._threads[1:]:
+            for thread in self._threads:
                 thread.join()
             if links:
                 links.close()
