@@ -1,6 +1,7 @@
 """Run as a script, this file is the peer process: it takes orders and reports in JSON lines."""
 
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -275,27 +276,30 @@ class FakeWork:
         return self.completed
 
     def wait(self):
-        assert self.completed, "the executor would block"
+        assert self.completed, "it would block"
         if self.error:
-            raise self.error
+            self.aborted_on = threading.current_thread()  # as torch's does, before it raises
+            raise RuntimeError(self.error)
 
 
 @pytest.fixture
 def nccl(monkeypatch, cleanup):
     """Stand-ins for CUDA and NCCL. They check our own logic, and nothing about theirs."""
-    fake = SimpleNamespace(works=[], aborted=threading.Event())
+    fake = SimpleNamespace(works=[], aborted=threading.Event(), send_error=None)
 
     class Group:
-        Options = staticmethod(lambda: SimpleNamespace(config=SimpleNamespace()))
+        Options = staticmethod(lambda **given: SimpleNamespace(config=SimpleNamespace(), **given))
         abort = fake.aborted.set
 
         def __init__(self, store, rank, size, options):
-            assert options.config.blocking == 0
+            assert options.config.blocking == 0 and options.is_high_priority_stream
 
         def eager_connect_single_device(self, device):
             pass
 
         def send(self, tensors, peer, tag):
+            if fake.works and fake.send_error:
+                raise RuntimeError(fake.send_error)
             fake.works.append(FakeWork())
             return fake.works[-1]
 
@@ -308,7 +312,7 @@ def nccl(monkeypatch, cleanup):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Group, raising=False)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority=0: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch, "empty", lambda *shape, **options: None)
@@ -321,7 +325,7 @@ def test_nccl_is_issued_by_the_polling_thread_a_window_at_a_time(nccl, monkeypat
     monkeypatch.setattr(tensor_pairs, "_MAX_IN_FLIGHT", 3)
     links = nccl.links()
     sent = start(links, "send", "g", pattern([1, 0, 1, 1, 1]))
-    for issued in (3, 5):  # counting the greeting
+    for issued in (4, 5):  # counting the greeting
         until(lambda: links.poll() and len(nccl.works) >= issued)  # noqa: B023
         assert links.poll()
         assert (len(nccl.works), sent.ready()) == (issued, False)
@@ -332,13 +336,53 @@ def test_nccl_is_issued_by_the_polling_thread_a_window_at_a_time(nccl, monkeypat
     assert not nccl.aborted.is_set()
 
 
-def test_an_nccl_error_aborts_the_pair(nccl):
+def test_an_nccl_error_aborts_the_pair_off_the_executors_thread(nccl):
     links = nccl.links()
     sent = start(links, "send", "g", pattern([1]))
     until(lambda: links.poll() and len(nccl.works) == 2)
-    nccl.works[0].error, nccl.works[0].completed = RuntimeError("remote process exited"), True
+    for work in nccl.works:
+        work.error, work.completed = "remote process exited", True
     assert "remote process exited" in sent()
     assert nccl.aborted.wait(PATIENCE_S)
+    assert nccl.works[0].aborted_on.name == "tensor-link"
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("failure", ["issue", "work", "interruption"])
+def test_a_failed_nccl_transfer_frees_its_tensors_at_once(nccl, no_collector, failure):
+    links, tensors = nccl.links(), pattern([1])
+    reference = weakref.ref(tensors[0])
+    nccl.send_error = "the communicator is broken" if failure == "issue" else None
+    sent = start(links, "send", "g", tensors)
+    del tensors
+    until(lambda: (links.poll() and len(nccl.works) == 2) or sent.ready())
+    if failure == "work":
+        for work in nccl.works:
+            work.error, work.completed = "remote process exited", True
+    elif failure == "interruption":
+        links.forget("g")
+    assert isinstance(sent(), str)
+    until(lambda: not link_threads())
+    assert reference() is None
+
+
+def test_a_failed_gloo_transfer_frees_its_tensors_at_once(ends, no_collector):
+    assert greet(*ends, "g")
+    tensors = pattern([9])
+    reference = weakref.ref(tensors[0])
+    sent = start(ends[0], "send", "g", tensors)
+    del tensors
+    for links in ends:
+        links.forget("g")
+    assert isinstance(sent(), str)
+    until(lambda: not link_threads())
+    assert reference() is None
 
 
 def test_an_nccl_timeout_aborts_the_pair_even_if_the_executor_is_stuck(nccl):
@@ -347,11 +391,11 @@ def test_an_nccl_timeout_aborts_the_pair_even_if_the_executor_is_stuck(nccl):
     assert "timed out" in sent()
 
 
-@pytest.mark.parametrize(("host", "interface"), [(HOST, "=lo"), ("192.0.2.1", None)])
-def test_nccl_may_not_end_the_process_or_leave_loopback(nccl, host, interface):
-    assert nccl.links(host=host).backend == "nccl"
+def test_nccl_may_not_end_the_process_hold_up_the_executor_or_leave_loopback(nccl):
+    assert nccl.links().backend == "nccl"
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
-    assert os.environ.get("NCCL_SOCKET_IFNAME") == interface
+    assert os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] == "0"
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "=lo"
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs, one for each rank")

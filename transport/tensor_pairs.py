@@ -1,10 +1,10 @@
 """One end of a two-rank process group: all that differs between Gloo and NCCL."""
 
+import logging
 import math
 import os
 import threading
 import time
-from collections import deque
 from contextlib import suppress
 from datetime import timedelta
 from ipaddress import ip_address
@@ -14,7 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tempoact.transport.interfaces import interface_with
 from tempoact.transport.rendezvous import RelayStore
+
+_log = logging.getLogger("tempoact.worker")
 
 SENDER, RECEIVER = 0, 1
 
@@ -80,7 +83,7 @@ class NcclPair:
     """The executor issues the transfers, as NCCL wants one issuing thread for each device.
 
     Aborting is left to the pair's thread: the executor may be stuck behind the very kernel that
-    waits for a dead peer.
+    waits for a dead peer. So is waiting for work, since torch aborts there if the work has failed.
     """
 
     def __init__(self, rank: int, device: torch.device, timeout_s: float) -> None:
@@ -90,16 +93,18 @@ class NcclPair:
         self._group: Any = None
         self._stream: Any = None
         self._lock = threading.Lock()  # an abort is safe only while no thread is inside NCCL
-        self._unissued: deque[Tensor] = deque()
-        self._in_flight: deque[Any] = deque()
+        self._unissued: list[Tensor] = []
+        self._issued: list[Any] = []
         self._settled = threading.Event()  # clear while `move` waits for `poll`
         self._settled.set()
-        self._failure: Exception | None = None
+        self._failure: str | None = None  # an exception's traceback would keep the tensors
 
     def connect(self, store: RelayStore) -> None:
         torch.cuda.set_device(self._device)
-        self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-        options = dist.ProcessGroupNCCL.Options()
+        # torch deals out streams in turn, from a pool for each priority. With the high one, a link
+        # that waits for a dead peer never shares a stream with the copies of frames.
+        self._stream = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options.config.blocking = 0  # or a dead peer would hold this thread inside NCCL for good
         options._timeout = timedelta(seconds=2 * self._timeout_s)  # our deadline comes first
         self._group = dist.ProcessGroupNCCL(store, self._rank, 2, options)
@@ -107,17 +112,13 @@ class NcclPair:
         # A pair's first transfer blocks while NCCL connects, so it alone is issued from here.
         with torch.cuda.stream(self._stream):
             greeting = torch.empty(1, dtype=torch.uint8, device=self._device)
-            self._in_flight.append(_post(self._group, self._rank, greeting))
+            self._issued.append(_post(self._group, self._rank, greeting))
 
     def move(self, tensors: list[Tensor], deadline_s: float) -> None:
-        staged = [self._stage(tensor) for tensor in tensors]
-        with self._lock:
-            if self._failure is None:
-                self._unissued.extend(staged)
-                self._settled.clear()
-        self._settled.wait()
-        if self._failure is not None:
-            raise self._failure
+        with torch.cuda.stream(self._stream):
+            staged = [tensor.to(self._device) for tensor in tensors]
+            for start in range(0, len(staged), _MAX_IN_FLIGHT):
+                self._move_together(staged[start : start + _MAX_IN_FLIGHT])
 
     def poll(self) -> None:
         if not self._lock.acquire(blocking=False):
@@ -126,14 +127,14 @@ class NcclPair:
             if not self._settled.is_set():
                 self._advance()
         except RuntimeError as error:
-            self._failure = error
+            self._failure = str(error)
             self._settled.set()
         finally:
             self._lock.release()
 
     def interrupt(self) -> None:
         with self._lock:
-            self._failure = ConnectionAbortedError("the transfer was interrupted")
+            self._failure = "the transfer was interrupted"
             self._settled.set()
 
     def close(self) -> None:
@@ -142,25 +143,29 @@ class NcclPair:
                 self._group.abort()  # a shutdown would wait for the peer
             self._group = None
             self._unissued.clear()
-            self._in_flight.clear()
+            self._issued.clear()
 
-    def _stage(self, tensor: Tensor) -> Tensor:
-        if tensor.device == self._device:
-            return tensor
-        with torch.cuda.stream(self._stream):
-            return tensor.to(self._device)
+    def _move_together(self, tensors: list[Tensor]) -> None:
+        with self._lock:
+            if self._failure is None:
+                self._unissued = tensors
+                self._settled.clear()
+        self._settled.wait()
+        with self._lock:
+            if self._failure is not None:
+                raise ConnectionAbortedError(self._failure)
+            for work in self._issued:
+                work.wait()  # failed work is complete too; this raises for it
+            self._issued.clear()
 
     def _advance(self) -> None:
-        executor_stream = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(self._stream):
-            while self._in_flight and self._in_flight[0].is_completed():
-                self._in_flight.popleft().wait()  # failed work is complete too; this raises for it
-            if self._unissued:
-                # Kernels still queued may write what we send, or use the memory we receive into.
-                self._stream.wait_stream(executor_stream)
-            while self._unissued and len(self._in_flight) < _MAX_IN_FLIGHT:
-                self._in_flight.append(_post(self._group, self._rank, self._unissued.popleft()))
-        if not self._in_flight:
+        if self._unissued:
+            # Kernels still queued may write what we send, or use the memory we receive into.
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+            with torch.cuda.stream(self._stream):
+                self._issued += [_post(self._group, self._rank, each) for each in self._unissued]
+            self._unissued.clear()
+        if self._issued[-1].is_completed():  # they run in order, and a failure fails them all
             self._settled.set()
 
 
@@ -174,17 +179,28 @@ def configure_nccl(host: str, timeout_s: float) -> None:
         # These would poll the store from torch's own threads.
         TORCH_NCCL_DUMP_ON_TIMEOUT="0",
         TORCH_NCCL_PROPAGATE_ERROR="0",
+        # For each failed tensor, torch's watchdog sleeps four times this long, a minute by default.
+        # Meanwhile it holds a lock that the executor needs in order to issue the next.
+        TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="0",
         TORCH_NCCL_BLOCKING_WAIT="0",
         TORCH_NCCL_NONBLOCKING_TIMEOUT=str(math.ceil(timeout_s)),
     )
     address = ip_address(host)
+    # NCCL takes no address, only an interface and a family. "=" asks for that very name.
+    family = "AF_INET" if address.version == 4 else "AF_INET6"
     if address.is_loopback:
         os.environ.update(
             NCCL_SOCKET_IFNAME="=lo",
-            NCCL_SOCKET_FAMILY="AF_INET" if address.version == 4 else "AF_INET6",
+            NCCL_SOCKET_FAMILY=family,
             NCCL_NET="Socket",
             NCCL_IB_DISABLE="1",
         )
+    elif "NCCL_SOCKET_IFNAME" not in os.environ:  # the operator's choice stands
+        if interface := interface_with(address):
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
+            os.environ.setdefault("NCCL_SOCKET_FAMILY", family)
+        else:
+            _log.warning("no interface has the link_host %s, so NCCL chooses one itself", host)
 
 
 def _post(group: Any, rank: int, tensor: Tensor) -> Any:
