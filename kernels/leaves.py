@@ -8,11 +8,12 @@ import mmap
 import re
 import sys
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tempoact.arrays import acts_as_plain_array, as_array
 from tempoact.errors import require
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ def describe(value: Any, path: str) -> tuple[LeafSpec, Leaf] | None:
         kind, value = "bytes", np.frombuffer(value, np.uint8)
     elif is_tensor(value) and _is_dense(value):
         kind = "tensor"
+    elif (array := _plain_array(value)) is not None:
+        kind, value = "array", array
     else:
         return None
 
@@ -138,8 +141,7 @@ def copy_to_host(leaf: Leaf, target: np.ndarray) -> None:
 
     typed = torch.from_numpy(target).view(leaf.dtype).view(leaf.shape)
     if leaf.is_cuda:
-        # On the default stream, the copy and other sessions' steps would wait for each other.
-        with torch.cuda.stream(torch.cuda.Stream(leaf.device)):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(_copy_stream(leaf.device)):
             typed.copy_(leaf.detach())
     else:
         typed.copy_(leaf.detach())
@@ -168,6 +170,22 @@ def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
         return flat.tobytes()
     array = np.ndarray(spec.shape, np.dtype(spec.dtype), _aligned(flat))
     return array[()] if spec.kind == "scalar" else array.transpose(spec.axes)
+
+
+def _plain_array(value: Any) -> np.ndarray | None:
+    try:
+        return as_array(value) if value is not None and acts_as_plain_array(value) else None
+    except ValueError:
+        return None
+
+
+@cache
+def _copy_stream(device: Any) -> Any:
+    """On the default stream, a copy and other sessions' steps would wait for each other.
+
+    Only one is taken: torch deals out its 32 in turn, so more would soon be somebody else's.
+    """
+    return require("torch", "server").cuda.Stream(device)
 
 
 def _rebuild_tensor(spec: LeafSpec, buffer: Leaf, device: str) -> Any:

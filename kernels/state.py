@@ -2,7 +2,8 @@
 
 The skeleton is JSON text: `{"tree": node, "leaves": [spec, ...]}`. A node is whatever JSON holds
 faithfully, or else an object of one entry, such as `{"tuple": [...]}` or `{"leaf": 0}`. Arrays,
-tensors, NumPy scalars and bytes are leaves. One that appears twice comes back as two.
+tensors, NumPy scalars and bytes are leaves. One that appears twice comes back as two, and whatever
+acts as a plain array, such as a memmap, comes back as one.
 
 A skeleton holds no code, so a defaultdict comes back as a plain dict unless its factory is one of
 a few built-in types.

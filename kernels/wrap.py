@@ -2,12 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from tempoact.arrays import as_array
 from tempoact.errors import Error
 from tempoact.kernels.model import Model, Tree
 
@@ -39,7 +40,7 @@ class _Wrapped(Model):
 
     def __init__(self, policy: Any, example: Tree, rate: float, with_control: bool) -> None:
         try:
-            self._template = _map_leaves(_as_array, example)
+            self._template = _to_arrays(example, "example")
             self.example_inputs = [_conform(self._template, self._template, "example")]
         except ValueError as error:
             raise Error("bad_config", f"the example is no observation: {error}") from None
@@ -123,13 +124,20 @@ def _map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     return function(tree)
 
 
-def _as_array(value: Any) -> np.ndarray:
-    if hasattr(value, "detach"):  # a torch tensor
-        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy(force=True)
-    return np.array(value)
+def _to_arrays(tree: Tree, name: str) -> Tree:
+    """Copy each leaf into a plain array."""
+    if isinstance(tree, Mapping):
+        return {key: _to_arrays(each, f"{name}[{key!r}]") for key, each in tree.items()}
+    try:
+        array = as_array(tree)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+    if array is None:
+        raise ValueError(f"{name} must hold numbers or text, not a {type(tree).__name__}")
+    return np.array(array)
 
 
-_CONTROL_TEMPLATE = _map_leaves(_as_array, _NO_CONTROL)
+_CONTROL_TEMPLATE = _to_arrays(_NO_CONTROL, "control")
 
 
 def _field(value: dict[str, Any], key: str, name: str) -> Any:
@@ -191,7 +199,7 @@ def _split(result: Tree, size: int) -> list[Tree]:
     A non-finite chunk is left for its own loop to refuse. To raise here would have the batch
     retried one by one, and make every other robot late.
     """
-    result = _map_leaves(_as_array, result)
+    result = _to_arrays(result, "the policy's result")
     for name, array in _as_output(result).items():
         if np.ndim(array) < 2 or len(array) != size:
             text = f"must have the shape [{size}, horizon, ...], not {list(np.shape(array))}"

@@ -1,8 +1,10 @@
 import collections
+import contextlib
 import json
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from hypothesis.extra import numpy as arrays
 
 from tempoact import Error
 from tempoact.kernels import snapshot
+from tempoact.kernels.leaves import copy_to_host
 from tempoact.kernels.state import (
     MAX_DEPTH,
     as_byte_tensors,
@@ -136,6 +139,20 @@ def test_each_tensor_returns_to_its_kind_of_device(move):
     tree = [torch.ones(2), torch.rand(3, 4, device="cuda:0").bfloat16().T[::2], np.ones(2)]
     torch.cuda.synchronize()
     assert exactly(move(tree, "cuda:0")) == exactly(tree)
+
+
+def test_copies_from_a_gpu_share_one_stream(monkeypatch):
+    """With stand-ins for CUDA. Torch has only 32 streams, and a state over a hundred leaves."""
+    used = []
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: (device, object()))
+    monkeypatch.setattr(torch.cuda, "stream", lambda x: contextlib.nullcontext(used.append(x)))
+    source, target = torch.arange(4, dtype=torch.uint8), np.zeros(4, np.uint8)
+    devices = [object(), object()]
+    for device in devices * 40:
+        on_gpu = {"is_cuda": True, "device": device, "detach": source.detach}
+        copy_to_host(SimpleNamespace(dtype=source.dtype, shape=source.shape, **on_gpu), target)
+    assert [device for device, _ in used] == devices * 40 and len(set(used)) == 2
+    assert target.tolist() == [0, 1, 2, 3]
 
 
 def test_only_tensors_from_an_accelerator_go_to_the_device():

@@ -2,12 +2,14 @@
 
 import math
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
 import numpy as np
 
+from tempoact.arrays import as_array
 from tempoact.errors import Error
 
 MAX_DEPTH = 32
@@ -38,7 +40,7 @@ class Payload:
 
 
 def pack(value: Any, *, borrow_read_only: bool = False) -> Payload:
-    """Pack nested dicts and lists of scalars, bytes, arrays and tensors.
+    """Pack nested dicts and lists of scalars, bytes and whatever `as_array` takes.
 
     Arrays are copied, so that their owner may write to them again at once.
     """
@@ -87,17 +89,17 @@ def unpack(payload: Payload) -> Any:
 def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, ...]) -> Any:
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, dict | list | tuple):
+    if type(value) is np.ndarray:
+        return _lower_array(value, parts, borrow, path)
+    if isinstance(value, dict | list | tuple | Mapping):
         if len(path) >= MAX_DEPTH:
             raise Error("too_large", f"the value nests deeper than {MAX_DEPTH} levels")
-        if not isinstance(value, dict):
+        if isinstance(value, list | tuple):
             return [_lower(item, parts, borrow, (*path, i)) for i, item in enumerate(value)]
         for key in value:
             if not isinstance(key, str):
                 raise Error("bad_input", f"{_name(path)} has the key {key!r}; keys must be text")
         return {key: _lower(item, parts, borrow, (*path, key)) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return _lower_array(value, parts, borrow, path)
     if isinstance(value, np.generic) and value.dtype.kind in "biufU" and value.dtype.char != "g":
         return value.item()
     if isinstance(value, bytes | bytearray):
@@ -107,15 +109,21 @@ def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, .
         return msgpack.ExtType(_BYTES, b"")
     if isinstance(value, int | float | str):
         return value
-    if hasattr(value, "detach"):  # a torch tensor, recognised without importing torch
-        tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value
-        return _lower_array(tensor.numpy(force=True), parts, borrow, path)
-    raise Error("bad_input", f"{_name(path)} is a {type(value).__name__}, which cannot be sent")
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        raise Error("bad_input", f"{_name(path)} {error}") from None
+    if array is None:
+        raise Error("bad_input", f"{_name(path)} is a {type(value).__name__}, which cannot be sent")
+    # Never borrowed: a read-only view says nothing of what its owner may do.
+    return _lower_array(array, parts, False, path)
 
 
 def _lower_array(
     array: np.ndarray, parts: list[Part], borrow: bool, path: tuple[str | int, ...]
-) -> msgpack.ExtType:
+) -> Any:
+    if array.dtype.kind == "U":
+        return array.tolist()
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype.str not in _DTYPES:

@@ -1,0 +1,70 @@
+"""What counts as an array, in inputs, outputs and states alike.
+
+Whatever NumPy reads as one is taken as the plain ndarray that it gives, unless that would change
+its meaning.
+"""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+_ARITHMETIC = ("__add__", "__mul__", "__array_ufunc__")
+_SENT_AS_THEY_ARE = (type(None), int, float, str, bytes, bytearray, list, tuple, np.generic)
+
+
+def as_array(value: Any) -> np.ndarray | None:
+    """Return a plain array, which may share the value's memory, or None if it is no array.
+
+    The text of a ValueError says why it cannot be one, and follows the value's name.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, Mapping):  # NumPy would read its keys
+        return None
+    masked = sys.modules.get("numpy.ma")  # slow to import, and no such array exists until it is
+    if masked and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
+        raise ValueError("has masked entries, which an array cannot mark: call its filled()")
+    if hasattr(value, "getpalette") and value.mode in ("P", "PA"):
+        raise ValueError(
+            'is an image with a palette: use convert("RGB") for its colours, '
+            "or np.asarray for its indices"
+        )
+    try:
+        if hasattr(value, "detach"):  # a torch tensor, recognised without importing torch
+            tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value
+            value = tensor.numpy(force=True)
+        array = np.asarray(value)
+    except Exception as error:  # from the value's own code
+        raise ValueError(f"is a {type(value).__name__} that NumPy cannot read: {error}") from None
+    return None if array.dtype == object and not array.ndim else array
+
+
+def with_plain_arrays(table: dict[str, Any]) -> dict[str, Any]:
+    """Convert the values that would be sent as arrays, except tensors, which a device may hold."""
+    converted = dict(table)
+    for key, value in table.items():
+        if isinstance(value, _SENT_AS_THEY_ARE) or hasattr(value, "detach"):
+            continue
+        with suppress(ValueError):  # packing it will say what is wrong
+            if (array := as_array(value)) is not None and array is not value:
+                # The one copy: its owner may write to it again, even if our view is read-only.
+                converted[key] = np.array(array, order="C")
+                converted[key].flags.writeable = False
+    return converted
+
+
+def acts_as_plain_array(value: Any) -> bool:
+    """Whether code that holds it could go on with its plain array, as a moved state's model must.
+
+    It could not if the value has attributes of its own, or arithmetic, as a matrix has.
+    """
+    if type(value) is np.memmap:  # its attributes only say where its memory is
+        return True
+    own_classes = (base for base in type(value).__mro__ if base is not np.ndarray)
+    if any(name in vars(base) for base in own_classes for name in _ARITHMETIC):
+        return False
+    shared = dir(np.ndarray) if isinstance(value, np.ndarray) else ("dtype", "ndim", "shape")
+    return all(name.startswith("_") for name in set(dir(value)).difference(shared))

@@ -1,0 +1,166 @@
+"""Whatever NumPy reads as an array is taken as that plain array, unless its meaning changes."""
+
+import array
+import collections
+import ctypes
+import tempfile
+from types import MappingProxyType
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tempoact
+from tempoact.kernels import snapshot, state
+from tempoact.transport.payload import pack, unpack
+
+pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
+
+
+class Readable:
+    def __init__(self, values):
+        self._values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self._values
+
+
+class Interfaced:
+    def __init__(self, values):
+        self._values = values
+        self.__array_interface__ = values.__array_interface__
+
+
+class Subclass(np.ndarray):
+    pass
+
+
+class FrameStack(Readable):
+    def push(self, frame):
+        self._values = np.concatenate([self._values[1:], [frame]])
+
+
+class OnAnotherDevice:
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("copy it to the host first")
+
+
+def memmap(values):
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, values.dtype, "w+", shape=values.shape)
+    mapped[:] = values
+    return mapped
+
+
+# Each makes its kind from a uint8 matrix. A moved state's model could go on with the plain array:
+INTERCHANGEABLE = {
+    "__array__": Readable,
+    "interface": Interfaced,
+    "ctypes": lambda x: (ctypes.c_uint8 * x.shape[1] * len(x)).from_buffer(x),
+    "memmap": memmap,
+    "subclass": lambda x: x.view(Subclass),
+}
+# These have methods or arithmetic that it would miss:
+DISTINCT = {
+    "array.array": lambda x: array.array("B", x.flat),
+    "memoryview": memoryview,
+    "image": Image.fromarray,
+    "deque": collections.deque,
+    "object with methods": FrameStack,
+    "matrix": np.asmatrix,
+    "recarray": lambda x: x.view(np.recarray),
+    "nothing masked": np.ma.array,
+}
+KINDS = INTERCHANGEABLE | DISTINCT
+REFUSED = {
+    "masked entries": lambda x: np.ma.masked_less(x, 2),
+    "with a palette": lambda x: Image.fromarray(x).convert("P"),
+    "copy it to the host first": lambda x: OnAnotherDevice(),
+    "inhomogeneous": lambda x: collections.deque([x[0], x[1, 1:]]),
+}
+either_size = pytest.mark.parametrize("columns", [3, 5000])  # small parts take another path
+
+
+def sample(columns=3):
+    return (np.arange(4 * columns) % 251).astype(np.uint8).reshape(4, columns)
+
+
+def assert_plain(got, kind, columns=3):
+    expected = sample(columns).ravel() if kind == "array.array" else sample(columns)
+    assert type(got) is np.ndarray
+    np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def moved(tree):
+    pieces = snapshot.encode(*state.flatten(tree), fingerprint="model", index=0)
+    decoded = snapshot.decode(pieces, fingerprint="model")
+    return state.unflatten(decoded.skeleton, decoded.buffers, "cpu")
+
+
+@either_size
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_value_is_sent_as_a_copy_of_its_plain_array(kind, columns):
+    source = sample(columns)
+    payload = pack({"x": [KINDS[kind](source)]}, borrow_read_only=True)
+    source[:] = 0
+    assert_plain(unpack(payload)["x"][0], kind, columns)
+
+
+def test_a_read_only_view_of_anothers_memory_is_not_borrowed():
+    source = sample(5000)
+    payload = pack(source.data.toreadonly(), borrow_read_only=True)
+    source[:] = 0
+    assert_plain(unpack(payload), "memoryview", 5000)
+
+
+@either_size
+@pytest.mark.parametrize("words", REFUSED)
+def test_a_value_whose_meaning_would_change_is_refused(words, columns):
+    with pytest.raises(tempoact.Error, match=rf"value\['x'\] .*{words}") as caught:
+        pack({"x": REFUSED[words](sample(columns))})
+    assert caught.value.code == "bad_input"
+
+
+def test_records_are_refused_by_their_dtype():
+    with pytest.raises(tempoact.Error, match=r"has dtype .*'speed'"):
+        pack(np.rec.fromarrays([[1.0], [2]], names="speed,gear"))
+
+
+def test_any_mapping_is_a_dict_and_an_array_of_text_is_a_list():
+    value = MappingProxyType({"task": np.array([["wave", "抓"]]), "n": collections.UserDict(a=1)})
+    assert unpack(pack(value)) == {"task": [["wave", "抓"]], "n": {"a": 1}}
+
+
+@pytest.mark.parametrize("kind", INTERCHANGEABLE)
+def test_a_state_comes_back_with_the_plain_array(kind):
+    tree = {"x": KINDS[kind](sample())}
+    assert state.state_bytes(tree) == 12
+    assert_plain(moved(tree)["x"], kind)
+
+
+@pytest.mark.parametrize("make", [*DISTINCT.values(), *REFUSED.values()])
+def test_a_state_is_refused_rather_than_changed(make):
+    with pytest.raises(tempoact.Error, match=r"state\['x'\] is a .*export"):
+        moved({"x": make(sample())})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_wrap_takes_it_as_an_example_and_as_a_result(kind):
+    batches = []
+
+    def policy(batch):
+        batches.append(batch)
+        return MappingProxyType({"actions": Readable(batch["x"])})
+
+    model = tempoact.wrap(policy, MappingProxyType({"x": KINDS[kind](sample())}), rate=50)
+    [(_, output)] = model.step([model.open(None, 0)], list(model.example_inputs))
+    assert_plain(batches[0]["x"][0], kind)
+    assert_plain(output["actions"], kind)
+
+
+def test_wrap_does_not_unmask():
+    masked = np.ma.masked_less(sample(), 2)
+    with pytest.raises(tempoact.Error, match=r"example\['x'\] has masked entries"):
+        tempoact.wrap(abs, {"x": masked}, rate=50)
+    with pytest.raises(tempoact.Error, match="the policy's result has masked entries"):
+        tempoact.serve(model=tempoact.wrap(lambda batch: masked[None], 0.0, rate=50))
