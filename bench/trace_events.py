@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+from unicodedata import normalize
 
 from tempoact.errors import Error
 
@@ -113,6 +114,7 @@ class TraceBuilder:
             raise TraceFault("an arrival needs input_enabled: true or false")
         if (kind, enabled) in (("activate", False), ("idle", True)):
             raise TraceFault(f"{event} contradicts input_enabled {str(enabled).lower()}")
+        session = normalize("NFC", session)  # macOS writes an accent as a character of its own
         self.add(t_s, session, kind)
         if kind == "open" and enabled:
             self.add(t_s, session, "activate")
@@ -135,7 +137,7 @@ class TraceBuilder:
 
 def fold(label: str) -> str:
     """A label without its case and punctuation, so that `User Active` matches `user_active`."""
-    return re.sub(r"[\W_]+", "", label.casefold())
+    return re.sub(r"[\W_]+", "", normalize("NFKC", label).casefold())
 
 
 _KINDS = {fold(name): kind for kind, name in EVENT_NAMES.items()}

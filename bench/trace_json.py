@@ -55,6 +55,8 @@ class _Object:
 
     def text(self, key: str) -> str:
         value = self.get(key)
+        if type(value) is float and value.is_integer():  # a data frame's form of a numeric id
+            value = int(value)
         if type(value) not in (str, int):
             raise self.fault(key, "is missing" if value is None else "must be text")
         return str(value).strip()

@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import orjson
 
@@ -47,27 +48,27 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
                 f"it has version {document.get('version')!r}, and this reads {VERSION}"
             )
         names = [each.name for each in dataclasses.fields(Profile)]
-        for name in names:
-            _check_field(name, document.get(name))
+        return Profile(**{name: _read_field(name, document.get(name)) for name in names})
     except (OSError, ValueError) as error:
         raise Error("bad_profile", f"cannot use the profile {path}: {error}") from None
-    return Profile(**{name: document[name] for name in names})
 
 
-def _check_field(name: str, value: object) -> None:
-    def is_number(each: object, least: float = 0.0) -> bool:
-        return isinstance(each, int | float) and least <= each < math.inf
+def _read_field(name: str, value: Any) -> Any:
+    def is_number(each: Any, least: float = 0.0) -> bool:
+        return type(each) in (int, float) and least <= each < math.inf
 
     if name in ("model", "hardware"):
         valid = isinstance(value, str)
     elif name in ("batch_s", "spread"):
         valid = isinstance(value, list) and bool(value) and all(is_number(x, 1e-9) for x in value)
     elif name in ("chunk_items", "state_bytes", "free_bytes"):
-        valid = isinstance(value, int) and value >= (name == "chunk_items")
+        valid = is_number(value, 1 if name == "chunk_items" else 0) and value == int(value)
+        value = int(value) if valid else value  # a data frame writes 12 as 12.0
     else:
         valid = is_number(value, 1e-9 if name == "rate" else 0.0)
     if not valid:
         raise ValueError(f"'{name}' is missing or impossible: {value!r:.60}")
+    return value
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, get_type_hints
 
+import numpy as np
+
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
@@ -79,7 +81,14 @@ def load_config(
 
 
 def parse_config(values: Mapping[str, Any], where: str = "config") -> Config:
-    config = parse_table(Config, values, where)
+    plain = {key: _plain(value) for key, value in values.items() if key != "model_options"}
+    options = values.get("model_options", {})
+    # A user's own class gets the very objects, unless they must go to another process.
+    if ":" in str(plain.get("model")) and plain.get("isolation") != "process":
+        plain["model_options"] = dict(options) if isinstance(options, Mapping) else options
+    else:
+        plain["model_options"] = _plain(options)
+    config = parse_table(Config, plain, where)
     try:
         _check_ranges(config)
     except SchemaError as error:
@@ -96,7 +105,7 @@ def parse_table(kind: type[Table], values: Mapping[str, Any], where: str) -> Tab
                 close = difflib.get_close_matches(str(key).lower(), known, n=1)
                 hint = f"; did you mean '{close[0]}'?" if close else ""
                 raise SchemaError(f"is not a known key{hint}", key)
-        table: Table = converter(cast(type, kind)).load(dict(values), [])
+        table: Table = converter(cast(type, kind), whole_floats=True).load(dict(values), [])
     except SchemaError as error:
         raise Error("bad_config", f"{where}: {error}") from None
     return table
@@ -119,10 +128,21 @@ def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     """Tables are merged key by key."""
     merged = dict(values)
     for key, value in overrides.items():
-        if isinstance(value, dict) and isinstance(merged.get(key), dict):
-            value = merged[key] | value
-        merged[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            value = {**merged[key], **value}
+        merged[key] = value
     return merged
+
+
+def _plain(value: Any) -> Any:
+    """A Python value as a TOML file would have given it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _check_ranges(config: Config) -> None:
@@ -168,4 +188,15 @@ def _read(path: Path) -> dict[str, Any]:
     for key in _PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())
+    if values.get("model") == "abot-world" and isinstance(values.get("model_options"), dict):
+        _find_weights_beside(path, values["model_options"])
     return values
+
+
+def _find_weights_beside(path: Path, options: dict[str, Any]) -> None:
+    """`weights` may also be a name, or a folder in the working one, and then stays as it is."""
+    weights = options.get("weights")
+    if isinstance(weights, str) and weights != "random":
+        beside = path.parent / weights
+        if beside.is_dir() and not Path(weights).is_dir():
+            options["weights"] = str(beside)

@@ -4,6 +4,7 @@ from codecs import BOM_UTF8
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import orjson
 
@@ -39,6 +40,9 @@ _ITEM_TYPES: dict[str, dict[str, type]] = {
     CLIENT_LOG: {},
     DISPATCH_LOG: {"sessions": str, "items": int},
 }
+# A data frame writes counts as floats, and an accent in a name has two encodings.
+_COUNTS = {"dropped_chunks", "input", "items", "seed", "workers"}
+_COUNTS_AND_NAMES = _COUNTS | {"session", "sessions", "worker"}
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
 _BUFFER_BYTES = 1 << 16
 
@@ -88,6 +92,8 @@ def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row
             if unfinished or not line.strip():
                 continue
             raise Error("bad_log", f"{path}, line {number}: not valid JSON") from None
+        if isinstance(row, dict):
+            row |= {key: _canonical(row[key]) for key in row.keys() & _COUNTS_AND_NAMES}
         fault = _row_fault(row, format_name) if rows else _header_fault(row, format_name)
         if fault:
             raise Error("bad_log", f"{path}, line {number}: {fault}")
@@ -95,6 +101,14 @@ def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row
     if not rows:
         raise Error("bad_log", f"{path}, line 1: the file is empty")
     return rows[0], rows[1:]
+
+
+def _canonical(value: Any) -> Any:
+    if type(value) is list:
+        return [item if type(item) is list else _canonical(item) for item in value]
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return normalize("NFC", value) if type(value) is str else value
 
 
 def _header_fault(header: object, format_name: str) -> str | None:

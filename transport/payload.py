@@ -1,6 +1,7 @@
 """Users' values in transit: a msgpack header, and one part for each array."""
 
 import math
+import os
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -109,6 +110,8 @@ def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, .
         return msgpack.ExtType(_BYTES, b"")
     if isinstance(value, int | float | str):
         return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     try:
         array = as_array(value)
     except ValueError as error:

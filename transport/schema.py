@@ -45,21 +45,24 @@ class Converter(NamedTuple):
 
 
 @cache
-def converter(annotation: Any) -> Converter:
+def converter(annotation: Any, whole_floats: bool = False) -> Converter:
+    """`whole_floats` takes 2.0 or 1e9 for an int, as people write them. Messages may not."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if annotation is Payload:
         return Converter(_dump_payload, _load_payload)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
-        return _record(annotation)
+        return _record(annotation, whole_floats)
     if origin in (Union, types.UnionType):
         (present,) = (argument for argument in arguments if argument is not type(None))
-        return _optional(converter(present))
+        return _optional(converter(present, whole_floats))
     if origin is Literal:
         return _choice(arguments)
     if origin is list:
-        return _list(converter(arguments[0]))
+        return _list(converter(arguments[0], whole_floats))
     if annotation is float:
         return Converter(None, _load_float)
+    if annotation is int and whole_floats:
+        return Converter(None, _load_whole)
     return _exact(origin or annotation)
 
 
@@ -80,6 +83,12 @@ def _load_float(value: Any, _: list[Part]) -> float:
     if type(value) not in (float, int) or not math.isfinite(value):
         raise _mismatch(_NOUNS[float], value)
     return float(value)
+
+
+def _load_whole(value: Any, _: list[Part]) -> int:
+    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**63):
+        return int(value)
+    raise _mismatch(_NOUNS[int], value)
 
 
 def _choice(choices: tuple[str, ...]) -> Converter:
@@ -110,12 +119,13 @@ def _list(item: Converter) -> Converter:
     return Converter(dump and (lambda value, parts: [dump(each, parts) for each in value]), load)
 
 
-def _record(kind: type) -> Converter:
+def _record(kind: type, whole_floats: bool) -> Converter:
     hints = get_type_hints(kind)
     fields = dataclasses.fields(kind)
     names = [field.name for field in fields]
-    dumps = [(name, each) for name in names if (each := converter(hints[name]).dump)]
-    loads = [(name, _PLAIN.get(hints[name]), converter(hints[name]).load) for name in names]
+    converters = {name: converter(hints[name], whole_floats) for name in names}
+    dumps = [(name, each.dump) for name, each in converters.items() if each.dump]
+    loads = [(name, _PLAIN.get(hints[name]), each.load) for name, each in converters.items()]
     required = {
         field.name
         for field in fields

@@ -251,3 +251,17 @@ def test_the_public_traces_have_their_peaks(shared, name, duration_s, peak_open,
 def test_the_public_trace_is_the_same_in_both_formats(shared):
     path = shared / "traces" / "public-peak16.csv"
     assert read_trace(path) == read_trace(path.with_suffix(".json"))
+
+
+def test_a_name_is_the_same_however_its_accent_is_encoded(read):
+    assert read(PLAIN.replace("zoë", "zoe\u0308", 1)).events == EVENTS
+
+
+def test_a_session_numbered_by_a_data_frame_keeps_its_name(read):
+    arrival = {"offset_seconds": 0, "event": "session_arrival", "input_enabled": 0.0}
+    departure = {"offset_seconds": 1, "event": "session_departure"}
+    events = [arrival | {"trace_session_id": 17.0}, departure | {"trace_session_id": 17}]
+    assert read({"lifecycle_trace": {"events": events}}).events == (
+        (0, "17", "open"),
+        (1, "17", "close"),
+    )
