@@ -48,12 +48,30 @@ class HangUp(Message):
     cause: str
 
 
+@dataclass(slots=True)
+class CancelBulk(Message):
+    """To a link: do not send the bulk messages of this session that still wait."""
+
+    session: str
+
+
+@dataclass(slots=True)
+class _Outlet:
+    """Where a link's packets go. It refers to no link, so a dropped one is freed at once."""
+
+    node: "Node"
+    route: bytes
+
+    def transmit(self, packet: Packet) -> None:
+        self.node.outgoing.append((self.route, packet))
+
+
 class _Peer:
     def __init__(self, node: "Node", token: bytes, route: bytes, key: str | None) -> None:
-        self.route = route
         self.key = key
         self.timeout_s: float | None = None
-        self.link = Link(token, lambda packet: node.outgoing.append((self.route, packet)))
+        self.outlet = _Outlet(node, route)
+        self.link = Link(token, self.outlet.transmit)
 
 
 class Node:
@@ -90,10 +108,7 @@ class Node:
             self._tick_at = now + TICK_S
             self._tick()
         while True:
-            while self._inbox:
-                to, message, sender = self._inbox.popleft()
-                if actor := self.actors.get(to):
-                    self._apply(to, actor.handle(message, sender, now))
+            self._deliver(now)
             wake_at = self._tick_at
             for address, at in self._alarms.items():
                 if at <= now:
@@ -103,6 +118,12 @@ class Node:
                 wake_at = min(wake_at, at)
             else:
                 return wake_at
+
+    def _deliver(self, now: float) -> None:
+        while self._inbox:
+            to, message, sender = self._inbox.popleft()
+            if actor := self.actors.get(to):
+                self._apply(to, actor.handle(message, sender, now))
 
     def _apply(self, address: str, effects: list[Effect]) -> None:
         for effect in effects:
@@ -121,6 +142,8 @@ class Node:
             peer.timeout_s = message.timeout_s
         elif isinstance(message, HangUp):
             self._drop(address, LinkDown(message.cause))
+        elif isinstance(message, CancelBulk):
+            peer.link.cancel_bulk(lambda bulk: getattr(bulk, "session", None) == message.session)
         else:
             peer.link.send(message)
 
@@ -143,9 +166,13 @@ class Node:
         del self._peers[address]
         self.tell(self._door, notice, address)
 
-    def _admit(self, address: str, packet: Packet) -> None:
-        if message := self._peers[address].link.receive(packet):
+    def _admit(self, address: str, packet: Packet, now: float) -> None:
+        link = self._peers[address].link
+        if message := link.receive(packet):
             self._inbox.append((self._door, message, address))
+        while address in self._peers and (request := link.next_request()):
+            self._inbox.append((self._door, request, address))
+            self._deliver(now)
 
 
 class Listener(Node):
@@ -158,7 +185,7 @@ class Listener(Node):
 
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
         if packet.link not in self._addresses and packet.ack == 0:
-            on_route = sum(peer.route == route for peer in self._peers.values())
+            on_route = sum(peer.outlet.route == route for peer in self._peers.values())
             if len(self._peers) >= MAX_LINKS or on_route >= _MAX_LINKS_PER_CONNECTION:
                 refusal = Fault("at_capacity", "the server, or this connection, has too many links")
                 self.outgoing.append((route, Packet(packet.link, 0, 0, refusal)))
@@ -171,8 +198,8 @@ class Listener(Node):
         if address is None or self._peers[address].key != key:
             self.outgoing.append((route, Packet(packet.link, 0, 0, Reset())))
             return
-        self._peers[address].route = route
-        self._admit(address, packet)
+        self._peers[address].outlet.route = route
+        self._admit(address, packet, now)
 
     def _drop(self, address: str, notice: LinkDown) -> None:
         del self._addresses[self._peers[address].link.token]
@@ -200,7 +227,7 @@ class Dialler(Node):
             if isinstance(packet.message, Reset):
                 self._drop(HUB, LinkDown("the hub restarted, or gave up on this link"))
             else:
-                self._admit(HUB, packet)
+                self._admit(HUB, packet, now)
 
     def advance(self, now: float) -> float:
         wake_at = super().advance(now)

@@ -1,5 +1,8 @@
 """The one exception type, and the stable codes that tell its causes apart."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Literal, get_args
@@ -48,10 +51,23 @@ class Error(Exception):
         return f"{self.message} [{self.code}]"
 
 
+@contextmanager
+def explaining_descriptors(purpose: str) -> Iterator[None]:
+    """Turn the system's or ZeroMQ's "Too many open files" into an Error that names the cure."""
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
+            raise
+        cure = "close unused clients, or raise the limit on file descriptors (ulimit -n)"
+        raise Error("start_failed", f"too many open files to {purpose}: {cure}") from None
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import a module that needs an optional dependency, or say which extra provides it."""
     try:
-        return import_module(module)
+        with explaining_descriptors(f"import {module}"):
+            return import_module(module)
     except ModuleNotFoundError as error:
         raise Error(
             "missing_extra",

@@ -26,9 +26,16 @@ class Message:
     bulk: ClassVar[bool] = False
     """Whether the message waits for room on its link, and lets all others overtake it."""
 
+    large_reply: ClassVar[bool] = False
+    """Whether the message is served only once its link has room for a large reply."""
+
     def backlog_bytes(self) -> int:
         """What it counts against a link's backlog. Data under credit has bounds of its own."""
         return 256
+
+    def reply_bytes(self) -> int:
+        """What it takes of its link's room for replies, until it is acknowledged."""
+        return 0
 
 
 @dataclass(slots=True)

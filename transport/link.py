@@ -7,11 +7,13 @@ sent, which exposes a lost tail.
 
 from collections import deque
 from collections.abc import Callable
+from itertools import filterfalse
 
 from tempoact.transport.codec import Beat, Message, Packet
 
 TICK_S = 0.25
 MAX_BACKLOG_BYTES = 32 * 2**20
+REPLY_WINDOW_BYTES = 8 * 2**20
 _BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an urgent one
 
 
@@ -26,6 +28,8 @@ class Link:
         self._unacked: deque[tuple[Message, int]] = deque()  # with the tick of its sending
         self._ticks = 0
         self._backlog_bytes = 0
+        self._reply_bytes = 0
+        self._requests: deque[Message] = deque()  # received, and waiting for room to be answered
         self._bulk_waiting: deque[Message] = deque()
         self._bulk_in_flight = 0
         self._asked_this_tick = False
@@ -43,8 +47,12 @@ class Link:
         else:
             self._number(message)
 
+    def cancel_bulk(self, is_obsolete: Callable[[Message], bool]) -> None:
+        """Forget bulk messages that have not left yet."""
+        self._bulk_waiting = deque(filterfalse(is_obsolete, self._bulk_waiting))
+
     def receive(self, packet: Packet) -> Message | None:
-        """Return the packet's message if it is the next one."""
+        """Return the packet's message if it is the next one, unless `next_request` will."""
         self.silent_s = 0.0
         message = packet.message
         self._acknowledge(packet.ack)
@@ -55,11 +63,21 @@ class Link:
             self._received += 1
             if message.bulk:
                 self._beat()
-            return message
+            if not message.large_reply:
+                return message
+            self._requests.append(message)
+            self._add_backlog(message)
         if packet.seq > self._received and not self._asked_this_tick:
             self._asked_this_tick = True
             self._beat(resend=True)
         return None
+
+    def next_request(self) -> Message | None:
+        """Return a request for which there is room. Send its reply before asking for another."""
+        if not self._requests or self._reply_bytes >= REPLY_WINDOW_BYTES:
+            return None
+        self._backlog_bytes -= self._requests[0].backlog_bytes()
+        return self._requests.popleft()
 
     def tick(self) -> None:
         """Call every TICK_S."""
@@ -71,15 +89,20 @@ class Link:
     def _number(self, message: Message) -> None:
         self._sent += 1
         self._unacked.append((message, self._ticks))
+        self._add_backlog(message)
+        self._reply_bytes += message.reply_bytes()
+        self._transmit(Packet(self.token, self._sent, self._received, message))
+
+    def _add_backlog(self, message: Message) -> None:
         self._backlog_bytes += message.backlog_bytes()
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
-        self._transmit(Packet(self.token, self._sent, self._received, message))
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
             message, _ = self._unacked.popleft()
             self._backlog_bytes -= message.backlog_bytes()
+            self._reply_bytes -= message.reply_bytes()
             self._bulk_in_flight -= message.bulk
         if self._bulk_waiting:
             self._release_bulk()

@@ -1,14 +1,19 @@
 """ZeroMQ sockets with bounded queues, that never block and never send half a message."""
 
+import os
+import secrets
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 import zmq
+from zmq.utils.garbage import gc as zero_copy_collector
 
 from tempoact.errors import Error
+from tempoact.transport.address import with_scheme
 from tempoact.transport.codec import MAX_FRAMES
 from tempoact.transport.curve import Keys
+from tempoact.transport.descriptors import with_spare
 from tempoact.transport.payload import Part
 
 _LINGER_MS = 200
@@ -17,6 +22,7 @@ _RECEIVE_QUEUE_MESSAGES = 256
 _PEER_QUEUE_BYTES = 512 * 2**20
 _IPC_BUFFER_BYTES = 2**20
 _ZERO_COPY_BYTES = 64 * 1024
+_STALLED_TCP_MS = 10_000  # then the connection and its queue go; a live link carries on by the next
 # Plain ints: arithmetic on pyzmq's enums costs more than the send itself.
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -29,7 +35,8 @@ class Context:
     """A ZeroMQ context of our own, which ends with the last of its holders."""
 
     def __init__(self) -> None:
-        self.zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.zmq: zmq.Context[zmq.Socket[bytes]] = with_spare("open a socket", zmq.Context)
+        self.inproc_prefix = b"inproc" + secrets.token_bytes(8)  # of its inproc diallers' routes
         self._holders = 0
         self._lock = threading.Lock()
 
@@ -52,20 +59,28 @@ class Socket:
         self._authenticates = False
         self._borrowed: dict[Route, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._context = context
+        self._dials_inproc = False
+        kind = zmq.ROUTER if listens else zmq.DEALER
         context.hold()
-        self._socket = context.zmq.socket(zmq.ROUTER if listens else zmq.DEALER)
+        try:
+            self._socket = with_spare("open a socket", lambda: context.zmq.socket(kind))
+        except Error:
+            context.release()
+            raise
         self._socket.linger = _LINGER_MS
         self._socket.sndhwm = _SEND_QUEUE_MESSAGES
         self._socket.rcvhwm = _RECEIVE_QUEUE_MESSAGES
         self._socket.tcp_keepalive = 1
         if listens:
             self._socket.router_mandatory = 1
+            self._socket.tcp_maxrt = _STALLED_TCP_MS
 
     def bind(self, address: str, max_frame_bytes: int, keys: Keys | None = None) -> str:
         """Return the address with its port filled in. A larger frame costs its connection.
 
         Keys guard this address and those bound later, but not those bound before.
         """
+        address = with_scheme(address)
         if keys is not None:
             keys.apply(self._socket, listens=True)
             self._authenticates = True
@@ -78,8 +93,12 @@ class Socket:
         return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def connect(self, address: str, keys: Keys | None = None) -> None:
+        address = with_scheme(address)
         if keys is not None:
             keys.apply(self._socket, listens=False)
+        if address.startswith("inproc://"):
+            self._dials_inproc = True
+            self._socket.routing_id = self._context.inproc_prefix + secrets.token_bytes(8)
         self._tune_for(address)
         try:
             self._socket.connect(address)
@@ -105,8 +124,11 @@ class Socket:
                 _send(self._socket, route, _MORE)
             for index, frame in enumerate(frames):
                 flags = _MORE if index < last else _LAST
-                if len(frame) < _ZERO_COPY_BYTES:
+                if len(frame) < _ZERO_COPY_BYTES or not _can_lend_buffers():
                     _send(self._socket, frame, flags)
+                elif self._dials_inproc or route.startswith(self._context.inproc_prefix):
+                    # The receiver keeps this very buffer, so its release says nothing of the queue.
+                    _send(self._socket, frame, flags, False)
                 else:
                     tracker = self._socket.send(frame, flags, copy=False, track=True)
                     self._borrowed.setdefault(route, deque()).append((tracker, len(frame)))
@@ -152,6 +174,23 @@ class Socket:
         if not borrowed:
             del self._borrowed[route]
         return sum(size for _, size in borrowed)
+
+
+def _can_lend_buffers() -> bool:
+    """pyzmq's first send without a copy starts a thread, with a context of its own."""
+    if not zero_copy_collector.is_alive():
+        try:
+            with_spare("send without a copy", lambda: zmq.Frame(b"!", copy=False))
+        except (Error, RuntimeError):  # the latter once Python is exiting
+            return False
+    return True
+
+
+# A forked child restarts that thread and frees what was lent, though inherited arrays still use it.
+_lent_before_fork: list[object] = []
+os.register_at_fork(
+    after_in_child=lambda: _lent_before_fork.extend(zero_copy_collector.refs.values())
+)
 
 
 def _contents(frame: zmq.Frame) -> Part:

@@ -98,12 +98,15 @@ class Request(Message):
 
 @dataclass(slots=True)
 class Status(Request):
+    large_reply: ClassVar[bool] = True
     own_sessions_only: bool = False
 
 
 @dataclass(slots=True)
 class Describe(Request):
     """Ask for the model's example `init` and inputs, and the fields that its `init` takes."""
+
+    large_reply: ClassVar[bool] = True
 
 
 @dataclass(slots=True)
@@ -127,14 +130,20 @@ class Save(Request):
 
 @dataclass(slots=True)
 class Fetch(Request):
+    large_reply: ClassVar[bool] = True
     session: str
     save: int
     piece: int
+
+    def backlog_bytes(self) -> int:
+        return 256 + len(self.session)  # it waits on its link, before the id is checked
 
 
 @dataclass(slots=True)
 class Configure(Request):
     """Ask for the config that a worker needs in order to join."""
+
+    large_reply: ClassVar[bool] = True
 
 
 @dataclass(slots=True)
@@ -222,5 +231,5 @@ class Reply(Message):
     code: Code | None = None
     message: str = ""
 
-    def backlog_bytes(self) -> int:
-        return 256 + (self.value.nbytes if self.value else 0)
+    def reply_bytes(self) -> int:
+        return self.value.nbytes if self.value else 0

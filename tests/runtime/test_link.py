@@ -3,8 +3,8 @@ from collections import deque
 
 import pytest
 
-from tempoact.actors.messages.client import Close, Piece, Reply
-from tempoact.transport.link import MAX_BACKLOG_BYTES, Link
+from tempoact.actors.messages.client import Close, Fetch, Piece, Reply
+from tempoact.transport.link import MAX_BACKLOG_BYTES, REPLY_WINDOW_BYTES, Link
 from tempoact.transport.payload import Payload
 
 
@@ -43,9 +43,53 @@ def test_control_overtakes_bulk_that_is_backed_up():
 
 def test_a_peer_that_never_acknowledges_loses_its_link():
     (left, _), _ = joined()
-    reply = Reply(1, Payload(bytes(MAX_BACKLOG_BYTES // 4)))
-    for _ in range(3):
-        left.send(reply)
+    for _ in range(MAX_BACKLOG_BYTES // Close("s").backlog_bytes()):
+        left.send(Close("s"))
     assert left.failure is None
-    left.send(reply)
+    left.send(Close("s"))
     assert "unread" in left.failure
+
+
+def test_requests_wait_while_large_replies_are_unacknowledged():
+    (hub, client), (to_client, to_hub) = joined()
+    quarter = Payload(bytes(REPLY_WINDOW_BYTES // 4))
+
+    def serve():
+        others = [message for _ in range(len(to_hub)) if (message := hub.receive(to_hub.popleft()))]
+        while request := hub.next_request():
+            hub.send(Reply(request.request, quarter))
+        return others
+
+    def read():
+        messages = [client.receive(to_client.popleft()) for _ in range(len(to_client))]
+        client.tick()
+        return [message.request for message in messages if message]
+
+    for number in range(10):
+        client.send(Fetch(number, "s", 1, 0))
+    client.send(Close("s"))
+    assert (serve(), read()) == ([Close("s")], [0, 1, 2, 3])
+    assert (serve(), read()) == ([], [4, 5, 6, 7])
+    assert (serve(), read(), hub.failure) == ([], [8, 9], None)
+
+
+def test_requests_that_wait_are_bounded_in_bytes():
+    (hub, client), (_, to_hub) = joined()
+    hub.send(Reply(0, Payload(bytes(REPLY_WINDOW_BYTES))))
+    for number in range(32):
+        assert hub.failure is None
+        client.send(Fetch(number, "s" * 2**20, 1, 0))
+        assert not (hub.receive(to_hub.pop()) or hub.next_request())
+    assert "unread" in hub.failure
+
+
+def test_a_cancelled_transfer_makes_way_for_the_next():
+    (left, right), (rightward, leftward) = joined()
+    for session in "aaaaaaaabb":
+        left.send(Piece(session, 0, Payload(b"")))
+    left.cancel_bulk(lambda piece: piece.session == "a")
+    arrived = ""
+    while rightward:
+        arrived += right.receive(rightward.popleft()).session
+        left.receive(leftward.popleft())
+    assert arrived == "aaaabb"
