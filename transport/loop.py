@@ -5,6 +5,7 @@ import math
 import socket as os_socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ import zmq
 
 from tempoact.errors import Error
 from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Fault, Packet
+from tempoact.transport.descriptors import with_spare
 from tempoact.transport.sockets import Route, Socket
 
 _MESSAGES_PER_TURN = 64  # so that a flood cannot hold timers back
@@ -30,7 +32,8 @@ class Loop:
     """One thread calls `run`. Any other may take a turn, as `with loop as now: ...`.
 
     A turn holds the lock that guards both the machine and the socket, and ends by sending what
-    the machine has to say. That spares each call the cost of waking another thread.
+    the machine has to say. That spares each call the cost of waking another thread. A user's
+    main thread must `post` instead: a signal handler can raise in it at any point of a turn.
     """
 
     def __init__(self, socket: Socket, codec: Codec, machine: Machine, *, answers_junk: bool):
@@ -43,7 +46,12 @@ class Loop:
         self._stopping = False
         self._closed = False
         self._wake_at = -math.inf
-        self._bell, self._ringer = os_socket.socketpair()
+        self._posted: deque[Callable[[], object]] = deque()
+        try:
+            self._bell, self._ringer = with_spare("start a loop", os_socket.socketpair)
+        except Error:
+            socket.close(linger=False)
+            raise
         self._ringer.setblocking(False)
         self._poller = zmq.Poller()
         self._poller.register(socket.fileno(), zmq.POLLIN)
@@ -72,13 +80,18 @@ class Loop:
             self._depth -= 1
             self._lock.release()
 
-    def abandon_turn(self) -> None:
-        """Call outside any turn. A KeyboardInterrupt may have struck just as one began."""
-        with self._lock:
-            self._depth = 0
-        with contextlib.suppress(RuntimeError):  # which says that this thread holds it no more
-            while True:
-                self._lock.release()
+    def post(self, task: Callable[[], object]) -> None:
+        """Have `task` called in a turn, after those posted before it. It must not raise."""
+        self._posted.append(task)
+        if not self._closed:
+            if threading.get_ident() == threading.main_thread().ident:
+                self._ring()
+            else:
+                with self:
+                    pass
+        if self._closed:
+            with self._lock:
+                self._run_posted()
 
     def run(self) -> None:
         """Serve until `stop`."""
@@ -105,6 +118,7 @@ class Loop:
         """Call once `run` has returned. Later turns send nothing."""
         with self._lock:
             self._closed = True
+            self._run_posted()
             self._socket.close(linger=linger)
             self._bell.close()
             self._ringer.close()
@@ -128,9 +142,18 @@ class Loop:
         self._socket.release_sent_buffers()
         return count
 
+    def _run_posted(self) -> None:
+        while self._posted:
+            self._posted.popleft()()
+
     def _advance(self) -> tuple[bool, float]:
-        wake_at = self._machine.advance(time.monotonic())
-        outgoing, self._machine.outgoing = self._machine.outgoing, []
-        for route, packet in outgoing:
-            self._socket.send(route, self._codec.encode(packet))
-        return bool(outgoing), wake_at
+        sent = False
+        while True:
+            self._run_posted()
+            wake_at = self._machine.advance(time.monotonic())
+            outgoing, self._machine.outgoing = self._machine.outgoing, []
+            for route, packet in outgoing:
+                self._socket.send(route, self._codec.encode(packet))
+                sent = True
+            if not self._posted:
+                return sent, wake_at

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Hashable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from tempoact.sdk.results import Chunk
 
 _log = logging.getLogger("tempoact.bridges")
 
-_LOADING_POLL_S = 0.1
 _READY_FOR_S = 1.0
 _MAX_ID_CHARACTERS = 128
 
@@ -112,29 +112,19 @@ class Robots:
     async def _begin_episode(self, robot: _Robot, environments: int) -> None:
         await robot.end_episode()
         init = self._options.init | robot.init or None
-        opening = (self._open(init, seed) for seed in range(environments))
+        priority = self._options.priority
+        opening = (self._client.open(init, seed=n, priority=priority) for n in range(environments))
         results = await asyncio.gather(*opening, return_exceptions=True)
         robot.sessions = [result for result in results if isinstance(result, AsyncSession)]
         if len(robot.sessions) < environments:
             await robot.end_episode()
             _raise_first_error(results)
 
-    async def _open(self, init: dict[str, Any] | None, seed: int) -> AsyncSession:
-        """Wait for a model that is still loading, since these clients never retry."""
-        deadline = time.monotonic() + self._options.timeout_s
-        while True:
-            try:
-                return await self._client.open(init, seed=seed, priority=self._options.priority)
-            except Error as error:
-                if error.code != "loading" or time.monotonic() > deadline:
-                    raise
-            await asyncio.sleep(_LOADING_POLL_S)
-
 
 def checked_id(session_id: object) -> str:
     if not isinstance(session_id, str) or not 0 < len(session_id) <= _MAX_ID_CHARACTERS:
         raise Error("bad_input", f"session_id must be text of 1 to {_MAX_ID_CHARACTERS} characters")
-    return session_id
+    return normalize("NFC", session_id)
 
 
 def _raise_first_error(results: Sequence[object]) -> None:

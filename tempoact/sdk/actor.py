@@ -8,7 +8,7 @@ from itertools import count
 from tempoact.actors.actor import HUB, Actor, Wake
 from tempoact.actors.hub.gateway import check_size
 from tempoact.actors.messages import client
-from tempoact.actors.node import Expect, LinkDown, LinkUp
+from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp
 from tempoact.errors import Error
 from tempoact.sdk.remote import RemoteSession, Watchers
 from tempoact.transport.codec import Fault, Message, Unreadable
@@ -125,6 +125,8 @@ class ClientActor(Actor):
 
     def _end(self, session: RemoteSession, closed: client.Closed) -> None:
         del self.sessions[session.id]
+        if session.spec.snapshot_bytes and not session.assigned:  # gigabytes may be yet to leave
+            self.out.send(HUB, CancelBulk(session.id))
         self._unreported.pop(session.id, None)
         session.end(closed)
         session.watchers.ring()

@@ -111,12 +111,12 @@ class AsyncSession(SessionBase):
         await self._run(operations.send(self._remote, "pause", NOTHING), timeout)
 
     async def frames(self, *, timeout: float | None = None) -> AsyncIterator[Frame]:
-        wait_s = math.inf if timeout is None else timeout
+        wait_s = await _start_reading(timeout)
         while frame := await self._run(operations.next_frame(self._actor, self._remote), wait_s):
             yield frame
 
     async def chunks(self, *, timeout: float | None = None) -> AsyncIterator[Chunk]:
-        wait_s = math.inf if timeout is None else timeout
+        wait_s = await _start_reading(timeout)
         while chunk := await self._run(operations.next_chunk(self._actor, self._remote), wait_s):
             yield chunk
 
@@ -142,3 +142,8 @@ class AsyncSession(SessionBase):
 
     async def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
         return await self._connection.run_async(operation, self._remote.watchers, timeout_s)
+
+
+async def _start_reading(timeout: float | None) -> float:
+    await asyncio.sleep(0)  # so that a reader that was just cancelled first gives back what it took
+    return math.inf if timeout is None else timeout

@@ -52,14 +52,7 @@ class SessionBase:
 
     def _fork(self) -> operations.Operation[RemoteSession]:
         self._remote.check_open()
-        fresh = operations.new_spec()
-        spec = replace(
-            self._remote.spec,
-            session=fresh.session,
-            token=fresh.token,
-            parent=self.id,
-            snapshot_bytes=0,
-        )
+        spec = replace(operations.renamed(self._remote.spec), parent=self.id, snapshot_bytes=0)
         return operations.open_session(self._actor, spec)
 
     def __repr__(self) -> str:

@@ -2,22 +2,21 @@
 
 import asyncio
 import contextlib
-import math
 import os
 import secrets
 import threading
-import time
-from collections.abc import Callable
-from typing import Any
+from weakref import WeakSet
 
 from tempoact.actors.actor import CLIENT
 from tempoact.actors.messages import client, kinds_in
 from tempoact.actors.node import Dialler
 from tempoact.errors import Error
-from tempoact.sdk import operations
+from tempoact.sdk import arguments, operations
 from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import Watchers
+from tempoact.transport.address import with_scheme
 from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec
 from tempoact.transport.curve import check_exposure, read_keys
 from tempoact.transport.loop import Loop
@@ -30,6 +29,9 @@ SHORTCUTS: dict[str, tuple[Context | None, str]] = {}
 
 FAREWELL_TIMEOUT_S = 2.0
 _SUSPICIOUS_SILENCE_S = 1.0
+_INHERITED = "a client does not work in a forked child: connect again in this process"
+
+_connections: WeakSet["Connection"] = WeakSet()
 
 
 class Connection:
@@ -41,10 +43,11 @@ class Connection:
         timeout_s: float,
         actor: ClientActor | None = None,
     ) -> None:
-        self.address = address
-        self.timeout_s = timeout_s
+        self.address = with_scheme(address)
+        self.timeout_s = arguments.seconds(timeout_s)
         self.actor = actor or ClientActor()
         self._closed = False
+        self._inherited = False
         self._keys = read_keys(key) if key else None
         self._node = Dialler(
             {CLIENT: self.actor}, CLIENT, {}, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
@@ -52,38 +55,31 @@ class Connection:
         socket = self._dial(insecure)
         self.loop = Loop(socket, Codec(kinds_in(client)), self._node, answers_junk=False)
         self._thread = threading.Thread(target=self._serve, name="tempoact-client", daemon=True)
+        _connections.add(self)
         self._thread.start()
 
     def run(
         self, operation: Operation[Result], watchers: Watchers, timeout_s: float | None
     ) -> Result:
         """Block until the operation is done. No timeout means the connection's own."""
-        timeout_s = self.timeout_s if timeout_s is None else timeout_s
-        deadline = time.monotonic() + timeout_s
+        call = self._prepare(operation, watchers, timeout_s)
         bell = threading.Lock()
         bell.acquire()
-
-        def ring() -> None:
-            if bell.locked():
-                bell.release()
-
+        call.notify = lambda: bell.release() if bell.locked() else None
         try:
-            while True:
-                wait_s = self._resume(operation, watchers, ring, deadline, timeout_s)
-                bell.acquire(timeout=min(wait_s, threading.TIMEOUT_MAX))
-        except StopIteration as done:
-            result: Result = done.value
-            watchers.discard(ring)
-            return result
+            call.resume()
+            while not call.done:
+                if not bell.acquire(timeout=call.sleep_s):
+                    call.time_is_up()
+            return call.outcome()
         except BaseException:
-            self._cancel(operation, watchers, ring)
+            call.cancel()
             raise
 
     async def run_async(
         self, operation: Operation[Result], watchers: Watchers, timeout_s: float | None
     ) -> Result:
-        timeout_s = self.timeout_s if timeout_s is None else timeout_s
-        deadline = time.monotonic() + timeout_s
+        call = self._prepare(operation, watchers, timeout_s)
         event_loop, bell = asyncio.get_running_loop(), asyncio.Event()
 
         def ring() -> None:
@@ -91,20 +87,18 @@ class Connection:
                 event_loop.call_soon_threadsafe(bell.set)
 
         try:
-            while True:
-                bell.clear()
-                wait_s = self._resume(operation, watchers, ring, deadline, timeout_s)
-                timer = event_loop.call_later(min(wait_s, threading.TIMEOUT_MAX), bell.set)
+            call.resume()
+            call.notify = ring
+            while not call.done:
+                timer = event_loop.call_later(call.sleep_s, call.time_is_up)
                 try:
                     await bell.wait()
                 finally:
                     timer.cancel()
-        except StopIteration as done:
-            result: Result = done.value
-            watchers.discard(ring)
-            return result
+                bell.clear()
+            return call.outcome()
         except BaseException:
-            self._cancel(operation, watchers, ring)
+            call.cancel()
             raise
 
     @property
@@ -128,26 +122,23 @@ class Connection:
             raise
 
     def close(self) -> None:
-        self.loop.abandon_turn()
+        if self._inherited:
+            return
         if self.answering:
-            goodbye = operations.request(self.actor, client.Goodbye)
-            with self.loop:
-                for session in list(self.actor.sessions.values()):
-                    self.actor.close(session)
             with contextlib.suppress(Error):
-                self.run(goodbye, self.actor.watchers, FAREWELL_TIMEOUT_S)
+                self.run(operations.leave(self.actor), self.actor.watchers, FAREWELL_TIMEOUT_S)
         self.loop.stop()
         self._thread.join()
 
     def _dial(self, insecure: bool) -> Socket:
         address = self.address
-        context, target = SHORTCUTS.get(str(address), (None, address))
+        remedy = "give a key (see tempoact keygen), or allow plain text with insecure"
+        check_exposure(address, protected=bool(self._keys) or insecure, remedy=remedy)
+        context, target = SHORTCUTS.get(address, (None, address))
+        if context is None and target.startswith("inproc://"):
+            raise Error("bad_config", f"no server that this process started is at {address}")
         socket = Socket(context or Context(), listens=False)
         try:
-            if not isinstance(address, str) or "://" not in address:
-                raise Error("bad_config", f"{address!r} is not an address like tcp://HOST:PORT")
-            remedy = "give a key (see tempoact keygen), or allow plain text with insecure"
-            check_exposure(address, protected=bool(self._keys) or insecure, remedy=remedy)
             socket.connect(target, self._keys)
         except Error:
             socket.close()
@@ -163,35 +154,15 @@ class Connection:
                 self.actor.abandon("closed", Error("closed", "the client is closed"))
             self.loop.close(linger=False)
 
-    def _resume(
-        self,
-        operation: Operation[Any],
-        watchers: Watchers,
-        ring: Callable[[], None],
-        deadline: float,
-        timeout_s: float,
-    ) -> float:
-        """Take the operation one step on, and return how long it may sleep."""
-        with self.loop as now:
-            self.actor.out.now = now
-            wake_at = next(operation)
-            if self._closed:
-                raise Error("closed", "the client is closed")
-            if now >= deadline and wake_at == math.inf:
-                raise self._timeout(timeout_s)
-            watchers.add(ring)
-        # What is merely paced has arrived already, and so cannot time out.
-        return max(0.0, (deadline if wake_at == math.inf else wake_at) - time.monotonic())
+    def _prepare(
+        self, operation: Operation[Result], watchers: Watchers, timeout_s: float | None
+    ) -> Call[Result]:
+        if self._inherited:
+            raise Error("closed", _INHERITED)
+        timeout_s = self.timeout_s if timeout_s is None else arguments.seconds(timeout_s)
+        return Call(self, operation, watchers, timeout_s)
 
-    def _cancel(
-        self, operation: Operation[Any], watchers: Watchers, ring: Callable[[], None]
-    ) -> None:
-        self.loop.abandon_turn()
-        with self.loop:
-            watchers.discard(ring)
-            operation.close()
-
-    def _timeout(self, timeout_s: float) -> Error:
+    def timeout_error(self, timeout_s: float) -> Error:
         text = f"no answer from {self.address} within {timeout_s:g} s"
         if self.actor.limits is None:
             doubt = "it does not allow this key" if self._keys else "it requires a key"
@@ -201,3 +172,17 @@ class Connection:
         elif any(session.queued for session in self.actor.sessions.values()):
             text += ": a session is waiting in the admission queue"
         return Error("timeout", text)
+
+
+def _disown_after_fork() -> None:
+    """The child has none of the threads, and may not use the parent's locks or ZeroMQ contexts."""
+    for connection in _connections:
+        connection._closed = connection._inherited = True
+        for session in connection.actor.sessions.values():  # a tick looks nowhere else
+            session.closed = client.Closed(session.id, "closed", "closed", _INHERITED)
+    for address, (context, _) in list(SHORTCUTS.items()):
+        if context:
+            del SHORTCUTS[address]
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tempoact.actors.actor import Spawn
 from tempoact.errors import Error, describe
@@ -33,14 +33,14 @@ class _Loop(SessionBase):
     def __init__(
         self, connection: Connection, remote: RemoteSession, options: ControlOptions
     ) -> None:
+        """Call it in the connection's turn."""
         super().__init__(connection, remote)
         self._fallback = options.fallback
         self._last_action: Any = None
         self._buffer = ActionBuffer(remote, options)
         self._feed = Feed(self._actor.out, remote, self._buffer)
-        with connection.loop:
-            remote.playback = self._buffer
-            self._actor.out.effects.append(Spawn(self._feed.address, self._feed))
+        remote.playback = self._buffer
+        self._actor.out.effects.append(Spawn(self._feed.address, self._feed))
 
     @property
     def counters(self) -> Counters:
@@ -81,22 +81,24 @@ class _Loop(SessionBase):
 
     def reset(self) -> None:
         """Start a new episode at step 0. No action of an earlier one comes after this."""
-        with self._connection.loop as now:
-            self._remote.check_open()
-            self._buffer.episode = Episode(self._buffer.episode.number + 1)
-            self._last_action = None
-            self._feed.start_afresh(now)
+        self._connection.run(operations.at_once(self._reset), self._remote.watchers, None)
+
+    def _reset(self) -> None:
+        self._remote.check_open()
+        self._buffer.episode = Episode(self._buffer.episode.number + 1)
+        self._last_action = None
+        self._feed.start_afresh(self._actor.out.now)
 
     def _fall_back(self, observation: Any) -> Any:
         if isinstance(self._fallback, str):
             return self._last_action
         return self._fallback(observation) if callable(self._fallback) else self._fallback
 
-    def _prime(self, observation: Any) -> Operation[None]:
+    def _prime(self, frozen: Any) -> Operation[None]:
         remote, episode, now = self._remote, self._buffer.episode, self._actor.out.now
         remote.check_open()
         self._feed.start_afresh(now)
-        self._buffer.observed.append((episode, episode.next_step, now, freeze(observation)))
+        self._buffer.observed.append((episode, episode.next_step, now, frozen))
         while episode.plan.observed_at < now:
             remote.check_open()
             if remote.errors:
@@ -108,12 +110,15 @@ class _Loop(SessionBase):
         return operations.close_session(self._actor, self._remote), wait_s
 
 
+_Kind = TypeVar("_Kind", bound=_Loop)
+
+
 class ControlLoop(_Loop):
     """A session that feeds a control loop with actions."""
 
     def prime(self, observation: Any, *, timeout: float | None = None) -> None:
         """Wait for a chunk made from this observation, so that the next tick is not starved."""
-        self._connection.run(self._prime(observation), self._remote.watchers, timeout)
+        self._connection.run(self._prime(freeze(observation)), self._remote.watchers, timeout)
 
     def close(self) -> None:
         closing, wait_s = self._closing()
@@ -131,7 +136,8 @@ class AsyncControlLoop(_Loop):
     """The asyncio twin. `tick` and `reset` do not wait, so they stay plain methods."""
 
     async def prime(self, observation: Any, *, timeout: float | None = None) -> None:
-        await self._connection.run_async(self._prime(observation), self._remote.watchers, timeout)
+        priming = self._prime(freeze(observation))
+        await self._connection.run_async(priming, self._remote.watchers, timeout)
 
     async def close(self) -> None:
         closing, wait_s = self._closing()
@@ -148,24 +154,26 @@ class AsyncControlLoop(_Loop):
 def open_control(
     connection: Connection, init: Any = None, *, timeout: float | None = None, **options: Any
 ) -> ControlLoop:
-    chosen = ControlOptions(**options)
-    remote = connection.run(_opening(connection, init, chosen), connection.actor.watchers, timeout)
-    return ControlLoop(connection, remote, chosen)
+    opening = _opening(ControlLoop, connection, init, ControlOptions(**options))
+    return connection.run(opening, connection.actor.watchers, timeout)
 
 
 async def open_control_async(
     connection: Connection, init: Any = None, *, timeout: float | None = None, **options: Any
 ) -> AsyncControlLoop:
-    chosen = ControlOptions(**options)
-    opening = _opening(connection, init, chosen)
-    remote = await connection.run_async(opening, connection.actor.watchers, timeout)
-    return AsyncControlLoop(connection, remote, chosen)
+    opening = _opening(AsyncControlLoop, connection, init, ControlOptions(**options))
+    return await connection.run_async(opening, connection.actor.watchers, timeout)
 
 
 def _opening(
-    connection: Connection, init: Any, options: ControlOptions
-) -> Operation[RemoteSession]:
+    kind: type[_Kind], connection: Connection, init: Any, options: ControlOptions
+) -> Operation[_Kind]:
     spec = operations.new_spec(
         init, seed=options.seed, priority=options.priority, rate=options.rate
     )
-    return operations.open_session(connection.actor, spec)
+
+    def opening() -> Operation[_Kind]:
+        remote = yield from operations.open_session(connection.actor, spec)
+        return kind(connection, remote, options)
+
+    return opening()  # `init` has been packed by now, in the caller's thread

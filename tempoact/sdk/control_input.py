@@ -1,14 +1,17 @@
 """An observation's way to the model: frozen by the tick, then checked on the I/O thread."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from tempoact.arrays import as_array
 from tempoact.errors import Error
 from tempoact.transport.payload import MAX_DEPTH
 
 _ndarray = np.ndarray
+_IMMUTABLE = (float, int, str, bytes, type(None), np.generic)
 
 
 def freeze(value: Any) -> Any:
@@ -17,19 +20,24 @@ def freeze(value: Any) -> Any:
     A tick comes after a sleep and finds the caches cold, so each new path through NumPy costs it
     ten microseconds. `tobytes` is the shortest, and unlike `copy` it never gives up the GIL.
     """
-    if isinstance(value, _ndarray):
+    if type(value) is _ndarray:
         return value.tobytes(), value.dtype, value.shape
-    if isinstance(value, dict):
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if isinstance(value, dict | Mapping):
         frozen = {}
         for key, each in value.items():
             frozen[key] = freeze(each)
         return frozen
     if isinstance(value, list | tuple):
         return list(map(freeze, value))
-    if hasattr(value, "detach"):  # a torch tensor
-        tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value
-        return freeze(tensor.numpy(force=True))
-    return bytes(value) if isinstance(value, bytearray) else value
+    if isinstance(value, bytearray):
+        return bytes(value)
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        raise Error("bad_input", f"a value in the observation {error}") from None
+    return value if array is None else freeze(array)
 
 
 def thaw(frozen: Any) -> dict[str, Any]:
@@ -51,10 +59,10 @@ def _thaw(value: Any, path: tuple[Any, ...]) -> Any:
         return [_thaw(each, (*path, index)) for index, each in enumerate(value)]
     if isinstance(value, tuple):
         data, dtype, shape = value
-        if dtype.kind not in "biufc":
+        if dtype.kind not in "biufcU":
             raise _refusal(path, f"has dtype {dtype}, which cannot be sent")
         value = np.frombuffer(data, dtype).reshape(shape)
-        finite = dtype.kind in "biu" or np.isfinite(value).all()
+        finite = dtype.kind in "biuU" or np.isfinite(value).all()
     else:
         finite = not isinstance(value, float | np.floating) or math.isfinite(value)
     if not finite:

@@ -7,11 +7,13 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 
 from tempoact.actors.messages.client import Priority
 from tempoact.errors import Error
+from tempoact.sdk.arguments import plain, whole
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk
@@ -36,8 +38,10 @@ class ControlOptions:
     action_key: str | None = "actions"
 
     def __post_init__(self) -> None:
-        number = int | float | np.integer | np.floating
-        if not (self.prefetch is None or (_is_count(self.prefetch) and self.prefetch >= 0)):
+        for name, convert in (("prefetch", whole), ("blend", plain), ("max_age", plain)):
+            object.__setattr__(self, name, convert(getattr(self, name)))
+        number = int | float
+        if not (self.prefetch is None or (type(self.prefetch) is int and self.prefetch >= 0)):
             self._refuse("prefetch", "a number of actions, 0 or more")
         if not (isinstance(self.blend, number) and 0 <= self.blend < 1):
             self._refuse("blend", "at least 0 and less than 1")
@@ -99,7 +103,7 @@ class ActionBuffer(Playback):
         self.period_s = 1 / rate
         self.chunk_s = chunk_items / rate
         quarter = math.ceil(chunk_items / 4)
-        self.prefetch = quarter if options.prefetch is None else int(options.prefetch)
+        self.prefetch = quarter if options.prefetch is None else options.prefetch
         self.max_age_s = options.max_age or _DEFAULT_MAX_AGE_CHUNKS * self.chunk_s
         self.counters = Counters()
         self.episode = Episode(0)
@@ -160,6 +164,8 @@ class ActionBuffer(Playback):
             raise Error("model_error", "the model's chunk has no actions")
         key = self._options.action_key
         arrays = {name: each for name, each in chunk.data.items() if getattr(each, "ndim", 0)}
+        if key is not None and key not in arrays:
+            key = {normalize("NFC", name): name for name in arrays}.get(normalize("NFC", key), key)
         if not arrays or (key is not None and key not in arrays):
             raise Error("model_error", f"action_key is {key!r}, but the arrays are {list(arrays)}")
         return arrays if key is None else {key: arrays[key]}
@@ -174,7 +180,3 @@ class ActionBuffer(Playback):
         mixed[: len(old)] = weight * old + (1 - weight) * new[: len(old)]
         mixed.flags.writeable = False
         return mixed
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)

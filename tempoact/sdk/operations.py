@@ -1,21 +1,25 @@
 """Every call that waits, written once for both the blocking and the asyncio client.
 
 An operation is a generator that runs under the connection's lock. It yields the time until which
-it has nothing to do, and is resumed then, or sooner if its watchers are rung.
+it has nothing to do, and is resumed then, or sooner if its watchers are rung. A timeout is thrown
+into it. Before it hands over what it has taken, it yields an `Undo`, which is called if the caller
+turns out to have been interrupted or cancelled meanwhile.
 """
 
 import math
 import secrets
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
-import numpy as np
 import orjson
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
 from tempoact.errors import Error
+from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Frame
@@ -24,10 +28,16 @@ from tempoact.transport.payload import Part, Payload, pack, unpack
 from tempoact.transport.schema import SchemaError, converter
 
 Result = TypeVar("Result")
-Operation = Generator[float, None, Result]
+Undo = Callable[[], object]
+Operation = Generator[float | Undo, None, Result]
 _Checked = TypeVar("_Checked", bound=Message)
 
 _QUIET_ENDS = ("closed", "end_of_stream")
+_LOADING_POLL_S = 0.2
+
+
+class Due(float):
+    """The time at which to hand over what has arrived already, and so cannot time out."""
 
 
 def checked(message: _Checked) -> _Checked:
@@ -49,10 +59,13 @@ def _as_plain(value: Any) -> Any:
 
 
 def new_spec(init: Any = None, **options: Any) -> client.Open:
-    plain = {
-        key: each.item() if isinstance(each, np.generic) else each for key, each in options.items()
-    }
-    return checked(client.Open(secrets.token_hex(8), secrets.token_bytes(16), pack(init), **plain))
+    plain = {key: arguments.plain(each) for key, each in options.items()}
+    plain["seed"] = arguments.whole(plain.get("seed", 0))
+    return checked(renamed(client.Open("", b"", pack(init), **plain)))
+
+
+def renamed(spec: client.Open) -> client.Open:
+    return replace(spec, session=secrets.token_hex(8), token=secrets.token_bytes(16))
 
 
 def restoring_spec(path: object, parts: Sequence[Part], options: dict[str, Any]) -> client.Open:
@@ -68,6 +81,18 @@ def greet(actor: ClientActor) -> Operation[None]:
         if actor.fault:
             raise actor.fault
         yield math.inf
+
+
+def at_once(action: Callable[[], Result]) -> Operation[Result]:
+    """For what needs the lock, but not the server."""
+    yield from ()
+    return action()
+
+
+def leave(actor: ClientActor) -> Operation[None]:
+    for session in list(actor.sessions.values()):
+        actor.close(session)
+    yield from request(actor, client.Goodbye)
 
 
 def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload | None]:
@@ -104,7 +129,7 @@ def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[No
 
 
 def drain(actor: ClientActor, worker_id: str, undo: bool) -> Operation[None]:
-    yield from request(actor, lambda number: client.Drain(number, worker_id, undo))
+    yield from request(actor, lambda number: client.Drain(number, worker_id, arguments.plain(undo)))
 
 
 def save(actor: ClientActor, session: RemoteSession) -> Operation[list[Part]]:
@@ -124,15 +149,29 @@ def save(actor: ClientActor, session: RemoteSession) -> Operation[list[Part]]:
 def open_session(
     actor: ClientActor, spec: client.Open, pieces: Sequence[Payload] = ()
 ) -> Operation[RemoteSession]:
-    session = actor.open(spec, pieces)
-    try:
-        while not session.assigned:
-            session.check_open()
-            session.watchers.add(actor.watchers.ring)
-            yield math.inf
-    except BaseException:  # a timeout or a cancellation must not leave a session behind
-        actor.close(session)
-        raise
+    """Ask again while the server is loading. If time runs out first, that is the error."""
+    loading = ""
+    while True:
+        session = actor.open(spec, pieces)
+        try:
+            while not (session.assigned or session.closed):
+                session.watchers.add(actor.watchers.ring)
+                yield math.inf
+            if session.assigned or not session.closed or session.closed.code != "loading":
+                break
+            loading = session.closed.message
+            retry_at = actor.out.now + _LOADING_POLL_S
+            while actor.out.now < retry_at:
+                yield retry_at
+        except BaseException as error:  # a timeout or a cancellation must leave no session behind
+            actor.close(session)
+            if loading and getattr(error, "code", None) == "timeout" and not session.queued:
+                raise Error("loading", loading) from None
+            raise
+        spec = renamed(spec)
+    if not session.assigned:
+        session.check_open()
+    yield partial(actor.close, session)
     return session
 
 
@@ -144,8 +183,8 @@ def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]
 
 def send(session: RemoteSession, mode: client.InputMode, value: Payload) -> Operation[int]:
     if session.errors and mode != "pause":
-        earlier = session.errors.popleft()
         session.submit(mode, value)
+        earlier = yield from _take_error(session)
         raise Error(earlier.code, f"an earlier input failed: {earlier.message}")
     input_id = session.submit(mode, value)
     while not session.is_sent(input_id):
@@ -165,19 +204,20 @@ def step(session: RemoteSession, value: Payload) -> Operation[Chunk]:
             session.check_open()
             yield math.inf
     except BaseException:
-        session.give_up_waiting(input_id)
+        session.keep_unclaimed(session.answers.pop(input_id))
         raise
-    del session.answers[input_id]
+    yield partial(session.keep_unclaimed, session.answers.pop(input_id))
     if isinstance(answer, Error):
-        raise answer
+        raise Error(*answer.args)  # raising it as it is would keep the input in a cycle
     return answer
 
 
 def next_chunk(actor: ClientActor, session: RemoteSession) -> Operation[Chunk | None]:
-    while _may_go_on(session):
+    while (yield from _may_go_on(session)):
         if session.playback:
             chunk = session.playback.take_chunk(actor.out.now)
             session.note_taken()
+            yield partial(session.playback.put_back, chunk)
             return chunk
         session.report(hungry=True)
         yield math.inf
@@ -185,22 +225,29 @@ def next_chunk(actor: ClientActor, session: RemoteSession) -> Operation[Chunk | 
 
 
 def next_frame(actor: ClientActor, session: RemoteSession) -> Operation[Frame | None]:
-    while _may_go_on(session):
+    while (yield from _may_go_on(session)):
         if session.playback.skip_empty():
             session.note_taken()
             continue
         if actor.out.now >= session.playback.due_at:
             frame = session.playback.take_frame(actor.out.now)
             session.note_taken()
+            yield partial(session.playback.put_back, frame.chunk, frame.offset)
             return frame
-        yield session.playback.due_at
+        yield Due(session.playback.due_at) if session.playback else math.inf
     return None
 
 
-def _may_go_on(session: RemoteSession) -> bool:
+def _take_error(session: RemoteSession) -> Operation[Error]:
+    error = session.errors.popleft()
+    yield partial(session.errors.appendleft, error)
+    return error
+
+
+def _may_go_on(session: RemoteSession) -> Operation[bool]:
     """What arrived before the end is still played, unless the caller closed the session."""
     if session.errors:
-        raise session.errors.popleft()
+        raise (yield from _take_error(session))
     closed = session.closed
     if closed is None or (session.playback and closed.reason != "closed"):
         return True

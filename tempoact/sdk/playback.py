@@ -71,3 +71,9 @@ class Playback:
         self._played = 0
         self._live_until = now + sum(each.items for each, _ in self._chunks) * self._period_s
         return chunk
+
+    def put_back(self, chunk: Chunk, offset: int = 0) -> None:
+        """Undo the last take, from this item on."""
+        if not self._chunks or self._chunks[0][0] is not chunk:
+            self._chunks.appendleft((chunk, 0.0))
+        self._played = offset

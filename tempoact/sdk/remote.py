@@ -81,9 +81,8 @@ class RemoteSession:
         self._flush()
         return self._last_id
 
-    def give_up_waiting(self, input_id: int) -> None:
+    def keep_unclaimed(self, answer: Chunk | Error | None) -> None:
         """A step's answer that its caller will not take goes the way of streamed ones."""
-        answer = self.answers.pop(input_id)
         if isinstance(answer, Error):
             self.errors.append(answer)
         elif answer:

@@ -75,7 +75,7 @@ def test_a_server_that_is_loading_says_so(tmp_path):
     with server(*arguments) as (process, address), tempoact.connect(address) as client:
         assert "is loading" in run("status", address).stdout
         with pytest.raises(tempoact.Error) as caught:
-            client.open()
+            client.open(timeout=1)
         assert caught.value.code == "loading"
         gate.touch()
         process.stdout.readline()

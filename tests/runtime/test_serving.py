@@ -405,10 +405,3 @@ def test_a_large_session_takes_room_only_while_it_is_open():
         with client.open(600_000):
             wait_for(lambda: slots() == 1)
         wait_for(lambda: slots() == 64)
-
-
-def test_an_interrupt_in_the_middle_of_a_turn_does_not_hang_close(runtime):
-    client = tempoact.connect(runtime.address)
-    client._connection.loop.__enter__()  # as if KeyboardInterrupt had struck just after this
-    client.close()
-    assert not client._connection.is_open
