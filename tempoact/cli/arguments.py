@@ -63,6 +63,16 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def whole(text: str) -> int:
+    """Also as a script that computed it may write it: 2.0 or 1e3."""
+    try:
+        return int(text)
+    except ValueError:
+        if not float(text).is_integer():
+            raise argparse.ArgumentTypeError(f"{text} is not a whole number") from None
+        return int(float(text))
+
+
 def print_table(rows: list[dict[str, Any]]) -> None:
     if rows:
         lines = [list(rows[0]), *([_show(cell) for cell in row.values()] for row in rows)]

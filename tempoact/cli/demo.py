@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tempoact.cli.arguments import Options, add_command, positive, print_table
+from tempoact.cli.arguments import Options, add_command, positive, print_table, whole
 from tempoact.config import load_config
 from tempoact.errors import Error, require
 from tempoact.runtime.serving import Runtime
@@ -36,7 +36,7 @@ class _Walk:
 
 def add_commands(commands: "Commands") -> None:
     parser = add_command(commands, "demo", demo)
-    parser.add_argument("--sessions", type=int, default=8)
+    parser.add_argument("--sessions", type=whole, default=8)
     parser.add_argument("--seconds", type=positive, default=20.0)
     parser.add_argument("--picture", type=Path, metavar="FILE.gif", help="save them side by side")
 

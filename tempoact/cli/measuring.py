@@ -26,7 +26,7 @@ def add_commands(commands: "Commands") -> None:
     bench_parser = parser = add_command(commands, "bench", bench)
     parser.add_argument("--clock", choices=("sim", "real"), default="sim")
     parser.add_argument("--policy", choices=(*POLICIES, "all"), help="default: the config's")
-    parser.add_argument("--workers", type=int)
+    parser.add_argument("--workers", type=arguments.whole)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--quiet", action="store_true", help="print no table")
 
@@ -36,7 +36,7 @@ def add_commands(commands: "Commands") -> None:
 
     for parser in (bench_parser, plan_parser):
         parser.add_argument("trace", type=Path)
-        parser.add_argument("--seed", type=int, default=0)
+        parser.add_argument("--seed", type=arguments.whole, default=0)
         parser.add_argument("--until", type=positive, metavar="SECONDS", help="cut the trace short")
         parser.add_argument("--profile", metavar="FILE", help="from tempoact profile")
         arguments.add_config(parser)

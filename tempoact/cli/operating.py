@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ from tempoact.cli import arguments
 from tempoact.cli.arguments import DEFAULT_ADDRESS, Options, add_command, print_table
 from tempoact.config import load_config
 from tempoact.errors import Error
-from tempoact.runtime import children
+from tempoact.runtime import children, leftovers, signals
+from tempoact.runtime.child_main import be_worker
 from tempoact.runtime.links import host_towards
 from tempoact.runtime.serving import Runtime
 from tempoact.runtime.worker import Seat, Worker
@@ -31,13 +33,14 @@ _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots"
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
 _AGREED_WITH_HUB = ("buffer_chunks", "input_window", "max_message_bytes")
 _DRAIN_TIMEOUT_S = 600.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_commands(commands: "Commands") -> None:
     parser = add_command(commands, "serve", serve)
     parser.add_argument("named_config", nargs="?", metavar="CONFIG", help="the same as --config")
     arguments.add_config(parser)
-    parser.add_argument("--workers", type=int)
+    parser.add_argument("--workers", type=arguments.whole)
     parser.add_argument("--bind", metavar="ADDRESS", help=f"default: {DEFAULT_ADDRESS}")
     parser.add_argument("--keys", metavar="FOLDER", help="from tempoact keygen")
     parser.add_argument("--insecure", action="store_const", const=True, help="need no keys")
@@ -79,10 +82,9 @@ def serve(options: Options) -> None:
         options.web = {"bind": options.web} if options.web else {}
     flags = ("workers", "bind", "keys", "insecure", "web")
     config = arguments.read_config(options, *flags, bind=DEFAULT_ADDRESS)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    signals.handle(_STOP_SIGNALS, signal.default_int_handler)
     try:
-        with Runtime(config) as runtime:
+        with leftovers.ending_descendants(), Runtime(config) as runtime:
             print(f"listening on {runtime.address}", flush=True)
             runtime._wait_until_ready()
             for name, address in runtime.addresses.items():
@@ -115,13 +117,16 @@ def work(options: Options) -> None:
         link_host=config.link_host or host_towards(options.join),
     )
     worker = Worker(config, seat, Context(), curve.read_keys(options.key) if options.key else None)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: worker.stop())
     print(f"worker {seat.id} is joining {options.join}", flush=True)
-    worker.run()
-    if worker.failure:
-        print(f"tempoact: {worker.failure}", file=sys.stderr)
-    children.exit_now(1 if worker.failure else 0)
+    descendants = ExitStack()
+    descendants.enter_context(leftovers.ending_descendants())
+
+    def finish() -> None:
+        if worker.failure:
+            print(f"tempoact: {worker.failure}", file=sys.stderr)
+        descendants.close()
+
+    be_worker(worker, _STOP_SIGNALS, finish)
 
 
 def show_status(options: Options) -> None:
@@ -139,6 +144,10 @@ def show_status(options: Options) -> None:
         if rows:
             print()
             print_table([{column: row[column] for column in columns} for row in rows])
+    for worker in workers:
+        if paths := worker.get("fast_paths"):  # an older hub does not report them
+            print()
+            print_table([{"id": worker["id"]} | paths])
 
 
 def drain(options: Options) -> None:

@@ -1,15 +1,20 @@
 """Where the hub's process and the workers' processes start."""
 
 import os
+import resource
 import signal
 import sys
+import threading
+import traceback
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import orjson
 
 from tempoact.config import Config, parse_config
-from tempoact.errors import Error
-from tempoact.runtime import children
+from tempoact.errors import Error, explaining_descriptors
+from tempoact.runtime import children, signals
 from tempoact.runtime.hub import Hub
 from tempoact.runtime.worker import Seat, Worker
 from tempoact.transport.sockets import Context
@@ -23,17 +28,49 @@ def main(order: dict[str, Any]) -> NoReturn:
     children.die_with_parent_thread()
     children.follow_parent(order["parent"], lambda: os._exit(1))
     worker = Worker(config, Seat(**order["seat"]), Context())
-    signal.signal(signal.SIGTERM, lambda *_: worker.stop())
-    worker.run()
-    if worker.failure:
-        os.write(order["answer_fd"], orjson.dumps(worker.failure.args))
-    children.exit_now(1 if worker.failure else 0)
+
+    def report() -> None:
+        if worker.failure:
+            os.write(order["answer_fd"], orjson.dumps(worker.failure.args))
+
+    be_worker(worker, [signal.SIGTERM], report)
+
+
+def be_worker(
+    worker: Worker, stop_signals: Collection[int], before_exit: Callable[[], object]
+) -> NoReturn:
+    """The model gets the main thread, which its script may need, as for `signal.signal`."""
+
+    def serve() -> None:
+        status = 1
+        try:
+            worker.serve()
+            before_exit()
+            status = 1 if worker.failure else 0
+        except Exception:
+            traceback.print_exc()
+        finally:
+            children.exit_now(status)
+
+    signals.stop_on(stop_signals, worker.stop)
+    threading.Thread(target=serve, name="tempoact-worker", daemon=True).start()
+    try:
+        worker.execute()
+    finally:
+        while True:  # until the other thread ends the process
+            with suppress(BaseException):  # from a script's own signal handler
+                signal.pause()
 
 
 def _be_hub(config: Config, order: dict[str, Any]) -> None:
+    # Each client takes a descriptor, and the usual soft limit is only 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # an unlimited one may be refused
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with os.fdopen(order["answer_fd"], "wb") as answer:
         try:
-            hub = Hub(config)
+            with explaining_descriptors("start the hub"):
+                hub = Hub(config)
         except Error as error:
             answer.write(orjson.dumps({"error": error.args}))
             return

@@ -1,6 +1,7 @@
 """Child processes, which never outlive their parent."""
 
 import ctypes
+import json
 import os
 import signal
 import subprocess
@@ -10,8 +11,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import orjson
-
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.1
 # Have glibc reuse freed chunks of video: faulting in new pages costs about as much as a copy.
@@ -20,6 +19,7 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": 
 # A fresh interpreter that imports only what it needs: no fork, and no rerun of the main script.
 _BOOTSTRAP = (
     "import json, sys; order = json.load(sys.stdin); sys.path[:] = order['path'];"
+    "sys.argv = order['argv'];"  # a model's script may parse them before it serves
     "from tempoact.runtime.child_main import main; main(order)"
 )
 
@@ -42,9 +42,8 @@ def spawn(
     )
     assert child.stdin is not None
     with child.stdin:
-        child.stdin.write(
-            orjson.dumps({**order, "role": role, "path": path, "parent": os.getpid()})
-        )
+        ours = {"role": role, "path": path, "argv": sys.argv, "parent": os.getpid()}
+        child.stdin.write(json.dumps({**order, **ours}).encode())
     return child
 
 

@@ -16,12 +16,14 @@ from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Listener
 from tempoact.config import BRIDGES, Config
 from tempoact.kernels.model import Model
+from tempoact.runtime import leftovers
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
 from tempoact.runtime.links import host_towards
 from tempoact.runtime.observer import Observer
 from tempoact.runtime.worker import Seat
 from tempoact.transport import curve
+from tempoact.transport.address import with_scheme
 from tempoact.transport.codec import Codec, Message
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
@@ -35,7 +37,7 @@ class Hub:
     def __init__(self, config: Config, make_model: Callable[[], Model] | None = None) -> None:
         remedy = "set keys (see tempoact keygen), or allow anyone in plain text with insecure"
         protected = config.keys is not None or config.insecure
-        curve.check_exposure(config.bind, protected=protected, remedy=remedy)
+        curve.check_exposure(with_scheme(config.bind), protected=protected, remedy=remedy)
         keys = curve.read_keys(Path(config.keys, "hub.key")) if config.keys else None
         roles = curve.read_allow_list(Path(config.keys)) if config.keys else {}
         self._config = config
@@ -98,6 +100,7 @@ class Hub:
         # Only its owner can enter the folder. A socket's path holds 107 characters at most.
         parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tempoact-", dir=parent))
+        cleanup.enter_context(leftovers.removing_socket(Path(folder, "hub")))
         return f"ipc://{folder}/hub"
 
     def _read_status(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 import threading
 from importlib.machinery import ModuleSpec
 from typing import Any
+from unicodedata import normalize
 
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.policies.policy import Policy
@@ -58,7 +59,7 @@ def _find(name: str) -> Any:
     try:
         with _import_lock:
             found = _import(where)
-        for part in attribute.split("."):
+        for part in normalize("NFKC", attribute).split("."):  # as Python reads identifiers
             found = getattr(found, part)
     except Exception as error:
         cause = describe(error, "bad_config")

@@ -5,6 +5,7 @@ import logging
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -15,12 +16,13 @@ from tempoact.actors.messages.local import WorkerExited
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.model import Model
-from tempoact.runtime import children
+from tempoact.runtime import children, leftovers
 from tempoact.runtime.worker import Seat, Worker
 from tempoact.transport.sockets import Context
 
 _log = logging.getLogger("tempoact.worker")
 _GRACE_S = 3.0
+_LEAVE_BEHIND_S = 5.0  # a worker's thread may be stuck in the model
 
 _Spawned = Future[subprocess.Popen[bytes] | None]
 
@@ -36,19 +38,21 @@ class Launcher:
         self._on_exit = on_exit
         self._watchers: list[threading.Thread] = []
 
-    def _watch(self, seat: Seat, until_exit: Callable[[], Error | str]) -> None:
+    def _watch(self, seat: Seat, until_exit: Callable[[ExitStack], Error | str]) -> None:
         def watch() -> None:
-            cause = until_exit()
-            why = (cause.message, cause.code) if isinstance(cause, Error) else (cause,)
-            self._on_exit(WorkerExited(seat.id, seat.incarnation, *why))
+            with ExitStack() as cleanup:  # after the report, which recovery waits for
+                cause = until_exit(cleanup)
+                why = (cause.message, cause.code) if isinstance(cause, Error) else (cause,)
+                self._on_exit(WorkerExited(seat.id, seat.incarnation, *why))
 
         self._watchers = [thread for thread in self._watchers if thread.is_alive()]
         self._watchers.append(threading.Thread(target=watch, name="tempoact-worker", daemon=True))
         self._watchers[-1].start()
 
     def _join(self) -> None:
+        deadline = time.monotonic() + _LEAVE_BEHIND_S
         for thread in self._watchers:
-            thread.join()
+            thread.join(max(0.0, deadline - time.monotonic()))
 
 
 class ThreadLauncher(Launcher):
@@ -67,10 +71,15 @@ class ThreadLauncher(Launcher):
     def start(self, seat: Seat) -> None:
         # Between threads, pieces travel without a copy, so a tensor link would gain nothing.
         seat = dataclasses.replace(seat, link_host=None)
-        worker = Worker(self._config, seat, self._context, make_model=self._make_model)
+        try:
+            worker = Worker(self._config, seat, self._context, make_model=self._make_model)
+        except Error as error:  # such as a want of descriptors, which must not end the hub
+            failure = error
+            self._watch(seat, lambda _: failure)
+            return
         self._workers[seat.id] = worker
 
-        def serve() -> Error | str:
+        def serve(_: ExitStack) -> Error | str:
             try:
                 worker.run()
             except Exception as error:
@@ -101,26 +110,27 @@ class ProcessLauncher(Launcher):
         limits = children.thread_limits(config.max_workers or config.workers)
         spawned = self._processes[seat.id] = Future()
 
-        def serve() -> Error | str:
+        def serve(cleanup: ExitStack) -> Error | str:
             # Spawned here, because the kernel ends the child with the thread that started it.
-            with ExitStack() as cleanup:
-                try:
-                    # A file, since the model's own children could hold a pipe open.
-                    last_words = cleanup.enter_context(tempfile.TemporaryFile())
-                    fd = last_words.fileno()
-                    process = children.spawn(
-                        "worker", order | {"answer_fd": fd}, pass_fds=[fd], environment=limits
-                    )
-                except OSError as error:
-                    spawned.set_result(None)
-                    return f"its process could not be started: {error}"
-                spawned.set_result(process)
-                status = process.wait()
-                last_words.seek(0)
-                try:
-                    return Error(*orjson.loads(last_words.read()))
-                except orjson.JSONDecodeError:
-                    return children.describe_exit(status)
+            try:
+                # A file, since the model's own children could hold a pipe open.
+                last_words = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                fd = last_words.fileno()
+                process = children.spawn(
+                    "worker", order | {"answer_fd": fd}, pass_fds=[fd], environment=limits
+                )
+                cleanup.callback(children.stop, process, 0)
+                cleanup.enter_context(leftovers.ending_group(process.pid))
+            except OSError as error:
+                spawned.set_result(None)
+                return f"its process could not be started: {error}"
+            spawned.set_result(process)
+            status = process.wait()
+            last_words.seek(0)
+            try:
+                return Error(*orjson.loads(last_words.read()))
+            except orjson.JSONDecodeError:
+                return children.describe_exit(status)
 
         self._watch(seat, serve)
 

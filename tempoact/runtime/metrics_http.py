@@ -1,6 +1,5 @@
 """The HTTP server behind /metrics, /healthz and /readyz."""
 
-import re
 import socket
 import sys
 import threading
@@ -14,6 +13,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 
 from tempoact.errors import Error
 from tempoact.runtime.metrics import Status
+from tempoact.transport.address import split_host_port
 from tempoact.transport.curve import check_exposure
 
 _MOST_CONNECTIONS = 32  # any more are closed unanswered
@@ -102,11 +102,10 @@ class _Handler(MetricsHandler):
 
 
 def _parse(bind: str) -> tuple[str, int]:
-    parts = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", bind, re.ASCII)
-    if not parts or int(parts[2]) > 65535:
+    if not (parts := split_host_port(bind)):
         text = f"'metrics_bind' must be HOST:PORT, such as 127.0.0.1:9464, not {bind!r}"
         raise Error("bad_config", text)
-    return parts[1], int(parts[2])
+    return parts
 
 
 def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:

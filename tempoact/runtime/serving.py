@@ -3,19 +3,21 @@
 import atexit
 import dataclasses
 import os
+import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from tempoact.actors.hub.gateway import STATUS_COST
 from tempoact.config import BRIDGES, Config, load_config
-from tempoact.errors import Error, require
+from tempoact.errors import Error, explaining_descriptors, require
 from tempoact.kernels.model import Model
 from tempoact.runtime import children
 from tempoact.runtime.hub import Hub
@@ -57,7 +59,7 @@ class Runtime:
     def __init__(self, config: Config, model: Model | type[Model] | None = None) -> None:
         self._config = config
         self._closing = threading.Lock()
-        with ExitStack() as cleanup:
+        with explaining_descriptors("start a server"), ExitStack() as cleanup:
             if config.isolation == "thread":
                 self._start_threads(cleanup, model)
             else:
@@ -115,11 +117,15 @@ class Runtime:
                 hub = children.spawn("hub", order | {"answer_fd": writer}, pass_fds=[writer])
             finally:
                 os.close(writer)
+            afterwards = cleanup.enter_context(ExitStack())
             cleanup.callback(children.stop, hub, _HUB_GRACE_S)
             answer = orjson.loads(answers.read() or b"{}")
         if "addresses" not in answer:
             raise Error(*answer.get("error", ("start_failed", "the hub's process did not start")))
         self.addresses, self._private_address = answer["addresses"], answer["private"]
+        # The folder of a hub that was killed goes in any case, but maybe only after `close`.
+        folder = Path(self._private_address.removeprefix("ipc://")).parent
+        afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
         self._is_alive = lambda: hub.poll() is None
         self._hub_pid = hub.pid
         self._offer_shortcut(cleanup, None)
@@ -166,4 +172,7 @@ def _importable(name: str, model: Model | type[Model] | None) -> str:
     if "<locals>" in name or (module == "__main__" and not script):
         text = f"other processes cannot import {name}: define its class at the top of a file"
         raise Error("bad_config", text + ', and name it as "module:Class"')
-    return f"{script}:{attribute}" if module == "__main__" else name
+    if module != "__main__":
+        return name
+    spec = sys.modules["__main__"].__spec__  # after python -m, which allows relative imports
+    return f"{spec.name if spec and spec.parent else script}:{attribute}"

@@ -1,0 +1,43 @@
+"""Signal handlers for a process that is ours. A model's forked children do not inherit them."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection
+from types import FrameType
+
+
+def handle(numbers: Collection[int], handler: Callable[[int, FrameType | None], object]) -> None:
+    before = {number: signal.signal(number, handler) for number in numbers}
+    forking = threading.local()
+
+    # Python forgets a signal that reaches the child before its handlers are put back.
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def put_back() -> None:
+        signal.set_wakeup_fd(-1)
+        for number, earlier in before.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, earlier)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=put_back)
+
+
+def stop_on(numbers: Collection[int], stop: Callable[[], None]) -> None:
+    """Also while the main thread is in native code, or after a script has set its own handler."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    handle(numbers, lambda *_: stop())
+
+    def watch() -> None:
+        while os.read(reader, 1)[0] not in numbers:
+            pass
+        stop()
+
+    threading.Thread(target=watch, name="tempoact-signals", daemon=True).start()
