@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
+from unicodedata import category, normalize
 
 import orjson
 import zmq
@@ -56,19 +57,22 @@ def check_exposure(address: str, *, protected: bool, remedy: str) -> None:
 
 def generate_key(folder: Path, role: Role, name: str) -> Path:
     """Write NAME.key and allow it in `role`. The folder's first key also creates the hub's."""
-    if not re.fullmatch(r"\w[\w.-]*", name) or name == "hub":
+    letters = "".join(each for each in name if not category(each).startswith("M"))
+    if not re.fullmatch(r"\w[\w.-]*", letters) or name == "hub":
         raise Error("bad_config", f"{name!r} cannot name a key")
     (folder / "allowed" / role).mkdir(parents=True, exist_ok=True)
     if not (folder / "hub.key").exists():
         _write_new_key(folder / "hub.key", hub=None)
-    keys = _write_new_key(folder / f"{name}.key", hub=read_keys(folder / "hub.key").public)
+    keys = _write_new_key(
+        _as_stored(folder / f"{name}.key"), hub=read_keys(folder / "hub.key").public
+    )
     (folder / "allowed" / role / f"{name}.pub").write_text(keys.public + "\n")
     return folder / f"{name}.key"
 
 
 def read_keys(path: str | os.PathLike[str]) -> Keys:
     try:
-        stored = orjson.loads(Path(path).read_bytes())
+        stored = orjson.loads(_as_stored(Path(path)).read_text("utf-8-sig"))
         if any(stored[key] != value for key, value in _FORMAT.items()):
             raise ValueError("it is not a version 1 tempoact key")
         return Keys(*(_checked(stored[name]) for name in ("public", "secret", "hub")))
@@ -101,6 +105,16 @@ class Doorkeeper:
         key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
         status = [b"200", b"OK"] if key.decode() in self._allowed else [b"400", b"unknown key"]
         self.socket.send_multipart([version, request, *status, key, b""])
+
+
+def _as_stored(path: Path) -> Path:
+    """A key's name is the same in every Unicode form, though most file systems disagree."""
+    if path.exists():
+        return path
+    name = normalize("NFC", path.name)
+    return next(
+        (each for each in path.parent.glob("*") if normalize("NFC", each.name) == name), path
+    )
 
 
 def _checked(key: str) -> str:

@@ -1,13 +1,14 @@
 """What the [groot] and [openpi] tables have in common."""
 
 import hmac
-import re
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 
 from tempoact.actors.messages.client import Priority
 from tempoact.config import Config
 from tempoact.errors import Error
+from tempoact.transport.address import split_host_port
 from tempoact.transport.curve import check_exposure
 from tempoact.transport.payload import pack
 
@@ -37,15 +38,18 @@ class Options:
 
     def host_and_port(self, scheme: str, config: Config, where: str) -> tuple[str, int]:
         """Where to listen. An IPv6 host keeps its brackets, and port 0 is any free one."""
-        match = re.fullmatch(rf"(?:{scheme}://)?([\w.*-]+|\[[\w:.%]+\]):(\d{{1,5}}|\*)", self.bind)
-        if not match or (port := int(match[2].replace("*", "0"))) > 65535:
+        if not (parts := split_host_port(self.bind.removeprefix(f"{scheme}://"))):
             raise Error("bad_config", f"{where}: 'bind' must be HOST:PORT, not {self.bind!r}")
+        host, port = parts
         remedy = f"the protocol of {where} is plain text, token included; allow that with insecure"
         check_exposure(self.bind, protected=config.insecure, remedy=remedy)
-        return {"localhost": "127.0.0.1", "*": "0.0.0.0"}.get(match[1], match[1]), port
+        return "127.0.0.1" if host == "localhost" else host, port
 
     def admits(self, token: object) -> bool:
         if self.token is None:
             return True
-        given = token.encode(errors="surrogatepass") if isinstance(token, str) else b""
-        return hmac.compare_digest(given, self.token.encode())
+        return isinstance(token, str) and hmac.compare_digest(_bytes(token), _bytes(self.token))
+
+
+def _bytes(token: str) -> bytes:
+    return normalize("NFC", token).encode(errors="surrogatepass")

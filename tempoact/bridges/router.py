@@ -11,6 +11,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from tempoact.errors import Error
+from tempoact.transport.descriptors import with_spare
 
 _log = logging.getLogger("tempoact.bridges")
 
@@ -46,7 +47,7 @@ class Router:
         self._tasks: set[asyncio.Task[None]] = set()
         self._handler: Handler | None = None
 
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: zmq.Context[zmq.Socket[bytes]] = with_spare("start a bridge", zmq.Context)
         self._context.linger = 0
         # ZeroMQ's authentication hook is the only way to turn a connection away.
         self._door = self._context.socket(zmq.REP)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tempoact.config import parse_table
 from tempoact.errors import Error
+from tempoact.transport.address import split_host_port
 from tempoact.transport.curve import check_exposure, is_loopback
 
 _TOKEN = r"[A-Za-z0-9_.~-]{16,256}"  # too long to guess, and the same inside a URL
@@ -59,10 +60,9 @@ class Access:
 
 
 def _parse_bind(bind: str) -> tuple[str, int]:
-    match = _AUTHORITY.fullmatch(bind.lower())
-    if not (match and match["port"]) or (port := int(match["port"].replace("*", "0"))) > 65535:
+    if not (parts := split_host_port(bind.lower())):
         raise Error("bad_config", f"[web]: 'bind' must be like 127.0.0.1:8000, not {bind!r}")
-    return match["host"], port
+    return parts
 
 
 def _check_options(options: Options) -> None:
