@@ -173,8 +173,10 @@ def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
 
 
 def _plain_array(value: Any) -> np.ndarray | None:
+    if value is None or isinstance(value, (int, float, str)):  # most values, spared the search
+        return None
     try:
-        return as_array(value) if value is not None and acts_as_plain_array(value) else None
+        return as_array(value) if acts_as_plain_array(value) else None
     except ValueError:
         return None
 
