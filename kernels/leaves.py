@@ -25,6 +25,7 @@ Kind = Literal["array", "scalar", "bytes", "tensor"]
 # As torch aligns its own tensors. Math libraries pick kernels, and so rounding, by alignment.
 ALIGNMENT_BYTES = 64
 
+_PLAIN = frozenset({type(None), bool, int, float, str})
 _MAX_AXES = 32  # NumPy 1's limit
 _MAPPED_BYTES = 2**20
 _NUMPY_DTYPE = re.compile(r"[<>|]([biufc][0-9]{1,2}|[SU][1-9][0-9]{0,6}|[mM]8(\[[A-Za-z]+\])?)")
@@ -88,6 +89,8 @@ def describe(value: Any, path: str) -> tuple[LeafSpec, Leaf] | None:
 
     Memory order is kept because it decides the order of a sum, and so its last bits.
     """
+    if type(value) in _PLAIN:
+        return None
     kind: Kind
     if type(value) is np.ndarray:
         kind = "array"
@@ -173,8 +176,6 @@ def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
 
 
 def _plain_array(value: Any) -> np.ndarray | None:
-    if value is None or isinstance(value, (int, float, str)):  # most values, spared the search
-        return None
     try:
         return as_array(value) if acts_as_plain_array(value) else None
     except ValueError:
