@@ -59,7 +59,7 @@ class Check:
     def eager(self) -> Findings:
         model = self._build(slots=1 + sum(BATCHES))
         dit = self._time({"dit_b1_ms": kernel_speed.serving_dit(model, 1)})
-        return {"attention": model.engine.dit.attend.__name__, **dit, **self._time_serving(model)}
+        return {"attention": model.fast_paths["attention"], **dit, **self._time_serving(model)}
 
     def graph(self) -> Findings:
         model = self._build(slots=sum(BATCHES))

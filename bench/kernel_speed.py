@@ -5,6 +5,7 @@ python -P -m tempoact.bench.kernel_speed [--out out/kernels.json]
 
 import argparse
 import json
+import math
 import platform
 import sys
 import time
@@ -44,6 +45,16 @@ BENCHMARK_OPTIONS = {
     "adapter_factor": 2,
     "decoder_widths": [8, 8, 8, 8],
 }
+# The released model's width and text, where nearly all the time is in the matrix products.
+WIDE_OPTIONS = {
+    "weights": "random",
+    "num_layers": 2,
+    "height": 128,
+    "width": 128,
+    "adapter_factor": 1,
+    "decoder_widths": [8, 8, 8, 8],
+}
+_ROUNDS_PER_WIDE_ROUND = 6
 
 
 def config_options(name: str) -> dict[str, Any]:
@@ -59,15 +70,16 @@ def build(options: Mapping[str, Any], slots: int, device: str = "cpu") -> AbotWo
     return model
 
 
-def plain_dit(model: AbotWorld) -> Workload:
-    """One stream of the plain implementation, with the same random weights as `model`."""
+def plain_dit(model: AbotWorld, batch: int = 1) -> Workload:
+    """Streams of the plain implementation, with the same random weights as `model`."""
     dims, settings = model.options.dims, model.options.settings
     stored = Checkpoint(model.options, model.device).weights(dit_shapes(dims))
     world = PlainWorld({name: x.to(model.dtype) for name, x in stored.items()}, dims, settings)
-    noise = model.conditioner.noise(0, 0)[None].to(model.dtype)
-    opening = (x[None].to(noise) for x in model.conditioner.blank_opening())
-    stream = world.start(noise.new_zeros(1, dims.text_len, dims.text_dim), *opening)
-    keys = noise.new_ones(1, len(KEYS))
+    noise = torch.stack([model.conditioner.noise(seed, 0) for seed in range(batch)])
+    noise = noise.to(model.device, model.dtype)
+    opening = (torch.stack([x] * batch).to(noise) for x in model.conditioner.blank_opening())
+    stream = world.start(noise.new_zeros(batch, dims.text_len, dims.text_dim), *opening)
+    keys = noise.new_ones(batch, len(KEYS))
 
     def run() -> None:
         nonlocal stream
@@ -83,12 +95,12 @@ def serving_dit(model: AbotWorld, batch: int) -> Workload:
     states = [state for state, _ in model.step(states, [{"keys": KEYS}] * batch)]
     model.commit(states)
     noise = torch.stack([model.noise(state) for state in states])
-    slots, chunks, actions = torch.tensor([(s.slot, s.chunk, s.action) for s in states]).T
+    slots, starts, actions = torch.tensor([(s.slot, s.end, s.action) for s in states]).T
 
     def run() -> None:
-        model.graphs.run_eagerly(model.engine.denoise, slots, chunks, actions, noise)
-        model.graphs.run_eagerly(model.engine.refresh, slots, chunks, actions)
-        chunks.add_(1)
+        model.graphs.run_eagerly(model.engine.denoise, slots, starts, actions, noise)
+        model.graphs.run_eagerly(model.engine.refresh, slots, starts, actions)
+        starts.add_(CHUNK_LATENTS)
 
     return _aged(run, model)
 
@@ -126,15 +138,20 @@ def mean_ms(
 
 
 def measure(rounds: int) -> dict[str, Any]:
-    """Every workload makes eight chunks in a turn."""
+    """Every narrow workload makes eight chunks in a turn."""
     model, demo = build(BENCHMARK_OPTIONS, slots=9), build(config_options("demo"), slots=9)
-    workloads = {"plain_ms": (plain_dit(model), 8)}
+    workloads = {"plain_ms": (plain_dit(model), 8), "plain_b8_ms": (plain_dit(model, 8), 1)}
     workloads |= {f"b{n}_ms": (serving_dit(model, n), 8 // n) for n in (1, 8)}
     workloads |= {f"demo_b{n}_ms": (serving(demo, n), 8 // n) for n in (1, 8)}
     times = mean_ms(workloads, rounds)
+    wide = build(WIDE_OPTIONS, slots=1)
+    workloads = {"wide_plain_ms": (plain_dit(wide), 1), "wide_b1_ms": (serving_dit(wide, 1), 1)}
+    times |= mean_ms(workloads, math.ceil(rounds / _ROUNDS_PER_WIDE_ROUND))
     return {
         "b1_speedup": round(times["plain_ms"] / times["b1_ms"], 3),
         "b8_speedup": round(8 * times["plain_ms"] / times["b8_ms"], 3),
+        "b8_over_plain_b8": round(times["plain_b8_ms"] / times["b8_ms"], 3),
+        "wide_speedup": round(times["wide_plain_ms"] / times["wide_b1_ms"], 3),
         **times,
         "rounds": rounds,
         "threads": torch.get_num_threads(),

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from tempoact.errors import Error
 from tempoact.kernels.abot import checkpoint, taehv
-from tempoact.kernels.abot.conditioning import Prompt
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, PIXELS_PER_LATENT
 from tempoact.kernels.abot.engine import Opening
 from tempoact.kernels.abot.model import AbotWorld, State
@@ -30,6 +29,8 @@ _SAME_NAMES = (
     "text_dim",
     "eps",
 )
+_IRIS_FILE = "expected_iris"
+_IRIS_EVENT_SHARE = 4  # of the text's rows, a quarter are the event's, as in the released model
 _SAMPLER = {
     "num_frame_per_block": CHUNK_LATENTS,
     "denoising_step_list": [1000, 750, 500, 250],
@@ -49,16 +50,20 @@ class Golden:
             raise Error("bad_checkpoint", f"{folder} was made with another sampler than {_SAMPLER}")
         self.tolerance: float = self.config["tolerance"]["float32"]
         self.inputs = self.tensors("inputs")
+        has_iris = (folder / f"{_IRIS_FILE}.safetensors").exists()
+        self._iris = self.tensors(_IRIS_FILE) if has_iris else {}
+        iris_cases = [x.removesuffix(".latents") for x in self._iris if x.endswith(".latents")]
+        self.cases = [*self.config["cases"], *(f"iris {case}" for case in iris_cases)]
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         stored = checkpoint.read(self.folder / f"{name}.safetensors")
         return {key: x.to(self.device, torch.float32) for key, x in stored.items()}
 
     def options(self, case: str) -> dict[str, Any]:
-        config, chosen = self.config, self.config["cases"][case]
+        config, chosen = self.config, self._settings(case)
         height, width = self.inputs["first_frame_latent"].shape[-2:]
         reference_height, reference_width = self.inputs["ref_latents"].shape[-2:]
-        return {name: config[name] for name in _SAME_NAMES} | {
+        options = {name: config[name] for name in _SAME_NAMES} | {
             "weights": str(self.folder.resolve()),
             "text_encoder": "none",
             "image_encoder": "none",
@@ -77,11 +82,29 @@ class Golden:
             "reference_height": reference_height * PIXELS_PER_LATENT,
             "reference_width": reference_width * PIXELS_PER_LATENT,
         }
+        if case.startswith("iris "):
+            event_len = max(1, config["text_len"] // _IRIS_EVENT_SHARE)
+            options |= {"version": "iris", "positions": "window", "event_len": event_len}
+        return options
 
     def opening(self, case: str) -> Opening:
-        mask = torch.tensor(self.config["cases"][case]["ref_mask"] or [], device=self.device)
+        mask = torch.tensor(self._settings(case)["ref_mask"] or [], device=self.device)
         references = self.inputs["ref_latents"][: len(mask)]
         return Opening(self.inputs["first_frame_latent"][0], references, mask.float())
+
+    def prompts(self, case: str) -> list[Tensor]:
+        """Each chunk's text embedding."""
+        if case == "iris switch":
+            return list(self._iris["switch.prompt_embeds"][self._iris["switch.prompt_index"].int()])
+        return [self.inputs["prompt_embeds"]] * len(self.inputs["keys"])
+
+    def latents(self, case: str) -> Tensor:
+        if case.startswith("iris "):
+            return self._iris[f"{case.removeprefix('iris ')}.latents"]
+        return self.tensors(f"expected_{case}")["latents"]
+
+    def _settings(self, case: str) -> Any:
+        return self.config["cases"]["refs" if case == "iris switch" else case.removeprefix("iris ")]
 
 
 class _RecordedNoise(AbotWorld):
@@ -110,13 +133,21 @@ def dit_errors(golden: Golden, case: str, graphs: bool = False, **overrides: Any
         model.load(golden.device)
     model.reserve(2)
     model.warm_up(1, graphs)
-    state = model.begin(0, Prompt("", golden.inputs["prompt_embeds"]), golden.opening(case))
+    # The recorded embeddings stand in for the encoder, so that texts take their usual way.
+    prompts, is_iris = golden.prompts(case), case.startswith("iris ")
+
+    def encode(text: str, rows: int) -> Tensor:
+        kind, index = text.split()
+        return prompts[int(index)][-rows:] if kind == "event" else prompts[int(index)][:rows]
+
+    model.conditioner.encode_text = encode
+    state = model.begin(0, model.conditioner.prompt("scene 0"), golden.opening(case))
     errors = []
-    for keys, expected in zip(
-        golden.inputs["keys"].tolist(), golden.tensors(f"expected_{case}")["latents"], strict=True
-    ):
+    chunks = zip(golden.inputs["keys"].tolist(), golden.latents(case), strict=True)
+    for index, (keys, expected) in enumerate(chunks):
         pressed = "".join(key for key, is_down in zip(KEYS, keys, strict=True) if is_down)
-        [(state, _)] = model.step([state], [{"keys": pressed}])
+        texts = {"prompt": f"scene {index}"} | ({"event": f"event {index}"} if is_iris else {})
+        [(state, _)] = model.step([state], [{"keys": pressed, **texts}])
         model.commit([state])
         errors.append(relative_error(model.engine.arena["latents"][state.slot], expected))
     if model.graphs.fallbacks:
@@ -140,7 +171,7 @@ def taehv_errors(golden: Golden) -> Iterator[tuple[str, float]]:
 
 
 def worst_errors(golden: Golden, graphs: bool = False) -> dict[str, float]:
-    worst = {case: max(dit_errors(golden, case, graphs)) for case in golden.config["cases"]}
+    worst = {case: max(dit_errors(golden, case, graphs)) for case in golden.cases}
     with _without_tf32():
         for name, error in taehv_errors(golden):
             worst[f"taehv {name}"] = max(error, worst.get(f"taehv {name}", 0.0))

@@ -49,6 +49,9 @@ class GraphRunner:
         self._phase: _Phase = "off"
         self._graphs: dict[_Signature, _Graph] = {}
         self._refused: set[_Signature] = set()
+        # Destroying a graph frees its stream's cuBLAS workspace, which the others still use
+        # (pytorch#193402). So even those that failed live as long as the runner.
+        self._captured: list[torch.cuda.CUDAGraph] = []
         self._stream: torch.cuda.Stream | None = None
 
     def capture(self, rehearse: Rehearsal, tolerance: float = 0.0) -> None:
@@ -132,6 +135,7 @@ class GraphRunner:
             if self._stream is None:  # a pool's memory is reused only on the same stream
                 self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
             graph = torch.cuda.CUDAGraph()
+            self._captured.append(graph)
             torch.cuda.synchronize()
             # The outer context restores the caller's stream even if the capture cannot end.
             with torch.cuda.stream(self._stream):

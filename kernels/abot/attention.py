@@ -1,12 +1,12 @@
 """Attention over keys and values that stay where they are, in the slots of an arena.
 
 Queries are [batch·tokens, heads, d], keys and values [slots·capacity, heads, d], and the result
-[batch·tokens, heads·d]. The three implementations agree, and all run on PyTorch's fused kernels.
+[batch·tokens, heads·d]. The kernels differ only in speed and rounding.
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-log = logging.getLogger(__name__)
+from tempoact.kernels.arena import Field
 
 
 class Spans(NamedTuple):
@@ -26,6 +26,7 @@ class Spans(NamedTuple):
     query_starts: Tensor
     tokens: int
     capacity: int
+    full: slice | None = None  # the rows of a lone session with a full window, if the host knows
 
     @classmethod
     def of(cls, slots: Tensor, lengths: Tensor, tokens: int, capacity: int) -> "Spans":
@@ -33,25 +34,80 @@ class Spans(NamedTuple):
         query_starts = tokens * torch.arange(len(starts), dtype=torch.int32, device=slots.device)
         return cls(starts, lengths.int(), query_starts, tokens, capacity)
 
+    def of_full_slot(self, slot: int | None, length: int) -> "Spans":
+        if slot is None:
+            return self
+        return self._replace(full=slice(slot * self.capacity, slot * self.capacity + length))
+
 
 Attention = Callable[[Tensor, Tensor, Tensor, Spans], Tensor]
 
 
-def choose(device: torch.device, dtype: torch.dtype, head_dim: int) -> Attention:
-    """The fastest implementation that works here."""
-    if device.type == "cpu":
-        return sliced
+class Kernel(NamedTuple):
+    attend: Attention
+    by_slot: bool = False  # it is fastest with `Spans.full`, which takes a graph for each slot
+    # Rows of zeros after each slot's own. Hopper's copies read whole tiles, and a masked NaN in
+    # the next slot would still spoil the sum.
+    margin: int = 0
+
+
+_LARGEST_TILE = 256
+
+
+def slot_field(
+    rows: int, heads: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> Field:
+    """Keys or values, laid out as the kernels read them: on a CPU, one head at a time."""
+    return Field((rows, *heads), dtype, (2, 0, 1, 3) if device.type == "cpu" else None)
+
+
+def preferred(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
+    """The kernels that may run here, fastest first. The last one runs anywhere."""
+    kernels = {"sliced": Kernel(sliced)} if device.type == "cpu" else {}
     if device.type == "cuda" and dtype != torch.float32:
-        try:
-            _check_flash(device, dtype, head_dim)
-        except (AssertionError, RuntimeError) as error:
-            log.warning("Attention will copy its keys, because FlashAttention failed: %s", error)
-        else:
-            return flash
-    return gathered
+        if torch.cuda.get_device_capability(device)[0] >= 9:
+            kernels["flash3"] = Kernel(flash3, margin=_LARGEST_TILE)
+            kernels["flash4"] = Kernel(flash4, margin=_LARGEST_TILE)
+            kernels["cudnn"] = Kernel(cudnn, by_slot=True)
+        kernels["flash2"] = Kernel(flash2)
+    return kernels | {"gathered": Kernel(gathered)}
 
 
-def flash(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+def flash3(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+    return _packaged_flash("flash_attn_interface", queries, keys, values, spans)
+
+
+def flash4(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+    return _packaged_flash("flash_attn.cute", queries, keys, values, spans)
+
+
+def _packaged_flash(
+    module: str, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans
+) -> Tensor:
+    """Called directly: activating it in PyTorch would change every model in the process."""
+    mixed = import_module(module).flash_attn_varlen_func(
+        queries,
+        keys,
+        values,
+        cu_seqlens_q=spans.query_starts,
+        cu_seqlens_k=spans.starts,
+        max_seqlen_q=spans.tokens,
+        max_seqlen_k=spans.capacity,
+        seqused_k=spans.lengths,
+    )
+    return cast(Tensor, mixed[0] if isinstance(mixed, tuple) else mixed).flatten(1)
+
+
+def cudnn(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+    """cuDNN takes its address and length from the host, so it serves only full windows."""
+    if spans.full is None:
+        return flash2(queries, keys, values, spans)
+    q, k, v = (x[None].transpose(1, 2) for x in (queries, keys[spans.full], values[spans.full]))
+    mixed, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)
+    return cast(Tensor, mixed).transpose(1, 2).reshape(len(queries), -1)
+
+
+def flash2(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
     """FlashAttention for packed sequences reads each one's start and length on the device."""
     mixed, *_ = torch.ops.aten._flash_attention_forward(
         queries,
@@ -80,7 +136,7 @@ def gathered(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Ten
 
 
 def sliced(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
-    """The CPU's counterpart of `flash`: one operator that reads the spans as it runs."""
+    """The CPU's counterpart of `flash2`: one operator that reads the spans as it runs."""
     # Only a recording needs to see it as an operator, which is slow to call.
     kernel = _sliced_operator if _get_current_dispatch_mode() else _sliced_kernel
     return kernel(queries, keys, values, spans.starts, spans.lengths)
@@ -132,15 +188,3 @@ torch.library.define(
 )
 torch.library.impl("tempoact::sliced_attention", "cpu", _sliced_kernel)
 _sliced_operator = torch.ops.tempoact.sliced_attention.default
-
-
-def _check_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
-    """The operator is private, and slots come in any order: see that this build allows that."""
-    generator = torch.Generator(device).manual_seed(0)
-    queries, keys, values = (
-        torch.randn(rows, 2, head_dim, generator=generator, device=device, dtype=dtype)
-        for rows in (2 * 150, 3 * 300, 3 * 300)
-    )
-    slots, lengths = torch.tensor([[2, 0], [170, 300]], device=device)
-    arguments = queries, keys, values, Spans.of(slots, lengths, tokens=150, capacity=300)
-    torch.testing.assert_close(flash(*arguments), gathered(*arguments), atol=0.02, rtol=0.02)

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import cast
 from zipfile import is_zipfile
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor
 
 from tempoact import configs
@@ -20,10 +21,15 @@ TAEHV_FILES = ("taew2_2.safetensors", "taew2_2.pth")
 VAE_FILE = "Wan2.2_VAE.pth"
 TEXT_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
 TOKENIZER_FOLDER = "google/umt5-xxl"
-VOCABULARY_FILES = (f"{TOKENIZER_FOLDER}/tokenizer.json", f"{TOKENIZER_FOLDER}/spiece.model")
+TOKENIZER_FILE = f"{TOKENIZER_FOLDER}/tokenizer.json"
 STARTS_FILE = "starts.safetensors"
 
 _DIGEST_SAMPLES = 2**16
+# The versions' tensors have the same names and shapes, so only a folder's name or extras tell.
+_IRIS_NAME = re.compile(r"abot[^/]*(iris|0[-_.]5[-_]5b)|(^|/)iris/*$", re.IGNORECASE)
+_IRIS_FOLDER = "FantasyDecoder"
+_VERSION_0_NAME = re.compile(r"abot-world-0-5b-lf/*$", re.IGNORECASE)
+_BIDIRECTIONAL_NAME = re.compile(r"abot[^/]*iris[-_]bit\b", re.IGNORECASE)
 
 
 class Checkpoint:
@@ -68,14 +74,40 @@ class Checkpoint:
         return latents.to(self._device, torch.float32, copy=True)
 
 
-def read(path: Path) -> dict[str, Tensor]:
-    """Map a file into memory. Its pages are read on use, and the system can drop them again."""
+def read(path: Path, known_name: str | None = None) -> Weights:
+    """Map a file into memory. Its pages are read on use, and the system can drop them again.
+
+    Trainers' wrappers put a prefix on every name. Whatever precedes `known_name` is taken off.
+    """
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+        stored = _map_safetensors(path) if path.suffix == ".safetensors" else _map_torch(path)
+    except Error:
+        raise
     except Exception as error:  # each format has several exception types of its own
         raise Error("bad_checkpoint", f"cannot read {path}: {error}") from error
+    if known_name is None or known_name in stored:
+        return stored
+    prefixes = sorted(x.removesuffix(known_name) for x in stored if x.endswith(f".{known_name}"))
+    if len(prefixes) > 1:
+        raise Error("bad_checkpoint", f"{path} holds several models: {', '.join(prefixes)}")
+    prefix = "".join(prefixes)
+    names = [name.removeprefix(prefix) for name in stored if name.startswith(prefix)]
+    return _Lazy(names, lambda name: stored[prefix + name])
+
+
+def _map_safetensors(path: Path) -> Weights:
+    """Each tensor has a mapping of its own, so that its pages leave the process with it."""
+
+    def fetch(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:
+            return cast(Tensor, file.get_tensor(name))
+
+    with safe_open(path, "pt") as file:
+        return _Lazy(file.keys(), fetch)
+
+
+def _map_torch(path: Path) -> Weights:
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     if not isinstance(stored, dict) or not all(isinstance(x, Tensor) for x in stored.values()):
         raise Error("bad_checkpoint", f"{path} is not a table of tensors")
     return stored
@@ -90,11 +122,14 @@ def check_shapes(path: Path, stored: Weights, shapes: Shapes) -> None:
 
 
 def _read_checked(path: Path, shapes: Shapes) -> Weights:
-    stored = read(path)
-    for name in stored.keys() & shapes.keys():
+    whole = read(path, next(iter(shapes)))
+
+    def fetch(name: str) -> Tensor:
         # A TAEHV file may be trained for a larger stride in time: its last frames' rows apply.
-        if re.fullmatch(r"decoder\.\d+\.conv\.weight", name):
-            stored[name] = stored[name][-shapes[name][0] :]
+        grows = re.fullmatch(r"decoder\.\d+\.conv\.weight", name)
+        return whole[name][-shapes[name][0] :] if grows else whole[name]
+
+    stored = _Lazy(whole, fetch)
     check_shapes(path, stored, shapes)
     if extra := [name for name in stored if name.startswith("blocks.") and name not in shapes]:
         raise Error("bad_checkpoint", f"{path} has {extra[0]}, which these dimensions do not use")
@@ -107,6 +142,7 @@ def _locate(options: Options) -> Path:
         folder = Path(configs.__file__).parent / source.removeprefix("builtin:")
     else:
         folder = Path(source).expanduser()
+    _check_version(options, folder)
     if folder.is_dir():
         return folder
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
@@ -122,6 +158,20 @@ def _locate(options: Options) -> Path:
         raise Error("bad_checkpoint", problem) from error
 
 
+def _check_version(options: Options, folder: Path) -> None:
+    name, version = str(folder.resolve() if folder.is_dir() else folder), options.settings.version
+    is_iris = any(map(_IRIS_NAME.search, (name, str(folder)))) or (folder / _IRIS_FOLDER).exists()
+    if _BIDIRECTIONAL_NAME.search(name):
+        problem = "is the bidirectional model, which cannot stream"
+    elif is_iris and version != "iris":
+        problem = 'is ABot-World Iris, and would run wrongly as version 0: set version = "iris"'
+    elif _VERSION_0_NAME.search(name) and version == "iris":
+        problem = "is version 0 of ABot-World, and would run wrongly as Iris: set version = 0"
+    else:
+        return
+    raise Error("bad_checkpoint", f"weights = {options.weights!r} {problem}")
+
+
 def _digest(tensor: Tensor) -> bytes:
     """Hash a small tensor whole, and an even sample of a large one."""
     if tensor.is_meta:
@@ -132,15 +182,20 @@ def _digest(tensor: Tensor) -> bytes:
 
 
 class _Lazy(Mapping[str, Tensor]):
-    def __init__(self, shapes: Shapes, fetch: Callable[[str], Tensor]) -> None:
-        self._shapes = shapes
+    def __init__(self, names: Iterable[str], fetch: Callable[[str], Tensor]) -> None:
+        self._names = dict.fromkeys(names)
         self._fetch = fetch
 
     def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
         return self._fetch(name)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._shapes)
+        return len(self._names)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tempoact.errors import require
 from tempoact.kernels.abot import checkpoint, encoders, inputs, taehv
@@ -46,18 +47,18 @@ class Conditioner:
     ) -> None:
         dims, settings = options.dims, options.settings
         self._settings, self._device = settings, device
+        self._prefix = options.prompt_prefix
+        self._prompt_len = dims.text_len - settings.event_len
         self._fields = dict.fromkeys(["prompt", *init_fields(options)])
         self._latent_shape = (dims.latent_channels, *settings.latent_size)
         self._starts = source.starts(self._latent_shape)
         self._blank = Prompt("", torch.zeros(1, dims.text_dim, dtype=dtype, device=device))
 
-        self._encode_text: Callable[[str], Tensor] | None = None
+        self.encode_text: Callable[[str, int], Tensor] | None = None
         if options.text_encoder == "umt5":
-            # Without its vocabulary the tokenizer would still load, and know no word.
-            tokenizer_folder = source.find(*checkpoint.VOCABULARY_FILES).parent
-            path = source.find(checkpoint.TEXT_FILE)
-            encode = encoders.load_umt5(path, tokenizer_folder, dims, device, dtype)
-            self._encode_text = lru_cache(CACHED_PROMPTS)(encode)
+            paths = source.find(checkpoint.TEXT_FILE), source.find(checkpoint.TOKENIZER_FILE)
+            encode = encoders.load_umt5(*paths, dims, device, dtype)
+            self.encode_text = lru_cache(CACHED_PROMPTS)(encode)
 
         self._encode_pictures: Callable[[Tensor], Tensor]
         if options.image_encoder == "wan":
@@ -70,16 +71,16 @@ class Conditioner:
 
     def open(self, init: Any, seed: int) -> tuple[Prompt, Opening]:
         fields = inputs.check_fields({} if init is None else init, "init", self._fields)
-        text = inputs.check_prompt(fields.get("prompt", ""))
+        text = inputs.check_text(fields.get("prompt", ""), "prompt")
         first_latent, references, mask = opening = self.blank_opening()
         if "image" in fields:
             first_latent.copy_(self._encode_first(inputs.check_image(fields["image"], "image")))
         else:
             first_latent.copy_(self._pick_start(seed))
         if "references" in fields:
-            images = inputs.check_references(fields["references"], len(references))
-            references.copy_(torch.stack([self._encode_reference(image) for image in images]))
-            mask.fill_(1)
+            views = inputs.check_references(fields["references"], self._settings)
+            for slot, image in views.items():
+                references[slot], mask[slot] = self._encode_reference(image), 1
         return self.prompt(text), opening
 
     def blank_opening(self) -> Opening:
@@ -91,7 +92,17 @@ class Conditioner:
 
     def prompt(self, text: str) -> Prompt:
         """Without a text encoder, every prompt is the same blank one."""
-        return Prompt(text, self._encode_text(text)) if self._encode_text else self._blank
+        if not self.encode_text:
+            return self._blank
+        prefixed = text if text.lstrip().startswith(self._prefix) else f"{self._prefix} {text}"
+        return Prompt(text, self.encode_text(prefixed, self._prompt_len))
+
+    def text_rows(self, prompt: Prompt, event: str) -> Tensor:
+        """What cross attention reads, up to its last zeros. Iris has the event at the end."""
+        if not (self.encode_text and self._settings.event_len):
+            return prompt.embedding
+        scene = F.pad(prompt.embedding, (0, 0, 0, self._prompt_len - len(prompt.embedding)))
+        return torch.cat([scene, self.encode_text(event, self._settings.event_len)])
 
     def noise(self, seed: int, chunk: int) -> Tensor:
         """A chunk's four draws. They depend on nothing else, so there is no generator to save."""
@@ -105,15 +116,16 @@ class Conditioner:
     def _draw(self, shape: tuple[int, ...], label: str) -> Tensor:
         # Hashed, because the CPU's generator reads only 32 bits of its seed.
         seed = int.from_bytes(hashlib.blake2b(label.encode(), digest_size=8).digest(), "little")
-        generator = torch.Generator(self._device).manual_seed(seed)
-        return torch.randn(shape, generator=generator, device=self._device)
+        # On the host, because what a GPU draws depends on its number of multiprocessors.
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
     def _encode_first(self, image: inputs.Image) -> Tensor:
         pillow, tools = require("PIL.Image", "server"), require("PIL.ImageOps", "server")
         size = self._settings.width, self._settings.height
         step = min(_thinning_steps(image, size))
         picture = pillow.fromarray(image[::step, ::step])
-        return self._encode(tools.fit(picture, size, pillow.Resampling.LANCZOS))
+        kernel = pillow.Resampling["BICUBIC" if self._settings.version == "iris" else "LANCZOS"]
+        return self._encode(tools.fit(picture, size, kernel))
 
     def _encode_reference(self, image: inputs.Image) -> Tensor:
         pillow = require("PIL.Image", "server")

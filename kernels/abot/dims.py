@@ -1,6 +1,6 @@
 """The numbers that define an instance. The defaults are those of ABot-World-0-5B-LF."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 KEYS = "WASDIJKL"
@@ -60,6 +60,9 @@ class Settings:
     references: int = 0  # slots for views of a character; the official pipeline has 5
     reference_height: int = 512
     reference_width: int = 512
+    # The repr is part of the fingerprint, which version 0 had before there were these.
+    version: Literal["0", "iris"] = field(default="0", repr=False)
+    event_len: int = field(default=0, repr=False)  # the last rows of the text, in Iris
 
     def __post_init__(self) -> None:
         for name in ("height", "width", "reference_height", "reference_width"):
@@ -73,6 +76,27 @@ class Settings:
             raise ValueError('sinks need positions = "window"')
         if self.positions == "counter" and self.rebase_limit < self.window:
             raise ValueError("rebase_limit must be at least window")
+        if self.prefills and self.positions == "counter" and self.references:
+            raise ValueError('the references of Iris need positions = "window"')
+        if self.event_len < 0 or bool(self.event_len) != (self.version == "iris"):
+            raise ValueError("event_len must be positive for Iris, and 0 for version 0")
+
+    @property
+    def prefills(self) -> bool:
+        """Whether the given frame and the references have a pass to themselves, before chunk 0."""
+        return self.version == "iris"
+
+    @property
+    def position_limit(self) -> int:
+        return self.rebase_limit if self.positions == "counter" else self.window
+
+    def rebase(self, base: int, end: int) -> int:
+        """The frame at position 0 for a chunk that stops before frame `end`, if it was `base`."""
+        return end - self.window if end - base > self.position_limit else base
+
+    def rows(self, frames: int) -> int:
+        """The tokens of the references and of so many frames."""
+        return self.reference_tokens + frames * self.frame_tokens
 
     @property
     def latent_size(self) -> tuple[int, int]:

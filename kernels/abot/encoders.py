@@ -70,11 +70,11 @@ _LATENT_STD = (
 
 
 def load_umt5(
-    path: Path, tokenizer_folder: Path, dims: Dims, device: torch.device, dtype: torch.dtype
-) -> Callable[[str], Tensor]:
-    """Return a function from a prompt to its embedding [tokens, text_dim]."""
+    path: Path, tokenizer_path: Path, dims: Dims, device: torch.device, dtype: torch.dtype
+) -> Callable[[str, int], Tensor]:
+    """Return a function from a text and its most tokens to its embedding [tokens, text_dim]."""
     transformers, ftfy = require("transformers", "abot"), require("ftfy", "abot")
-    stored = read(path)
+    stored = read(path, "token_embedding.weight")
     with _blame(path), torch.device("meta"):
         buckets, heads = stored["blocks.0.pos_embedding.embedding.weight"].shape
         config = transformers.UMT5Config(
@@ -95,14 +95,17 @@ def load_umt5(
     weights = {_rename(name, _UMT5_NAMES): x.to(device, dtype) for name, x in stored.items()}
     weights["encoder.embed_tokens.weight"] = weights["shared.weight"]
     _fill(network, weights, path)
-    with _blame(tokenizer_folder):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
+    with _blame(tokenizer_path):
+        # Not transformers' T5 class, which takes id 2 for unknown text: in UMT5 that is "<s>".
+        tokenizer = require("tokenizers", "abot").Tokenizer.from_file(str(tokenizer_path))
+        tokenizer.no_padding()
+        end = int(tokenizer.token_to_id("</s>"))
 
-    def encode(prompt: str) -> Tensor:
+    def encode(prompt: str, most_tokens: int) -> Tensor:
         # All sessions wait for this. ftfy is slow for each line, and quadratic in nested escapes.
         line = html.unescape(html.unescape(prompt)).replace("\n", " ")
         text = " ".join(ftfy.fix_text(line, unescape_html=False).split())
-        ids = tokenizer(text, truncation=True, max_length=dims.text_len).input_ids
+        ids = [*tokenizer.encode(text, add_special_tokens=False).ids[: most_tokens - 1], end]
         embedding: Tensor = network(torch.tensor([ids], device=device)).last_hidden_state[0]
         return embedding
 
@@ -116,7 +119,8 @@ def load_wan_vae(path: Path, dims: Dims, device: torch.device) -> Callable[[Tens
             "bad_config", f'image_encoder = "wan" needs {len(_LATENT_MEAN)} latent_channels'
         )
     diffusers = require("diffusers", "abot")
-    stored = {name: x for name, x in read(path).items() if name.startswith(("encoder.", "conv1."))}
+    whole = read(path, "encoder.conv1.weight")
+    stored = {name: x for name, x in whole.items() if name.startswith(("encoder.", "conv1."))}
     with _blame(path), torch.device("meta"):
         network = diffusers.AutoencoderKLWan(
             base_dim=len(stored["encoder.conv1.weight"]),

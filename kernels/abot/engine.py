@@ -1,19 +1,23 @@
 """A chunk's work on the device: sample, decode, refresh.
 
-`step` and `commit` take the slot, chunk number and key state of each session as tensors, and
-keep nothing on the host. So one CUDA Graph for each batch size serves sessions of any age.
+`step` and `commit` take each session's slot, first frame and key state as tensors, and keep
+nothing on the host. So one CUDA Graph for each batch size serves sessions of any age.
 """
 
+import copy
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tempoact.kernels.abot import taehv
+from tempoact.kernels.abot.attention import Spans
 from tempoact.kernels.abot.cache import Cache, cache_layout
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, SIGMAS, Dims, Settings
 from tempoact.kernels.abot.dit import Context, Dit, from_patches, to_patches
+from tempoact.kernels.abot.paths import Paths
 from tempoact.kernels.abot.text import text_attention
 from tempoact.kernels.abot.weights import Weights
 from tempoact.kernels.arena import Arena, Field, Layout
@@ -32,15 +36,14 @@ def decoder_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float16 if device.type == "cuda" and dtype != torch.float32 else torch.float32
 
 
-def slot_layout(dims: Dims, settings: Settings, dtype: torch.dtype, device: torch.device) -> Layout:
+def slot_layout(dims: Dims, settings: Settings, paths: Paths, device: torch.device) -> Layout:
     shapes = taehv.decoder_memory_shapes(dims, settings.latent_size)
-    memory = Field((sum(map(math.prod, shapes)),), decoder_dtype(dtype, device))
-    layers, text = range(dims.num_layers), (dims.num_heads, dims.text_len)
-    value_width = text_attention(dims).value_width(dims)
+    memory = Field((sum(map(math.prod, shapes)),), decoder_dtype(paths.dtype, device))
+    text_keys, text_values = text_attention(dims, paths).fields(dims, paths, device)
     return {
-        **cache_layout(dims, settings, dtype, device),
-        **{f"text_keys.{i}": Field((*text, dims.head_dim), dtype) for i in layers},
-        **{f"text_values.{i}": Field((*text, value_width), dtype) for i in layers},
+        **cache_layout(dims, settings, paths.dtype, device, paths.attention.margin),
+        **{f"text_keys.{i}": text_keys for i in range(dims.num_layers)},
+        **{f"text_values.{i}": text_values for i in range(dims.num_layers)},
         "decoder_memory": memory,
         # What `step` leaves for `commit`.
         "next_decoder_memory": memory,
@@ -52,33 +55,52 @@ def slot_layout(dims: Dims, settings: Settings, dtype: torch.dtype, device: torc
 
 class Engine:
     def __init__(
-        self, dit: Dit, decoder: Weights, arena: Arena, dims: Dims, settings: Settings
+        self, dit: Dit, decoder: Weights, arena: Arena, dims: Dims, settings: Settings, paths: Paths
     ) -> None:
         self.dit = dit
         self.decoder = decoder
         self.arena = arena
-        self.cache = Cache(arena, dims, settings)
+        self.cache = Cache(arena, dims, settings, paths.rowwise)
         self._settings = settings
+        self._full_slot: int | None = None
         layers = range(dims.num_layers)
         self._text = [(arena[f"text_keys.{i}"], arena[f"text_values.{i}"]) for i in layers]
+        self._select = text_attention(dims, paths).select
+        self._text_len, self._text_capacity = dims.text_len, dims.text_len + paths.attention.margin
         self._memory_shapes = taehv.decoder_memory_shapes(dims, settings.latent_size)
 
+    def for_full_slot(self, slot: int) -> "Engine":
+        """This engine, for batches of that slot alone once its window is full."""
+        engine = copy.copy(self)
+        engine._full_slot = slot
+        return engine
+
+    def prefill(self, slots: Tensor, actions: Tensor, *opening: Tensor) -> None:
+        """Put the references and the given frame in the cache, before Iris's first chunk."""
+        context = self._context(slots, torch.zeros_like(slots), actions, 1, opening)
+        self.dit.refresh(to_patches(Opening(*opening).first_latent[:, None]), context)
+
     def step(
-        self, slots: Tensor, chunks: Tensor, actions: Tensor, noise: Tensor, *opening: Tensor
+        self, slots: Tensor, starts: Tensor, actions: Tensor, noise: Tensor, *opening: Tensor
     ) -> Tensor:
         """Frames, uint8 [batch, n, height, width, 3]. First chunks also take an `Opening`."""
-        frames = self.decode(slots, self.denoise(slots, chunks, actions, noise, *opening))
+        if opening and self._settings.prefills:
+            given = Opening(*opening).first_latent[:, None]
+            latents = torch.cat([given, self.denoise(slots, starts, actions, noise)], 1)
+        else:
+            latents = self.denoise(slots, starts, actions, noise, *opening)
+        frames = self.decode(slots, latents)
         return frames[:, taehv.LEAD_IN_FRAMES :] if opening else frames
 
-    def commit(self, slots: Tensor, chunks: Tensor, actions: Tensor, *opening: Tensor) -> None:
-        self.refresh(slots, chunks, actions, *opening)
+    def commit(self, slots: Tensor, starts: Tensor, actions: Tensor, *opening: Tensor) -> None:
+        self.refresh(slots, starts, actions, *(() if self._settings.prefills else opening))
         memory = self.arena["next_decoder_memory"].index_select(0, slots)
         self.arena["decoder_memory"].index_copy_(0, slots, memory)
 
     def denoise(
-        self, slots: Tensor, chunks: Tensor, actions: Tensor, noise: Tensor, *opening: Tensor
+        self, slots: Tensor, starts: Tensor, actions: Tensor, noise: Tensor, *opening: Tensor
     ) -> Tensor:
-        context = self._context(slots, chunks, actions, opening)
+        context = self._context(slots, starts, actions, noise.shape[2], opening)
         given = to_patches(Opening(*opening).first_latent[:, None]) if opening else None
 
         def pin(x: Tensor) -> Tensor:
@@ -105,29 +127,40 @@ class Engine:
         self.arena["next_decoder_memory"].index_copy_(0, slots, packed)
         return frames.movedim(2, -1).clamp_(0, 1).mul_(255).to(torch.uint8).contiguous()
 
-    def refresh(self, slots: Tensor, chunks: Tensor, actions: Tensor, *opening: Tensor) -> None:
-        patches = to_patches(self.arena["latents"].index_select(0, slots))
-        self.dit.refresh(patches, self._context(slots, chunks, actions, opening))
-        self.cache.advance_anchors(slots, chunks)
+    def refresh(self, slots: Tensor, starts: Tensor, actions: Tensor, *opening: Tensor) -> None:
+        latents = self.arena["latents"].index_select(0, slots)
+        context = self._context(slots, starts, actions, latents.shape[1], opening)
+        self.dit.refresh(to_patches(latents), context)
 
     def write_prompt(self, slot: int, embedding: Tensor) -> None:
-        for (keys, values), prepared in zip(self._text, self.dit.text_keys(embedding), strict=True):
-            keys[slot], values[slot] = prepared
+        self.dit.write_text(embedding, [(keys[slot], values[slot]) for keys, values in self._text])
 
-    def live_views(self, slot: int, chunk: int) -> dict[str, Tensor]:
-        """All that chunk number `chunk`, not the first, needs from its slot, but for the prompt."""
+    def live_views(self, slot: int, end: int) -> dict[str, Tensor]:
+        """All that a session of `end` frames needs from its slot, but for the prompt."""
         memory = self.arena["decoder_memory"][slot]
-        return {**self.cache.live_views(slot, chunk), "decoder_memory": memory}
+        return {**self.cache.live_views(slot, end), "decoder_memory": memory}
 
     def _context(
-        self, slots: Tensor, chunks: Tensor, actions: Tensor, opening: tuple[Tensor, ...]
+        self,
+        slots: Tensor,
+        starts: Tensor,
+        actions: Tensor,
+        count: int,
+        opening: tuple[Tensor, ...],
     ) -> Context:
-        embedded = self.dit.embed_actions(actions)
+        embedded = self.dit.embed_actions(actions, count)
         references = embedded[:, :0] if opening else None
         if opening and self._settings.references:
             _, latents, mask = opening
             tokens = self.dit.embed_patches(to_patches(latents[:, :, None]))
             references = tokens.mul_(mask[..., None, None]).flatten(1, 2)
-        placement = self.cache.place(slots, chunks, first=bool(opening))
-        text = [(k.index_select(0, slots), v.index_select(0, slots)) for k, v in self._text]
-        return Context(self.cache, placement, text, embedded, references)
+            embedded = F.pad(embedded, (0, 0, references.shape[1], 0))
+        placement = self.cache.place(slots, starts, count, bool(opening), self._full_slot)
+        text = [(self._select(k, slots), self._select(v, slots)) for k, v in self._text]
+        text_spans = self._text_spans(slots, placement.spans.tokens)
+        return Context(self.cache, placement, text, text_spans, embedded, references)
+
+    def _text_spans(self, slots: Tensor, tokens: int) -> Spans:
+        lengths = torch.full_like(slots, self._text_len)
+        spans = Spans.of(slots, lengths, tokens, self._text_capacity)
+        return spans.of_full_slot(self._full_slot, self._text_len)

@@ -19,8 +19,8 @@ _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
 )
 # With AVX2 alone, a tanh costs more than the product before it, and most in oneDNN's fused GELU.
 _SLOW_TANH = torch.backends.cpu.get_cpu_capability() == "AVX2"
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
 
 
 class Linear:
@@ -43,10 +43,10 @@ class Linear:
         return cls(weight, bias)
 
     def __call__(self, x: Tensor, gelu: bool = False) -> Tensor:
-        eager_on_x86 = self._packed is not None and not torch.compiler.is_compiling()
-        if eager_on_x86 and gelu and _SLOW_TANH:
+        on_x86 = self._packed is not None
+        if on_x86 and gelu and _SLOW_TANH:
             return _gelu_by_sigmoid(self(x))
-        if eager_on_x86 and x.shape[0] > self._onednn_min_rows:
+        if on_x86 and x.shape[0] > self._onednn_min_rows:
             activation, variant = ("gelu", "tanh") if gelu else ("none", "")
             kernel = torch.ops.mkldnn._linear_pointwise.default
             return cast(Tensor, kernel(x, self._packed, self.bias, activation, [], variant))
@@ -58,7 +58,7 @@ class RmsNorm:
     """Normalises the last axis, and multiplies by a gain. It may overwrite its argument."""
 
     def __init__(self, gain: Tensor, eps: float) -> None:
-        self._gain, self._eps = gain, eps
+        self.gain, self.eps = gain, eps
         width = gain.shape[-1]
         # x / √(mean(x²) + ε) = √width · x / hypot(‖x‖, √(width·ε))
         self.multiplier = gain * width**0.5
@@ -67,7 +67,7 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.dtype == torch.float32:  # where PyTorch has no fused kernel
             return x.div_(self.divisor(x)).mul_(self.multiplier)
-        return F.rms_norm(x, x.shape[-1:], eps=self._eps).mul_(self._gain)
+        return F.rms_norm(x, x.shape[-1:], eps=self.eps).mul_(self.gain)
 
     def divisor(self, x: Tensor) -> Tensor:
         """The norm is x · multiplier / divisor, for callers that can apply each more cheaply."""
@@ -77,7 +77,7 @@ class RmsNorm:
 
 def _gelu_by_sigmoid(x: Tensor) -> Tensor:
     """The tanh form of the GELU, in place, by (1 + tanh u) / 2 = sigmoid 2u."""
-    slope = x.new_full((), _GELU_SLOPE).addcmul(x, x, value=_GELU_SLOPE * _GELU_CUBIC)
+    slope = x.new_full((), GELU_SLOPE).addcmul(x, x, value=GELU_SLOPE * GELU_CUBIC)
     return x.mul_(slope.mul_(x).sigmoid_())
 
 

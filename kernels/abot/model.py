@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot import checkpoint, inputs, saved
+from tempoact.kernels.abot import checkpoint, inputs, paths, saved
 from tempoact.kernels.abot.conditioning import Conditioner, Prompt, init_fields
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT
 from tempoact.kernels.abot.dit import Dit
@@ -25,6 +25,7 @@ from tempoact.kernels.model import Model, Tree
 Result = TypeVar("Result")
 
 _STATE_FORMAT = 1  # raise it when `export`, the cache's layout or the noise changes
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 @dataclass
@@ -34,7 +35,20 @@ class State:
     prompt: Prompt
     opening: Opening | None  # until the first chunk is committed
     chunk: int = 0  # the number of chunks made
-    action: int = 0  # the key state of the latest
+    start: int = 0  # the latest one's first latent frame
+    end: int = 0  # and the next one's
+    base: int = 0  # the frame that the latest one saw at position 0
+    action: int = 0  # and its key state
+    noise: Tensor | None = None  # for the next one, if it has been drawn
+
+
+@dataclass
+class _Contents:
+    """What a slot holds. It can be ahead of the session's state, after a step that failed."""
+
+    prompt: Prompt | None = None
+    event: str = ""
+    base: int | None = 0  # that the anchors are placed for
 
 
 class AbotWorld(Model):
@@ -58,20 +72,22 @@ class AbotWorld(Model):
     def load(self, device: str) -> None:
         options, dims, settings = self.options, self.options.dims, self.options.settings
         self.device = torch.device(device)
-        narrow = (
-            self.device.type != "cpu" if options.dtype == "auto" else options.dtype != "float32"
-        )
-        self.dtype = torch.bfloat16 if narrow else torch.float32
+        by_device = torch.float32 if self.device.type == "cpu" else torch.bfloat16
+        self.dtype = _DTYPES.get(options.dtype, by_device)
         source = checkpoint.Checkpoint(options, self.device)
         dit = source.weights(dit_shapes(dims), checkpoint.DIT_FILE)
         decoder = source.weights(decoder_shapes(dims), *checkpoint.TAEHV_FILES)
         self.conditioner = Conditioner(options, source, self.device, self.dtype)
-        self._dit = Dit(dit, dims, settings, self.dtype, options.compile)
+        self._paths = paths.choose(options, self.device, self.dtype)
+        self.fast_paths = self._paths.names
+        self._dit = Dit(dit, dims, settings, self._paths)
         dtype = decoder_dtype(self.dtype, self.device)
         self._decoder = {name: _channels_last(x.to(dtype)) for name, x in decoder.items()}
-        self._layout = slot_layout(dims, settings, self.dtype, self.device)
-        identity = (_STATE_FORMAT, dims, settings, self.dtype, sorted(source.digests.items()))
-        self._fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        self._layout = slot_layout(dims, settings, self._paths, self.device)
+        identity = repr((_STATE_FORMAT, dims, settings, self.dtype, sorted(source.digests.items())))
+        identity += " fp8" if options.dtype == "fp8" else ""
+        identity += f" iris {settings.event_len}" if settings.version == "iris" else ""
+        self._fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self._allocate(0)
 
     def reserve(self, slots: int) -> None:
@@ -87,7 +103,9 @@ class AbotWorld(Model):
         image = np.zeros((settings.height, settings.width, 3), np.uint8)
         samples = {"prompt": "", "image": image, "references": [image] * settings.references}
         self.close(self.open({field: samples[field] for field in self.init_fields}, 0))
-        for batch in range(min(max_batch, self.engine.arena.slots), 0, -1):
+        slots = self.engine.arena.slots
+        # Slots with graphs of their own are all rehearsed, though their sessions run singly.
+        for batch in [slots] if self._slot_engines else range(min(max_batch, slots), 0, -1):
             if cuda_graphs:
                 self.graphs.capture(partial(self._rehearse, batch))
             else:
@@ -106,14 +124,16 @@ class AbotWorld(Model):
 
     def begin(self, seed: int, prompt: Prompt, opening: Opening | None) -> State:
         """Open a session whose prompt and pictures are already encoded."""
-        return State(self.engine.arena.take(), seed, prompt, opening)
+        slot = self.engine.arena.take()
+        self._contents[slot] = _Contents()
+        return State(slot, seed, prompt, opening, end=int(self.options.settings.prefills))
 
     def close(self, state: State) -> None:
-        self._written_prompts.pop(state.slot, None)
+        del self._contents[state.slot]
         self.engine.arena.release(state.slot)
 
     def check_input(self, value: Tree) -> None:
-        inputs.parse_input(value)
+        inputs.parse_input(value, self.options.settings)
 
     def batch_key(self, state: State) -> bool:
         """A first chunk has other tokens and noise levels than the rest."""
@@ -122,20 +142,25 @@ class AbotWorld(Model):
     @torch.inference_mode()
     def step(self, states: list[State], inputs: list[Tree]) -> list[tuple[State, dict[str, Any]]]:
         advanced = [self._advance(*pair) for pair in zip(states, inputs, strict=True)]
-        noise = torch.stack([self.noise(state) for state in _by_slot(states)])
-        batch = _by_slot(advanced)
-        frames = self._run(self.engine.step, batch, noise)
-        outputs = {state.slot: {"frames": x} for state, x in zip(batch, frames, strict=True)}
+        noise = {s.slot: self.noise(s) if s.noise is None else s.noise for s in states}
+        outputs: dict[int, dict[str, Any]] = {}
+        for engine, batch in self._split(advanced):
+            frames = self._run(engine.step, batch, torch.stack([noise[s.slot] for s in batch]))
+            outputs |= {state.slot: {"frames": x} for state, x in zip(batch, frames, strict=True)}
         return [(state, outputs[state.slot]) for state in advanced]
 
     def noise(self, state: State) -> Tensor:
         """The next chunk's draws. They are made outside any graph, whose generator is shared."""
         return self.conditioner.noise(state.seed, state.chunk)
 
+    @torch.inference_mode()
     def commit(self, states: list[State]) -> None:
-        self._run(self.engine.commit, _by_slot(states))
+        for engine, batch in self._split(states):
+            self._run(engine.commit, batch)
         for state in states:
-            state.opening = None
+            self.engine.cache.keep_anchors(state.slot, state.start, state.end)
+            # A GPU is still busy with the refresh, so drawing now costs no time.
+            state.opening, state.noise = None, self.noise(state)
 
     def export(self, state: State) -> Tree:
         views = self._live_views(state)
@@ -143,45 +168,72 @@ class AbotWorld(Model):
 
     @torch.inference_mode()
     def restore(self, exported: Tree) -> State:
-        session = saved.parse(exported, self.options.dims, self.dtype)
+        session = saved.parse(exported, self.options.dims, self.options.settings, self.dtype)
         embedding = session.prompt_embedding.to(self.device, copy=True)
         opening = None if session.chunk else self.conditioner.blank_opening()
         state = self.begin(session.seed, Prompt(session.prompt, embedding), opening)
         state.chunk = session.chunk
+        state.end, state.base = saved.position_after(state.chunk, self.options.settings)
         try:
             saved.copy_tensors(session.tensors, self._live_views(state))
-            if state.chunk:
-                numbers = torch.tensor([[state.slot], [state.chunk]], device=self.device)
-                self.engine.cache.position_anchors(*numbers)
         except BaseException:
             self.close(state)
             raise
+        if state.chunk:
+            self._contents[state.slot].base = None  # only the anchors' originals were saved
         return state
 
     def _allocate(self, slots: int) -> None:
         arena = Arena(self._layout, slots, self.device)
         dims, settings = self.options.dims, self.options.settings
-        self.engine = Engine(self._dit, self._decoder, arena, dims, settings)
+        self.engine = Engine(self._dit, self._decoder, arena, dims, settings, self._paths)
+        own_graphs = range(slots if self._paths.attention.by_slot else 0)
+        self._slot_engines = [self.engine.for_full_slot(slot) for slot in own_graphs]
         self.graphs = GraphRunner(self.device)
-        self._written_prompts: dict[int, Prompt] = {}
+        self._contents: dict[int, _Contents] = {}
 
     def _advance(self, state: State, value: Tree) -> State:
-        action, text = inputs.parse_input(value)
+        """The state after the next chunk. This makes the slot ready for that chunk."""
+        settings, contents = self.options.settings, self._contents[state.slot]
+        action, text, event = inputs.parse_input(value, settings)
         prompt = state.prompt
         if text is not None and text != prompt.text:
             prompt = self.conditioner.prompt(text)
-        # Go by what the slot holds, not by `state`: a failed step may have changed it.
-        if self._written_prompts.get(state.slot) is not prompt:
-            self._written_prompts.pop(state.slot, None)
-            self.engine.write_prompt(state.slot, prompt.embedding)
-            self._written_prompts[state.slot] = prompt
-        return replace(state, prompt=prompt, chunk=state.chunk + 1, action=action)
+        if contents.prompt is not prompt or contents.event != event:
+            contents.prompt = None
+            self.engine.write_prompt(state.slot, self.conditioner.text_rows(prompt, event))
+            contents.prompt, contents.event = prompt, event
+        if state.opening and settings.prefills:
+            numbers = torch.tensor([[state.slot], [action]])
+            opening = (x[None] for x in state.opening)
+            self.graphs.run_eagerly(self.engine.prefill, *numbers, *opening)
+            self.engine.cache.keep_anchors(state.slot, 0, 1)
+            contents.base = 0
+        end = state.end + CHUNK_LATENTS
+        base = settings.rebase(state.base, end)
+        if contents.base != base and settings.rows(settings.sinks):
+            contents.base = None
+            self.graphs.run(self.engine.cache.move_anchors, *torch.tensor([[state.slot], [base]]))
+            contents.base = base
+        moved = replace(state, chunk=state.chunk + 1, start=state.end, end=end, base=base)
+        moved.prompt, moved.action, moved.noise = prompt, action, None
+        return moved
+
+    def _split(self, states: list[State]) -> list[tuple[Engine, list[State]]]:
+        """The calls that serve a batch."""
+        if not self._slot_engines:
+            # In this order, a CPU's attention takes several sessions in one call.
+            return [(self.engine, sorted(states, key=lambda state: state.slot))]
+        window = self.options.settings.window
+        return [
+            (self._slot_engines[s.slot] if s.end >= window else self.engine, [s]) for s in states
+        ]
 
     def _run(
         self, function: Callable[..., Result], states: Sequence[State], *more: Tensor
     ) -> Result:
         """Call the engine for the latest chunk of each state."""
-        numbers = zip(*((s.slot, s.chunk - 1, s.action) for s in states), strict=True)
+        numbers = zip(*((s.slot, s.start, s.action) for s in states), strict=True)
         arguments = *torch.tensor(list(numbers)), *more
         openings = [state.opening for state in states if state.opening]
         if not openings:
@@ -193,15 +245,17 @@ class AbotWorld(Model):
     def _live_views(self, state: State) -> dict[str, Tensor]:
         if state.opening:
             return {name: x for name, x in state.opening._asdict().items() if x.numel()}
-        return self.engine.live_views(state.slot, state.chunk)
+        return self.engine.live_views(state.slot, state.end)
 
     def _rehearse(self, batch: int, trial: int) -> Iterator[Tensor]:
         """Play throwaway sessions, and yield their frames and a summary of their state."""
         states: list[State] = []
+        limit = self.options.settings.position_limit
+        young = trial + bool(self._slot_engines)  # chunks after the first, before the skip
         try:
             for index in range(batch):
                 states.append(self.open(None, seed=trial * batch + index))
-            for turn in range(2 + trial):
+            for turn in range(young + 2):
                 keys = [
                     self.example_inputs[(s.seed + turn) % len(self.example_inputs)] for s in states
                 ]
@@ -211,7 +265,7 @@ class AbotWorld(Model):
                 yield from (output["frames"] for _, output in results)
                 # Skip ahead, so that ages differ, windows wrap and anchors move.
                 for index, state in enumerate(states):
-                    state.chunk += trial * turn * (100 + index)
+                    state.end += (turn == young) * (limit + trial * (100 + index))
             for state in states:
                 yield from (
                     x.sum(-1, dtype=torch.float32) for x in self._live_views(state).values()
@@ -219,11 +273,6 @@ class AbotWorld(Model):
         finally:
             for state in states:  # the next trial gets other slots, which have been free longer
                 self.close(state)
-
-
-def _by_slot(states: list[State]) -> list[State]:
-    """In this order, a CPU's attention takes several sessions in one call."""
-    return sorted(states, key=lambda state: state.slot)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

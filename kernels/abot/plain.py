@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tempoact.kernels.abot import rotary
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, SIGMAS, TIMESTEPS_PER_SIGMA, Dims, Settings
+from tempoact.kernels.abot.dims import SIGMAS, TIMESTEPS_PER_SIGMA, Dims, Settings
 from tempoact.kernels.abot.weights import CHANNELS_PER_KEY, Weights
 
 KeysValues = tuple[Tensor, Tensor]  # each [B, tokens, dim]; keys are not yet rotated
@@ -23,10 +23,11 @@ class Stream:
     """What a batch of streams knows between two chunks."""
 
     first_latent: Tensor  # [B, C, H, W]
-    references: Tensor  # tokens [B, n, dim] that only the first chunk runs; n may be 0
+    references: Tensor  # tokens [B, n, dim] that run only with frame 0; n may be 0
     text: list[KeysValues]  # for each layer
     cache: list[KeysValues]  # for each layer: the references, then `frames`
-    frames: tuple[int, ...] = ()  # the earlier latent frames that the next chunk sees
+    frames: tuple[int, ...] = ()  # the latent frames in the cache
+    end: int = 0  # the number of latent frames made
     chunk: int = 0
     base: int = 0  # the frame at position 0, when positions are counted
 
@@ -55,6 +56,9 @@ class PlainWorld:
     def chunk(self, stream: Stream, keys: Tensor, noise: Tensor) -> tuple[Tensor, Stream]:
         """Make latents [B, 3, C, H, W] from key states [B, 8] and noise [B, 4, 3, C, H, W]."""
         action = self.action(keys)
+        if self.settings.prefills and not stream.end:
+            stream = replace(self.refresh(stream, stream.first_latent[:, None], action), chunk=0)
+        stream = self._make_room(stream, noise.shape[2])
         latents = self.denoise(stream, action, noise)
         return latents, self.refresh(stream, latents, action)
 
@@ -71,39 +75,30 @@ class PlainWorld:
         return self._pin_first(stream, x - sigma * flow)
 
     def refresh(self, stream: Stream, latents: Tensor, action: Tensor) -> Stream:
-        """Append clean latents to the cache, and evict what the next chunk does not see."""
-        window, sinks = self.settings.window, self.settings.sinks
+        """Append clean latents to the cache."""
+        stream, end = self._make_room(stream, latents.shape[1]), stream.end + latents.shape[1]
         _, cache = self.forward(stream, latents, 0.0, action)
-        frames = self._visible_frames(stream)
-        next_end = frames[-1] + 1 + CHUNK_LATENTS
-        evicted = sum(sinks <= frame < next_end - (window - sinks) for frame in frames)
-        start = self.settings.reference_tokens + sinks * self.settings.frame_tokens
-        stop = start + evicted * self.settings.frame_tokens
-
-        def evict(tokens: Tensor) -> Tensor:
-            return torch.cat([tokens[:, :start], tokens[:, stop:]], 1)
-
-        rebase = next_end - stream.base > self.settings.rebase_limit
         return replace(
             stream,
             references=stream.references[:, :0],
-            cache=[(evict(keys), evict(values)) for keys, values in cache],
-            frames=frames[:sinks] + frames[sinks + evicted :],
+            cache=cache,
+            frames=(*stream.frames, *range(stream.end, end)),
+            end=end,
             chunk=stream.chunk + 1,
-            base=max(next_end - window, 0) if rebase else stream.base,
         )
 
     def forward(
         self, stream: Stream, x: Tensor, sigma: float, action: Tensor
     ) -> tuple[Tensor, list[KeysValues]]:
         """One pass: the flow at `x`, and every key and value that self attention saw."""
+        stream = self._make_room(stream, x.shape[1])
         video = (self._patches(self._pin_first(stream, x)) + action[:, None]).flatten(1, 2)
         tokens = torch.cat([stream.references, video], 1)
         # The references and the given first frame are clean, whatever the level of the rest.
-        given = stream.references.shape[1] + self.settings.frame_tokens * (stream.chunk == 0)
+        given = stream.references.shape[1] + self.settings.frame_tokens * (stream.end == 0)
         is_noisy = (torch.arange(tokens.shape[1], device=x.device) >= given).long()
         time, modulation = (rows[is_noisy] for rows in self.time([0.0, sigma]))
-        turns = self._turns(stream)
+        turns = self._turns(stream, x.shape[1])
         cache = []
         for layer in range(self.dims.num_layers):
             tokens, seen = self._block(stream, layer, tokens, modulation, turns)
@@ -111,7 +106,7 @@ class PlainWorld:
         shift, scale = (self.weights["head.modulation"] + time[:, None]).unbind(1)
         patches = self._linear("head.head", self._norm(tokens) * (1 + scale) + shift)
         patches = patches[:, -video.shape[1] :]
-        patches = patches.reshape(len(x), CHUNK_LATENTS, *self.settings.grid, 2, 2, -1)
+        patches = patches.reshape(*x.shape[:2], *self.settings.grid, 2, 2, -1)
         return patches.permute(0, 1, 6, 2, 4, 3, 5).reshape(x.shape), cache
 
     def action(self, keys: Tensor) -> Tensor:
@@ -153,20 +148,38 @@ class PlainWorld:
             + self.weights[f"{name}.norm3.bias"]
         )
         queries = self._queries(f"{name}.cross_attn", y)
-        x = x + self._attend(f"{name}.cross_attn", queries, *stream.text[layer])
+        heard = self._attend(f"{name}.cross_attn", queries, *stream.text[layer])
+        deaf = stream.references.shape[1] if self.settings.version == "iris" else 0
+        x = x + (F.pad(heard[:, deaf:], (0, 0, deaf, 0)) if deaf else heard)
 
         y = self._norm(x) * (1 + m[4]) + m[3]
         return x + m[5] * self._mlp(f"{name}.ffn", y), (keys, values)
 
-    def _visible_frames(self, stream: Stream) -> tuple[int, ...]:
-        first = CHUNK_LATENTS * stream.chunk
-        return (*stream.frames, *range(first, first + CHUNK_LATENTS))
+    def _make_room(self, stream: Stream, count: int) -> Stream:
+        """Evict what a chunk of `count` frames does not see. Doing so again changes nothing."""
+        settings, end = self.settings, stream.end + count
+        window, sinks = settings.window, settings.sinks
+        evicted = sum(sinks <= frame < end - (window - sinks) for frame in stream.frames)
+        if not evicted:
+            return stream
+        start, stop = settings.rows(sinks), settings.rows(sinks + evicted)
 
-    def _turns(self, stream: Stream) -> Tensor:
+        def evict(tokens: Tensor) -> Tensor:
+            return torch.cat([tokens[:, :start], tokens[:, stop:]], 1)
+
+        return replace(
+            stream,
+            cache=[(evict(keys), evict(values)) for keys, values in stream.cache],
+            frames=stream.frames[:sinks] + stream.frames[sinks + evicted :],
+            base=end - window if end - stream.base > settings.rebase_limit else stream.base,
+        )
+
+    def _turns(self, stream: Stream, count: int) -> Tensor:
         """A unit complex number for each channel pair of each visible token."""
         settings, head_dim = self.settings, self.dims.head_dim
         device = stream.first_latent.device
-        frames = torch.tensor(self._visible_frames(stream), device=device)
+        own = range(stream.end, stream.end + count)
+        frames = torch.tensor([*stream.frames, *own], device=device)
         counted = settings.positions == "counter"
         times = frames - stream.base if counted else torch.arange(len(frames), device=device)
         reference_times = torch.tensor(settings.reference_times, dtype=torch.int64, device=device)
@@ -196,7 +209,7 @@ class PlainWorld:
         return keys, self._linear(f"{name}.v", x)
 
     def _pin_first(self, stream: Stream, x: Tensor) -> Tensor:
-        return x if stream.chunk else torch.cat([stream.first_latent[:, None], x[:, 1:]], 1)
+        return x if stream.end else torch.cat([stream.first_latent[:, None], x[:, 1:]], 1)
 
     def _patches(self, latents: Tensor) -> Tensor:
         """[B, F, C, H, W] to tokens [B, F, H/2·W/2, dim]."""
@@ -221,3 +234,19 @@ class PlainWorld:
 
     def _parameters(self, name: str) -> tuple[Tensor, Tensor]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
+
+
+class PlainFp8World(PlainWorld):
+    """Rounds both operands of the blocks' linear maps to e4m3, each row by a scale of its own."""
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        if not name.startswith("blocks."):
+            return super()._linear(name, x)
+        weight, bias = self._parameters(name)
+        return F.linear(_round_to_e4m3(x), _round_to_e4m3(weight), bias.float()).to(x.dtype)
+
+
+def _round_to_e4m3(x: Tensor) -> Tensor:
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest
+    return (x / scales).clamp(-largest, largest).to(torch.float8_e4m3fn).float() * scales

@@ -28,8 +28,5 @@ def turns(angles: Tensor) -> Tensor:
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
     """Multiply the two as complex numbers, each made of two adjacent channels. May overwrite x."""
-    if torch.compiler.is_compiling():  # the compiler fuses real arithmetic only
-        a, b, cos, sin = x[..., ::2], x[..., 1::2], turns[..., ::2], turns[..., 1::2]
-        return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).to(x.dtype)
     turned = x.float().view(torch.complex64).mul_(turns.view(torch.complex64))
     return turned.view(torch.float32).to(x.dtype)

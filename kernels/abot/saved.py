@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tempoact.errors import Error
-from tempoact.kernels.abot.dims import Dims
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, Dims, Settings
 from tempoact.kernels.abot.inputs import MAX_PROMPT_CHARACTERS
 
 SEEDS = 2**64
@@ -21,7 +21,7 @@ class Saved(NamedTuple):
     tensors: dict[str, Any]
 
 
-def parse(exported: Any, dims: Dims, dtype: torch.dtype) -> Saved:
+def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> Saved:
     if not isinstance(exported, dict) or set(exported) != set(Saved._fields):
         raise _bad(f"it must be a dict with the keys {', '.join(Saved._fields)}")
     saved = Saved(**exported)
@@ -34,8 +34,18 @@ def parse(exported: Any, dims: Dims, dtype: torch.dtype) -> Saved:
         raise _bad("tensors must be a dict")
     embedding = saved.prompt_embedding
     tokens = len(embedding) if isinstance(embedding, Tensor) and embedding.dim() else 1
-    _check("prompt_embedding", embedding, (min(tokens, dims.text_len), dims.text_dim), dtype)
+    shape = min(tokens, dims.text_len - settings.event_len), dims.text_dim
+    _check("prompt_embedding", embedding, shape, dtype)
     return saved
+
+
+def position_after(chunks: int, settings: Settings) -> tuple[int, int]:
+    """The frames made and the frame at position 0. The format counts chunks, all of them whole."""
+    given, limit = int(settings.prefills), settings.position_limit
+    first = (limit - given) // CHUNK_LATENTS + 1  # so many chunks pass the limit
+    period = (limit - settings.window) // CHUNK_LATENTS + 1
+    rebased_end = given + CHUNK_LATENTS * (chunks - (chunks - first) % period)
+    return given + CHUNK_LATENTS * chunks, rebased_end - settings.window if chunks >= first else 0
 
 
 def copy_tensors(tensors: dict[str, Any], targets: dict[str, Tensor]) -> None:

@@ -2,65 +2,80 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from tempoact.kernels.abot.attention import Spans, slot_field
 from tempoact.kernels.abot.dims import Dims
-from tempoact.kernels.abot.layers import Linear, RmsNorm, modulate
+from tempoact.kernels.abot.fused import Fused
+from tempoact.kernels.abot.layers import RmsNorm
+from tempoact.kernels.abot.paths import Paths
+from tempoact.kernels.abot.projection import Projection
+from tempoact.kernels.abot.rowwise import Operand
 from tempoact.kernels.abot.weights import Weights
+from tempoact.kernels.arena import Field
 
 
 class TextAttention:
-    def __init__(self, weights: Weights, block: str, dims: Dims, dtype: torch.dtype) -> None:
-        self._eps = dims.eps
+    def __init__(self, weights: Weights, name: str, dims: Dims, paths: Paths) -> None:
         self._heads = (dims.num_heads, dims.head_dim)
-        self._shift = weights[f"{block}.norm3.bias"].to(dtype)
-        self._scale = weights[f"{block}.norm3.weight"].to(dtype)
-        self._query = Linear.load(weights, dtype, f"{block}.cross_attn.q")
-        self._query_norm = RmsNorm(weights[f"{block}.cross_attn.norm_q.weight"].to(dtype), dims.eps)
-        self._out = Linear.load(weights, dtype, f"{block}.cross_attn.o")
+        self._rowwise, self._attend = paths.rowwise, paths.attention.attend
+        self._query, self._key, self._value, self._out = (
+            Projection(weights, paths, f"{name}.{part}") for part in "qkvo"
+        )
+        self._query_norm, self._key_norm = (
+            RmsNorm(weights[f"{name}.norm_{part}.weight"].to(paths.dtype), dims.eps)
+            for part in "qk"
+        )
 
     @staticmethod
-    def value_width(dims: Dims) -> int:
-        return dims.head_dim
+    def fields(dims: Dims, paths: Paths, device: torch.device) -> tuple[Field, Field]:
+        rows, heads = dims.text_len + paths.attention.margin, (dims.num_heads, dims.head_dim)
+        return (slot_field(rows, heads, paths.dtype, device),) * 2
 
-    def prepare(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """From a prompt's keys and values [text_len, dim] to [heads, text_len, width]."""
-        keys, values = (x.view(-1, *self._heads).transpose(0, 1) for x in (keys, values))
-        return keys, values
+    @staticmethod
+    def select(field: Tensor, slots: Tensor) -> Tensor:
+        """What `__call__` takes of a field, for the sessions in `slots`."""
+        return field.flatten(0, 1)
 
-    def add_to(self, x: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Takes what `prepare` returned, with a leading batch axis."""
-        queries = self._query_norm(self._raw_queries(x)).view(keys.shape[0], -1, *self._heads)
-        mixed = F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values)
-        x.add_(self._out(mixed.transpose(1, 2).reshape(x.shape)))
+    def write(self, context: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Fill one slot's fields from the embedded text [text_len, dim]."""
+        keys[: len(context)] = self._key_norm(self._key(context)).view(-1, *self._heads)
+        values[: len(context)] = self._value(context).view(-1, *self._heads)
 
-    def _raw_queries(self, x: Tensor) -> Tensor:
-        return self._query(modulate(x, self._shift, self._scale, self._eps))
+    def __call__(self, y: Operand, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+        queries = self._rowwise.rms_norm(self._query(y), self._query_norm)
+        return self._out(self._attend(queries.view(-1, *self._heads), keys, values, spans))
 
 
 class ShortTextAttention(TextAttention):
     """With few keys, work moves from the tokens to them: the queries' gain and the output map."""
 
     @staticmethod
-    def value_width(dims: Dims) -> int:
-        return dims.dim
+    def fields(dims: Dims, paths: Paths, device: torch.device) -> tuple[Field, Field]:
+        keys = dims.num_heads, dims.text_len
+        return Field((*keys, dims.head_dim), paths.dtype), Field((*keys, dims.dim), paths.dtype)
 
-    def prepare(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def select(field: Tensor, slots: Tensor) -> Tensor:
+        return field.index_select(0, slots)
+
+    def write(self, context: Tensor, keys: Tensor, values: Tensor) -> None:
         heads, head_dim = self._heads
-        keys, _ = super().prepare(keys * self._query_norm.multiplier * head_dim**-0.5, values)
+        scaled = self._key_norm(self._key(context)) * self._query_norm.multiplier * head_dim**-0.5
+        keys.copy_(scaled.view(-1, *self._heads).transpose(0, 1))
+        by_head = torch.block_diag(*self._value(context).chunk(heads, 1))  # type: ignore[no-untyped-call]
         # A head's shares sum to 1, so each head can carry an equal part of the bias.
-        by_head = torch.block_diag(*values.chunk(heads, 1))  # type: ignore[no-untyped-call]
-        values = self._out(by_head)
-        values -= self._out.bias * (1 - 1 / heads)
-        return keys, values.view(heads, keys.shape[1], -1)
+        values.copy_((self._out(by_head) - self._out.bias * (1 - 1 / heads)).view(values.shape))
 
-    def add_to(self, x: Tensor, keys: Tensor, values: Tensor) -> None:
-        batch, queries = keys.shape[0], self._raw_queries(x)
+    def __call__(self, y: Operand, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+        batch, queries = keys.shape[0], self._query(y)
         queries = queries.div_(self._query_norm.divisor(queries)).view(batch, -1, *self._heads)
         scores = torch.bmm(keys.flatten(0, 1), queries.transpose(1, 2).flatten(0, 1).mT)
         shares = scores.softmax(1).view(batch, -1, queries.shape[1])
-        x.view(batch, -1, x.shape[1]).baddbmm_(shares.mT, values.flatten(1, 2))
+        return torch.bmm(shares.mT, values.flatten(1, 2)).flatten(0, 1)
 
 
-def text_attention(dims: Dims) -> type[TextAttention]:
-    return ShortTextAttention if 2 * dims.text_len <= dims.head_dim else TextAttention
+def text_attention(dims: Dims, paths: Paths) -> type[TextAttention]:
+    """The short form has no output map left to quantise, and nothing to fuse."""
+    is_tuned = paths.product is not None or isinstance(paths.rowwise, Fused)
+    is_short = 2 * dims.text_len <= dims.head_dim
+    return ShortTextAttention if is_short and not is_tuned else TextAttention

@@ -2,7 +2,10 @@
 
 import torch
 
+from tempoact.kernels.abot.conditioning import Prompt
+from tempoact.kernels.abot.dims import KEYS as KEY_NAMES
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.abot.weights import dit_shapes, random_weights
 
 torch.set_num_threads(1)
 
@@ -31,6 +34,8 @@ VARIANTS = {
     "ring": {},
     "references": {"references": 2, "rebase_limit": 13},
     "sinks": {"window": 11, "sinks": 4, "positions": "window", "references": 1, "text_len": 3},
+    "iris": {"version": "iris", "references": 2, "event_len": 4},
+    "iris sinks": {"version": "iris", "references": 0, "event_len": 1, "window": 8, "sinks": 3},
 }
 
 KEYS = ["W", "", "AJ", "SDL", "IK", "WASDIJKL", "D"]
@@ -70,6 +75,28 @@ def solo(model, seed, chunks, init=None):
         return play(model, states, chunks)
     finally:
         model.close(states[0])
+
+
+def beside_plain(model, plain_class, chunks):
+    """The latents of one session with a random prompt and opening, and those of the oracle."""
+    dims, settings = model.options.dims, model.options.settings
+    generator = torch.Generator().manual_seed(0)
+    opening = model.conditioner.blank_opening()
+    for tensor in opening:
+        tensor.normal_(generator=generator)
+    prompt = torch.randn(dims.text_len, dims.text_dim, generator=generator)
+    prompt[-1] = 0
+    world = plain_class(random_weights(dit_shapes(dims)), dims, settings)
+    stream = world.start(prompt[None], *(x[None] for x in opening))
+    states, got, expected = [model.begin(5, Prompt("", prompt[:-1]), opening)], [], []
+    for _ in range(chunks):
+        keys = torch.tensor([[float(key in input_for(states[0])["keys"]) for key in KEY_NAMES]])
+        latents, stream = world.chunk(stream, keys, model.noise(states[0])[None])
+        advance(model, states)
+        got.append(latest_latents(model, states[0]))
+        expected.append(latents[0])
+    model.close(states[0])
+    return torch.stack(got), torch.stack(expected)
 
 
 def latest_latents(model, state):

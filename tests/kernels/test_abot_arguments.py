@@ -20,7 +20,7 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
         ({"window": True}, "model_options.window"),
         ({"compile": 1}, "model_options.compile"),
         ({"positions": ["window"]}, "model_options.positions must be one of"),
-        ({"decoder_widths": [8, 8.0, 8, 8]}, "decoder_widths must be a list of integers"),
+        ({"decoder_widths": [8, 8.5, 8, 8]}, "decoder_widths must be a list of integers"),
         ({"decoder_widths": [8]}, "decoder_widths"),
         ({"num_heads": 0}, "num_heads"),
         ({"num_heads": 3}, "num_heads"),
@@ -28,6 +28,11 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
         ({"window": 2}, "window"),
         ({"sinks": 3}, "sinks"),
         ({"rebase_limit": 3}, "rebase_limit"),
+        ({"version": 1}, "version must be one of"),
+        ({"version": "iris"}, "event_len must be less than text_len"),
+        ({"event_len": 2}, "event_len"),
+        ({"version": "iris", "event_len": 2, "positions": "counter"}, "positions"),
+        ({"version": "iris", "event_len": 2, "prompt_prefix": "x"}, "prompt_prefix"),
     ],
 )
 def test_a_bad_option_is_named(options, named):
@@ -45,6 +50,7 @@ def test_a_bad_option_is_named(options, named):
         ({"keys": "W" * 9}, "keys"),
         ({"keys": np.ones(8)}, "keys"),
         ({"keys": "W", "mouse": 1}, "mouse"),
+        ({"keys": "W", "event": "jump"}, "event"),
         ({"keys": "W", "prompt": None}, "prompt"),
         ({"keys": "W", "prompt": "x" * 10_000}, "prompt"),
     ],
@@ -61,7 +67,8 @@ def test_a_bad_input_is_named(value, named):
         ({"picture": IMAGE}, "picture"),
         ({"prompt": b"x"}, "prompt"),
         ({"image": IMAGE / 255}, "uint8"),
-        ({"image": IMAGE[..., 0]}, "shape"),
+        ({"image": IMAGE[0, 0]}, "shape"),
+        ({"image": IMAGE.T}, "shape"),
         ({"image": IMAGE[:0]}, "sides"),
         ({"references": [IMAGE]}, "list of 2"),
         ({"references": [IMAGE, None]}, r"references\[1\]"),
@@ -91,6 +98,37 @@ def test_the_image_and_the_references_shape_the_stream():
     assert_identical(solo(model, 0, 1, inits[1]), solo(model, 0, 1, {"image": torch.tensor(IMAGE)}))
 
 
+@pytest.mark.parametrize("mode", ["L", "LA", "RGBA"])
+def test_grey_and_alpha_open_as_pillow_converts_them(mode):
+    picture = pytest.importorskip("PIL.Image").fromarray(np.dstack([IMAGE, IMAGE[..., 0]]))
+    picture, model = picture.convert(mode), build(references=1)
+    given, rgb = np.asarray(picture), np.asarray(picture.convert("RGB"))
+    assert_identical(*(solo(model, 0, 1, {"image": x, "references": [x]}) for x in (given, rgb)))
+
+
+def test_whole_numbers_in_other_forms_give_the_same_model():
+    other = build(height=32.0, window=np.int64(9), decoder_widths=[8.0, 8, 8, 8], version=0.0)
+    assert other.fingerprint() == build().fingerprint()
+
+
+@pytest.mark.parametrize("version", ["iris", "Iris", 0.5, "0.5"])
+def test_iris_has_its_own_defaults(version):
+    options = AbotWorld(version=version).options
+    assert options.weights.endswith("Iris")
+    settings = options.settings
+    assert (settings.positions, settings.references, settings.event_len) == ("window", 5, 128)
+
+
+def test_iris_masks_only_the_views_that_are_missing_and_scales_bicubically():
+    pillow, tools = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageOps")
+    model = build(version="iris", event_len=2, references=3)
+    opening = model.open({"image": IMAGE, "references": [None, IMAGE, None]}, 0).opening
+    assert opening.reference_mask.tolist() == [0, 1, 0]
+    assert opening.references.flatten(1).any(1).tolist() == [False, True, False]
+    fitted = np.asarray(tools.fit(pillow.fromarray(IMAGE), (64, 32), pillow.Resampling.BICUBIC))
+    assert_identical(opening.first_latent, model.open({"image": fitted}, 0).opening.first_latent)
+
+
 def test_a_huge_image_is_thinned_before_it_is_resampled(monkeypatch):
     pillow, sizes = pytest.importorskip("PIL.Image"), []
     convert = pillow.fromarray
@@ -104,5 +142,7 @@ def test_a_huge_image_is_thinned_before_it_is_resampled(monkeypatch):
 
 def test_the_fingerprint_covers_weights_dimensions_and_settings():
     changes = [{}, {"weights_seed": 1}, {"eps": 1e-5}, {"window": 6}, {"dtype": "bfloat16"}]
+    changes += [{"dtype": "fp8"}, {"positions": "window"}]
+    changes += [{"version": "iris", "references": 0, "event_len": n} for n in (2, 3)]
     assert len({build(**change).fingerprint() for change in changes}) == len(changes)
     assert build(slots=1).fingerprint() == build(slots=2).fingerprint()

@@ -52,7 +52,8 @@ def traces_of_unlike_batches(model):
     traces, run = [], model.graphs.run
 
     def traced_run(function, *inputs):
-        traces.append(trace(function, *(x.clone() for x in inputs)))
+        if function != model.engine.cache.move_anchors:  # which only some sessions need
+            traces.append(trace(function, *(x.clone() for x in inputs)))
         return run(function, *inputs)
 
     model.graphs.run = traced_run
@@ -73,7 +74,7 @@ def test_step_and_commit_do_not_depend_on_the_host(options, attend):
 
 def plant(model, fault):
     place = model.engine.cache.place
-    model.engine.cache.place = lambda slots, chunks, first: place(slots, fault(chunks), first)
+    model.engine.cache.place = lambda slots, starts, *rest: place(slots, fault(starts), *rest)
 
 
 def test_a_planted_item_is_caught():
@@ -127,7 +128,7 @@ def test_warm_up_refuses_graphs_that_froze_their_slots(slots, caplog):
         return run(function, slots, *inputs)
 
     model.graphs.run_eagerly = remember_slots
-    model.engine.cache.place = lambda _, chunks, first: place(on_host[-1], chunks, first)
+    model.engine.cache.place = lambda _, *rest: place(on_host[-1], *rest)
     model.warm_up(2, cuda_graphs=True)
     assert caplog.text.count("failed its check") == 4
     assert_identical(solo(model, seed=0, chunks=3), expected)

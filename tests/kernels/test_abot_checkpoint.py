@@ -17,7 +17,7 @@ from tempoact.kernels.abot.model import AbotWorld
 
 OPTIONS = {"latent_channels": 48, "references": 1}
 NO_ENCODERS = {"text_encoder": "none", "image_encoder": "none"}
-WORDS = ["<pad>", "</s>", "<unk>", "▁a", "▁red", "▁hill", "▁&"]
+WORDS = ["<pad>", "</s>", "<s>", "<unk>", "▁a", "▁red", "▁hill", "▁&"]
 IMAGE = np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8)
 
 
@@ -84,10 +84,13 @@ def original(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def complete(original):
-    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    pytest.importorskip("transformers")
     pytest.importorskip("diffusers")
-    tokenizer = transformers.T5Tokenizer(vocab=[(word, -1.0) for word in WORDS], extra_ids=0)
-    tokenizer.save_pretrained(original / checkpoint.TOKENIZER_FOLDER)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(x, -1.0) for x in WORDS], 3))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    (original / checkpoint.TOKENIZER_FOLDER).mkdir(parents=True)
+    tokenizer.save(str(original / checkpoint.TOKENIZER_FILE))
     return original
 
 
@@ -116,6 +119,112 @@ def test_prompts_are_cleaned_truncated_and_cached(model):
     assert_identical(embed(" a \n&amp;amp;  hill").embedding, embed("a & hill").embedding)
     assert [len(embed(x).embedding) for x in ("", "a hill", "red " * 50)] == [1, 3, 12]
     assert embed("a red hill").embedding is embed("a red hill").embedding
+
+
+def test_unknown_text_gets_the_tokenizers_own_id_and_the_end_token_survives_truncation(complete):
+    transformers, seen = pytest.importorskip("transformers"), []
+    model = build(weights=complete, **OPTIONS)
+
+    def note_ids(module, arguments):
+        if isinstance(module, transformers.UMT5EncoderModel):
+            seen.append(arguments[0][0].tolist())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_ids):
+        model.conditioner.prompt("a 龘 hill")
+        model.conditioner.prompt("red " * 50)
+    assert seen == [[4, 3, 6, 1], [5] * 11 + [1]]
+
+
+def test_the_prefix_precedes_every_prompt_once_and_leaves_the_fingerprint(model, complete):
+    prefixed = build(weights=complete, prompt_prefix="a red", **OPTIONS)
+    for typed, encoded in [("hill", "a red hill"), ("", "a red"), ("a red hill", "a red hill")]:
+        prompt = prefixed.conditioner.prompt(typed)
+        assert prompt.text == typed
+        assert_identical(prompt.embedding, model.conditioner.prompt(encoded).embedding)
+    assert prefixed.fingerprint() == model.fingerprint()
+
+
+def test_iris_encodes_its_two_texts_apart_and_an_event_lasts_while_it_is_sent(complete):
+    model = build(weights=complete, version="iris", event_len=3, **OPTIONS)
+    conditioner, encode = model.conditioner, model.conditioner.encode_text
+    rows = conditioner.text_rows(conditioner.prompt("a hill"), "red " * 9)
+    assert_identical(
+        rows, torch.cat([encode("a hill", 9), torch.zeros(6, 8), encode("red red", 3)])
+    )
+    rows = conditioner.text_rows(conditioner.prompt("red " * 20), "")
+    assert_identical(rows, torch.cat([encode("red " * 8, 9), encode("", 3)]))
+
+    def stream(*events):
+        states = [model.open({"prompt": "a hill"}, 0)]
+        latents = [play(model, states, 1, {"keys": "W"} | each)[1] for each in events]
+        twins = [model.restore(model.export(states[0]))]
+        last = {"keys": "W"} | events[-1]
+        assert_identical(play(model, twins, 1, last), play(model, states, 1, last))
+        model.close(states[0]), model.close(twins[0])
+        return latents[-1]
+
+    ended = stream({}, {"event": "red"}, {})
+    assert_identical(ended, stream({}, {"event": "red"}, {"event": ""}))
+    assert not torch.equal(ended, stream({}, {"event": "red"}, {"event": "red"}))
+
+
+@pytest.mark.parametrize("prefix", ["model.", "module._orig_mod."])
+def test_a_prefix_on_every_name_is_taken_off(model, complete, tmp_path, prefix):
+    folder = shutil.copytree(complete, tmp_path / "copy")
+    for name in (checkpoint.DIT_FILE, "taew2_2.pth", checkpoint.TEXT_FILE, checkpoint.VAE_FILE):
+        tensors = {prefix + key: x.clone() for key, x in checkpoint.read(folder / name).items()}
+        (save_file if name == checkpoint.DIT_FILE else torch.save)(tensors, folder / name)
+    loaded, init = build(weights=folder, **OPTIONS), {"prompt": "a hill", "image": IMAGE}
+    assert_identical(solo(loaded, 0, 1, init), solo(model, 0, 1, init))
+    assert loaded.fingerprint() == model.fingerprint()
+
+
+def test_a_file_with_two_models_is_refused(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "copy")
+    stored = checkpoint.read(original / checkpoint.DIT_FILE)
+    both = {f"{part}.{key}": x.clone() for key, x in stored.items() for part in ("ema", "model")}
+    save_file(both, folder / checkpoint.DIT_FILE)
+    with pytest.raises(Error, match=r"several models: ema\., model\."):
+        build(weights=folder, **OPTIONS, **NO_ENCODERS)
+
+
+@pytest.mark.parametrize(
+    ("place", "extra"),
+    [
+        ("ABot-World-0-5-5B-Iris", ""),
+        ("models--acvlab--ABot-World-0-5-5B-Iris/snapshots/0a1b", ""),
+        ("Iris", ""),
+        ("weights", "FantasyDecoder"),
+    ],
+)
+def test_a_folder_of_iris_is_refused_as_version_0(original, tmp_path, place, extra):
+    folder = shutil.copytree(original, tmp_path / place)
+    (folder / extra).mkdir(exist_ok=True)
+    with pytest.raises(Error, match='version = "iris"'):
+        build(weights=folder, **OPTIONS, **NO_ENCODERS)
+    model = build(weights=folder, version="iris", event_len=2, **OPTIONS, **NO_ENCODERS)
+    assert len(solo(model, 0, 1)[0]) == 13
+
+
+def test_a_user_called_iris_can_keep_version_0_at_home(original, tmp_path):
+    folder = shutil.copytree(original, tmp_path / "iris" / "weights")
+    assert len(solo(build(weights=folder, **OPTIONS, **NO_ENCODERS), 0, 1)[0]) == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "named"),
+    [
+        ("acvlab/ABot-World-0-5-5B-Iris", 0, 'version = "iris"'),
+        ("acvlab/ABot-World-0-5-5B-Iris-BiT", "iris", "cannot stream"),
+        ("acvlab/ABot-World-0-5B-LF", "iris", "version = 0"),
+    ],
+)
+def test_a_name_of_the_wrong_version_is_refused_before_any_download(
+    name, version, named, monkeypatch
+):
+    monkeypatch.setattr(checkpoint, "require", lambda *_: pytest.fail("it went to the hub"))
+    with pytest.raises(Error, match=named):
+        AbotWorld(weights=name, version=version).load("cpu")
 
 
 def test_a_prompt_cannot_make_its_cleaning_repeat(model, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tempoact.bench import parity
 from tempoact.kernels.abot import attention, layers, taehv
-from tempoact.kernels.abot.conditioning import Prompt
+from tempoact.kernels.abot.conditioning import Conditioner, Prompt
 from tempoact.kernels.abot.dims import KEYS
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.abot.options import Options
@@ -30,7 +31,7 @@ def golden(shared):
 
 def test_serving_code_matches_the_golden_data(golden, capsys):
     assert parity.main([str(golden)]) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 7
+    assert capsys.readouterr().out.count(" ok\n") == 12
 
 
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
@@ -42,6 +43,7 @@ def test_parity_fails_on_one_wrong_chunk(golden, tmp_path, capsys, factor):
     expected = load_file(golden / "expected_sinks.safetensors")
     expected["latents"][20] *= factor
     folder.chmod(0o700)
+    (folder / "expected_iris.safetensors").unlink()  # a folder need not have it
     save_file(expected, folder / "expected_sinks.safetensors")
     assert parity.main([str(folder)]) == 1
     assert capsys.readouterr().out.count("FAILED") == 1
@@ -52,13 +54,23 @@ def test_parity_names_a_missing_folder(tmp_path, capsys):
     assert "absent" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("case", ["no_refs", "refs", "blank_refs", "sinks"])
+def test_parity_fails_if_iris_keeps_its_first_text(golden, monkeypatch):
+    data = parity.Golden(golden)
+    monkeypatch.setattr(Conditioner, "text_rows", lambda *_: data.prompts("iris switch")[0])
+    assert max(parity.dit_errors(data, "iris switch")) > 100 * data.tolerance
+
+
+CASES = ["no_refs", "refs", "blank_refs", "sinks"]
+
+
+@pytest.mark.parametrize("case", [*CASES, *(f"iris {x}" for x in [*CASES, "switch"])])
 def test_plain_implementation_matches_the_golden_data(golden, case):
     data = parity.Golden(golden)
     options = Options.parse(data.options(case))
     world = PlainWorld(data.tensors("diffusion_pytorch_model"), options.dims, options.settings)
     stream = world.start(*(x[None] for x in (data.inputs["prompt_embeds"], *data.opening(case))))
-    for chunk, expected in enumerate(data.tensors(f"expected_{case}")["latents"]):
+    for chunk, expected in enumerate(data.latents(case)):
+        stream = replace(stream, text=world.text_keys(data.prompts(case)[chunk][None]))
         keys, noise = data.inputs["keys"][chunk], data.inputs["noise"][chunk]
         latents, stream = world.chunk(stream, keys[None], noise[None])
         assert parity.relative_error(latents[0], expected) <= data.tolerance
@@ -67,8 +79,13 @@ def test_plain_implementation_matches_the_golden_data(golden, case):
 @pytest.mark.parametrize("attend", [attention.sliced, attention.gathered])
 @pytest.mark.parametrize(
     "options",
-    [*VARIANTS.values(), {"window": 3}, {"window": 7, "height": 192, "width": 32, "dim": 20}],
-    ids=[*VARIANTS, "no history", "odd sizes"],
+    [
+        *VARIANTS.values(),
+        {"window": 3},
+        VARIANTS["iris"] | {"window": 3},
+        {"window": 7, "height": 192, "width": 32, "dim": 20},
+    ],
+    ids=[*VARIANTS, "no history", "iris without history", "odd sizes"],
 )
 def test_frames_match_the_plain_implementation(options, attend):
     model = build(**options)
@@ -84,16 +101,18 @@ def test_frames_match_the_plain_implementation(options, attend):
 
     world, memory = PlainWorld(weights, dims, settings), None
     stream = world.start(prompt[None], *(x[None] for x in opening))
+    first_frames = 13 if "version" in options else 9
     states = [model.begin(5, Prompt("", prompt[:2]), opening)]
     for chunk in range(9):
         keys = torch.tensor([[float(key in input_for(states[0])["keys"]) for key in KEYS]])
         latents, stream = world.chunk(stream, keys, model.noise(states[0])[None])
-        pixels, memory = taehv.decode(weights, latents, memory)
+        given = opening.first_latent[None, None][:, : settings.prefills and not chunk]
+        pixels, memory = taehv.decode(weights, torch.cat([given, latents], 1), memory)
         expected = 255 * pixels[0, 0 if chunk else 3 :].clamp(0, 1).movedim(1, -1)
         [frames] = advance(model, states)
         assert parity.relative_error(latest_latents(model, states[0]), latents[0]) < 3e-5
         assert frames.dtype == torch.uint8
-        assert frames.shape == (12 if chunk else 9, settings.height, settings.width, 3)
+        assert frames.shape == (12 if chunk else first_frames, settings.height, settings.width, 3)
         assert (frames + 0.5 - expected).abs().max() < 0.51
 
 
@@ -135,7 +154,7 @@ def test_the_gpus_branches_accept_full_size_shapes(first, frames):
     model = AbotWorld(weights="random", num_layers=2, references=5)
     model.load("meta")
     model.reserve(3)
-    model.engine.dit.attend = attention.flash
+    model.engine.dit.attend = attention.flash2
     numbers = torch.zeros(3, 2, dtype=torch.int64, device="meta")
     noise = torch.empty(2, 4, 3, 48, 30, 52, device="meta")
     opening = [torch.stack([x, x]) for x in model.conditioner.blank_opening() if first]

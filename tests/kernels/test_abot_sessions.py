@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from abot_support import (
+    TINY,
     VARIANTS,
     advance,
     assert_identical,
@@ -19,6 +20,7 @@ from abot_support import (
 from tempoact import Error
 from tempoact.kernels import state as trees
 from tempoact.kernels.abot import attention
+from tempoact.kernels.abot.model import AbotWorld
 
 each_variant = pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
 
@@ -191,6 +193,25 @@ def test_frames_outlive_later_calls():
     kept = frames.clone()
     advance(model, states)
     assert_identical(frames, kept)
+
+
+@pytest.mark.parametrize(("options", "moves"), [("references", 3), ("sinks", 6), ("ring", 0)])
+def test_anchors_are_written_only_when_they_change(options, moves, monkeypatch):
+    model = build(**VARIANTS[options])
+    states, moved = [model.open(None, 0)], []
+    move = model.engine.cache.move_anchors
+    monkeypatch.setattr(model.engine.cache, "move_anchors", lambda *x: moved.append(move(*x)))
+    play(model, states, 2)
+    originals = model.engine.arena["anchors.0"]
+    writes = originals._version
+    play(model, states, 7)
+    assert (originals._version, len(moved)) == (writes, moves)
+
+
+def test_noise_is_drawn_on_the_host_whatever_the_device():
+    model = AbotWorld(**TINY)
+    model.load("meta")
+    assert_identical(model.conditioner.noise(3, 4), build().conditioner.noise(3, 4))
 
 
 def test_every_bit_of_the_seed_counts():

@@ -4,16 +4,19 @@ import json
 
 import pytest
 import torch
-from abot_support import VARIANTS, build, solo
+from abot_support import TINY
 
 from tempoact.bench import gpu_model_check, kernel_speed
 
 
-def test_the_benchmark_writes_its_speedups(tmp_path):
+def test_the_benchmark_writes_its_speedups(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_speed, "WIDE_OPTIONS", TINY)
     kernel_speed.main(["--rounds", "1", "--out", str(tmp_path / "out" / "kernels.json")])
     report = json.loads((tmp_path / "out" / "kernels.json").read_text())
     assert report["b1_speedup"] == pytest.approx(report["plain_ms"] / report["b1_ms"], 0.01)
     assert report["b8_speedup"] == pytest.approx(8 * report["plain_ms"] / report["b8_ms"], 0.01)
+    ratios = report["plain_b8_ms"] / report["b8_ms"], report["wide_plain_ms"] / report["wide_b1_ms"]
+    assert (report["b8_over_plain_b8"], report["wide_speedup"]) == pytest.approx(ratios, 0.01)
 
 
 @pytest.fixture
@@ -30,13 +33,6 @@ def compiled_graphs(monkeypatch):
     )
     torch.compiler.reset()
     return graphs
-
-
-def test_each_half_of_a_block_compiles_once_for_all_layers_and_ages(compiled_graphs):
-    expected = solo(build(**VARIANTS["sinks"]), seed=0, chunks=5)[1]
-    got = solo(build(**VARIANTS["sinks"], compile=True), seed=0, chunks=5)[1]
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
-    assert len(compiled_graphs) == 2
 
 
 def test_the_gpu_check_passes_on_a_cpu(shared, tmp_path, compiled_graphs):

@@ -1,0 +1,43 @@
+"""Linear maps in e4m3, with a scale for each token and for each output channel."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+E4M3 = torch.float8_e4m3fn
+_LARGEST = torch.finfo(E4M3).max
+_LEAST_PEAK = 1e-12  # so that a row of zeros has a scale
+
+
+class Quantised(NamedTuple):
+    values: Tensor  # [rows, channels], e4m3
+    scales: Tensor  # [rows, 1], float32
+
+    def widened(self) -> Tensor:
+        return self.values.float() * self.scales
+
+
+# x · weightᵀ + bias, in the type of the bias.
+Product = Callable[[Quantised, Quantised, Tensor], Tensor]
+
+
+def quantise(x: Tensor) -> Quantised:
+    x = x.float()
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK) / _LARGEST
+    # Rounding can carry the peak past the largest value, which some builds would cast to NaN.
+    return Quantised((x / scales).clamp(-_LARGEST, _LARGEST).to(E4M3), scales)
+
+
+def scaled_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+    scales = x.scales, weight.scales.view(1, -1)
+    return torch._scaled_mm(
+        x.values, weight.values.T, *scales, bias, out_dtype=bias.dtype, use_fast_accum=True
+    )
+
+
+def widened_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+    """The same numbers, for a device without FP8 arithmetic. Both wider types hold e4m3 exactly."""
+    sums = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T
+    return torch.addcmul(bias, sums * weight.scales.T, x.scales).to(bias.dtype)

@@ -1,0 +1,125 @@
+"""The work of `rowwise`, with each method compiled to a kernel that reads its inputs once.
+
+The compiler sees no matrix product, no attention and no layer, and leaves the number of rows open.
+So a few small functions serve every batch, chunk and arena, and none is compiled during traffic.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tempoact.kernels.abot.fp8 import Quantised, quantise
+from tempoact.kernels.abot.layers import GELU_CUBIC, GELU_SLOPE, RmsNorm
+from tempoact.kernels.abot.rowwise import Modulation, Operand, Rowwise
+
+OPTIONS: dict[str, Any] = {
+    "deterministic": True,  # kernels chosen by timing would round differently on each worker
+    "compile_threads": 1,  # a pool of processes would take longer to start than it saves
+    # Computing a value again is cheaper than writing it out in float32 and reading it back.
+    "realize_reads_threshold": 64,
+    "realize_acc_reads_threshold": 64,
+    "realize_opcount_threshold": 256,
+}
+
+
+class Fused(Rowwise):
+    def add_norm(self, x: Tensor, update: Tensor, modulation: Modulation) -> tuple[Tensor, Operand]:
+        _vary_rows(x, update, *(part for part in modulation if part.dim() == 2))
+        y = _run(_add_norm, x, update, *modulation, self._eps, self._fp8)
+        return x, Quantised(*y) if self._fp8 else y[0]
+
+    def quantise(self, x: Tensor) -> Quantised:
+        _vary_rows(x)
+        return Quantised(*_run(_quantise, x))
+
+    def gelu_quantise(self, x: Tensor) -> Quantised:
+        _vary_rows(x)
+        return Quantised(*_run(_gelu_quantise, x))
+
+    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
+        _vary_rows(x)
+        return _run(_rms_norm, x, norm.gain, norm.eps)[0]
+
+    def store(
+        self, qkv: Tensor, norm: RmsNorm, turns: Tensor, rows: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        _vary_rows(qkv, turns, rows, keys, values)
+        return _run(_store, qkv, norm.gain, norm.eps, turns, rows, keys, values)[0]
+
+    def move(
+        self, anchors: Tensor, sources: Tensor, turns: Tensor, rows: Tensor, keys: Tensor
+    ) -> None:
+        _vary_rows(anchors, sources, rows, keys)
+        _run(_move, anchors, sources, turns, rows, keys)
+
+
+Results = tuple[Tensor, ...]
+
+
+def _run(function: Callable[..., Results], *arguments: Any) -> Results:
+    return _compiled(function)(*arguments)
+
+
+@cache
+def _compiled(function: Callable[..., Results]) -> Callable[..., Results]:
+    return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)
+
+
+def _vary_rows(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def _add_norm(
+    x: Tensor, update: Tensor, gate: Tensor, shift: Tensor, scale: Tensor, eps: float, fp8: bool
+) -> Results:
+    x.addcmul_(update, gate)
+    y = F.layer_norm(x.float(), x.shape[1:], eps=eps) * scale + shift
+    return tuple(quantise(y)) if fp8 else (y.to(x.dtype),)
+
+
+def _quantise(x: Tensor) -> Results:
+    return tuple(quantise(x))
+
+
+def _gelu_quantise(x: Tensor) -> Results:
+    """By a sigmoid: with a tanh, this would wait for arithmetic and not for memory."""
+    x = x.float()
+    return tuple(quantise(x * torch.sigmoid(x * GELU_SLOPE * (1 + GELU_CUBIC * x * x))))
+
+
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Results:
+    return (_rms(x, gain, eps).to(x.dtype),)
+
+
+def _store(
+    qkv: Tensor, gain: Tensor, eps: float, turns: Tensor, rows: Tensor, keys: Tensor, values: Tensor
+) -> Results:
+    # Only loops that are known to be equally long are fused.
+    torch._check(rows.shape[0] == qkv.shape[0])  # type: ignore[no-untyped-call]
+    q, k, v = qkv.chunk(3, 1)
+    shape, turns = (-1, *keys.shape[1:]), turns[:, None]
+    keys[rows] = _rotate(_rms(k, gain[1], eps).view(shape), turns).to(keys.dtype)
+    values[rows] = v.view(shape)
+    return (_rotate(_rms(q, gain[0], eps).view(shape), turns).to(qkv.dtype),)
+
+
+def _move(anchors: Tensor, sources: Tensor, turns: Tensor, rows: Tensor, keys: Tensor) -> Results:
+    keys[rows] = _rotate(anchors[sources].float(), turns).to(keys.dtype)
+    return ()
+
+
+def _rms(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """In real arithmetic, and one expression for both halves of a pair, so that it fuses."""
+    pairs, turns = torch.unflatten(x, -1, (-1, 2)), torch.unflatten(turns, -1, (-1, 2))
+    signs = 2 * torch.arange(2, device=x.device) - 1
+    return (pairs * turns[..., :1] + pairs.flip(-1) * turns[..., 1:] * signs).flatten(-2)

@@ -1,0 +1,205 @@
+"""Chooses a worker's fast paths, by checking each against plain arithmetic on its own device.
+
+The order of preference is fixed and nothing is timed, so that like workers round alike.
+"""
+
+import itertools
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tempoact.errors import Error
+from tempoact.kernels.abot import attention, fp8, rotary
+from tempoact.kernels.abot.cache import LayerCache, cache_layout
+from tempoact.kernels.abot.dims import CHUNK_LATENTS
+from tempoact.kernels.abot.fused import Fused
+from tempoact.kernels.abot.layers import RmsNorm
+from tempoact.kernels.abot.options import Options
+from tempoact.kernels.abot.rowwise import Operand, Rowwise
+from tempoact.kernels.arena import Arena
+
+log = logging.getLogger(__name__)
+
+Choice = TypeVar("Choice")
+Comparisons = Iterator[tuple[str, Operand, Tensor]]  # what was computed, its result, the right one
+
+# The most error in any row, relative to its length. A wrong kernel gives about 1.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.03, fp8.E4M3: 0.07}
+_MOST_VARIANTS = 256  # of one compiled function; models of other sizes in this process add theirs
+_compile_lock = threading.Lock()  # the compiler's settings belong to the whole process
+
+
+@dataclass(frozen=True)
+class Paths:
+    dtype: torch.dtype  # of the tokens and the cache
+    product: fp8.Product | None  # None: the linear maps are in `dtype` too
+    rowwise: Rowwise
+    attention: attention.Kernel
+    names: Mapping[str, str]
+
+
+def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
+    trial, is_fp8 = _Trial(options, device, dtype), options.dtype == "fp8"
+    linear, product = str(dtype).removeprefix("torch."), None
+    if is_fp8:
+        products = {"fp8": fp8.scaled_product, "fp8-widened": fp8.widened_product}
+        linear, product = _first_right("linear maps", products, trial.product)
+
+    ways = {"compiled": Fused(options.dims.eps, is_fp8)} if options.compile else {}
+    eager = {"eager": Rowwise(options.dims.eps, is_fp8)}
+    elementwise, rowwise = _first_right("elementwise work", {**ways, **eager}, trial.rowwise)
+
+    kernels = _from_first_choice(attention.preferred(device, dtype), options.attention)
+    name, kernel = _first_right("attention", kernels, trial.attention)
+    names = {"linear": linear, "elementwise": elementwise, "attention": name}
+    return Paths(dtype, product, rowwise, kernel, names)
+
+
+def _from_first_choice(kernels: dict[str, Choice], first: str) -> dict[str, Choice]:
+    if first not in ("auto", *kernels):
+        log.warning("%s is not used for attention: it does not run on this device or type", first)
+    names = list(kernels)
+    return {name: kernels[name] for name in names[names.index(first) if first in names else 0 :]}
+
+
+def _first_right(
+    job: str, choices: Mapping[str, Choice], compare: Callable[[Choice], Comparisons]
+) -> tuple[str, Choice]:
+    """The last choice is the plain one, which has nothing behind it."""
+    *fast, plain = choices.items()
+    for name, choice in fast:
+        try:
+            for comparison in compare(choice):
+                _require_close(*comparison)
+        except Exception as error:
+            log.warning("%s is not used for %s: %s: %.500s", name, job, type(error).__name__, error)
+        else:
+            return name, choice
+    return plain
+
+
+def _require_close(what: str, got: Operand, expected: Tensor) -> None:
+    tolerance = _TOLERANCES[got.values.dtype if isinstance(got, fp8.Quantised) else got.dtype]
+    wide = got.widened() if isinstance(got, fp8.Quantised) else got.float()
+    error = float(((wide - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    if not error <= tolerance:
+        raise Error("model_error", f"{what} is off by {error:.3g} of its size")
+
+
+class _Trial:
+    """Random operands with the sizes and layouts of a real chunk, and float32 as the oracle."""
+
+    def __init__(self, options: Options, device: torch.device, dtype: torch.dtype) -> None:
+        self._dims, self._settings = replace(options.dims, num_layers=1), options.settings
+        self._fp8 = options.dtype == "fp8"
+        self._device, self._dtype = device, dtype
+        self._tokens = CHUNK_LATENTS * options.settings.frame_tokens
+        self._heads = options.dims.num_heads, options.dims.head_dim
+        self._seeds = itertools.count()
+
+    def product(self, product: fp8.Product) -> Comparisons:
+        dim, hidden = self._dims.dim, self._dims.ffn_dim
+        for inputs, outputs in ((dim, dim), (dim, hidden), (hidden, dim)):
+            x, weight = (
+                fp8.quantise(self._random(rows, inputs) * self._random(rows, 1))
+                for rows in (self._tokens, outputs)
+            )
+            bias = self._random(outputs)
+            expected = F.linear(x.widened(), weight.widened(), bias.float())
+            yield f"a map from {inputs} to {outputs}", product(x, weight, bias), expected
+
+    def rowwise(self, fast: Rowwise) -> Comparisons:
+        with _compile_lock, torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+            return iter([*self._norms(fast), *self._cache_writes(fast)])
+
+    def attention(self, kernel: attention.Kernel) -> Comparisons:
+        """Slots in any order and of any fill, beside one that is full of NaNs."""
+        tokens = self._tokens
+        for full in (self._settings.rows(self._settings.window), self._dims.text_len):
+            capacity = full + kernel.margin
+            field = attention.slot_field(capacity, self._heads, self._dtype, self._device)
+            arena = Arena({"keys": field, "values": field}, 3, self._device)
+            keys, values = arena["keys"], arena["values"]
+            for cache in (keys, values):
+                cache.zero_()[:, :full] = self._random(3, full, *self._heads)
+                cache[1] = math.nan
+            for lengths in ({2: (full + 1) // 2, 0: full}, {2: full}):
+                numbers = torch.tensor([[*lengths], [*lengths.values()]], device=self._device)
+                spans = attention.Spans.of(numbers[0], numbers[1], tokens, capacity)
+                spans = spans.of_full_slot(
+                    2 if kernel.by_slot and len(lengths) == 1 else None, full
+                )
+                queries = self._random(len(lengths) * tokens, *self._heads)
+                expected = [
+                    _attend(q, keys[slot, :n], values[slot, :n])
+                    for q, (slot, n) in zip(
+                        queries.chunk(len(lengths)), lengths.items(), strict=True
+                    )
+                ]
+                got = kernel.attend(queries, keys.flatten(0, 1), values.flatten(0, 1), spans)
+                yield f"a batch of {len(lengths)} with {full} keys", got, torch.cat(expected)
+
+    def _norms(self, fast: Rowwise) -> Comparisons:
+        dims, plain = self._dims, Rowwise(self._dims.eps, fp8=False)
+        rows = partial(self._random, self._tokens)
+        for shape in ((dims.dim,), (self._tokens, dims.dim)):
+            x, update, modulation = rows(dims.dim), rows(dims.dim), self._random(3, *shape)
+            total, y = plain.add_norm(_wide(x), _wide(update), _wide(modulation).unbind())
+            assert isinstance(y, Tensor)
+            got = fast.add_norm(x, update, modulation.unbind())
+            yield from zip(("a residual", "a layer norm"), got, (total, y), strict=True)
+        x, gain = rows(dims.dim), self._random(dims.dim)
+        expected = RmsNorm(_wide(gain), dims.eps)(_wide(x))
+        yield "an RMS norm", fast.rms_norm(x, RmsNorm(gain, dims.eps)), expected
+        if self._fp8:
+            x, hidden = 1e4 * rows(dims.dim), rows(dims.ffn_dim)
+            yield "quantising", fast.quantise(x), _wide(x)
+            yield "a GELU", fast.gelu_quantise(hidden), F.gelu(_wide(hidden), approximate="tanh")
+
+    def _cache_writes(self, fast: Rowwise) -> Comparisons:
+        dims, plain = self._dims, Rowwise(self._dims.eps, fp8=False)
+        keys, values, anchors = self._cache(slots=3)
+        wide_keys, wide_values = _wide(keys), _wide(values)
+        qkv, gain = self._random(self._tokens, 3 * dims.dim), self._random(2, dims.dim)
+        turns = rotary.turns(self._random(self._tokens, dims.head_dim // 2).double())
+        rows = len(keys) - 1 - torch.arange(self._tokens, device=self._device)
+        norm = RmsNorm(_wide(gain), dims.eps)
+        queries = plain.store(_wide(qkv), norm, turns, rows, wide_keys, wide_values)
+        got = fast.store(qkv, RmsNorm(gain, dims.eps), turns, rows, keys, values)
+        yield "a query", got.flatten(1), queries.flatten(1)
+        if count := len(anchors) // 3:
+            rows = torch.arange(count, device=self._device)
+            turns = rotary.turns(self._random(dims.head_dim // 2).double())
+            plain.move(_wide(anchors), rows + count, turns, rows, wide_keys)
+            fast.move(anchors, rows + count, turns, rows, keys)
+        yield "a key", keys.flatten(1), wide_keys.flatten(1)
+        yield "a value", values.flatten(1), wide_values.flatten(1)
+
+    def _cache(self, slots: int) -> LayerCache:
+        layout = cache_layout(self._dims, self._settings, self._dtype, self._device, margin=0)
+        with torch.inference_mode(False):  # as the real arena is made, or it would compile again
+            layer = LayerCache.of(Arena(layout, slots, self._device), 0)
+        for part in layer:
+            part.copy_(self._random(*part.shape))
+        return layer
+
+    def _random(self, *shape: int) -> Tensor:
+        generator = torch.Generator(self._device).manual_seed(next(self._seeds))
+        return torch.randn(shape, generator=generator, device=self._device, dtype=self._dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.float32, copy=True)
+
+
+def _attend(*queries_keys_values: Tensor) -> Tensor:
+    q, k, v = (x.float()[None].transpose(1, 2) for x in queries_keys_values)
+    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
