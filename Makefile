@@ -12,7 +12,7 @@ DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
 
 .PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
-	bench-recovery bench-scale gpu-check train-demo lock
+	bench-recovery bench-scale gpu-check gpu-count train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -62,6 +62,9 @@ bench-recovery: $(SERVER)
 
 bench-scale: $(SERVER)
 	$(RUN) tempoact.bench.scale --out out
+
+gpu-count: $(DEV)
+	$(RUN) tempoact.bench.gpu_count --out out/gpu-count.json
 
 gpu-check: $(SERVER)
 	$(RUN) tempoact.bench.gpu_model_check "$(GOLDEN)" --out out/gpu
