@@ -1,0 +1,1 @@
+"""A long run of real processes with large messages and faults, which must leak nothing."""
