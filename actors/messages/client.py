@@ -7,6 +7,8 @@ from tempoact.errors import Code
 from tempoact.transport.codec import Message
 from tempoact.transport.payload import Payload
 
+_BULK_INIT_BYTES = 2**20
+
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg"]
 Priority = Literal["high", "normal", "bulk"]
@@ -43,6 +45,11 @@ class Open(Message):
     rate: float | None = None
     parent: str | None = None  # fork this session
     snapshot_bytes: int = 0  # or restore from the Pieces that follow
+
+    @property
+    def bulk(self) -> bool:  # type: ignore[override]
+        """Or many at once would hold up the link's beats, and its other sessions."""
+        return self.init.nbytes >= _BULK_INIT_BYTES
 
 
 @dataclass(slots=True)

@@ -46,6 +46,7 @@ class ClientActor(Actor):
     def close(self, session: RemoteSession) -> None:
         """The session ends here at once, and leaves `sessions` when the hub confirms."""
         if not session.closed:
+            self._stop_uploading(session)  # first, or the Close could overtake the Open
             self.out.send(HUB, client.Close(session.id))
             session.end(client.Closed(session.id, "closed", "closed", "the session is closed"))
             session.watchers.ring()
@@ -123,10 +124,13 @@ class ClientActor(Actor):
             self.replies[number] = reply or client.Reply(number, None, error.code, error.message)
         self.watchers.ring()
 
+    def _stop_uploading(self, session: RemoteSession) -> None:
+        if not session.assigned:
+            self.out.send(HUB, CancelBulk(session.id))
+
     def _end(self, session: RemoteSession, closed: client.Closed) -> None:
         del self.sessions[session.id]
-        if session.spec.snapshot_bytes and not session.assigned:  # gigabytes may be yet to leave
-            self.out.send(HUB, CancelBulk(session.id))
+        self._stop_uploading(session)
         self._unreported.pop(session.id, None)
         session.end(closed)
         session.watchers.ring()

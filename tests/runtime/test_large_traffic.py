@@ -9,9 +9,12 @@ import pytest
 from support import RawClient, wait_for
 
 import tempoact
+from tempoact.actors.actor import CLIENT
 from tempoact.actors.messages import client as wire
+from tempoact.actors.node import Dialler
+from tempoact.sdk.actor import ClientActor
 from tempoact.transport import sockets
-from tempoact.transport.codec import Beat, Reset
+from tempoact.transport.codec import Beat, Packet, Reset
 from tempoact.transport.payload import pack, unpack
 
 MIB = 2**20
@@ -57,6 +60,19 @@ def test_what_a_full_socket_queue_drops_is_sent_again():
         by_tcp = runtime.address.replace("127.0.0.1", "localhost")
         chunks = asyncio.run(open_all(by_tcp))
     assert [chunk.data["pixels"].min() for chunk in chunks] == list(range(24))
+
+
+def test_large_opens_wait_their_turn_and_a_closed_one_never_leaves():
+    actor = ClientActor()
+    actor.limits = wire.Welcome(8, 4, 64 * MIB, 10.0)
+    node = Dialler({CLIENT: actor}, CLIENT, {}, lambda: bytes(16))
+    specs = [wire.Open(f"s{n}", b"t" * 16, pack(np.zeros(MIB, np.uint8))) for n in range(6)]
+    sessions = [actor.open(spec) for spec in specs]
+    actor.close(sessions[4])
+    node.advance(0.0)
+    node.receive(b"", None, Packet(bytes(16), 0, 6, Beat()), 0.0)
+    sent = [each.message for _, each in node.outgoing if hasattr(each.message, "session")]
+    assert sent == [*specs[:4], wire.Close("s4"), specs[5]]
 
 
 @pytest.mark.parametrize("isolation", ["thread", "process"])
