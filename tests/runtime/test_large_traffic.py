@@ -66,6 +66,7 @@ def test_large_opens_wait_their_turn_and_a_closed_one_never_leaves():
     actor = ClientActor()
     actor.limits = wire.Welcome(8, 4, 64 * MIB, 10.0)
     node = Dialler({CLIENT: actor}, CLIENT, {}, lambda: bytes(16))
+    node.advance(0.0)
     specs = [wire.Open(f"s{n}", b"t" * 16, pack(np.zeros(MIB, np.uint8))) for n in range(6)]
     sessions = [actor.open(spec) for spec in specs]
     actor.close(sessions[4])
