@@ -1,9 +1,11 @@
 """File descriptors, which are checked beforehand: ZeroMQ aborts the process for want of some."""
 
+import errno
 import os
+import resource
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from itertools import islice
 from typing import TypeVar
 
 from tempoact.errors import explaining_descriptors
@@ -18,10 +20,24 @@ _lock = threading.RLock()  # or two threads could count on the same spare ones
 def with_spare(purpose: str, make: Callable[[], _Made]) -> _Made:
     """Call `make` if there are descriptors for a new context and socket, or else raise Error."""
     with _lock, explaining_descriptors(purpose):
-        with ExitStack() as probes:
-            for _ in range(_NEEDED):
-                probes.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        if not have_spare():
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         return make()
+
+
+def have_spare() -> bool:
+    """Look from the top, where the free numbers are. To open some would starve other threads."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    free = filter(_is_free, reversed(range(min(limit, 2**31))))
+    return len(list(islice(free, _NEEDED))) == _NEEDED
+
+
+def _is_free(descriptor: int) -> bool:
+    try:
+        os.get_inheritable(descriptor)
+    except OSError:
+        return True
+    return False
 
 
 def _renew_lock() -> None:

@@ -1,6 +1,6 @@
 """The gateway: the hub's door. It decides who may say what, how much and how often."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from re import fullmatch
 
@@ -52,10 +52,16 @@ class _Peer:
 
 
 class Gateway(Actor):
-    def __init__(self, settings: Settings, roles: Mapping[str, Role]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        roles: Mapping[str, Role],
+        has_spare_descriptors: Callable[[], bool] = lambda: True,
+    ) -> None:
         super().__init__()
         self._settings = settings
         self._roles = roles
+        self._has_spare_descriptors = has_spare_descriptors
         self._peers: dict[str, _Peer] = {}
 
     def receive(self, message: Message, sender: str) -> None:
@@ -98,6 +104,9 @@ class Gateway(Actor):
     def _greet(self, message: Message, sender: str, peer: _Peer) -> None:
         settings = self._settings
         if isinstance(message, client.Hello):
+            if not self._has_spare_descriptors():  # the last ones are for restarting workers
+                text = "the server has too many open files: raise its limit (ulimit -n)"
+                raise Error("at_capacity", text)
             peer.rights = _RIGHTS[peer.role]
             self.out.send(sender, Expect(settings.lease_s))
             welcome = client.Welcome(

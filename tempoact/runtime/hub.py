@@ -22,7 +22,7 @@ from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
 from tempoact.runtime.links import host_towards
 from tempoact.runtime.observer import Observer
 from tempoact.runtime.worker import Seat
-from tempoact.transport import curve
+from tempoact.transport import curve, descriptors
 from tempoact.transport.address import with_scheme
 from tempoact.transport.codec import Codec, Message
 from tempoact.transport.loop import Loop
@@ -55,7 +55,7 @@ class Hub:
             )
             self._director = director
             observer = Observer(config)
-            actors = {GATEWAY: Gateway(config, roles), DIRECTOR: director}
+            actors = {GATEWAY: Gateway(config, roles, descriptors.have_spare), DIRECTOR: director}
             self._node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: observer.see})
 
             self.private_address = self._make_private_address(cleanup)

@@ -212,7 +212,7 @@ def outcomes(make, stride):
             make().close()
             seen.add("works")
         except tempoact.Error as error:
-            seen.add("ulimit -n" in error.message and error.code or str(error))
+            seen.add("refused" if "ulimit -n" in error.message else str(error))
         for each in held:
             os.close(each)
         if "works" in seen:
@@ -235,4 +235,27 @@ print(*outcomes(serve, 1 if sys.argv[1] == "thread" else 3))
 
 @pytest.mark.parametrize("isolation", ISOLATIONS)
 def test_running_out_of_descriptors_is_a_clear_error_and_harms_no_session(isolation):
-    assert output_of("-c", SCARCE, isolation) == ["1", "start_failed works", "start_failed works"]
+    assert output_of("-c", SCARCE, isolation) == ["1", "refused works", "refused works"]
+
+
+LIMITED = """
+import resource, sys
+from tempoact.cli import main
+resource.setrlimit(resource.RLIMIT_NOFILE, (48, 56))
+main(["serve", "--model", "support:Adder", "--bind", sys.argv[1]])
+"""
+
+
+def test_a_hub_that_is_short_of_descriptors_turns_clients_away_and_still_recovers(tmp_path):
+    address = f"ipc://{tmp_path}/hub"  # on which ZeroMQ aborts if it cannot accept
+    with python("-c", LIMITED, address) as server, ExitStack() as clients:
+        client = clients.enter_context(tempoact.connect(address))
+        session = client.open()
+        worker = session.step({"add": 1}).data["pid"]
+        with pytest.raises(tempoact.Error, match="ulimit -n") as caught:
+            for _ in range(56):
+                clients.enter_context(tempoact.connect(address))
+        assert caught.value.code == "at_capacity"
+        assert parent_of(parent_of(worker)) == server.pid
+        os.kill(worker, signal.SIGKILL)
+        assert session.step({"add": 1}).data["values"][0] == 2
