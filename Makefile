@@ -1,4 +1,4 @@
-# Every target builds the environment that it needs. The locked versions need Python 3.11 or 3.12.
+# Every target builds the environment that it needs. The locked versions need Python 3.11 to 3.14.
 PYTHON ?= python3
 GOLDEN ?= ../shared/abot-world/golden
 TRACE ?= bench/traces/mixed-peak16.csv
@@ -12,7 +12,7 @@ DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
 
 .PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
-	bench-recovery bench-scale gpu-check gpu-count train-demo lock
+	bench-recovery bench-scale soak gpu-check gpu-count train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -63,6 +63,9 @@ bench-recovery: $(SERVER)
 bench-scale: $(SERVER)
 	$(RUN) tempoact.bench.scale --out out
 
+soak: $(SERVER)
+	$(RUN) tempoact.bench.soak --out out
+
 gpu-count: $(DEV)
 	$(RUN) tempoact.bench.gpu_count --out out/gpu-count.json
 
@@ -88,8 +91,8 @@ $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $(SERVER) $@
 
-# openpi's client needs NumPy 1, so the test that drives it gives it an environment of its own.
+# openpi's client asks for NumPy 1, so the test that drives it gives it an environment of its own.
 $(OPENPI): tests/requirements-openpi.txt
 	$(PYTHON) -m venv .venv-openpi
-	.venv-openpi/bin/pip install --quiet --requirement $<
+	.venv-openpi/bin/pip install --quiet --no-deps --requirement $<
 	touch $@

@@ -60,6 +60,13 @@ def test_the_next_chunk_beats_wrong_keys_by_6_db(closeness):
     assert closeness.model_db >= closeness.wrong_keys_db + 6
 
 
+@pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
+def test_fp8_and_fusing_cost_less_than_1_db(closeness, caplog):
+    tuned = evaluate.next_chunk_closeness(WEIGHTS_FOLDER, starts=24, dtype="fp8", compile=True)
+    assert "not used" not in caplog.text
+    assert 0 < abs(tuned.model_db - closeness.model_db) < 1
+
+
 @pytest.mark.parametrize(("key", "direction"), [("J", 1), ("L", -1), ("", 0)])
 def test_after_60_chunks_j_slides_the_picture_right_and_l_left(slides_px, key, direction):
     # A chunk turns by 0.35 rad, and 64 pixels span 1.5 rad.

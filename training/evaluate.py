@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from PIL import Image
@@ -26,11 +27,11 @@ HELD_OUT_SEED = 100  # training draws its poses from other seeds
 class Players:
     """Sessions of the serving model, one from each of `poses`, that step as a batch."""
 
-    def __init__(self, folder: Path, poses: Tensor) -> None:
+    def __init__(self, folder: Path, poses: Tensor, **options: Any) -> None:
         with TemporaryDirectory() as copy:
             shutil.copytree(folder, copy, dirs_exist_ok=True)
             save_file({"latents": motion.to_latents(poses).contiguous()}, Path(copy, STARTS_FILE))
-            self._model = AbotWorld(**MODEL_OPTIONS | {"weights": copy})
+            self._model = AbotWorld(**MODEL_OPTIONS | options | {"weights": copy})
             self._model.load("cpu")
         self._model.reserve(len(poses))
         self._states = [self._model.open(None, seed) for seed in range(len(poses))]
@@ -53,7 +54,7 @@ class Closeness:
     wrong_keys_db: float
 
 
-def next_chunk_closeness(folder: Path, starts: int) -> Closeness:
+def next_chunk_closeness(folder: Path, starts: int, **options: Any) -> Closeness:
     """Play one chunk from each held-out start, and score the one after."""
     poses = held_out_poses(starts)
     opening, moves = random_moves(starts, seed=0), random_moves(starts, seed=1)
@@ -64,7 +65,7 @@ def next_chunk_closeness(folder: Path, starts: int) -> Closeness:
     reached = motion.walk(poses, _keys(opening), motion.CHUNK_FRAMES - FRAMES_PER_LATENT)[:, -1]
     truth = render(motion.walk(reached, _keys(moves), motion.CHUNK_FRAMES))
 
-    players, misled = Players(folder, poses), Players(folder, poses)
+    players, misled = Players(folder, poses, **options), Players(folder, poses, **options)
     last_frame = players.press(opening)[:, -1:]
     misled.press(opening)
     chunks = players.press(moves), last_frame, misled.press(wrong_moves)
@@ -139,6 +140,8 @@ def main() -> None:
     arguments = parser.parse_args()
     closeness = next_chunk_closeness(arguments.weights, starts=128)
     print(f"next chunk:          {closeness.model_db:.1f} dB")
+    tuned = next_chunk_closeness(arguments.weights, starts=128, dtype="fp8", compile=True)
+    print(f"in FP8, compiled:    {tuned.model_db:.1f} dB")
     print(f"repeated last frame: {closeness.repeated_frame_db:.1f} dB")
     print(f"wrong keys:          {closeness.wrong_keys_db:.1f} dB")
     for move, slides in late_slides_px(arguments.weights, starts=16).items():

@@ -25,8 +25,9 @@ GELU_CUBIC = 0.044715
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        # CPU kernels read a weight fastest by input channel, and cuBLAS by output channel.
-        self._by_input = weight.T.contiguous() if weight.is_cpu else weight.T
+        # A CPU reads float32 fastest by input channel. All other kernels read by output channel.
+        by_input = weight.is_cpu and weight.dtype == torch.float32
+        self._by_input = weight.T.contiguous() if by_input else weight.T
         self.bias = bias
         self._packed: Tensor | None = None
         self._onednn_min_rows = _ONEDNN_MIN_MULTIPLIES // weight.numel() - _REPACKING_ROWS

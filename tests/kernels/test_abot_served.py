@@ -1,8 +1,11 @@
-"""ABot-World behind the runtime, with emulated CUDA Graphs."""
+"""ABot-World behind the runtime: emulated CUDA Graphs, handoffs and recovery."""
+
+import os
+import signal
 
 import numpy as np
-from abot_support import TINY
-from support import wait_for
+from abot_support import TINY, VARIANTS
+from support import PATIENCE_S, wait_for
 
 import tempoact
 from tempoact.kernels.abot.model import AbotWorld
@@ -45,3 +48,27 @@ def test_a_model_that_cannot_be_captured_is_served_and_its_fallbacks_are_counted
     assert worker["graph_fallbacks"] >= 2 * (CHUNKS - 1)  # the start-up trial adds its own
     assert "capture failed" in caplog.text
     np.testing.assert_array_equal(frames, served(model=AbotWorld(**TINY))[0])
+
+
+def test_an_iris_session_in_fp8_is_the_same_after_a_fork_a_handoff_and_a_kill():
+    options = TINY | VARIANTS["iris"] | {"dtype": "fp8"}
+    picture = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)
+    init, value = {"image": picture, "references": [None, picture]}, {"keys": "W", "event": "jump"}
+    settings = {"workers": 2, "isolation": "process", "max_batch": 1, "snapshot_every_chunks": 3}
+    with (
+        tempoact.serve(model="abot-world", model_options=options, **settings) as runtime,
+        tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
+    ):
+        wait_for(lambda: [x["state"] for x in client.status()["workers"]] == ["ready"] * 2)
+        with client.open(init, seed=3) as session:
+            expected = [session.step(value).data["frames"] for _ in range(8)]
+        with client.open(init, seed=3) as first, first.fork() as session:
+            got = [session.step(value).data["frames"] for _ in range(3)]
+            client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
+            got += [session.step(value).data["frames"] for _ in range(2)]
+            [owner] = (x for x in client.status()["workers"] if x["id"] == session.worker)
+            os.kill(owner["pid"], signal.SIGKILL)
+            got += [session.step(value).data["frames"] for _ in range(3)]
+    assert owner["fast_paths"] == {"linear": "fp8", "elementwise": "eager", "attention": "sliced"}
+    assert [len(frames) for frames in got] == [13] + [12] * 7
+    np.testing.assert_array_equal(np.concatenate(got), np.concatenate(expected))

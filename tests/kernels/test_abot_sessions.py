@@ -1,6 +1,8 @@
 """Sessions are isolated, can be retried, and continue exactly after export and restore."""
 
 import copy
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from abot_support import (
     play,
     solo,
 )
+from safetensors import safe_open
 
 from tempoact import Error
 from tempoact.kernels import state as trees
@@ -143,6 +146,19 @@ def test_a_session_continues_exactly_in_another_instance(options):
         [state] = states
         assert_identical(latest_latents(target, state), latents[chunk])
     assert_identical(torch.cat(got), frames)
+
+
+@pytest.mark.parametrize("variant", ["references", "sinks", "iris"])
+def test_a_state_of_version_1_goes_on_as_it_did_when_it_was_saved(variant):
+    path = Path(__file__).parents[1] / "fixtures" / "abot-state-v1" / f"{variant}.safetensors"
+    with safe_open(path, "pt") as file:
+        exported, names = json.loads(file.metadata()["scalars"]), file.keys()
+        tensors = {name.removeprefix("tensors/"): file.get_tensor(name) for name in names}
+    expected = tensors.pop("next_latents")
+    exported |= {"prompt_embedding": tensors.pop("prompt_embedding"), "tensors": tensors}
+    model = build(**VARIANTS[variant])
+    got = play(model, [model.restore(exported)], 3)[1]
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
 
 def test_an_export_leaves_out_what_the_next_chunk_will_not_see():

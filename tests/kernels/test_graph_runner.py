@@ -1,8 +1,13 @@
 """The runner keeps a graph only if it behaves as eager execution does."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 import torch
 
+from tempoact.kernels import graphs
 from tempoact.kernels.graphs import GraphRunner
 
 
@@ -122,3 +127,24 @@ def test_the_models_own_error_is_raised_and_leaves_no_unchecked_graph():
         model.runner.capture(rehearse)
     model.step([0, 1], 4)
     assert model.stats == ("fallback", 1)
+
+
+def test_a_refused_cuda_graph_is_not_destroyed_while_others_share_its_stream(monkeypatch):
+    made = []
+
+    class Graph:
+        def __init__(self):
+            made.append(weakref.ref(self))
+
+        def replay(self):
+            pass  # so its results go stale, and the check refuses it
+
+    for name in ("device", "Stream", "stream", "synchronize", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    runner = GraphRunner("cpu")
+    monkeypatch.setattr(graphs, "_record_emulated", runner._record_cuda)
+    runner.capture(lambda trial: [runner.run(torch.neg, torch.tensor([1.0 + trial]))])
+    assert runner.run(torch.neg, torch.ones(1)) == -1 and runner.mode == "fallback"
+    gc.collect()
+    assert [graph() is not None for graph in made] == [True]

@@ -1,0 +1,238 @@
+"""FP8, fused and Hopper paths give the plain values, or else give way to a path that does."""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from abot_support import VARIANTS, advance, assert_identical, beside_plain, build, play, solo
+from torch.nn import functional as F
+
+from tempoact.kernels.abot import attention, fp8, fused
+from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
+from tempoact.kernels.abot.rowwise import Rowwise
+from tempoact.kernels.abot.weights import dit_shapes, random_weights
+
+pytestmark = pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
+
+TUNED = {"dtype": "fp8", "compile": True}
+# The released model's head size and text length.
+WIDE = {"dim": 256, "ffn_dim": 512, "text_len": 512, "references": 1, "rebase_limit": 13}
+
+
+def distance(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("options", [*VARIANTS.values(), WIDE], ids=[*VARIANTS, "wide"])
+def test_the_tuned_path_agrees_with_a_plain_emulation_of_its_quantising(options):
+    model = build(**options | TUNED)
+    assert model.fast_paths == {"linear": "fp8", "elementwise": "compiled", "attention": "sliced"}
+    got, emulated = beside_plain(model, PlainFp8World, chunks=6)
+    _, unquantised = beside_plain(model, PlainWorld, chunks=6)
+    # One value that rounds the other way makes more do so, so long streams drift apart a little.
+    assert distance(got, emulated) < 0.75 * distance(unquantised, emulated) < 0.03
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_each_sublayer_agrees_with_the_emulation_to_rounding(compile):
+    model = build(**WIDE, dtype="fp8", compile=compile)
+    dims, block = model.options.dims, model.engine.dit._blocks[0]
+    weights = random_weights(dit_shapes(dims))
+    with torch.inference_mode():
+        x = torch.randn(64, dims.dim, generator=torch.Generator().manual_seed(0))
+        got = block.feed_forward(fp8.quantise(x))
+        emulated, unquantised = (
+            kind(weights, dims, model.options.settings)._mlp("blocks.0.ffn", x)
+            for kind in (PlainFp8World, PlainWorld)
+        )
+    assert (got - emulated).abs().median() < 1e-6
+    assert (got - unquantised).abs().median() > 1e-3
+
+
+@pytest.mark.parametrize("options", [VARIANTS["iris"], WIDE], ids=["iris", "wide"])
+def test_fusing_alone_changes_only_the_rounding(options):
+    model = build(**options, compile=True)
+    assert model.fast_paths["elementwise"] == "compiled"
+    assert distance(*beside_plain(model, PlainWorld, chunks=6)) < 1e-5
+
+
+@pytest.mark.parametrize("product", [fp8.scaled_product, fp8.widened_product])
+@pytest.mark.parametrize("rowwise", [Rowwise, fused.Fused])
+def test_rows_of_any_size_survive_quantising_and_spoil_no_other(product, rowwise):
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.tensor([0, 1e-6, 1, 449, 7e4, 1e30, torch.inf, torch.nan])[:, None]
+    with torch.inference_mode(), torch._dynamo.config.patch(recompile_limit=256):
+        x = sizes * torch.randn(len(sizes), 32, generator=generator)
+        quantised = rowwise(1e-6, fp8=True).quantise(x)
+    weight = torch.randn(48, 32, generator=generator) * torch.logspace(-3, 3, 48)[:, None]
+    got = product(quantised, fp8.quantise(weight), torch.zeros(48))
+    assert quantised.values[1:6].float().abs().amax(1).tolist() == [448] * 5
+    assert not got[0].any()
+    scales = sizes[1:6].double() * weight.norm(dim=1)
+    assert ((got[1:6] - x[1:6].double() @ weight.double().T) / scales).abs().max() < 0.15
+
+
+@pytest.mark.parametrize("options", ["sinks", "iris"])
+def test_nothing_is_compiled_after_loading(options):
+    model = build(**VARIANTS[options] | TUNED)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        model.warm_up(3, cuda_graphs=False)
+        model.reserve(1)
+        states = [model.open(None, 0)]
+        play(model, states, 5)
+        exported = copy.deepcopy(model.export(states[0]))
+        expected = play(model, states, 2)
+        model.close(states[0])
+        assert_identical(play(model, [model.restore(exported)], 2), expected)
+
+
+def test_a_restarted_worker_finds_its_compiled_code_on_disk():
+    program = (
+        "import json, torch; from abot_support import VARIANTS, build\n"
+        "build(**VARIANTS['sinks'], dtype='fp8', compile=True)\n"
+        "print(json.dumps(torch._dynamo.utils.counters['inductor']))"
+    )
+    for _ in range(2):
+        run = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent)
+    counters = json.loads(run)
+    assert counters["fxgraph_cache_hit"] == 7
+    assert not {"fxgraph_cache_miss", "fxgraph_cache_bypass"} & set(counters)
+
+
+def missing(*_, **__):
+    raise NotImplementedError("this build has no such kernel")
+
+
+def one_scale_for_all(x, weight, x_scales, weight_scales, bias, **_):
+    return x.float() @ weight.float() * x_scales.max() * weight_scales.max() + bias
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(missing, "no such"), (one_scale_for_all, "off by")])
+def test_without_fp8_arithmetic_the_same_numbers_come_more_slowly(
+    monkeypatch, caplog, fault, reason
+):
+    sound = build(dtype="fp8")
+    expected = solo(sound, 0, 2)[1]
+    monkeypatch.setattr(torch, "_scaled_mm", fault)
+    model = build(dtype="fp8")
+    assert model.fast_paths["linear"] == "fp8-widened"
+    assert "fp8 is not used" in caplog.text and reason in caplog.text
+    assert model.fingerprint() == sound.fingerprint()
+    assert distance(solo(model, 0, 2)[1], expected) < 0.01
+
+
+def spoil(name):
+    """Run the fused functions as they are written, but one of them on the wrong operand."""
+
+    def run(function, x, *rest):
+        return function(x.roll(1, -1) if function.__name__ == name else x, *rest)
+
+    return run
+
+
+FUSED = ["_add_norm", "_quantise", "_gelu_quantise", "_rms_norm", "_store", "_move"]
+
+
+@pytest.mark.parametrize("run", [missing, *map(spoil, FUSED)], ids=["no compiler", *FUSED])
+def test_compiled_code_that_is_missing_or_wrong_is_not_used(monkeypatch, caplog, run):
+    monkeypatch.setattr(fused, "_run", run)
+    model = build(**VARIANTS["sinks"] | TUNED)
+    assert model.fast_paths["elementwise"] == "eager"
+    assert "compiled is not used" in caplog.text
+    assert_identical(solo(model, 0, 5), solo(build(**VARIANTS["sinks"], dtype="fp8"), 0, 5))
+
+
+class FakeHopper:
+    """The GPU's attention kernels by their interfaces, computed on the CPU."""
+
+    def __init__(self, monkeypatch):
+        self.dense_calls, self.monkeypatch = 0, monkeypatch
+        preferred = attention.preferred
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+        monkeypatch.setattr(
+            attention, "preferred", lambda *_: preferred(torch.device("cuda"), torch.bfloat16)
+        )
+        monkeypatch.setattr(attention, "flash2", attention.sliced)
+        monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", self.dense)
+        for name in ("flash_attn_interface", "flash_attn.cute"):
+            monkeypatch.setitem(sys.modules, name, None)
+
+    def dense(self, q, k, v, bias, log_sum):
+        self.dense_calls += 1
+        return F.scaled_dot_product_attention(q, k, v), None
+
+    def install(self, name, tile=128, wrap=lambda x: x, lengths=lambda x: x):
+        def varlen(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k):
+            """Like Hopper's, it reads whole tiles, and gives no weight to the rows past the end."""
+            mixed = []
+            for index, length in enumerate(lengths(seqused_k).tolist()):
+                start = int(cu_seqlens_k[index])
+                rows = slice(start, start + -(-length // tile) * tile)
+                queries = q[cu_seqlens_q[index] : cu_seqlens_q[index + 1]]
+                scores = torch.einsum("qhd,khd->hqk", queries, k[rows]) * q.shape[-1] ** -0.5
+                scores[..., length:] = -torch.inf
+                mixed.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[rows]))
+            return wrap(torch.cat(mixed))
+
+        self.monkeypatch.setitem(sys.modules, name, SimpleNamespace(flash_attn_varlen_func=varlen))
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    return FakeHopper(monkeypatch)
+
+
+def test_attention_kernels_are_taken_in_a_fixed_order(hopper, caplog):
+    def chosen(**options):
+        model = build(**VARIANTS["iris"], **options)
+        assert distance(*beside_plain(model, PlainWorld, chunks=5)) < 1e-5
+        return model.fast_paths["attention"]
+
+    assert chosen() == "cudnn"
+    assert "flash3 is not used" in caplog.text and "flash4 is not used" in caplog.text
+    hopper.install("flash_attn.cute", wrap=lambda x: (x, None))
+    assert chosen() == "flash4"
+    hopper.install("flash_attn_interface")
+    assert chosen() == "flash3"
+    assert [chosen(attention=x) for x in ("flash2", "gathered")] == ["flash2", "gathered"]
+
+
+def test_a_kernel_that_ignores_lengths_is_not_used(hopper, caplog):
+    hopper.install("flash_attn_interface", lengths=lambda x: x.max().expand(len(x)))
+    assert build().fast_paths["attention"] == "cudnn"
+    assert "flash3 is not used for attention" in caplog.text and "off by" in caplog.text
+
+
+def test_a_kernel_that_reads_past_the_margin_into_a_neighbour_is_not_used(hopper, caplog):
+    hopper.install("flash_attn_interface", tile=512)
+    assert build().fast_paths["attention"] == "cudnn"
+    assert "off by nan" in caplog.text
+
+
+def test_cudnn_has_a_graph_for_each_slot_and_serves_a_batch_of_any_ages(hopper):
+    ages, model = [5, 1, 3], build(slots=3, **VARIANTS["sinks"] | {"text_len": 12})
+    expected = [solo(model, seed, age + 3)[0][-36:] for seed, age in enumerate(ages)]
+    assert hopper.dense_calls > 100
+    model.warm_up(2, cuda_graphs=True)
+    batch = []
+    for seed, age in enumerate(ages):
+        states = [model.open(None, seed)]
+        play(model, states, age)
+        batch += states
+    hopper.dense_calls = 0
+    got = [torch.cat(x) for x in zip(*(advance(model, batch) for _ in range(3)), strict=True)]
+    assert_identical(got, expected)
+    assert (model.graphs.mode, model.graphs.fallbacks, hopper.dense_calls) == ("graph", 0, 0)
+
+
+def test_the_fp8_step_can_be_captured():
+    model = build(**VARIANTS["iris"], dtype="fp8")
+    expected = solo(model, 0, 5)
+    model.warm_up(1, cuda_graphs=True)
+    assert_identical(solo(model, 0, 5), expected)
+    assert (model.graphs.mode, model.graphs.fallbacks) == ("graph", 0)
