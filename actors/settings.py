@@ -23,6 +23,7 @@ class Settings:
     input_window: int = 8
 
     max_message_bytes: int = 64 * 2**20
+    max_connection_bytes: int = 256 * 2**20
     max_messages_per_s: float = 20_000.0
 
     lease_s: float = 10.0

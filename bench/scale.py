@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 import orjson
 
 from tempoact.bench.generate import generate_trace
+from tempoact.bench.growth import hub_growth
 from tempoact.bench.metrics import Summary, summarize
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
@@ -106,6 +108,7 @@ def simulator_against_reality(out: Path) -> Figures:
 
 
 _CHECKS: list[Callable[[Path], Figures]] = [
+    hub_growth,
     idle_memory,
     many_sessions,
     simulation_speed,
@@ -125,6 +128,8 @@ def main() -> None:
             results[check.__name__] = check(options.out)
             print(check.__name__, results[check.__name__], flush=True)
     (options.out / "scale.json").write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2))
+    if failed := [name for name, figures in results.items() if figures.get("passed") is False]:
+        sys.exit(f"missed its target: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,9 @@ class Model(ABC):
     recovery: Literal["replay", "snapshot", "reopen"] = "replay"
     """After a crash: replay inputs from the last snapshot, resume at that snapshot, or reopen."""
 
+    steps_in_place: bool | None = None
+    """Whether `step` changes its states so that it cannot be retried. None: try the examples."""
+
     example_init: Tree = None
     example_inputs: Sequence[Tree] = ()
     """A typical `init` and inputs, with which the model is measured and benchmarked."""
@@ -57,7 +60,8 @@ class Model(ABC):
         """Return one (new state, output) for each session in the batch.
 
         A failed batch is retried one session at a time, so write in place only what a retry
-        would overwrite. An output's arrays share their first axis, which counts its items.
+        would overwrite, or set `steps_in_place`. An output's arrays share their first axis,
+        which counts its items.
         """
 
     def commit(self, states: list[Tree]) -> None:

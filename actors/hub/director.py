@@ -5,18 +5,19 @@ from typing import Any
 import orjson
 
 from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
+from tempoact.actors.hub import blame
 from tempoact.actors.hub.fleet import Fleet
 from tempoact.actors.hub.gateway import refusal
 from tempoact.actors.hub.ownership import Ownership
 from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.records import Asker, Registry, SessionRecord, WorkerRecord
+from tempoact.actors.hub.records import Asker, SessionRecord, WorkerRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.hub.reunion import Reunion
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.status import describe_server
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import HangUp, LinkDown
-from tempoact.actors.pieces import Snapshot
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
@@ -57,28 +58,49 @@ class Director(Actor):
         self._relay = Relay(hub, self._ownership, self._placement, self._snapshots)
 
     def receive(self, message: Message, sender: str) -> None:
+        self.registry.expire_activity()
+        try:
+            self._hear(message, sender)
+        except Exception as bug:
+            self._contain(bug, message, sender)
+        if not isinstance(message, _ROUTINE):
+            with self._ownership.guard(None):
+                self._placement.settle()
+                self._snapshots.start_due()
+
+    def _hear(self, message: Message, sender: str) -> None:
         if worker := self._fleet.by_link.get(sender):
             self._hear_worker(worker, message)
         elif sender in (DIRECTOR, DRIVER):
             self._hear_driver(message, starting=sender == DRIVER)
+        elif isinstance(message, LinkDown) and sender in self._fleet.by_pulse:
+            self._fleet.want_pulse(self._fleet.by_pulse[sender])
         else:
             try:
                 self._hear_client(sender, message)
             except Error as error:
                 self.out.send(sender, refusal(message, error))
-        if not isinstance(message, _ROUTINE):
-            self._reunion.settle()
-            self._placement.settle()
-            self._snapshots.start_due()
+
+    def _contain(self, bug: Exception, message: Message, sender: str) -> None:
+        """End the sender's session that the message was about, and answer the message."""
+        worker = self._fleet.by_link.get(sender)
+        own = worker.sessions if worker else self.registry.by_link.get(sender, {})
+        subject = message.chunk if isinstance(message, cluster.Made) else message
+        session = own.get(getattr(subject, "session", ""))
+        error = self._ownership.contain(bug, session)
+        unanswered = isinstance(message, client.Open | client.Resume) and not session
+        if unanswered or isinstance(message, client.Request):
+            self.out.send(sender, refusal(message, error))
 
     def _hear_driver(self, message: Message, *, starting: bool) -> None:
         match message:
             case Wake():
+                self.out.wake_at(self.out.now + TICK_S)
                 if starting:
                     self._fleet.start()
-                self._fleet.tick()
-                self._placement.tick()
-                self.out.wake_at(self.out.now + TICK_S)
+                for part in (self._fleet, self._reunion, self._snapshots, self._placement):
+                    with self._ownership.guard(None):
+                        part.tick()
             case local.WorkerExited():
                 self._fleet.exited(message)
             case local.Shutdown():
@@ -167,15 +189,16 @@ class Director(Actor):
                 session.awaits_parent = True
                 self._snapshots.want(parent, session)
             elif spec.snapshot_bytes:
-                session.upload = Snapshot(spec.snapshot_bytes)
+                session.upload = hub.new_snapshot(spec.snapshot_bytes)
             self._placement.admit(session)
         except Error as error:
             self._ownership.end(session, "refused", error)
 
     def _forget_client(self, link: str, reason: client.CloseReason, error: Error) -> None:
         self._reunion.forget_client(link)
-        for session in [each for each in self.registry.sessions.values() if each.link == link]:
-            self._ownership.end(session, reason, error)
+        for session in list(self.registry.by_link.get(link, {}).values()):
+            with self._ownership.guard(session):
+                self._ownership.end(session, reason, error)
 
     def _hear_worker(self, worker: WorkerRecord, message: Message) -> None:
         match message:
@@ -193,8 +216,7 @@ class Director(Actor):
             case cluster.Lost():
                 self._lose(worker, message)
             case cluster.Suspect():
-                worker.suspect = message.session
-                self.registry.tell(worker, message)
+                blame.take_suspect(self.registry, worker, message)
             case cluster.LinkKey():
                 self._ownership.relay(worker, message)
             case cluster.LinkFailed():
@@ -203,9 +225,14 @@ class Director(Actor):
                 self._reunion.claim(worker, message)
             case cluster.Ready():
                 self._fleet.ready(worker, message)
+                self._reunion.pair_all(worker)
             case cluster.Failed():
+                if message.code == "closed":  # it was asked to stop
+                    worker.charge = None
                 self._fleet.fail(worker, Error(message.code, message.message))
             case LinkDown():
+                if not message.silent:  # it lives, so no call has killed it
+                    worker.charge = None
                 self._fleet.fail(worker, Error("lost", message.cause))
             case _ if isinstance(message, _FROM_OWNER):
                 self._hear_owner(worker, message)
@@ -220,6 +247,7 @@ class Director(Actor):
                 session.input_at = self.out.now  # so that a refusal is not met by another try
                 if not message.done:  # nor by one under pressure
                     session.active_until = self.out.now + _SUSPENSION_RETRY_S
+                self.registry.recount(session)
                 self.registry.counters["suspensions"] += message.done
             case _ if message.epoch != session.epoch:
                 pass
@@ -233,13 +261,14 @@ class Director(Actor):
                 self._snapshots.fail(session, message)
 
     def _lose(self, worker: WorkerRecord, lost: cluster.Lost) -> None:
+        self._reunion.dismiss(lost.session, worker)
         session = worker.sessions.get(lost.session)
         if session and (
             _arriving(worker, lost.session, lost.placement)
             or (session.owner is worker and session.placement == lost.placement)
         ):
             error = Error(lost.code, lost.message)
-            self._ownership.lose_copy(session, worker, error, its_fault=True)
+            self._ownership.lose_copy(session, worker, error, guilty=lost.guilty)
 
 
 def _owned(worker: WorkerRecord, session_id: str, epoch: int) -> SessionRecord | None:

@@ -5,10 +5,12 @@ from itertools import count
 
 from tempoact.actors.actor import DRIVER, OBSERVER
 from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import Registry, WorkerRecord
+from tempoact.actors.hub.records import WorkerRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Expect, HangUp
 from tempoact.errors import Error
+from tempoact.transport.link import TICK_S
 
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 30.0
@@ -23,6 +25,7 @@ _SHRINK_BELOW = 0.5
 class Fleet:
     def __init__(self, registry: Registry, ownership: Ownership, *, fence_own_workers: bool):
         self.by_link: dict[str, WorkerRecord] = {}
+        self.by_pulse: dict[str, WorkerRecord] = {}
         self._hub = registry
         self._out = registry.out
         self._settings = registry.settings
@@ -38,6 +41,9 @@ class Fleet:
             self._add()
 
     def join(self, link: str, join: cluster.Join) -> None:
+        if join.pulse_of is not None:
+            self._take_pulse(link, self.by_link.get(join.pulse_of), join)
+            return
         worker = self._hub.workers.get(join.worker)
         if worker is None and not join.incarnation:
             worker = self._hub.workers[join.worker] = WorkerRecord(join.worker)
@@ -46,7 +52,15 @@ class Fleet:
             return
         worker.link, worker.join = link, join
         self.by_link[link] = worker
-        self._out.send(link, Expect(None if worker.incarnation else _LOADING_SILENCE_S))
+        self.want_pulse(worker)
+
+    def want_pulse(self, worker: WorkerRecord) -> None:
+        """Called as it joins, and when its pulse has stopped."""
+        assert worker.link is not None
+        self._drop_pulse(worker)
+        self._listen(worker)
+        if not self._is_thread(worker):
+            self._out.send(worker.link, cluster.WantPulse(worker.link))
 
     def ready(self, worker: WorkerRecord, ready: cluster.Ready) -> None:
         assert worker.link is not None
@@ -57,8 +71,8 @@ class Fleet:
             self.fail(worker, Error("bad_config", why))
             return
         worker.ready, worker.ready_at = ready, self._out.now
-        if self._fence_own_workers or not worker.incarnation:
-            self._out.send(worker.link, Expect(self._settings.worker_timeout_s))
+        self._listen(worker)
+        self._share_allowance()
 
     def take_vitals(self, worker: WorkerRecord, vitals: cluster.Vitals) -> None:
         worker.vitals = replace(vitals, calls=[])
@@ -89,7 +103,7 @@ class Fleet:
             text = f"worker {worker.id} could not start: {error.message}"
             self._hub.start_failure = self._hub.start_failure or Error(error.code, text)
         # A thread's successor would find the same process, such as one with a dead CUDA context.
-        if worker.incarnation and not self._fence_own_workers and error.code == "bad_config":
+        if self._is_thread(worker) and error.code == "bad_config":
             self._give_up(worker, error)
             return
         self._remove(worker, error.message)
@@ -119,10 +133,45 @@ class Fleet:
         if self._settings.max_workers is not None or self._settings.min_workers is not None:
             self._autoscale()
 
+    def _is_thread(self, worker: WorkerRecord) -> bool:
+        return bool(worker.incarnation) and not self._fence_own_workers
+
+    def _take_pulse(self, link: str, worker: WorkerRecord | None, join: cluster.Join) -> None:
+        if worker is None or worker.join != replace(join, pulse_of=None):
+            self._out.send(link, HangUp("its worker has gone"))
+            return
+        self._drop_pulse(worker)
+        worker.pulse, self.by_pulse[link] = link, worker
+        self._out.send(link, Expect(self._settings.worker_timeout_s))
+        self._listen(worker)
+
+    def _drop_pulse(self, worker: WorkerRecord) -> None:
+        if worker.pulse:
+            del self.by_pulse[worker.pulse]
+            self._out.send(worker.pulse, HangUp("it is no longer needed"))
+            worker.pulse = None
+
+    def _listen(self, worker: WorkerRecord) -> None:
+        """A worker that is known to be there may be silent for as long as a call may take."""
+        assert worker.link is not None
+        settings, is_there = self._settings, bool(worker.pulse) or self._is_thread(worker)
+        timeout_s: float | None = settings.worker_timeout_s
+        if not worker.ready:
+            timeout_s = None if worker.incarnation or is_there else _LOADING_SILENCE_S
+        elif is_there:
+            timeout_s = max(settings.worker_timeout_s, settings.step_timeout_s + 2 * TICK_S)
+        self._out.send(worker.link, Expect(timeout_s))
+
+    def _share_allowance(self) -> None:
+        ready = [worker for worker in self._hub.workers.values() if worker.ready]
+        for worker in ready:
+            share_bytes = max(1, self._settings.max_connection_bytes // len(ready))
+            self._hub.tell(worker, cluster.Allowance(share_bytes))
+
     def _give_up(self, worker: WorkerRecord, error: Error) -> None:
         hub, text = self._hub, f"worker {worker.id} cannot be replaced: {error.message}"
         hub.start_failure = hub.start_failure or Error(error.code, text)
-        worker.suspect = None
+        worker.charge = None
         self._remove(worker, error.message)
         del hub.workers[worker.id]
         for session in [] if hub.workers else list(hub.sessions.values()):
@@ -151,7 +200,9 @@ class Fleet:
             self._out.send(worker.link, HangUp(why))
         if worker.incarnation:
             self._out.send(DRIVER, local.StopWorker(worker.id))
+        self._drop_pulse(worker)
         worker.link = worker.ready = None
+        self._share_allowance()
         self._ownership.lose_worker(worker, why)
         for asker in worker.drain_askers:
             self._hub.answer(asker)
@@ -169,6 +220,7 @@ class Fleet:
             serving = [worker for worker in reversed(own) if worker.in_service]
             emptiest = min(serving, key=lambda worker: len(worker.sessions))
             emptiest.draining = emptiest.retiring = True
+            self._trend_since = now  # in case its sessions cannot be moved
 
     def _wanted_change(self, own: list[WorkerRecord]) -> int:
         hub, settings = self._hub, self._settings

@@ -12,12 +12,18 @@ _ENTRY_OVERHEAD_BYTES = 256
 class Journal:
     """Over its limit it forgets its oldest inputs, and is of no use until the next snapshot."""
 
-    def __init__(self, limit_bytes: int) -> None:
-        self.snapshot: Snapshot | None = None  # None: the state as `Model.open` makes it
+    def __init__(self, limit_bytes: int, *, from_init: bool) -> None:
+        """A fork or a restored session did not begin `from_init`, with `Model.open`."""
+        self.snapshot: Snapshot | None = None
+        self._from_init = from_init
         self.nbytes = 0
         self._limit_bytes = limit_bytes
         self._inputs: deque[Payload] = deque()
         self._first_index = 0
+
+    @property
+    def has_base(self) -> bool:
+        return self._from_init or self.snapshot is not None
 
     @property
     def base_index(self) -> int:
@@ -28,6 +34,8 @@ class Journal:
         return self._first_index > self.base_index
 
     def record(self, index: int, applied: Payload) -> None:
+        if index < self.base_index:
+            return  # a chunk that was emitted again, and that the snapshot covers
         while self._inputs and self._first_index + len(self._inputs) > index:
             self.nbytes -= _size(self._inputs.pop())  # a chunk that was emitted again
         if self._first_index + len(self._inputs) != index:
@@ -46,7 +54,7 @@ class Journal:
         """Whether every input between the snapshot and chunk `next_index` is still here."""
         count = next_index - self.base_index
         contiguous = self._first_index == self.base_index
-        return count == 0 or (contiguous and 0 < count <= len(self._inputs))
+        return self.has_base and (count == 0 or (contiguous and 0 < count <= len(self._inputs)))
 
     def inputs_before(self, next_index: int) -> list[Payload]:
         assert self.reaches(next_index)

@@ -6,17 +6,22 @@
 Until the commit the source is the owner, so an abort only has to activate it again.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
-from tempoact.actors.hub.records import Asker, Export, Move, Registry, SessionRecord, WorkerRecord
+from tempoact.actors.hub import blame
+from tempoact.actors.hub.records import Asker, Export, Move, SessionRecord, WorkerRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
+from tempoact.actors.node import CancelBulk
 from tempoact.actors.pieces import Snapshot
-from tempoact.errors import Error
+from tempoact.errors import Error, describe
 from tempoact.transport.payload import Payload
 
-_STRIKES = 2
+_log = logging.getLogger("tempoact.hub")
 _PIECES_PATH = "zeromq"
 
 
@@ -38,6 +43,7 @@ class Ownership:
         del self._hub.homeless[session.id]
         session.move = Move(target, cause, session.new_epoch())
         target.sessions[session.id] = session
+        self._hub.recount(session)
         self.send_state(session, journal.snapshot, replays=replays)
 
     def hand_off(
@@ -49,7 +55,8 @@ class Ownership:
         group = self._group(source, target)
         session.move = Move(target, "handoff", session.new_epoch(), deadline, asker, group)
         target.sessions[session.id] = session
-        source.in_handoff = target.in_handoff = True
+        source.handoff = target.handoff = session
+        self._hub.recount(session)
         self.start_export(session)
 
     def can_hand_off(self, session: SessionRecord, target: WorkerRecord) -> bool:
@@ -76,6 +83,8 @@ class Ownership:
         if session.export:
             session.snapshot_waiters[:0] = session.export.waiters
             session.export = None
+            if session.snapshot_waiters and self._hub.has(session):
+                self._hub.snapshot_wanted[session.id] = session
 
     def send_state(
         self,
@@ -98,7 +107,8 @@ class Ownership:
             move.group,
             skeleton,
             len(replays),
-            on_probation=(move.cause != "handoff" and move.epoch > 1) or session.strikes > 0,
+            session.suspected,
+            on_probation=session.suspected and (move.cause != "handoff" or bool(session.strikes)),
         )
         self._hub.tell(move.target, place)
         for piece in snapshot.pieces if snapshot else ():
@@ -127,6 +137,7 @@ class Ownership:
         self._release(session, session.owner)
         session.owner, session.residence = move.target, "resident"
         session.retained_from, session.placement = session.next_index, move.placement
+        session.strikes.discard("replay")
         pending = move.pending
         if pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - self._out.now + move.frozen_at)
@@ -144,23 +155,41 @@ class Ownership:
         assert owner is not None and model is not None and epoch > session.epoch
         received, limit, _ = session.last_report
         session.epoch = epoch
+        if cause in ("snapshot", "reopen"):
+            session.reset_epoch = epoch
+        self._hub.recount(session)
         session.last_report = (received, -1, False)  # so that the client's next one is passed on
         session.credit.reset()
         self.cancel_export(session)
-        self._hub.tell(
-            owner, cluster.Activate(session.id, epoch, session.next_index, received, limit, pending)
+        order = cluster.Activate(
+            session.id,
+            epoch,
+            session.next_index,
+            received,
+            limit,
+            session.link,
+            session.resent_input_id,
+            session.reset_epoch,
+            pending,
         )
+        self._hub.tell(owner, order)
         rate = session.spec.rate or model.rate
         assigned = client.Assigned(
             session.id, epoch, cause, owner.id, session.next_index, rate, model.chunk_items
         )
         self._out.send(session.link, assigned)
 
-    def abort_handoff(self, session: SessionRecord, why: str) -> None:
+    def abort_handoff(
+        self, session: SessionRecord, why: str, cause: client.Cause = "resume"
+    ) -> None:
+        assert session.owner is not None
         self._abandon_move(session, Error("handoff_failed", why))
+        session.move_failure = (self._out.now, why)
+        if session.owner.draining:
+            session.owner.failed_moves[session.id] += 1
         self._hub.counters["handoffs_aborted"] += 1
         session.settled_until = self._out.now + self._hub.settings.transfer_timeout_s
-        self.activate(session, "resume", session.new_epoch())
+        self.activate(session, cause, session.new_epoch())
 
     # Failures.
 
@@ -185,47 +214,68 @@ class Ownership:
         for group, ends in list(self._groups.items()):
             if worker in ends:
                 self._forget_group(group)
+        error = Error("lost", f"worker {worker.id} failed: {why}")
+        if culprit := blame.judge_death(self._hub, worker):
+            self.end(culprit, "poisoned", blame.verdict(error))
         for session in list(worker.sessions.values()):
             if session.id in worker.sessions:  # ending one session can end its forks
-                error = Error("lost", f"worker {worker.id} failed: {why}")
-                self.lose_copy(session, worker, error, its_fault=worker.suspect == session.id)
+                with self.guard(session):
+                    self.lose_copy(session, worker, error)
 
     def lose_copy(
-        self, session: SessionRecord, worker: WorkerRecord, error: Error, *, its_fault: bool
+        self, session: SessionRecord, worker: WorkerRecord, error: Error, *, guilty: bool = False
     ) -> None:
         """The state that `worker` held, or was building, is gone."""
         move = session.move
         if move and move.cause == "handoff" and move.target is worker:
             self.abort_handoff(session, error.message)
-            return
-        if move and move.cause == "open" and error.code != "lost":
+        elif move and move.cause == "open" and error.code != "lost":
             self.end(session, "refused", error)
-            return
-        session.strikes += its_fault
-        if session.strikes >= _STRIKES:
-            text = f"it failed {_STRIKES} times while running alone; last: {error.message}"
-            self.end(session, "poisoned", Error("model_error", text))
-            return
-        self._abandon_move(session, Error("handoff_failed", error.message))
-        self._release(session, session.owner)
-        self.cancel_export(session)
-        session.owner, session.residence, session.homeless_since = None, "resident", self._out.now
-        self._hub.rousing.pop(session.id, None)
-        if self._can_rebuild(session):
-            self._hub.homeless[session.id] = session
-        else:
+        elif guilty and blame.judge_loss(session):
+            self.end(session, "poisoned", blame.verdict(error))
+        elif not self.can_rebuild(session):
             text = f"{error.message}, and no snapshot covers the inputs missing from its journal"
             self.end(session, "lost", Error("lost", text))
+        else:
+            self._evict(session, Error("handoff_failed", error.message))
+            session.suspected, session.homeless_since = True, self._out.now
+            self._hub.rousing.pop(session.id, None)
+            self._hub.homeless[session.id] = session
+            self._hub.recount(session)
+
+    def can_rebuild(self, session: SessionRecord) -> bool:
+        assert self._hub.model is not None
+        if self._hub.model.recovery == "replay" and session.epoch:
+            return session.journal.reaches(session.next_index)
+        return session.journal.has_base
+
+    @contextmanager
+    def guard(self, session: SessionRecord | None) -> Iterator[None]:
+        """A bug of ours, or a policy's, costs the session that met it and not the hub."""
+        try:
+            yield
+        except Exception as bug:
+            self.contain(bug, session)
+
+    def contain(self, bug: Exception, session: SessionRecord | None) -> Error:
+        _log.error("the hub met an internal error", exc_info=bug)
+        self._hub.counters["internal_errors"] += 1
+        error = Error("lost", f"the hub met an internal error: {describe(bug, 'lost').message}")
+        if session and self._hub.has(session):
+            self.end(session, "lost", error)
+        for worker in self._hub.workers.values() if session else ():  # it may be half moved
+            if session and worker.sessions.get(session.id) is session:
+                self._release(session, worker)
+            if worker.handoff is session:
+                worker.handoff = None
+        return error
 
     def end(self, session: SessionRecord, reason: client.CloseReason, error: Error) -> None:
         hub = self._hub
         if not hub.has(session):
             return
-        for subset in (hub.sessions, hub.queued, hub.homeless, hub.rousing, hub.wishing):
-            subset.pop(session.id, None)
-        self._abandon_move(session, error)
-        self._release(session, session.owner)
-        self.cancel_export(session)
+        hub.remove(session)
+        self._evict(session, error)
         self.fail_waiters(session.snapshot_waiters, error)
         hub.answer(session.wish and session.wish.asker, error)
         closed = client.Closed(session.id, reason, error.code, error.message)
@@ -240,11 +290,11 @@ class Ownership:
             else:
                 self.end(waiter, "refused", error)
 
-    def _can_rebuild(self, session: SessionRecord) -> bool:
-        assert self._hub.model is not None
-        if self._hub.model.recovery != "replay" or not session.epoch:
-            return True
-        return session.journal.reaches(session.next_index)
+    def _evict(self, session: SessionRecord, error: Error) -> None:
+        self._abandon_move(session, error)
+        self._release(session, session.owner)
+        self.cancel_export(session)
+        session.owner, session.residence = None, "resident"
 
     def _abandon_move(self, session: SessionRecord, error: Error) -> None:
         if move := session.move:
@@ -257,11 +307,13 @@ class Ownership:
     def _finish_move(self, session: SessionRecord) -> None:
         move, session.move = session.move, None
         if move and session.owner:
-            session.owner.in_handoff = move.target.in_handoff = False
+            session.owner.handoff = move.target.handoff = None
 
     def _release(self, session: SessionRecord, worker: WorkerRecord | None) -> None:
-        if worker:
-            del worker.sessions[session.id]
+        if worker and worker.sessions.pop(session.id, None):
+            if self._hub.has(session):
+                worker.last_guest = session.id
+            self._hub.tell(worker, CancelBulk(session.id))
             self._hub.tell(worker, cluster.Drop(session.id))
 
     # Tensor links: one group for each ordered pair, under a new name after every failure.

@@ -1,15 +1,20 @@
 """Admission and placement: which sessions get in, and which worker each should be on."""
 
 import math
+from itertools import islice
 
 from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import Asker, Registry, SessionRecord, Wish, WorkerRecord
+from tempoact.actors.hub.records import UNIT, Asker, SessionRecord, Wish, WorkerRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.policies.policy import Policy
 from tempoact.errors import Error
 
 _SETTLE_CHUNKS = 4  # the rebalancer's hysteresis: a moved session stays for this long
 _PINNED_S = 60.0  # and one that an operator placed, for this long
+_DRAIN_ATTEMPTS = 3  # for each session
+_ROUSE_RETRY_S = 1.0
+_GLANCE = 32  # the waiting sessions that one message looks at; a tick looks at all
 
 
 class Placement:
@@ -47,6 +52,7 @@ class Placement:
             self._hub.answer(asker)
         else:
             worker.draining = True
+            worker.failed_moves.clear()
             worker.drain_askers.append(asker)
 
     def rehome(self, session: SessionRecord) -> None:
@@ -62,35 +68,41 @@ class Placement:
         if target := self._policy.rehome(here, others):
             self._ownership.hand_off(session, self._hub.workers[target.worker])
 
-    def settle(self) -> None:
+    def settle(self, most: int | None = _GLANCE) -> None:
         """Give whatever room there is to those who wait, the longest-admitted first."""
-        hub = self._hub
+        hub, guard = self._hub, self._ownership.guard
         self._place_homeless()
-        for session in list(hub.rousing.values()):
-            self._rouse(session)
-        for session in list(hub.wishing.values()):
-            self._grant_wish(session)
+        for waiting, serve in ((hub.rousing, self._rouse), (hub.wishing, self._grant_wish)):
+            for session in list(islice(waiting.values(), most)):
+                with guard(session):
+                    serve(session)
         for worker in hub.workers.values():
             if worker.draining:
                 self._continue_drain(worker)
-        while (first := next(iter(hub.queued.values()), None)) and not self._obstacle(first):
-            del hub.queued[first.id]
-            self._let_in(first)
+        while first := next(iter(hub.queued.values()), None):
+            with guard(first):
+                if self._obstacle(first):
+                    break
+                del hub.queued[first.id]
+                self._let_in(first)
             self._place_homeless()
 
     def tick(self) -> None:
         now, settings = self._out.now, self._settings
-        idle_before = now - (settings.suspend_after_s or math.inf)
-        for session in list(self._hub.sessions.values()):
-            if session.move and now >= session.move.deadline:
-                self._ownership.abort_handoff(session, "the transfer did not finish in time")
-            elif session.input_at < idle_before and self._is_at_rest(session):
-                self._suspend(session)
+        for worker in self._hub.workers.values():
+            if (moving := worker.handoff) and moving.move and now >= moving.move.deadline:
+                with self._ownership.guard(moving):
+                    self._ownership.abort_handoff(moving, "the transfer did not finish in time")
+            if settings.suspend_after_s is not None:
+                for session in list(worker.at_rest.values()):
+                    if now > session.input_at + settings.suspend_after_s:
+                        self._suspend(session)
         for session in list(self._hub.homeless.values()):
             if now >= session.homeless_since + settings.recovery_timeout_s:
                 self._give_up(session)
         if len(self._hub.workers) > 1 and self._hub.sessions:
             self._rebalance()
+        self.settle(most=None)
 
     def _give_up(self, session: SessionRecord) -> None:
         limit_s = self._settings.recovery_timeout_s
@@ -103,8 +115,8 @@ class Placement:
 
     def _place_homeless(self) -> None:
         hub = self._hub
-        for session in list(hub.homeless.values()):
-            if session.upload is None and not session.awaits_parent:
+        while session := next(iter(hub.placeable.values()), None):
+            with self._ownership.guard(session):
                 target = self._policy.place(hub.loads())
                 if target is None:
                     self._suspend_idlest(list(hub.workers.values()))
@@ -115,6 +127,7 @@ class Placement:
         self._hub.counters["admitted"] += 1
         session.homeless_since = self._out.now
         self._hub.homeless[session.id] = session
+        self._hub.recount(session)
 
     def _obstacle(self, newcomer: SessionRecord) -> str | None:
         hub, settings = self._hub, self._settings
@@ -127,8 +140,7 @@ class Placement:
             return "no worker has room for another session"
         if settings.admit_by_compute:
             # Idle sessions count too: all of them may resume at once.
-            admitted = (each for each in hub.sessions.values() if each.id not in hub.queued)
-            demand = newcomer.weight + sum(each.weight for each in admitted if each is not newcomer)
+            demand = newcomer.weight + hub.admitted_units / UNIT
             if demand > sum(math.floor(load.capacity) for load in loads):
                 return "another session would make those admitted late"
         return None
@@ -166,26 +178,37 @@ class Placement:
             self._end_drain(worker, Error("at_capacity", text))
             return
         if load := self._policy.place(self._hub.loads(for_handoff=True)):
-            target = self._hub.workers[load.worker]
-            for session in worker.sessions.values():
-                if self._ownership.can_hand_off(session, target):
+            self._drain_one(worker, self._hub.workers[load.worker])
+
+    def _drain_one(self, worker: WorkerRecord, target: WorkerRecord) -> None:
+        stuck = []
+        for session in worker.sessions.values():
+            if worker.failed_moves[session.id] >= _DRAIN_ATTEMPTS:
+                stuck.append(session)
+            elif self._ownership.can_hand_off(session, target):
+                with self._ownership.guard(session):
                     self._ownership.hand_off(session, target)
-                    return
+                return
+        if len(stuck) == len(worker.sessions):
+            names, why = ", ".join(each.id for each in stuck), stuck[0].move_failure[1]
+            text = f"{len(stuck)} sessions could not be moved ({names:.1000}); the first: {why}"
+            self._end_drain(worker, Error("handoff_failed", text))
 
     def _end_drain(self, worker: WorkerRecord, error: Error) -> None:
         for asker in worker.drain_askers:
             self._hub.answer(asker, error)
         worker.draining, worker.drain_askers = False, []
+        worker.failed_moves.clear()
 
     def _rebalance(self) -> None:
         assert self._hub.model is not None
         now, workers = self._out.now, self._hub.workers
         for home, load, active in self._policy.rebalance(self._hub.loads(for_handoff=True)):
-            target = workers[load.worker]
+            source, target = workers[home.worker], workers[load.worker]
             movable = [
                 session
-                for session in workers[home.worker].sessions.values()
-                if (session.streaming if active else self._is_at_rest(session))
+                for session in (source.sessions if active else source.at_rest).values()
+                if (session.streaming or not active)
                 and now >= session.settled_until
                 and self._ownership.can_hand_off(session, target)
             ]
@@ -193,7 +216,8 @@ class Placement:
             if session := max(movable, key=lambda each: each.dry_at, default=None):
                 if active:
                     session.settled_until = now + _SETTLE_CHUNKS * self._hub.model.chunk_s
-                self._ownership.hand_off(session, target)
+                with self._ownership.guard(session):
+                    self._ownership.hand_off(session, target)
 
     # Suspension.
 
@@ -203,8 +227,11 @@ class Placement:
         if session.residence == "suspended" and session.move is None:
             if owner.free_slots > 0:
                 session.residence = "resident"
+                self._hub.recount(session)
                 self._hub.tell(owner, cluster.Rouse(session.id, session.epoch))
-            elif load := self._policy.place(self._hub.loads(for_handoff=True)):
+            elif self._out.now >= session.move_failure[0] + _ROUSE_RETRY_S and (
+                load := self._policy.place(self._hub.loads(for_handoff=True))
+            ):
                 if self._ownership.can_hand_off(session, self._hub.workers[load.worker]):
                     self._ownership.hand_off(session, self._hub.workers[load.worker])
             else:
@@ -215,19 +242,11 @@ class Placement:
     def _suspend_idlest(self, workers: list[WorkerRecord]) -> None:
         if self._settings.suspend_after_s is None:
             return
-        sessions = [each for worker in workers for each in worker.sessions.values()]
-        idle = [session for session in sessions if self._is_at_rest(session)]
-        if idle and not any(session.residence == "suspending" for session in sessions):
+        idle = [next(iter(worker.at_rest.values())) for worker in workers if worker.at_rest]
+        if idle and not any(worker.residences["suspending"] for worker in workers):
             self._suspend(min(idle, key=lambda session: session.input_at))
-
-    def _is_at_rest(self, session: SessionRecord) -> bool:
-        return (
-            session.owner is not None
-            and session.move is None
-            and session.residence == "resident"
-            and not session.is_active(self._out.now)
-        )
 
     def _suspend(self, session: SessionRecord) -> None:
         session.residence = "suspending"
+        self._hub.recount(session)
         self._hub.tell(session.owner, cluster.Suspend(session.id, session.epoch))

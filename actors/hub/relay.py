@@ -3,7 +3,8 @@
 from tempoact.actors.actor import OBSERVER
 from tempoact.actors.hub.ownership import Ownership
 from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.records import Registry, SessionRecord
+from tempoact.actors.hub.records import SessionRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.messages import client, cluster, local
 from tempoact.errors import Error
@@ -25,6 +26,7 @@ class Relay:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
         if message.epoch < session.epoch or session.owner is None:
+            session.last_input_id = max(session.last_input_id, message.id)
             return  # an Assigned is on its way or will be, and the client then resends
         if message.id <= session.credit.ack:
             return  # a repeat, which crossed its acknowledgement
@@ -34,6 +36,7 @@ class Relay:
         if not 0 <= message.received <= session.next_index:
             raise Error("bad_message", f"only {session.next_index} chunks have been sent")
         session.credit.spend(message.id)
+        session.last_input_id = max(session.last_input_id, message.id)
         session.retained_from = max(session.retained_from, message.received)
         if message.mode in ("hold", "once"):
             session.unapplied.append((message.id, self._out.now))
@@ -60,7 +63,6 @@ class Relay:
         if made.applied is not None:
             session.journal.record(chunk.index, made.applied)
         session.next_index += 1
-        session.strikes = 0
         session.credit.refund(chunk.ack)
         self._out.send(session.link, chunk)
         self._out.send(OBSERVER, chunk)
@@ -82,6 +84,8 @@ class Relay:
 
     def refusal(self, session: SessionRecord, refused: client.Refused) -> None:
         session.streaming &= not refused.stopped
+        self._hub.recount(session)
+        session.last_refused_id = max(session.last_refused_id, refused.input_id)
         self._out.send(session.link, refused)
 
     def _observe_delivery(self, session: SessionRecord, index: int, credit_s: float) -> None:
@@ -100,6 +104,7 @@ class Relay:
         session.streaming = mode == "hold"
         if mode in ("once", "step"):
             session.active_until = now + _ACTIVE_CHUNKS * self._hub.model.chunk_s / session.weight
+        self._hub.recount(session)
         if mode != "pause" and session.residence != "resident":
             self._hub.rousing[session.id] = session
             self._placement.settle()

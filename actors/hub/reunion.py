@@ -4,10 +4,14 @@ from hmac import compare_digest
 from typing import NamedTuple
 
 from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import Registry, SessionRecord, WorkerRecord
+from tempoact.actors.hub.records import SessionRecord, WorkerRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
 from tempoact.transport.link import TICK_S
+
+# The last hub may have issued epochs that only a worker that is now cut off has heard of.
+_EPOCH_GAP = 1000
 
 
 class _Claim(NamedTuple):
@@ -29,6 +33,7 @@ class Reunion:
         self._ownership = ownership
         self._claims: dict[str, _Claim] = {}
         self._resumes: dict[tuple[str, bytes], _Resume] = {}
+        self._tokens: dict[str, dict[str, bytes]] = {}  # of the resumes, by link and session
 
     def claim(self, worker: WorkerRecord, claim: cluster.Claim) -> None:
         session_id = claim.spec.session
@@ -44,6 +49,11 @@ class Reunion:
         self._claims[session_id] = _Claim(worker, claim, self._expiry())
         worker.claims += 1
 
+    def pair_all(self, worker: WorkerRecord) -> None:
+        """A worker makes its claims, and then says that it is ready."""
+        for session_id in [key for key, each in self._claims.items() if each.worker is worker]:
+            self._pair(session_id)
+
     def resume(self, link: str, resume: client.Resume) -> None:
         session = self._hub.sessions.get(resume.session)
         if session and compare_digest(session.spec.token, resume.token):
@@ -58,49 +68,77 @@ class Reunion:
         elif len(self._resumes) >= 2 * self._hub.settings.max_sessions:
             raise Error("busy", "too many sessions are waiting for their workers")
         else:
+            self.forget_client(link, resume.session)
+            self._forget_resume(resume.session, resume.token)
             self._resumes[resume.session, resume.token] = _Resume(link, resume, self._expiry())
+            self._tokens.setdefault(link, {})[resume.session] = resume.token
+            self._pair(resume.session)
 
-    def dismiss(self, session_id: str) -> None:
-        if waiting := self._claims.pop(session_id, None):
+    def dismiss(self, session_id: str, claimant: WorkerRecord | None = None) -> None:
+        waiting = self._claims.get(session_id)
+        if waiting and claimant in (None, waiting.worker):
+            del self._claims[session_id]
             waiting.worker.claims -= 1
             self._hub.tell(waiting.worker, cluster.Drop(session_id))
 
     def forget_client(self, link: str, session_id: str | None = None) -> None:
-        for key, waiting in list(self._resumes.items()):
-            if waiting.link == link and session_id in (None, key[0]):
-                del self._resumes[key]
+        tokens = self._tokens.get(link, {})
+        for each in list(tokens) if session_id is None else [session_id]:
+            if each in tokens:
+                self._forget_resume(each, tokens[each])
 
-    def settle(self) -> None:
-        for session_id, (worker, claim, expires_at) in list(self._claims.items()):
-            waiting = self._resumes.get((session_id, claim.spec.token))
-            if worker.ready and waiting and _continues(claim, waiting.resume):
-                del self._claims[session_id], self._resumes[session_id, claim.spec.token]
-                self._adopt(worker, claim, waiting)
-            elif self._out.now >= expires_at or worker.link is None:
+    def tick(self) -> None:
+        now = self._out.now
+        for session_id, (worker, _, expires_at) in list(self._claims.items()):
+            if now >= expires_at or worker.link is None:
                 self.dismiss(session_id)
-        for key, (link, resume, expires_at) in list(self._resumes.items()):
-            if self._out.now >= expires_at:
-                del self._resumes[key]
+        for link, resume, expires_at in list(self._resumes.values()):
+            if now >= expires_at:
+                self._forget_resume(resume.session, resume.token)
                 text = "the hub lost this session, and no worker could continue it"
                 self._out.send(link, client.Closed(resume.session, "lost", "lost", text))
 
-    def _adopt(self, worker: WorkerRecord, claim: cluster.Claim, waiting: _Resume) -> None:
-        session = self._hub.new_session(claim.spec, waiting.link)
-        worker.claims -= 1
-        worker.sessions[session.id] = session
+    def _forget_resume(self, session_id: str, token: bytes) -> None:
+        if waiting := self._resumes.pop((session_id, token), None):
+            del self._tokens[waiting.link][session_id]
+            if not self._tokens[waiting.link]:
+                del self._tokens[waiting.link]
+
+    def _pair(self, session_id: str) -> None:
+        if session_id not in self._claims:
+            return
+        worker, claim, _ = self._claims[session_id]
+        waiting = self._resumes.get((session_id, claim.spec.token))
+        if worker.ready and waiting and _continues(claim, waiting.resume):
+            del self._claims[session_id]
+            worker.claims -= 1
+            self._forget_resume(session_id, claim.spec.token)
+            session = self._hub.new_session(claim.spec, waiting.link)
+            with self._ownership.guard(session):
+                self._adopt(session, worker, claim, waiting.resume)
+
+    def _adopt(
+        self,
+        session: SessionRecord,
+        worker: WorkerRecord,
+        claim: cluster.Claim,
+        resume: client.Resume,
+    ) -> None:
+        worker.sessions[session.id] = self._hub.unprotected[session.id] = session
         session.owner, session.placement = worker, claim.placement
-        session.epoch = session.issued_epoch = claim.epoch
+        session.epoch, session.issued_epoch = claim.epoch, claim.epoch + _EPOCH_GAP
+        session.reset_epoch = claim.reset_epoch
         session.residence = "suspended" if claim.suspended else "resident"
-        session.next_index = session.retained_from = waiting.resume.received
+        session.next_index = session.retained_from = resume.received
         self._hub.counters["adopted"] += 1
-        self._reattach(session, waiting.link, waiting.resume)
+        self._reattach(session, session.link, resume)
 
     def _reattach(self, session: SessionRecord, link: str, resume: client.Resume) -> None:
         """What the old link had not delivered is gone, so the owner emits it again."""
         if session.link != link:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
-        session.link = link
+            self._hub.relink(session, link)
         oldest_index = session.retained_from if session.owner else session.next_index
         if not oldest_index <= resume.received <= session.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
@@ -108,10 +146,14 @@ class Reunion:
             return
         session.next_index = session.retained_from = resume.received
         session.last_report = (resume.received, 0, False)
+        assert self._hub.model is not None
+        # The news that its state went back in time may have gone down with the old link.
+        untold = resume.epoch < session.reset_epoch
+        cause: client.Cause = self._hub.model.recovery if untold else "resume"
         if session.owner and session.move:
-            self._ownership.abort_handoff(session, "the client reconnected")
+            self._ownership.abort_handoff(session, "the client reconnected", cause)
         elif session.owner:
-            self._ownership.activate(session, "resume", session.new_epoch())
+            self._ownership.activate(session, cause, session.new_epoch())
 
     def _closed(self, session_id: str) -> client.Closed | None:
         return next((each for each in self._hub.closed if each.session == session_id), None)

@@ -3,9 +3,9 @@
 import math
 
 from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import Asker, Registry, SessionRecord
+from tempoact.actors.hub.records import Asker, SessionRecord
+from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
-from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 from tempoact.transport.payload import Payload, pack
 
@@ -18,8 +18,6 @@ class Snapshots:
         self._hub = registry
         self._settings = registry.settings
         self._ownership = ownership
-        self._wanted: dict[str, SessionRecord] = {}  # by a save or a fork
-        self._due: dict[str, SessionRecord] = {}  # by the journal
         self._budget_free_at = -math.inf
         self._swept_at = -math.inf
 
@@ -28,39 +26,49 @@ class Snapshots:
         if len(session.snapshot_waiters) >= _MOST_WAITERS:
             raise Error("busy", f"{_MOST_WAITERS} saves and forks of this session are waiting")
         session.snapshot_waiters.append(waiter)
-        self._wanted[session.id] = session
+        self._hub.snapshot_wanted[session.id] = session
 
     def consider(self, session: SessionRecord) -> None:
         """Called for every chunk, to bound the journal."""
         assert self._hub.model is not None
         journal, now = session.journal, self._hub.out.now
+        if journal.has_gap:
+            self._hub.unprotected[session.id] = session
         if session.export or self._hub.model.recovery == "reopen":
             return
         filling = 2 * journal.nbytes > self._settings.journal_bytes and not journal.has_gap
         aged = session.next_index - journal.base_index >= self._settings.snapshot_every_chunks
         rested = now >= session.snapshot_tried_at + _LEAST_INTERVAL_S
         if filling or (rested and (aged or journal.has_gap)):
-            self._due[session.id] = session
+            self._hub.snapshot_due[session.id] = session
             self.start_due()
 
     def start_due(self) -> None:
-        for session in list(self._wanted.values()):
-            if not self._hub.has(session) or not (session.snapshot_waiters or session.export):
-                del self._wanted[session.id]
-            elif _is_free(session):
-                self._ownership.start_export(session)
-        now = self._hub.out.now
-        if now >= self._swept_at + _LEAST_INTERVAL_S:
-            self._swept_at = now
-            self._find_unprotected()
-        while self._due and now >= self._budget_free_at:
-            session = self._due.pop(next(iter(self._due)))
-            if self._hub.has(session) and _is_free(session):
-                session.snapshot_tried_at = now
-                self._start_within_budget(session)
+        hub, guard = self._hub, self._ownership.guard
+        for session in [each for each in hub.snapshot_wanted.values() if _is_free(each)]:
+            if hub.snapshot_wanted.pop(session.id, None) and session.snapshot_waiters:
+                with guard(session):
+                    self._ownership.start_export(session)
+        while hub.snapshot_due and hub.out.now >= self._budget_free_at:
+            _, session = hub.snapshot_due.popitem(last=False)
+            if _is_free(session):
+                session.snapshot_tried_at = hub.out.now
+                with guard(session):
+                    self._start_within_budget(session)
+
+    def tick(self) -> None:
+        """An adopted or overflowed session may be idle, with no chunk to prompt its snapshot."""
+        hub = self._hub
+        if hub.out.now >= self._swept_at + _LEAST_INTERVAL_S:
+            self._swept_at = hub.out.now
+            for session in list(hub.unprotected.values()):
+                if self._is_protected(session):
+                    del hub.unprotected[session.id]
+                else:
+                    hub.snapshot_due[session.id] = session
 
     def check_room(self, nbytes: int) -> None:
-        free_bytes = self._settings.snapshot_store_bytes - self.stored_bytes()
+        free_bytes = self._settings.snapshot_store_bytes - self._hub.snapshot_bytes
         if nbytes > free_bytes:
             raise Error(
                 "too_large",
@@ -68,40 +76,17 @@ class Snapshots:
                 "snapshot_store_bytes leaves free",
             )
 
-    def stored_bytes(self) -> int:
-        kept = {
-            snapshot
-            for session in self._hub.sessions.values()
-            for snapshot in (
-                session.journal.snapshot,
-                session.upload,
-                session.saved and session.saved[1],
-                session.export and session.export.snapshot,
-            )
-            if snapshot
-        }
-        return sum(snapshot.nbytes for snapshot in kept)
-
-    def _find_unprotected(self) -> None:
-        """An adopted or overflowed session may be idle, with no chunk to prompt its snapshot."""
-        recovery = self._hub.model and self._hub.model.recovery
-        for session in self._hub.sessions.values() if recovery != "reopen" else ():
-            if recovery == "replay":
-                protected = session.journal.reaches(session.next_index)
-            else:
-                protected = session.journal.snapshot is not None or not session.next_index
-            if not protected and _is_free(session):
-                self._due[session.id] = session
+    def _is_protected(self, session: SessionRecord) -> bool:
+        assert self._hub.model is not None
+        if self._hub.model.recovery == "snapshot" and session.next_index:
+            return session.journal.snapshot is not None
+        return self._ownership.can_rebuild(session)
 
     def _start_within_budget(self, session: SessionRecord) -> None:
         assert session.owner is not None
         last = session.journal.snapshot
         nbytes = last.nbytes if last else session.owner.state_bytes
-        # With every session's old and new snapshot in room, there is no need to count.
-        surely_fits = (
-            2 * nbytes * len(self._hub.sessions) <= self._settings.snapshot_store_bytes / 2
-        )
-        if surely_fits or self.stored_bytes() + nbytes <= self._settings.snapshot_store_bytes:
+        if self._hub.snapshot_bytes + nbytes <= self._settings.snapshot_store_bytes:
             self._budget_free_at = self._hub.out.now + nbytes / self._settings.snapshot_bytes_per_s
             self._ownership.start_export(session)
         else:
@@ -119,7 +104,7 @@ class Snapshots:
             session.export = None
             self._ownership.send_state(session, None, skeleton=exported.skeleton)
         else:
-            export.snapshot = Snapshot(exported.snapshot_bytes, exported.next_index)
+            export.snapshot = self._hub.new_snapshot(exported.snapshot_bytes, exported.next_index)
 
     def add_piece(self, session: SessionRecord, piece: client.Piece) -> None:
         export = session.export
@@ -135,7 +120,7 @@ class Snapshots:
             return
         self._hub.counters["snapshots"] += 1
         assert self._hub.model is not None
-        if self._hub.model.recovery != "reopen":
+        if self._hub.model.recovery != "reopen" or not session.journal.has_base:
             session.journal.rebase(snapshot)
         for waiter in export.waiters:
             if isinstance(waiter, Asker):
@@ -146,6 +131,7 @@ class Snapshots:
             else:
                 waiter.journal.rebase(snapshot)
                 waiter.awaits_parent = False
+                self._hub.recount(waiter)
 
     def fail(self, session: SessionRecord, failure: cluster.ExportFailed) -> None:
         export = session.export
@@ -171,6 +157,7 @@ class Snapshots:
         if session.upload.complete:
             session.journal.rebase(session.upload)
             session.upload = None
+            self._hub.recount(session)
 
     def fetch(self, session: SessionRecord, fetch: client.Fetch) -> Payload:
         """The client pulls a save piece by piece, so one that stops reading pins nothing more."""

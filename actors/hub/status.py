@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tempoact.actors.hub.records import Registry, SessionRecord, WorkerRecord
+from tempoact.actors.hub.records import SessionRecord, WorkerRecord
+from tempoact.actors.hub.registry import Registry
 
 _GAUGES = ("capacity", "max_batch", "waiting", "states", "memory_bytes")
 _COUNTS = ("deadline_misses", "graph_fallbacks")
@@ -12,7 +13,7 @@ def describe_server(hub: Registry, only_link: str | None = None) -> dict[str, An
     """With `only_link`, leave out other clients' sessions."""
     model, failure = hub.model, hub.start_failure
     serving = any(worker.ready for worker in hub.workers.values())
-    sessions = (each for each in hub.sessions.values() if only_link in (None, each.link))
+    sessions = (hub.by_link.get(only_link, {}) if only_link else hub.sessions).values()
     return {
         "state": "ready" if serving else "loading",
         "error": failure and {"code": failure.code, "message": failure.message},
@@ -22,7 +23,7 @@ def describe_server(hub: Registry, only_link: str | None = None) -> dict[str, An
             "rate": model.rate,
             "chunk_items": model.chunk_items,
         },
-        "workers": [_describe_worker(hub, worker) for worker in hub.workers.values()],
+        "workers": [_describe_worker(worker) for worker in hub.workers.values()],
         "sessions": [_describe_session(hub, session) for session in sessions],
         "closed": [
             {"id": each.session, "reason": each.reason, "message": each.message}
@@ -32,14 +33,13 @@ def describe_server(hub: Registry, only_link: str | None = None) -> dict[str, An
     }
 
 
-def _describe_worker(hub: Registry, worker: WorkerRecord) -> dict[str, Any]:
+def _describe_worker(worker: WorkerRecord) -> dict[str, Any]:
     if worker.ready is None:
         state = "loading" if worker.restart_at is None else "down"
     elif worker.draining:
         state = "draining" if worker.sessions else "drained"
     else:
         state = "ready"
-    owned = [session for session in worker.sessions.values() if session.owner is worker]
     return {
         "id": worker.id,
         "pid": worker.join and worker.join.pid,
@@ -47,8 +47,8 @@ def _describe_worker(hub: Registry, worker: WorkerRecord) -> dict[str, Any]:
         "hardware": worker.ready and worker.ready.hardware,
         "fast_paths": worker.ready.fast_paths if worker.ready else {},
         "state": state,
-        "sessions": len(owned),
-        "active": sum(session.is_active(hub.out.now) for session in owned),
+        "sessions": worker.residences.total(),
+        "active": worker.active,
         "slots": worker.slots,
         "state_bytes": worker.state_bytes,
         "busy_s": worker.busy_s,

@@ -42,6 +42,14 @@ class Pending:
     credit_s: float
 
 
+@dataclass(slots=True, frozen=True)
+class Charge:
+    """A call into the model for one session alone."""
+
+    session: str
+    call: Literal["open", "restore", "replay", "step", "export", "close"]
+
+
 # About a worker.
 
 
@@ -50,6 +58,21 @@ class Join(Message):
     worker: str
     incarnation: int  # 0 for a worker that the hub did not start
     pid: int
+    pulse_of: str | None = None  # this link only echoes beats, for the worker on that one
+
+
+@dataclass(slots=True)
+class WantPulse(Message):
+    """Open a second link that echoes the hub's beats, in place of any earlier one."""
+
+    link: str
+
+
+@dataclass(slots=True)
+class Allowance(Message):
+    """This worker's share of `max_connection_bytes`."""
+
+    nbytes: int
 
 
 @dataclass(slots=True)
@@ -90,9 +113,11 @@ class Vitals(Message):
 
 @dataclass(slots=True)
 class Suspect(Message):
-    """If this worker dies, blame this session. The hub echoes it before the job may start."""
+    """If this worker dies, blame this call. The hub echoes it before the job may start."""
 
-    session: str | None
+    number: int
+    charge: Charge | None
+    survived: bool = False  # the call that was named before has returned
 
 
 @dataclass(slots=True)
@@ -132,7 +157,8 @@ class Place(Message):
     group: str | None = None
     skeleton: str = ""
     replays: int = 0
-    on_probation: bool = False
+    suspected: bool = False  # name its opens, restores, exports and closes to the hub
+    on_probation: bool = False  # and its steps, which run alone, until one has returned
 
 
 @dataclass(slots=True)
@@ -152,6 +178,9 @@ class Activate(Message):
     next_index: int
     received: int
     limit: int
+    connection: str
+    last_input_id: int  # the client has sent this one, so stream with none before it
+    reset_epoch: int  # the last in which the state went back in time
     pending: Pending | None = None
 
 
@@ -238,6 +267,7 @@ class Lost(Message):
     placement: int
     code: Code
     message: str
+    guilty: bool  # by a call for this session alone
 
 
 @dataclass(slots=True)
@@ -250,3 +280,4 @@ class Claim(Message):
     oldest_index: int
     next_index: int
     suspended: bool
+    reset_epoch: int

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tempoact.actors.messages.client import Input
 from tempoact.actors.messages.cluster import Call, Ready
 from tempoact.errors import Code
 from tempoact.transport.codec import Message
@@ -41,6 +42,16 @@ class Offer(Message):
     batch_key: str = ""
     rank: int = 1  # of its priority; lower goes first
     on_probation: bool = False
+    connection: str = ""
+    backlog_share: float | None = None  # of the connection's allowance, beyond which it must wait
+
+
+@dataclass(slots=True)
+class Holding(Message):
+    """The bytes of a session's chunks that its client has not reported."""
+
+    connection: str
+    nbytes: int
 
 
 @dataclass(slots=True)
@@ -53,7 +64,7 @@ class Dispatched(Message):
     """The session's offer is running."""
 
 
-# To the executor.
+# To the executor. The batcher gives it one job at a time.
 
 
 @dataclass(slots=True)
@@ -68,6 +79,7 @@ class CopyOut(Message):
     transfer: int
     next_index: int
     group: str | None
+    suspect: str | None = None  # the session, if the call must be named to the hub
 
 
 @dataclass(slots=True)
@@ -83,6 +95,7 @@ class Stage(Message):
 @dataclass(slots=True)
 class Free(Message):
     address: str
+    suspect: str | None = None
 
 
 # From the executor.
@@ -131,7 +144,7 @@ class Stepped(Message):
 
 @dataclass(slots=True)
 class StepFailed(Message):
-    """The state is as it was."""
+    """The state is as it was, unless Broken follows."""
 
     code: Code
     message: str
@@ -143,6 +156,7 @@ class Broken(Message):
 
     code: Code
     message: str
+    guilty: bool = True  # by a call for this session alone
 
 
 @dataclass(slots=True)
@@ -164,7 +178,21 @@ class Staged(Message):
     next_index: int
 
 
-# Between a worker's host and its sessions.
+# Between a worker's host and its other actors.
+
+
+@dataclass(slots=True)
+class Naming(Message):
+    """Whether the hub may now blame a session for this worker's death."""
+
+    active: bool
+
+
+@dataclass(slots=True)
+class Unchecked(Message):
+    """An input whose check must wait for its step, lest another session take the blame."""
+
+    input: Input
 
 
 @dataclass(slots=True)

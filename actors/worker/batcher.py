@@ -1,13 +1,18 @@
 """The batcher: keeps the sessions' offers in deadline order, and feeds one executor."""
 
 import math
+from collections import deque
+from typing import Literal
 
 from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
-from tempoact.actors.messages.cluster import Call, Failed, Suspect, Vitals
+from tempoact.actors.messages.cluster import Allowance, Call, Charge, Failed, Suspect, Vitals
 from tempoact.actors.messages.local import (
+    CopyOut,
     Dispatched,
     Finished,
+    Free,
     Gauges,
+    Holding,
     Loaded,
     Offer,
     Run,
@@ -17,7 +22,9 @@ from tempoact.actors.node import LinkUp
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Plan, Policy
 from tempoact.actors.settings import Settings
+from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.lane import Lane
+from tempoact.actors.worker.suspicion import Suspicion
 from tempoact.transport.codec import Message
 from tempoact.transport.link import TICK_S
 
@@ -38,14 +45,15 @@ class Batcher(Actor):
         self._costs = Costs(settings.max_batch, loaded.batch_s)
         self._open_s = loaded.open_s
         self._lanes = [Lane(), Lane(), Lane()]
-        self._running: list[Offer] = []
+        self._chores: deque[CopyOut | Free] = deque()  # which go before any offer
+        self._backlog = Backlog(settings.max_connection_bytes)
+        self._suspicion = Suspicion(self.out)
+        self._busy = False
+        self._batch: list[Offer] = []  # that is running; none for a chore
         self._watchdog_at = math.inf
         self._plan_at = math.inf
         self._hold_until = -math.inf
         self._regrow_at = math.inf
-        # The hub must know whom to blame before a job that may kill this worker starts.
-        self._suspect: str | None = None
-        self._unconfirmed_suspects = 0
         self._calls: list[Call] = []
         self._unreported_chunks = 0
         self._gauges = Gauges()
@@ -60,6 +68,15 @@ class Batcher(Actor):
                 self._remove(sender)
             case Finished():
                 self._finish(message)
+            case CopyOut() | Free():
+                self._chores.append(message)
+                self._plan_at = self.out.now
+            case Holding():
+                self._backlog.note(sender, message)
+                self._unpark()
+            case Allowance():
+                self._backlog.limit_bytes = message.nbytes
+                self._unpark()
             case Gauges():
                 grew = message.state_bytes > 2 * self._gauges.state_bytes
                 self._gauges = message
@@ -67,16 +84,14 @@ class Batcher(Actor):
                 if grew:  # admission depends on it
                     self._send_vitals()
             case Suspect():
-                self._unconfirmed_suspects -= 1
+                self._suspicion.confirm(message)
                 self._plan_at = self.out.now
             case LinkUp():
-                self._suspect, self._unconfirmed_suspects = None, 0
+                self._suspicion.reset()
                 self._plan_at = self._vitals_at = self.out.now
             case Wake():
                 self._wake()
-        self.out.wake_at(
-            min(self._vitals_at, self._watchdog_at if self._running else self._plan_at)
-        )
+        self.out.wake_at(min(self._vitals_at, self._watchdog_at if self._busy else self._plan_at))
 
     def _take_offer(self, address: str, offer: Offer) -> None:
         if offer.work != "step":
@@ -97,24 +112,54 @@ class Batcher(Actor):
         for lane in self._lanes:
             if address in lane:
                 return lane.remove(address)
+        self._backlog.parked.pop(address, None)
         return None
+
+    def _unpark(self) -> None:
+        for offer in self._backlog.release():
+            self._lanes[offer.rank].add(offer.task.address, offer)
+            self._plan_at = self.out.now
 
     def _wake(self) -> None:
         now = self.out.now
         if now >= self._vitals_at:
             self._send_vitals()
-        if self._running and now >= self._watchdog_at:
+        if self._busy and now >= self._watchdog_at:
             self._watchdog_at = math.inf
             limit_s = self._settings.step_timeout_s
             self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
-        elif not self._running and now >= self._plan_at:
-            batch, self._plan_at = self._plan()
-            if batch and batch[0].work == "step" and now < self._hold_until:
-                self._plan_at = self._hold_until
-            elif batch and self._hub_knows(
-                batch[0].task.session if batch[0].on_probation else None
-            ):
-                self._dispatch(list(batch))
+        elif not self._busy and now >= self._plan_at:
+            self._plan_at = math.inf
+            if self._chores:
+                self._start_chore()
+            else:
+                self._start_batch()
+
+    def _start_chore(self) -> None:
+        chore = self._chores[0]
+        call: Literal["close", "export"] = "close" if isinstance(chore, Free) else "export"
+        if self._suspicion.announce(Charge(chore.suspect, call) if chore.suspect else None):
+            self._start(self._chores.popleft())
+
+    def _start_batch(self) -> None:
+        batch, self._plan_at = self._plan()
+        if stopped := [offer for offer in batch if self._backlog.stops(offer)]:
+            for offer in stopped:
+                self._remove(offer.task.address)
+                self._backlog.parked[offer.task.address] = offer
+            self._plan_at = self.out.now
+        elif batch and batch[0].work == "step" and self.out.now < self._hold_until:
+            self._plan_at = self._hold_until
+        elif self._suspicion.announce(_charge(batch[0]) if batch else None) and batch:
+            self._batch = list(batch)
+            self._start(Run(batch[0].work, [offer.task for offer in batch]))
+            for offer in batch:
+                self._remove(offer.task.address)
+                self.out.send(offer.task.address, Dispatched())
+
+    def _start(self, job: Message) -> None:
+        self._busy, self._watchdog_at = True, self.out.now + self._settings.step_timeout_s
+        self.out.send(EXECUTOR, job)
 
     def _plan(self) -> Plan:
         """A lower priority runs only while no higher one is due, and then in the time left."""
@@ -138,25 +183,12 @@ class Batcher(Actor):
         length_s = self._costs.safe_s(1) if offer.work == "step" else self._open_s
         return self.out.now + length_s <= wake_at or self.out.now > offer.deadline
 
-    def _hub_knows(self, suspect: str | None) -> bool:
-        if suspect != self._suspect:
-            self._suspect = suspect
-            self._unconfirmed_suspects += 1
-            self.out.send(HUB, Suspect(suspect))
-        return self._unconfirmed_suspects == 0
-
-    def _dispatch(self, batch: list[Offer]) -> None:
-        self._running = batch
-        self._watchdog_at = self.out.now + self._settings.step_timeout_s
-        self.out.send(EXECUTOR, Run(batch[0].work, [offer.task for offer in batch]))
-        for offer in batch:
-            self._remove(offer.task.address)
-            self.out.send(offer.task.address, Dispatched())
-
     def _finish(self, finished: Finished) -> None:
-        batch, self._running = self._running, []
+        batch, self._batch, self._busy = self._batch, [], False
         self._plan_at = self.out.now
-        self._hub_knows(None)
+        self._suspicion.announce(None, survived=True)
+        if not batch:
+            return
         if batch[0].work != "step":
             self._open_s += (finished.elapsed_s - self._open_s) * (0.3 if self._open_s else 1)
             self._hold_until = self.out.now + _ACTIVATION_S
@@ -202,3 +234,9 @@ class Batcher(Actor):
         )
         self.out.send(HUB, vitals)
         self._calls, self._unreported_chunks, self._vitals_at = [], 0, math.inf
+
+
+def _charge(offer: Offer) -> Charge | None:
+    if not offer.on_probation:
+        return None
+    return Charge(offer.task.session, "replay" if offer.task.output == "discard" else offer.work)

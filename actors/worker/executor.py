@@ -5,6 +5,7 @@ It is the one actor that blocks, so it has a thread of its own and speaks throug
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
 from itertools import count
@@ -44,21 +45,29 @@ class Executor:
         self._calls: list[Call] = []
         self._out_of_memory = False
         self._gauges = local.Gauges()
+        self._declared_bytes = int(model.state_bytes() or 0)
         self._sizes_bytes: dict[str, int] = {}
+        self._states_by_size: Counter[int] = Counter()
         self._largest_bytes = 0
         self._batch_keys: dict[Hashable, str] = {}
         self._numbers = count()
         self._memory_read_at = -math.inf
 
     def handle(self, job: Message) -> None:
+        started_at = self._edge.now()
+        self._calls, self._out_of_memory = [], False
         match job:
-            case local.Run():
-                self._run(job)
+            case local.Run("step", tasks):
+                self._step(tasks)
+            case local.Run(work, [task]):
+                self._build(work, task)
             case local.CopyOut() if job.address in self.states:
                 self.transfers.copy_out(job, self.states[job.address])
                 self._measure(job.address)  # it may have grown
             case local.Free():
                 self._free(job.address)
+        elapsed_s = self._edge.now() - started_at
+        self._letters.append((BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory)))
         self._read_gauges()
         self._flush()
 
@@ -66,16 +75,6 @@ class Executor:
         for address in list(self.states):
             with suppress(DeviceFailure):
                 self._free(address)
-
-    def _run(self, job: local.Run) -> None:
-        started_at = self._edge.now()
-        self._calls, self._out_of_memory = [], False
-        if job.work == "step":
-            self._step(job.tasks)
-        else:
-            self._build(job.work, job.tasks[0])
-        elapsed_s = self._edge.now() - started_at
-        self._letters.append((BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory)))
 
     def _build(self, work: local.Work, task: local.Task) -> None:
         try:
@@ -94,36 +93,46 @@ class Executor:
                 _log.warning("the model could not %s a session", work, exc_info=error)
             refusal: Code = "bad_input" if work == "open" else "bad_snapshot"
             code = refusal if isinstance(error, ValueError) else "model_error"
-            self._break(task, describe(error, code))
+            self._break(task, describe(error, code), guilty=True)
 
     def _step(self, tasks: list[local.Task]) -> None:
+        inputs = {}
         # A session whose commit failed may be here again before it has heard so.
-        tasks = [task for task in tasks if task.address in self.states]
-        if not tasks:
-            return
+        for task in (each for each in tasks if each.address in self.states):
+            assert task.value is not None
+            try:
+                if task.unchecked:
+                    self._check_input(task.value)
+                inputs[task.address] = unpack(task.value)
+            except Error as error:
+                self._letters.append((task.address, local.StepFailed(*error.args)))
+        tasks = [task for task in tasks if task.address in inputs]
+        if tasks and not self._try_batch(tasks, list(inputs.values())):
+            for task in tasks:  # outside the handler, whose traceback pins the batch's memory
+                self._step([task])
+
+    def _try_batch(self, tasks: list[local.Task], inputs: list[Tree]) -> bool:
+        """Return whether each session has its outcome, and so needs no retry."""
         started_at = self._edge.now()
         try:
-            results = self._call_model(tasks)
+            results = self._call_model(tasks, inputs)
         except Exception as error:
             self._device.check_after(error)
             self._record(tasks, started_at, [0] * len(tasks), "error")
             self._out_of_memory |= is_out_of_memory(error)
+            failure = describe(error, "model_error")
             if len(tasks) == 1:
                 _log.warning("the model's step failed", exc_info=error)
-                failure = describe(error, "model_error")
                 self._letters.append((tasks[0].address, local.StepFailed(*failure.args)))
-                return
-        else:
-            self._accept(tasks, results, started_at)
-            return
-        for task in tasks:  # outside the handler, whose traceback pins the batch's memory
-            self._step([task])
+            for task in tasks if self._model.steps_in_place else ():
+                self._break(task, failure, guilty=False)  # rebuilt, each runs alone at first
+            return len(tasks) == 1 or bool(self._model.steps_in_place)
+        self._accept(tasks, results, started_at)
+        return True
 
-    def _call_model(self, tasks: list[local.Task]) -> list[tuple[Tree, str, Output]]:
-        for task in tasks:
-            if task.unchecked and task.value is not None:
-                self._check_input(task.value)
-        inputs = [unpack(task.value) for task in tasks if task.value is not None]
+    def _call_model(
+        self, tasks: list[local.Task], inputs: list[Tree]
+    ) -> list[tuple[Tree, str, Output]]:
         results = list(self._model.step([self.states[task.address] for task in tasks], inputs))
         if len(results) != len(tasks) or not all(
             isinstance(result, tuple | list) and len(result) == 2 for result in results
@@ -147,7 +156,8 @@ class Executor:
             self._publish(task.address, output, batch_key, started_at, len(tasks))
         try:
             if self._commits:
-                self._flush()
+                if tasks[0].output != "discard":  # a replay has gone well only once it commits
+                    self._flush()
                 self._model.commit([state for state, _, _ in results])
             self._device.wait()
         except Exception as error:
@@ -155,7 +165,7 @@ class Executor:
             _log.warning("the model's commit failed", exc_info=error)
             self._out_of_memory |= is_out_of_memory(error)
             for task in tasks:
-                self._break(task, describe(error, "model_error"))
+                self._break(task, describe(error, "model_error"), guilty=len(tasks) == 1)
         self._record(tasks, started_at, [output.items for _, _, output in results], "ok")
 
     def _publish(
@@ -197,13 +207,12 @@ class Executor:
             self._batch_keys[key] = str(next(self._numbers))
         return self._batch_keys[key]
 
-    def _break(self, task: local.Task, error: Error) -> None:
+    def _break(self, task: local.Task, error: Error, *, guilty: bool) -> None:
         self._free(task.address)
-        self._letters.append((task.address, local.Broken(error.code, error.message)))
+        self._letters.append((task.address, local.Broken(error.code, error.message, guilty)))
 
     def _free(self, address: str) -> None:
-        if self._sizes_bytes.pop(address, None) == self._largest_bytes:
-            self._largest_bytes = max(self._sizes_bytes.values(), default=0)
+        self._forget_size(address)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))
@@ -213,10 +222,20 @@ class Executor:
                 _log.warning("the model could not close a session", exc_info=error)
 
     def _measure(self, address: str) -> None:
-        nbytes = int(self._model.state_bytes() or state_bytes(self.states[address]))
+        nbytes = self._declared_bytes or state_bytes(self.states[address])
+        self._states_by_size[nbytes] += 1
+        self._largest_bytes = max(self._largest_bytes, nbytes)
+        self._forget_size(address)
         self._sizes_bytes[address] = nbytes
-        self._largest_bytes = max(self._sizes_bytes.values())
         self._read_gauges()
+
+    def _forget_size(self, address: str) -> None:
+        if (nbytes := self._sizes_bytes.pop(address, None)) is not None:
+            self._states_by_size[nbytes] -= 1
+            if not self._states_by_size[nbytes]:
+                del self._states_by_size[nbytes]
+                if nbytes == self._largest_bytes:
+                    self._largest_bytes = max(self._states_by_size, default=0)
 
     def _read_gauges(self) -> None:
         memory_bytes, now = self._gauges.memory_bytes, self._edge.now()

@@ -1,6 +1,7 @@
 """The host: a worker's door. It joins the hub, spawns sessions and hands them their messages."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 
 from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn
@@ -43,19 +44,27 @@ class Host(Actor):
         # A session that returns gets a new address, where no result for its past self arrives.
         self._addresses: dict[str, str] = {}
         self._numbers = count()
+        self._naming = False
 
     def receive(self, message: Message, sender: str) -> None:
         if isinstance(message, _ForSession):
             if address := self._addresses.get(message.session):
-                self.out.send(address, message)
+                if self._naming and isinstance(message, client.Input):
+                    self.out.send(address, local.Unchecked(message))
+                else:
+                    self.out.send(address, message)
             return
         match message:
             case cluster.Place():
                 self._spawn(message)
             case local.Retired(session) if self._addresses.get(session) == sender:
                 del self._addresses[session]
-            case cluster.Suspect():
+            case cluster.Suspect() | cluster.Allowance():
                 self.out.send(BATCHER, message)
+            case local.Naming():
+                self._naming = message.active
+            case cluster.WantPulse(link):
+                self.out.send(DRIVER, replace(self._join, pulse_of=link))
             case cluster.LinkKey() | cluster.ForgetLink():
                 self.out.send(DRIVER, message)
             case LinkUp():

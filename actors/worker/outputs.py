@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from tempoact.arrays import with_plain_arrays
 from tempoact.errors import Error
 from tempoact.kernels.device import Device
 from tempoact.kernels.model import Final
@@ -25,8 +26,10 @@ def read_output(
     max_bytes: int,
 ) -> Output:
     """Check an output and take it out of the model's hands, which may then reuse its buffers."""
+    if not isinstance(output, dict):
+        raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
+    final, output = isinstance(output, Final), with_plain_arrays(output)
     items = _count_items(output, chunk_items)
-    final = isinstance(output, Final)
     if form == "discard":
         return Output(items, final, False, lambda: (None, []))
     output, wait_for_copies = device.start_host_copies(output)
@@ -48,9 +51,7 @@ def read_output(
     return Output(items, final, form == "jpeg" or wait_for_copies is not None, finish)
 
 
-def _count_items(output: Any, chunk_items: int) -> int:
-    if not isinstance(output, dict):
-        raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
+def _count_items(output: dict[str, Any], chunk_items: int) -> int:
     lengths = {key: len(value) for key, value in output.items() if getattr(value, "ndim", 0)}
     if len(set(lengths.values())) > 1:
         raise Error("model_error", f"an output's arrays differ in their first axis: {lengths}")

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tempoact.actors.actor import EXECUTOR, HUB, STAGER, Outbox
+from tempoact.actors.actor import BATCHER, HUB, STAGER, Outbox
 from tempoact.actors.messages.client import Piece
 from tempoact.actors.messages.cluster import (
     Export,
@@ -42,6 +42,7 @@ class Residence:
         self._out = out
         self._address = address
         self._session = place.session
+        self._suspect = place.session if place.suspected else None
         self.export: Export | None = None  # wanted, at the next boundary
         self.suspending = False
         self._arriving = Snapshot(place.snapshot_bytes) if place.snapshot_bytes else None
@@ -71,7 +72,8 @@ class Residence:
             self.finish_copy(CopiedOut(export.transfer, self._suspended), at)
         elif self.where is Where.DEVICE:
             transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
-            self._out.send(EXECUTOR, CopyOut(self._address, transfer, at.next_index, group))
+            job = CopyOut(self._address, transfer, at.next_index, group, self._suspect)
+            self._out.send(BATCHER, job)
             return True
         return False
 
@@ -81,7 +83,7 @@ class Residence:
             self.suspending = False
             if isinstance(result, CopiedOut) and at.idle:
                 self.where, self._suspended = Where.HOST, result.pieces
-                self._out.send(EXECUTOR, Free(self._address))
+                self._out.send(BATCHER, Free(self._address, self._suspect))
             self._out.send(HUB, Suspended(self._session, at.epoch, self.where is Where.HOST))
         elif self.export and result.transfer == self.export.transfer:
             self._answer_export(result, at, at.pending if self.export.freeze else None)
@@ -106,4 +108,4 @@ class Residence:
 
     def free(self) -> None:
         self._out.send(STAGER, Free(self._address))
-        self._out.send(EXECUTOR, Free(self._address))
+        self._out.send(BATCHER, Free(self._address, self._suspect))

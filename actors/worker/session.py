@@ -26,6 +26,7 @@ from tempoact.transport.mailbox import Mailbox
 from tempoact.transport.payload import Payload
 
 _RANKS = get_args(client.Priority)
+_LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
 
 
 class Session(Actor):
@@ -49,8 +50,13 @@ class Session(Actor):
         self._journalled = model.recovery == "replay"
         self._rate = place.spec.rate or model.rate
         self._chunk_s = model.chunk_items / self._rate
+        self._suspected = place.suspected
         self._on_probation = place.on_probation
         self._last_unchecked_id = 0
+        self._awaited_id = 0  # of an input that the client is about to send again
+        self._reset_epoch = 0
+        self._connection = ""
+        self._holding = local.Holding("", 0)
 
         self._residence = Residence(self.out, address, place)
         self._batch_key = ""
@@ -73,7 +79,10 @@ class Session(Actor):
     def receive(self, message: Message, sender: str) -> None:
         match message:
             case Input():
-                self._take_input(message)
+                # The check may be what kills workers, so a suspect's must run under blame.
+                self._take_input(message, check=not self._on_probation)
+            case local.Unchecked():
+                self._take_input(message.input, check=False)
             case local.Dispatched():
                 self._offer, self._working = None, True
             case local.Stepped() | local.StepFailed():
@@ -85,14 +94,15 @@ class Session(Actor):
             case cluster.Drop():
                 self._retire()
                 return
-            case local.Broken(code, text):
-                self._give_up(Error(code, text))
+            case local.Broken(code, text, guilty):
+                self._give_up(Error(code, text), guilty=guilty)
                 return
             case local.Disowned() if self.role in ("building", "placed"):
                 self._retire()
                 return
             case _:
                 self._take_order(message)
+        self._declare_holding(self._stream.backlog_bytes)
         self._advance()
 
     def _take_order(self, message: Message) -> None:
@@ -129,7 +139,7 @@ class Session(Actor):
 
     # Inputs and reports.
 
-    def _take_input(self, message: Input) -> None:
+    def _take_input(self, message: Input, *, check: bool) -> None:
         if message.epoch != self.epoch:
             return  # the client resends it when it hears of the new epoch
         self._stream.acknowledge(message.received, self.out.now)
@@ -137,7 +147,7 @@ class Session(Actor):
             if self._mailbox.head is None:
                 self._woken_at = self.out.now
             try:
-                self._file_input(message)
+                self._file_input(message, check=check)
             except Error as error:
                 self._mailbox.last_id = message.id
                 self._refuse(message, error)
@@ -145,15 +155,15 @@ class Session(Actor):
         if 2 * self._ungranted >= self._settings.input_window:
             self._grant()
 
-    def _file_input(self, message: Input) -> None:
+    def _file_input(self, message: Input, *, check: bool) -> None:
         if message.mode in ("pause", "step"):
             self._mailbox.replace(None, message.id)
         if message.mode == "pause":
             return
-        if self._on_probation:  # the check may be what kills workers, so it must run under blame
-            self._last_unchecked_id = message.id
-        else:
+        if check:
             self._check_input(message.value)
+        else:
+            self._last_unchecked_id = message.id
         if not self._mailbox.queue:
             self._input_at = self.out.now
         if message.mode == "step":
@@ -183,6 +193,13 @@ class Session(Actor):
             stream.hungry_for = report.received
         if blocked or report.hungry:  # time that the client cost itself buys no urgency
             self._woken_at = self.out.now
+
+    def _declare_holding(self, nbytes: int) -> None:
+        if nbytes >= _LEAST_BACKLOG_BYTES or self._holding.nbytes:
+            holding = local.Holding(self._connection, nbytes)
+            if holding != self._holding:
+                self._holding = holding
+                self.out.send(BATCHER, holding)
 
     # Choosing what to do next.
 
@@ -227,13 +244,16 @@ class Session(Actor):
             eager=True,
             batch_key=self._batch_key,
             rank=_RANKS.index(self._spec.priority),
-            on_probation=self._on_probation,
+            on_probation=self._suspected,
         )
 
     def _offer_chunk(self, head: Input) -> local.Offer | None:
         stream, chunk_s = self._stream, self._chunk_s
         lockstep = head.mode == "step"
-        if not stream.has_room or (not lockstep and stream.next_index >= stream.limit):
+        outdated = self._mailbox.last_id < self._awaited_id
+        if not stream.has_room or (
+            not lockstep and (stream.next_index >= stream.limit or outdated)
+        ):
             return None
         rank = _RANKS.index(self._spec.priority)
         deadline = stream.dry_at - min(self._settings.reserve_s, chunk_s / 4)
@@ -260,6 +280,8 @@ class Session(Actor):
             batch_key=self._batch_key,
             rank=rank,
             on_probation=self._on_probation,
+            connection=self._connection,
+            backlog_share=stream.backlog_share(lockstep=lockstep),
         )
 
     # Results.
@@ -268,7 +290,7 @@ class Session(Actor):
         """Return whether the session lives on."""
         if self._replays:
             if isinstance(result, local.StepFailed):
-                self._give_up(Error(result.code, f"replay failed: {result.message}"))
+                self._give_up(Error(result.code, f"replay failed: {result.message}"), guilty=True)
                 return False
             self._replays.popleft()
             self._replays_left -= 1
@@ -320,7 +342,8 @@ class Session(Actor):
         if self.role == "placed":
             stream.next_index = order.next_index
         self.epoch, self.role, self._residence.export = order.epoch, "serving", None
-        self._woken_at = self.out.now
+        self._connection, self._reset_epoch = order.connection, order.reset_epoch
+        self._woken_at, self._awaited_id = self.out.now, order.last_input_id
         stream.acknowledge(order.received, self.out.now)
         stream.limit = order.limit
         if order.pending:
@@ -346,15 +369,18 @@ class Session(Actor):
                 stream.oldest_index,
                 stream.next_index,
                 suspended,
+                self._reset_epoch,
             ),
         )
 
-    def _give_up(self, error: Error) -> None:
-        self.out.send(HUB, cluster.Lost(self.id, self._placement, error.code, error.message))
+    def _give_up(self, error: Error, *, guilty: bool) -> None:
+        lost = cluster.Lost(self.id, self._placement, error.code, error.message, guilty)
+        self.out.send(HUB, lost)
         self._retire()
 
     def _retire(self) -> None:
         self.out.send(BATCHER, local.Withdraw())
+        self._declare_holding(0)
         self._residence.free()
         self.out.send(HOST, local.Retired(self.id))
         self.out.effects.append(Retire())

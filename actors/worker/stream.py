@@ -13,6 +13,7 @@ class _Sent(NamedTuple):
     made: Made
     at: float
     duration_s: float  # 0 for a lock-step chunk, which is not played
+    backlog_bytes: int
 
 
 class Stream:
@@ -21,6 +22,7 @@ class Stream:
         self.dry_at = -math.inf  # when the client will have played all that was made
         self.limit = 0
         self.hungry_for = -1
+        self.backlog_bytes = 0
         self._received = 0
         self._buffer_chunks = buffer_chunks
         self._unreceived: list[_Sent] = []
@@ -33,8 +35,22 @@ class Stream:
     def has_room(self) -> bool:
         return self.next_index < self._received + self._buffer_chunks
 
+    def backlog_share(self, *, lockstep: bool) -> float | None:
+        """How much of its connection's allowance may be in use as the next chunk is made.
+
+        Sessions that are behind get half, so that they do not stop those that keep up. The answer
+        to a lone step is exempt, since a client may report it only with its next step.
+        """
+        if self.next_index > self._received:
+            return 0.5
+        return None if lockstep else 1.0
+
     def emit(self, made: Made, now: float, duration_s: float) -> None:
-        self._unreceived.append(_Sent(made, now, duration_s))
+        nbytes = made.chunk.data.nbytes + (made.applied.nbytes if made.applied else 0)
+        if self.backlog_share(lockstep=not duration_s) is None:
+            nbytes = 0
+        self._unreceived.append(_Sent(made, now, duration_s, nbytes))
+        self.backlog_bytes += nbytes
         self.next_index += 1
         self.dry_at = max(self.dry_at, now) + duration_s
 
@@ -51,6 +67,7 @@ class Stream:
         last = None
         while self._unreceived and self._unreceived[0].made.chunk.index < received:
             last = self._unreceived.pop(0)
+            self.backlog_bytes -= last.backlog_bytes
         if credit_s is None:
             return
         if last:

@@ -1,5 +1,6 @@
 """The executor's side of moving states: it asks the model, and others do the copying."""
 
+import logging
 from typing import Any
 
 from tempoact.actors.actor import HUB
@@ -14,6 +15,8 @@ from tempoact.kernels.model import Model, Tree
 from tempoact.transport.codec import Message
 from tempoact.transport.payload import MAX_HEADER_BYTES
 
+_log = logging.getLogger("tempoact.executor")
+
 
 class Transfers:
     def __init__(self, model: Model, device: Device, edge: Edge) -> None:
@@ -21,6 +24,7 @@ class Transfers:
         self._device = device
         self._edge = edge
         self._fingerprint = model.fingerprint()
+        self._warned = False
         # Another thread fills each list with (skeleton, buffers), unless it was discarded first.
         self._staged: dict[str, list[tuple[str, list[Any]]]] = {}
 
@@ -29,6 +33,9 @@ class Transfers:
 
         def failure(error: Exception) -> Letter:
             self._device.check_after(error)
+            if not self._warned:  # a periodic snapshot has nobody else to tell
+                self._warned = True
+                _log.warning("a state could not be exported: %s", describe(error, "model_error"))
             return job.address, local.CopyFailed(job.transfer, *describe(error, "model_error").args)
 
         def encode() -> Letter:

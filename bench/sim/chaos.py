@@ -5,22 +5,33 @@ python -m tempoact.bench.sim.chaos --seed 1234     # again, exactly as it failed
 """
 
 import argparse
+import gc
 import logging
 import random
 import sys
+import time
 import traceback
 from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, get_args
 
-from tempoact.actors.actor import BATCHER, HOST
-from tempoact.actors.worker.session import Session
-from tempoact.bench.sim.cluster import Cluster, SimulatedWorker
-from tempoact.bench.sim.user import KILLS, HashChain, User
+from tempoact.actors.actor import HUB
+from tempoact.actors.node import HangUp
+from tempoact.bench.sim.cluster import Cluster, SimulatedWorker, Spend
+from tempoact.bench.sim.hash_chain import BALLAST, CURSES, ENDS, MILD_CURSES, HashChain
+from tempoact.bench.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
+from tempoact.bench.sim.user import User
 from tempoact.bench.sim.world import Process, Weather, World
 from tempoact.config import Config
+from tempoact.kernels.model import Tree
 from tempoact.kernels.profile import Profile
 
-_STORM_S = 12.0
-_HEALING_S = 120.0
+_STORM_S = 8.0
+_HEALING_S = 90.0
+_MOST_DEATHS = 8  # of workers, by one cursed session under one hub
+_REPORT_EVERY = 500
 _WORKERS = ("w0", "w1", "w2")
 _PROFILE = Profile(
     model="HashChain",
@@ -37,172 +48,223 @@ _PROFILE = Profile(
 )
 
 
+Blow = Literal[
+    "kill",
+    "cut worker",
+    "stop",
+    "hold the GIL",
+    "cut client",
+    "redial",
+    "lose client",
+    "stop hub",
+    "kill hub",
+]
+_BLOW_WEIGHTS = (30, 15, 9, 6, 14, 8, 2, 6, 18)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a seed chooses first, and a test may choose instead."""
+
+    blows: Sequence[Blow]
+    oddities: Sequence[int]  # the unusual inputs that users send
+    separate_workers: bool
+    recovery: str
+    steps_in_place: bool
+    heavy: bool
+    max_batch: int
+    jitter_s: float
+
+    @classmethod
+    def draw(cls, chance: random.Random) -> "Conditions":
+        return cls(
+            blows=chance.choices(get_args(Blow), _BLOW_WEIGHTS, k=chance.randrange(9)),
+            oddities=[ENDS, ENDS, *(CURSES if chance.random() < 0.4 else MILD_CURSES)],
+            separate_workers=chance.random() < 0.5,
+            recovery=chance.choice(("replay", "replay", "replay", "snapshot", "reopen")),
+            steps_in_place=chance.random() < 0.25,
+            heavy=chance.random() < 0.25,
+            max_batch=chance.choice((1, 4)),
+            jitter_s=chance.choice((0, 0.002, 0.03)),
+        )
+
+
 class Scenario:
     """A storm of faults, then calm, in which everything must be answered and then freed."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, **chosen: Any) -> None:
         chance = self._chance = random.Random(seed)
-        self._separate_workers = chance.random() < 0.4
-        self._mishap_rate = chance.choice((0, 0, 0.004))
+        given = self._conditions = replace(Conditions.draw(chance), **chosen)
+        self._mishap_rate = chance.choice((0, 0, 0.003))
         self._may_lose = False  # whether something happened that no session has to survive
+        self._failures: Counter[str] = Counter()  # of the model's calls, by session
+        self._deaths: Counter[str] = Counter()
         self._config = Config(
             model="HashChain",
-            workers=0 if self._separate_workers else len(_WORKERS),
+            workers=0 if given.separate_workers else len(_WORKERS),
             policy=chance.choice(("latency", "throughput")),
-            max_batch=chance.choice((1, 4)),
+            max_batch=given.max_batch,
             max_sessions=chance.choice((5, 16)),
             admission_queue=chance.choice((0, 2)),
             slots=chance.choice((3, 16)),
             suspend_after_s=chance.choice((None, 0.3)),
             snapshot_every_chunks=chance.choice((2, 16)),
             journal_bytes=chance.choice((1500, 10**6, 10**6, 10**6)),
+            max_connection_bytes=chance.choice((2, 8)) * BALLAST.nbytes,
             lease_s=6,
             worker_timeout_s=1.5,
-            step_timeout_s=1,
+            step_timeout_s=chance.choice((1, 1, 2.5)),
             transfer_timeout_s=1,
         )
-        world = self.world = World(seed, encode=chance.random() < 0.2)
-        world.weather = Weather(
-            0.001, chance.choice((0, 0.002, 0.03)), chance.choice((0, 0.01, 0.1))
-        )
-        world.after_turn = self._check_turn
-        self.cluster = Cluster(
-            world,
-            self._config,
-            _PROFILE,
-            lambda spend: HashChain(chance, spend, lambda: self._mishap_rate),
-        )
+        world = self.world = World(seed, encode=chance.random() < 0.05)
+        world.weather = Weather(0.001, given.jitter_s, chance.choice((0, 0.01, 0.1)))
+        self.cluster = Cluster(world, self._config, _PROFILE, self._make_model, WatchedDirector)
+        self.cluster.after_worker_turn = WorkerMonitor(self._config).check
+        self.cluster.pulses = chance.random() < 0.3
         self.cluster.links.enabled = chance.random() < 0.7
         self.cluster.links.failure_rate = chance.choice((0, 0.2))
-        vicious = chance.random() < 0.2
-        self.users = [User(chance, _WORKERS, vicious=vicious) for _ in range(2)]
+        self.users = [User(chance, _WORKERS, given.oddities) for _ in range(2)]
+        for user in self.users:
+            user.failures = self._failures
         self._clients = [self.cluster.add_client(user) for user in self.users]
         self._supervise()
 
     def run(self) -> Counter[str]:
         """Return counts of what happened. A broken promise raises AssertionError."""
+        was_collecting = gc.isenabled()
+        gc.disable()  # what the hub holds must be freed without it
+        try:
+            self._storm()
+            self._check_progress()
+            self._check_release()
+            self._check_ends()
+        finally:
+            if was_collecting:
+                gc.enable()
+        return sum((user.counts for user in self.users), self.cluster.director.registry.counters)
+
+    # Faults.
+
+    def _storm(self) -> None:
         world = self.world
-        for _ in range(self._chance.randrange(8)):
-            world.at(self._chance.uniform(1, _STORM_S), self._strike)
+        for blow in self._conditions.blows:
+            world.at(self._chance.uniform(1, _STORM_S), partial(self._strike, blow))
         world.run(_STORM_S)
         self._mishap_rate = world.weather.loss = self.cluster.links.failure_rate = 0
         for user in self.users:
             user.busy = False
-        world.run(world.now + 3)
-        self._check_progress()
-        self._check_ends()
-        self._check_release()
-        counts = self.cluster.director.registry.counters
-        return counts + Counter(chunks=sum(user.chunks for user in self.users))
 
-    # Faults.
+    def _make_model(self, spend: Spend) -> HashChain:
+        model = HashChain(self._chance, spend, lambda: self._mishap_rate, self._note_failure)
+        for name in ("recovery", "steps_in_place", "heavy"):
+            setattr(model, name, getattr(self._conditions, name))
+        return model
+
+    def _note_failure(self, state: Tree, fatal_curse: bool) -> None:
+        worker = self.cluster.executing
+        if session := worker and worker.session_in_call(state):
+            self._failures[session] += 1
+            self._deaths[session] += fatal_curse
 
     def _supervise(self) -> None:
         """What systemd or torchrun would do for workers that are started separately."""
-        for name in _WORKERS if self._separate_workers else ():
+        assert max(self._deaths.values(), default=0) <= _MOST_DEATHS, "a session kills on and on"
+        for name in _WORKERS if self._conditions.separate_workers else ():
             if name not in self.cluster.workers or not self.cluster.workers[name].process.alive:
                 self.cluster.start_worker(name)
         self.world.at(self.world.now + 1, self._supervise)
 
-    def _strike(self) -> None:
+    def _strike(self, blow: Blow) -> None:
         chance, world, cluster = self._chance, self.world, self.cluster
-        worker, draw = cluster.workers[chance.choice(_WORKERS)], chance.random()
-        if draw < 0.35:
-            worker.kill()
-        elif draw < 0.50:
-            worker.process.freeze(chance.uniform(0.1, 3))
-        elif draw < 0.70:
-            self._cut(worker.process, chance.uniform(0.1, 3))
-        elif draw < 0.82:
-            self._cut(chance.choice(self._clients), chance.uniform(0.1, 1.5))
-        elif draw < 0.85:
+        if blow == "cut client":
+            self._cut([chance.choice(self._clients)], chance.uniform(0.1, 1.5))
+        elif blow == "redial":  # which ends the sessions that are still opening
             self._may_lose = True
-            self._cut(chance.choice(self._clients), 8)
-        elif draw < 0.92:
+            client = chance.choice(self._clients)
+            client.later(world.now, lambda: client.node.tell(HUB, HangUp("it was dropped")))
+        elif blow == "lose client":
+            self._may_lose = True
+            self._cut([chance.choice(self._clients)], 8)
+        elif blow == "stop hub":
             cluster.hub.freeze(chance.uniform(0.1, 1.5))
+        elif blow != "kill hub":
+            self._strike_worker(cluster.workers[chance.choice(_WORKERS)], blow)
         elif cluster.hub.alive:
             self._may_lose = True
             cluster.kill_hub()
+            self._deaths.clear()
             world.at(world.now + chance.uniform(0.05, 1), cluster.start_hub)
 
-    def _cut(self, process: Process, duration_s: float) -> None:
-        self.world.cut.add(process.name)
-        self.world.at(self.world.now + duration_s, lambda: self.world.cut.discard(process.name))
+    def _strike_worker(self, worker: SimulatedWorker, blow: Blow) -> None:
+        """Two blows in the same call of one session look, to any hub, like that session's doing."""
+        record = self.cluster.director.registry.workers.get(worker.id)
+        if record and any(session.strikes for session in record.sessions.values()):
+            return
+        duration_s = self._chance.uniform(0.1, 3)
+        if blow == "kill":
+            worker.kill()
+        elif blow == "cut worker":
+            self._cut(worker.processes, duration_s)
+        else:
+            for process in worker.processes if blow == "stop" else [worker.process]:
+                process.freeze(duration_s)
 
-    # Checks. The users check order, exactly-once and the outputs themselves.
+    def _cut(self, processes: Sequence[Process[Any]], duration_s: float) -> None:
+        names, cut = {process.name for process in processes}, self.world.cut
+        cut |= names
+        self.world.at(self.world.now + duration_s, lambda: cut.difference_update(names))
 
-    def _check_turn(self, process: Process) -> None:
-        config, registry = self._config, self.cluster.director.registry
-        if process is self.cluster.hub:
-            assert len(registry.queued) <= config.admission_queue
-            for record in registry.sessions.values():
-                assert record.journal.nbytes <= config.journal_bytes
-                assert len(record.credit) <= config.input_window
-        worker = next((w for w in self.cluster.workers.values() if w.process is process), None)
-        for session in _sessions_on(worker) if worker else ():
-            assert len(session._mailbox.queue) <= config.input_window
-            assert session._stream.next_index - session._stream.oldest_index <= config.buffer_chunks
-            known = registry.sessions.get(session.id)
-            # A hub that has restarted may repeat an epoch that a cut-off worker still holds.
-            if known and session.role == "serving" and not self._may_lose:
-                assert session.epoch <= known.epoch, "a worker serves an epoch not committed"
-                if session.epoch == known.epoch and known.owner and worker:
-                    assert known.owner.id == worker.id, "a session has two owners"
-        if worker:
-            assert len(worker.executor.states) <= (config.slots or 0), "a worker is over its slots"
+    # Checks. The users check order, exactly-once and the outputs, and the monitors the bounds.
+
+    def _expect_none(self, what: str, find: Callable[[User], Sequence[object]]) -> None:
+        def found() -> list[object]:
+            return [each for user in self.users for each in find(user)]
+
+        assert self.world.run_until(lambda: not found(), _HEALING_S, 0.1), f"{what}: {found()}"
+
+    def _have_users(self, act: Callable[[User], None]) -> None:
+        for process, user in zip(self._clients, self.users, strict=True):
+            process.later(self.world.now, partial(act, user))
+        self.world.run(self.world.now)
 
     def _check_progress(self) -> None:
-        world = self.world
-        world.run_until(lambda: not world.cut, _HEALING_S)
-        for process, user in zip(self._clients, self.users, strict=True):
-            process.later(world.now, user.wind_down)
-        world.run(world.now + 0.1)
+        cluster = self.cluster
+        self.world.run_until(lambda: cluster.hub.alive and not self.world.cut, _HEALING_S, 0.1)
+        self._expect_none(
+            "endless drains", lambda user: [n for n in user.drains if not user.replies[n]]
+        )
+        self._have_users(User.undo_drains)
+        received = {each: each.remote.received for user in self.users for each in user.live}
+        self._expect_none(
+            "stalled streams",
+            lambda user: [
+                each.remote.id
+                for each in user.live
+                if each.held_id and each.epoch and each.remote.received == received[each]
+            ],
+        )
+        self._have_users(User.step_all)
+        self._expect_none(
+            "unanswered steps",
+            lambda user: [e.remote.id for e in user.live if e.epoch and e.steps - e.answered],
+        )
+        self._expect_none(
+            "unanswered requests", lambda user: [n for n in user.replies if not user.replies[n]]
+        )
 
-        def unanswered() -> list[object]:
-            owed: list[object] = []
-            for user in self.users:
-                owed += [number for number, reply in user.replies.items() if reply is None]
-                for witness in user.live:
-                    if witness.remote.assigned and (steps := witness.steps - witness.answered):
-                        owed.append((witness.remote.id, steps))
-            return owed
-
-        assert world.run_until(lambda: not unanswered(), _HEALING_S), f"owed: {unanswered()}"
+    def _check_release(self) -> None:
+        self._have_users(User.close_all)
+        self._expect_none("left over", lambda user: [*user.sessions] or leftovers(self.cluster))
 
     def _check_ends(self) -> None:
         for user in self.users:
             for witness in user.witnesses.values():
                 closed = witness.remote.closed
                 if closed and closed.reason == "poisoned":
-                    guilty = KILLS in witness.sent.values()
-                    assert guilty or self._unlucky(closed.message), closed
+                    assert self._failures[closed.session], f"an innocent was poisoned: {closed}"
                 elif closed and closed.reason in ("lost", "lease_expired"):
                     overflowed = "journal" in closed.message and self._config.journal_bytes < 10**6
                     assert self._may_lose or overflowed, closed
-
-    def _unlucky(self, message: str) -> bool:
-        """Two chance failures can both meet one session as it runs alone."""
-        return "crashed" not in message
-
-    def _check_release(self) -> None:
-        for process, user in zip(self._clients, self.users, strict=True):
-            process.later(self.world.now, user.close_all)
-
-        def leftovers() -> list[object]:
-            hub = self.cluster.director.registry
-            left: list[object] = [*hub.sessions, *hub.homeless, *hub.rousing, *hub.wishing]
-            left += [w.id for w in hub.workers.values() if w.sessions or w.claims or w.in_handoff]
-            for worker in self.cluster.workers.values():
-                if worker.process.alive:
-                    left += worker.process.node.actors.keys() - {HOST, BATCHER}
-                    left += [*worker.executor.states, *worker.executor.transfers._staged]
-            return left + [each for user in self.users for each in user.sessions]
-
-        assert self.world.run_until(lambda: not leftovers(), _HEALING_S), f"left: {leftovers()}"
-
-
-def _sessions_on(worker: SimulatedWorker) -> list[Session]:
-    return [actor for actor in worker.process.node.actors.values() if isinstance(actor, Session)]
 
 
 def main() -> int:
@@ -211,14 +273,17 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the first run")
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # the model's failures are planned
-    totals, failed = Counter[str](), []
+    totals, failed, started_s = Counter[str](), [], time.process_time()
     for seed in range(options.seed, options.seed + options.runs):
         try:
             totals += Scenario(seed).run()
         except Exception:
-            print(f"seed {seed} failed:\n{traceback.format_exc(limit=-2)}", flush=True)
+            print(f"seed {seed} failed:\n{traceback.format_exc(limit=-1)}", flush=True)
             failed.append(seed)
+        if (seed + 1 - options.seed) % _REPORT_EVERY == 0:
+            print(f"seeds {options.seed} to {seed}: {len(failed)} failed", flush=True)
     print(", ".join(f"{name} {count:,}" for name, count in sorted(totals.items())))
+    print(f"{(time.process_time() - started_s) / options.runs:.3f} s of CPU for each run")
     print(f"{options.runs - len(failed)} of {options.runs} runs kept every invariant")
     return bool(failed)
 

@@ -25,38 +25,47 @@ from tempoact.actors.worker.edge import Courier, Letter, Links
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
-from tempoact.bench.sim.world import Process, World
+from tempoact.bench.sim.world import Crash, Echo, Process, World
 from tempoact.config import Config
-from tempoact.kernels.device import Device
-from tempoact.kernels.model import Model
+from tempoact.kernels.device import Device, DeviceFailure
+from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.loading import count_slots, describe_model
 from tempoact.sdk.actor import ClientActor
-from tempoact.transport.codec import Message
+from tempoact.transport.codec import Message, Packet
 
 Spend = Callable[[float], None]  # how a simulated model takes time
 
 
-class Crash(BaseException):
-    """Raised by a simulated model to kill its worker."""
+def _plain_director(config: Config) -> Director:
+    return Director(config, build_policy(config.policy))
 
 
 class Cluster:
     def __init__(
-        self, world: World, config: Config, profile: Profile, make_model: Callable[[Spend], Model]
+        self,
+        world: World,
+        config: Config,
+        profile: Profile,
+        make_model: Callable[[Spend], Model],
+        make_director: Callable[[Config], Director] = _plain_director,
     ) -> None:
         self.world = world
         self.config = config
         self.profile = profile
         self.make_model = make_model
+        self.make_director = make_director
+        self.pulses = False  # which only a run with a GIL to hold has any use for
+        self.after_worker_turn: Callable[[SimulatedWorker], None] | None = None
+        self.executing: SimulatedWorker | None = None
         self.workers: dict[str, SimulatedWorker] = {}
         self.calls: list[local.Called] = []
         self.links = SimulatedLinks(world, profile.handoff_s, config.transfer_timeout_s)
         self.start_hub()
 
     def start_hub(self) -> None:
-        self.director = Director(self.config, build_policy(self.config.policy))
+        self.director = self.make_director(self.config)
         actors = {GATEWAY: Gateway(self.config, {}), DIRECTOR: self.director}
         node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: self._observe})
         self.hub = self.world.hub = Process(self.world, "hub", node)
@@ -64,12 +73,15 @@ class Cluster:
     def kill_hub(self) -> None:
         self.hub.alive = False
         for worker in self.workers.values():
-            worker.process.alive &= not worker.incarnation
+            if worker.incarnation:
+                worker.stop()
 
     def start_worker(self, worker_id: str, incarnation: int = 0) -> None:
+        if (last := self.workers.get(worker_id)) and not last.process.alive:
+            last.stop()
         self.workers[worker_id] = SimulatedWorker(self, worker_id, incarnation)
 
-    def add_client(self, actor: ClientActor) -> Process:
+    def add_client(self, actor: ClientActor) -> Process[Dialler]:
         node = Dialler({CLIENT: actor}, CLIENT, {}, self.world.new_token)
         return Process(self.world, "client", node)
 
@@ -81,7 +93,7 @@ class Cluster:
         if isinstance(message, local.StartWorker):
             self.start_worker(message.worker, message.incarnation)
         elif isinstance(message, local.StopWorker) and message.worker in self.workers:
-            self.workers[message.worker].process.alive = False
+            self.workers[message.worker].stop()
 
     def _observe(self, message: Message) -> None:
         if isinstance(message, local.Called):
@@ -101,9 +113,12 @@ class SimulatedWorker:
         self.id = worker_id
         self.incarnation = incarnation
         self.links: Links = _LinkEnd(home.links, self)
+        self.pulse: Process[Echo] | None = None
         self._home = home
         self._world = home.world
         self._jobs: deque[Message] = deque()
+        self._job: Message | None = None
+        self._sessions: dict[str, str] = {}  # by address
         self._busy = False
         self._job_clock: float | None = None
         self._couriers_free_at: dict[Courier, float] = {"outputs": 0.0, "states": 0.0}
@@ -119,6 +134,14 @@ class SimulatedWorker:
         }
         node = Dialler({HOST: host}, HOST, edges, self._world.new_token)
         self.process = Process(self._world, worker_id, node)
+        self.process.on_crash = self._crash_loop
+        if check := home.after_worker_turn:
+            self.process.after_turn = lambda: check(self)
+        try:
+            model.load("sim")
+        except (Exception, Crash):
+            self.process.later(self._world.now + 0.1, lambda: self.kill("it could not load"))
+            return
         slots = count_slots(config, profile.free_bytes, profile.state_bytes)
         ready = cluster.Ready(
             describe_model(model),
@@ -135,7 +158,25 @@ class SimulatedWorker:
         if self.process.alive and self.incarnation:
             hub, exit = self._home.hub, local.WorkerExited(self.id, self.incarnation, cause)
             hub.later(self._world.now + 0.001, lambda: hub.node.tell(DIRECTOR, exit))
-        self.process.alive = False
+        self.stop()
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.alive = False
+
+    @property
+    def processes(self) -> list[Process[Any]]:
+        return [self.process, self.pulse] if self.pulse else [self.process]
+
+    def session_in_call(self, state: Tree) -> str | None:
+        """Whose call the model is in, if it is one session's or `state` says."""
+        match self._job:
+            case local.Run(_, [task]):
+                return task.session
+            case local.CopyOut(address) | local.Free(address):
+                return self._sessions.get(address)
+        held = self.executor.states.items()
+        return next((self._sessions[address] for address, each in held if each is state), None)
 
     def now(self) -> float:
         return self._world.now if self._job_clock is None else self._job_clock
@@ -165,17 +206,34 @@ class SimulatedWorker:
     def _run_next_job(self) -> None:
         self._busy = bool(self._jobs)
         if self._busy:
-            self._job_clock = self._world.now
+            self._job, self._job_clock = self._jobs.popleft(), self._world.now
+            if isinstance(self._job, local.Run) and self._job.work != "step":
+                self._sessions[self._job.tasks[0].address] = self._job.tasks[0].session
+            self._home.executing = self
             try:
-                self.executor.handle(self._jobs.popleft())
+                self.executor.handle(self._job)
                 self.process.later(self._job_clock, self._run_next_job)
-            except Crash:
-                self.process.later(self._job_clock, lambda: self.kill("the model crashed it"))
-            self._job_clock = None
+            except Crash as crash:
+                if not crash.hangs:
+                    self.process.later(self._job_clock, lambda: self.kill("the model crashed it"))
+            except DeviceFailure:
+                self.emit([(HOST, cluster.Failed("start_failed", "its device failed"))])
+            self._job = self._job_clock = self._home.executing = None
+
+    def _crash_loop(self, crash: Crash) -> None:
+        if crash.hangs:
+            self.process.alive = False  # but its pulse goes on
+        else:
+            self.kill("the model crashed it")
 
     def _obey(self, message: Message) -> None:
         if isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
+        elif isinstance(message, cluster.Join) and self._home.pulses:
+            if self.pulse:
+                self.pulse.alive = False
+            echo = Echo(Packet(self._world.new_token(), 1, 0, message))
+            self.pulse = Process(self._world, f"{self.id}'s pulse", echo)
 
 
 @dataclass

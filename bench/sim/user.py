@@ -1,69 +1,17 @@
-"""For chaos runs: a model whose every output can be predicted, and a user who checks each one."""
+"""For chaos runs: a user who does things at random, and checks every output."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
 
 from tempoact.actors.actor import HUB, Wake
 from tempoact.actors.messages import client
-from tempoact.bench.sim.cluster import Crash, Spend
-from tempoact.kernels.model import Final, Model, Tree
+from tempoact.bench.sim.hash_chain import CURSES, advance
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.transport.codec import Message
-from tempoact.transport.payload import pack, unpack
-
-_MODULUS = 2**61 - 1
-# Inputs with special effects.
-INVALID, RAISES, ENDS, KILLS = -1, -2, -3, -4
-
-
-def advance(digest: int, value: int) -> int:
-    return (digest * 1_000_003 + value) % _MODULUS
-
-
-class HashChain(Model):
-    """Its state is a digest of the seed and of every input, so that no slip goes unseen."""
-
-    rate = 8
-    chunk_items = 4
-
-    def __init__(self, chance: random.Random, spend: Spend, mishap_rate: Callable[[], float]):
-        self._chance = chance
-        self._spend = spend
-        self._mishap_rate = mishap_rate
-
-    def open(self, init: Tree, seed: int) -> Tree:
-        self._spend(0.005)
-        return {"digest": np.array([seed]), "next": np.array([0])}
-
-    def check_input(self, value: Tree) -> None:
-        if value == INVALID:
-            raise ValueError("invalid")
-
-    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
-        hangs = self._chance.random() < self._mishap_rate()
-        self._spend(1e6 if hangs else self._chance.uniform(0.01, 0.02) * (1 + len(states)))
-        if KILLS in inputs:
-            raise Crash
-        results = []
-        for state, value in zip(states, inputs, strict=True):
-            if value == RAISES:
-                raise RuntimeError("the model raised")
-            state["next"][0] = digest = advance(int(state["digest"][0]), value)
-            results.append((state, Final(digest=digest) if value == ENDS else {"digest": digest}))
-        return results
-
-    def commit(self, states: list[Tree]) -> None:
-        self._spend(0.003)
-        for state in states:
-            state["digest"][0] = state["next"][0]
-            if self._chance.random() < self._mishap_rate():
-                state["digest"][0] = 0
-                raise RuntimeError("the commit failed half way")
+from tempoact.transport.payload import Payload, pack, unpack
 
 
 @dataclass(eq=False)
@@ -71,26 +19,42 @@ class Witness:
     """What the user knows of one session."""
 
     remote: RemoteSession
-    digests: dict[int, int] | None  # the state before each chunk; None for a fork that is opening
-    parent: "Witness | None" = None
+    source: "Witness | None" = None  # that it was forked or saved from
+    digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
+    was_reset: bool = False
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
     steps: set[int] = field(default_factory=set)
     answered: set[int] = field(default_factory=set)
+    held_id: int | None = None  # the input that it should be streaming with
     last_applied: int = 0
     epoch: int = 0
 
 
-class User(ClientActor):
-    """Does things at random, and asserts the promises that a client can see."""
+@dataclass
+class _Save:
+    source: Witness
+    number: int = 0
+    count: int = 0
+    pieces: list[Payload] = field(default_factory=list)
 
-    def __init__(self, chance: random.Random, workers: Sequence[str], *, vicious: bool) -> None:
+
+class User(ClientActor):
+    """It asserts the promises that a client can see."""
+
+    def __init__(
+        self, chance: random.Random, workers: Sequence[str], oddities: Sequence[int]
+    ) -> None:
         super().__init__()
         self.witnesses: dict[str, Witness] = {}
+        self.failures: Counter[str] = Counter()  # of the model's calls, by session
+        self.drains: list[int] = []
         self.busy = True
-        self.chunks = 0
+        self.counts: Counter[str] = Counter()
         self._chance = chance
         self._workers = workers
-        self._oddities = [INVALID, RAISES, ENDS, *[KILLS] * vicious]
+        self._oddities = oddities
+        self._saving: dict[int, _Save] = {}  # by the request that is under way
+        self._saved: _Save | None = None
         self._act_at = 0.0
 
     @property
@@ -104,14 +68,16 @@ class User(ClientActor):
         if mode != "step" or witness.remote.can_queue_step:
             input_id = witness.remote.submit(mode, pack(value))
             witness.sent[input_id] = value
+            witness.held_id = input_id if mode == "hold" else None
             if mode == "step":
                 witness.steps.add(input_id)
                 witness.remote.answers[input_id] = None
 
-    def wind_down(self) -> None:
-        """Put every worker back in service, and give each session a last step to answer."""
+    def undo_drains(self) -> None:
         for worker in self._workers:
             self._ask(client.Drain(0, worker, undo=True))
+
+    def step_all(self) -> None:
         for witness in self.live:
             self.submit(witness, "pause", 0)
             self.submit(witness, "step", 1)
@@ -125,7 +91,9 @@ class User(ClientActor):
         if witness and witness.remote.id in self.sessions:
             self._check(witness, message)
         super().receive(message, sender)
-        if isinstance(message, Wake):
+        if isinstance(message, client.Reply) and message.request in self._saving:
+            self._continue_save(self._saving.pop(message.request), message)
+        elif isinstance(message, Wake):
             if self.out.now >= self._act_at:
                 self._act_at = self.out.now + self._chance.expovariate(8)
                 self._consume()
@@ -136,26 +104,41 @@ class User(ClientActor):
     def _check(self, witness: Witness, message: Message) -> None:
         if isinstance(message, client.Assigned):
             assert message.epoch > witness.epoch, "an epoch did not grow"
+            if not witness.epoch:
+                source, index = witness.source, message.next_index
+                known = source and not source.was_reset and source.digests[index]
+                witness.digests[index] = (known or None) if source else witness.remote.spec.seed
             witness.epoch = message.epoch
-            if witness.digests is None and witness.parent and witness.parent.digests:
-                index = message.next_index
-                witness.digests = {index: witness.parent.digests[index]}
+            if message.cause in ("snapshot", "reopen"):
+                witness.digests[max(witness.digests)], witness.was_reset = None, True
         elif isinstance(message, client.Refused):
-            assert witness.sent[message.input_id] in (INVALID, RAISES), message
-            witness.answered.add(message.input_id)
-        elif isinstance(message, client.Chunk) and witness.digests is not None:
-            assert message.epoch == witness.epoch, "a chunk came from another epoch"
-            assert message.index == max(witness.digests), "a chunk was skipped or repeated"
-            expected = advance(witness.digests[message.index], witness.sent[message.input_id])
-            assert unpack(message.data)["digest"] == expected, (
-                "an output is not what its inputs give"
+            cursed = witness.sent[message.input_id] in CURSES
+            assert cursed or self.failures[message.session] or "check_input" in message.message, (
+                message
             )
-            assert message.input_id not in witness.answered & witness.steps, "a step applied twice"
-            assert message.input_id >= witness.last_applied, "inputs applied out of order"
-            witness.digests[message.index + 1] = expected
             witness.answered.add(message.input_id)
-            witness.last_applied = message.input_id
-            self.chunks += 1
+            if message.input_id == witness.held_id:
+                witness.held_id = None
+        elif isinstance(message, client.Chunk):
+            self._check_chunk(witness, message)
+
+    def _check_chunk(self, witness: Witness, chunk: client.Chunk) -> None:
+        assert chunk.epoch == witness.epoch, "a chunk came from another epoch"
+        assert chunk.index == max(witness.digests), "a chunk was skipped or repeated"
+        output = unpack(chunk.data)
+        before = output["before"]
+        assert witness.digests[chunk.index] in (before, None), "the state changed, untold"
+        assert before and not (witness.source and before == witness.remote.spec.seed), (
+            "the state is one that the session never had"
+        )
+        expected = advance(before, witness.sent[chunk.input_id])
+        assert output["digest"] == expected, "an output is not what its input gives"
+        assert chunk.input_id not in witness.answered & witness.steps, "a step applied twice"
+        assert chunk.input_id >= witness.last_applied, "inputs applied out of order"
+        witness.digests[chunk.index + 1] = expected
+        witness.answered.add(chunk.input_id)
+        witness.last_applied = chunk.input_id
+        self.counts["chunks"] += 1
 
     def _consume(self) -> None:
         for witness in self.live:
@@ -170,41 +153,62 @@ class User(ClientActor):
     def _act(self) -> None:
         chance, live = self._chance, self.live
         if len(live) < 4 and chance.random() < 0.3:
-            self._open(chance.choice(live) if live and chance.random() < 0.3 else None)
+            draw = chance.random()
+            if draw < 0.25 and self._saved:
+                self._open(self._saved.source, self._saved.pieces)
+            else:
+                self._open(chance.choice(live) if live and draw > 0.7 else None)
         if not live:
             return
         witness, draw = chance.choice(live), chance.random()
-        value = chance.choice(self._oddities) if chance.random() < 0.04 else chance.randrange(1000)
-        if draw < 0.70:
+        value = chance.choice(self._oddities) if chance.random() < 0.05 else chance.randrange(1000)
+        if draw < 0.68:
             mode: client.InputMode = chance.choice(("step", "step", "hold", "hold", "once"))
-            for _ in range(chance.choice((1, 1, 1, 12))):
+            for _ in range(chance.choice((1, 1, 1, 1, 1, 1, 1, 12))):
                 self.submit(witness, mode, value)
-        elif draw < 0.80:
+        elif draw < 0.76:
             self.submit(witness, "pause", 0)
-        elif draw < 0.83:
+        elif draw < 0.80:
             self.close(witness.remote)
-        elif draw < 0.95:
+        elif draw < 0.92:
             self._ask(client.Migrate(0, witness.remote.id, chance.choice(self._workers)))
-        elif draw < 0.97 and witness.remote.assigned:
-            self._ask(client.Save(0, witness.remote.id))
+        elif draw < 0.96 and witness.remote.assigned:
+            self._saving[self._ask(client.Save(0, witness.remote.id))] = _Save(witness)
         else:
-            self._ask(client.Drain(0, chance.choice(self._workers), undo=chance.random() < 0.7))
+            drain = client.Drain(0, chance.choice(self._workers), undo=chance.random() < 0.65)
+            self.drains.append(self._ask(drain))
 
-    def _ask(self, request: client.Request) -> None:
+    def _ask(self, request: client.Request) -> int:
         number = next(self.request_numbers)
         self.replies[number] = None
         self.out.send(HUB, replace(request, request=number))
+        return number
 
-    def _open(self, parent: Witness | None) -> None:
+    def _continue_save(self, save: _Save, reply: client.Reply) -> None:
+        if reply.value is None:
+            return
+        if save.count:
+            save.pieces.append(reply.value)
+        else:
+            about = unpack(reply.value)
+            save.number, save.count = about["save"], about["pieces"]
+        if len(save.pieces) == save.count:
+            self._saved = save
+        else:
+            fetch = client.Fetch(0, save.source.remote.id, save.number, len(save.pieces))
+            self._saving[self._ask(fetch)] = save
+
+    def _open(self, source: Witness | None, pieces: Sequence[Payload] = ()) -> None:
         chance = self._chance
         spec = client.Open(
             chance.randbytes(4).hex(),
             chance.randbytes(16),
-            pack(None),
-            seed=chance.randrange(1000),
+            pack(chance.choice(self._oddities) if chance.random() < 0.2 else None),
+            seed=chance.randrange(1, 2**40),
             delivery=chance.choice(("latest", "lossless")),
             priority=chance.choice(("high", "normal", "normal", "bulk")),
-            parent=parent.remote.id if parent else None,
+            parent=source.remote.id if source and not pieces else None,
+            snapshot_bytes=sum(piece.nbytes for piece in pieces),
         )
-        digests = None if parent else {0: spec.seed}
-        self.witnesses[spec.session] = Witness(self.open(spec), digests, parent)
+        self.witnesses[spec.session] = Witness(self.open(spec, pieces), source)
+        self.counts["restores" if pieces else "forks" if source else "opens"] += 1

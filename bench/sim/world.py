@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any, Generic, TypeVar
 
 from tempoact.actors import actor, node
 from tempoact.actors.messages import client, cluster, kinds_in, local
@@ -17,11 +18,35 @@ Event = Callable[[], object]
 _CODEC = Codec(kinds_in(actor, client, cluster, local, node))
 
 
+class Crash(BaseException):
+    """Raised by a simulated model to kill its worker, or to stop its thread for good."""
+
+    def __init__(self, *, hangs: bool = False) -> None:
+        self.hangs = hangs
+
+
 @dataclass
 class Weather:
     delay_s: float = 0.0002
     jitter_s: float = 0.0  # the mean of an exponential extra delay
     loss: float = 0.0
+
+
+class Echo:
+    """What a worker's pulse does: it greets the hub, and then sends back whatever comes."""
+
+    def __init__(self, greeting: Packet) -> None:
+        self.outgoing = [(b"", greeting)]
+        self.transcode: Callable[[Message], Message] | None = None
+
+    def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
+        self.outgoing.append((b"", packet))
+
+    def advance(self, now: float) -> float:
+        return math.inf
+
+
+Machine = TypeVar("Machine", Listener, Dialler, Echo)
 
 
 class World:
@@ -32,10 +57,9 @@ class World:
         self.random = random.Random(seed)
         self.weather = Weather()
         self.encode = encode
-        self.hub: Process | None = None
-        self.processes: dict[bytes, Process] = {}
+        self.hub: Process[Listener] | None = None
+        self.processes: dict[bytes, Process[Any]] = {}
         self.cut: set[bytes] = set()  # processes whose packets are lost, both ways
-        self.after_turn: Callable[[Process], None] | None = None
         self._events: list[tuple[float, int, Event]] = []
         self._order = count()
         self._last_arrival: dict[tuple[bytes, bytes], float] = {}
@@ -51,16 +75,18 @@ class World:
             event()
         self.now = until
 
-    def run_until(self, condition: Callable[[], object], within_s: float) -> bool:
+    def run_until(
+        self, condition: Callable[[], object], within_s: float, every_s: float = 0.01
+    ) -> bool:
         deadline = self.now + within_s
         while not condition() and self.now < deadline:
-            self.run(self.now + 0.01)
+            self.run(self.now + every_s)
         return bool(condition())
 
     def new_token(self) -> bytes:
         return self.random.randbytes(LINK_TOKEN_BYTES)
 
-    def transmit(self, source: "Process", route: bytes, packet: Packet) -> None:
+    def transmit(self, source: "Process[Any]", route: bytes, packet: Packet) -> None:
         """Like TCP under ZeroMQ, this delays and loses packets but never reorders them."""
         target, weather = self.processes.get(route) if route else self.hub, self.weather
         if target is None or source.name in self.cut or target.name in self.cut:
@@ -76,14 +102,16 @@ class World:
         target.later(arrival, lambda: target.node.receive(source.name, None, packet, self.now))
 
 
-class Process:
+class Process(Generic[Machine]):
     """A node, and the turns that it takes."""
 
-    def __init__(self, world: World, name: str, its_node: Listener | Dialler) -> None:
+    def __init__(self, world: World, name: str, its_node: Machine) -> None:
         self.world = world
         self.name = f"{name}/{len(world.processes)}".encode()
-        self.node = its_node
+        self.node: Machine = its_node
         self.alive = True
+        self.after_turn: Callable[[], None] | None = None
+        self.on_crash: Callable[[Crash], None] | None = None
         self._frozen: list[Event] | None = None
         self._wake_at = math.inf
         world.processes[self.name] = self
@@ -115,8 +143,12 @@ class Process:
             self._frozen.append(event)
         elif self.alive:
             event()
-            if self.alive:
-                self._turn()
+            try:
+                if self.alive:
+                    self._turn()
+            except Crash as crash:
+                assert self.on_crash is not None
+                self.on_crash(crash)
 
     def _turn(self) -> None:
         world, its_node = self.world, self.node
@@ -128,8 +160,8 @@ class Process:
         if wake_at < self._wake_at or self._wake_at <= world.now:
             self._wake_at = wake_at
             world.at(wake_at, self._wake)
-        if world.after_turn:
-            world.after_turn(self)
+        if self.after_turn:
+            self.after_turn()
 
 
 def transcode(message: Message) -> Message:

@@ -1,17 +1,24 @@
 """Bringing a model up on its device: load, measure, plan the memory, warm up."""
 
+import logging
 import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+from unicodedata import normalize
 
 from tempoact.actors.messages.cluster import ModelInfo, Ready
 from tempoact.actors.messages.local import Loaded
 from tempoact.config import Config
-from tempoact.errors import Error, require
+from tempoact.errors import Error, describe, require
 from tempoact.kernels.device import Device, open_device
 from tempoact.kernels.model import Model
 from tempoact.kernels.profile import Profile, read_profile, run_trial
+from tempoact.kernels.rehearsal import find_export_error, spoils_states
 from tempoact.transport.payload import pack
 
+_log = logging.getLogger("tempoact.worker")
 _RECOVERIES = ("replay", "snapshot", "reopen")
+_METHODS = [name for name, value in vars(Model).items() if callable(value) and name[0] != "_"]
 
 
 def choose_device(config: Config, rank: int) -> Device:
@@ -32,6 +39,9 @@ def load_profile(config: Config, device: Device) -> Profile | None:
 
 
 def bring_up(model: Model, device: Device, config: Config, profile: Profile | None) -> Loaded:
+    for name in _METHODS:
+        if not callable(getattr(model, name)):
+            raise Error("bad_config", f"{type(model).__name__}.{name} must be a method")
     model.load(device.name)
     info = describe_model(model)
     if profile:
@@ -43,7 +53,9 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     model.reserve(slots)
     model.warm_up(max_batch, config.cuda_graphs)
     ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
-    ready.fast_paths = {str(name): str(path) for name, path in (model.fast_paths or {}).items()}
+    ready.fast_paths = {str(name): str(path) for name, path in dict(model.fast_paths or {}).items()}
+    if model.example_inputs:
+        _rehearse(model, device)
     if profile:
         return Loaded(ready, profile.batch_s, profile.open_s)
     batch_s, open_s = [0.0] * max_batch, 0.0
@@ -54,21 +66,52 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
 
 
 def describe_model(model: Model) -> ModelInfo:
+    """Also put the model's attributes in the one form that the rest of the runtime reads."""
     name = type(model).__name__
     try:
-        rate, chunk_items = float(model.rate), int(model.chunk_items)
-    except (TypeError, ValueError):
+        rate, chunk_items = float(_attribute(model, "rate")), int(_attribute(model, "chunk_items"))
+    except (TypeError, ValueError, OverflowError):
         rate, chunk_items = 0.0, 0
     if not 0 < rate < math.inf or chunk_items < 1:
         raise Error("bad_config", f"{name}.rate and {name}.chunk_items must be positive numbers")
-    if model.recovery not in _RECOVERIES:
+    if (recovery := _attribute(model, "recovery")) not in _RECOVERIES:
         raise Error("bad_config", f"{name}.recovery must be one of {', '.join(_RECOVERIES)}")
+    inputs, fields = _attribute(model, "example_inputs"), _attribute(model, "init_fields")
     about = {
         "example_init": model.example_init,
-        "example_inputs": list(model.example_inputs),
-        "init_fields": list(model.init_fields),
+        "example_inputs": [inputs] if isinstance(inputs, Mapping) else _as_list(inputs),
+        "init_fields": _as_list(fields),
     }
-    return ModelInfo(str(model.fingerprint()), rate, chunk_items, model.recovery, pack(about))
+    vars(model).update(about, chunk_items=chunk_items)
+    try:
+        packed = pack(about)
+    except Error as error:
+        raise Error(error.code, f"{name}'s examples cannot be sent: {error.message}") from None
+    return ModelInfo(str(model.fingerprint()), rate, chunk_items, recovery, packed)
+
+
+def _attribute(model: Model, name: str) -> Any:
+    """None means the default."""
+    value = getattr(model, name)
+    return getattr(Model, name) if value is None else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    return list(value) if several else [value]
+
+
+def _rehearse(model: Model, device: Device) -> None:
+    name = type(model).__name__
+    if error := find_export_error(model, device):
+        _log.warning(
+            "%s's sessions cannot be saved, forked, moved or snapshotted: %s",
+            name,
+            describe(error, "model_error").message,
+        )
+    if model.steps_in_place is None and spoils_states(model, device):
+        vars(model)["steps_in_place"] = True
+        _log.info("%s steps in place, so a failed batch is rebuilt and not retried", name)
 
 
 def count_slots(config: Config, budget_bytes: int, state_bytes: int) -> int:
@@ -92,6 +135,6 @@ def plan_budget(model: Model, device: Device, config: Config) -> int:
 
 
 def _check_profile(config: Config, what: str, measured: str, actual: str) -> None:
-    if measured != actual:
+    if normalize("NFC", measured) != normalize("NFC", actual):
         text = f"{config.profile} was measured on the {what} {measured!r}, but this is {actual!r}"
         raise Error("bad_profile", text)

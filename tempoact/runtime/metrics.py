@@ -32,6 +32,7 @@ _STATES = {
 _HUB_COUNTERS = {
     "adopted": ("adoptions", "Sessions taken over from a worker that had lost its hub."),
     "exports_failed": ("export_failures", "States that a worker could not copy out."),
+    "internal_errors": ("internal_errors", "Exceptions that the hub met and survived."),
     "link_failures": ("link_failures", "Handoffs whose tensor link failed."),
     "recoveries": ("recoveries", "Sessions rebuilt after their state was lost."),
     "suspensions": ("suspensions", "Idle sessions moved off their device."),

@@ -25,6 +25,7 @@ from tempoact.kernels.model import Model
 from tempoact.runtime.importing import build_model, build_policy
 from tempoact.runtime.links import StateLinks
 from tempoact.runtime.loading import bring_up, choose_device, load_profile
+from tempoact.runtime.pulse import Pulse
 from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Message
 from tempoact.transport.curve import Keys, is_loopback
 from tempoact.transport.loop import Loop
@@ -61,6 +62,8 @@ class Worker:
         self.failure: Error | None = None
         self._config = config
         self._seat = seat
+        self._keys = keys
+        self._pulse: Pulse | None = None
         self._make_model = make_model or (lambda: build_model(config))
         self._check_input: Callable[[Payload], None] = lambda _: None  # until the model is loaded
         self._executor: Executor | None = None
@@ -99,6 +102,7 @@ class Worker:
                 self.emit([(HUB, cluster.Failed("closed", "it was asked to stop"))])
         finally:
             self._loop.close(linger=self.failure is not None or not self._seat.incarnation)
+            self._replace_pulse(None)
             self._jobs.put(None)
             if self.failure is None:  # a hung call is left behind
                 self._executed.wait(_LAST_CALL_TIMEOUT_S)
@@ -171,7 +175,8 @@ class Worker:
                     continue
                 if job is None:
                     return
-                executor.handle(job)
+                if not isinstance(job, Wake):
+                    executor.handle(job)
                 del job
         finally:
             for errands in self._errands.values():
@@ -214,6 +219,13 @@ class Worker:
                 links.deliver(message.group, message.key, message.value)
             case cluster.ForgetLink() if links:
                 links.forget(message.group)
+            case cluster.Join():
+                self._replace_pulse(message)
             case cluster.Failed():
                 self.failure = self.failure or Error(message.code, message.message)
                 self.stop()
+
+    def _replace_pulse(self, join: cluster.Join | None) -> None:
+        if self._pulse:
+            self._pulse.close()
+        self._pulse = Pulse(self._seat.hub, self._keys, join) if join else None

@@ -2,9 +2,15 @@ import logging
 
 import pytest
 
-from tempoact.actors.hub import director, journal
+from tempoact.actors.hub import blame, director, journal, placement
+from tempoact.actors.hub.records import SessionRecord
+from tempoact.actors.hub.registry import Registry
+from tempoact.actors.worker.backlog import Backlog
+from tempoact.actors.worker.batcher import Batcher
+from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.session import Session
 from tempoact.bench.sim.chaos import Scenario
+from tempoact.bench.sim.hash_chain import CURSE_OF, INVALID, RAISES
 
 
 @pytest.fixture(autouse=True)
@@ -30,17 +36,101 @@ def replay_all_but_the_last(self, next_index):
     return list(self._inputs)[:-1]
 
 
-@pytest.mark.parametrize(
-    ("where", "name", "bug"),
-    [
+def keep_snapshots_in_a_cycle(self, nbytes, next_index=0, new=Registry.new_snapshot):
+    snapshot = new(self, nbytes, next_index)
+    snapshot.itself = snapshot
+    return snapshot
+
+
+def retry_in_place(self, tasks, inputs, attempt=Executor._try_batch):
+    self._break = lambda *_, **__: None
+    try:
+        return attempt(self, tasks, inputs)
+    finally:
+        del self._break
+
+
+def start_chores_unnamed(self):
+    self._start(self._chores.popleft())
+
+
+def blame_a_neighbour(hub, worker, judge=blame.judge_death):
+    return judge(hub, worker) and next(iter(worker.sessions.values()), None)
+
+
+RESTARTS = {"separate_workers": True, "blows": ["kill hub", "kill", "cut client"] * 4}
+CRASHING_EXPORTS = {"oddities": [CURSE_OF["export", "crash"]], "recovery": "replay", "blows": []}
+ALWAYS_0 = property(lambda _: 0, lambda *_: None)
+
+# What to replace with what, the conditions in which that soon shows, and how it shows.
+BUGS = {
+    "a missing epoch check": (
         (director, "_owned", owned_in_any_epoch),
+        {"jitter_s": 0.03, "blows": ["redial"] * 8},
+        None,
+    ),
+    "a short replay": (
         (journal.Journal, "inputs_before", replay_all_but_the_last),
-        (Session, "_grant", lambda self: None),
-    ],
-    ids=["a missing epoch check", "a short replay", "credit that is never returned"],
-)
-def test_a_planted_bug_is_caught(monkeypatch, where, name, bug):
-    monkeypatch.setattr(where, name, bug)
-    with pytest.raises(AssertionError):
-        for seed in range(100):
-            Scenario(seed).run()
+        {"recovery": "replay"},
+        "untold",
+    ),
+    "credit that is never returned": (
+        (Session, "_grant", lambda _: None),
+        {"oddities": [INVALID]},
+        "stall|unanswered",
+    ),
+    # Accounting of bytes.
+    "no bound on a connection": (
+        (Backlog, "stops", lambda *_: False),
+        {"heavy": True, "max_batch": 1, "blows": ["cut client"] * 4},
+        "too many bytes",
+    ),
+    "memory left to the collector": (
+        (Registry, "new_snapshot", keep_snapshots_in_a_cycle),
+        {},
+        "bytes of snapshots",
+    ),
+    # A wrong state, silently.
+    "a fork rebuilt from open": (
+        (journal.Journal, "has_base", True),
+        RESTARTS,
+        "untold|never had",
+    ),
+    "a spoilt state kept": (
+        (Executor, "_try_batch", retry_in_place),
+        {"steps_in_place": True, "oddities": [RAISES]},
+        "untold",
+    ),
+    "a key lost in a handoff": ((SessionRecord, "resent_input_id", 0), {}, "missed a newer input"),
+    "a reset that goes untold": (
+        (SessionRecord, "reset_epoch", ALWAYS_0),
+        RESTARTS | {"recovery": "reopen", "steps_in_place": True, "oddities": [RAISES]},
+        "untold",
+    ),
+    # Blame and progress.
+    "exports that nobody answers for": (
+        (Batcher, "_start_chore", start_chores_unnamed),
+        CRASHING_EXPORTS,
+        "kills on and on|innocent",
+    ),
+    "blame on a neighbour": (
+        (blame, "judge_death", blame_a_neighbour),
+        CRASHING_EXPORTS,
+        "innocent|kills on and on",
+    ),
+    "a drain that never gives up": (
+        (placement, "_DRAIN_ATTEMPTS", 10**9),
+        {"oddities": [CURSE_OF["export", "raise"]], "blows": [], "jitter_s": 0.03},
+        "endless drains",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    planted, conditions, complaint = BUGS[bug]
+    monkeypatch.setattr(*planted)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(200):
+            print("seed", seed)
+            Scenario(seed, **conditions).run()

@@ -9,7 +9,8 @@ from tempoact.actors.actor import BATCHER, HOST, HUB, Wake
 from tempoact.actors.messages import client
 from tempoact.bench.sim.chaos import _PROFILE
 from tempoact.bench.sim.cluster import Cluster
-from tempoact.bench.sim.user import ENDS, INVALID, RAISES, HashChain, User
+from tempoact.bench.sim.hash_chain import ENDS, INVALID, RAISES, HashChain
+from tempoact.bench.sim.user import User
 from tempoact.bench.sim.world import Weather, World
 from tempoact.config import Config
 from tempoact.kernels import snapshot, state
@@ -23,7 +24,7 @@ EXTREMES = (-(2**63), -1, 0, 1, 2**63, 2**64 - 1)
 
 
 def saved_state(index):
-    flat = state.flatten(HashChain(None, lambda _: None, None).open(None, 0))
+    flat = state.flatten(HashChain(random.Random(0), lambda _: None, lambda: 0).open(None, 0))
     return b"".join(snapshot.encode(*flat, fingerprint="HashChain", index=index))
 
 
@@ -141,7 +142,7 @@ def test_nonsense_costs_only_its_sender(seed, caplog):
         lease_s=2,
     )
     cluster = Cluster(world, config, _PROFILE, lambda spend: HashChain(chance, spend, lambda: 0))
-    neighbour = User(chance, WORKERS, vicious=False)  # it checks its own chunks
+    neighbour = User(chance, WORKERS, [INVALID, RAISES, ENDS])  # it checks its own chunks
     clients = [neighbour, *(Babbler(chance) for _ in range(chance.choice((1, 2))))]
     processes = [cluster.add_client(each) for each in clients]
     world.run(5)
@@ -156,6 +157,7 @@ def test_nonsense_costs_only_its_sender(seed, caplog):
 
     hub = cluster.director.registry
     assert not hub.counters["worker_failures"]
+    assert not hub.counters["internal_errors"]
     assert not [*hub.sessions, *hub.queued, *hub.homeless, *hub.rousing, *hub.wishing]
     assert not any(each.sessions or each.in_handoff for each in hub.workers.values())
     for worker in cluster.workers.values():

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 import pytest
+from simulated_rig import FAST, H100, Rig, Watcher
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
@@ -11,18 +12,11 @@ from tempoact.actors.messages.local import Offer, Task
 from tempoact.actors.pieces import as_payloads
 from tempoact.actors.policies.builtin import Latency, Throughput
 from tempoact.actors.policies.costs import Costs
-from tempoact.bench.sim.cluster import Cluster, Crash
 from tempoact.bench.sim.stand_in import StandIn
-from tempoact.bench.sim.world import World
-from tempoact.config import BUILTIN_FOLDER, Config
-from tempoact.kernels.profile import read_profile
-from tempoact.sdk.actor import ClientActor
+from tempoact.bench.sim.world import Crash
 from tempoact.sdk.operations import new_spec
 from tempoact.transport.codec import Beat, Fault, Packet
 from tempoact.transport.payload import pack
-
-H100 = read_profile(BUILTIN_FOLDER / "h100-published.json")
-FAST = replace(H100, batch_s=[0.1, 0.15, 0.2])
 
 
 def offer(name, deadline, **options):
@@ -62,45 +56,6 @@ def test_costs_follow_what_is_observed_and_shrug_off_one_stall():
         costs.observe(1, 0.2)
     assert costs.expected_s(1) == pytest.approx(0.2, rel=0.01)
     assert 0.3 < costs.expected_s(3) < 0.45
-
-
-class Watcher(ClientActor):
-    """Notes, for each session, how much credit was left as each chunk arrived."""
-
-    def __init__(self):
-        super().__init__()
-        self.credits_s = {}
-
-    def receive(self, message, sender):
-        if isinstance(message, client.Chunk):
-            credit_s = self.sessions[message.session].playback.credit_s(self.out.now)
-            self.credits_s.setdefault(message.session, []).append(credit_s)
-        super().receive(message, sender)
-
-
-class Rig:
-    def __init__(self, profile=FAST, model=StandIn, **settings):
-        self.world = world = World(0)
-        config = Config(model="", max_batch=3, **settings)
-        self.cluster = Cluster(
-            world, config, profile, lambda spend: model(profile, world.random, spend)
-        )
-        self.actor = Watcher()
-        self.process = self.cluster.add_client(self.actor)
-        world.run(1)
-
-    def open(self, init=None, *, stream=True, **options):
-        session = self.actor.open(new_spec(init, **options))
-        if stream:
-            session.submit("hold", pack(None))
-        return session
-
-    def run(self, duration_s):
-        self.process.later(self.world.now, lambda: None)
-        self.world.run(self.world.now + duration_s)
-
-    def credits_s(self, session):
-        return self.actor.credits_s[session.id][2:]
 
 
 @pytest.mark.parametrize("priority", ["high", "normal"])

@@ -1,0 +1,123 @@
+"""For chaos runs: a model whose every output can be predicted, and whose every method can fail."""
+
+import random
+from collections.abc import Callable, Hashable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tempoact.bench.sim.cluster import Spend
+from tempoact.bench.sim.world import Crash
+from tempoact.kernels.model import Final, Model, Tree
+
+_MODULUS = 2**61 - 1
+_METHODS = ("open", "check_input", "step", "batch_key", "commit", "export", "restore", "close")
+_LINGERING = ("export", "restore", "close")  # these strike long after the input that asked
+_WAYS = ("raise", "crash", "hang", "fault the device")
+
+# A curse, as an `init` or an input, makes one method fail for that session on every worker.
+CURSES = {-2 - number: curse for number, curse in enumerate(product(_METHODS, _WAYS))}
+CURSE_OF = {what: curse for curse, what in CURSES.items()}
+INVALID, RAISES, ENDS = CURSE_OF["check_input", "raise"], CURSE_OF["step", "raise"], -1
+MILD_CURSES = [  # these cost an input, a save or a move, and never the session
+    CURSE_OF[method, "raise"] for method in ("check_input", "step", "batch_key", "export", "close")
+]
+
+BALLAST = np.zeros((4, 2**14), np.uint8)
+BALLAST.flags.writeable = False
+
+
+def advance(digest: int, value: int) -> int:
+    return (digest * 1_000_003 + value) % _MODULUS
+
+
+class PlannedError(RuntimeError):
+    pass
+
+
+class HashChain(Model):
+    """Its state is a digest of the seed and of every input, so that no slip goes unseen."""
+
+    rate = 8
+    chunk_items = 4
+
+    def __init__(
+        self,
+        chance: random.Random,
+        spend: Spend,
+        mishap_rate: Callable[[], float],
+        on_failure: Callable[[Tree, bool], None] = lambda state, fatal_curse: None,
+    ) -> None:
+        self.heavy = False
+        self._chance = chance
+        self._spend = spend
+        self._mishap_rate = mishap_rate
+        self._on_failure = on_failure
+        self._device_failed = False
+
+    def load(self, device: str) -> None:
+        if self._chance.random() < 20 * self._mishap_rate():
+            raise self._chance.choice((PlannedError("the weights are unreadable"), Crash()))
+
+    def open(self, init: Tree, seed: int) -> Tree:
+        self._spend(0.005)
+        self._enter("open", init, None)
+        return {"digest": np.array([seed]), "next": np.array([0]), "curse": 0}
+
+    def check_input(self, value: Tree) -> None:
+        self._enter("check_input", value, None)
+
+    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        self._spend(self._chance.uniform(0.01, 0.02) * (1 + len(states)))
+        results = []
+        for state, value in zip(states, inputs, strict=True):
+            before = int(state["digest"][0])
+            state["next"][0] = digest = advance(before, value)
+            if self.steps_in_place:
+                state["digest"][0] = digest
+            self._enter("step", value, state)
+            lingers = state["curse"] and CURSES[state["curse"]][0] in _LINGERING
+            curse = value if value in CURSES else state["curse"] * lingers
+            output = {"before": before, "digest": digest} | ({"x": BALLAST} if self.heavy else {})
+            results.append((state | {"curse": curse}, Final(output) if value == ENDS else output))
+        return results
+
+    def batch_key(self, state: Tree) -> Hashable:
+        self._enter("batch_key", state["curse"], state)
+        return None
+
+    def commit(self, states: list[Tree]) -> None:
+        self._spend(0.003)
+        for state in states:
+            state["digest"][0] = 0  # so that a commit that fails half way would show
+            self._enter("commit", state["curse"], state)
+            state["digest"][0] = state["next"][0]
+
+    def export(self, state: Tree) -> Tree:
+        self._enter("export", state["curse"], state)
+        return state
+
+    def restore(self, exported: Tree) -> Tree:
+        self._enter("restore", exported["curse"], None)
+        return exported
+
+    def close(self, state: Tree) -> None:
+        self._enter("close", state["curse"], state)
+        state["digest"][0] = 0
+
+    def _enter(self, method: str, curse: int | None, state: Tree) -> None:
+        cursed_method, way = CURSES.get(curse or 0, ("", ""))
+        if cursed_method != method:
+            way = self._chance.choice(_WAYS) if self._chance.random() < self._mishap_rate() else ""
+        if way:
+            self._on_failure(state, cursed_method == method and way != "raise")
+        if method == "check_input" and way == "fault the device":
+            way = "raise"  # it runs beside the other methods, so it must leave the device alone
+        self._device_failed |= way == "fault the device"
+        if self._device_failed and method != "check_input":
+            raise PlannedError("CUDA error: device-side assert triggered")
+        if way == "raise":
+            raise PlannedError(f"{method} raised")
+        if way:
+            raise Crash(hangs=way == "hang")
