@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tempoact
+from tempoact.kernels.abot.model import AbotWorld
 
 SAVED_AFTER = (0, 3)  # chunks: a state that is only an opening, and one whose window has wrapped
 SEED = 7
@@ -68,12 +69,9 @@ def random_fingerprints():
     found = {}
     for name, options in ARRANGEMENTS.items():
         for dtype in ("float32", "bfloat16"):
-            table = SMALL | options | {"dtype": dtype}
-            with (
-                tempoact.serve(model="abot-world", model_options=table, slots=1) as runtime,
-                tempoact.connect(runtime.address) as client,
-            ):
-                found[f"{name} in {dtype}"] = client.status()["model"]["fingerprint"]
+            model = AbotWorld(**SMALL | options, dtype=dtype)
+            model.load("cpu")
+            found[f"{name} in {dtype}"] = model.fingerprint()
     return found
 
 
