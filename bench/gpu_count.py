@@ -24,6 +24,7 @@ from tempoact.bench import kernel_speed
 from tempoact.bench.fake_h100 import TritonKernel, fake_h100
 from tempoact.kernels.abot import checkpoint, paths
 
+TUNED_CONFIG = "abot-h100-fp8"  # the only one with targets
 MOST_LAUNCHES = 3000
 MOST_ELEMENTWISE_GB = 35
 LEAST_FP8_SHARE = 0.95
@@ -55,7 +56,8 @@ class Tally(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, operator = kwargs or {}, func.overloadpacket
-        if func.namespace == "aten" and operator not in flop_registry:
+        # A CUDA build has one kernel for an RMS norm, which this build would take apart.
+        if func.namespace == "aten" and operator not in (*flop_registry, aten.rms_norm):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -149,12 +151,13 @@ def shortfalls(report: dict[str, Any]) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Count one chunk's work on a fake H100.")
-    parser.add_argument("--config", default="abot-h100-fp8", help="a built-in config")
+    parser.add_argument("--config", default=TUNED_CONFIG, help="a built-in config")
     parser.add_argument("--attention", default="auto", help="the first kernel to try")
     parser.add_argument("--out", type=Path, default=Path("out/gpu-count.json"))
     args = parser.parse_args(argv)
     report = count(kernel_speed.config_options(args.config) | {"attention": args.attention})
-    report |= {"config": args.config, "torch": str(torch.__version__), "missed": shortfalls(report)}
+    missed = shortfalls(report) if args.config == TUNED_CONFIG else []
+    report |= {"config": args.config, "torch": str(torch.__version__), "missed": missed}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(json.dumps(report, indent=2) + "\n")
     print(f"Counted, not timed: one chunk of {args.config}, by {report['fast_paths']}")
