@@ -33,6 +33,7 @@ nav:
       - Limits: limits.md
   - Models:
       - ABot-World: abot-world.md
+      - ABot-World's speed: abot-speed.md
       - The demo world: demo-world.md
       - CUDA Graphs: cuda-graphs.md
   - Measuring:
