@@ -1,5 +1,6 @@
 """One server's soak. In each round two viewers vanish and a worker is killed, under traffic."""
 
+import ctypes
 import os
 import random
 import signal
@@ -128,6 +129,8 @@ class Soak:
             lambda: sum(each["states"] for each in self._client.status()["workers"]) == 1,
         )
         deadline = time.monotonic() + _SETTLE_S  # connections and threads take a moment to end
+        # Each new client's thread may get another of glibc's arenas, which keeps what it frees.
+        ctypes.CDLL(None).malloc_trim(0)
         for name, samples in self.samples.items():
             usage = Usage.of(self._pids[name])
             while samples and usage.has_more_open_than(samples[0]) and time.monotonic() < deadline:
