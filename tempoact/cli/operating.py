@@ -24,6 +24,7 @@ from tempoact.runtime.worker import Seat, Worker
 from tempoact.sdk import operations
 from tempoact.sdk.blocking import Client, connect
 from tempoact.transport import curve
+from tempoact.transport.address import with_scheme
 from tempoact.transport.sockets import Context
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ def work(options: Options) -> None:
         os.environ.setdefault(name, threads)
     seat = Seat(
         options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}",
-        options.join,
+        with_scheme(options.join),
         rank=_from_launcher("LOCAL_RANK", least=0),
         link_host=config.link_host or host_towards(options.join),
     )
