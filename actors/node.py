@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Effect, Send, Spawn, Wake
+from tempoact.actors.messages.client import Open
 from tempoact.transport.codec import Fault, Message, Packet, Reset
 from tempoact.transport.link import TICK_S, Link
 
@@ -32,6 +33,13 @@ class LinkUp(Message):
 class LinkDown(Message):
     cause: str
     silent: bool = False
+
+
+@dataclass(slots=True)
+class Unread(Message):
+    """To the door, ahead of each Open: what the link still holds, of closed sessions too."""
+
+    nbytes: int
 
 
 @dataclass(slots=True)
@@ -169,6 +177,8 @@ class Node:
     def _admit(self, address: str, packet: Packet, now: float) -> None:
         link = self._peers[address].link
         if message := link.receive(packet):
+            if isinstance(message, Open):
+                self._inbox.append((self._door, Unread(link.unacked_chunk_bytes), address))
             self._inbox.append((self._door, message, address))
         while address in self._peers and (request := link.next_request()):
             self._inbox.append((self._door, request, address))

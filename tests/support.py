@@ -118,6 +118,7 @@ class RawClient:
         self.socket.connect(address)
         self.link = secrets.token_bytes(16)
         self.seq = self.ack = 0
+        self.acknowledges = True
 
     def __enter__(self):
         return self
@@ -127,9 +128,8 @@ class RawClient:
 
     def send(self, message):
         self.seq += not isinstance(message, Beat)
-        self.socket.send_multipart(
-            self.codec.encode(Packet(self.link, self.seq, self.ack, message))
-        )
+        ack = self.ack if self.acknowledges else 0
+        self.socket.send_multipart(self.codec.encode(Packet(self.link, self.seq, ack, message)))
 
     def receive(self, kind):
         """Return the next message of this kind."""

@@ -37,6 +37,10 @@ class Message:
         """What it takes of its link's room for replies, until it is acknowledged."""
         return 0
 
+    def chunk_bytes(self) -> int:
+        """What it holds of a model's output, until it is acknowledged."""
+        return 0
+
 
 @dataclass(slots=True)
 class Beat(Message):

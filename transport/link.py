@@ -22,6 +22,7 @@ class Link:
         self.token = token
         self.silent_s = 0.0  # counted in ticks, so that our own stall is not the peer's silence
         self.failure: str | None = None
+        self.unacked_chunk_bytes = 0
         self._transmit = transmit
         self._sent = 0
         self._received = 0
@@ -91,6 +92,7 @@ class Link:
         self._unacked.append((message, self._ticks))
         self._add_backlog(message)
         self._reply_bytes += message.reply_bytes()
+        self.unacked_chunk_bytes += message.chunk_bytes()
         self._transmit(Packet(self.token, self._sent, self._received, message))
 
     def _add_backlog(self, message: Message) -> None:
@@ -103,6 +105,7 @@ class Link:
             message, _ = self._unacked.popleft()
             self._backlog_bytes -= message.backlog_bytes()
             self._reply_bytes -= message.reply_bytes()
+            self.unacked_chunk_bytes -= message.chunk_bytes()
             self._bulk_in_flight -= message.bulk
         if self._bulk_waiting:
             self._release_bulk()

@@ -6,7 +6,7 @@ from re import fullmatch
 
 from tempoact.actors.actor import DIRECTOR, Actor
 from tempoact.actors.messages import client, cluster, kinds_in
-from tempoact.actors.node import Expect, LinkDown, LinkUp
+from tempoact.actors.node import Expect, LinkDown, LinkUp, Unread
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.codec import Fault, Message, Unreadable
@@ -39,6 +39,7 @@ _AFTER_JOIN = frozenset({*kinds_in(cluster), client.Grant, client.Piece, client.
 _UNMETERED = (client.Close, client.Goodbye, client.Piece, client.Report)
 STATUS_COST = 20  # messages' worth: a status walks every session
 _NAME = r"[A-Za-z0-9_.-]{1,64}"
+_UNREAD_MESSAGES = 16
 _MOST_CREDIT_S = 1e9
 _RATES = (1e-3, 1e6)
 
@@ -49,6 +50,7 @@ class _Peer:
     allowance: float  # messages, refilled at the rate limit up to one second's worth
     allowance_at: float
     rights: frozenset[type[Message]] = frozenset()
+    unread_bytes: int = 0
 
 
 class Gateway(Actor):
@@ -74,6 +76,8 @@ class Gateway(Actor):
         elif isinstance(message, LinkDown):
             del self._peers[sender]
             self.out.send(DIRECTOR, message, sender)
+        elif isinstance(message, Unread):
+            peer.unread_bytes = message.nbytes
         elif peer.rights is _AFTER_JOIN and type(message) in _AFTER_JOIN:
             self.out.send(DIRECTOR, message, sender)
         else:
@@ -96,7 +100,7 @@ class Gateway(Actor):
             raise Error("forbidden", f"{who} may not send {type(message).__name__}")
         if not isinstance(message, _UNMETERED):
             self._meter(peer, STATUS_COST if isinstance(message, client.Status) else 1)
-        self._check(message)
+        self._check(message, peer)
         if isinstance(message, client.Status) and peer.role == "client":
             message = replace(message, own_sessions_only=True)
         self.out.send(DIRECTOR, message, sender)
@@ -133,7 +137,7 @@ class Gateway(Actor):
             raise Error("rate_limited", f"a client may send {limit:g} messages a second")
         peer.allowance -= cost
 
-    def _check(self, message: Message) -> None:
+    def _check(self, message: Message, peer: _Peer) -> None:
         if isinstance(message, client.Input):
             check_size(message.value.nbytes, self._settings.max_message_bytes)
         elif isinstance(message, client.Report):
@@ -148,6 +152,10 @@ class Gateway(Actor):
                 raise Error("bad_input", f"rate must lie between {_RATES[0]:g} and {_RATES[1]:g}")
             if message.snapshot_bytes < 0:
                 raise Error("bad_message", "snapshot_bytes is negative")
+            # A closed session's chunks are under no credit, so opening more could pile them up.
+            allowance_bytes = _UNREAD_MESSAGES * self._settings.max_message_bytes
+            if peer.unread_bytes > self._settings.max_connection_bytes + allowance_bytes:
+                raise Error("busy", f"this client has {peer.unread_bytes} bytes of chunks unread")
 
 
 def check_size(nbytes: int, limit_bytes: int) -> None:

@@ -202,6 +202,9 @@ class Chunk(Message):
     final: bool = False
     jpeg: list[str] = field(default_factory=list)  # the keys of `data` that hold JPEG frames
 
+    def chunk_bytes(self) -> int:
+        return self.data.nbytes
+
 
 @dataclass(slots=True)
 class Grant(Message):

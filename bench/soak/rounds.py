@@ -71,6 +71,8 @@ class Soak:
                 "the vanished viewers' leases to end",
                 lambda: self.counters().get("closed_lease_expired", 0) == expired + 2,
             )
+        if errors := self.counters().get("internal_errors"):
+            raise SoakFailure(f"the hub survived {errors} exceptions of its own")
         self.counts.update(rounds=1, vanished_clients=2, killed_workers=1)
         self._sample_at_rest()
 

@@ -114,6 +114,28 @@ def test_a_client_may_ask_for_more_pieces_than_its_link_holds():
     assert sum(reply.value.nbytes for reply in replies) > 48 * MIB
 
 
+def test_closed_sessions_cannot_pile_up_unread_chunks():
+    def open_step_and_close(name):
+        """It reads, but acknowledges nothing, so the hub must keep what it has sent."""
+        raw.send(wire.Open(name, b"t" * 16, pack(1)))
+        answer = raw.receive((wire.Assigned, wire.Closed))
+        if isinstance(answer, wire.Assigned):
+            raw.send(wire.Input(name, 1, 1, "step", pack({"bytes": 60_000})))
+            raw.receive(wire.Chunk)
+            raw.send(wire.Close(name))
+            answer = raw.receive(wire.Closed)
+        return answer.code
+
+    limits = {"max_message_bytes": 62_000, "max_connection_bytes": 62_000, "lease_s": 60}
+    with tempoact.serve(model=Sized, **limits) as runtime, RawClient(runtime.address) as raw:
+        raw.greet()
+        raw.acknowledges = False
+        codes = [open_step_and_close(f"s{n}") for n in range(20)]
+        assert codes == ["closed"] * 18 + ["busy"] * 2
+        raw.acknowledges = True
+        assert open_step_and_close("again") == "closed"
+
+
 def test_a_large_description_costs_no_session():
     class Exemplary(Sized):
         example_init = np.ones(40 * MIB, np.uint8)
