@@ -261,13 +261,12 @@ class Ownership:
         _log.error("the hub met an internal error", exc_info=bug)
         self._hub.counters["internal_errors"] += 1
         error = Error("lost", f"the hub met an internal error: {describe(bug, 'lost').message}")
-        if session and self._hub.has(session):
+        if session:
             self.end(session, "lost", error)
-        for worker in self._hub.workers.values() if session else ():  # it may be half moved
-            if session and worker.sessions.get(session.id) is session:
+            for worker in self._hub.workers.values():  # the bug may have left it half moved
                 self._release(session, worker)
-            if worker.handoff is session:
-                worker.handoff = None
+                if worker.handoff is session:
+                    worker.handoff = None
         return error
 
     def end(self, session: SessionRecord, reason: client.CloseReason, error: Error) -> None:
@@ -275,13 +274,13 @@ class Ownership:
         if not hub.has(session):
             return
         hub.remove(session)
-        self._evict(session, error)
-        self.fail_waiters(session.snapshot_waiters, error)
-        hub.answer(session.wish and session.wish.asker, error)
         closed = client.Closed(session.id, reason, error.code, error.message)
         hub.closed.append(closed)
         hub.counters[f"closed_{reason}"] += 1
         self._out.send(session.link, closed)
+        self._evict(session, error)
+        self.fail_waiters(session.snapshot_waiters, error)
+        hub.answer(session.wish and session.wish.asker, error)
 
     def fail_waiters(self, waiters: list[Asker | SessionRecord], error: Error) -> None:
         for waiter in waiters:

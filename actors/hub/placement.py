@@ -210,6 +210,7 @@ class Placement:
                 for session in (source.sessions if active else source.at_rest).values()
                 if (session.streaming or not active)
                 and now >= session.settled_until
+                and not session.is_unread(now)
                 and self._ownership.can_hand_off(session, target)
             ]
             # The one with the most credit for the journey, or the likeliest to resume.

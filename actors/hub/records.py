@@ -196,6 +196,13 @@ class SessionRecord:
     def is_active(self, now: float) -> bool:
         return self.streaming or now < self.active_until
 
+    def is_unread(self, now: float) -> bool:
+        """Whether its client has fallen silent with chunks on their way.
+
+        A handoff would take those off their worker's count, and let it make more.
+        """
+        return self.retained_from < self.next_index and now > self.dry_at
+
     @property
     def resent_input_id(self) -> int:
         """The newest input that its client is sure to send again under a new epoch, if in force."""

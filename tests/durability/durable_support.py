@@ -26,9 +26,12 @@ def refused(code, match=None):
 
 @contextmanager
 def serving(model, **settings):
-    """A client of a new server, for one of `durable_models`."""
+    """A client of a new server. A bare name is that of one of `durable_models`."""
+    is_bare = isinstance(model, str) and ":" not in model
     with (
-        tempoact.serve(model=f"durable_models:{model}", **settings) as runtime,
+        tempoact.serve(
+            model=f"durable_models:{model}" if is_bare else model, **settings
+        ) as runtime,
         tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
     ):
         yield client

@@ -16,12 +16,6 @@ def server():
 
 
 @pytest.fixture
-def client(server):
-    ready_workers(server, 2)
-    return server
-
-
-@pytest.fixture
 def fuse(tmp_path):
     (tmp_path / "fuse").touch()
     yield str(tmp_path / "fuse")

@@ -1,46 +1,19 @@
 """A device that fails takes its worker with it, and no session."""
 
-from contextlib import contextmanager
-
 import pytest
-from durable_support import counter, open_account, other_worker, ready_workers, refused
+from durable_support import counter, open_account, other_worker, refused, serving
 from faulty_devices import OnFaultyDevice
-from support import PATIENCE_S, wait_for
+from support import wait_for
 
-import tempoact
 from tempoact.kernels.device import Device, DeviceFailure
-
-
-@contextmanager
-def serving(model="faulty_devices:OnFaultyDevice", **settings):
-    with (
-        tempoact.serve(model=model, **settings) as runtime,
-        tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
-    ):
-        yield client
 
 
 @pytest.fixture(scope="module", params=["process", "thread"])
 def server(request):
-    with serving(workers=2, isolation=request.param, max_batch=3) as client:
+    with serving(
+        "faulty_devices:OnFaultyDevice", workers=2, isolation=request.param, max_batch=3
+    ) as client:
         yield client
-
-
-@pytest.fixture
-def client(server):
-    ready_workers(server, 2)
-    return server
-
-
-@pytest.fixture
-def bystanders(client):
-    accounts = [open_account(client, seed=seed) for seed in range(4)]
-    for account in accounts:
-        account.step(2)
-    yield accounts
-    for account in accounts:
-        assert account.step(2).reset is None
-        account.session.close()
 
 
 def test_the_status_names_the_fast_paths_chosen_at_warm_up(client):
