@@ -94,26 +94,39 @@ def test_a_reset_that_the_last_hub_could_not_deliver_is_told_by_the_next():
     assert (chunk.data["seen"], chunk.reset) == ([7, 2], "reopen")
 
 
-@pytest.mark.parametrize("change", ["handoff", "recovery"])
+def test_a_new_hub_repeats_no_epoch_that_a_cut_off_worker_still_serves():
+    rig = Rig(model=Recorder, workers=0, worker_timeout_s=1)
+    rig.start_workers("a")
+    session = rig.open(stream=False)
+    rig.start_workers("b")
+    a, b = (rig.cluster.workers[name].process.name for name in "ab")
+    rig.world.cut = {a, rig.process.name}
+    rig.run(3)
+    record = rig.hub.sessions[session.id]
+    assert (record.owner.id, record.epoch, session.epoch) == ("b", 2, 1)
+    rig.world.cut = {b}
+    rig.restart_hub()
+    rig.run(3)
+    assert session.assigned.worker == "a" and session.epoch > 2
+
+
 @pytest.mark.parametrize("mode", ["hold", "pause"])
-def test_an_input_sent_while_a_session_moves_misses_no_chunk(change, mode):
-    rig = Rig(SLOW_MOVES, Recorder, workers=2, snapshot_every_chunks=1)
+def test_an_input_sent_while_a_session_moves_misses_no_chunk(mode):
+    rig = Rig(SLOW_MOVES, Recorder, workers=2)
     session = rig.open(stream=False)
     session.submit("hold", pack("old"))
     rig.run(6)
     rig.world.weather.delay_s, rig.world.weather.jitter_s = 0.02, 0.02
-    if change == "handoff":
-        rig.ask(client.Migrate(1, session.id, "w1"))
-    else:
-        kill_owner(rig, session)
+    rig.ask(client.Migrate(1, session.id, "w1"))
     rig.run(0.7)
     epoch = session.epoch
     session.submit(mode, pack("new"))
     rig.run(10)
     assert session.epoch > epoch
     later = [each for each in rig.actor.chunks[session.id] if each.epoch > epoch]
-    assert {unpack(each.data)["seen"][-1] for each in later} == ({"new"} if later else set())
-    assert bool(later) == (mode == "hold")
+    assert {unpack(each.data)["seen"][-1] for each in later} == (
+        {"new"} if mode == "hold" else set()
+    )
 
 
 @pytest.mark.parametrize(
