@@ -26,6 +26,19 @@ def wait_for(condition):
     return value
 
 
+def wait_until_told_of_loading(client):
+    """On a busy machine, a short timeout may pass before the server's first answer."""
+
+    def code():
+        try:
+            client.open(timeout=0.5)
+        except tempoact.Error as error:
+            return error.code
+        raise AssertionError("a session opened")
+
+    wait_for(lambda: code() == "loading")
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

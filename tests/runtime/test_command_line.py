@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import is_running, wait_for
+from support import is_running, wait_for, wait_until_told_of_loading
 
 import tempoact
 from tempoact.logs import DISPATCH_LOG, read_log
@@ -74,9 +74,7 @@ def test_a_server_that_is_loading_says_so(tmp_path):
     arguments = ("--model", "support:SlowToLoad", "--set", f"model_options.gate={gate}")
     with server(*arguments) as (process, address), tempoact.connect(address) as client:
         assert "is loading" in run("status", address).stdout
-        with pytest.raises(tempoact.Error) as caught:
-            client.open(timeout=1)
-        assert caught.value.code == "loading"
+        wait_until_told_of_loading(client)
         gate.touch()
         process.stdout.readline()
         session = client.open()

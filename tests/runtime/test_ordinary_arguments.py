@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 import numpy as np
 import pytest
-from support import Adder, SlowToLoad
+from support import Adder, SlowToLoad, wait_until_told_of_loading
 
 import tempoact
 from tempoact.bridges.options import Options
@@ -98,9 +98,7 @@ def test_opening_waits_for_a_server_that_is_loading(loading, tmp_path):
     with tempoact.connect(address) as client, ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(client.open), pool.submit(client.control)]
         calls += [pool.submit(client.restore, saved), pool.submit(asyncio.run, open_all(address))]
-        with pytest.raises(tempoact.Error) as caught:
-            client.open(timeout=1)
-        assert caught.value.code == "loading"
+        wait_until_told_of_loading(client)
         assert not any(call.done() for call in calls)
         gate.touch()
         session, _, restored, index = (call.result() for call in calls)
