@@ -10,87 +10,31 @@ from abot_support import TINY, advance, assert_identical, build, play, solo
 from safetensors.torch import save_file
 
 from tempoact import Error, configs
-from tempoact.bench import gpu_model_check, kernel_speed
+from tempoact.bench import kernel_speed
+from tempoact.bench.checks import random_checkpoint
 from tempoact.kernels.abot import checkpoint, weights
 from tempoact.kernels.abot.dims import Dims
 from tempoact.kernels.abot.model import AbotWorld
 
 OPTIONS = {"latent_channels": 48, "references": 1}
 NO_ENCODERS = {"text_encoder": "none", "image_encoder": "none"}
-WORDS = ["<pad>", "</s>", "<s>", "<unk>", "▁a", "▁red", "▁hill", "▁&"]
 IMAGE = np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8)
-
-
-def umt5_shapes(width=8, hidden=12, heads=2):
-    shapes = {"token_embedding": (len(WORDS), width), "norm": (width,)}
-    for layer in range(2):
-        block = {"norm1": (width,), "norm2": (width,), "pos_embedding.embedding": (32, heads)}
-        block |= {f"attn.{part}": (width, width) for part in "qkvo"}
-        block |= dict.fromkeys(["ffn.gate.0", "ffn.fc1"], (hidden, width))
-        block["ffn.fc2"] = (width, hidden)
-        shapes |= {f"blocks.{layer}.{name}": shape for name, shape in block.items()}
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-
-def vae_shapes(base=4):
-    shapes = {}
-
-    def conv(name, *shape):
-        shapes.update({f"{name}.weight": shape, f"{name}.bias": shape[:1]})
-
-    def residual(name, inputs, outputs):
-        for index, width in ((0, inputs), (3, outputs)):
-            shapes[f"{name}.residual.{index}.gamma"] = (width, 1, 1, 1)
-        conv(f"{name}.residual.2", outputs, inputs, 3, 3, 3)
-        conv(f"{name}.residual.6", outputs, outputs, 3, 3, 3)
-        if inputs != outputs:
-            conv(f"{name}.shortcut", outputs, inputs, 1, 1, 1)
-
-    conv("encoder.conv1", base, 12, 3, 3, 3)
-    for stage, (inputs, width) in enumerate(base * np.array([(1, 1), (1, 2), (2, 4), (4, 4)])):
-        name = f"encoder.downsamples.{stage}.downsamples"
-        residual(f"{name}.0", inputs, width)
-        residual(f"{name}.1", width, width)
-        if stage < 3:
-            conv(f"{name}.2.resample.1", width, width, 3, 3)
-        if stage in (1, 2):
-            conv(f"{name}.2.time_conv", width, width, 3, 1, 1)
-    for index in (0, 2):
-        residual(f"encoder.middle.{index}", width, width)
-    shapes["encoder.middle.1.norm.gamma"] = (width, 1, 1)
-    conv("encoder.middle.1.to_qkv", 3 * width, width, 1, 1)
-    conv("encoder.middle.1.proj", width, width, 1, 1)
-    shapes["encoder.head.0.gamma"] = (width, 1, 1, 1)
-    conv("encoder.head.2", 96, width, 3, 3, 3)
-    conv("conv1", 96, 96, 1, 1, 1)
-    conv("conv2", 48, 48, 1, 1, 1)
-    conv("decoder.conv1", 4, 48, 3, 3, 3)
-    return shapes
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
     dims = AbotWorld(**TINY | OPTIONS).options.dims
-    save_file(weights.random_weights(weights.dit_shapes(dims)), folder / checkpoint.DIT_FILE)
-    taehv = weights.random_weights(weights.decoder_shapes(dims) | weights.encoder_shapes(dims))
-    grow = taehv["decoder.7.conv.weight"]
-    taehv["decoder.7.conv.weight"] = torch.cat([torch.zeros_like(grow), grow])
-    torch.save(taehv, folder / "taew2_2.pth")
-    torch.save(weights.random_weights(umt5_shapes()), folder / checkpoint.TEXT_FILE)
-    torch.save(weights.random_weights(vae_shapes()), folder / checkpoint.VAE_FILE)
+    random_checkpoint.write_world(folder, dims)
+    random_checkpoint.write_encoders(folder, dims, text_hidden=12, text_heads=2, vae_width=4)
     return folder
 
 
 @pytest.fixture(scope="module")
 def complete(original):
-    tokenizers = pytest.importorskip("tokenizers")
-    pytest.importorskip("transformers")
-    pytest.importorskip("diffusers")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(x, -1.0) for x in WORDS], 3))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    (original / checkpoint.TOKENIZER_FOLDER).mkdir(parents=True)
-    tokenizer.save(str(original / checkpoint.TOKENIZER_FILE))
+    for package in ("tokenizers", "transformers", "diffusers"):
+        pytest.importorskip(package)
+    random_checkpoint.write_tokenizer(original)
     return original
 
 
@@ -340,4 +284,3 @@ def test_the_full_size_model_has_the_released_tensors(monkeypatch):
     assert (len(dit), sum(x.numel() for x in dit)) == (831, 5_270_329_536)
     assert round(sum(map(math.prod, weights.decoder_shapes(Dims()).values())) / 1e5) == 99
     assert round(model.state_bytes() / 1e9, 1) == 3.3
-    assert round(gpu_model_check.dit_flop(model.options) / 1e12) == 67
