@@ -138,6 +138,9 @@ def test_a_file_with_two_models_is_refused(original, tmp_path):
         ("ABot-World-0-5-5B-Iris", ""),
         ("models--acvlab--ABot-World-0-5-5B-Iris/snapshots/0a1b", ""),
         ("Iris", ""),
+        ("ABot-World-0.5", ""),
+        ("Iris-5B", ""),
+        ("iris-weights", ""),
         ("weights", "FantasyDecoder"),
     ],
 )
@@ -150,9 +153,21 @@ def test_a_folder_of_iris_is_refused_as_version_0(original, tmp_path, place, ext
     assert len(solo(model, 0, 1)[0]) == 13
 
 
-def test_a_user_called_iris_can_keep_version_0_at_home(original, tmp_path):
-    folder = shutil.copytree(original, tmp_path / "iris" / "weights")
+@pytest.mark.parametrize(
+    "place", ["iris/weights", "abot-irish-village", "abot-iris-tests/ABot-World-0-5B-LF"]
+)
+def test_version_0_loads_from_a_path_that_only_resembles_iris(original, tmp_path, place):
+    folder = shutil.copytree(original, tmp_path / place)
     assert len(solo(build(weights=folder, **OPTIONS, **NO_ENCODERS), 0, 1)[0]) == 9
+
+
+@pytest.mark.parametrize(
+    "place", ["models--acvlab--ABot-World-0-5B-LF/snapshots/0a1b", "ABot-World-0-5B-LF-bf16"]
+)
+def test_a_folder_of_version_0_is_refused_as_iris(original, tmp_path, place):
+    folder = shutil.copytree(original, tmp_path / place)
+    with pytest.raises(Error, match="set version = 0"):
+        build(weights=folder, version="iris", event_len=2, **OPTIONS, **NO_ENCODERS)
 
 
 @pytest.mark.parametrize(

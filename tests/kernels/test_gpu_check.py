@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tempoact.bench import full_size_check, gpu_check, gpu_model_check, kernel_speed
+from tempoact.bench import full_size_check, gpu_check, gpu_model_check, kernel_speed, parity
 from tempoact.bench.checks import encoder_steps, model_steps, plan, random_checkpoint, runner
 from tempoact.kernels import replay
 from tempoact.kernels.abot import cache, dit, encoders
@@ -52,8 +52,11 @@ def test_every_step_passes_with_weights_and_no_golden_folder(tmp_path, monkeypat
         assert (clip.size, clip.n_frames) == ((64, 32), 93)
 
 
-def test_golden_data_is_used_if_it_is_there(shared):
-    found = outcome(model_steps.golden(str(shared / "abot-world" / "golden"), "cpu"))
+def test_golden_data_is_used_if_it_is_there(shared, monkeypatch):
+    golden = parity.Golden(shared / "abot-world" / "golden")
+    golden.cases = ["refs"]  # the parity tests take the rest
+    monkeypatch.setattr(parity, "Golden", lambda *_: golden)
+    found = outcome(model_steps.golden(str(golden.folder), "cpu"))
     assert not {"error", "not_run"} & set(found)
     assert found["bfloat16"] > found["refs"] > 0
 
