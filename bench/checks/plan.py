@@ -103,10 +103,10 @@ class Plan:
         return {"device": self.device, "cuda_graphs": graphs, "model_options": options, **few}
 
     def _attention_steps(self, timed: str | None) -> Iterator[Step]:
-        """The last is the kernel that runs anywhere. No option names a CPU's own, "sliced"."""
+        """The last is the kernel that runs anywhere."""
         *names, anywhere = attention.preferred(torch.device(self.device), torch.bfloat16)
         absent = [name for name, package in _ATTENTION_PACKAGES.items() if not find_spec(package)]
-        usable = [name for name in names if name not in (timed, "sliced", *absent)]
+        usable = [name for name in names if name not in (timed, *absent)]
         for name in (*usable, anywhere):
             arguments = {"options": self.options() | {"attention": name}, "device": self.device}
             yield Step(f"attention_{name}", model_steps.attention_speed, arguments, 60)
