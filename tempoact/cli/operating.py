@@ -145,10 +145,12 @@ def show_status(options: Options) -> None:
         if rows:
             print()
             print_table([{column: row[column] for column in columns} for row in rows])
-    for worker in workers:
-        if paths := worker.get("fast_paths"):  # an older hub does not report them
-            print()
-            print_table([{"id": worker["id"]} | paths])
+    paths = {each["id"]: each.get("fast_paths", {}) for each in workers}  # an older hub has none
+    if kinds := sorted({kind for used in paths.values() for kind in used}):
+        print()
+        print_table(
+            [{"id": name} | {k: used.get(k) for k in kinds} for name, used in paths.items()]
+        )
 
 
 def drain(options: Options) -> None:

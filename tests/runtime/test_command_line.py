@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import is_running, wait_for, wait_until_told_of_loading
+from support import Adder, is_running, wait_for, wait_until_told_of_loading
 
 import tempoact
+from tempoact.cli import main
 from tempoact.logs import DISPATCH_LOG, read_log
 
 TESTS = Path(__file__).parents[1]
@@ -142,3 +143,13 @@ def test_a_profile_is_measured_then_simulated_and_served_but_only_for_its_model(
         pass
     with pytest.raises(tempoact.Error, match="measured on the model 'Measurable'"):
         tempoact.serve(model="support:Adder", profile=path)
+
+
+def test_status_shows_every_workers_fast_paths_in_one_table(capsys):
+    class Tuned(Adder):
+        def load(self, device):
+            self.fast_paths = {"linear": "fp8"}
+
+    with tempoact.serve(model=Tuned, workers=2) as runtime:
+        assert main(["status", runtime.address]) == 0
+    assert capsys.readouterr().out.endswith("\nid  linear\nw0  fp8\nw1  fp8\n")
