@@ -3,11 +3,14 @@ PYTHON ?= python3
 GOLDEN ?= ../shared/abot-world/golden
 TRACE ?= bench/traces/mixed-peak16.csv
 RUNS ?= 2000
+WEIGHTS ?=
+VERSION ?= 0
 
 BIN := .venv/bin
 # -P keeps this folder off sys.path, where kernels/ would hide a package that transformers needs.
 RUN := $(BIN)/python -P -m
 SERVER := .venv/.server
+ABOT := .venv/.abot
 DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
 
@@ -69,9 +72,9 @@ soak: $(SERVER)
 gpu-count: $(DEV)
 	$(RUN) tempoact.bench.gpu_count --out out/gpu-count.json
 
-gpu-check: $(SERVER)
-	$(RUN) tempoact.bench.gpu_model_check "$(GOLDEN)" --out out/gpu
-	$(RUN) tempoact.bench.gpu_runtime_check --out out/gpu
+gpu-check: $(ABOT)
+	$(RUN) tempoact.bench.gpu_check "$(GOLDEN)" --out out/gpu \
+		$(if $(WEIGHTS),--weights "$(WEIGHTS)" --version "$(VERSION)")
 
 train-demo: $(SERVER)
 	$(BIN)/python training/train_demo.py
@@ -87,9 +90,13 @@ $(SERVER): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server]'
 	touch $@
 
+$(ABOT): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[abot]'
+	touch $(SERVER) $@
+
 $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $(SERVER) $@
+	touch $(SERVER) $(ABOT) $@
 
 # openpi's client asks for NumPy 1, so the test that drives it gives it an environment of its own.
 $(OPENPI): tests/requirements-openpi.txt

@@ -28,6 +28,7 @@ TUNED_CONFIG = "abot-h100-fp8"  # the only one with targets
 MOST_LAUNCHES = 3000
 MOST_ELEMENTWISE_GB = 35
 LEAST_FP8_SHARE = 0.95
+_FAST_PATHS = {"linear": "fp8", "elementwise": "compiled"}
 
 aten = torch.ops.aten
 _LINEAR_MAPS = (aten.mm, aten.addmm, aten.bmm, aten._scaled_mm)
@@ -138,12 +139,13 @@ def count(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def shortfalls(report: dict[str, Any]) -> list[str]:
+def shortfalls(report: dict[str, Any], attention: str) -> list[str]:
     builds = [build for kernel in report["triton"] for build in kernel["builds"]]
     targets = {
         f"at most {MOST_LAUNCHES} launches": report["launches"] <= MOST_LAUNCHES,
         f"at most {MOST_ELEMENTWISE_GB} GB": report["elementwise_gb"] <= MOST_ELEMENTWISE_GB,
         f"an FP8 share of {LEAST_FP8_SHARE}": report["fp8_share"] >= LEAST_FP8_SHARE,
+        "no fallback": report["fast_paths"] == _FAST_PATHS | {"attention": attention},
         "Triton kernels that do not spill": builds and not any(x["spill_bytes"] for x in builds),
     }
     return [target for target, is_met in targets.items() if not is_met]
@@ -152,11 +154,11 @@ def shortfalls(report: dict[str, Any]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Count one chunk's work on a fake H100.")
     parser.add_argument("--config", default=TUNED_CONFIG, help="a built-in config")
-    parser.add_argument("--attention", default="auto", help="the first kernel to try")
+    parser.add_argument("--attention", default="cudnn", choices=("cudnn", "flash2", "gathered"))
     parser.add_argument("--out", type=Path, default=Path("out/gpu-count.json"))
     args = parser.parse_args(argv)
     report = count(kernel_speed.config_options(args.config) | {"attention": args.attention})
-    missed = shortfalls(report) if args.config == TUNED_CONFIG else []
+    missed = shortfalls(report, args.attention) if args.config == TUNED_CONFIG else []
     report |= {"config": args.config, "torch": str(torch.__version__), "missed": missed}
     args.out.parent.mkdir(parents=True, exist_ok=True)
     args.out.write_text(json.dumps(report, indent=2) + "\n")

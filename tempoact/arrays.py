@@ -32,6 +32,11 @@ def as_array(value: Any) -> np.ndarray | None:
             'is an image with a palette: use convert("RGB") for its colours, '
             "or np.asarray for its indices"
         )
+    if hasattr(value, "getpalette") and value.mode in ("CMYK", "HSV", "LAB", "YCbCr"):
+        raise ValueError(
+            f'is a {value.mode} image, whose array would pass for RGB: use convert("RGB"), '
+            "or np.asarray for its own channels"
+        )
     try:
         if hasattr(value, "detach"):  # a torch tensor, recognised without importing torch
             tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value

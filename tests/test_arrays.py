@@ -75,6 +75,7 @@ KINDS = INTERCHANGEABLE | DISTINCT
 REFUSED = {
     "masked entries": lambda x: np.ma.masked_less(x, 2),
     "with a palette": lambda x: Image.fromarray(x).convert("P"),
+    "pass for RGB": lambda x: Image.fromarray(x).convert("CMYK"),
     "copy it to the host first": lambda x: OnAnotherDevice(),
     "inhomogeneous": lambda x: collections.deque([x[0], x[1, 1:]]),
 }

@@ -52,6 +52,7 @@ class Kernel(NamedTuple):
 
 
 _LARGEST_TILE = 256
+_HOPPER = 9
 
 
 def slot_field(
@@ -65,8 +66,10 @@ def preferred(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
     """The kernels that may run here, fastest first. The last one runs anywhere."""
     kernels = {"sliced": Kernel(sliced)} if device.type == "cpu" else {}
     if device.type == "cuda" and dtype != torch.float32:
-        if torch.cuda.get_device_capability(device)[0] >= 9:
+        generation, _ = torch.cuda.get_device_capability(device)
+        if generation == _HOPPER:  # on a later GPU it ends the process, in place of raising
             kernels["flash3"] = Kernel(flash3, margin=_LARGEST_TILE)
+        if generation >= _HOPPER:
             kernels["flash4"] = Kernel(flash4, margin=_LARGEST_TILE)
             kernels["cudnn"] = Kernel(cudnn, by_slot=True)
         kernels["flash2"] = Kernel(flash2)

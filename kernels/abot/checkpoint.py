@@ -26,10 +26,12 @@ STARTS_FILE = "starts.safetensors"
 
 _DIGEST_SAMPLES = 2**16
 # The versions' tensors have the same names and shapes, so only a folder's name or extras tell.
-_IRIS_NAME = re.compile(r"abot[^/]*(iris|0[-_.]5[-_]5b)|(^|/)iris/*$", re.IGNORECASE)
 _IRIS_FOLDER = "FantasyDecoder"
-_VERSION_0_NAME = re.compile(r"abot-world-0-5b-lf/*$", re.IGNORECASE)
-_BIDIRECTIONAL_NAME = re.compile(r"abot[^/]*iris[-_]bit\b", re.IGNORECASE)
+_NAMES = {
+    "bidirectional": r"iris[-_]bit(?![a-z])",
+    "0": r"0[-_.]5b[-_]lf",
+    "iris": r"(?<![a-z])iris(?![a-z])|abot.*0[-_.]5(?![b\d])",
+}
 
 
 class Checkpoint:
@@ -158,17 +160,29 @@ def _locate(options: Options) -> Path:
         raise Error("bad_checkpoint", problem) from error
 
 
+def _named_version(folder: Path) -> str | None:
+    """By the innermost name that tells. Above the folder, a name could as well be its owner's."""
+    for depth, part in enumerate(reversed(folder.parts)):
+        for version, pattern in _NAMES.items():
+            if (not depth or "abot" in part.lower()) and re.search(pattern, part.lower()):
+                return version
+    return None
+
+
 def _check_version(options: Options, folder: Path) -> None:
-    name, version = str(folder.resolve() if folder.is_dir() else folder), options.settings.version
-    is_iris = any(map(_IRIS_NAME.search, (name, str(folder)))) or (folder / _IRIS_FOLDER).exists()
-    if _BIDIRECTIONAL_NAME.search(name):
-        problem = "is the bidirectional model, which cannot stream"
-    elif is_iris and version != "iris":
-        problem = 'is ABot-World Iris, and would run wrongly as version 0: set version = "iris"'
-    elif _VERSION_0_NAME.search(name) and version == "iris":
-        problem = "is version 0 of ABot-World, and would run wrongly as Iris: set version = 0"
-    else:
+    named = _named_version(folder.resolve() if folder.is_dir() else folder) or _named_version(
+        folder
+    )
+    if named != "bidirectional" and (folder / _IRIS_FOLDER).exists():
+        named = "iris"
+    if named in (None, options.settings.version):
         return
+    if named == "bidirectional":
+        problem = "is the bidirectional model, which cannot stream"
+    elif named == "iris":
+        problem = 'is ABot-World Iris, and would run wrongly as version 0: set version = "iris"'
+    else:
+        problem = "is version 0 of ABot-World, and would run wrongly as Iris: set version = 0"
     raise Error("bad_checkpoint", f"weights = {options.weights!r} {problem}")
 
 

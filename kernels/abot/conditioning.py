@@ -73,11 +73,11 @@ class Conditioner:
         fields = inputs.check_fields({} if init is None else init, "init", self._fields)
         text = inputs.check_text(fields.get("prompt", ""), "prompt")
         first_latent, references, mask = opening = self.blank_opening()
-        if "image" in fields:
+        if fields.get("image") is not None:
             first_latent.copy_(self._encode_first(inputs.check_image(fields["image"], "image")))
         else:
             first_latent.copy_(self._pick_start(seed))
-        if "references" in fields:
+        if fields.get("references") is not None:
             views = inputs.check_references(fields["references"], self._settings)
             for slot, image in views.items():
                 references[slot], mask[slot] = self._encode_reference(image), 1

@@ -26,8 +26,8 @@ Product = Callable[[Quantised, Quantised, Tensor], Tensor]
 def quantise(x: Tensor) -> Quantised:
     x = x.float()
     scales = x.abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK) / _LARGEST
-    # Rounding can carry the peak past the largest value, which some builds would cast to NaN.
-    return Quantised((x / scales).clamp(-_LARGEST, _LARGEST).to(E4M3), scales)
+    # Some builds cast to NaN from 464 up, but rounding carries no peak that far past 448.
+    return Quantised((x * scales.reciprocal()).to(E4M3), scales)
 
 
 def scaled_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tempoact.kernels.abot.fp8 import Quantised, quantise
 from tempoact.kernels.abot.layers import GELU_CUBIC, GELU_SLOPE, RmsNorm
@@ -78,7 +77,11 @@ def _add_norm(
     x: Tensor, update: Tensor, gate: Tensor, shift: Tensor, scale: Tensor, eps: float, fp8: bool
 ) -> Results:
     x.addcmul_(update, gate)
-    y = F.layer_norm(x.float(), x.shape[1:], eps=eps) * scale + shift
+    # By plain sums, which take a fraction of the instructions of `layer_norm`'s running variance.
+    wide = x.float()
+    mean = wide.mean(-1, keepdim=True)
+    variance = (wide.square().mean(-1, keepdim=True) - mean.square()).clamp(min=0)
+    y = (wide - mean) * (variance + eps).rsqrt() * scale + shift
     return tuple(quantise(y)) if fp8 else (y.to(x.dtype),)
 
 
@@ -87,7 +90,7 @@ def _quantise(x: Tensor) -> Results:
 
 
 def _gelu_quantise(x: Tensor) -> Results:
-    """By a sigmoid: with a tanh, this would wait for arithmetic and not for memory."""
+    """By a sigmoid, which is cheaper than a tanh: this kernel waits for arithmetic, not memory."""
     x = x.float()
     return tuple(quantise(x * torch.sigmoid(x * GELU_SLOPE * (1 + GELU_CUBIC * x * x))))
 

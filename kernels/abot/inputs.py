@@ -40,7 +40,8 @@ def parse_input(value: Any, settings: Settings) -> Input:
         raise ValueError(f"keys must be a string of up to 8 letters from {KEYS}, not {keys!r:.40}")
     action = sum(1 << bit for bit, key in enumerate(KEYS) if key in keys)
     prompt = check_text(fields["prompt"], "prompt") if "prompt" in fields else None
-    return Input(action, prompt, check_text(fields.get("event", ""), "event"))
+    event = fields.get("event")
+    return Input(action, prompt, check_text("" if event is None else event, "event"))
 
 
 def check_text(value: Any, what: str) -> str:

@@ -24,7 +24,7 @@ from tempoact.kernels.model import Model, Tree
 
 Result = TypeVar("Result")
 
-_STATE_FORMAT = 1  # raise it when `export`, the cache's layout or the noise changes
+_STATE_FORMAT = 1  # raise it when older exports could no longer be continued
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -56,6 +56,7 @@ class AbotWorld(Model):
 
     rate = 12
     chunk_items = CHUNK_LATENTS * FRAMES_PER_LATENT
+    steps_in_place = False  # `step` writes only what a retry would overwrite
     example_inputs = tuple({"keys": keys} for keys in ("W", "WJ", "WA", "L", "SD", "", "I", "WK"))
 
     graphs: GraphRunner
@@ -135,9 +136,9 @@ class AbotWorld(Model):
     def check_input(self, value: Tree) -> None:
         inputs.parse_input(value, self.options.settings)
 
-    def batch_key(self, state: State) -> bool:
-        """A first chunk has other tokens and noise levels than the rest."""
-        return state.chunk == 0
+    def batch_key(self, state: State) -> int:
+        """A first chunk is unlike the rest. Sessions that run singly would only wait in a batch."""
+        return state.slot if self._slot_engines else state.chunk == 0
 
     @torch.inference_mode()
     def step(self, states: list[State], inputs: list[Tree]) -> list[tuple[State, dict[str, Any]]]:

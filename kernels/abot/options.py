@@ -28,7 +28,7 @@ class Options:
     prompt_prefix: str = ""
     dtype: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
     compile: bool = False
-    attention: Literal["auto", "flash3", "flash4", "cudnn", "flash2", "gathered"] = "auto"
+    attention: Literal["auto", "flash3", "flash4", "cudnn", "flash2", "sliced", "gathered"] = "auto"
     dims: Dims = field(default_factory=Dims)
     settings: Settings = field(default_factory=Settings)
 

@@ -33,6 +33,7 @@ Comparisons = Iterator[tuple[str, Operand, Tensor]]  # what was computed, its re
 
 # The most error in any row, relative to its length. A wrong kernel gives about 1.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.03, fp8.E4M3: 0.07}
+_TOKENS_THAT_FILL_A_GPU = 1024  # a smaller chunk gains more from a batch than from its own graphs
 _MOST_VARIANTS = 256  # of one compiled function; models of other sizes in this process add theirs
 _compile_lock = threading.Lock()  # the compiler's settings belong to the whole process
 
@@ -58,6 +59,9 @@ def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
     elementwise, rowwise = _first_right("elementwise work", {**ways, **eager}, trial.rowwise)
 
     kernels = _from_first_choice(attention.preferred(device, dtype), options.attention)
+    tokens = CHUNK_LATENTS * options.settings.frame_tokens
+    if options.attention == "auto" and tokens < _TOKENS_THAT_FILL_A_GPU:
+        kernels = {name: kernel for name, kernel in kernels.items() if not kernel.by_slot}
     name, kernel = _first_right("attention", kernels, trial.attention)
     names = {"linear": linear, "elementwise": elementwise, "attention": name}
     return Paths(dtype, product, rowwise, kernel, names)
@@ -107,10 +111,12 @@ class _Trial:
 
     def product(self, product: fp8.Product) -> Comparisons:
         dim, hidden = self._dims.dim, self._dims.ffn_dim
-        for inputs, outputs in ((dim, dim), (dim, hidden), (hidden, dim)):
+        widths = (dim, dim), (dim, 3 * dim), (dim, hidden), (hidden, dim)
+        shapes = [(self._tokens, *pair) for pair in widths] + [(self._dims.text_len, dim, dim)]
+        for tokens, inputs, outputs in shapes:
             x, weight = (
                 fp8.quantise(self._random(rows, inputs) * self._random(rows, 1))
-                for rows in (self._tokens, outputs)
+                for rows in (tokens, outputs)
             )
             bias = self._random(outputs)
             expected = F.linear(x.widened(), weight.widened(), bias.float())
@@ -131,13 +137,15 @@ class _Trial:
             for cache in (keys, values):
                 cache.zero_()[:, :full] = self._random(3, full, *self._heads)
                 cache[1] = math.nan
-            for lengths in ({2: (full + 1) // 2, 0: full}, {2: full}):
+            batches = {2: (full + 1) // 2, 0: full}, {2: full}
+            # Eager queries lie between the keys that they were computed with.
+            for lengths, spacing in itertools.product(batches, (1, 2)):
                 numbers = torch.tensor([[*lengths], [*lengths.values()]], device=self._device)
                 spans = attention.Spans.of(numbers[0], numbers[1], tokens, capacity)
                 spans = spans.of_full_slot(
                     2 if kernel.by_slot and len(lengths) == 1 else None, full
                 )
-                queries = self._random(len(lengths) * tokens, *self._heads)
+                queries = self._random(len(lengths) * tokens, spacing, *self._heads)[:, 0]
                 expected = [
                     _attend(q, keys[slot, :n], values[slot, :n])
                     for q, (slot, n) in zip(
@@ -160,8 +168,9 @@ class _Trial:
         expected = RmsNorm(_wide(gain), dims.eps)(_wide(x))
         yield "an RMS norm", fast.rms_norm(x, RmsNorm(gain, dims.eps)), expected
         if self._fp8:
-            x, hidden = 1e4 * rows(dims.dim), rows(dims.ffn_dim)
-            yield "quantising", fast.quantise(x), _wide(x)
+            for x in (1e4 * rows(dims.dim), self._random(dims.text_len, dims.dim)):
+                yield "quantising", fast.quantise(x), _wide(x)
+            hidden = rows(dims.ffn_dim)
             yield "a GELU", fast.gelu_quantise(hidden), F.gelu(_wide(hidden), approximate="tanh")
 
     def _cache_writes(self, fast: Rowwise) -> Comparisons:

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from abot_support import VARIANTS, advance, assert_identical, beside_plain, build, play, solo
+from abot_support import TINY, VARIANTS, advance, assert_identical, beside_plain, build, play, solo
 from torch.nn import functional as F
 
-from tempoact.kernels.abot import attention, fp8, fused
+from tempoact.kernels.abot import attention, fp8, fused, paths
+from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
 from tempoact.kernels.abot.rowwise import Rowwise
 from tempoact.kernels.abot.weights import dit_shapes, random_weights
@@ -39,19 +40,38 @@ def test_the_tuned_path_agrees_with_a_plain_emulation_of_its_quantising(options)
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_each_sublayer_agrees_with_the_emulation_to_rounding(compile):
+def test_every_linear_map_agrees_with_the_emulation_to_rounding(compile):
     model = build(**WIDE, dtype="fp8", compile=compile)
     dims, block = model.options.dims, model.engine.dit._blocks[0]
-    weights = random_weights(dit_shapes(dims))
+    weights, text = random_weights(dit_shapes(dims)), block.text
+    worlds = [kind(weights, dims, model.options.settings) for kind in (PlainFp8World, PlainWorld)]
+    maps = {
+        ("self_attn.q", "self_attn.k", "self_attn.v"): block._qkv,
+        ("self_attn.o",): block.video_out,
+        ("cross_attn.q",): text._query,
+        ("cross_attn.k",): text._key,
+        ("cross_attn.v",): text._value,
+        ("cross_attn.o",): text._out,
+    }
     with torch.inference_mode():
         x = torch.randn(64, dims.dim, generator=torch.Generator().manual_seed(0))
-        got = block.feed_forward(fp8.quantise(x))
-        emulated, unquantised = (
-            kind(weights, dims, model.options.settings)._mlp("blocks.0.ffn", x)
-            for kind in (PlainFp8World, PlainWorld)
-        )
-    assert (got - emulated).abs().median() < 1e-6
-    assert (got - unquantised).abs().median() > 1e-3
+        cases = [
+            [block.feed_forward(fp8.quantise(x)), *(w._mlp("blocks.0.ffn", x) for w in worlds)]
+        ]
+        for names, served in maps.items():
+            plain = (torch.cat([w._linear(f"blocks.0.{n}", x) for n in names], 1) for w in worlds)
+            cases.append([served(x), *plain])
+    for got, emulated, unquantised in cases:
+        assert (got - emulated).abs().median() < 1e-6
+        assert (got - unquantised).abs().median() > 1e-3
+
+
+def test_the_start_up_checks_accept_right_kernels_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(fused, "_run", lambda function, *arguments: function(*arguments))
+    options = Options.parse(TINY | WIDE | TUNED)
+    with torch.inference_mode():
+        chosen = paths.choose(options, torch.device("cpu"), torch.bfloat16)
+    assert chosen.names == {"linear": "fp8", "elementwise": "compiled", "attention": "sliced"}
 
 
 @pytest.mark.parametrize("options", [VARIANTS["iris"], WIDE], ids=["iris", "wide"])
@@ -93,7 +113,7 @@ def test_nothing_is_compiled_after_loading(options):
 
 def test_a_restarted_worker_finds_its_compiled_code_on_disk():
     program = (
-        "import json, torch; from abot_support import VARIANTS, build\n"
+        "import json, torch; from abot_support import TINY, VARIANTS, build\n"
         "build(**VARIANTS['sinks'], dtype='fp8', compile=True)\n"
         "print(json.dumps(torch._dynamo.utils.counters['inductor']))"
     )
@@ -157,6 +177,7 @@ class FakeHopper:
         monkeypatch.setattr(
             attention, "preferred", lambda *_: preferred(torch.device("cuda"), torch.bfloat16)
         )
+        monkeypatch.setattr(paths, "_TOKENS_THAT_FILL_A_GPU", 6)
         monkeypatch.setattr(attention, "flash2", attention.sliced)
         monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", self.dense)
         for name in ("flash_attn_interface", "flash_attn.cute"):
@@ -200,6 +221,15 @@ def test_attention_kernels_are_taken_in_a_fixed_order(hopper, caplog):
     hopper.install("flash_attn_interface")
     assert chosen() == "flash3"
     assert [chosen(attention=x) for x in ("flash2", "gathered")] == ["flash2", "gathered"]
+    hopper.monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (10, 0))
+    assert chosen() == "flash4"
+
+
+def test_a_small_chunk_keeps_its_batches_unless_cudnn_is_asked_for(hopper):
+    for first, used, batches in [("auto", "flash2", 1), ("cudnn", "cudnn", 2)]:
+        model = build(width=32, attention=first)
+        assert model.fast_paths["attention"] == used
+        assert len({model.batch_key(model.open(None, seed)) for seed in range(2)}) == batches
 
 
 def test_a_kernel_that_ignores_lengths_is_not_used(hopper, caplog):

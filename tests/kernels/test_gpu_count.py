@@ -55,6 +55,8 @@ def test_a_kernel_that_spills_is_seen_and_misses_the_target():
     registers, spill_bytes = assemble(ptx)
     assert registers <= 24 and spill_bytes > 0
     report = {"launches": 3000, "elementwise_gb": 35, "fp8_share": 0.95}
+    report["fast_paths"] = {"linear": "fp8", "elementwise": "compiled", "attention": "cudnn"}
     for spilt, missed in [(0, 0), (spill_bytes, 1)]:
         kernels = [{"builds": [{"spill_bytes": spilt}]}]
-        assert len(gpu_count.shortfalls(report | {"triton": kernels})) == missed
+        assert len(gpu_count.shortfalls(report | {"triton": kernels}, "cudnn")) == missed
+    assert "no fallback" in gpu_count.shortfalls(report | {"triton": kernels}, "flash2")
