@@ -27,18 +27,18 @@ def as_array(value: Any) -> np.ndarray | None:
     masked = sys.modules.get("numpy.ma")  # slow to import, and no such array exists until it is
     if masked and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
         raise ValueError("has masked entries, which an array cannot mark: call its filled()")
-    if hasattr(value, "getpalette") and value.mode in ("P", "PA"):
+    if hasattr(type(value), "getpalette") and value.mode in ("P", "PA"):
         raise ValueError(
             'is an image with a palette: use convert("RGB") for its colours, '
             "or np.asarray for its indices"
         )
-    if hasattr(value, "getpalette") and value.mode in ("CMYK", "HSV", "LAB", "YCbCr"):
+    if hasattr(type(value), "getpalette") and value.mode in ("CMYK", "HSV", "LAB", "YCbCr"):
         raise ValueError(
             f'is a {value.mode} image, whose array would pass for RGB: use convert("RGB"), '
             "or np.asarray for its own channels"
         )
     try:
-        if hasattr(value, "detach"):  # a torch tensor, recognised without importing torch
+        if hasattr(type(value), "detach"):  # a torch tensor, recognised without importing torch
             tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value
             value = tensor.numpy(force=True)
         array = np.asarray(value)
@@ -51,7 +51,7 @@ def with_plain_arrays(table: dict[str, Any]) -> dict[str, Any]:
     """Convert the values that would be sent as arrays, except tensors, which a device may hold."""
     converted = dict(table)
     for key, value in table.items():
-        if isinstance(value, _SENT_AS_THEY_ARE) or hasattr(value, "detach"):
+        if isinstance(value, _SENT_AS_THEY_ARE) or hasattr(type(value), "detach"):
             continue
         with suppress(ValueError):  # packing it will say what is wrong
             if (array := as_array(value)) is not None and array is not value:

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import tempoact
+from tempoact.arrays import with_plain_arrays
 from tempoact.kernels import snapshot, state
 from tempoact.transport.payload import pack, unpack
 
@@ -125,6 +126,13 @@ def test_a_value_whose_meaning_would_change_is_refused(words, columns):
 def test_records_are_refused_by_their_dtype():
     with pytest.raises(tempoact.Error, match=r"has dtype .*'speed'"):
         pack(np.rec.fromarrays([[1.0], [2]], names="speed,gear"))
+
+
+def test_a_dict_with_attributes_is_a_dict():
+    class Attributes(dict):
+        __getattr__ = dict.__getitem__
+
+    assert unpack(pack(with_plain_arrays({"inner": Attributes(x=1)}))) == {"inner": {"x": 1}}
 
 
 def test_any_mapping_is_a_dict_and_an_array_of_text_is_a_list():
