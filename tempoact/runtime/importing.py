@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import sys
 import threading
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
@@ -67,9 +68,18 @@ def _find(name: str) -> Any:
     return found
 
 
+def _name_script(path: Path) -> str:
+    """Its own name if an import of that leads to it, so that a model's spawned children find it."""
+    imported = sys.modules.get(path.stem)
+    spec = imported.__spec__ if imported else PathFinder.find_spec(path.stem)
+    if spec and spec.origin and Path(spec.origin).resolve() == path.resolve():
+        return path.stem
+    return "_tempoact_script_" + str(path).replace(".", "_")
+
+
 def _import(where: str) -> Any:
     is_path = where.endswith(".py")
-    name = "_tempoact_script_" + where.replace(".", "_") if is_path else where
+    name = _name_script(Path(where)) if is_path else where
     if name in sys.modules:
         return sys.modules[name]
     spec: ModuleSpec | None

@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from tempoact.actors.messages.client import Delivery
-from tempoact.sdk.results import Chunk, Frame
+from tempoact.sdk.results import Chunk, Frame, Reset
 
 
 class Playback:
@@ -17,6 +17,7 @@ class Playback:
         self._played = 0  # items of the first chunk
         self._free_at = -math.inf  # when the item that is showing ends
         self._live_until = -math.inf  # when a consumer that kept up would run dry
+        self._unreported_reset: Reset | None = None  # of a discarded chunk that none followed
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -32,11 +33,12 @@ class Playback:
         return max(self._free_at, self._chunks[0][1]) if self._chunks else math.inf
 
     def add(self, chunk: Chunk, now: float) -> None:
+        chunk.reset, self._unreported_reset = chunk.reset or self._unreported_reset, None
         self._chunks.append((chunk, now))
         self._live_until = max(self._live_until, now) + max(1, chunk.items) * self._period_s
         oldest_whole = int(self._played > 0)
         if not self._lossless and len(self._chunks) - oldest_whole > self._buffer_chunks:
-            del self._chunks[oldest_whole]
+            self._discard(oldest_whole)
             self.dropped_chunks += 1
 
     def credit_s(self, now: float) -> float:
@@ -50,7 +52,7 @@ class Playback:
         """Pass over the first chunk if it has no items, and say whether it had none."""
         empty = bool(self._chunks) and not self._chunks[0][0].items
         if empty:
-            self._chunks.popleft()
+            self._discard(0)
         return empty
 
     def take_frame(self, now: float) -> Frame:
@@ -77,3 +79,13 @@ class Playback:
         if not self._chunks or self._chunks[0][0] is not chunk:
             self._chunks.appendleft((chunk, 0.0))
         self._played = offset
+
+    def _discard(self, position: int) -> None:
+        """The reader must still hear that the state went back, so the next chunk says it."""
+        reset = self._chunks[position][0].reset
+        del self._chunks[position]
+        if position < len(self._chunks):
+            following, _ = self._chunks[position]
+            following.reset = following.reset or reset
+        else:
+            self._unreported_reset = reset

@@ -189,6 +189,33 @@ def test_a_script_may_be_a_module_of_a_package(tmp_path):
     assert output_of("-m", "robot.script", "--gain", 7, cwd=tmp_path) == ["14", "closed"]
 
 
+SPAWNING = """
+import multiprocessing, sys
+import tempoact
+
+def square(x):
+    return x * x
+
+class Pooled(tempoact.Model):
+    def open(self, init, seed):
+        return dict()
+
+    def step(self, states, inputs):
+        with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+            return [(states[0], dict(value=pool.apply(square, inputs)))]
+
+if __name__ == "__main__":
+    with tempoact.serve(model=Pooled, isolation="process") as runtime:
+        print(tempoact.connect(runtime.address).open().step(7).data["value"])
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_models_new_interpreters_find_the_functions_of_its_script(tmp_path, method):
+    (tmp_path / "my-script.py").write_text(SPAWNING)
+    assert output_of("my-script.py", method, cwd=tmp_path) == ["49"]
+
+
 SCARCE = """
 import os, resource, sys
 import numpy as np, tempoact
