@@ -79,7 +79,9 @@ class Director(Actor):
             try:
                 self._hear_client(sender, message)
             except Error as error:
-                self.out.send(sender, refusal(message, error))
+                self.out.send(sender, answer := refusal(message, error))
+                if isinstance(answer, client.Refused):
+                    self._relay.stop_awaiting(sender, answer)
 
     def _contain(self, bug: Exception, message: Message, sender: str) -> None:
         """End the sender's session that the message was about, and answer the message."""
@@ -119,6 +121,8 @@ class Director(Actor):
                 # A report may cross the session's end on the wire, which is nobody's mistake.
                 if message.session in hub.sessions:
                     self._relay.report(hub.session_of(link, message.session), message)
+            case client.Refused():  # the gateway's copy
+                self._relay.stop_awaiting(link, message)
             case client.Open():
                 self._open(link, message)
             case client.Close():

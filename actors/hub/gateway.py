@@ -84,7 +84,9 @@ class Gateway(Actor):
             try:
                 self._screen(message, sender, peer)
             except Error as error:
-                self.out.send(sender, refusal(message, error))
+                self.out.send(sender, answer := refusal(message, error))
+                if isinstance(answer, client.Refused):  # its session may be waiting for that input
+                    self.out.send(DIRECTOR, answer, sender)
 
     def _screen(self, message: Message, sender: str, peer: _Peer) -> None:
         if isinstance(message, Unreadable):

@@ -108,7 +108,7 @@ class Ownership:
             skeleton,
             len(replays),
             session.suspected,
-            on_probation=session.suspected and (move.cause != "handoff" or bool(session.strikes)),
+            blame.probation_chunks(session, move.cause),
         )
         self._hub.tell(move.target, place)
         for piece in snapshot.pieces if snapshot else ():
@@ -138,6 +138,8 @@ class Ownership:
         session.owner, session.residence = move.target, "resident"
         session.retained_from, session.placement = session.next_index, move.placement
         session.strikes.discard("replay")
+        if move.cause in ("snapshot", "reopen"):
+            session.reset_index = session.next_index
         pending = move.pending
         if pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - self._out.now + move.frozen_at)

@@ -187,6 +187,9 @@ class SessionRecord:
     recoveries: int = 0
     suspected: bool = False  # it was there when something failed
     strikes: set[str] = field(default_factory=set)  # the calls in which a worker died, last time
+    reset_index: int = 0  # of the first chunk after its state last went back in time
+    age_at_death: int | None = None  # the chunks that it lost with its last worker
+    probation_until_index: int = 0
     spoilt_at_index: int | None = None
 
     @property

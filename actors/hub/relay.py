@@ -88,6 +88,16 @@ class Relay:
         session.last_refused_id = max(session.last_refused_id, refused.input_id)
         self._out.send(session.link, refused)
 
+    def stop_awaiting(self, link: str, refused: client.Refused) -> None:
+        """The hub has turned an input away, which a new owner may have been told to wait for."""
+        session = self._hub.by_link.get(link, {}).get(refused.session)
+        if session and (session.epoch, session.resent_input_id) == (
+            refused.epoch,
+            refused.input_id,
+        ):
+            session.last_refused_id = refused.input_id
+            self._hub.tell(session.owner, refused)
+
     def _observe_delivery(self, session: SessionRecord, index: int, credit_s: float) -> None:
         assert self._hub.model is not None
         if index in session.unreported:

@@ -68,7 +68,7 @@ class Snapshots:
                     hub.snapshot_due[session.id] = session
 
     def check_room(self, nbytes: int) -> None:
-        free_bytes = self._settings.snapshot_store_bytes - self._hub.snapshot_bytes
+        free_bytes = max(0, self._settings.snapshot_store_bytes - self._hub.snapshot_bytes)
         if nbytes > free_bytes:
             raise Error(
                 "too_large",
@@ -119,8 +119,7 @@ class Snapshots:
             self._ownership.send_state(session, snapshot)
             return
         self._hub.counters["snapshots"] += 1
-        assert self._hub.model is not None
-        if self._hub.model.recovery != "reopen" or not session.journal.has_base:
+        if self._should_keep(session, asked_for=bool(export.waiters)):
             session.journal.rebase(snapshot)
         for waiter in export.waiters:
             if isinstance(waiter, Asker):
@@ -132,6 +131,15 @@ class Snapshots:
                 waiter.journal.rebase(snapshot)
                 waiter.awaits_parent = False
                 self._hub.recount(waiter)
+
+    def _should_keep(self, session: SessionRecord, *, asked_for: bool) -> bool:
+        """A save or a fork goes ahead in a full store, but must not stay there."""
+        assert self._hub.model is not None
+        if self._hub.model.recovery == "reopen":
+            return not session.journal.has_base
+        fits = self._hub.snapshot_bytes <= self._settings.snapshot_store_bytes
+        replaces = session.journal.snapshot is not None
+        return not asked_for or fits or replaces or not self._ownership.can_rebuild(session)
 
     def fail(self, session: SessionRecord, failure: cluster.ExportFailed) -> None:
         export = session.export

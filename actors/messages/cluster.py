@@ -158,7 +158,7 @@ class Place(Message):
     skeleton: str = ""
     replays: int = 0
     suspected: bool = False  # name its opens, restores, exports and closes to the hub
-    on_probation: bool = False  # and its steps, which run alone, until one has returned
+    probation_chunks: int = 0  # and the steps of this many chunks, which run alone
 
 
 @dataclass(slots=True)

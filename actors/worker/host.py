@@ -18,6 +18,7 @@ _ForSession = (
     client.Input
     | client.Report
     | client.Piece
+    | client.Refused
     | cluster.Activate
     | cluster.Drop
     | cluster.Export

@@ -51,7 +51,7 @@ class Session(Actor):
         self._rate = place.spec.rate or model.rate
         self._chunk_s = model.chunk_items / self._rate
         self._suspected = place.suspected
-        self._on_probation = place.on_probation
+        self._probation_chunks = place.probation_chunks
         self._last_unchecked_id = 0
         self._awaited_id = 0  # of an input that the client is about to send again
         self._reset_epoch = 0
@@ -80,7 +80,7 @@ class Session(Actor):
         match message:
             case Input():
                 # The check may be what kills workers, so a suspect's must run under blame.
-                self._take_input(message, check=not self._on_probation)
+                self._take_input(message, check=not self._probation_chunks)
             case local.Unchecked():
                 self._take_input(message.input, check=False)
             case local.Dispatched():
@@ -130,6 +130,8 @@ class Session(Actor):
             case local.CopiedOut() | local.CopyFailed():
                 self._working = False
                 self._residence.finish_copy(message, self._boundary())
+            case client.Refused():  # by the hub, so the awaited input will not come
+                self._awaited_id = 0
             case cluster.Suspend():
                 self._residence.suspending = True
             case cluster.Rouse():
@@ -279,7 +281,7 @@ class Session(Actor):
             index=stream.next_index,
             batch_key=self._batch_key,
             rank=rank,
-            on_probation=self._on_probation,
+            on_probation=self._probation_chunks > 0,
             connection=self._connection,
             backlog_share=stream.backlog_share(lockstep=lockstep),
         )
@@ -298,8 +300,9 @@ class Session(Actor):
             return True
         applied, mailbox = self._offered_input, self._mailbox
         assert applied is not None
-        self._on_probation = False
         failed = isinstance(result, local.StepFailed)
+        if not failed or self._probation_chunks == 1:
+            self._probation_chunks = max(0, self._probation_chunks - 1)
         if applied.mode == "step":
             mailbox.queue.popleft()
         elif mailbox.newest is applied and (failed or applied.mode == "once"):

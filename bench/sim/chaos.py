@@ -31,6 +31,7 @@ from tempoact.kernels.profile import Profile
 _STORM_S = 8.0
 _HEALING_S = 90.0
 _MOST_DEATHS = 8  # of workers, by one cursed session under one hub
+_SPOILING = ("open", "commit", "restore")  # an error in any other method leaves the state
 _REPORT_EVERY = 500
 _WORKERS = ("w0", "w1", "w2")
 _PROFILE = Profile(
@@ -98,7 +99,9 @@ class Scenario:
         self._mishap_rate = chance.choice((0, 0, 0.003))
         self._may_lose = False  # whether something happened that no session has to survive
         self._failures: Counter[str] = Counter()  # of the model's calls, by session
-        self._deaths: Counter[str] = Counter()
+        self._offences: Counter[str] = Counter()  # those that cost a worker or the state
+        self._deaths: Counter[str] = Counter()  # of workers, by a curse
+        self._struck: set[str] = set()  # sessions whose worker took a blow
         self._config = Config(
             model="HashChain",
             workers=0 if given.separate_workers else len(_WORKERS),
@@ -160,11 +163,13 @@ class Scenario:
             setattr(model, name, getattr(self._conditions, name))
         return model
 
-    def _note_failure(self, state: Tree, fatal_curse: bool) -> None:
+    def _note_failure(self, state: Tree, method: str, way: str, cursed: bool) -> None:
         worker = self.cluster.executing
-        if session := worker and worker.session_in_call(state):
+        if worker and (session := worker.session_in_call(state)):
+            fatal = way != "raise"
             self._failures[session] += 1
-            self._deaths[session] += fatal_curse
+            self._offences[session] += fatal or method in _SPOILING or worker.is_replaying
+            self._deaths[session] += fatal and cursed
 
     def _supervise(self) -> None:
         """What systemd or torchrun would do for workers that are started separately."""
@@ -200,6 +205,7 @@ class Scenario:
         record = self.cluster.director.registry.workers.get(worker.id)
         if record and any(session.strikes for session in record.sessions.values()):
             return
+        self._struck.update(record.sessions if record else ())
         duration_s = self._chance.uniform(0.1, 3)
         if blow == "kill":
             worker.kill()
@@ -261,7 +267,10 @@ class Scenario:
             for witness in user.witnesses.values():
                 closed = witness.remote.closed
                 if closed and closed.reason == "poisoned":
-                    assert self._failures[closed.session], f"an innocent was poisoned: {closed}"
+                    # A blow that falls in a suspect's call cannot be told from its first offence.
+                    needed = 1 if closed.session in self._struck else 2
+                    guilty = self._offences[closed.session] >= needed
+                    assert guilty, f"an innocent was poisoned: {closed}"
                 elif closed and closed.reason in ("lost", "lease_expired"):
                     overflowed = "journal" in closed.message and self._config.journal_bytes < 10**6
                     assert self._may_lose or overflowed, closed

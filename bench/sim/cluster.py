@@ -168,6 +168,10 @@ class SimulatedWorker:
     def processes(self) -> list[Process[Any]]:
         return [self.process, self.pulse] if self.pulse else [self.process]
 
+    @property
+    def is_replaying(self) -> bool:
+        return isinstance(self._job, local.Run) and self._job.tasks[0].output == "discard"
+
     def session_in_call(self, state: Tree) -> str | None:
         """Whose call the model is in, if it is one session's or `state` says."""
         match self._job:

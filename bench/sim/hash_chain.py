@@ -18,6 +18,8 @@ _WAYS = ("raise", "crash", "hang", "fault the device")
 
 # A curse, as an `init` or an input, makes one method fail for that session on every worker.
 CURSES = {-2 - number: curse for number, curse in enumerate(product(_METHODS, _WAYS))}
+DOOMED = -100  # as an `init`
+CURSES[DOOMED] = ("fourth step", "crash")
 CURSE_OF = {what: curse for curse, what in CURSES.items()}
 INVALID, RAISES, ENDS = CURSE_OF["check_input", "raise"], CURSE_OF["step", "raise"], -1
 MILD_CURSES = [  # these cost an input, a save or a move, and never the session
@@ -47,7 +49,9 @@ class HashChain(Model):
         chance: random.Random,
         spend: Spend,
         mishap_rate: Callable[[], float],
-        on_failure: Callable[[Tree, bool], None] = lambda state, fatal_curse: None,
+        on_failure: Callable[[Tree, str, str, bool], None] = lambda state, method, way, cursed: (
+            None
+        ),
     ) -> None:
         self.heavy = False
         self._chance = chance
@@ -63,7 +67,8 @@ class HashChain(Model):
     def open(self, init: Tree, seed: int) -> Tree:
         self._spend(0.005)
         self._enter("open", init, None)
-        return {"digest": np.array([seed]), "next": np.array([0]), "curse": 0}
+        left = 3 if init == DOOMED else -1  # steps before the fatal one
+        return {"digest": np.array([seed]), "next": np.array([0]), "curse": 0, "left": left}
 
     def check_input(self, value: Tree) -> None:
         self._enter("check_input", value, None)
@@ -77,10 +82,13 @@ class HashChain(Model):
             if self.steps_in_place:
                 state["digest"][0] = digest
             self._enter("step", value, state)
+            if not state["left"]:
+                self._enter("fourth step", DOOMED, state)
             lingers = state["curse"] and CURSES[state["curse"]][0] in _LINGERING
             curse = value if value in CURSES else state["curse"] * lingers
             output = {"before": before, "digest": digest} | ({"x": BALLAST} if self.heavy else {})
-            results.append((state | {"curse": curse}, Final(output) if value == ENDS else output))
+            stepped = state | {"curse": curse, "left": state["left"] - 1}
+            results.append((stepped, Final(output) if value == ENDS else output))
         return results
 
     def batch_key(self, state: Tree) -> Hashable:
@@ -111,7 +119,7 @@ class HashChain(Model):
         if cursed_method != method:
             way = self._chance.choice(_WAYS) if self._chance.random() < self._mishap_rate() else ""
         if way:
-            self._on_failure(state, cursed_method == method and way != "raise")
+            self._on_failure(state, method, way, cursed_method == method)
         if method == "check_input" and way == "fault the device":
             way = "raise"  # it runs beside the other methods, so it must leave the device alone
         self._device_failed |= way == "fault the device"

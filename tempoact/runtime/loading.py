@@ -55,7 +55,12 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
     ready.fast_paths = {str(name): str(path) for name, path in dict(model.fast_paths or {}).items()}
     if model.example_inputs:
-        _rehearse(model, device)
+        try:
+            _rehearse(model, device)
+        except Exception as error:
+            device.check_after(error)
+            text = "could not find out whether %s steps in place; set its steps_in_place"
+            _log.warning(text, type(model).__name__, exc_info=error)
     if profile:
         return Loaded(ready, profile.batch_s, profile.open_s)
     batch_s, open_s = [0.0] * max_batch, 0.0

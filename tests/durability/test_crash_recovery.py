@@ -189,6 +189,16 @@ def test_snapshots_wait_for_their_bandwidth_but_a_save_does_not(tmp_path):
         assert record(client, second.session)["snapshot_index"] == 20
 
 
+def test_saves_do_not_stay_in_a_full_store(tmp_path):
+    with serving("Ledger", snapshot_store_bytes=250_000) as client:
+        open_account(client).session.save(tmp_path / "small")
+        large = [open_account(client, {"bytes": 100_000}).session for _ in range(4)]
+        for session in large:
+            session.save(tmp_path / "large")
+        assert [record(client, each)["snapshot_index"] for each in large] == [0, 0, None, None]
+        client.restore(tmp_path / "small")
+
+
 def test_the_store_takes_only_the_snapshots_that_fit(tmp_path):
     with serving("Ledger", snapshot_every_chunks=2, snapshot_store_bytes=150_000) as client:
         first, second = (open_account(client, {"bytes": 100_000}) for _ in range(2))

@@ -5,12 +5,14 @@ import pytest
 from tempoact.actors.hub import blame, director, journal, placement
 from tempoact.actors.hub.records import SessionRecord
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.relay import Relay
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.session import Session
 from tempoact.bench.sim.chaos import Scenario
 from tempoact.bench.sim.hash_chain import CURSE_OF, INVALID, RAISES
+from tempoact.errors import Error
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +58,11 @@ def start_chores_unnamed(self):
 
 def blame_a_neighbour(hub, worker, judge=blame.judge_death):
     return judge(hub, worker) and next(iter(worker.sessions.values()), None)
+
+
+def poison_on_any_error(self, session, refused, relay=Relay.refusal):
+    relay(self, session, refused)
+    self._ownership.end(session, "poisoned", Error("model_error", "it raised"))
 
 
 RESTARTS = {"separate_workers": True, "blows": ["kill hub", "kill", "cut client"] * 4}
@@ -117,6 +124,11 @@ BUGS = {
         (blame, "judge_death", blame_a_neighbour),
         CRASHING_EXPORTS,
         "innocent|kills on and on",
+    ),
+    "poisoning for an ordinary error": (
+        (Relay, "refusal", poison_on_any_error),
+        {"oddities": [RAISES], "blows": []},
+        "innocent",
     ),
     "a drain that never gives up": (
         (placement, "_DRAIN_ATTEMPTS", 10**9),

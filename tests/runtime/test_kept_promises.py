@@ -14,6 +14,7 @@ from tempoact.actors.hub.ownership import Ownership
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.messages import client
 from tempoact.bench.sim.stand_in import StandIn
+from tempoact.bench.sim.world import Crash
 from tempoact.transport.payload import pack, unpack
 
 SLOW_MOVES = replace(FAST, handoff_s=1.5)
@@ -167,6 +168,42 @@ def test_kills_far_apart_do_not_add_up_against_an_innocent_session():
         rig.cluster.workers[rebuilding.id].kill()
     rig.run(5)
     assert (session.closed, rig.hub.counters["recoveries"]) == (None, 3)
+
+
+@pytest.mark.parametrize(
+    ("recovery", "age", "deaths"), [("reopen", 3, 3), ("snapshot", 3, 3), ("reopen", 80, 4)]
+)
+def test_a_state_that_kills_at_some_age_is_caught_though_it_goes_back(recovery, age, deaths):
+    class Doomed(recorder(recovery)):
+        def step(self, states, inputs):
+            if any(state[0] and len(state) > age for state in states):
+                raise Crash
+            return super().step(states, inputs)
+
+    rig = Rig(model=Doomed)
+    neighbour, killer = rig.open(seed=0), rig.open(seed=1)
+    rig.run(7 * (age + 1))
+    assert (killer.closed.reason, neighbour.closed) == ("poisoned", None)
+    assert rig.hub.counters["worker_failures"] == deaths
+
+
+def test_a_stream_goes_on_if_the_input_that_its_new_owner_awaits_is_turned_away():
+    rig = Rig(SLOW_MOVES, Recorder, workers=2)
+    session = rig.open(stream=False)
+    session.submit("hold", pack("old"))
+    rig.run(3)
+    rig.ask(client.Migrate(1, session.id, "w1"))
+    rig.run(0.7)
+    session.submit("hold", pack("new"))
+    rig.run(0.1)
+    gateway = rig.cluster.hub.node.actors["gateway"]
+    gateway._settings = replace(gateway._settings, max_messages_per_s=1e-3)
+    gateway._peers[rig.hub.sessions[session.id].link].allowance = 0
+    rig.run(5)
+    assert (session.assigned.worker, session.errors[-1].code) == ("w1", "rate_limited")
+    received = session.received
+    rig.run(5)
+    assert session.received > received
 
 
 def test_the_hub_lets_go_of_a_vanished_clients_sessions_without_a_collection():

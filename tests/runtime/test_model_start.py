@@ -116,3 +116,59 @@ def test_a_state_that_cannot_be_exported_is_warned_of(state, caplog):
     start(stepping(state, lambda *_: 0))
     warned = "cannot be saved, forked, moved or snapshotted: state is a Holder" in caplog.text
     assert warned is (state is not dict)
+
+
+class Prefilling(tempoact.Model):
+    """Exports its tokens alone, and its output does not show its cache."""
+
+    example_inputs = (1,)
+
+    def open(self, init, seed):
+        return {"tokens": [], "cache": []}
+
+    def step(self, states, inputs):
+        for state in states:
+            state["cache"].append(1)
+        return [(state | {"tokens": [*state["tokens"], 1]}, {}) for state in states]
+
+    def export(self, state):
+        return state["tokens"]
+
+
+class InSlots(tempoact.Model):
+    example_inputs = (1,)
+
+    def __init__(self):
+        self.lengths = []
+
+    def open(self, init, seed):
+        self.lengths.append(0)
+        return len(self.lengths) - 1
+
+    def step(self, states, inputs):
+        for slot in states:
+            self.lengths[slot] += 1
+        return [(slot, {"length": self.lengths[slot]}) for slot in states]
+
+
+@pytest.mark.parametrize("kind", [Prefilling, InSlots])
+def test_a_cache_that_no_export_shows_is_found_too(kind):
+    start(model := kind())
+    assert model.steps_in_place
+
+
+def test_a_state_may_be_a_dict_whose_keys_are_its_attributes():
+    class Dotted(dict):
+        __getattr__ = dict.__getitem__
+
+    start(model := stepping(lambda: Dotted(a=[]), lambda state, x: state.a.append(x)))
+    assert model.steps_in_place
+
+
+def test_a_trial_that_fails_is_a_warning(caplog):
+    class Opaque(dict):
+        def items(self):
+            raise NotImplementedError
+
+    start(stepping(lambda: Holder(Opaque()), lambda *_: 0))
+    assert "set its steps_in_place" in caplog.text
