@@ -45,7 +45,7 @@ BENCHMARK_OPTIONS = {
     "adapter_factor": 2,
     "decoder_widths": [8, 8, 8, 8],
 }
-# The released model's width and text, where nearly all the time is in the matrix products.
+# The released model's width and text, with few layers and tokens so that a CPU gets through it.
 WIDE_OPTIONS = {
     "weights": "random",
     "num_layers": 2,
