@@ -40,7 +40,7 @@ parity: $(SERVER)
 	$(RUN) tempoact.bench.parity "$(GOLDEN)"
 
 chaos: $(SERVER)
-	$(RUN) tempoact.bench.sim.chaos --runs $(RUNS)
+	$(RUN) tempoact.sim.chaos --runs $(RUNS)
 
 check-install: $(DEV)
 	tests/check_install.sh

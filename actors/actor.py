@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tempoact.transport.codec import Message
+from tempoact.transport.wire.codec import Message
 
 # Addresses. Sessions and links get theirs as they appear.
 BATCHER = "batcher"

@@ -12,8 +12,8 @@ from itertools import count
 
 from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Effect, Send, Spawn, Wake
 from tempoact.actors.messages.client import Open
-from tempoact.transport.codec import Fault, Message, Packet, Reset
-from tempoact.transport.link import TICK_S, Link
+from tempoact.transport.wire.codec import Fault, Message, Packet, Reset
+from tempoact.transport.wire.link import TICK_S, Link
 
 MAX_LINKS = 4096
 _MAX_LINKS_PER_CONNECTION = 4  # a dialler needs one, beside those that have yet to time out
@@ -24,7 +24,7 @@ Edges = Mapping[str, Callable[[Message], None]]
 
 @dataclass(slots=True)
 class LinkUp(Message):
-    """To the node's door actor, from a new link."""
+    """To the node's entry actor, from a new link."""
 
     key: str | None = None
 
@@ -37,7 +37,7 @@ class LinkDown(Message):
 
 @dataclass(slots=True)
 class Unread(Message):
-    """To the door, ahead of each Open: what the link still holds, of closed sessions too."""
+    """To the entry actor, ahead of each Open: what the link still holds, of closed sessions too."""
 
     nbytes: int
 
@@ -83,12 +83,12 @@ class _Peer:
 
 
 class Node:
-    def __init__(self, actors: Mapping[str, Actor], door: str, edges: Edges) -> None:
+    def __init__(self, actors: Mapping[str, Actor], entry: str, edges: Edges) -> None:
         self.actors = dict(actors)
         self.outgoing: list[tuple[bytes, Packet]] = []
         # Tests pass local messages through the codec too, to show that none needs sharing.
         self.transcode: Callable[[Message], Message] | None = None
-        self._door = door
+        self._entry = entry
         self._edges = edges
         self._peers: dict[str, _Peer] = {}
         self._inbox: deque[tuple[str, Message, str]] = deque()
@@ -111,7 +111,7 @@ class Node:
     def advance(self, now: float) -> float:
         """Deliver all messages, then fire due alarms. Return when the next is due."""
         # The SDK calls its actor's methods directly, between turns.
-        self._apply(self._door, self.actors[self._door].out.take())
+        self._apply(self._entry, self.actors[self._entry].out.take())
         if now >= self._tick_at:
             self._tick_at = now + TICK_S
             self._tick()
@@ -168,28 +168,28 @@ class Node:
 
     def _add(self, address: str, peer: _Peer) -> None:
         self._peers[address] = peer
-        self.tell(self._door, LinkUp(peer.key), address)
+        self.tell(self._entry, LinkUp(peer.key), address)
 
     def _drop(self, address: str, notice: LinkDown) -> None:
         del self._peers[address]
-        self.tell(self._door, notice, address)
+        self.tell(self._entry, notice, address)
 
     def _admit(self, address: str, packet: Packet, now: float) -> None:
         link = self._peers[address].link
         if message := link.receive(packet):
             if isinstance(message, Open):
-                self._inbox.append((self._door, Unread(link.unacked_chunk_bytes), address))
-            self._inbox.append((self._door, message, address))
+                self._inbox.append((self._entry, Unread(link.unacked_chunk_bytes), address))
+            self._inbox.append((self._entry, message, address))
         while address in self._peers and (request := link.next_request()):
-            self._inbox.append((self._door, request, address))
+            self._inbox.append((self._entry, request, address))
             self._deliver(now)
 
 
 class Listener(Node):
     """The hub's node. It knows a peer by its link's token, whichever connection that comes by."""
 
-    def __init__(self, actors: Mapping[str, Actor], door: str, edges: Edges) -> None:
-        super().__init__(actors, door, edges)
+    def __init__(self, actors: Mapping[str, Actor], entry: str, edges: Edges) -> None:
+        super().__init__(actors, entry, edges)
         self._addresses: dict[bytes, str] = {}
         self._numbers = count()
 
@@ -220,9 +220,9 @@ class Dialler(Node):
     """A client's or a worker's node. Its one link is replaced whenever it fails."""
 
     def __init__(
-        self, actors: Mapping[str, Actor], door: str, edges: Edges, new_token: Callable[[], bytes]
+        self, actors: Mapping[str, Actor], entry: str, edges: Edges, new_token: Callable[[], bytes]
     ) -> None:
-        super().__init__(actors, door, edges)
+        super().__init__(actors, entry, edges)
         self._new_token = new_token
         self._dial()
 
@@ -232,7 +232,7 @@ class Dialler(Node):
 
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
         if isinstance(packet.message, Fault) and packet.seq == 0:
-            self._inbox.append((self._door, packet.message, HUB))
+            self._inbox.append((self._entry, packet.message, HUB))
         elif HUB in self._peers and packet.link == self._peers[HUB].link.token:
             if isinstance(packet.message, Reset):
                 self._drop(HUB, LinkDown("the hub restarted, or gave up on this link"))

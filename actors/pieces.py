@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tempoact.errors import Error
-from tempoact.transport.payload import Part, Payload
+from tempoact.transport.wire.payload import Part, Payload
 
 
 def as_payloads(parts: Iterable[Part]) -> list[Payload]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tempoact.bench.metrics import Summary, summarize
+from tempoact.bench.analysis.metrics import Summary, summarize
 from tempoact.bench.run import Run, perform
 from tempoact.errors import Error
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.profile import Profile, run_trial
-from tempoact.kernels.state import state_bytes
+from tempoact.kernels.state.skeletons import state_bytes
 from tempoact.runtime import children
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
@@ -65,7 +65,7 @@ def _measure_handoff(config: Config) -> float:
     """Move a session to and fro between two real workers."""
     pair = replace(config, workers=2, min_workers=None, max_workers=None, max_sessions=1)
     pair = replace(pair, max_batch=1, cuda_graphs=False)
-    with Runtime(pair.secluded()) as runtime:
+    with Runtime(pair.for_measurement()) as runtime:
         runtime._wait_until_ready()
         with connect(runtime.address, timeout=600) as client:
             about = client.describe()

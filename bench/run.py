@@ -13,15 +13,12 @@ from typing import Any, Literal
 
 import orjson
 
-from tempoact.bench import metrics
+from tempoact.bench.analysis import metrics
+from tempoact.bench.analysis.metrics import Summary
+from tempoact.bench.analysis.report import write_report
 from tempoact.bench.baselines import POLICIES
-from tempoact.bench.metrics import Summary
-from tempoact.bench.replay import Replayer
-from tempoact.bench.report import write_report
-from tempoact.bench.sim.cluster import Cluster
-from tempoact.bench.sim.stand_in import StandIn
-from tempoact.bench.sim.world import World
-from tempoact.bench.trace import Trace
+from tempoact.bench.load_generator import LoadGenerator
+from tempoact.bench.traces.reader import Trace
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.profile import Profile, read_profile
@@ -30,6 +27,9 @@ from tempoact.runtime.observer import dispatch_rows
 from tempoact.runtime.serving import Runtime
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
+from tempoact.sim.cluster import Cluster
+from tempoact.sim.stand_in import StandIn
+from tempoact.sim.world import World
 
 Progress = Callable[[float], object]  # is told the seconds of the trace that have passed
 
@@ -57,21 +57,21 @@ class Logs:
 
 def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
     config = replace(run.config, policy=POLICIES.get(run.policy, run.policy))
-    replayer = Replayer(run.trace, run.seed)
+    generator = LoadGenerator(run.trace, run.seed)
     if run.clock == "real":
-        calls, rate, hardware = _replay_for_real(config, replayer, progress)
+        calls, rate, hardware = _run_for_real(config, generator, progress)
     else:
         if config.profile is None:
             raise Error("bad_config", "a simulation needs a 'profile': see tempoact profile")
         profile = read_profile(config.profile)
         with _without_collector():
-            calls = _simulate(config, profile, replayer, run, progress)
+            calls = _simulate(config, profile, generator, run, progress)
         rate, hardware = profile.rate, f"simulated {profile.hardware}"
     for call in calls:
-        call["sessions"] = [replayer.names[each] for each in call["sessions"]]
-    replayer.rows.sort(key=lambda row: row["t"])
+        call["sessions"] = [generator.names[each] for each in call["sessions"]]
+    generator.rows.sort(key=lambda row: row["t"])
     calls.sort(key=lambda row: row["start"])
-    return Logs(replayer.rows, calls, rate, hardware, replayer.failures)
+    return Logs(generator.rows, calls, rate, hardware, generator.failures)
 
 
 def record(run: Run, logs: Logs, directory: Path) -> Summary:
@@ -114,44 +114,44 @@ def _without_collector() -> Iterator[None]:
 
 
 def _simulate(
-    config: Config, profile: Profile, replayer: Replayer, run: Run, progress: Progress
+    config: Config, profile: Profile, generator: LoadGenerator, run: Run, progress: Progress
 ) -> list[Row]:
     world = World(run.seed)
     cluster = Cluster(world, config, profile, lambda spend: StandIn(profile, world.random, spend))
-    process = cluster.add_client(replayer)
-    world.run_until(lambda: cluster.is_ready() and replayer.limits, within_s=10)
-    started_at = replayer.out.now = world.now
-    process.later(started_at, lambda: replayer.start(None, [None]))
+    process = cluster.add_client(generator)
+    world.run_until(lambda: cluster.is_ready() and generator.limits, within_s=10)
+    started_at = generator.out.now = world.now
+    process.later(started_at, lambda: generator.start(None, [None]))
     for second in range(1, math.ceil(run.trace.duration_s) + 1):
         world.run(started_at + second)
         progress(second)
     workers = cluster.director.registry.workers.values()
     world.run_until(
-        lambda: replayer.done and not any(each.vitals and each.vitals.states for each in workers),
+        lambda: generator.done and not any(each.stats and each.stats.states for each in workers),
         _WIND_DOWN_S,
     )
-    rows = [row for called in cluster.calls for row in dispatch_rows(called, replayer.started_at)]
+    rows = [row for called in cluster.calls for row in dispatch_rows(called, generator.started_at)]
     return [row | {"mode": "simulated"} for row in rows]
 
 
-def _replay_for_real(
-    config: Config, replayer: Replayer, progress: Progress
+def _run_for_real(
+    config: Config, generator: LoadGenerator, progress: Progress
 ) -> tuple[list[Row], float, str]:
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, metrics.DISPATCH_FILE)
-        with Runtime(replace(config.secluded(), dispatch_log=str(log_path))) as runtime:
+        with Runtime(replace(config.for_measurement(), dispatch_log=str(log_path))) as runtime:
             runtime._wait_until_ready()
-            connection = Connection(runtime.address, None, False, 30.0, replayer)
+            connection = Connection(runtime.address, None, False, 30.0, generator)
             connection.greet()
             with Client(connection) as user:
-                _act_out(connection, replayer, user.describe(), progress)
+                _act_out(connection, generator, user.describe(), progress)
                 deadline = time.monotonic() + _WIND_DOWN_S
                 status = user.status()
                 while any(w["states"] for w in status["workers"]) and time.monotonic() < deadline:
                     time.sleep(0.1)
                     status = user.status()
         header, calls = read_log(log_path, DISPATCH_LOG)
-    shift_s = header["started_monotonic_s"] - replayer.started_at  # one host, so one clock
+    shift_s = header["started_monotonic_s"] - generator.started_at  # one host, so one clock
     for call in calls:
         call["start"], call["end"] = call["start"] + shift_s, call["end"] + shift_s
     kinds = sorted({worker["hardware"] for worker in status["workers"] if worker["hardware"]})
@@ -159,15 +159,15 @@ def _replay_for_real(
 
 
 def _act_out(
-    connection: Connection, replayer: Replayer, about: dict[str, Any], progress: Progress
+    connection: Connection, generator: LoadGenerator, about: dict[str, Any], progress: Progress
 ) -> None:
     if not about["example_inputs"]:
         raise Error("bad_config", "the benchmark needs a model with example_inputs")
     with connection.loop as now:
-        replayer.out.now = now
-        replayer.start(about["example_init"], about["example_inputs"])
-    while not replayer.done:
+        generator.out.now = now
+        generator.start(about["example_init"], about["example_inputs"])
+    while not generator.done:
         time.sleep(0.25)
-        progress(time.monotonic() - replayer.started_at)
+        progress(time.monotonic() - generator.started_at)
         if not connection.is_open:
-            raise Error("disconnected", "the replayer lost its server")
+            raise Error("disconnected", "the load generator lost its server")

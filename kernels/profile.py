@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from tempoact.errors import Error
-from tempoact.kernels.device import Device
+from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model
 
 FORMAT = "tempoact.profile"

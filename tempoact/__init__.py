@@ -10,12 +10,12 @@ from tempoact.errors import require as _require
 from tempoact.kernels.model import Final, Model
 
 if TYPE_CHECKING:
-    from tempoact.kernels.graphs import GraphRunner as GraphRunner
+    from tempoact.kernels.device.graphs import GraphRunner as GraphRunner
     from tempoact.kernels.wrap import wrap
     from tempoact.runtime.serving import Runtime, serve
     from tempoact.sdk.aio import AsyncClient, AsyncSession, connect_async
     from tempoact.sdk.blocking import Client, Session, connect
-    from tempoact.sdk.control import AsyncControlLoop, ControlLoop, Tick
+    from tempoact.sdk.control.loop import AsyncControlLoop, ControlLoop, Tick
     from tempoact.sdk.results import Chunk, Frame, Timing
 
 # GraphRunner is left out, so that `import *` works without torch.
@@ -42,12 +42,12 @@ __all__ = [
 
 # Imported on first use: a model needs no ZeroMQ, and a client no torch.
 _HOMES = {
-    "kernels.graphs": ("GraphRunner",),
+    "kernels.device.graphs": ("GraphRunner",),
     "kernels.wrap": ("wrap",),
     "runtime.serving": ("Runtime", "serve"),
     "sdk.aio": ("AsyncClient", "AsyncSession", "connect_async"),
     "sdk.blocking": ("Client", "Session", "connect"),
-    "sdk.control": ("AsyncControlLoop", "ControlLoop", "Tick"),
+    "sdk.control.loop": ("AsyncControlLoop", "ControlLoop", "Tick"),
     "sdk.results": ("Chunk", "Frame", "Timing"),
 }
 

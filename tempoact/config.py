@@ -14,7 +14,7 @@ import numpy as np
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.transport.schema import SchemaError, converter
+from tempoact.transport.wire.schema import SchemaError, converter
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -60,7 +60,7 @@ class Config(Settings):
     openpi: dict[str, Any] | None = None
     web: dict[str, Any] | None = None
 
-    def secluded(self) -> "Config":
+    def for_measurement(self) -> "Config":
         """The same server for a measurement: on a port of its own, and with no other listeners."""
         closed: dict[str, Any] = dict.fromkeys(("keys", "dispatch_log", "metrics_bind", *BRIDGES))
         return replace(self, bind=Config.bind, **closed)

@@ -11,8 +11,8 @@ import zmq
 
 import tempoact
 from tempoact.actors.messages import client, kinds_in
-from tempoact.transport.codec import Beat, Codec, Packet
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.codec import Beat, Codec, Packet
+from tempoact.transport.wire.payload import pack
 
 PATIENCE_S = 30
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import tempoact
 from tempoact.arrays import with_plain_arrays
-from tempoact.kernels import snapshot, state
-from tempoact.transport.payload import pack, unpack
+from tempoact.kernels.state import skeletons, snapshot
+from tempoact.transport.wire.payload import pack, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
 
@@ -94,9 +94,9 @@ def assert_plain(got, kind, columns=3):
 
 
 def moved(tree):
-    pieces = snapshot.encode(*state.flatten(tree), fingerprint="model", index=0)
+    pieces = snapshot.encode(*skeletons.flatten(tree), fingerprint="model", index=0)
     decoded = snapshot.decode(pieces, fingerprint="model")
-    return state.unflatten(decoded.skeleton, decoded.buffers, "cpu")
+    return skeletons.unflatten(decoded.skeleton, decoded.buffers, "cpu")
 
 
 @either_size
@@ -143,7 +143,7 @@ def test_any_mapping_is_a_dict_and_an_array_of_text_is_a_list():
 @pytest.mark.parametrize("kind", INTERCHANGEABLE)
 def test_a_state_comes_back_with_the_plain_array(kind):
     tree = {"x": KINDS[kind](sample())}
-    assert state.state_bytes(tree) == 12
+    assert skeletons.state_bytes(tree) == 12
     assert_plain(moved(tree)["x"], kind)
 
 

@@ -21,8 +21,8 @@ from tempoact.cli import main
 from tempoact.cli.arguments import DEFAULT_ADDRESS
 from tempoact.config import Config, load_config, parse_assignment
 from tempoact.errors import Code
-from tempoact.transport.codec import Beat, Codec, Fault, Packet, Reset
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.codec import Beat, Codec, Fault, Packet, Reset
+from tempoact.transport.wire.payload import pack
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

@@ -91,7 +91,7 @@ def read_allow_list(folder: Path) -> dict[str, Role]:
     return allowed
 
 
-class Doorkeeper:
+class Authenticator:
     """Answers ZeroMQ's authentication requests. Without it, CURVE lets any key in."""
 
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], allowed: frozenset[str]) -> None:

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import zmq
 
 from tempoact.errors import Error
-from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Fault, Packet
 from tempoact.transport.descriptors import with_spare
 from tempoact.transport.sockets import Route, Socket
+from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Fault, Packet
 
 _MESSAGES_PER_TURN = 64  # so that a flood cannot hold timers back
 

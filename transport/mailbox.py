@@ -11,47 +11,47 @@ class _Numbered(Protocol):
     def id(self) -> int: ...
 
 
-Letter = TypeVar("Letter", bound=_Numbered)
+Item = TypeVar("Item", bound=_Numbered)
 
 
-class Mailbox(Generic[Letter]):
-    """Letters with growing ids: a queue where each counts, then a slot where the newest wins.
+class Mailbox(Generic[Item]):
+    """Items with growing ids: a queue where each counts, then a slot where the newest wins.
 
-    The sender's `Credit` bounds the queue. A letter in the slot returns its credit at once.
+    The sender's `Credit` bounds the queue. An item in the slot returns its credit at once.
     """
 
     def __init__(self, capacity: int) -> None:
-        self.queue: deque[Letter] = deque()
-        self.newest: Letter | None = None
+        self.queue: deque[Item] = deque()
+        self.newest: Item | None = None
         self.last_id = 0
         self._capacity = capacity
 
-    def is_repeat(self, letter: Letter) -> bool:
-        return letter.id <= self.last_id
+    def is_repeat(self, item: Item) -> bool:
+        return item.id <= self.last_id
 
-    def enqueue(self, letter: Letter) -> None:
-        """Queue a letter, which also supersedes the one in the slot."""
+    def enqueue(self, item: Item) -> None:
+        """Queue an item, which also supersedes the one in the slot."""
         if len(self.queue) >= self._capacity:
             raise Error("busy", f"{self._capacity} inputs are already waiting")
-        self.queue.append(letter)
-        self.replace(None, letter.id)
+        self.queue.append(item)
+        self.replace(None, item.id)
 
-    def replace(self, letter: Letter | None, letter_id: int) -> None:
-        self.newest = letter
-        self.last_id = letter_id
+    def replace(self, item: Item | None, item_id: int) -> None:
+        self.newest = item
+        self.last_id = item_id
 
     @property
-    def head(self) -> Letter | None:
+    def head(self) -> Item | None:
         return self.queue[0] if self.queue else self.newest
 
     @property
     def ack(self) -> int:
-        """Letters up to this id no longer take up room."""
+        """Items up to this id no longer take up room."""
         return self.queue[0].id - 1 if self.queue else self.last_id
 
 
 class Credit:
-    """The sender's count of the letters that may still be in a mailbox."""
+    """The sender's count of the items that may still be in a mailbox."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -65,19 +65,19 @@ class Credit:
     def available(self) -> bool:
         return len(self._unacked) < self._capacity
 
-    def spend(self, letter_id: int) -> None:
-        if letter_id > self.ack:
-            self._unacked.append(letter_id)
+    def spend(self, item_id: int) -> None:
+        if item_id > self.ack:
+            self._unacked.append(item_id)
 
     def refund(self, ack: int) -> None:
         self.ack = max(self.ack, ack)
         while self._unacked and self._unacked[0] <= ack:
             self._unacked.popleft()
 
-    def cancel(self, letter_id: int) -> None:
-        """Refund one letter that never reached the mailbox."""
-        if letter_id in self._unacked:
-            self._unacked.remove(letter_id)
+    def cancel(self, item_id: int) -> None:
+        """Refund one item that never reached the mailbox."""
+        if item_id in self._unacked:
+            self._unacked.remove(item_id)
 
     def reset(self) -> None:
         self._unacked.clear()

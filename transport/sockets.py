@@ -11,10 +11,10 @@ from zmq.utils.garbage import gc as zero_copy_collector
 
 from tempoact.errors import Error
 from tempoact.transport.address import with_scheme
-from tempoact.transport.codec import MAX_FRAMES
 from tempoact.transport.curve import Keys
 from tempoact.transport.descriptors import with_spare
-from tempoact.transport.payload import Part
+from tempoact.transport.wire.codec import MAX_FRAMES
+from tempoact.transport.wire.payload import Part
 
 _LINGER_MS = 200
 _SEND_QUEUE_MESSAGES = 4096

@@ -11,7 +11,7 @@ _LONGEST_FIRST_PROBATION_CHUNKS = 64
 
 
 def take_suspect(hub: Registry, worker: WorkerRecord, suspect: Suspect) -> None:
-    named, worker.charge = worker.charge, suspect.charge
+    named, worker.suspect_call = worker.suspect_call, suspect.suspect_call
     if suspect.survived and named and (session := hub.sessions.get(named.session)):
         # A replay is many calls, which have all gone well once it is placed. So is a probation.
         has_more_steps = session.next_index + 1 < session.probation_until_index
@@ -29,9 +29,12 @@ def judge_death(hub: Registry, worker: WorkerRecord) -> SessionRecord | None:
             session.suspected = True
             if goes_back and session.owner is worker and not _relive(session):
                 at_a_new_age.add(session)
-    if worker.charge is None or (named := hub.sessions.get(worker.charge.session)) is None:
+    if (
+        worker.suspect_call is None
+        or (named := hub.sessions.get(worker.suspect_call.session)) is None
+    ):
         return None
-    call = worker.charge.call
+    call = worker.suspect_call.call
     again = call in named.strikes and not (call == "step" and named in at_a_new_age)
     named.strikes.add(call)
     return named if again else None

@@ -10,7 +10,7 @@ from tempoact.actors.hub.fleet import Fleet
 from tempoact.actors.hub.gateway import refusal
 from tempoact.actors.hub.ownership import Ownership
 from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.records import Asker, SessionRecord, WorkerRecord
+from tempoact.actors.hub.records import Requester, SessionRecord, WorkerRecord
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.hub.reunion import Reunion
@@ -21,12 +21,12 @@ from tempoact.actors.node import HangUp, LinkDown
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.transport.codec import Message
-from tempoact.transport.link import TICK_S
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.link import TICK_S
+from tempoact.transport.wire.payload import pack
 
 # These change nobody's place, and are too frequent to look for work after each.
-_ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Vitals)
+_ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Stats)
 _SUSPENSION_RETRY_S = 1.0
 _FROM_OWNER = (
     client.Grant,
@@ -73,8 +73,8 @@ class Director(Actor):
             self._hear_worker(worker, message)
         elif sender in (DIRECTOR, DRIVER):
             self._hear_driver(message, starting=sender == DRIVER)
-        elif isinstance(message, LinkDown) and sender in self._fleet.by_pulse:
-            self._fleet.want_pulse(self._fleet.by_pulse[sender])
+        elif isinstance(message, LinkDown) and sender in self._fleet.by_heartbeat:
+            self._fleet.want_heartbeat(self._fleet.by_heartbeat[sender])
         else:
             try:
                 self._hear_client(sender, message)
@@ -137,40 +137,42 @@ class Director(Actor):
             case client.Resume():
                 self._reunion.resume(link, message)
             case client.Request():
-                self._serve_request(Asker(link, message.request), message)
+                self._serve_request(Requester(link, message.request), message)
             case cluster.Join():
                 self._fleet.join(link, message)
             case LinkDown():
                 text = f"the client's lease ended: {message.cause}"
                 self._forget_client(link, "lease_expired", Error("closed", text))
 
-    def _serve_request(self, asker: Asker, request: client.Request) -> None:
-        hub, link = self.registry, asker.link
+    def _serve_request(self, requester: Requester, request: client.Request) -> None:
+        hub, link = self.registry, requester.link
         match request:
             case client.Status():
                 status = describe_server(hub, link if request.own_sessions_only else None)
-                hub.answer(asker, pack(orjson.dumps(status)))  # it may outgrow a header
+                hub.answer(requester, pack(orjson.dumps(status)))  # it may outgrow a header
             case client.Describe():
                 if hub.model is None:
                     raise Error("loading", "the server is still loading its model")
-                hub.answer(asker, hub.model.about)
+                hub.answer(requester, hub.model.about)
             case client.Migrate():
                 if request.session not in hub.sessions:
                     raise Error("unknown_session", f"no session {request.session!r:.80}")
                 target = hub.worker_named(request.worker)
-                self._placement.migrate(hub.sessions[request.session], target, asker)
+                self._placement.migrate(hub.sessions[request.session], target, requester)
             case client.Drain():
-                self._placement.drain(hub.worker_named(request.worker), asker, undo=request.undo)
+                self._placement.drain(
+                    hub.worker_named(request.worker), requester, undo=request.undo
+                )
             case client.Save():
-                self._snapshots.want(hub.session_of(link, request.session), asker)
+                self._snapshots.want(hub.session_of(link, request.session), requester)
             case client.Fetch():
                 session = hub.session_of(link, request.session)
-                hub.answer(asker, self._snapshots.fetch(session, request))
+                hub.answer(requester, self._snapshots.fetch(session, request))
             case client.Configure():
-                hub.answer(asker, pack(self._worker_config))
+                hub.answer(requester, pack(self._worker_config))
             case client.Goodbye():
                 self._forget_client(link, "closed", Error("closed", "the client left"))
-                hub.answer(asker)
+                hub.answer(requester)
                 self.out.send(link, HangUp("it said goodbye"))
 
     def _open(self, link: str, spec: client.Open) -> None:
@@ -209,8 +211,8 @@ class Director(Actor):
             case cluster.Made(chunk):
                 if session := _owned(worker, chunk.session, chunk.epoch):
                     self._relay.chunk(session, message)
-            case cluster.Vitals():
-                self._fleet.take_vitals(worker, message)
+            case cluster.Stats():
+                self._fleet.take_stats(worker, message)
             case client.Piece() if session := worker.sessions.get(message.session):
                 self._snapshots.add_piece(session, message)
             case cluster.Placed() if session := _arriving(
@@ -221,9 +223,9 @@ class Director(Actor):
                 self._lose(worker, message)
             case cluster.Suspect():
                 blame.take_suspect(self.registry, worker, message)
-            case cluster.LinkKey():
+            case cluster.ChannelKey():
                 self._ownership.relay(worker, message)
-            case cluster.LinkFailed():
+            case cluster.ChannelFailed():
                 self._ownership.fall_back_to_pieces(message.group)
             case cluster.Claim():
                 self._reunion.claim(worker, message)
@@ -232,11 +234,11 @@ class Director(Actor):
                 self._reunion.pair_all(worker)
             case cluster.Failed():
                 if message.code == "closed":  # it was asked to stop
-                    worker.charge = None
+                    worker.suspect_call = None
                 self._fleet.fail(worker, Error(message.code, message.message))
             case LinkDown():
                 if not message.silent:  # it lives, so no call has killed it
-                    worker.charge = None
+                    worker.suspect_call = None
                 self._fleet.fail(worker, Error("lost", message.cause))
             case _ if isinstance(message, _FROM_OWNER):
                 self._hear_owner(worker, message)
@@ -246,8 +248,8 @@ class Director(Actor):
         if session is None or session.owner is not worker:
             return
         match message:
-            case cluster.Suspended() if session.residence == "suspending":
-                session.residence = "suspended" if message.done else "resident"
+            case cluster.Suspended() if session.residency == "suspending":
+                session.residency = "suspended" if message.done else "resident"
                 session.input_at = self.out.now  # so that a refusal is not met by another try
                 if not message.done:  # nor by one under pressure
                     session.active_until = self.out.now + _SUSPENSION_RETRY_S

@@ -10,7 +10,7 @@ from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Expect, HangUp
 from tempoact.errors import Error
-from tempoact.transport.link import TICK_S
+from tempoact.transport.wire.link import TICK_S
 
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 30.0
@@ -25,7 +25,7 @@ _SHRINK_BELOW = 0.5
 class Fleet:
     def __init__(self, registry: Registry, ownership: Ownership, *, fence_own_workers: bool):
         self.by_link: dict[str, WorkerRecord] = {}
-        self.by_pulse: dict[str, WorkerRecord] = {}
+        self.by_heartbeat: dict[str, WorkerRecord] = {}
         self._hub = registry
         self._out = registry.out
         self._settings = registry.settings
@@ -41,8 +41,8 @@ class Fleet:
             self._add()
 
     def join(self, link: str, join: cluster.Join) -> None:
-        if join.pulse_of is not None:
-            self._take_pulse(link, self.by_link.get(join.pulse_of), join)
+        if join.heartbeat_of is not None:
+            self._take_heartbeat(link, self.by_link.get(join.heartbeat_of), join)
             return
         worker = self._hub.workers.get(join.worker)
         if worker is None and not join.incarnation:
@@ -52,15 +52,15 @@ class Fleet:
             return
         worker.link, worker.join = link, join
         self.by_link[link] = worker
-        self.want_pulse(worker)
+        self.want_heartbeat(worker)
 
-    def want_pulse(self, worker: WorkerRecord) -> None:
-        """Called as it joins, and when its pulse has stopped."""
+    def want_heartbeat(self, worker: WorkerRecord) -> None:
+        """Called as it joins, and when its heartbeat has stopped."""
         assert worker.link is not None
-        self._drop_pulse(worker)
+        self._drop_heartbeat(worker)
         self._listen(worker)
         if not self._is_thread(worker):
-            self._out.send(worker.link, cluster.WantPulse(worker.link))
+            self._out.send(worker.link, cluster.WantHeartbeat(worker.link))
 
     def ready(self, worker: WorkerRecord, ready: cluster.Ready) -> None:
         assert worker.link is not None
@@ -74,18 +74,18 @@ class Fleet:
         self._listen(worker)
         self._share_allowance()
 
-    def take_vitals(self, worker: WorkerRecord, vitals: cluster.Vitals) -> None:
-        worker.vitals = replace(vitals, calls=[])
+    def take_stats(self, worker: WorkerRecord, stats: cluster.Stats) -> None:
+        worker.stats = replace(stats, calls=[])
         # The quickest report so far shows best how the worker's clock differs from ours.
-        offset_s = min(worker.clock_offset_s + _CLOCK_DRIFT_S, self._out.now - vitals.sent_at)
+        offset_s = min(worker.clock_offset_s + _CLOCK_DRIFT_S, self._out.now - stats.sent_at)
         worker.clock_offset_s = offset_s
-        for call in vitals.calls:
+        for call in stats.calls:
             worker.busy_s += call.end - call.start
             worker.batch_sizes[len(call.sessions)] += 1
             worker.modes[call.mode] += 1
         if calls := [
             replace(call, start=call.start + offset_s, end=call.end + offset_s)
-            for call in vitals.calls
+            for call in stats.calls
         ]:
             self._out.send(OBSERVER, local.Called(worker.id, calls))
 
@@ -136,25 +136,25 @@ class Fleet:
     def _is_thread(self, worker: WorkerRecord) -> bool:
         return bool(worker.incarnation) and not self._fence_own_workers
 
-    def _take_pulse(self, link: str, worker: WorkerRecord | None, join: cluster.Join) -> None:
-        if worker is None or worker.join != replace(join, pulse_of=None):
+    def _take_heartbeat(self, link: str, worker: WorkerRecord | None, join: cluster.Join) -> None:
+        if worker is None or worker.join != replace(join, heartbeat_of=None):
             self._out.send(link, HangUp("its worker has gone"))
             return
-        self._drop_pulse(worker)
-        worker.pulse, self.by_pulse[link] = link, worker
+        self._drop_heartbeat(worker)
+        worker.heartbeat, self.by_heartbeat[link] = link, worker
         self._out.send(link, Expect(self._settings.worker_timeout_s))
         self._listen(worker)
 
-    def _drop_pulse(self, worker: WorkerRecord) -> None:
-        if worker.pulse:
-            del self.by_pulse[worker.pulse]
-            self._out.send(worker.pulse, HangUp("it is no longer needed"))
-            worker.pulse = None
+    def _drop_heartbeat(self, worker: WorkerRecord) -> None:
+        if worker.heartbeat:
+            del self.by_heartbeat[worker.heartbeat]
+            self._out.send(worker.heartbeat, HangUp("it is no longer needed"))
+            worker.heartbeat = None
 
     def _listen(self, worker: WorkerRecord) -> None:
         """A worker that is known to be there may be silent for as long as a call may take."""
         assert worker.link is not None
-        settings, is_there = self._settings, bool(worker.pulse) or self._is_thread(worker)
+        settings, is_there = self._settings, bool(worker.heartbeat) or self._is_thread(worker)
         timeout_s: float | None = settings.worker_timeout_s
         if not worker.ready:
             timeout_s = None if worker.incarnation or is_there else _LOADING_SILENCE_S
@@ -171,7 +171,7 @@ class Fleet:
     def _give_up(self, worker: WorkerRecord, error: Error) -> None:
         hub, text = self._hub, f"worker {worker.id} cannot be replaced: {error.message}"
         hub.start_failure = hub.start_failure or Error(error.code, text)
-        worker.charge = None
+        worker.suspect_call = None
         self._remove(worker, error.message)
         del hub.workers[worker.id]
         for session in [] if hub.workers else list(hub.sessions.values()):
@@ -200,12 +200,12 @@ class Fleet:
             self._out.send(worker.link, HangUp(why))
         if worker.incarnation:
             self._out.send(DRIVER, local.StopWorker(worker.id))
-        self._drop_pulse(worker)
+        self._drop_heartbeat(worker)
         worker.link = worker.ready = None
         self._share_allowance()
         self._ownership.lose_worker(worker, why)
-        for asker in worker.drain_askers:
-            self._hub.answer(asker)
+        for requester in worker.drain_requesters:
+            self._hub.answer(requester)
 
     def _autoscale(self) -> None:
         settings, now = self._settings, self._out.now

@@ -1,4 +1,4 @@
-"""The gateway: the hub's door. It decides who may say what, how much and how often."""
+"""The gateway hears every link first, and decides who may say what, how much and how often."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +9,9 @@ from tempoact.actors.messages import client, cluster, kinds_in
 from tempoact.actors.node import Expect, LinkDown, LinkUp, Unread
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.transport.codec import Fault, Message, Unreadable
 from tempoact.transport.curve import Role
+from tempoact.transport.wire.codec import Fault, Message, Unreadable
+from tempoact.transport.wire.payload import check_size
 
 _CLIENT = frozenset(
     {
@@ -158,11 +159,6 @@ class Gateway(Actor):
             allowance_bytes = _UNREAD_MESSAGES * self._settings.max_message_bytes
             if peer.unread_bytes > self._settings.max_connection_bytes + allowance_bytes:
                 raise Error("busy", f"this client has {peer.unread_bytes} bytes of chunks unread")
-
-
-def check_size(nbytes: int, limit_bytes: int) -> None:
-    if nbytes > limit_bytes:
-        raise Error("too_large", f"the value has {nbytes} bytes; the limit is {limit_bytes}")
 
 
 def refusal(message: Message, error: Error) -> Message:

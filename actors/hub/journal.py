@@ -4,7 +4,7 @@ from collections import deque
 from itertools import islice
 
 from tempoact.actors.pieces import Snapshot
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.payload import Payload
 
 _ENTRY_OVERHEAD_BYTES = 256
 

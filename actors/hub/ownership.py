@@ -13,13 +13,13 @@ from dataclasses import replace
 from itertools import count
 
 from tempoact.actors.hub import blame
-from tempoact.actors.hub.records import Asker, Export, Move, SessionRecord, WorkerRecord
+from tempoact.actors.hub.records import Export, Move, Requester, SessionRecord, WorkerRecord
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.node import CancelBulk
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error, describe
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.payload import Payload
 
 _log = logging.getLogger("tempoact.hub")
 _PIECES_PATH = "zeromq"
@@ -47,13 +47,13 @@ class Ownership:
         self.send_state(session, journal.snapshot, replays=replays)
 
     def hand_off(
-        self, session: SessionRecord, target: WorkerRecord, asker: Asker | None = None
+        self, session: SessionRecord, target: WorkerRecord, requester: Requester | None = None
     ) -> None:
         source = session.owner
         assert source is not None and self.can_hand_off(session, target)
         deadline = self._out.now + 2 * self._hub.settings.transfer_timeout_s  # two paths to try
         group = self._group(source, target)
-        session.move = Move(target, "handoff", session.new_epoch(), deadline, asker, group)
+        session.move = Move(target, "handoff", session.new_epoch(), deadline, requester, group)
         target.sessions[session.id] = session
         source.handoff = target.handoff = session
         self._hub.recount(session)
@@ -65,7 +65,7 @@ class Ownership:
             source is not None
             and source is not target
             and session.move is None
-            and session.residence != "suspending"
+            and session.residency != "suspending"
             and not (source.in_handoff or target.in_handoff)
         )
 
@@ -128,14 +128,14 @@ class Ownership:
         elif move.cause == "handoff":
             assert move.target.ready is not None
             session.handoffs += 1
-            session.handoff_path = move.target.ready.link_backend if move.group else _PIECES_PATH
+            session.handoff_path = move.target.ready.channel_backend if move.group else _PIECES_PATH
             counters["handoffs"] += 1
         else:
             session.recoveries += 1
             counters["recoveries"] += 1
         self._finish_move(session)
         self._release(session, session.owner)
-        session.owner, session.residence = move.target, "resident"
+        session.owner, session.residency = move.target, "resident"
         session.retained_from, session.placement = session.next_index, move.placement
         session.strikes.discard("replay")
         if move.cause in ("snapshot", "reopen"):
@@ -144,7 +144,7 @@ class Ownership:
         if pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - self._out.now + move.frozen_at)
         self.activate(session, move.cause, move.epoch, pending)
-        self._hub.answer(move.asker)
+        self._hub.answer(move.requester)
 
     def activate(
         self,
@@ -196,7 +196,7 @@ class Ownership:
     # Failures.
 
     def fall_back_to_pieces(self, group: str) -> None:
-        """A tensor link failed: send the state through the hub instead."""
+        """A tensor channel failed: send the state through the hub instead."""
         ends = self._groups.get(group)
         self._forget_group(group)
         for session in list(ends[1].sessions.values()) if ends else ():
@@ -207,7 +207,7 @@ class Ownership:
                 move.group, move.placement, move.epoch = None, 0, session.new_epoch()
                 self.start_export(session)
 
-    def relay(self, sender: WorkerRecord, key: cluster.LinkKey) -> None:
+    def relay(self, sender: WorkerRecord, key: cluster.ChannelKey) -> None:
         ends = self._groups.get(key.group)
         if ends and sender in ends:
             self._hub.tell(ends[ends[0] is sender], key)
@@ -282,11 +282,11 @@ class Ownership:
         self._out.send(session.link, closed)
         self._evict(session, error)
         self.fail_waiters(session.snapshot_waiters, error)
-        hub.answer(session.wish and session.wish.asker, error)
+        hub.answer(session.wish and session.wish.requester, error)
 
-    def fail_waiters(self, waiters: list[Asker | SessionRecord], error: Error) -> None:
+    def fail_waiters(self, waiters: list[Requester | SessionRecord], error: Error) -> None:
         for waiter in waiters:
-            if isinstance(waiter, Asker):
+            if isinstance(waiter, Requester):
                 self._hub.answer(waiter, error)
             else:
                 self.end(waiter, "refused", error)
@@ -295,7 +295,7 @@ class Ownership:
         self._abandon_move(session, error)
         self._release(session, session.owner)
         self.cancel_export(session)
-        session.owner, session.residence = None, "resident"
+        session.owner, session.residency = None, "resident"
 
     def _abandon_move(self, session: SessionRecord, error: Error) -> None:
         if move := session.move:
@@ -303,7 +303,7 @@ class Ownership:
             self._release(session, move.target)
             if move.group:  # a transfer that one end gave up leaves the pair out of step
                 self._forget_group(move.group)
-            self._hub.answer(move.asker, error)
+            self._hub.answer(move.requester, error)
 
     def _finish_move(self, session: SessionRecord) -> None:
         move, session.move = session.move, None
@@ -317,14 +317,14 @@ class Ownership:
             self._hub.tell(worker, CancelBulk(session.id))
             self._hub.tell(worker, cluster.Drop(session.id))
 
-    # Tensor links: one group for each ordered pair, under a new name after every failure.
+    # Tensor channels: one group for each ordered pair, under a new name after every failure.
 
     def _group(self, source: WorkerRecord, target: WorkerRecord) -> str | None:
         ours, theirs = source.ready, target.ready
         assert ours is not None and theirs is not None
-        if ours.link_backend is None or ours.link_backend != theirs.link_backend:
+        if ours.channel_backend is None or ours.channel_backend != theirs.channel_backend:
             return None
-        if ours.link_on_loopback != theirs.link_on_loopback:
+        if ours.channel_on_loopback != theirs.channel_on_loopback:
             return None
         for group, ends in self._groups.items():
             if ends == (source, target):
@@ -336,4 +336,4 @@ class Ownership:
 
     def _forget_group(self, group: str) -> None:
         for worker in self._groups.pop(group, ()):
-            self._hub.tell(worker, cluster.ForgetLink(group))
+            self._hub.tell(worker, cluster.ForgetChannel(group))

@@ -4,7 +4,7 @@ import math
 from itertools import islice
 
 from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import UNIT, Asker, SessionRecord, Wish, WorkerRecord
+from tempoact.actors.hub.records import UNIT, Requester, SessionRecord, Wish, WorkerRecord
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.policies.policy import Policy
@@ -39,40 +39,40 @@ class Placement:
         hub.queued[session.id] = session
         self._out.send(session.link, client.Queued(session.id))
 
-    def migrate(self, session: SessionRecord, target: WorkerRecord, asker: Asker) -> None:
+    def migrate(self, session: SessionRecord, target: WorkerRecord, requester: Requester) -> None:
         if session.wish:
             raise Error("busy", "another migration of this session is waiting")
         deadline = self._out.now + self._settings.transfer_timeout_s
-        session.wish = Wish(target.id, asker, deadline)
+        session.wish = Wish(target.id, requester, deadline)
         self._hub.wishing[session.id] = session
 
-    def drain(self, worker: WorkerRecord, asker: Asker, *, undo: bool) -> None:
+    def drain(self, worker: WorkerRecord, requester: Requester, *, undo: bool) -> None:
         if undo:
             self._end_drain(worker, Error("handoff_failed", "the drain was undone"))
-            self._hub.answer(asker)
+            self._hub.answer(requester)
         else:
             worker.draining = True
             worker.failed_moves.clear()
-            worker.drain_askers.append(asker)
+            worker.drain_requesters.append(requester)
 
-    def rehome(self, session: SessionRecord) -> None:
+    def place_on_resume(self, session: SessionRecord) -> None:
         """Called as an idle session resumes, before it counts as active."""
         home = session.owner
         if home is None or session.move or session.wish or not home.in_service or home.in_handoff:
             return
         if len(self._hub.workers) == 1 or not (here := self._hub.load_of(home)).demand:
             return  # there is nowhere to go, or nobody to get away from
-        if self._out.now < session.settled_until or session.residence != "resident":
+        if self._out.now < session.settled_until or session.residency != "resident":
             return
         others = [load for load in self._hub.loads(for_handoff=True) if load.worker != home.id]
-        if target := self._policy.rehome(here, others):
+        if target := self._policy.place_on_resume(here, others):
             self._ownership.hand_off(session, self._hub.workers[target.worker])
 
     def settle(self, most: int | None = _GLANCE) -> None:
         """Give whatever room there is to those who wait, the longest-admitted first."""
         hub, guard = self._hub, self._ownership.guard
         self._place_homeless()
-        for waiting, serve in ((hub.rousing, self._rouse), (hub.wishing, self._grant_wish)):
+        for waiting, serve in ((hub.rousing, self._swap_in), (hub.wishing, self._grant_wish)):
             for session in list(islice(waiting.values(), most)):
                 with guard(session):
                     serve(session)
@@ -147,19 +147,19 @@ class Placement:
 
     def _grant_wish(self, session: SessionRecord) -> None:
         assert session.wish is not None
-        name, asker, deadline = session.wish
+        name, requester, deadline = session.wish
         target = self._hub.workers.get(name)
         if target is None or target.draining:
-            self._hub.answer(asker, Error("handoff_failed", f"worker {name} is out of service"))
+            self._hub.answer(requester, Error("handoff_failed", f"worker {name} is out of service"))
         elif session.owner is target and session.move is None:
-            self._hub.answer(asker)
+            self._hub.answer(requester)
         elif target.ready and self._ownership.can_hand_off(session, target):
             if target.free_slots > 0:
-                self._ownership.hand_off(session, target, asker)
+                self._ownership.hand_off(session, target, requester)
             else:
-                self._hub.answer(asker, Error("at_capacity", f"worker {name} has no free slot"))
+                self._hub.answer(requester, Error("at_capacity", f"worker {name} has no free slot"))
         elif self._out.now >= deadline:
-            self._hub.answer(asker, Error("handoff_failed", "the handoff never got its turn"))
+            self._hub.answer(requester, Error("handoff_failed", "the handoff never got its turn"))
         else:
             return
         session.wish, session.settled_until = None, self._out.now + _PINNED_S
@@ -167,9 +167,9 @@ class Placement:
 
     def _continue_drain(self, worker: WorkerRecord) -> None:
         if not worker.sessions:
-            for asker in worker.drain_askers:
-                self._hub.answer(asker)
-            worker.drain_askers.clear()
+            for requester in worker.drain_requesters:
+                self._hub.answer(requester)
+            worker.drain_requesters.clear()
             return
         if worker.in_handoff:
             return
@@ -195,9 +195,9 @@ class Placement:
             self._end_drain(worker, Error("handoff_failed", text))
 
     def _end_drain(self, worker: WorkerRecord, error: Error) -> None:
-        for asker in worker.drain_askers:
-            self._hub.answer(asker, error)
-        worker.draining, worker.drain_askers = False, []
+        for requester in worker.drain_requesters:
+            self._hub.answer(requester, error)
+        worker.draining, worker.drain_requesters = False, []
         worker.failed_moves.clear()
 
     def _rebalance(self) -> None:
@@ -222,14 +222,14 @@ class Placement:
 
     # Suspension.
 
-    def _rouse(self, session: SessionRecord) -> None:
+    def _swap_in(self, session: SessionRecord) -> None:
         owner = session.owner
         assert owner is not None
-        if session.residence == "suspended" and session.move is None:
+        if session.residency == "suspended" and session.move is None:
             if owner.free_slots > 0:
-                session.residence = "resident"
+                session.residency = "resident"
                 self._hub.recount(session)
-                self._hub.tell(owner, cluster.Rouse(session.id, session.epoch))
+                self._hub.tell(owner, cluster.SwapIn(session.id, session.epoch))
             elif self._out.now >= session.move_failure[0] + _ROUSE_RETRY_S and (
                 load := self._policy.place(self._hub.loads(for_handoff=True))
             ):
@@ -237,17 +237,17 @@ class Placement:
                     self._ownership.hand_off(session, self._hub.workers[load.worker])
             else:
                 self._suspend_idlest([owner])
-        if session.residence == "resident":
+        if session.residency == "resident":
             del self._hub.rousing[session.id]
 
     def _suspend_idlest(self, workers: list[WorkerRecord]) -> None:
         if self._settings.suspend_after_s is None:
             return
         idle = [next(iter(worker.at_rest.values())) for worker in workers if worker.at_rest]
-        if idle and not any(worker.residences["suspending"] for worker in workers):
+        if idle and not any(worker.residencies["suspending"] for worker in workers):
             self._suspend(min(idle, key=lambda session: session.input_at))
 
     def _suspend(self, session: SessionRecord) -> None:
-        session.residence = "suspending"
+        session.residency = "suspending"
         self._hub.recount(session)
         self._hub.tell(session.owner, cluster.Suspend(session.id, session.epoch))

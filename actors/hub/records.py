@@ -12,10 +12,10 @@ from tempoact.transport.mailbox import Credit
 
 UNIT = 2**20  # of one session at the model's rate: totals are whole numbers, which never drift
 
-Residence = Literal["resident", "suspending", "suspended"]
+Residency = Literal["resident", "suspending", "suspended"]
 
 
-class Asker(NamedTuple):
+class Requester(NamedTuple):
     """Who is owed a Reply."""
 
     link: str
@@ -27,7 +27,7 @@ class WorkerRecord:
     id: str
     incarnation: int = 0  # 0 if the hub did not start it, and so cannot restart it
     link: str | None = None
-    pulse: str | None = None  # the link that echoes beats even while a step holds the GIL
+    heartbeat: str | None = None  # the link that echoes beats even while a step holds the GIL
     join: cluster.Join | None = None
     ready: cluster.Ready | None = None
     restart_at: float | None = None
@@ -36,15 +36,15 @@ class WorkerRecord:
     contested_since: float = -math.inf  # another worker has been asking for this id
     contested_at: float = -math.inf
     draining: bool = False
-    drain_askers: list[Asker] = field(default_factory=list)
+    drain_requesters: list[Requester] = field(default_factory=list)
     failed_moves: Counter[str] = field(default_factory=Counter)  # in this drain, by session
     retiring: bool = False  # stop it once it is drained
     sessions: dict[str, "SessionRecord"] = field(default_factory=dict)  # owned or arriving
     claims: int = 0  # slots held by sessions that wait for their clients
     handoff: "SessionRecord | None" = None  # one at a time, which bounds what staging takes
     last_guest: str = ""  # the session that it let go of last, and may still be closing
-    charge: cluster.Charge | None = None
-    vitals: cluster.Vitals | None = None
+    suspect_call: cluster.SuspectCall | None = None
+    stats: cluster.Stats | None = None
     clock_offset_s: float = math.inf
     busy_s: float = 0.0
     batch_sizes: Counter[int] = field(default_factory=Counter)
@@ -54,7 +54,7 @@ class WorkerRecord:
     hosted: int = 0
     active: int = 0
     demand_units: int = 0
-    residences: Counter[Residence] = field(default_factory=Counter)
+    residencies: Counter[Residency] = field(default_factory=Counter)
     at_rest: OrderedDict[str, "SessionRecord"] = field(default_factory=OrderedDict)  # longest first
 
     @property
@@ -63,12 +63,12 @@ class WorkerRecord:
 
     @property
     def capacity(self) -> float:
-        return self.vitals.capacity if self.vitals else 1.0
+        return self.stats.capacity if self.stats else 1.0
 
     @property
     def state_bytes(self) -> int:
         planned_bytes = self.ready.state_bytes if self.ready else 0
-        return max(planned_bytes, self.vitals.state_bytes if self.vitals else 0)
+        return max(planned_bytes, self.stats.state_bytes if self.stats else 0)
 
     @property
     def slots(self) -> int:
@@ -78,7 +78,7 @@ class WorkerRecord:
 
     @property
     def free_slots(self) -> int:
-        return self.slots - self.claims - len(self.sessions) + self.residences["suspended"]
+        return self.slots - self.claims - len(self.sessions) + self.residencies["suspended"]
 
     @property
     def in_service(self) -> bool:
@@ -93,7 +93,7 @@ class Standing(NamedTuple):
     home: WorkerRecord | None = None  # where it is, or is going
     demand_units: int = 0
     owner: WorkerRecord | None = None
-    residence: Residence = "resident"
+    residency: Residency = "resident"
 
     def add_to_totals(self, session: "SessionRecord", sign: Literal[1, -1]) -> None:
         if self.home:
@@ -101,8 +101,8 @@ class Standing(NamedTuple):
             self.home.active += sign * bool(self.demand_units)
             self.home.demand_units += sign * self.demand_units
         if self.owner:
-            self.owner.residences[self.residence] += sign
-            if self.home is self.owner and self.residence == "resident" and not self.demand_units:
+            self.owner.residencies[self.residency] += sign
+            if self.home is self.owner and self.residency == "resident" and not self.demand_units:
                 if sign > 0:
                     self.owner.at_rest[session.id] = session
                 else:
@@ -117,8 +117,8 @@ class Move:
     cause: client.Cause
     epoch: int
     deadline: float = math.inf
-    asker: Asker | None = None
-    group: str | None = None  # the tensor link that is being tried
+    requester: Requester | None = None
+    group: str | None = None  # the tensor channel that is being tried
     placement: int = 0  # set once the target has been told
     pending: cluster.Pending | None = None
     frozen_at: float = 0.0
@@ -128,14 +128,14 @@ class Wish(NamedTuple):
     """A handoff that has been asked for, and waits for its turn."""
 
     target: str
-    asker: Asker
+    requester: Requester
     deadline: float
 
 
 @dataclass(eq=False)
 class Export:
     transfer: int
-    waiters: list["Asker | SessionRecord"] = field(default_factory=list)  # saves and forks
+    waiters: list["Requester | SessionRecord"] = field(default_factory=list)  # saves and forks
     snapshot: Snapshot | None = None
 
 
@@ -158,7 +158,7 @@ class SessionRecord:
     wish: Wish | None = None
     settled_until: float = -math.inf  # the rebalancer leaves it alone for now
     homeless_since: float = 0.0
-    residence: Residence = "resident"
+    residency: Residency = "resident"
 
     next_index: int = 0
     retained_from: int = 0  # the owner can re-emit from here
@@ -177,7 +177,7 @@ class SessionRecord:
     upload: Snapshot | None = None
     awaits_parent: bool = False
     export: Export | None = None
-    snapshot_waiters: list["Asker | SessionRecord"] = field(default_factory=list)
+    snapshot_waiters: list["Requester | SessionRecord"] = field(default_factory=list)
     resumed_at: float = -math.inf
     snapshot_tried_at: float = -math.inf
     saved: tuple[int, Snapshot] | None = None

@@ -6,15 +6,15 @@ from heapq import heappop, heappush
 
 from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.journal import Journal
-from tempoact.actors.hub.records import UNIT, Asker, SessionRecord, Standing, WorkerRecord
+from tempoact.actors.hub.records import UNIT, Requester, SessionRecord, Standing, WorkerRecord
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.pieces import Snapshot
 from tempoact.actors.policies.policy import Load
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.transport.codec import Message
 from tempoact.transport.mailbox import Credit
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Payload
 
 _REMEMBERED_CLOSES = 256
 
@@ -134,7 +134,7 @@ class Registry:
             home,
             demand_units,
             session.owner,
-            session.residence,
+            session.residency,
         )
 
     def load_of(self, worker: WorkerRecord) -> Load:
@@ -145,7 +145,7 @@ class Registry:
             idle=worker.hosted - worker.active,
             demand=worker.demand_units / UNIT,
             capacity=worker.capacity,
-            step_share=worker.vitals.step_s / self.model.chunk_s if worker.vitals else 0.0,
+            step_share=worker.stats.step_s / self.model.chunk_s if worker.stats else 0.0,
             has_room=worker.free_slots > 0,
         )
 
@@ -160,11 +160,11 @@ class Registry:
         if worker and worker.link:
             self.out.send(worker.link, message)
 
-    def answer(self, asker: Asker | None, outcome: Payload | Error | None = None) -> None:
-        if asker and isinstance(outcome, Error):
-            self.out.send(asker.link, client.Reply(asker.request, None, *outcome.args))
-        elif asker and not isinstance(outcome, Error):
-            self.out.send(asker.link, client.Reply(asker.request, outcome))
+    def answer(self, requester: Requester | None, outcome: Payload | Error | None = None) -> None:
+        if requester and isinstance(outcome, Error):
+            self.out.send(requester.link, client.Reply(requester.request, None, *outcome.args))
+        elif requester and not isinstance(outcome, Error):
+            self.out.send(requester.link, client.Reply(requester.request, outcome))
 
     def _unlink(self, session: SessionRecord) -> None:
         del self.by_link[session.link][session.id]

@@ -110,11 +110,11 @@ class Relay:
         assert self._hub.model is not None
         now = session.input_at = self._out.now
         if mode == "hold" and not session.is_active(now):
-            self._placement.rehome(session)
+            self._placement.place_on_resume(session)
         session.streaming = mode == "hold"
         if mode in ("once", "step"):
             session.active_until = now + _ACTIVE_CHUNKS * self._hub.model.chunk_s / session.weight
         self._hub.recount(session)
-        if mode != "pause" and session.residence != "resident":
+        if mode != "pause" and session.residency != "resident":
             self._hub.rousing[session.id] = session
             self._placement.settle()

@@ -8,7 +8,7 @@ from tempoact.actors.hub.records import SessionRecord, WorkerRecord
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
-from tempoact.transport.link import TICK_S
+from tempoact.transport.wire.link import TICK_S
 
 # The last hub may have issued epochs that only a worker that is now cut off has heard of.
 _EPOCH_GAP = 1000
@@ -128,7 +128,7 @@ class Reunion:
         session.owner, session.placement = worker, claim.placement
         session.epoch, session.issued_epoch = claim.epoch, claim.epoch + _EPOCH_GAP
         session.reset_epoch = claim.reset_epoch
-        session.residence = "suspended" if claim.suspended else "resident"
+        session.residency = "suspended" if claim.suspended else "resident"
         session.next_index = session.retained_from = resume.received
         self._hub.counters["adopted"] += 1
         self._reattach(session, session.link, resume)

@@ -3,11 +3,11 @@
 import math
 
 from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import Asker, SessionRecord
+from tempoact.actors.hub.records import Requester, SessionRecord
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
-from tempoact.transport.payload import Payload, pack
+from tempoact.transport.wire.payload import Payload, pack
 
 _LEAST_INTERVAL_S = 1.0  # between one session's snapshots, unless its journal is filling up
 _MOST_WAITERS = 64
@@ -21,7 +21,7 @@ class Snapshots:
         self._budget_free_at = -math.inf
         self._swept_at = -math.inf
 
-    def want(self, session: SessionRecord, waiter: Asker | SessionRecord) -> None:
+    def want(self, session: SessionRecord, waiter: Requester | SessionRecord) -> None:
         """Take a snapshot no older than this moment."""
         if len(session.snapshot_waiters) >= _MOST_WAITERS:
             raise Error("busy", f"{_MOST_WAITERS} saves and forks of this session are waiting")
@@ -122,7 +122,7 @@ class Snapshots:
         if self._should_keep(session, asked_for=bool(export.waiters)):
             session.journal.rebase(snapshot)
         for waiter in export.waiters:
-            if isinstance(waiter, Asker):
+            if isinstance(waiter, Requester):
                 session.saved = (export.transfer, snapshot)
                 self._hub.answer(
                     waiter, pack({"save": export.transfer, "pieces": len(snapshot.pieces)})

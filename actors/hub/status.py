@@ -47,14 +47,14 @@ def _describe_worker(worker: WorkerRecord) -> dict[str, Any]:
         "hardware": worker.ready and worker.ready.hardware,
         "fast_paths": worker.ready.fast_paths if worker.ready else {},
         "state": state,
-        "sessions": worker.residences.total(),
+        "sessions": worker.residencies.total(),
         "active": worker.active,
         "slots": worker.slots,
         "state_bytes": worker.state_bytes,
         "busy_s": worker.busy_s,
         "batch_sizes": {str(size): calls for size, calls in sorted(worker.batch_sizes.items())},
         "modes": dict(worker.modes),
-        **{name: getattr(worker.vitals, name, 0) for name in _GAUGES + _COUNTS},
+        **{name: getattr(worker.stats, name, 0) for name in _GAUGES + _COUNTS},
     }
 
 
@@ -65,7 +65,7 @@ def _describe_session(hub: Registry, session: SessionRecord) -> dict[str, Any]:
         state = "recovering" if session.epoch else "opening"
     elif session.move:
         state = "moving"
-    elif session.residence == "suspended":
+    elif session.residency == "suspended":
         state = "suspended"
     else:
         state = "active" if session.is_active(hub.out.now) else "idle"

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from tempoact.transport.codec import Message
+from tempoact.transport.wire.codec import Message
 
 
 def kinds_in(*modules: ModuleType) -> list[type[Message]]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from tempoact.errors import Code
-from tempoact.transport.codec import Message
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Payload
 
 _BULK_INIT_BYTES = 2**20
 

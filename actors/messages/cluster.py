@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 
 from tempoact.actors.messages.client import Chunk, Input, Open
 from tempoact.errors import Code
-from tempoact.transport.codec import Message
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Payload
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class Pending:
 
 
 @dataclass(slots=True, frozen=True)
-class Charge:
+class SuspectCall:
     """A call into the model for one session alone."""
 
     session: str
@@ -58,11 +58,11 @@ class Join(Message):
     worker: str
     incarnation: int  # 0 for a worker that the hub did not start
     pid: int
-    pulse_of: str | None = None  # this link only echoes beats, for the worker on that one
+    heartbeat_of: str | None = None  # this link only echoes beats, for the worker on that one
 
 
 @dataclass(slots=True)
-class WantPulse(Message):
+class WantHeartbeat(Message):
     """Open a second link that echoes the hub's beats, in place of any earlier one."""
 
     link: str
@@ -83,8 +83,8 @@ class Ready(Message):
     budget_bytes: int  # for all states together
     device: str
     hardware: str
-    link_backend: str | None = None
-    link_on_loopback: bool = True
+    channel_backend: str | None = None
+    channel_on_loopback: bool = True
     fast_paths: dict[str, str] = field(default_factory=dict)
 
 
@@ -97,9 +97,9 @@ class Failed(Message):
 
 
 @dataclass(slots=True)
-class Vitals(Message):
+class Stats(Message):
     sent_at: float
-    calls: list[Call]  # since the last Vitals
+    calls: list[Call]  # since the last Stats
     step_s: float  # a safe estimate for a batch of one
     capacity: float  # how many sessions it could stream in real time
     max_batch: int
@@ -116,13 +116,13 @@ class Suspect(Message):
     """If this worker dies, blame this call. The hub echoes it before the job may start."""
 
     number: int
-    charge: Charge | None
+    suspect_call: SuspectCall | None
     survived: bool = False  # the call that was named before has returned
 
 
 @dataclass(slots=True)
-class LinkKey(Message):
-    """A rendezvous value of a tensor link, relayed to its other end."""
+class ChannelKey(Message):
+    """A rendezvous value of a tensor channel, relayed to its other end."""
 
     group: str
     key: str
@@ -130,13 +130,13 @@ class LinkKey(Message):
 
 
 @dataclass(slots=True)
-class LinkFailed(Message):
+class ChannelFailed(Message):
     group: str
     cause: str
 
 
 @dataclass(slots=True)
-class ForgetLink(Message):
+class ForgetChannel(Message):
     group: str
 
 
@@ -147,7 +147,7 @@ class ForgetLink(Message):
 class Place(Message):
     """Build a session's state, and answer Placed. It does not serve before Activate.
 
-    The state comes from the tensor link `group`, or from Pieces, or else from `Model.open`.
+    The state comes from the tensor channel `group`, or from Pieces, or else from `Model.open`.
     """
 
     session: str
@@ -202,7 +202,7 @@ class Suspend(Message):
 
 
 @dataclass(slots=True)
-class Rouse(Message):
+class SwapIn(Message):
     """A slot is free: bring the suspended state back."""
 
     session: str

@@ -6,8 +6,8 @@ from typing import Literal
 from tempoact.actors.messages.client import Input
 from tempoact.actors.messages.cluster import Call, Ready
 from tempoact.errors import Code
-from tempoact.transport.codec import Message
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Payload
 
 Work = Literal["open", "restore", "step"]
 
@@ -84,7 +84,7 @@ class CopyOut(Message):
 
 @dataclass(slots=True)
 class Stage(Message):
-    """Bring a state within reach of "restore", from pieces or from a tensor link."""
+    """Bring a state within reach of "restore", from pieces or from a tensor channel."""
 
     address: str
     pieces: list[Payload]
@@ -163,7 +163,7 @@ class Broken(Message):
 class CopiedOut(Message):
     transfer: int
     pieces: list[Payload]
-    skeleton: str = ""  # if it went over a tensor link
+    skeleton: str = ""  # if it went over a tensor channel
 
 
 @dataclass(slots=True)

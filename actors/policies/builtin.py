@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.deadline import plan_by_deadline
-from tempoact.actors.policies.policy import Load, Plan, Policy, Shift
+from tempoact.actors.policies.policy import Load, Migration, Plan, Policy
 
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
 _NOTICEABLE_SHARE = 0.1
@@ -26,13 +26,13 @@ class Latency(Policy):
         return plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
 
     def place(self, loads: Sequence[Load]) -> Load | None:
-        return _best(loads, _crowding)
+        return _best(loads, _utilisation)
 
-    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
-        return _better(home, home.demand, others, _crowding)
+    def place_on_resume(self, source: Load, others: Sequence[Load]) -> Load | None:
+        return _better(source, source.demand, others, _utilisation)
 
-    def rebalance(self, loads: Sequence[Load]) -> list[Shift]:
-        return _shift_active(loads, _crowding)
+    def rebalance(self, loads: Sequence[Load]) -> list[Migration]:
+        return _move_active(loads, _utilisation)
 
 
 class Throughput(Latency):
@@ -44,31 +44,33 @@ class Throughput(Latency):
         lead_s = costs.safe_s(min(len(queue) + 1, costs.max_batch)) + queue[0].chunk_s / 4
         return plan_by_deadline(now, queue, costs, open_s, window=1, lead_s=lead_s)
 
-    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
-        return super().rehome(home, others) if _is_full(home, home.demand) else None
+    def place_on_resume(self, source: Load, others: Sequence[Load]) -> Load | None:
+        return super().place_on_resume(source, others) if _is_full(source, source.demand) else None
 
-    def rebalance(self, loads: Sequence[Load]) -> list[Shift]:
-        shifts = _shift_active(loads, _loneliness)
+    def rebalance(self, loads: Sequence[Load]) -> list[Migration]:
+        migrations = _move_active(loads, _packing_cost)
         # An idle session on a full device would have to move as it resumes, so it goes now.
-        busy = {load.worker for shift in shifts for load in (shift.home, shift.target)}
+        busy = {
+            load.worker for migration in migrations for load in (migration.source, migration.target)
+        }
         rest = [load for load in loads if load.worker not in busy]
         vacant = [load for load in rest if not load.demand]
-        for home in rest:
-            if home.idle and _is_full(home, home.demand) and (target := self.place(vacant)):
+        for source in rest:
+            if source.idle and _is_full(source, source.demand) and (target := self.place(vacant)):
                 vacant.remove(target)
-                shifts.append(Shift(home, target, active=False))
-        return shifts
+                migrations.append(Migration(source, target, active=False))
+        return migrations
 
 
 BUILTIN: dict[str, type[Policy]] = {"latency": Latency, "throughput": Throughput}
 
 
-def _crowding(load: Load, demand: float) -> float:
+def _utilisation(load: Load, demand: float) -> float:
     """The share of the device that others take."""
     return demand / load.capacity
 
 
-def _loneliness(load: Load, demand: float) -> float:
+def _packing_cost(load: Load, demand: float) -> float:
     """Best is beside others, then alone, and worst is beyond the device's capacity."""
     if _is_full(load, demand):
         return 1 + demand / load.capacity
@@ -87,23 +89,23 @@ def _best(loads: Sequence[Load], score: Score) -> Load | None:
     )
 
 
-def _better(home: Load, demand: float, others: Sequence[Load], score: Score) -> Load | None:
+def _better(source: Load, demand: float, others: Sequence[Load], score: Score) -> Load | None:
     best = _best(others, score)
-    worth_it = best and score(home, demand) - score(best, best.demand) > _NOTICEABLE_SHARE
+    worth_it = best and score(source, demand) - score(best, best.demand) > _NOTICEABLE_SHARE
     return best if worth_it else None
 
 
-def _shift_active(loads: Sequence[Load], score: Score) -> list[Shift]:
+def _move_active(loads: Sequence[Load], score: Score) -> list[Migration]:
     """Pair the worst places with the best, for as long as a session would gain."""
-    shifts = []
+    migrations = []
     unpaired = list(loads)
-    homes = [load for load in loads if load.demand >= 1]
-    for home in sorted(homes, key=lambda load: -score(load, load.demand - 1)):
-        if home in unpaired:
-            unpaired.remove(home)
-            target = _better(home, home.demand - 1, unpaired, score)
+    sources = [load for load in loads if load.demand >= 1]
+    for source in sorted(sources, key=lambda load: -score(load, load.demand - 1)):
+        if source in unpaired:
+            unpaired.remove(source)
+            target = _better(source, source.demand - 1, unpaired, score)
             if target is None:
                 break
             unpaired.remove(target)
-            shifts.append(Shift(home, target, active=True))
-    return shifts
+            migrations.append(Migration(source, target, active=True))
+    return migrations

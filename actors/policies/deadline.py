@@ -35,9 +35,9 @@ def plan_by_deadline(
     if not released:
         return Plan(wake_at=next_release)
     eager = next((offer for offer in released if offer.eager), None)
-    chore = next((offer for offer in released if offer.work != "step"), None)
-    if chore and open_s <= _HARMLESS_SHARE * chore.chunk_s:
-        return Plan([chore])
+    setup = next((offer for offer in released if offer.work != "step"), None)
+    if setup and open_s <= _HARMLESS_SHARE * setup.chunk_s:
+        return Plan([setup])
     if eager and (batch := _cut_in(now, eager, released, costs, open_s)):
         return Plan(batch)
 

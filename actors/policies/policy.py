@@ -28,10 +28,10 @@ class Load(NamedTuple):
     has_room: bool
 
 
-class Shift(NamedTuple):
+class Migration(NamedTuple):
     """Move one session, which is active or else idle."""
 
-    home: Load
+    source: Load
     target: Load
     active: bool
 
@@ -45,11 +45,11 @@ class Policy(ABC):
     def place(self, loads: Sequence[Load]) -> Load | None:
         """Choose a worker for a session that has none, from those with room."""
 
-    def rehome(self, home: Load, others: Sequence[Load]) -> Load | None:
-        """Choose a better worker for a session that resumes; `home` does not count it yet."""
+    def place_on_resume(self, source: Load, others: Sequence[Load]) -> Load | None:
+        """Choose a better worker for a session that resumes; `source` does not count it yet."""
         return None
 
-    def rebalance(self, loads: Sequence[Load]) -> list[Shift]:
+    def rebalance(self, loads: Sequence[Load]) -> list[Migration]:
         """Name the workers that should each give a session to another."""
         return []
 

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Literal
 
 from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
-from tempoact.actors.messages.cluster import Allowance, Call, Charge, Failed, Suspect, Vitals
+from tempoact.actors.messages.cluster import Allowance, Call, Failed, Stats, Suspect, SuspectCall
 from tempoact.actors.messages.local import (
     CopyOut,
     Dispatched,
@@ -23,17 +23,17 @@ from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Plan, Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.backlog import Backlog
-from tempoact.actors.worker.lane import Lane
+from tempoact.actors.worker.deadline_queue import DeadlineQueue
 from tempoact.actors.worker.suspicion import Suspicion
-from tempoact.transport.codec import Message
-from tempoact.transport.link import TICK_S
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.link import TICK_S
 
 _LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
 _OVERHEAD_S = 0.0003  # about what the runtime itself spends on a chunk
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
 _REGROW_S = 60.0
-_CHUNKS_PER_VITALS = 256
+_CHUNKS_PER_STATS = 256
 
 
 class Batcher(Actor):
@@ -44,12 +44,12 @@ class Batcher(Actor):
         self._chunk_s = loaded.ready.model.chunk_s
         self._costs = Costs(settings.max_batch, loaded.batch_s)
         self._open_s = loaded.open_s
-        self._lanes = [Lane(), Lane(), Lane()]
-        self._chores: deque[CopyOut | Free] = deque()  # which go before any offer
+        self._queues = [DeadlineQueue(), DeadlineQueue(), DeadlineQueue()]
+        self._state_jobs: deque[CopyOut | Free] = deque()  # which go before any offer
         self._backlog = Backlog(settings.max_connection_bytes)
         self._suspicion = Suspicion(self.out)
         self._busy = False
-        self._batch: list[Offer] = []  # that is running; none for a chore
+        self._batch: list[Offer] = []  # that is running; none for a state job
         self._watchdog_at = math.inf
         self._plan_at = math.inf
         self._hold_until = -math.inf
@@ -58,7 +58,7 @@ class Batcher(Actor):
         self._unreported_chunks = 0
         self._gauges = Gauges()
         self._deadline_misses = 0
-        self._vitals_at = -math.inf
+        self._stats_at = -math.inf
 
     def receive(self, message: Message, sender: str) -> None:
         match message:
@@ -69,7 +69,7 @@ class Batcher(Actor):
             case Finished():
                 self._finish(message)
             case CopyOut() | Free():
-                self._chores.append(message)
+                self._state_jobs.append(message)
                 self._plan_at = self.out.now
             case Holding():
                 self._backlog.note(sender, message)
@@ -82,16 +82,16 @@ class Batcher(Actor):
                 self._gauges = message
                 self._report_soon()
                 if grew:  # admission depends on it
-                    self._send_vitals()
+                    self._send_stats()
             case Suspect():
                 self._suspicion.confirm(message)
                 self._plan_at = self.out.now
             case LinkUp():
                 self._suspicion.reset()
-                self._plan_at = self._vitals_at = self.out.now
+                self._plan_at = self._stats_at = self.out.now
             case Wake():
                 self._wake()
-        self.out.wake_at(min(self._vitals_at, self._watchdog_at if self._busy else self._plan_at))
+        self.out.wake_at(min(self._stats_at, self._watchdog_at if self._busy else self._plan_at))
 
     def _take_offer(self, address: str, offer: Offer) -> None:
         if offer.work != "step":
@@ -103,43 +103,43 @@ class Batcher(Actor):
             offer.chunk_s, offer.eager, offer.rank = self._chunk_s, True, max(offer.rank, 1)
             offer.deadline = self.out.now + self._chunk_s
         old = self._remove(address)
-        in_sight = self._lanes[offer.rank].add(address, offer) < _LOOKAHEAD
+        in_sight = self._queues[offer.rank].add(address, offer) < _LOOKAHEAD
         if offer.eager or (in_sight and (old is None or old.deadline != offer.deadline)):
             # The alarm fires after the waiting messages, so the plan sees all of their offers.
             self._plan_at = self.out.now
 
     def _remove(self, address: str) -> Offer | None:
-        for lane in self._lanes:
-            if address in lane:
-                return lane.remove(address)
+        for level in self._queues:
+            if address in level:
+                return level.remove(address)
         self._backlog.parked.pop(address, None)
         return None
 
     def _unpark(self) -> None:
         for offer in self._backlog.release():
-            self._lanes[offer.rank].add(offer.task.address, offer)
+            self._queues[offer.rank].add(offer.task.address, offer)
             self._plan_at = self.out.now
 
     def _wake(self) -> None:
         now = self.out.now
-        if now >= self._vitals_at:
-            self._send_vitals()
+        if now >= self._stats_at:
+            self._send_stats()
         if self._busy and now >= self._watchdog_at:
             self._watchdog_at = math.inf
             limit_s = self._settings.step_timeout_s
             self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
         elif not self._busy and now >= self._plan_at:
             self._plan_at = math.inf
-            if self._chores:
-                self._start_chore()
+            if self._state_jobs:
+                self._start_state_job()
             else:
                 self._start_batch()
 
-    def _start_chore(self) -> None:
-        chore = self._chores[0]
-        call: Literal["close", "export"] = "close" if isinstance(chore, Free) else "export"
-        if self._suspicion.announce(Charge(chore.suspect, call) if chore.suspect else None):
-            self._start(self._chores.popleft())
+    def _start_state_job(self) -> None:
+        job = self._state_jobs[0]
+        call: Literal["close", "export"] = "close" if isinstance(job, Free) else "export"
+        if self._suspicion.announce(SuspectCall(job.suspect, call) if job.suspect else None):
+            self._start(self._state_jobs.popleft())
 
     def _start_batch(self) -> None:
         batch, self._plan_at = self._plan()
@@ -150,7 +150,7 @@ class Batcher(Actor):
             self._plan_at = self.out.now
         elif batch and batch[0].work == "step" and self.out.now < self._hold_until:
             self._plan_at = self._hold_until
-        elif self._suspicion.announce(_charge(batch[0]) if batch else None) and batch:
+        elif self._suspicion.announce(_suspect_call(batch[0]) if batch else None) and batch:
             self._batch = list(batch)
             self._start(Run(batch[0].work, [offer.task for offer in batch]))
             for offer in batch:
@@ -164,18 +164,18 @@ class Batcher(Actor):
     def _plan(self) -> Plan:
         """A lower priority runs only while no higher one is due, and then in the time left."""
         now, costs, wake_at = self.out.now, self._costs, math.inf
-        for lane in self._lanes:
-            if lane:
-                queue = lane.front(max(_LOOKAHEAD, 2 * costs.max_batch))
+        for level in self._queues:
+            if level:
+                queue = level.front(max(_LOOKAHEAD, 2 * costs.max_batch))
                 # The offers out of sight may all be due at once, so plan that much ahead.
-                ahead_s = min((len(lane) - len(queue)) * _OVERHEAD_S, self._chunk_s / 4)
-                batch, lane_wake_at = self._policy.plan(now + ahead_s, queue, costs, self._open_s)
-                lane_wake_at -= ahead_s
+                ahead_s = min((len(level) - len(queue)) * _OVERHEAD_S, self._chunk_s / 4)
+                batch, level_wake_at = self._policy.plan(now + ahead_s, queue, costs, self._open_s)
+                level_wake_at -= ahead_s
                 while len(batch) > 1 and now + costs.safe_s(len(batch)) > wake_at:
                     batch = batch[:-1]
                 if batch and self._may_run_before(batch[0], wake_at):
                     return Plan(batch)
-                wake_at = min(wake_at, lane_wake_at)
+                wake_at = min(wake_at, level_wake_at)
         return Plan(wake_at=wake_at)
 
     def _may_run_before(self, offer: Offer, wake_at: float) -> bool:
@@ -203,8 +203,8 @@ class Batcher(Actor):
         self._calls += finished.calls
         self._unreported_chunks += len(batch)
         self._report_soon()
-        if self._unreported_chunks >= _CHUNKS_PER_VITALS:
-            self._send_vitals()
+        if self._unreported_chunks >= _CHUNKS_PER_STATS:
+            self._send_stats()
 
     def _fit_memory(self, size: int, finished: Finished) -> None:
         """Shrink batches if it was their size that took too much memory; later, try again."""
@@ -216,27 +216,29 @@ class Batcher(Actor):
             costs.max_batch, self._regrow_at = costs.max_batch + 1, now + _REGROW_S
 
     def _report_soon(self) -> None:
-        self._vitals_at = min(self._vitals_at, self.out.now + TICK_S)
+        self._stats_at = min(self._stats_at, self.out.now + TICK_S)
 
-    def _send_vitals(self) -> None:
-        vitals = Vitals(
+    def _send_stats(self) -> None:
+        stats = Stats(
             sent_at=self.out.now,
             calls=self._calls,
             step_s=self._costs.safe_s(1),
             capacity=self._costs.capacity(self._chunk_s),
             max_batch=self._costs.max_batch,
-            waiting=sum(len(lane) for lane in self._lanes),
+            waiting=sum(len(level) for level in self._queues),
             states=self._gauges.states,
             state_bytes=self._gauges.state_bytes,
             deadline_misses=self._deadline_misses,
             graph_fallbacks=self._gauges.graph_fallbacks,
             memory_bytes=self._gauges.memory_bytes,
         )
-        self.out.send(HUB, vitals)
-        self._calls, self._unreported_chunks, self._vitals_at = [], 0, math.inf
+        self.out.send(HUB, stats)
+        self._calls, self._unreported_chunks, self._stats_at = [], 0, math.inf
 
 
-def _charge(offer: Offer) -> Charge | None:
+def _suspect_call(offer: Offer) -> SuspectCall | None:
     if not offer.on_probation:
         return None
-    return Charge(offer.task.session, "replay" if offer.task.output == "discard" else offer.work)
+    return SuspectCall(
+        offer.task.session, "replay" if offer.task.output == "discard" else offer.work
+    )

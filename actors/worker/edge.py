@@ -1,17 +1,17 @@
-"""What the executor needs from its driver: real threads and links, or simulated ones."""
+"""What the executor needs from its driver: real threads and channels, or simulated ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
-from tempoact.transport.codec import Message
+from tempoact.transport.wire.codec import Message
 
-Letter = tuple[str, Message]
+Envelope = tuple[str, Message]
 
 # Frames must not wait behind a copy of gigabytes.
-Courier = Literal["outputs", "states"]
+SideThread = Literal["outputs", "states"]
 
 
-class Links(Protocol):
+class Channels(Protocol):
     """Direct transfers between two executors. `done` gets the cause, as text, of a failure."""
 
     def carries(self, skeleton: str) -> bool: ...
@@ -24,12 +24,12 @@ class Links(Protocol):
 
 
 class Edge(Protocol):
-    links: Links
+    channels: Channels
 
     def now(self) -> float: ...
 
-    def emit(self, letters: Sequence[Letter]) -> None:
+    def emit(self, envelopes: Sequence[Envelope]) -> None:
         """Deliver to actors on the worker's loop. Safe on any thread."""
 
-    def offload(self, courier: Courier, errand: Callable[[], Letter]) -> None:
-        """Run `errand` off both the loop and the executor, and emit what it returns."""
+    def offload(self, side_thread: SideThread, task: Callable[[], Envelope]) -> None:
+        """Run `task` off both the loop and the executor, and emit what it returns."""

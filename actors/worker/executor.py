@@ -14,16 +14,16 @@ from typing import Any, Literal
 from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
-from tempoact.actors.worker.edge import Edge, Letter
+from tempoact.actors.worker.edge import Edge, Envelope
 from tempoact.actors.worker.inputs import input_checker
 from tempoact.actors.worker.outputs import Output, read_output
 from tempoact.actors.worker.transfers import Transfers
 from tempoact.errors import Code, Error, describe
-from tempoact.kernels.device import Device, DeviceFailure, is_out_of_memory
+from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.model import Model, Tree
-from tempoact.kernels.state import state_bytes
-from tempoact.transport.codec import Message
-from tempoact.transport.payload import unpack
+from tempoact.kernels.state.skeletons import state_bytes
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import unpack
 
 _log = logging.getLogger("tempoact.executor")
 _GAUGE_INTERVAL_S = 1.0
@@ -41,7 +41,7 @@ class Executor:
         self.transfers = Transfers(model, device, edge)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
-        self._letters: list[Letter] = []
+        self._envelopes: list[Envelope] = []
         self._calls: list[Call] = []
         self._out_of_memory = False
         self._gauges = local.Gauges()
@@ -67,7 +67,9 @@ class Executor:
             case local.Free():
                 self._free(job.address)
         elapsed_s = self._edge.now() - started_at
-        self._letters.append((BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory)))
+        self._envelopes.append(
+            (BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory))
+        )
         self._read_gauges()
         self._flush()
 
@@ -85,7 +87,7 @@ class Executor:
             self.states[task.address] = state
             self._device.wait()
             self._measure(task.address)
-            self._letters.append((task.address, local.Built(self._batch_key(state))))
+            self._envelopes.append((task.address, local.Built(self._batch_key(state))))
             self.has_served = True
         except Exception as error:
             self._device.check_after(error)
@@ -105,7 +107,7 @@ class Executor:
                     self._check_input(task.value)
                 inputs[task.address] = unpack(task.value)
             except Error as error:
-                self._letters.append((task.address, local.StepFailed(*error.args)))
+                self._envelopes.append((task.address, local.StepFailed(*error.args)))
         tasks = [task for task in tasks if task.address in inputs]
         if tasks and not self._try_batch(tasks, list(inputs.values())):
             for task in tasks:  # outside the handler, whose traceback pins the batch's memory
@@ -123,7 +125,7 @@ class Executor:
             failure = describe(error, "model_error")
             if len(tasks) == 1:
                 _log.warning("the model's step failed", exc_info=error)
-                self._letters.append((tasks[0].address, local.StepFailed(*failure.args)))
+                self._envelopes.append((tasks[0].address, local.StepFailed(*failure.args)))
             for task in tasks if self._model.steps_in_place else ():
                 self._break(task, failure, guilty=False)  # rebuilt, each runs alone at first
             return len(tasks) == 1 or bool(self._model.steps_in_place)
@@ -171,7 +173,7 @@ class Executor:
     def _publish(
         self, address: str, output: Output, batch_key: str, started_at: float, batch_size: int
     ) -> None:
-        def finish() -> Letter:
+        def finish() -> Envelope:
             try:
                 data, jpeg = output.finish()
             except Exception as error:  # too late to undo the step
@@ -185,7 +187,7 @@ class Executor:
         if output.slow:
             self._edge.offload("outputs", finish)
         else:
-            self._letters.append(finish())
+            self._envelopes.append(finish())
 
     def _record(
         self,
@@ -209,7 +211,7 @@ class Executor:
 
     def _break(self, task: local.Task, error: Error, *, guilty: bool) -> None:
         self._free(task.address)
-        self._letters.append((task.address, local.Broken(error.code, error.message, guilty)))
+        self._envelopes.append((task.address, local.Broken(error.code, error.message, guilty)))
 
     def _free(self, address: str) -> None:
         self._forget_size(address)
@@ -245,9 +247,9 @@ class Executor:
         gauges = local.Gauges(len(self.states), self._largest_bytes, fallbacks, memory_bytes)
         if gauges != self._gauges:
             self._gauges = gauges
-            self._letters.append((BATCHER, gauges))
+            self._envelopes.append((BATCHER, gauges))
 
     def _flush(self) -> None:
-        if self._letters:
-            letters, self._letters = self._letters, []
-            self._edge.emit(letters)
+        if self._envelopes:
+            envelopes, self._envelopes = self._envelopes, []
+            self._edge.emit(envelopes)

@@ -1,4 +1,4 @@
-"""The host: a worker's door. It joins the hub, spawns sessions and hands them their messages."""
+"""The host joins its worker to the hub, spawns sessions and hands them their messages."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,8 +11,8 @@ from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.session import Session
-from tempoact.transport.codec import Fault, Message, Unreadable
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Fault, Message, Unreadable
+from tempoact.transport.wire.payload import Payload
 
 _ForSession = (
     client.Input
@@ -23,7 +23,7 @@ _ForSession = (
     | cluster.Drop
     | cluster.Export
     | cluster.Replay
-    | cluster.Rouse
+    | cluster.SwapIn
     | cluster.Suspend
 )
 
@@ -64,9 +64,9 @@ class Host(Actor):
                 self.out.send(BATCHER, message)
             case local.Naming():
                 self._naming = message.active
-            case cluster.WantPulse(link):
-                self.out.send(DRIVER, replace(self._join, pulse_of=link))
-            case cluster.LinkKey() | cluster.ForgetLink():
+            case cluster.WantHeartbeat(link):
+                self.out.send(DRIVER, replace(self._join, heartbeat_of=link))
+            case cluster.ChannelKey() | cluster.ForgetChannel():
                 self.out.send(DRIVER, message)
             case LinkUp():
                 self.out.send(HUB, self._join)

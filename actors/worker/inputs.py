@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tempoact.errors import describe
 from tempoact.kernels.model import Model
-from tempoact.transport.payload import Payload, unpack
+from tempoact.transport.wire.payload import Payload, unpack
 
 
 def input_checker(model: Model) -> Callable[[Payload], None]:

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 from tempoact.arrays import with_plain_arrays
 from tempoact.errors import Error
-from tempoact.kernels.device import Device
+from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Final
-from tempoact.transport import jpeg
-from tempoact.transport.payload import Payload, pack, unpack
+from tempoact.transport.wire import jpeg
+from tempoact.transport.wire.payload import Payload, pack, unpack
 
 
 class Output(NamedTuple):

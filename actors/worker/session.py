@@ -18,12 +18,12 @@ from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.client import Input
 from tempoact.actors.settings import Settings
-from tempoact.actors.worker.residence import Boundary, Residence, Where
+from tempoact.actors.worker.residency import Boundary, Residency, Where
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
-from tempoact.transport.codec import Message
 from tempoact.transport.mailbox import Mailbox
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Payload
 
 _RANKS = get_args(client.Priority)
 _LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
@@ -58,7 +58,7 @@ class Session(Actor):
         self._connection = ""
         self._holding = local.Holding("", 0)
 
-        self._residence = Residence(self.out, address, place)
+        self._residency = Residency(self.out, address, place)
         self._batch_key = ""
         self._replays: deque[Payload] | None = deque() if place.replays else None
         self._replays_left = place.replays
@@ -109,33 +109,33 @@ class Session(Actor):
         """The rarer messages, which move the state or its ownership."""
         match message:
             case client.Piece() if message.transfer == self._placement:
-                self._residence.add_piece(message.data)
+                self._residency.add_piece(message.data)
             case cluster.Replay() if (
                 message.placement == self._placement and self._replays is not None
             ):
                 self._replays.append(message.value)
             case local.Staged():
-                self._residence.where = Where.STAGED
+                self._residency.where = Where.STAGED
                 if self.role == "building":
                     self._stream.next_index = message.next_index
             case local.Built():
-                self._residence.where, self._batch_key = Where.DEVICE, message.batch_key
+                self._residency.where, self._batch_key = Where.DEVICE, message.batch_key
                 self._working = False
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
-                self._residence.export = message
+                self._residency.export = message
                 if message.freeze:
                     self.role = "frozen"
             case local.CopiedOut() | local.CopyFailed():
                 self._working = False
-                self._residence.finish_copy(message, self._boundary())
+                self._residency.finish_copy(message, self._boundary())
             case client.Refused():  # by the hub, so the awaited input will not come
                 self._awaited_id = 0
             case cluster.Suspend():
-                self._residence.suspending = True
-            case cluster.Rouse():
-                self._residence.rouse()
+                self._residency.suspending = True
+            case cluster.SwapIn():
+                self._residency.swap_in()
             case local.Disowned():
                 self._claim()
 
@@ -208,8 +208,8 @@ class Session(Actor):
     def _advance(self) -> None:
         if self._working:
             return
-        if self._residence.export or self._residence.suspending:
-            self._working = self._residence.start_copy(self._boundary())
+        if self._residency.export or self._residency.suspending:
+            self._working = self._residency.start_copy(self._boundary())
         offer = None if self._working else self._next_offer()
         if offer:
             self.out.send(BATCHER, offer)
@@ -218,15 +218,17 @@ class Session(Actor):
         self._offer = offer
 
     def _next_offer(self) -> local.Offer | None:
-        residence = self._residence
-        if work := residence.work_needed:
+        residency = self._residency
+        if work := residency.work_needed:
             init = self._spec.init if work == "open" else None
-            return self._chore(work, local.Task(self._address, self.id, init, self._spec.seed))
-        if residence.where is not Where.DEVICE:
+            return self._offer_setup(
+                work, local.Task(self._address, self.id, init, self._spec.seed)
+            )
+        if residency.where is not Where.DEVICE:
             return None
         if self._replays:
             task = local.Task(self._address, self.id, self._replays[0], output="discard")
-            return self._chore("step", task)
+            return self._offer_setup("step", task)
         if self.role == "building" and not self._replays_left:
             self.role, self._replays = "placed", None
             self.out.send(HUB, cluster.Placed(self.id, self._placement, self._stream.next_index))
@@ -235,7 +237,7 @@ class Session(Actor):
         self._offered_input = self._mailbox.head
         return self._offer_chunk(self._offered_input) if self._offered_input else None
 
-    def _chore(self, work: local.Work, task: local.Task) -> local.Offer:
+    def _offer_setup(self, work: local.Work, task: local.Task) -> local.Offer:
         if self._offer is None:
             self._woken_at = self.out.now
         return local.Offer(
@@ -344,7 +346,7 @@ class Session(Actor):
         stream = self._stream
         if self.role == "placed":
             stream.next_index = order.next_index
-        self.epoch, self.role, self._residence.export = order.epoch, "serving", None
+        self.epoch, self.role, self._residency.export = order.epoch, "serving", None
         self._connection, self._reset_epoch = order.connection, order.reset_epoch
         self._woken_at, self._awaited_id = self.out.now, order.last_input_id
         stream.acknowledge(order.received, self.out.now)
@@ -361,8 +363,8 @@ class Session(Actor):
             self.out.send(HUB, replace(made, chunk=replace(made.chunk, epoch=self.epoch)))
 
     def _claim(self) -> None:
-        self.role, self._residence.export, self._residence.suspending = "frozen", None, False
-        stream, suspended = self._stream, self._residence.where is Where.HOST
+        self.role, self._residency.export, self._residency.suspending = "frozen", None, False
+        stream, suspended = self._stream, self._residency.where is Where.HOST
         self.out.send(
             HUB,
             cluster.Claim(
@@ -384,7 +386,7 @@ class Session(Actor):
     def _retire(self) -> None:
         self.out.send(BATCHER, local.Withdraw())
         self._declare_holding(0)
-        self._residence.free()
+        self._residency.free()
         self.out.send(HOST, local.Retired(self.id))
         self.out.effects.append(Retire())
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import local
-from tempoact.actors.messages.cluster import LinkFailed
+from tempoact.actors.messages.cluster import ChannelFailed
 from tempoact.actors.pieces import as_parts, as_payloads
-from tempoact.actors.worker.edge import Edge, Letter
+from tempoact.actors.worker.edge import Edge, Envelope
 from tempoact.errors import Error, describe
-from tempoact.kernels import snapshot, state
-from tempoact.kernels.device import Device
+from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree
-from tempoact.transport.codec import Message
-from tempoact.transport.payload import MAX_HEADER_BYTES
+from tempoact.kernels.state import skeletons, snapshot
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import MAX_HEADER_BYTES
 
 _log = logging.getLogger("tempoact.executor")
 
@@ -31,14 +31,14 @@ class Transfers:
     def copy_out(self, job: local.CopyOut, current: Tree) -> None:
         """The session does not step until it has the answer, so the copy cannot tear."""
 
-        def failure(error: Exception) -> Letter:
+        def failure(error: Exception) -> Envelope:
             self._device.check_after(error)
             if not self._warned:  # a periodic snapshot has nobody else to tell
                 self._warned = True
                 _log.warning("a state could not be exported: %s", describe(error, "model_error"))
             return job.address, local.CopyFailed(job.transfer, *describe(error, "model_error").args)
 
-        def encode() -> Letter:
+        def encode() -> Envelope:
             try:
                 parts = snapshot.encode(
                     skeleton, leaves, fingerprint=self._fingerprint, index=job.next_index
@@ -48,12 +48,16 @@ class Transfers:
             return job.address, local.CopiedOut(job.transfer, as_payloads(parts))
 
         try:
-            skeleton, leaves = state.flatten(self._model.export(current))
+            skeleton, leaves = skeletons.flatten(self._model.export(current))
             self._device.wait()
-            links = self._edge.links
-            if job.group and len(skeleton.encode()) <= MAX_HEADER_BYTES and links.carries(skeleton):
+            channels = self._edge.channels
+            if (
+                job.group
+                and len(skeleton.encode()) <= MAX_HEADER_BYTES
+                and channels.carries(skeleton)
+            ):
                 group = job.group
-                links.send(group, leaves, lambda cause: self._report_link(group, cause))
+                channels.send(group, leaves, lambda cause: self._report_channel(group, cause))
                 self._edge.emit([(job.address, local.CopiedOut(job.transfer, [], skeleton))])
             else:
                 self._edge.offload("states", encode)
@@ -70,7 +74,7 @@ class Transfers:
     def _start_staging(self, job: local.Stage) -> None:
         arrival = self._staged[job.address] = []
 
-        def decode() -> Letter:
+        def decode() -> Envelope:
             try:
                 decoded = snapshot.decode(as_parts(job.pieces), fingerprint=self._fingerprint)
             except Exception as error:
@@ -80,13 +84,13 @@ class Transfers:
 
         def received(result: list[Any] | str) -> None:
             if isinstance(result, str):
-                self._report_link(job.group or "", result)
+                self._report_channel(job.group or "", result)
             else:
                 arrival.append((job.skeleton, result))
                 self._edge.emit([(job.address, local.Staged(0))])
 
         if job.group:
-            self._edge.links.receive(job.group, state.leaf_bytes(job.skeleton), received)
+            self._edge.channels.receive(job.group, skeletons.leaf_bytes(job.skeleton), received)
         else:
             self._edge.offload("states", decode)
 
@@ -95,8 +99,8 @@ class Transfers:
         if arrival is None:
             raise Error("closed", "the session has left")
         ((skeleton, buffers),) = arrival
-        return self._model.restore(state.unflatten(skeleton, buffers, self._device.name))
+        return self._model.restore(skeletons.unflatten(skeleton, buffers, self._device.name))
 
-    def _report_link(self, group: str, cause: str | None) -> None:
+    def _report_channel(self, group: str, cause: str | None) -> None:
         if cause is not None:
-            self._edge.emit([(HUB, LinkFailed(group, cause[:500]))])
+            self._edge.emit([(HUB, ChannelFailed(group, cause[:500]))])

@@ -1,1 +1,1 @@
-"""The steps of `make gpu-check` and of the full-size check, and what runs them."""
+"""Checks that are too long for the tests, or need a GPU. Each is a program."""

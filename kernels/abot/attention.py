@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from tempoact.kernels.arena import Field
+from tempoact.kernels.device.arena import Field
 
 
 class Spans(NamedTuple):

@@ -19,7 +19,7 @@ from tempoact.kernels.abot import rotary
 from tempoact.kernels.abot.attention import Spans, slot_field
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, Dims, Settings
 from tempoact.kernels.abot.rowwise import Rowwise
-from tempoact.kernels.arena import Arena, Layout
+from tempoact.kernels.device.arena import Arena, Layout
 
 
 class Placement(NamedTuple):

@@ -20,7 +20,7 @@ from tempoact.kernels.abot.dit import Context, Dit, from_patches, to_patches
 from tempoact.kernels.abot.paths import Paths
 from tempoact.kernels.abot.text import text_attention
 from tempoact.kernels.abot.weights import Weights
-from tempoact.kernels.arena import Arena, Field, Layout
+from tempoact.kernels.device.arena import Arena, Field, Layout
 
 
 class Opening(NamedTuple):

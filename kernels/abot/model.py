@@ -17,9 +17,9 @@ from tempoact.kernels.abot.dit import Dit
 from tempoact.kernels.abot.engine import Engine, Opening, decoder_dtype, slot_layout
 from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes
-from tempoact.kernels.arena import Arena, slot_bytes
-from tempoact.kernels.device import capture_lock
-from tempoact.kernels.graphs import GraphRunner
+from tempoact.kernels.device.arena import Arena, slot_bytes
+from tempoact.kernels.device.backends import capture_lock
+from tempoact.kernels.device.graphs import GraphRunner
 from tempoact.kernels.model import Model, Tree
 
 Result = TypeVar("Result")
@@ -108,9 +108,9 @@ class AbotWorld(Model):
         # Slots with graphs of their own are all rehearsed, though their sessions run singly.
         for batch in [slots] if self._slot_engines else range(min(max_batch, slots), 0, -1):
             if cuda_graphs:
-                self.graphs.capture(partial(self._rehearse, batch))
+                self.graphs.capture(partial(self._dry_run, batch))
             else:
-                list(self._rehearse(batch, trial=0))
+                list(self._dry_run(batch, trial=0))
 
     def state_bytes(self) -> int:
         return slot_bytes(self._layout)
@@ -248,7 +248,7 @@ class AbotWorld(Model):
             return {name: x for name, x in state.opening._asdict().items() if x.numel()}
         return self.engine.live_views(state.slot, state.end)
 
-    def _rehearse(self, batch: int, trial: int) -> Iterator[Tensor]:
+    def _dry_run(self, batch: int, trial: int) -> Iterator[Tensor]:
         """Play throwaway sessions, and yield their frames and a summary of their state."""
         states: list[State] = []
         limit = self.options.settings.position_limit

@@ -24,7 +24,7 @@ from tempoact.kernels.abot.fused import Fused
 from tempoact.kernels.abot.layers import RmsNorm
 from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.rowwise import Operand, Rowwise
-from tempoact.kernels.arena import Arena
+from tempoact.kernels.device.arena import Arena
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tempoact.kernels.abot.paths import Paths
 from tempoact.kernels.abot.projection import Projection
 from tempoact.kernels.abot.rowwise import Operand
 from tempoact.kernels.abot.weights import Weights
-from tempoact.kernels.arena import Field
+from tempoact.kernels.device.arena import Field
 
 
 class TextAttention:

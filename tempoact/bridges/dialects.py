@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 
 from tempoact.errors import Error, describe
-from tempoact.transport.payload import MAX_DEPTH
+from tempoact.transport.wire.payload import MAX_DEPTH
 
 Dialect = Literal["npy", "msgpack-numpy", "openpi"]
 

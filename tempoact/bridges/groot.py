@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import orjson
 
-from tempoact.actors.hub.gateway import check_size
 from tempoact.bridges import dialects, groot_layout
 from tempoact.bridges.options import Options
 from tempoact.bridges.robots import Robots, checked_id
@@ -15,6 +14,7 @@ from tempoact.bridges.running import Bridge, explain
 from tempoact.config import Config, parse_table
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
+from tempoact.transport.wire.payload import check_size
 
 _TABLE = "[groot]"
 _ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an archive

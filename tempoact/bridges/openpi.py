@@ -13,7 +13,6 @@ from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from tempoact.actors.hub.gateway import check_size
 from tempoact.bridges import dialects
 from tempoact.bridges.listener import Listener
 from tempoact.bridges.options import Options
@@ -22,6 +21,7 @@ from tempoact.bridges.running import Bridge, explain
 from tempoact.config import Config, parse_table
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
+from tempoact.transport.wire.payload import check_size
 
 _TABLE = "[openpi]"
 _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for telling robots why not

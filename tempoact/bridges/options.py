@@ -10,7 +10,7 @@ from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.transport.address import split_host_port
 from tempoact.transport.curve import check_exposure
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.payload import pack
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tempoact.bench import metrics
+from tempoact.bench.analysis import metrics
+from tempoact.bench.analysis.report import write_report
 from tempoact.bench.baselines import POLICIES
 from tempoact.bench.planning import fewest_workers
 from tempoact.bench.profiling import measure_profile
-from tempoact.bench.report import write_report
 from tempoact.bench.run import Run, perform, record
-from tempoact.bench.trace import Trace, read_trace
+from tempoact.bench.traces.reader import Trace, read_trace
 from tempoact.cli import arguments
 from tempoact.cli.arguments import Options, add_command, positive
 from tempoact.config import Config
@@ -51,7 +51,7 @@ def add_commands(commands: "Commands") -> None:
 
 
 def bench(options: Options) -> None:
-    """Replay a trace against a real or a simulated server."""
+    """Run a trace against a real or a simulated server."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     trace, config = _read_trace(options), arguments.read_config(options, "workers", "profile")
     if config.workers < 1:
@@ -105,8 +105,8 @@ def report(options: Options) -> None:
     """Draw runs side by side, from their logs alone."""
     out = options.out or options.runs[0] / "report.html"
     write_report(options.runs, out)
-    if replayed := [run for run in options.runs if (run / metrics.CLIENT_FILE).exists()]:
-        print(metrics.format_table([metrics.summarize_run(run) for run in replayed]), end="\n\n")
+    if benchmarks := [run for run in options.runs if (run / metrics.CLIENT_FILE).exists()]:
+        print(metrics.format_table([metrics.summarize_run(run) for run in benchmarks]), end="\n\n")
     print(f"report: {out}")
 
 

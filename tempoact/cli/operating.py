@@ -17,10 +17,10 @@ from tempoact.cli.arguments import DEFAULT_ADDRESS, Options, add_command, print_
 from tempoact.config import load_config
 from tempoact.errors import Error
 from tempoact.runtime import children, leftovers, signals
+from tempoact.runtime.channels import host_towards
 from tempoact.runtime.child_main import be_worker
-from tempoact.runtime.links import host_towards
 from tempoact.runtime.serving import Runtime
-from tempoact.runtime.worker import Seat, Worker
+from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.sdk import operations
 from tempoact.sdk.blocking import Client, connect
 from tempoact.transport import curve
@@ -111,14 +111,14 @@ def work(options: Options) -> None:
     config = load_config(options.config, overrides | local | agreed, shared)
     for name, threads in children.thread_limits(neighbours).items():
         os.environ.setdefault(name, threads)
-    seat = Seat(
+    spec = WorkerSpec(
         options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}",
         with_scheme(options.join),
         rank=_from_launcher("LOCAL_RANK", least=0),
         link_host=config.link_host or host_towards(options.join),
     )
-    worker = Worker(config, seat, Context(), curve.read_keys(options.key) if options.key else None)
-    print(f"worker {seat.id} is joining {options.join}", flush=True)
+    worker = Worker(config, spec, Context(), curve.read_keys(options.key) if options.key else None)
+    print(f"worker {spec.id} is joining {options.join}", flush=True)
     descendants = ExitStack()
     descendants.enter_context(leftovers.ending_descendants())
 

@@ -16,7 +16,7 @@ from tempoact.config import Config, parse_config
 from tempoact.errors import Error, explaining_descriptors
 from tempoact.runtime import children, signals
 from tempoact.runtime.hub import Hub
-from tempoact.runtime.worker import Seat, Worker
+from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
 
 
@@ -27,7 +27,7 @@ def main(order: dict[str, Any]) -> NoReturn:
         sys.exit()
     children.die_with_parent_thread()
     children.follow_parent(order["parent"], lambda: os._exit(1))
-    worker = Worker(config, Seat(**order["seat"]), Context())
+    worker = Worker(config, WorkerSpec(**order["spec"]), Context())
 
     def report() -> None:
         if worker.failure:

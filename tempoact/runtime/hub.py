@@ -17,16 +17,16 @@ from tempoact.actors.node import Listener
 from tempoact.config import BRIDGES, Config
 from tempoact.kernels.model import Model
 from tempoact.runtime import leftovers
+from tempoact.runtime.channels import host_towards
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
-from tempoact.runtime.links import host_towards
 from tempoact.runtime.observer import Observer
-from tempoact.runtime.worker import Seat
+from tempoact.runtime.worker import WorkerSpec
 from tempoact.transport import curve, descriptors
 from tempoact.transport.address import with_scheme
-from tempoact.transport.codec import Codec, Message
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
+from tempoact.transport.wire.codec import Codec, Message
 
 # What only makes sense on the hub's host is not passed on to workers that join.
 _HUB_ONLY = ("bind", "dispatch_log", "keys", "link_host", "metrics_bind", "profile", *BRIDGES)
@@ -72,9 +72,9 @@ class Hub:
             self._loop = Loop(socket, codec, self._node, answers_junk=True)
             cleanup.callback(self._loop.close)
             if keys:
-                doorkeeper = curve.Doorkeeper(self.context.zmq, frozenset(roles))
-                cleanup.callback(doorkeeper.socket.close)
-                self._loop.watch(doorkeeper.socket, doorkeeper.answer)
+                authenticator = curve.Authenticator(self.context.zmq, frozenset(roles))
+                cleanup.callback(authenticator.socket.close)
+                self._loop.watch(authenticator.socket, authenticator.answer)
             # Twice the limit, so that most oversized messages get an answer, not a hang-up.
             frame_bytes = max(2 * config.max_message_bytes, _LEAST_FRAME_LIMIT_BYTES)
             socket.bind(self.private_address, frame_bytes)
@@ -115,7 +115,9 @@ class Hub:
         if isinstance(message, local.StartWorker):
             link_host = self._config.link_host or host_towards(self.address)
             rank = int(message.worker.removeprefix("w"))
-            seat = Seat(message.worker, self.private_address, message.incarnation, rank, link_host)
-            self._launcher.start(seat)
+            spec = WorkerSpec(
+                message.worker, self.private_address, message.incarnation, rank, link_host
+            )
+            self._launcher.start(spec)
         elif isinstance(message, local.StopWorker):
             self._launcher.stop(message.worker)

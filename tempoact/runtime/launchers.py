@@ -17,7 +17,7 @@ from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.model import Model
 from tempoact.runtime import children, leftovers
-from tempoact.runtime.worker import Seat, Worker
+from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
 
 _log = logging.getLogger("tempoact.worker")
@@ -38,12 +38,12 @@ class Launcher:
         self._on_exit = on_exit
         self._watchers: list[threading.Thread] = []
 
-    def _watch(self, seat: Seat, until_exit: Callable[[ExitStack], Error | str]) -> None:
+    def _watch(self, spec: WorkerSpec, until_exit: Callable[[ExitStack], Error | str]) -> None:
         def watch() -> None:
             with ExitStack() as cleanup:  # after the report, which recovery waits for
                 cause = until_exit(cleanup)
                 why = (cause.message, cause.code) if isinstance(cause, Error) else (cause,)
-                self._on_exit(WorkerExited(seat.id, seat.incarnation, *why))
+                self._on_exit(WorkerExited(spec.id, spec.incarnation, *why))
 
         self._watchers = [thread for thread in self._watchers if thread.is_alive()]
         self._watchers.append(threading.Thread(target=watch, name="tempoact-worker", daemon=True))
@@ -68,26 +68,26 @@ class ThreadLauncher(Launcher):
         self._make_model = make_model
         self._workers: dict[str, Worker] = {}
 
-    def start(self, seat: Seat) -> None:
-        # Between threads, pieces travel without a copy, so a tensor link would gain nothing.
-        seat = dataclasses.replace(seat, link_host=None)
+    def start(self, spec: WorkerSpec) -> None:
+        # Between threads, pieces travel without a copy, so a tensor channel would gain nothing.
+        spec = dataclasses.replace(spec, link_host=None)
         try:
-            worker = Worker(self._config, seat, self._context, make_model=self._make_model)
+            worker = Worker(self._config, spec, self._context, make_model=self._make_model)
         except Error as error:  # such as a want of descriptors, which must not end the hub
             failure = error
-            self._watch(seat, lambda _: failure)
+            self._watch(spec, lambda _: failure)
             return
-        self._workers[seat.id] = worker
+        self._workers[spec.id] = worker
 
         def serve(_: ExitStack) -> Error | str:
             try:
                 worker.run()
             except Exception as error:
-                _log.error("worker %s failed", seat.id, exc_info=error)
+                _log.error("worker %s failed", spec.id, exc_info=error)
                 return repr(error)
             return worker.failure or "it stopped"
 
-        self._watch(seat, serve)
+        self._watch(spec, serve)
 
     def stop(self, worker_id: str) -> None:
         if worker := self._workers.pop(worker_id, None):
@@ -104,11 +104,11 @@ class ProcessLauncher(Launcher):
         super().__init__(config, on_exit)
         self._processes: dict[str, _Spawned] = {}
 
-    def start(self, seat: Seat) -> None:
+    def start(self, spec: WorkerSpec) -> None:
         config = self._config
-        order = {"config": dataclasses.asdict(config), "seat": dataclasses.asdict(seat)}
+        order = {"config": dataclasses.asdict(config), "spec": dataclasses.asdict(spec)}
         limits = children.thread_limits(config.max_workers or config.workers)
-        spawned = self._processes[seat.id] = Future()
+        spawned = self._processes[spec.id] = Future()
 
         def serve(cleanup: ExitStack) -> Error | str:
             # Spawned here, because the kernel ends the child with the thread that started it.
@@ -132,7 +132,7 @@ class ProcessLauncher(Launcher):
             except orjson.JSONDecodeError:
                 return children.describe_exit(status)
 
-        self._watch(seat, serve)
+        self._watch(spec, serve)
 
     def stop(self, worker_id: str) -> None:
         if spawned := self._processes.pop(worker_id, None):

@@ -10,11 +10,11 @@ from tempoact.actors.messages.cluster import ModelInfo, Ready
 from tempoact.actors.messages.local import Loaded
 from tempoact.config import Config
 from tempoact.errors import Error, describe, require
-from tempoact.kernels.device import Device, open_device
+from tempoact.kernels.device.backends import Device, open_device
+from tempoact.kernels.dry_run import find_export_error, spoils_states
 from tempoact.kernels.model import Model
 from tempoact.kernels.profile import Profile, read_profile, run_trial
-from tempoact.kernels.rehearsal import find_export_error, spoils_states
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.payload import pack
 
 _log = logging.getLogger("tempoact.worker")
 _RECOVERIES = ("replay", "snapshot", "reopen")
@@ -56,7 +56,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     ready.fast_paths = {str(name): str(path) for name, path in dict(model.fast_paths or {}).items()}
     if model.example_inputs:
         try:
-            _rehearse(model, device)
+            _dry_run(model, device)
         except Exception as error:
             device.check_after(error)
             text = "could not find out whether %s steps in place; set its steps_in_place"
@@ -106,7 +106,7 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if several else [value]
 
 
-def _rehearse(model: Model, device: Device) -> None:
+def _dry_run(model: Model, device: Device) -> None:
     name = type(model).__name__
     if error := find_export_error(model, device):
         _log.warning(

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from tempoact.actors.messages.client import Chunk, CloseReason
 from tempoact.actors.messages.local import Called, Delivered
-from tempoact.transport.codec import Message
+from tempoact.transport.wire.codec import Message
 
 Status = dict[str, Any]
 
@@ -33,7 +33,7 @@ _HUB_COUNTERS = {
     "adopted": ("adoptions", "Sessions taken over from a worker that had lost its hub."),
     "exports_failed": ("export_failures", "States that a worker could not copy out."),
     "internal_errors": ("internal_errors", "Exceptions that the hub met and survived."),
-    "link_failures": ("link_failures", "Handoffs whose tensor link failed."),
+    "link_failures": ("link_failures", "Handoffs whose tensor channel failed."),
     "recoveries": ("recoveries", "Sessions rebuilt after their state was lost."),
     "suspensions": ("suspensions", "Idle sessions moved off their device."),
     "worker_failures": ("worker_failures", "Workers that crashed, hung or lost their link."),

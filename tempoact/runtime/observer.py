@@ -14,7 +14,7 @@ from tempoact.actors.messages.local import Called, WorkerExited
 from tempoact.config import Config
 from tempoact.errors import Error, require
 from tempoact.logs import DISPATCH_LOG, LogWriter, Row
-from tempoact.transport.codec import Message
+from tempoact.transport.wire.codec import Message
 
 if TYPE_CHECKING:
     from tempoact.runtime.metrics import Metrics

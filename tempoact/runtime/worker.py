@@ -1,4 +1,4 @@
-"""A worker's driver: a loop for its actors, a thread for its executor, and two couriers."""
+"""A worker's driver: a loop for its actors, a thread for its executor, and two side threads."""
 
 import logging
 import os
@@ -14,70 +14,70 @@ from typing import get_args
 from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, STAGER, Wake
 from tempoact.actors.messages import client, cluster, kinds_in
 from tempoact.actors.node import Dialler, Edges
-from tempoact.actors.worker.edge import Courier, Letter, Links
+from tempoact.actors.worker.edge import Channels, Envelope, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
 from tempoact.config import Config
 from tempoact.errors import Error, describe
-from tempoact.kernels.device import DeviceFailure, find_device_fault
+from tempoact.kernels.device.backends import DeviceFailure, find_device_fault
 from tempoact.kernels.model import Model
+from tempoact.runtime.channels import StateChannels
+from tempoact.runtime.heartbeat import Heartbeat
 from tempoact.runtime.importing import build_model, build_policy
-from tempoact.runtime.links import StateLinks
 from tempoact.runtime.loading import bring_up, choose_device, load_profile
-from tempoact.runtime.pulse import Pulse
-from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec, Message
 from tempoact.transport.curve import Keys, is_loopback
 from tempoact.transport.loop import Loop
-from tempoact.transport.payload import Payload
 from tempoact.transport.sockets import Context, Socket
+from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Message
+from tempoact.transport.wire.payload import Payload
 
 _log = logging.getLogger("tempoact.worker")
-_LINK_POLL_S = 0.001
+_CHANNEL_POLL_S = 0.001
 _LAST_CALL_TIMEOUT_S = 2.0
 
-_Errands = queue.SimpleQueue[Callable[[], Letter] | None]
+_Tasks = queue.SimpleQueue[Callable[[], Envelope] | None]
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSpec:
     """A worker's place in its cluster."""
 
     id: str
     hub: str
     incarnation: int = 0
     rank: int = 0  # among the workers of its host
-    link_host: str | None = None  # None: no tensor links
+    link_host: str | None = None  # None: no tensor channels
 
 
 class Worker:
     def __init__(
         self,
         config: Config,
-        seat: Seat,
+        spec: WorkerSpec,
         context: Context,
         keys: Keys | None = None,
         make_model: Callable[[], Model] | None = None,
     ) -> None:
         self.failure: Error | None = None
         self._config = config
-        self._seat = seat
+        self._spec = spec
         self._keys = keys
-        self._pulse: Pulse | None = None
+        self._heartbeat: Heartbeat | None = None
         self._make_model = make_model or (lambda: build_model(config))
         self._check_input: Callable[[Payload], None] = lambda _: None  # until the model is loaded
         self._executor: Executor | None = None
-        self._state_links = StateLinks()
-        self.links: Links = self._state_links
-        # No queue needs a bound of its own: a session has at most one job or errand under way.
+        self._state_channels = StateChannels()
+        self.channels: Channels = self._state_channels
+        # No queue needs a bound of its own: a session has at most one job or task under way.
         self._jobs: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._errands: dict[Courier, _Errands] = {
-            each: queue.SimpleQueue() for each in get_args(Courier)
+        self._tasks: dict[SideThread, _Tasks] = {
+            each: queue.SimpleQueue() for each in get_args(SideThread)
         }
         self._threads: list[threading.Thread] = []
         self._executed = threading.Event()
 
-        join = cluster.Join(seat.id, seat.incarnation, os.getpid())
+        join = cluster.Join(spec.id, spec.incarnation, os.getpid())
         host = Host(
             join, config, build_policy(config.policy), lambda value: self._check_input(value)
         )
@@ -86,7 +86,7 @@ class Worker:
             {HOST: host}, HOST, edges, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
         )
         socket = Socket(context, listens=False)
-        socket.connect(seat.hub, keys)
+        socket.connect(spec.hub, keys)
         self._loop = Loop(socket, Codec(kinds_in(client, cluster)), self._node, answers_junk=False)
 
     def run(self) -> None:
@@ -98,11 +98,11 @@ class Worker:
         """Run the actors. Another thread must call `execute`."""
         try:
             self._loop.run()
-            if not self._seat.incarnation:  # so that the hub need not wait for the silence
+            if not self._spec.incarnation:  # so that the hub need not wait for the silence
                 self.emit([(HUB, cluster.Failed("closed", "it was asked to stop"))])
         finally:
-            self._loop.close(linger=self.failure is not None or not self._seat.incarnation)
-            self._replace_pulse(None)
+            self._loop.close(linger=self.failure is not None or not self._spec.incarnation)
+            self._replace_heartbeat(None)
             self._jobs.put(None)
             if self.failure is None:  # a hung call is left behind
                 self._executed.wait(_LAST_CALL_TIMEOUT_S)
@@ -119,13 +119,13 @@ class Worker:
     def now(self) -> float:
         return time.monotonic()
 
-    def emit(self, letters: Sequence[Letter]) -> None:
+    def emit(self, envelopes: Sequence[Envelope]) -> None:
         with self._loop:
-            for to, message in letters:
+            for to, message in envelopes:
                 self._node.tell(to, message, EXECUTOR)
 
-    def offload(self, courier: Courier, errand: Callable[[], Letter]) -> None:
-        self._errands[courier].put(errand)
+    def offload(self, side_thread: SideThread, task: Callable[[], Envelope]) -> None:
+        self._tasks[side_thread].put(task)
 
     # Threads.
 
@@ -141,14 +141,14 @@ class Worker:
         except BaseException as error:  # even a model's sys.exit
             failure = self._explain(error)
             if not isinstance(error, Error):
-                _log.error("worker %s failed: %s", self._seat.id, failure, exc_info=error)
+                _log.error("worker %s failed: %s", self._spec.id, failure, exc_info=error)
             self.emit([(HOST, cluster.Failed(*failure.args))])
 
     def _explain(self, error: BaseException) -> Error:
         fault = str(error) if isinstance(error, DeviceFailure) else find_device_fault(error)
         if fault is None:
             return describe(error, "start_failed")
-        is_thread = self._seat.incarnation and self._config.isolation == "thread"
+        is_thread = self._spec.incarnation and self._config.isolation == "thread"
         if is_thread and not (self._executor and self._executor.has_served):
             text = (
                 f"its device has failed for this whole process ({fault:.500}); restart the "
@@ -157,20 +157,22 @@ class Worker:
             return Error("bad_config", text)
         return Error("start_failed", f"its device failed: {fault:.500}")
 
-    def _run_errands(self, errands: _Errands) -> None:
-        while errand := errands.get():
-            self.emit([errand()])
-            del errand  # it may hold gigabytes
+    def _run_tasks(self, tasks: _Tasks) -> None:
+        while task := tasks.get():
+            self.emit([task()])
+            del task  # it may hold gigabytes
 
     def _execute(self) -> None:
         executor = self._load()
-        for courier, errands in self._errands.items():
-            self._start_thread(courier, partial(self._run_errands, errands))
-        links = self._state_links.tensor_links
+        for side_thread, tasks in self._tasks.items():
+            self._start_thread(side_thread, partial(self._run_tasks, tasks))
+        channels = self._state_channels.tensor_channels
         try:
             while True:
                 try:
-                    job = self._jobs.get(timeout=_LINK_POLL_S if links and links.poll() else None)
+                    job = self._jobs.get(
+                        timeout=_CHANNEL_POLL_S if channels and channels.poll() else None
+                    )
                 except queue.Empty:
                     continue
                 if job is None:
@@ -179,30 +181,32 @@ class Worker:
                     executor.handle(job)
                 del job
         finally:
-            for errands in self._errands.values():
-                errands.put(None)
+            for tasks in self._tasks.values():
+                tasks.put(None)
             for thread in self._threads:
                 thread.join()
-            if links:
-                links.close()
+            if channels:
+                channels.close()
             executor.close()
 
     def _load(self) -> Executor:
-        config, link_host = self._config, self._seat.link_host
-        device = choose_device(config, self._seat.rank)
+        config, link_host = self._config, self._spec.link_host
+        device = choose_device(config, self._spec.rank)
         profile = load_profile(config, device)
         model = self._make_model()
         self._check_input = input_checker(model)
         loaded = bring_up(model, device, config, profile)
-        if link_host and device.can_link:
-            backend = self._state_links.start(
+        if link_host and device.has_channels:
+            backend = self._state_channels.start(
                 device.name,
                 link_host,
                 config.transfer_timeout_s,
-                lambda *key: self.emit([(HUB, cluster.LinkKey(*key))]),
+                lambda *key: self.emit([(HUB, cluster.ChannelKey(*key))]),
             )
             on_loopback = is_loopback(f"{link_host}:0")
-            loaded.ready = replace(loaded.ready, link_backend=backend, link_on_loopback=on_loopback)
+            loaded.ready = replace(
+                loaded.ready, channel_backend=backend, channel_on_loopback=on_loopback
+            )
         executor = self._executor = Executor(model, device, self, config.max_message_bytes)
         self.emit([(HOST, loaded)])
         return executor
@@ -210,22 +214,22 @@ class Worker:
     def _stage(self, job: Message) -> None:
         assert self._executor is not None
         self._executor.transfers.stage(job)
-        self._jobs.put(Wake())  # it may have a link to poll now
+        self._jobs.put(Wake())  # it may have a channel to poll now
 
     def _obey(self, message: Message) -> None:
-        links = self._state_links.tensor_links
+        channels = self._state_channels.tensor_channels
         match message:
-            case cluster.LinkKey() if links:
-                links.deliver(message.group, message.key, message.value)
-            case cluster.ForgetLink() if links:
-                links.forget(message.group)
+            case cluster.ChannelKey() if channels:
+                channels.deliver(message.group, message.key, message.value)
+            case cluster.ForgetChannel() if channels:
+                channels.forget(message.group)
             case cluster.Join():
-                self._replace_pulse(message)
+                self._replace_heartbeat(message)
             case cluster.Failed():
                 self.failure = self.failure or Error(message.code, message.message)
                 self.stop()
 
-    def _replace_pulse(self, join: cluster.Join | None) -> None:
-        if self._pulse:
-            self._pulse.close()
-        self._pulse = Pulse(self._seat.hub, self._keys, join) if join else None
+    def _replace_heartbeat(self, join: cluster.Join | None) -> None:
+        if self._heartbeat:
+            self._heartbeat.close()
+        self._heartbeat = Heartbeat(self._spec.hub, self._keys, join) if join else None

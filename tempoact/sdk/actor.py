@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from itertools import count
 
 from tempoact.actors.actor import HUB, Actor, Wake
-from tempoact.actors.hub.gateway import check_size
 from tempoact.actors.messages import client
 from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp
 from tempoact.errors import Error
 from tempoact.sdk.remote import RemoteSession, Watchers
-from tempoact.transport.codec import Fault, Message, Unreadable
-from tempoact.transport.link import TICK_S
-from tempoact.transport.payload import Payload
+from tempoact.transport.wire.codec import Fault, Message, Unreadable
+from tempoact.transport.wire.link import TICK_S
+from tempoact.transport.wire.payload import Payload, check_size
 
 _log = logging.getLogger("tempoact.client")
 

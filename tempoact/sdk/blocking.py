@@ -9,15 +9,15 @@ from typing import Any
 from tempoact.actors.messages import client
 from tempoact.actors.pieces import as_payloads
 from tempoact.errors import Error
-from tempoact.kernels import snapshot
+from tempoact.kernels.state import snapshot
 from tempoact.sdk import operations
 from tempoact.sdk.base import SessionBase
 from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection, KeyPath
-from tempoact.sdk.control import ControlLoop, open_control
+from tempoact.sdk.control.loop import ControlLoop, open_control
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.payload import pack
 
 
 def connect(

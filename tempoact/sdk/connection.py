@@ -17,10 +17,10 @@ from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import Watchers
 from tempoact.transport.address import with_scheme
-from tempoact.transport.codec import LINK_TOKEN_BYTES, Codec
 from tempoact.transport.curve import check_exposure, read_keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
+from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec
 
 KeyPath = str | os.PathLike[str] | None
 

@@ -23,9 +23,9 @@ from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Frame
-from tempoact.transport.codec import Message
-from tempoact.transport.payload import Part, Payload, pack, unpack
-from tempoact.transport.schema import SchemaError, converter
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Part, Payload, pack, unpack
+from tempoact.transport.wire.schema import SchemaError, converter
 
 Result = TypeVar("Result")
 Undo = Callable[[], object]

@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Callable
 
 from tempoact.actors.actor import HUB, Outbox
-from tempoact.actors.hub.gateway import check_size
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.results import Chunk, Reset
 from tempoact.transport.mailbox import Credit
-from tempoact.transport.payload import Payload, pack
+from tempoact.transport.wire.payload import Payload, check_size, pack
 
 NOTHING = pack(None)
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from tempoact.actors.messages import client
-from tempoact.transport import jpeg
-from tempoact.transport.payload import unpack
+from tempoact.transport.wire import jpeg
+from tempoact.transport.wire.payload import unpack
 
 Reset = Literal["snapshot", "reopen"]
 

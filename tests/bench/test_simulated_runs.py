@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from tempoact import Error
-from tempoact.bench.generate import generate_trace
-from tempoact.bench.metrics import summarize
+from tempoact.bench.analysis.metrics import summarize
 from tempoact.bench.planning import fewest_workers
 from tempoact.bench.run import Run, perform, record
-from tempoact.bench.trace import read_trace
+from tempoact.bench.traces.generate import generate_trace
+from tempoact.bench.traces.reader import read_trace
 from tempoact.config import load_config
 from tempoact.kernels.profile import read_profile
 

@@ -14,8 +14,8 @@ from tempoact.actors.messages import client as wire
 from tempoact.actors.node import Dialler
 from tempoact.sdk.actor import ClientActor
 from tempoact.transport import sockets
-from tempoact.transport.codec import Beat, Packet, Reset
-from tempoact.transport.payload import pack, unpack
+from tempoact.transport.wire.codec import Beat, Packet, Reset
+from tempoact.transport.wire.payload import pack, unpack
 
 MIB = 2**20
 

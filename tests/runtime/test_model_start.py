@@ -9,9 +9,9 @@ from support import Adder
 
 import tempoact
 from tempoact.config import Config
-from tempoact.kernels.device import Device
+from tempoact.kernels.device.backends import Device
 from tempoact.runtime.loading import bring_up
-from tempoact.transport.payload import unpack
+from tempoact.transport.wire.payload import unpack
 
 ONE = {"add": 1}
 

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from tempoact.bridges.web import wire
-from tempoact.bridges.web.backstage import Backstage
+from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.crowd import Crowd
 from tempoact.bridges.web.wire import Page
 from tempoact.errors import Error
@@ -18,16 +18,16 @@ _SESSION_FIELDS = ("id", "worker", "epoch", "state", "next_index")
 
 
 class Console:
-    def __init__(self, backstage: Backstage) -> None:
-        self._backstage = backstage
-        self._crowd = Crowd(backstage)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._crowd = Crowd(context)
         self._commands: set[asyncio.Task[None]] = set()
         self._asking = asyncio.Lock()
         self._status: dict[str, Any] = {}
         self._status_at = -math.inf
 
     async def serve(self, page: Page, *, operator: bool) -> None:
-        config = self._backstage.config
+        config = self._context.config
         await page.send(
             "welcome",
             operator=operator,
@@ -57,12 +57,12 @@ class Console:
         """However many pages watch, the hub is asked once a period."""
         async with self._asking:
             if time.monotonic() >= self._status_at + _PERIOD_S:
-                self._status = await self._backstage.hub.status()
+                self._status = await self._context.hub.status()
                 self._status_at = time.monotonic()
             return self._status
 
     def _describe(self, session: dict[str, Any], operator: bool) -> dict[str, Any]:
-        screen = self._backstage.screens.get(session["id"])
+        screen = self._context.screens.get(session["id"])
         return {key: session[key] for key in _SESSION_FIELDS} | {
             "player": screen.player if screen else "client",
             "preview": screen.preview() if screen and operator else None,
@@ -82,7 +82,7 @@ class Console:
                 task.add_done_callback(self._commands.discard)
 
     async def _obey(self, page: Page, command: object) -> None:
-        hub = self._backstage.hub
+        hub = self._context.hub
         try:
             match command:
                 case wire.Simulate(change) if change > 0:

@@ -5,7 +5,7 @@ import logging
 import random
 
 from tempoact.bridges.web import pictures
-from tempoact.bridges.web.backstage import Backstage
+from tempoact.bridges.web.context import Context
 from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncSession
 
@@ -14,8 +14,8 @@ _CHANGE_CHANCE = 0.4  # of another input, at each chunk
 
 
 class Crowd:
-    def __init__(self, backstage: Backstage) -> None:
-        self._backstage = backstage
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._players: dict[AsyncSession, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
@@ -23,10 +23,10 @@ class Crowd:
 
     async def grow(self, count: int) -> None:
         """Stops with an Error when the server admits no more."""
-        about = await self._backstage.describe_model()
+        about = await self._context.describe_model()
         for _ in range(count):
             seed = random.getrandbits(32)
-            session = await self._backstage.hub.open(about.example_init, seed=seed, encoding="jpeg")
+            session = await self._context.hub.open(about.example_init, seed=seed, encoding="jpeg")
             inputs = about.example_inputs or [{"keys": "W"}]
             self._players[session] = asyncio.create_task(self._play(session, inputs))
 
@@ -35,7 +35,7 @@ class Crowd:
         await asyncio.gather(*(session.close() for session in [*self._players][::-1][:count]))
 
     async def _play(self, session: AsyncSession, inputs: list[object]) -> None:
-        screen = self._backstage.screens[session.id] = pictures.Screen("simulated")
+        screen = self._context.screens[session.id] = pictures.Screen("simulated")
         try:
             # People do not arrive in step, which would make batches that real players do not.
             await asyncio.sleep(random.uniform(0, session.chunk_items / session.rate))
@@ -49,5 +49,5 @@ class Crowd:
             if error.code != "closed":
                 _log.warning("a simulated player left: %r", error.message)
         finally:
-            del self._players[session], self._backstage.screens[session.id]
+            del self._players[session], self._context.screens[session.id]
             await session.close()

@@ -12,8 +12,8 @@ from PIL import Image
 
 from tempoact.errors import Error
 from tempoact.sdk.results import Chunk
-from tempoact.transport import jpeg
-from tempoact.transport.payload import unpack
+from tempoact.transport.wire import jpeg
+from tempoact.transport.wire.payload import unpack
 
 MAX_IMAGE_SIDE = 2048
 _MAX_PREVIEW_BYTES = 32 * 2**10  # a status carries one for each session, several times a second

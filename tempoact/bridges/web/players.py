@@ -9,8 +9,8 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed
 
 from tempoact.bridges.web import pictures, wire
-from tempoact.bridges.web.backstage import About, Backstage
-from tempoact.bridges.web.relay import RelayedSession, Whereabouts
+from tempoact.bridges.web.context import About, Context
+from tempoact.bridges.web.relay import Attachment, RelayedSession
 from tempoact.bridges.web.wire import Page
 from tempoact.errors import Error
 from tempoact.sdk.results import Chunk
@@ -19,7 +19,7 @@ MAX_PROMPT_CHARACTERS = 2000
 _REMEMBERED_INPUTS = 1024  # a chunk that applied an older one names no input
 
 
-class Seat:
+class Player:
     """A session, and the page that is playing it."""
 
     def __init__(self, session: RelayedSession, *, takes_prompt: bool) -> None:
@@ -57,9 +57,9 @@ class Seat:
                     await self._send_chunk(page, chunk)
                 case Error() as refusal:
                     await page.send_error("refused", refusal)
-                case Whereabouts(None, queued, _):
+                case Attachment(None, queued, _):
                     await page.send("queued" if queued else "opening")
-                case Whereabouts(assigned, _, True) if assigned:
+                case Attachment(assigned, _, True) if assigned:
                     await page.send(
                         "assigned",
                         session=assigned.session,
@@ -85,13 +85,13 @@ class Seat:
 
 
 class Players:
-    def __init__(self, backstage: Backstage, decoder: Executor) -> None:
-        self._backstage = backstage
-        self._seats: dict[str, Seat] = {}  # by ticket; the hub's admission bounds their number
+    def __init__(self, context: Context, decoder: Executor) -> None:
+        self._context = context
+        self._players: dict[str, Player] = {}  # by ticket; the hub's admission bounds their number
         self._decoder = decoder  # uploads wait their turn here, one for each connection at most
 
     async def serve(self, page: Page) -> None:
-        about = await self._backstage.describe_model()
+        about = await self._context.describe_model()
         example = about.example_init if isinstance(about.example_init, dict) else {}
         prompt = example.get("prompt")
         await page.send(
@@ -101,34 +101,34 @@ class Players:
             max_prompt_characters=MAX_PROMPT_CHARACTERS,
             max_image_side=pictures.MAX_IMAGE_SIDE,
         )
-        seat = await self._take_seat(await page.receive(wire.Open), about)
+        player = await self._find_or_open(await page.receive(wire.Open), about)
         grace_s = 0.0
         try:
-            await seat.play(page)
+            await player.play(page)
         except ConnectionClosed as closed:
             # A tab that is closed says so. One whose network failed may be back.
-            if closed.rcvd is None and seat.session.rate:
-                grace_s = self._backstage.config.lease_s
+            if closed.rcvd is None and player.session.rate:
+                grace_s = self._context.config.lease_s
             raise
         finally:
-            if seat.page is page:
-                seat.session.pause()
-                asyncio.get_running_loop().call_later(grace_s, self._vacate, seat, page)
+            if player.page is page:
+                player.session.pause()
+                asyncio.get_running_loop().call_later(grace_s, self._release, player, page)
 
-    async def _take_seat(self, request: wire.Open, about: About) -> Seat:
-        if seat := self._seats.get(request.ticket):
-            return seat
+    async def _find_or_open(self, request: wire.Open, about: About) -> Player:
+        if player := self._players.get(request.ticket):
+            return player
         init = await self._make_init(request, about)
-        session = RelayedSession(self._backstage.connection, init, request.seed)
-        seat = Seat(session, takes_prompt="prompt" in about.init_fields)
-        self._seats[seat.ticket] = seat
-        self._backstage.screens[session.id] = seat.screen
-        return seat
+        session = RelayedSession(self._context.connection, init, request.seed)
+        player = Player(session, takes_prompt="prompt" in about.init_fields)
+        self._players[player.ticket] = player
+        self._context.screens[session.id] = player.screen
+        return player
 
-    def _vacate(self, seat: Seat, leaver: Page) -> None:
-        if seat.page is leaver:
-            del self._seats[seat.ticket], self._backstage.screens[seat.session.id]
-            seat.session.close()
+    def _release(self, player: Player, leaver: Page) -> None:
+        if player.page is leaver:
+            del self._players[player.ticket], self._context.screens[player.session.id]
+            player.session.close()
 
     async def _make_init(self, request: wire.Open, about: About) -> Any:
         given: dict[str, Any] = {}

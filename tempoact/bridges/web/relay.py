@@ -16,7 +16,7 @@ from tempoact.sdk import operations
 from tempoact.sdk.connection import Connection
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.results import Chunk
-from tempoact.transport.payload import pack
+from tempoact.transport.wire.payload import pack
 
 _MOST_LEAD_S = 3.0  # how far ahead of real time a page can get by understating its credit
 
@@ -62,7 +62,7 @@ class PagePlayback(Playback):
             self._reported_dry_at = self._unreported.popleft().arrived_at + credit_s
 
 
-class Whereabouts(NamedTuple):
+class Attachment(NamedTuple):
     assigned: Assigned | None
     queued: bool
     attached: bool
@@ -77,7 +77,7 @@ class RelayedSession:
         self._connection = connection
         self._actor = connection.actor
         self._playback: PagePlayback | None = None
-        self._told: Whereabouts | None = None
+        self._told: Attachment | None = None
         with self._locked():
             self._remote = self._actor.open(spec)
 
@@ -112,20 +112,20 @@ class RelayedSession:
         with self._locked():
             self._actor.close(self._remote)
 
-    async def next_event(self) -> Whereabouts | Chunk | Error:
+    async def next_event(self) -> Attachment | Chunk | Error:
         """An Error that is returned refused one input. One that is raised ended the session."""
         waiting = _until(self._poll)
         return await self._connection.run_async(waiting, self._remote.watchers, math.inf)
 
-    def _poll(self) -> Whereabouts | Chunk | Error | None:
+    def _poll(self) -> Attachment | Chunk | Error | None:
         remote = self._remote
         if remote.assigned and self._playback is None:
             self._playback = PagePlayback(remote.assigned.rate, remote.playback.room)
             remote.playback = self._playback
-        whereabouts = Whereabouts(remote.assigned, remote.queued, remote.attached)
-        if whereabouts != self._told and not remote.closed:
-            self._told = whereabouts
-            return whereabouts
+        attachment = Attachment(remote.assigned, remote.queued, remote.attached)
+        if attachment != self._told and not remote.closed:
+            self._told = attachment
+            return attachment
         if remote.errors:
             return remote.errors.popleft()
         if remote.playback:

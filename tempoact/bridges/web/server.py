@@ -16,8 +16,8 @@ from tempoact.bridges.listener import Listener
 from tempoact.bridges.running import Bridge
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.access import Access
-from tempoact.bridges.web.backstage import Backstage
 from tempoact.bridges.web.console import Console
+from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.players import Players
 from tempoact.config import Config
 from tempoact.errors import Error
@@ -62,9 +62,9 @@ class _Front:
         self.address = f"http://{host}:{self._listener.port}/"
 
     def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
-        backstage = Backstage(hub, self._config)
+        context = Context(hub, self._config)
         return self._listener.serving(
-            partial(self._attend, Players(backstage, self._decoder), Console(backstage)),
+            partial(self._attend, Players(context, self._decoder), Console(context)),
             process_request=self._answer,
             open_timeout=_GREETING_TIMEOUT_S,
             ping_interval=self._config.lease_s / 2,

@@ -16,7 +16,7 @@ from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 
 from tempoact.errors import Error
-from tempoact.transport.schema import SchemaError, converter
+from tempoact.transport.wire.schema import SchemaError, converter
 
 MAX_UPLOAD_BYTES = 4 * 2**20  # an Open, with its picture
 MAX_MESSAGE_BYTES = 16 * 2**10  # any other

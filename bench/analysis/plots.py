@@ -1,0 +1,245 @@
+"""The report's drawings, as inline SVG. Every function escapes the text that it is given."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import NamedTuple
+
+import numpy as np
+
+from tempoact.bench.analysis.history import Handoff, History
+from tempoact.logs import Row
+
+ZOOMS = (1, 4, 16, 64)
+
+# A timeline is drawn on a grid of about one step per pixel at the deepest zoom. Spans that touch
+# on it are merged, which bounds the size of a lane however long the run was.
+_GRID = 64_000
+_WORKER_LANE_PX = 28
+_SESSION_LANE_PX = 22
+_TICK_STEPS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800)
+_BATCH_CLASSES = ((1, "1"), (2, "2"), (3, "3"), (4, "4"), (8, "5-8"), (math.inf, "9+"))
+_CHARACTERS_ACROSS = 200
+_CURVE_POINTS = 400
+
+_Span = tuple[float, float]
+
+
+class Series(NamedTuple):
+    label: str
+    style: str  # a class in the style sheet
+    values: Sequence[float]
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    start_s: float
+    end_s: float
+
+    @property
+    def length_s(self) -> float:
+        return max(self.end_s - self.start_s, 0.1)
+
+    def share(self, t_s: float) -> float:
+        return (t_s - self.start_s) / self.length_s
+
+    def bars(self, style: str, spans: Iterable[_Span], y_px: int, height_px: int) -> str:
+        """One path for all the spans of a lane, to go inside `_stretched`."""
+        merged: list[list[int]] = []
+        for start_s, end_s in sorted(spans):
+            left = round(self.share(start_s) * _GRID)
+            right = max(left + 1, round(self.share(end_s) * _GRID))
+            if merged and left <= merged[-1][1]:
+                merged[-1][1] = max(right, merged[-1][1])
+            else:
+                merged.append([left, right])
+        outline = "".join(f"M{left} {y_px}H{right}v{height_px}H{left}z" for left, right in merged)
+        return f'<path class="{style}" d="{outline}"/>' if merged else ""
+
+    def ruler(self) -> str:
+        """A set of ticks for each zoom; the style sheet shows the one that is chosen."""
+        ticks = []
+        for zoom in ZOOMS:
+            least_s = self.length_s / zoom / 10
+            hours_s = 3600 * math.ceil(least_s / 3600)
+            step_s = next((step for step in _TICK_STEPS_S if step >= least_s), hours_s)
+            last = self.end_s / step_s - 0.3  # a label needs some room after its tick
+            times_s = step_s * np.arange(math.ceil(self.start_s / step_s), last)
+            labels = "".join(
+                f'<span style="left:{self.share(t_s):.4%}">{_clock_time(t_s)}</span>'
+                for t_s in times_s.tolist()
+            )
+            ticks.append(f'<div class="ruler x{zoom}">{labels}</div>')
+        return "".join(ticks)
+
+
+def legend(entries: Iterable[tuple[str, str]]) -> str:
+    keys = (f'<span><i class="{style}"></i>{escape(label)}</span>' for style, label in entries)
+    return f'<div class="legend">{"".join(keys)}</div>'
+
+
+def worker_timeline(calls: Sequence[Row], axis: TimeAxis) -> str:
+    """A lane for each worker, with its calls coloured by batch size."""
+    lanes: defaultdict[str, defaultdict[str, list[_Span]]] = defaultdict(lambda: defaultdict(list))
+    for call in calls:
+        lanes[call["worker"]][_call_style(call)].append((call["start"], call["end"]))
+
+    labels, paths = [], []
+    for lane, worker in enumerate(sorted(lanes, key=lambda name: (len(name), name))):
+        busy_s = sum(end - start for spans in lanes[worker].values() for start, end in spans)
+        labels.append(
+            f'<div style="height:{_WORKER_LANE_PX}px"><b>{escape(worker)}</b>'
+            f"{busy_s / axis.length_s:.0%} busy</div>"
+        )
+        bands = {"track": [(axis.start_s, axis.end_s)], **dict(sorted(lanes[worker].items()))}
+        for style, spans in bands.items():
+            paths.append(axis.bars(style, spans, lane * _WORKER_LANE_PX + 3, _WORKER_LANE_PX - 6))
+
+    used = {style for lane in lanes.values() for style in lane}
+    keys = [(f"batch{i}", f"batch {label}") for i, (_, label) in enumerate(_BATCH_CLASSES)]
+    keys = [key for key in [*keys, ("failed", "failed call")] if key[0] in used]
+    height_px = len(lanes) * _WORKER_LANE_PX
+    return _strip("Workers", legend(keys), "".join(labels), _stretched(paths, height_px), height_px)
+
+
+def session_timeline(
+    sessions: Sequence[History], handoffs: Sequence[Handoff], rate: float | None, axis: TimeAxis
+) -> str:
+    """A bar for each session, on the first lane that is free. Without a rate, no stalls."""
+    moves: defaultdict[str, list[Handoff]] = defaultdict(list)
+    for handoff in handoffs:
+        moves[handoff.session].append(handoff)
+
+    lanes = _pack(sessions)
+    paths, tags = [], []
+    for lane, occupants in enumerate(lanes):
+        top_px = lane * _SESSION_LANE_PX
+        layers: defaultdict[str, list[_Span]] = defaultdict(list)
+        for session in occupants:
+            stalls = session.stalls(rate) if rate else []
+            own_moves = moves[session.name]
+            lifetime = (session.open_s, session.close_s)
+            layers["rejected" if session.rejected else "idle"].append(lifetime)
+            layers["active"] += [(burst.start_s, burst.end_s) for burst in session.bursts]
+            layers["stall"] += stalls
+            layers["handoff"] += [(move.t_s, move.t_s) for move in own_moves]
+            tags.append(_session_tag(session, stalls, len(own_moves), axis, top_px))
+        for style in ("idle", "active", "rejected", "stall"):
+            paths.append(axis.bars(style, layers[style], top_px + 11, 9))
+        paths.append(axis.bars("handoff", layers["handoff"], top_px + 15, 1))
+
+    keys = [("active", "active"), ("idle", "idle"), ("stall", "stall"), ("rejected", "rejected")]
+    keys = keys if rate else [("active", "in a call"), ("idle", "between calls")]
+    height_px = len(lanes) * _SESSION_LANE_PX
+    return _strip(
+        "Sessions",
+        legend([*keys, ("handoff", "handoff")]),
+        f"<p>{len(sessions):,} in all. Point at one for details.</p>",
+        _stretched(paths, height_px) + "".join(tags),
+        height_px,
+    )
+
+
+def distribution(series: Sequence[Series]) -> str:
+    """The share of each series' samples at or under a time, with the far tail cut off."""
+    left, top, width, height = 40, 8, 300, 160
+    longest_s = max(0.001, *(np.quantile(one.values, 0.995, method="higher") for one in series))
+    step_s = _round_up(longest_s / 5)
+    steps = math.ceil(longest_s / step_s)
+
+    parts = []
+    for share in (0, 0.25, 0.5, 0.75, 0.95):
+        y = top + height * (1 - share)
+        parts.append(
+            f'<path class="{"guide" if share == 0.95 else "grid"}" d="M{left} {y:g}h{width}"/>'
+            f'<text x="{left - 6}" y="{y + 4:g}" text-anchor="end">{share:.0%}</text>'
+        )
+    for i in range(steps + 1):
+        position = f'x="{left + width * i / steps:g}" y="{top + height + 17}"'
+        parts.append(f'<text {position} text-anchor="middle">{i * step_s:g} s</text>')
+    shares = np.linspace(0, 1, _CURVE_POINTS + 1)
+    for label, style, values in series:
+        xs = np.quantile(values, shares, method="inverted_cdf") / (steps * step_s)
+        points = " ".join(
+            f"{left + width * max(0, x):.1f},{top + height * (1 - share):.1f}"
+            for x, share in zip(xs, shares, strict=True)
+            if x <= 1
+        )
+        tip = f"<title>{escape(label)}: {len(values):,} samples</title>"
+        parts.append(f'<polyline class="{style}" points="{points}">{tip}</polyline>')
+    return f'<svg class="curves" viewBox="0 0 360 192" role="img">{"".join(parts)}</svg>'
+
+
+def _call_style(call: Row) -> str:
+    if call["outcome"] != "ok":
+        return "failed"
+    size = len(call["sessions"])
+    return next(f"batch{i}" for i, (most, _) in enumerate(_BATCH_CLASSES) if size <= most)
+
+
+def _pack(sessions: Sequence[History]) -> list[list[History]]:
+    lanes: list[list[History]] = []
+    taken: list[tuple[float, int]] = []  # until when, and which lane
+    free: list[int] = []
+    for session in sorted(sessions, key=lambda session: session.open_s):
+        while taken and taken[0][0] <= session.open_s:
+            heapq.heappush(free, heapq.heappop(taken)[1])
+        lane = heapq.heappop(free) if free else len(lanes)
+        if lane == len(lanes):
+            lanes.append([])
+        lanes[lane].append(session)
+        heapq.heappush(taken, (session.close_s, lane))
+    return lanes
+
+
+def _session_tag(
+    session: History, stalls: Sequence[_Span], handoffs: int, axis: TimeAxis, top_px: int
+) -> str:
+    """The session's name and tooltip, in a box of their own that clips the name to the bar."""
+    name = escape(session.name)
+    facts = [name, f"{_clock_time(session.open_s)} to {_clock_time(session.close_s)}"]
+    if session.rejected:
+        facts.append("rejected")
+    if stalls:
+        facts.append(f"stalls: {len(stalls)}, {sum(b - a for a, b in stalls):.2f} s in all")
+    if handoffs:
+        facts.append(f"handoffs: {handoffs}")
+    left, right = axis.share(session.open_s), axis.share(session.close_s)
+    # The name waits for a zoom at which it fits.
+    zoom = next(
+        (z for z in ZOOMS if (right - left) * z * _CHARACTERS_ACROSS > len(name)), ZOOMS[-1]
+    )
+    return (
+        f'<svg x="{left:.4%}" y="{top_px}" width="{right - left:.4%}" height="{_SESSION_LANE_PX}">'
+        f'<rect width="100%" height="100%"><title>{"&#10;".join(facts)}</title></rect>'
+        f'<path class="seam" d="M0 10v11"/>'
+        f'<text class="from{zoom}" x="2" y="8">{name}</text></svg>'
+    )
+
+
+def _stretched(paths: Iterable[str], height_px: int) -> str:
+    """Fit the grid to whatever width the zoom gives, leaving the text outside it undistorted."""
+    view = f'viewBox="0 0 {_GRID} {height_px}" preserveAspectRatio="none"'
+    return f"<svg {view}>{''.join(paths)}</svg>"
+
+
+def _strip(title: str, keys: str, labels: str, drawing: str, height_px: int) -> str:
+    return (
+        f'<div class="caption"><h4>{title}</h4>{keys}</div>'
+        f'<div class="strip"><div class="labels">{labels}</div>'
+        f'<svg height="{height_px}" role="img" aria-label="{title} over time">{drawing}</svg></div>'
+    )
+
+
+def _round_up(value: float) -> float:
+    """The next of 1, 2, 5, 10, 20 and so on."""
+    decade = 10.0 ** math.floor(math.log10(value))
+    return next(decade * m for m in (1, 2, 5, 10) if decade * m >= value)
+
+
+def _clock_time(t_s: float) -> str:
+    minutes, seconds = divmod(round(t_s, 2), 60)
+    return f"{minutes:.0f}:{seconds:05.2f}".rstrip("0").rstrip(".")

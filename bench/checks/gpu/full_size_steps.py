@@ -1,0 +1,49 @@
+"""The steps of `full_size_check`. They pass a checkpoint and a session on in `folder`."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tempoact.bench.checks.gpu import oracle, random_checkpoint
+from tempoact.bench.checks.gpu.runner import Findings
+from tempoact.bench.speed import kernel_speed
+from tempoact.kernels.abot import checkpoint
+from tempoact.kernels.abot.options import Options
+from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
+
+_CHUNKS = 2
+
+
+class _Widened(dict[str, Tensor]):
+    """Reads a tensor for each use and keeps none: in float32 they would fill 21 GB."""
+
+    def __init__(self, path: Path) -> None:
+        self._stored = checkpoint.read(path)
+
+    def __missing__(self, name: str) -> Tensor:
+        return self._stored[name].float()
+
+
+def write(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
+    random_checkpoint.write_world(Path(folder), Options.parse(options).dims, torch.bfloat16)
+    yield {"file_gb": Path(folder, checkpoint.DIT_FILE).stat().st_size / 1e9}
+
+
+def serve(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
+    model = kernel_speed.build(options | {"weights": folder}, slots=1)
+    yield {"fast_paths": dict(model.fast_paths), "load_cpu_s": time.process_time()}
+    session = oracle.play(model, _CHUNKS)
+    save_file(session._asdict(), Path(folder, f"{options['dtype']}.session"))
+    yield {"cpu_s": time.process_time()}
+
+
+def compare(folder: str, options: dict[str, Any], quantised: bool) -> Iterator[Findings]:
+    parsed, weights = Options.parse(options), _Widened(Path(folder, checkpoint.DIT_FILE))
+    world = (PlainFp8World if quantised else PlainWorld)(weights, parsed.dims, parsed.settings)
+    session = oracle.Session(**load_file(Path(folder, f"{parsed.dtype}.session")))
+    yield oracle.judge(world, session, oracle.LATENT_TOLERANCES[parsed.dtype])

@@ -1,0 +1,89 @@
+"""Runs the steps of a check, each in a process of its own and within a time limit.
+
+A device's fault spoils its whole process, and a stuck kernel cannot be interrupted. A step is a
+generator of findings. Each is saved as it comes, so a step that dies keeps what it had found.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+# Figures by name. Two names are verdicts: "error" fails the step, and "not_run" excuses it.
+Findings = dict[str, Any]
+
+_LEAST_SHARE = 0.4  # of a step's limit: with less time left than that, it could not end
+
+
+class Step(NamedTuple):
+    name: str
+    function: Callable[..., Iterator[Findings]]  # at the top of a module that is not __main__
+    arguments: Mapping[str, Any]  # plain data, with absolute paths
+    limit_s: float
+
+
+def run(step: Step, left_s: float = float("inf")) -> Findings:
+    """Its findings, with "passed": True, False, or None if it did not run to its end."""
+    started_at, cut_short = time.monotonic(), left_s < step.limit_s
+    if left_s < _LEAST_SHARE * step.limit_s:
+        return {"passed": None, "not_run": "there was no time left"}
+    order = json.dumps([step.function.__module__, step.function.__name__, step.arguments])
+    # An empty working folder keeps a checkout's `kernels` off the path.
+    with TemporaryDirectory() as folder:
+        (journal := Path(folder, "findings.jsonl")).touch()
+        command = [sys.executable, "-m", "tempoact.bench.checks.gpu.runner", order, str(journal)]
+        try:
+            process = subprocess.run(command, cwd=folder, timeout=min(left_s, step.limit_s))
+        except subprocess.TimeoutExpired:
+            late = {"error": f"it took more than {step.limit_s:.0f} s"}
+            ending = {"not_run": "the time ran out part way"} if cut_short else late
+        else:
+            died = {"error": f"its process ended with status {process.returncode}"}
+            ending = died if process.returncode else {}
+        findings = _merge([*map(json.loads, journal.read_text().splitlines()), ending])
+    passed = False if "error" in findings else None if "not_run" in findings else True
+    return {"passed": passed, **findings, "took_s": time.monotonic() - started_at}
+
+
+def expect(condition: object, otherwise: str) -> Findings:
+    """A verdict for a step to yield, after which it can go on."""
+    return {} if condition else {"error": otherwise}
+
+
+def describe(findings: Findings) -> tuple[str, str]:
+    """The verdict and the figures, each on one line."""
+
+    def show(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+
+    details = (f"{key} = {show(value)}" for key, value in findings.items() if key != "passed")
+    return {True: "ok", False: "FAILED", None: "not run"}[findings["passed"]], ", ".join(details)
+
+
+def _merge(parts: list[Findings]) -> Findings:
+    merged = {key: value for part in parts for key, value in part.items()}
+    errors = [part["error"] for part in parts if "error" in part]
+    return merged | ({"error": "; ".join(errors)} if errors else {})
+
+
+def _perform(module: str, name: str, arguments: Mapping[str, Any]) -> Iterator[Findings]:
+    try:
+        yield from getattr(import_module(module), name)(**arguments)
+    except Exception as error:
+        traceback.print_exc()
+        yield {"error": repr(error)[:300]}
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    yield {"resident_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes / 1e9}
+
+
+if __name__ == "__main__":
+    with Path(sys.argv[2]).open("a") as file:
+        for found in _perform(*json.loads(sys.argv[1])):
+            print(json.dumps(found), file=file, flush=True)

@@ -1,0 +1,134 @@
+"""The steps of `make gpu-check` that start a server. `overrides` are laid over the config."""
+
+import hashlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from tempoact.bench.checks.gpu.runner import Findings, expect
+from tempoact.bench.profiling import measure_profile
+from tempoact.bench.run import Run, perform, record
+from tempoact.bench.traces.generate import generate_trace
+from tempoact.config import Config, load_config
+from tempoact.runtime.serving import Runtime
+from tempoact.sdk.blocking import Client, Session, connect
+
+CONFIG = "abot-h100-fp8"
+LOAD = 0.75  # the share of the device's time that the trace asks for
+MOST_STALL_RATIO = 0.01
+
+_CHUNKS = 10
+_MOVE_BEFORE = (1, 7)  # with the window almost empty, and after it has wrapped
+_SNAPSHOT_AFTER = 7
+_KILL_BEFORE = 8  # so that recovery both restores and replays
+_CHUNK_PLAYS_MS = 1000
+_PATIENCE_S = 3600.0  # the runner has the time limit
+_SHOWN = ("admitted", "frames_made", "active_fps", "stall_ratio", "action_p50_s", "graph_fallbacks")
+
+Upset = Callable[[Client, Session], Findings]
+
+
+def handoff(overrides: dict[str, Any]) -> Iterator[Findings]:
+    """Move a session, then kill its worker. Workers on one GPU send states by ZeroMQ, not NCCL."""
+    pair = {"workers": 2, "max_batch": 1, "max_sessions": 1}
+    snapshots = {"snapshot_every_chunks": _SNAPSHOT_AFTER, "snapshot_bytes_per_s": 1e10}
+    with Runtime(_config(overrides | pair | snapshots)) as runtime:
+        runtime._wait_until_ready()
+        with connect(runtime.address, timeout=_PATIENCE_S) as client:
+            workers = client.status()["workers"]
+            yield {"devices": [worker["device"] for worker in workers]}
+            yield {"fast_paths": [worker["fast_paths"] for worker in workers]}
+            expected, _ = _play(client, {})
+            yield expect(len(set(expected)) == _CHUNKS, "the frames do not change")
+            for name, upsets in (
+                ("moves", dict.fromkeys(_MOVE_BEFORE, _move)),
+                ("kills", {_KILL_BEFORE: _kill}),
+            ):
+                got, notes = _play(client, upsets)
+                differing = [index for index in range(_CHUNKS) if got[index] != expected[index]]
+                yield {name: notes}
+                yield expect(not differing, f"after the {name}, chunks {differing} differ")
+
+
+def trace(
+    overrides: dict[str, Any], chunk_ms: float, duration_s: float, folder: str
+) -> Iterator[Findings]:
+    """Stream to as many players, all active, as the measured time of a chunk can carry."""
+    config = _config(overrides)
+    players = max(1, min(int(LOAD * _CHUNK_PLAYS_MS / chunk_ms), config.max_sessions))
+    yield {"players": players}
+    config = replace(config, max_sessions=players)  # each slot may take graphs of its own
+    workload = generate_trace(0, duration_s, players, "all-active")
+    run = Run(workload, config, CONFIG, "real", config.policy)
+    logs = perform(run)
+    summary = record(run, logs, Path(folder))
+    yield {key: summary[key] for key in _SHOWN}
+    yield expect(not logs.failures, f"sessions failed: {logs.failures[:3]}")
+    yield from judge_trace(summary, players, is_timed=config.device != "cpu")
+
+
+def judge_trace(summary: Mapping[str, Any], players: int, is_timed: bool) -> Iterator[Findings]:
+    yield expect(summary["admitted"] == players and summary["frames_made"], "some were not served")
+    yield expect(not summary["graph_fallbacks"], "some calls had no graph")
+    if is_timed:
+        stalls = summary["stall_ratio"]
+        is_smooth = stalls is not None and stalls <= MOST_STALL_RATIO
+        yield expect(is_smooth, f"streams stalled for more than {MOST_STALL_RATIO:.0%} of the time")
+
+
+def profile(overrides: dict[str, Any], file: str) -> Iterator[Findings]:
+    measured = measure_profile(_config(overrides))
+    measured.write(Path(file))
+    yield asdict(measured)
+
+
+def _config(overrides: Mapping[str, Any]) -> Config:
+    return load_config(CONFIG, overrides).for_measurement()
+
+
+def _play(client: Client, upsets: Mapping[int, Upset]) -> tuple[list[bytes], list[Findings]]:
+    """A digest of each chunk's frames, and a note on each upset, timed until the next chunk."""
+    inputs = client.describe()["example_inputs"]
+    digests, notes = [], []
+    with client.open(seed=1) as session:
+        for index in range(_CHUNKS):
+            note = upsets[index](client, session) if index in upsets else None
+            started_at = time.perf_counter()
+            frames = session.step(inputs[index % len(inputs)]).data["frames"]
+            if note:
+                notes.append(note | {"next_chunk_s": round(time.perf_counter() - started_at, 3)})
+            digests.append(hashlib.sha256(frames.tobytes()).digest())
+    return digests, notes
+
+
+def _move(client: Client, session: Session) -> Findings:
+    started_at = time.perf_counter()
+    client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
+    took_s = round(time.perf_counter() - started_at, 3)
+    return {"path": _record(client)["handoff_path"], "took_s": took_s}
+
+
+def _kill(client: Client, session: Session) -> Findings:
+    while (before := _record(client))["snapshot_index"] is None:
+        time.sleep(0.1)
+    pids = {worker["id"]: worker["pid"] for worker in client.status()["workers"]}
+    started_at = time.perf_counter()
+    os.kill(pids[before["worker"]], signal.SIGKILL)
+    while not (after := _record(client))["recoveries"] or not after["worker"]:
+        time.sleep(0.1)
+    took_s = round(time.perf_counter() - started_at, 3)
+    return {
+        "snapshot_index": before["snapshot_index"],
+        "recoveries": after["recoveries"],
+        "took_s": took_s,
+    }
+
+
+def _record(client: Client) -> Findings:
+    sessions: list[Findings] = client.status()["sessions"]
+    (only,) = sessions
+    return only

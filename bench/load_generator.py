@@ -1,0 +1,160 @@
+"""The load generator: a client that acts out a trace, under a real or a virtual clock.
+
+It knows nothing of workers, and tells the server nothing of the future.
+"""
+
+import heapq
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from tempoact.actors.actor import Wake
+from tempoact.actors.messages import client
+from tempoact.actors.node import LinkDown
+from tempoact.bench.traces.reader import Trace
+from tempoact.errors import Error
+from tempoact.logs import Row
+from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.remote import RemoteSession
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import pack
+
+_INPUT_INTERVAL_S = (0.35, 0.65)
+
+
+@dataclass(eq=False)
+class _Player:
+    name: str
+    remote: RemoteSession
+    chance: random.Random
+    burst: int = 0  # tells a timer of this burst from one of an earlier one
+    decided: bool = False  # admitted or rejected
+    gone: bool = False
+
+
+class LoadGenerator(ClientActor):
+    def __init__(self, trace: Trace, seed: int) -> None:
+        super().__init__()
+        self.rows: list[Row] = []
+        self.names: dict[str, str] = {}  # the trace's name for each session id
+        self.failures: list[Error] = []  # of sessions that the server ended or refused inputs of
+        self.started_at = math.inf
+        self._trace = trace
+        self._chance = random.Random(seed)
+        self._next_event = 0
+        self._players: dict[str, _Player] = {}  # by name
+        self._inputs_due: list[tuple[float, int, _Player, int]] = []
+        self._order = count()
+
+    @property
+    def done(self) -> bool:
+        return self._next_event == len(self._trace.events) and not self.sessions
+
+    def start(self, init: Any, inputs: Sequence[Any]) -> None:
+        self._init = pack(init)
+        self._inputs = [pack(each) for each in inputs]
+        self.started_at = self.out.now
+        self.out.wake_at(self.wake_at())
+
+    def wake_at(self) -> float:
+        events = self._trace.events
+        event_s = events[self._next_event].t_s if self._next_event < len(events) else math.inf
+        input_at = self._inputs_due[0][0] if self._inputs_due else math.inf
+        return min(super().wake_at(), self.started_at + event_s, input_at)
+
+    def receive(self, message: Message, sender: str) -> None:
+        player = self._players.get(self.names.get(getattr(message, "session", ""), ""))
+        if player:
+            self._play(player)  # before a new chunk could push out one that has played by now
+        super().receive(message, sender)
+        if player:
+            self._follow(player, message)
+        elif isinstance(message, LinkDown):
+            self.failures.append(Error("disconnected", message.cause))
+            for each in self._players.values():
+                self._leave(each)
+        elif isinstance(message, Wake):
+            self._act()
+            self.out.wake_at(self.wake_at())
+
+    def _act(self) -> None:
+        events, now = self._trace.events, self.out.now
+        while self._next_event < len(events):
+            t_s, name, kind = events[self._next_event]
+            if self.started_at + t_s > now:
+                break
+            self._next_event += 1
+            if kind == "open":
+                self._open(name)
+            elif (player := self._players.get(name)) and not player.gone:
+                self._apply(player, kind)
+        while self._inputs_due and self._inputs_due[0][0] <= now:
+            _, _, player, burst = heapq.heappop(self._inputs_due)
+            if burst == player.burst and not player.gone:
+                self._send_input(player)
+
+    def _open(self, name: str) -> None:
+        session_id, token = self._chance.randbytes(8).hex(), self._chance.randbytes(16)
+        spec = client.Open(session_id, token, self._init, self._chance.getrandbits(31))
+        self.names[session_id] = name
+        chance = random.Random(self._chance.getrandbits(64))
+        player = self._players[name] = _Player(name, self.open(spec), chance)
+        self._log(player, "open")
+
+    def _apply(self, player: _Player, kind: str) -> None:
+        player.burst += 1
+        if kind == "activate":
+            self._send_input(player)
+        elif kind == "idle":
+            player.remote.submit("pause")
+            self._log(player, "pause")
+        else:
+            self._play(player)
+            self._leave(player)
+            self.close(player.remote)
+
+    def _send_input(self, player: _Player) -> None:
+        input_id = player.remote.submit("hold", player.chance.choice(self._inputs))
+        self._log(player, "input", input=input_id)
+        due_at = self.out.now + player.chance.uniform(*_INPUT_INTERVAL_S)
+        heapq.heappush(self._inputs_due, (due_at, next(self._order), player, player.burst))
+
+    def _play(self, player: _Player) -> None:
+        """Log each frame at the time that it was due, so that our own timers add no stall."""
+        playback = player.remote.playback
+        while not player.gone and (due_at := playback.due_at) <= self.out.now:
+            if playback.skip_empty():
+                continue
+            frame = playback.take_frame(due_at)
+            t_s = due_at - self.started_at
+            self.rows.append(
+                {"t": t_s, "session": player.name, "event": "frame", "input": frame.input_id}
+            )
+
+    def _follow(self, player: _Player, message: Message) -> None:
+        if isinstance(message, client.Refused):
+            self.failures.append(Error(message.code, message.message))
+        if not player.decided and isinstance(message, client.Assigned | client.Closed):
+            # A session that left at once was admitted too, unless its Close found it waiting.
+            refused = isinstance(message, client.Closed) and (
+                message.reason == "refused" or player.remote.queued
+            )
+            player.decided = True
+            self._log(player, "rejected" if refused else "admitted")
+        if isinstance(message, client.Closed):
+            if message.code not in ("at_capacity", "closed"):
+                self.failures.append(Error(message.code, message.message))
+            self._leave(player)
+            del self._players[player.name]
+
+    def _leave(self, player: _Player) -> None:
+        if not player.gone:
+            player.gone = True
+            self._log(player, "close", dropped_chunks=player.remote.playback.dropped_chunks)
+
+    def _log(self, player: _Player, event: str, **fields: int) -> None:
+        t_s = self.out.now - self.started_at
+        self.rows.append({"t": t_s, "session": player.name, "event": event, **fields})

@@ -1,0 +1,178 @@
+"""What the runtime adds to a round trip, beside the least that three processes could do.
+
+The bare relay is a client, a forwarder and an echo on plain pyzmq and msgpack, over the same
+transports as a server: IPC behind the middle process, and in front of it TCP, or IPC as for the
+process that called `serve`. The WebSocket rival has no middle process. All are timed in turns.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import numpy as np
+import orjson
+import zmq
+
+from tempoact.bench.speed.free_models import FreeVideo
+from tempoact.errors import require
+from tempoact.runtime import children
+from tempoact.runtime.serving import serve
+from tempoact.sdk.blocking import connect
+
+RoundTrip = Callable[[str], np.ndarray]
+
+_TURNS = 10
+_CALLS_PER_TURN = {"small": 300, "video": 8, "writable video": 8}
+
+
+def _answer(model: FreeVideo, request: bytes) -> tuple[dict[str, Any], np.ndarray]:
+    ((_, output),) = model.step([None], [msgpack.unpackb(request)])
+    return {"dtype": output["data"].dtype.str, "shape": output["data"].shape}, output["data"]
+
+
+def _echo(address: str) -> None:
+    socket, model = zmq.Context().socket(zmq.DEALER), FreeVideo()
+    socket.connect(address)
+    print(flush=True)
+    while True:
+        route, request = socket.recv_multipart()
+        header, array = _answer(model, request)
+        socket.send_multipart([route, msgpack.packb(header), array.data], copy=False)
+
+
+def _forward(address: str) -> None:
+    context, poller = zmq.Context(), zmq.Poller()
+    front, back = context.socket(zmq.ROUTER), context.socket(zmq.DEALER)
+    back.bind(address)
+    front.bind(f"{address}-front")
+    print(f"tcp://127.0.0.1:{front.bind_to_random_port('tcp://127.0.0.1')}", flush=True)
+    for socket in (front, back):
+        poller.register(socket, zmq.POLLIN)
+    while True:
+        for socket, _ in poller.poll():
+            frames = socket.recv_multipart(copy=False)
+            (back if socket is front else front).send_multipart(frames, copy=False)
+
+
+def _serve_websocket(_: str) -> None:
+    model = FreeVideo()
+
+    def handle(connection: Any) -> None:
+        for request in connection:
+            header, array = _answer(model, request)
+            connection.send(msgpack.packb(header | {"data": array.tobytes()}))
+
+    listen = require("websockets.sync.server", "server").serve
+    with listen(handle, "127.0.0.1", 0, compression=None, max_size=None) as server:
+        print(f"ws://127.0.0.1:{server.socket.getsockname()[1]}", flush=True)
+        server.serve_forever()
+
+
+_ROLES = {"echo": _echo, "forward": _forward, "websocket": _serve_websocket}
+
+
+@contextmanager
+def _child(role: str, address: str = "") -> Iterator[str]:
+    """Yield the line that it prints when it is ready."""
+    command = [sys.executable, "-m", __spec__.name, "--role", role, "--address", address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
+
+
+def _bare_relay(stack: ExitStack, *, tcp: bool) -> RoundTrip:
+    back = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/relay"
+    socket = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.DEALER))
+    tcp_address = stack.enter_context(_child("forward", back))
+    socket.connect(tcp_address if tcp else f"{back}-front")
+    stack.enter_context(_child("echo", back))
+
+    def round_trip(want: str) -> np.ndarray:
+        socket.send(msgpack.packb({"want": want}))
+        packed, data = socket.recv_multipart(copy=False)
+        header = msgpack.unpackb(packed.bytes)
+        return np.frombuffer(data.buffer, header["dtype"]).reshape(header["shape"])
+
+    return round_trip
+
+
+def _websocket(stack: ExitStack) -> RoundTrip:
+    dial = require("websockets.sync.client", "server").connect
+    address = stack.enter_context(_child("websocket"))
+    connection = stack.enter_context(dial(address, compression=None, max_size=None))
+
+    def round_trip(want: str) -> np.ndarray:
+        connection.send(msgpack.packb({"want": want}))
+        reply = msgpack.unpackb(connection.recv())
+        return np.frombuffer(reply["data"], reply["dtype"]).reshape(reply["shape"])
+
+    return round_trip
+
+
+def _tempoact(stack: ExitStack, *, tcp: bool) -> RoundTrip:
+    runtime = stack.enter_context(serve(model=FreeVideo, isolation="process"))
+    # By another name, the address is not recognised as this process's own server.
+    address = runtime.address.replace("127.0.0.1", "localhost") if tcp else runtime.address
+    session = stack.enter_context(connect(address)).open()
+
+    def round_trip(want: str) -> np.ndarray:
+        array: np.ndarray = session.step({"want": want}).data["data"]
+        return array
+
+    return round_trip
+
+
+def measure() -> dict[str, dict[str, float]]:
+    """The median seconds of each kind of round trip, for each rival."""
+    with ExitStack() as stack:
+        round_trips = {
+            "relay, IPC": _bare_relay(stack, tcp=False),
+            "tempoact, IPC": _tempoact(stack, tcp=False),
+            "relay, TCP": _bare_relay(stack, tcp=True),
+            "tempoact, TCP": _tempoact(stack, tcp=True),
+            "WebSocket": _websocket(stack),
+        }
+        medians_s = {}
+        for want, calls in _CALLS_PER_TURN.items():
+            times_s: dict[str, list[float]] = {name: [] for name in round_trips}
+            for _ in range(_TURNS):
+                for name, round_trip in round_trips.items():
+                    assert round_trip(want).flat[-1] == 1
+                    for _ in range(calls):
+                        started_at = time.perf_counter()
+                        round_trip(want)
+                        times_s[name].append(time.perf_counter() - started_at)
+            medians_s[want] = {name: statistics.median(each) for name, each in times_s.items()}
+    return medians_s
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time lock-step round trips.")
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    parser.add_argument("--role", choices=_ROLES, help=argparse.SUPPRESS)
+    parser.add_argument("--address", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.role:
+        children.die_with_parent_thread()
+        _ROLES[options.role](options.address)
+    medians_s = measure()
+    print(f"{'median, ms':16}", *(f"{name:>14}" for name in medians_s["small"]))
+    for want, row in medians_s.items():
+        print(f"{want:16}", *(f"{1000 * median_s:14.3f}" for median_s in row.values()))
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "relay.json").write_bytes(orjson.dumps(medians_s, option=orjson.OPT_INDENT_2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""How the runtime and its simulator scale, and whether the simulator tells the truth."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import orjson
+
+from tempoact.bench.analysis.metrics import Summary, summarize
+from tempoact.bench.profiling import measure_profile
+from tempoact.bench.run import Run, perform
+from tempoact.bench.speed.growth import hub_growth
+from tempoact.bench.traces.generate import generate_trace
+from tempoact.bench.traces.reader import Trace
+from tempoact.config import Config, load_config
+from tempoact.runtime.serving import Runtime
+from tempoact.sdk.blocking import connect
+
+Figures = dict[str, Any]
+
+_SESSIONS = 1000
+_FREE = {
+    "model": "tempoact.bench.speed.free_models:Free",
+    "isolation": "process",
+    "max_sessions": _SESSIONS + 1,
+    "max_batch": 64,
+}
+# The demo's network at a size that one core serves to only a few people.
+_HEAVY = {"weights": "random", "height": 256, "width": 256}
+
+
+def _summary(trace: Trace, config: Config, clock: Any) -> Summary:
+    logs = perform(Run(trace, config, "", clock, config.policy))
+    return summarize(logs.client, logs.dispatch, logs.rate)
+
+
+def _resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def many_sessions(_: Path) -> Figures:
+    """Real processes, a model that costs nothing, and every session active."""
+    trace = generate_trace(0, 30, _SESSIONS, shape="all-active")
+    summary = _summary(trace, load_config(None, _FREE), "real")
+    return {key: summary[key] for key in ("admitted", "chunks", "stall_ratio", "action_p95_s")}
+
+
+def idle_memory(_: Path) -> Figures:
+    """The growth of the client, the hub and the worker together, for sessions that made a chunk."""
+    with Runtime(load_config(None, _FREE)) as runtime:
+        runtime._wait_until_ready()
+        with connect(runtime.address) as client:
+            client.open().step({"want": "small"})
+            pids = [os.getpid(), runtime._hub_pid, client.status()["workers"][0]["pid"]]
+            before_bytes = sum(map(_resident_bytes, pids))
+            for _number in range(_SESSIONS):
+                client.open().step({"want": "small"})
+            return {
+                "bytes_per_session": (sum(map(_resident_bytes, pids)) - before_bytes) / _SESSIONS
+            }
+
+
+def simulation_speed(_: Path) -> Figures:
+    """Thirty minutes, at a peak of 16 sessions on 4 workers and at ten times that."""
+    elapsed_s = []
+    for factor in (1, 10):
+        trace = generate_trace(0, 1800, 16 * factor)
+        started_at = time.perf_counter()
+        _summary(trace, load_config("h100-published", {"workers": 4 * factor}), "sim")
+        elapsed_s.append(time.perf_counter() - started_at)
+    return {"one_s": elapsed_s[0], "tenfold_s": elapsed_s[1], "ratio": elapsed_s[1] / elapsed_s[0]}
+
+
+def simulator_against_reality(out: Path) -> Figures:
+    """One trace on one overloaded CPU worker: for real, and simulated from two profiles.
+
+    The first is measured beforehand. The second has the real run's own call times, which tells
+    the simulator's error from a change in the machine's speed.
+    """
+    overrides = {"isolation": "process", "workers": 1, "max_batch": 3, "model_options": _HEAVY}
+    config = load_config("demo", overrides)
+    before = measure_profile(config)
+    fits = before.chunk_items / before.rate * len(before.batch_s) / before.batch_s[-1]
+    trace = generate_trace(0, 60, round(1.25 * fits), shape="all-active")
+    logs = perform(Run(trace, config, "", "real", config.policy))
+    summaries = {"real": summarize(logs.client, logs.dispatch, logs.rate)}
+    calls_s: list[list[float]] = [[] for _ in before.batch_s]
+    for call in logs.dispatch:
+        calls_s[len(call["sessions"]) - 1].append(call["end"] - call["start"])
+    during_s = [fmean(some or [s]) for some, s in zip(calls_s, before.batch_s, strict=True)]
+    for name, profile in (("before", before), ("during", replace(before, batch_s=during_s))):
+        profile.write(path := out / f"profile-{name}.json")
+        summaries[name] = _summary(trace, replace(config, profile=str(path)), "sim")
+    return {"sessions": trace.peak_active} | {
+        name: {
+            "action_p95_s": summary["action_p95_s"],
+            "stall_ratio": summary["stall_ratio"],
+            "chunk_s": summary["device_seconds"] / summary["chunks"],
+        }
+        for name, summary in summaries.items()
+    }
+
+
+_CHECKS: list[Callable[[Path], Figures]] = [
+    hub_growth,
+    idle_memory,
+    many_sessions,
+    simulation_speed,
+    simulator_against_reality,
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    parser.add_argument("--only", choices=[check.__name__ for check in _CHECKS])
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = {}
+    for check in _CHECKS:
+        if options.only in (None, check.__name__):
+            results[check.__name__] = check(options.out)
+            print(check.__name__, results[check.__name__], flush=True)
+    (options.out / "scale.json").write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2))
+    if failed := [name for name, figures in results.items() if figures.get("passed") is False]:
+        sys.exit(f"missed its target: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

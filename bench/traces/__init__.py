@@ -1,0 +1,1 @@
+"""Workloads: their formats, their generator, and the shipped ones."""

@@ -1,0 +1,1 @@
+"""Devices, the arena of preallocated states, and CUDA Graphs."""

@@ -1,0 +1,1 @@
+"""A state as plain data: its skeleton, its leaves, and the snapshot that holds both."""

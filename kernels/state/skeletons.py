@@ -1,0 +1,209 @@
+"""A model's state, taken apart into a skeleton and leaves, and put together again exactly.
+
+The skeleton is JSON text: `{"tree": node, "leaves": [spec, ...]}`. A node is whatever JSON holds
+faithfully, or else an object of one entry, such as `{"tuple": [...]}` or `{"leaf": 0}`. Arrays,
+tensors, NumPy scalars and bytes are leaves. One that appears twice comes back as two, and whatever
+acts as a plain array, such as a memmap, comes back as one.
+
+A skeleton holds no code, so a defaultdict comes back as a plain dict unless its factory is one of
+a few built-in types.
+"""
+
+import math
+import re
+import struct
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+
+from tempoact.errors import Error
+from tempoact.kernels.model import Tree
+from tempoact.kernels.state.leaves import Leaf, LeafSpec, as_byte_tensor, describe, rebuild
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = [
+    "Leaf",
+    "as_byte_tensors",
+    "flatten",
+    "has_tensors",
+    "leaf_bytes",
+    "leaf_specs",
+    "state_bytes",
+    "unflatten",
+]
+
+MAX_DEPTH = 64
+
+_SURROGATE = re.compile("[\ud800-\udfff]")  # legal in a str, but not in UTF-8
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)
+_FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, str, tuple)}
+
+
+def flatten(tree: Tree) -> tuple[str, list[Leaf]]:
+    """Return a state's skeleton and its leaves, which are not copied."""
+    found: list[tuple[LeafSpec, Leaf]] = []
+    root = _to_node(tree, "state", 0, found)
+    skeleton = orjson.dumps({"tree": root, "leaves": [tuple(spec) for spec, _ in found]})
+    return skeleton.decode(), [leaf for _, leaf in found]
+
+
+def unflatten(skeleton: str, buffers: Sequence[Leaf], device: str) -> Tree:
+    """Rebuild a state from one flat uint8 buffer for each leaf, which it may keep.
+
+    Tensors that lived on an accelerator go to `device`.
+    """
+    root, specs = _parse(skeleton)
+    if [len(buffer) for buffer in buffers] != [spec.nbytes for spec in specs]:
+        raise Error("bad_snapshot", "the state's buffers do not have the sizes in its skeleton")
+    leaves = {n: rebuild(spec, buffers[n], device) for n, spec in enumerate(specs)}
+    try:
+        tree = _from_node(root, 0, leaves)
+        if leaves:
+            raise ValueError(f"{len(leaves)} leaves have no place in the tree")
+    except (KeyError, TypeError, ValueError, struct.error) as error:
+        raise _malformed(error) from None
+    return tree
+
+
+def leaf_specs(skeleton: str) -> list[LeafSpec]:
+    return _parse(skeleton)[1]
+
+
+def leaf_bytes(skeleton: str) -> list[int]:
+    return [spec.nbytes for spec in leaf_specs(skeleton)]
+
+
+def has_tensors(skeleton: str) -> bool:
+    return any(spec.kind == "tensor" for spec in leaf_specs(skeleton))
+
+
+def as_byte_tensors(leaves: Sequence[Leaf]) -> "list[Tensor]":
+    """Return each leaf as a flat uint8 tensor, copying only those whose layout demands it."""
+    return [as_byte_tensor(leaf) for leaf in leaves]
+
+
+def state_bytes(tree: Tree) -> int:
+    """Add up the leaves' bytes. What `flatten` would refuse counts as nothing."""
+
+    def measure(value: Any, parents: tuple[int, ...]) -> int:
+        if type(value) not in _CONTAINERS:
+            described = describe(value, "")
+            return described[0].nbytes if described else 0
+        if id(value) in parents or len(parents) >= MAX_DEPTH:
+            return 0
+        parents = (*parents, id(value))
+        items = value.values() if isinstance(value, dict) else value
+        return sum(measure(item, parents) for item in items)
+
+    return measure(tree, ())
+
+
+def _to_node(value: Any, path: str, depth: int, found: list[tuple[LeafSpec, Leaf]]) -> Any:
+    # Types must match exactly: a subclass would come back as its base.
+    kind = type(value)
+    if value is None or kind is bool:
+        return value
+    if kind is int:
+        return value if abs(value) < 2**63 else {"int": hex(value)}
+    if kind is float:
+        return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+    if kind is str and not _SURROGATE.search(value):
+        return value
+    if kind in (str, np.str_):
+        return {kind.__name__: value.encode(errors="surrogatepass").hex()}
+    if kind is np.bytes_:
+        return {"bytes_": value.hex()}
+    if kind in _CONTAINERS:
+        return _container_to_node(value, path, depth + 1, found)
+    if described := describe(value, path):
+        found.append(described)
+        return {"leaf": len(found) - 1}
+    dtype = f" of dtype {value.dtype}" if hasattr(value, "dtype") else ""
+    raise _unsupported(f"{path} is a {kind.__name__}{dtype}")
+
+
+def _container_to_node(
+    container: Any, path: str, depth: int, found: list[tuple[LeafSpec, Leaf]]
+) -> Any:
+    if depth > MAX_DEPTH:
+        raise _unsupported(f"{path:.80} contains itself or nests deeper than {MAX_DEPTH} levels")
+    if not isinstance(container, dict):
+        items = [_to_node(item, f"{path}[{n}]", depth, found) for n, item in enumerate(container)]
+        return items if type(container) is list else {"tuple": items}
+    entries = []
+    for key, item in container.items():
+        if type(key) not in (str, int):
+            raise _unsupported(f"{path} has the {type(key).__name__} {key!r:.40} as a key")
+        entries.append(
+            [_to_node(key, path, depth, found), _to_node(item, f"{path}[{key!r}]", depth, found)]
+        )
+    if type(container) is OrderedDict:
+        return {"OrderedDict": entries}
+    if type(container) is defaultdict:
+        for name, factory in _FACTORIES.items():
+            if container.default_factory is factory:
+                return {"defaultdict": [name, entries]}
+    return {"dict": entries}
+
+
+def _from_node(node: Any, depth: int, leaves: dict[int, Any]) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+    if type(node) is list:
+        return [_from_node(item, depth + 1, leaves) for item in node]
+    if type(node) is not dict:
+        return node
+    [(tag, body)] = node.items()
+    match tag:
+        case "leaf":
+            return leaves.pop(body)
+        case "dict":
+            return {
+                _from_node(key, depth + 1, {}): _from_node(item, depth + 1, leaves)
+                for key, item in body
+            }
+        case "OrderedDict":
+            return OrderedDict(_from_node({"dict": body}, depth, leaves))
+        case "defaultdict":
+            factory, entries = body
+            return defaultdict(_FACTORIES[factory], _from_node({"dict": entries}, depth, leaves))
+        case "tuple":
+            return tuple(_from_node(item, depth + 1, leaves) for item in body)
+        case "int":
+            return int(body, 16)
+        case "float":
+            return struct.unpack(">d", bytes.fromhex(body))[0]
+        case "str" | "str_":
+            text = bytes.fromhex(body).decode(errors="surrogatepass")
+            return text if tag == "str" else np.str_(text)
+        case "bytes_":
+            return np.bytes_(bytes.fromhex(body))
+    raise ValueError(f"unknown tag {tag!r:.40}")
+
+
+def _parse(skeleton: str) -> tuple[Any, list[LeafSpec]]:
+    try:
+        document = orjson.loads(skeleton)
+        specs = [LeafSpec(*fields) for fields in document["leaves"]]
+        for spec in specs:
+            spec.check()
+        return document["tree"], specs
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise _malformed(error) from None
+
+
+def _malformed(cause: Exception) -> Error:
+    return Error("bad_snapshot", f"the state's skeleton is corrupt: {cause!r:.200}")
+
+
+def _unsupported(what: str) -> Error:
+    return Error(
+        "model_error",
+        f"{what}, which cannot be saved or moved; have the model's export() turn it into plain "
+        "dicts, lists, arrays, tensors and scalars, and its restore() turn them back",
+    )

@@ -1,0 +1,284 @@
+"""A hub, its workers and its clients in a simulated world."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tempoact.actors.actor import (
+    CLIENT,
+    DIRECTOR,
+    DRIVER,
+    EXECUTOR,
+    GATEWAY,
+    HOST,
+    OBSERVER,
+    STAGER,
+)
+from tempoact.actors.hub.director import Director
+from tempoact.actors.hub.gateway import Gateway
+from tempoact.actors.messages import cluster, local
+from tempoact.actors.node import Dialler, Edges, Listener
+from tempoact.actors.worker.edge import Channels, Envelope, SideThread
+from tempoact.actors.worker.executor import Executor
+from tempoact.actors.worker.host import Host
+from tempoact.actors.worker.inputs import input_checker
+from tempoact.config import Config
+from tempoact.kernels.device.backends import Device, DeviceFailure
+from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.profile import Profile
+from tempoact.runtime.importing import build_policy
+from tempoact.runtime.loading import count_slots, describe_model
+from tempoact.sdk.actor import ClientActor
+from tempoact.sim.world import Crash, Echo, Process, World
+from tempoact.transport.wire.codec import Message, Packet
+
+Spend = Callable[[float], None]  # how a simulated model takes time
+
+
+def _plain_director(config: Config) -> Director:
+    return Director(config, build_policy(config.policy))
+
+
+class Cluster:
+    def __init__(
+        self,
+        world: World,
+        config: Config,
+        profile: Profile,
+        make_model: Callable[[Spend], Model],
+        make_director: Callable[[Config], Director] = _plain_director,
+    ) -> None:
+        self.world = world
+        self.config = config
+        self.profile = profile
+        self.make_model = make_model
+        self.make_director = make_director
+        self.heartbeats = False  # which only a run with a GIL to hold has any use for
+        self.after_worker_turn: Callable[[SimulatedWorker], None] | None = None
+        self.executing: SimulatedWorker | None = None
+        self.workers: dict[str, SimulatedWorker] = {}
+        self.calls: list[local.Called] = []
+        self.channels = SimulatedChannels(world, profile.handoff_s, config.transfer_timeout_s)
+        self.start_hub()
+
+    def start_hub(self) -> None:
+        self.director = self.make_director(self.config)
+        actors = {GATEWAY: Gateway(self.config, {}), DIRECTOR: self.director}
+        node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: self._observe})
+        self.hub = self.world.hub = Process(self.world, "hub", node)
+
+    def kill_hub(self) -> None:
+        self.hub.alive = False
+        for worker in self.workers.values():
+            if worker.incarnation:
+                worker.stop()
+
+    def start_worker(self, worker_id: str, incarnation: int = 0) -> None:
+        if (last := self.workers.get(worker_id)) and not last.process.alive:
+            last.stop()
+        self.workers[worker_id] = SimulatedWorker(self, worker_id, incarnation)
+
+    def add_client(self, actor: ClientActor) -> Process[Dialler]:
+        node = Dialler({CLIENT: actor}, CLIENT, {}, self.world.new_token)
+        return Process(self.world, "client", node)
+
+    def is_ready(self) -> bool:
+        known = self.director.registry.workers.values()
+        return bool(known) and all(worker.stats for worker in known)
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, local.StartWorker):
+            self.start_worker(message.worker, message.incarnation)
+        elif isinstance(message, local.StopWorker) and message.worker in self.workers:
+            self.workers[message.worker].stop()
+
+    def _observe(self, message: Message) -> None:
+        if isinstance(message, local.Called):
+            self.calls.append(message)
+
+
+class _SimulatedDevice(Device):
+    def used_bytes(self) -> int:
+        return 0
+
+
+class SimulatedWorker:
+    """Its executor runs each job at once, on a private clock that the model moves forward."""
+
+    def __init__(self, home: Cluster, worker_id: str, incarnation: int) -> None:
+        config, profile = home.config, home.profile
+        self.id = worker_id
+        self.incarnation = incarnation
+        self.channels: Channels = _ChannelEnd(home.channels, self)
+        self.heartbeat: Process[Echo] | None = None
+        self._home = home
+        self._world = home.world
+        self._jobs: deque[Message] = deque()
+        self._job: Message | None = None
+        self._sessions: dict[str, str] = {}  # by address
+        self._busy = False
+        self._job_clock: float | None = None
+        self._threads_free_at: dict[SideThread, float] = {"outputs": 0.0, "states": 0.0}
+
+        model = home.make_model(self._spend)
+        self.executor = Executor(model, _SimulatedDevice(), self, config.max_message_bytes)
+        join = cluster.Join(worker_id, incarnation, pid=0)
+        host = Host(join, config, build_policy(config.policy), input_checker(model))
+        edges: Edges = {
+            EXECUTOR: self._take_job,
+            STAGER: self.executor.transfers.stage,
+            DRIVER: self._obey,
+        }
+        node = Dialler({HOST: host}, HOST, edges, self._world.new_token)
+        self.process = Process(self._world, worker_id, node)
+        self.process.on_crash = self._crash_loop
+        if check := home.after_worker_turn:
+            self.process.after_turn = lambda: check(self)
+        try:
+            model.load("sim")
+        except (Exception, Crash):
+            self.process.later(self._world.now + 0.1, lambda: self.kill("it could not load"))
+            return
+        slots = count_slots(config, profile.free_bytes, profile.state_bytes)
+        ready = cluster.Ready(
+            describe_model(model),
+            slots,
+            profile.state_bytes,
+            profile.free_bytes,
+            "sim",
+            profile.hardware,
+            channel_backend="sim",
+        )
+        self.emit([(HOST, local.Loaded(ready, profile.batch_s, profile.open_s))])
+
+    def kill(self, cause: str = "it was killed") -> None:
+        if self.process.alive and self.incarnation:
+            hub, exit = self._home.hub, local.WorkerExited(self.id, self.incarnation, cause)
+            hub.later(self._world.now + 0.001, lambda: hub.node.tell(DIRECTOR, exit))
+        self.stop()
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.alive = False
+
+    @property
+    def processes(self) -> list[Process[Any]]:
+        return [self.process, self.heartbeat] if self.heartbeat else [self.process]
+
+    @property
+    def is_replaying(self) -> bool:
+        return isinstance(self._job, local.Run) and self._job.tasks[0].output == "discard"
+
+    def session_in_call(self, state: Tree) -> str | None:
+        """Whose call the model is in, if it is one session's or `state` says."""
+        match self._job:
+            case local.Run(_, [task]):
+                return task.session
+            case local.CopyOut(address) | local.Free(address):
+                return self._sessions.get(address)
+        held = self.executor.states.items()
+        return next((self._sessions[address] for address, each in held if each is state), None)
+
+    def now(self) -> float:
+        return self._world.now if self._job_clock is None else self._job_clock
+
+    def emit(self, envelopes: Sequence[Envelope]) -> None:
+        self.process.later(self.now(), lambda: self._deliver(envelopes))
+
+    def offload(self, side_thread: SideThread, task: Callable[[], Envelope]) -> None:
+        takes_s = self._home.profile.handoff_s if side_thread == "states" else 0.0
+        done_at = max(self.now(), self._threads_free_at[side_thread]) + takes_s
+        self._threads_free_at[side_thread] = done_at
+        self.process.later(done_at, lambda: self._deliver([task()]))
+
+    def _deliver(self, envelopes: Sequence[Envelope]) -> None:
+        for to, message in envelopes:
+            self.process.node.tell(to, message, EXECUTOR)
+
+    def _spend(self, duration_s: float) -> None:
+        assert self._job_clock is not None
+        self._job_clock += duration_s
+
+    def _take_job(self, job: Message) -> None:
+        self._jobs.append(job)
+        if not self._busy:
+            self._run_next_job()
+
+    def _run_next_job(self) -> None:
+        self._busy = bool(self._jobs)
+        if self._busy:
+            self._job, self._job_clock = self._jobs.popleft(), self._world.now
+            if isinstance(self._job, local.Run) and self._job.work != "step":
+                self._sessions[self._job.tasks[0].address] = self._job.tasks[0].session
+            self._home.executing = self
+            try:
+                self.executor.handle(self._job)
+                self.process.later(self._job_clock, self._run_next_job)
+            except Crash as crash:
+                if not crash.hangs:
+                    self.process.later(self._job_clock, lambda: self.kill("the model crashed it"))
+            except DeviceFailure:
+                self.emit([(HOST, cluster.Failed("start_failed", "its device failed"))])
+            self._job = self._job_clock = self._home.executing = None
+
+    def _crash_loop(self, crash: Crash) -> None:
+        if crash.hangs:
+            self.process.alive = False  # but its heartbeat goes on
+        else:
+            self.kill("the model crashed it")
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, cluster.Failed):
+            self.process.later(self._world.now, lambda: self.kill(message.message))
+        elif isinstance(message, cluster.Join) and self._home.heartbeats:
+            if self.heartbeat:
+                self.heartbeat.alive = False
+            echo = Echo(Packet(self._world.new_token(), 1, 0, message))
+            self.heartbeat = Process(self._world, f"{self.id}'s heartbeat", echo)
+
+
+@dataclass
+class SimulatedChannels:
+    """A transfer completes if both ends stay alive and reachable, and else times out."""
+
+    world: World
+    takes_s: float
+    timeout_s: float
+    enabled: bool = True
+    failure_rate: float = 0.0
+    offered: dict[str, tuple[SimulatedWorker, list[Any]]] = field(default_factory=dict)
+
+
+class _ChannelEnd:
+    def __init__(self, channels: SimulatedChannels, worker: SimulatedWorker) -> None:
+        self._channels = channels
+        self._worker = worker
+
+    def carries(self, skeleton: str) -> bool:
+        return self._channels.enabled
+
+    def send(self, group: str, leaves: list[Any], done: Callable[[str | None], None]) -> None:
+        self._channels.offered[group] = (self._worker, leaves)
+
+    def receive(
+        self, group: str, sizes: list[int], done: Callable[[list[Any] | str], None]
+    ) -> None:
+        channels, world, process = self._channels, self._channels.world, self._worker.process
+        sender, leaves = channels.offered.pop(group)
+
+        def finish() -> None:
+            reachable = not {sender.process.name, process.name} & world.cut
+            if (
+                sender.process.alive
+                and reachable
+                and world.random.random() >= channels.failure_rate
+            ):
+                # Copied only now, so that a source that moved on too early would show.
+                done([np.array(leaf).reshape(-1).view(np.uint8) for leaf in leaves])
+            else:
+                process.later(world.now + channels.timeout_s, lambda: done("it timed out"))
+
+        process.later(self._worker.now() + channels.takes_s, finish)

@@ -1,0 +1,132 @@
+"""For chaos runs: a model whose every output can be predicted, and whose every method can fail."""
+
+import random
+from collections.abc import Callable, Hashable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tempoact.kernels.model import Final, Model, Tree
+from tempoact.sim.cluster import Spend
+from tempoact.sim.world import Crash
+
+_MODULUS = 2**61 - 1
+_METHODS = ("open", "check_input", "step", "batch_key", "commit", "export", "restore", "close")
+_LINGERING = ("export", "restore", "close")  # these strike long after the input that asked
+_WAYS = ("raise", "crash", "hang", "fault the device")
+
+# A trigger, as an `init` or an input, makes one method fail for that session on every worker.
+TRIGGERS = {-2 - number: trigger for number, trigger in enumerate(product(_METHODS, _WAYS))}
+FATAL_INIT = -100  # as an `init`
+TRIGGERS[FATAL_INIT] = ("fourth step", "crash")
+TRIGGER_OF = {what: trigger for trigger, what in TRIGGERS.items()}
+INVALID, RAISES, ENDS = TRIGGER_OF["check_input", "raise"], TRIGGER_OF["step", "raise"], -1
+MILD_TRIGGERS = [  # these cost an input, a save or a move, and never the session
+    TRIGGER_OF[method, "raise"]
+    for method in ("check_input", "step", "batch_key", "export", "close")
+]
+
+BALLAST = np.zeros((4, 2**14), np.uint8)
+BALLAST.flags.writeable = False
+
+
+def advance(digest: int, value: int) -> int:
+    return (digest * 1_000_003 + value) % _MODULUS
+
+
+class PlannedError(RuntimeError):
+    pass
+
+
+class HashChain(Model):
+    """Its state is a digest of the seed and of every input, so that no slip goes unseen."""
+
+    rate = 8
+    chunk_items = 4
+
+    def __init__(
+        self,
+        chance: random.Random,
+        spend: Spend,
+        failure_rate: Callable[[], float],
+        on_failure: Callable[[Tree, str, str, bool], None] = lambda state, method, way, triggered: (
+            None
+        ),
+    ) -> None:
+        self.heavy = False
+        self._chance = chance
+        self._spend = spend
+        self._failure_rate = failure_rate
+        self._on_failure = on_failure
+        self._device_failed = False
+
+    def load(self, device: str) -> None:
+        if self._chance.random() < 20 * self._failure_rate():
+            raise self._chance.choice((PlannedError("the weights are unreadable"), Crash()))
+
+    def open(self, init: Tree, seed: int) -> Tree:
+        self._spend(0.005)
+        self._enter("open", init, None)
+        left = 3 if init == FATAL_INIT else -1  # steps before the fatal one
+        return {"digest": np.array([seed]), "next": np.array([0]), "trigger": 0, "left": left}
+
+    def check_input(self, value: Tree) -> None:
+        self._enter("check_input", value, None)
+
+    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        self._spend(self._chance.uniform(0.01, 0.02) * (1 + len(states)))
+        results = []
+        for state, value in zip(states, inputs, strict=True):
+            before = int(state["digest"][0])
+            state["next"][0] = digest = advance(before, value)
+            if self.steps_in_place:
+                state["digest"][0] = digest
+            self._enter("step", value, state)
+            if not state["left"]:
+                self._enter("fourth step", FATAL_INIT, state)
+            lingers = state["trigger"] and TRIGGERS[state["trigger"]][0] in _LINGERING
+            trigger = value if value in TRIGGERS else state["trigger"] * lingers
+            output = {"before": before, "digest": digest} | ({"x": BALLAST} if self.heavy else {})
+            stepped = state | {"trigger": trigger, "left": state["left"] - 1}
+            results.append((stepped, Final(output) if value == ENDS else output))
+        return results
+
+    def batch_key(self, state: Tree) -> Hashable:
+        self._enter("batch_key", state["trigger"], state)
+        return None
+
+    def commit(self, states: list[Tree]) -> None:
+        self._spend(0.003)
+        for state in states:
+            state["digest"][0] = 0  # so that a commit that fails half way would show
+            self._enter("commit", state["trigger"], state)
+            state["digest"][0] = state["next"][0]
+
+    def export(self, state: Tree) -> Tree:
+        self._enter("export", state["trigger"], state)
+        return state
+
+    def restore(self, exported: Tree) -> Tree:
+        self._enter("restore", exported["trigger"], None)
+        return exported
+
+    def close(self, state: Tree) -> None:
+        self._enter("close", state["trigger"], state)
+        state["digest"][0] = 0
+
+    def _enter(self, method: str, trigger: int | None, state: Tree) -> None:
+        triggered_method, way = TRIGGERS.get(trigger or 0, ("", ""))
+        if triggered_method != method:
+            way = self._chance.choice(_WAYS) if self._chance.random() < self._failure_rate() else ""
+        if way:
+            self._on_failure(state, method, way, triggered_method == method)
+        if method == "check_input" and way == "fault the device":
+            way = "raise"  # it runs beside the other methods, so it must leave the device alone
+        self._device_failed |= way == "fault the device"
+        if self._device_failed and method != "check_input":
+            raise PlannedError("CUDA error: device-side assert triggered")
+        if way == "raise":
+            raise PlannedError(f"{method} raised")
+        if way:
+            raise Crash(hangs=way == "hang")

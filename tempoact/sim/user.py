@@ -1,0 +1,218 @@
+"""For chaos runs: a user who does things at random, and checks every output."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tempoact.actors.actor import HUB, Wake
+from tempoact.actors.messages import client
+from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.remote import RemoteSession
+from tempoact.sim.hash_chain import TRIGGERS, advance
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.payload import Payload, pack, unpack
+
+
+@dataclass(eq=False)
+class Tracked:
+    """What the user knows of one session."""
+
+    remote: RemoteSession
+    source: "Tracked | None" = None  # that it was forked or saved from
+    digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
+    was_reset: bool = False
+    sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
+    steps: set[int] = field(default_factory=set)
+    answered: set[int] = field(default_factory=set)
+    held_id: int | None = None  # the input that it should be streaming with
+    last_applied: int = 0
+    epoch: int = 0
+
+
+@dataclass
+class _Save:
+    source: Tracked
+    number: int = 0
+    count: int = 0
+    pieces: list[Payload] = field(default_factory=list)
+
+
+class User(ClientActor):
+    """It asserts the promises that a client can see."""
+
+    def __init__(
+        self, chance: random.Random, workers: Sequence[str], unusual_inputs: Sequence[int]
+    ) -> None:
+        super().__init__()
+        self.tracked_sessions: dict[str, Tracked] = {}
+        self.failures: Counter[str] = Counter()  # of the model's calls, by session
+        self.drains: list[int] = []
+        self.busy = True
+        self.counts: Counter[str] = Counter()
+        self._chance = chance
+        self._workers = workers
+        self._unusual_inputs = unusual_inputs
+        self._saving: dict[int, _Save] = {}  # by the request that is under way
+        self._saved: _Save | None = None
+        self._act_at = 0.0
+
+    @property
+    def live(self) -> list[Tracked]:
+        return [each for each in self.tracked_sessions.values() if not each.remote.closed]
+
+    def wake_at(self) -> float:
+        return min(super().wake_at(), self._act_at)
+
+    def submit(self, tracked: Tracked, mode: client.InputMode, value: int) -> None:
+        if mode != "step" or tracked.remote.can_queue_step:
+            input_id = tracked.remote.submit(mode, pack(value))
+            tracked.sent[input_id] = value
+            tracked.held_id = input_id if mode == "hold" else None
+            if mode == "step":
+                tracked.steps.add(input_id)
+                tracked.remote.answers[input_id] = None
+
+    def undo_drains(self) -> None:
+        for worker in self._workers:
+            self._ask(client.Drain(0, worker, undo=True))
+
+    def step_all(self) -> None:
+        for tracked in self.live:
+            self.submit(tracked, "pause", 0)
+            self.submit(tracked, "step", 1)
+
+    def close_all(self) -> None:
+        for tracked in self.live:
+            self.close(tracked.remote)
+
+    def receive(self, message: Message, sender: str) -> None:
+        tracked = self.tracked_sessions.get(getattr(message, "session", ""))
+        if tracked and tracked.remote.id in self.sessions:
+            self._check(tracked, message)
+        super().receive(message, sender)
+        if isinstance(message, client.Reply) and message.request in self._saving:
+            self._continue_save(self._saving.pop(message.request), message)
+        elif isinstance(message, Wake):
+            if self.out.now >= self._act_at:
+                self._act_at = self.out.now + self._chance.expovariate(8)
+                self._consume()
+                if self.busy and self.limits:
+                    self._act()
+            self.out.wake_at(self.wake_at())
+
+    def _check(self, tracked: Tracked, message: Message) -> None:
+        if isinstance(message, client.Assigned):
+            assert message.epoch > tracked.epoch, "an epoch did not grow"
+            if not tracked.epoch:
+                source, index = tracked.source, message.next_index
+                known = source and not source.was_reset and source.digests[index]
+                tracked.digests[index] = (known or None) if source else tracked.remote.spec.seed
+            tracked.epoch = message.epoch
+            if message.cause in ("snapshot", "reopen"):
+                tracked.digests[max(tracked.digests)], tracked.was_reset = None, True
+        elif isinstance(message, client.Refused):
+            triggered = tracked.sent[message.input_id] in TRIGGERS
+            assert (
+                triggered or self.failures[message.session] or "check_input" in message.message
+            ), message
+            tracked.answered.add(message.input_id)
+            if message.input_id == tracked.held_id:
+                tracked.held_id = None
+        elif isinstance(message, client.Chunk):
+            self._check_chunk(tracked, message)
+
+    def _check_chunk(self, tracked: Tracked, chunk: client.Chunk) -> None:
+        assert chunk.epoch == tracked.epoch, "a chunk came from another epoch"
+        assert chunk.index == max(tracked.digests), "a chunk was skipped or repeated"
+        output = unpack(chunk.data)
+        before = output["before"]
+        assert tracked.digests[chunk.index] in (before, None), "the state changed, untold"
+        assert before and not (tracked.source and before == tracked.remote.spec.seed), (
+            "the state is one that the session never had"
+        )
+        expected = advance(before, tracked.sent[chunk.input_id])
+        assert output["digest"] == expected, "an output is not what its input gives"
+        assert chunk.input_id not in tracked.answered & tracked.steps, "a step applied twice"
+        assert chunk.input_id >= tracked.last_applied, "inputs applied out of order"
+        tracked.digests[chunk.index + 1] = expected
+        tracked.answered.add(chunk.input_id)
+        tracked.last_applied = chunk.input_id
+        self.counts["chunks"] += 1
+
+    def _consume(self) -> None:
+        for tracked in self.live:
+            remote = tracked.remote
+            assert self.limits is not None
+            assert len(remote.playback) <= self.limits.buffer_chunks + 1, "the buffer overflowed"
+            if not self.busy or self._chance.random() < 0.5:
+                while remote.playback.due_at <= self.out.now:
+                    remote.playback.take_frame(remote.playback.due_at)
+                    remote.note_taken()
+
+    def _act(self) -> None:
+        chance, live = self._chance, self.live
+        if len(live) < 4 and chance.random() < 0.3:
+            draw = chance.random()
+            if draw < 0.25 and self._saved:
+                self._open(self._saved.source, self._saved.pieces)
+            else:
+                self._open(chance.choice(live) if live and draw > 0.7 else None)
+        if not live:
+            return
+        tracked, draw = chance.choice(live), chance.random()
+        value = (
+            chance.choice(self._unusual_inputs)
+            if chance.random() < 0.05
+            else chance.randrange(1000)
+        )
+        if draw < 0.68:
+            mode: client.InputMode = chance.choice(("step", "step", "hold", "hold", "once"))
+            for _ in range(chance.choice((1, 1, 1, 1, 1, 1, 1, 12))):
+                self.submit(tracked, mode, value)
+        elif draw < 0.76:
+            self.submit(tracked, "pause", 0)
+        elif draw < 0.80:
+            self.close(tracked.remote)
+        elif draw < 0.92:
+            self._ask(client.Migrate(0, tracked.remote.id, chance.choice(self._workers)))
+        elif draw < 0.96 and tracked.remote.assigned:
+            self._saving[self._ask(client.Save(0, tracked.remote.id))] = _Save(tracked)
+        else:
+            drain = client.Drain(0, chance.choice(self._workers), undo=chance.random() < 0.65)
+            self.drains.append(self._ask(drain))
+
+    def _ask(self, request: client.Request) -> int:
+        number = next(self.request_numbers)
+        self.replies[number] = None
+        self.out.send(HUB, replace(request, request=number))
+        return number
+
+    def _continue_save(self, save: _Save, reply: client.Reply) -> None:
+        if reply.value is None:
+            return
+        if save.count:
+            save.pieces.append(reply.value)
+        else:
+            about = unpack(reply.value)
+            save.number, save.count = about["save"], about["pieces"]
+        if len(save.pieces) == save.count:
+            self._saved = save
+        else:
+            fetch = client.Fetch(0, save.source.remote.id, save.number, len(save.pieces))
+            self._saving[self._ask(fetch)] = save
+
+    def _open(self, source: Tracked | None, pieces: Sequence[Payload] = ()) -> None:
+        chance = self._chance
+        spec = client.Open(
+            chance.randbytes(4).hex(),
+            chance.randbytes(16),
+            pack(chance.choice(self._unusual_inputs) if chance.random() < 0.2 else None),
+            seed=chance.randrange(1, 2**40),
+            delivery=chance.choice(("latest", "lossless")),
+            priority=chance.choice(("high", "normal", "normal", "bulk")),
+            parent=source.remote.id if source and not pieces else None,
+            snapshot_bytes=sum(piece.nbytes for piece in pieces),
+        )
+        self.tracked_sessions[spec.session] = Tracked(self.open(spec, pieces), source)
+        self.counts["restores" if pieces else "forks" if source else "opens"] += 1

@@ -1,0 +1,269 @@
+"""Narrow windows in which a state, an input or the hub itself could be lost, hit exactly."""
+
+import gc
+import logging
+import sys
+import weakref
+from dataclasses import replace
+
+import pytest
+from simulated_rig import FAST, Rig
+
+from tempoact.actors.hub.director import Director
+from tempoact.actors.hub.ownership import Ownership
+from tempoact.actors.hub.relay import Relay
+from tempoact.actors.messages import client
+from tempoact.sim.stand_in import StandIn
+from tempoact.sim.world import Crash
+from tempoact.transport.wire.payload import pack, unpack
+
+SLOW_MOVES = replace(FAST, handoff_s=1.5)
+
+
+class Recorder(StandIn):
+    """Its output is its seed, and every input so far."""
+
+    def open(self, init, seed):
+        return [seed]
+
+    def step(self, states, inputs):
+        super().step(states, inputs)
+        seen = [[*state, value] for state, value in zip(states, inputs, strict=True)]
+        return [(each, {"seen": each}) for each in seen]
+
+
+def recorder(recovery):
+    return type("Recorder", (Recorder,), {"recovery": recovery})
+
+
+def step(rig, session, value):
+    input_id = session.submit("step", pack(value))
+    session.answers[input_id] = None
+    rig.run(5)
+    return session.answers[input_id]
+
+
+def kill_owner(rig, session):
+    rig.cluster.workers[session.assigned.worker].kill()
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "tempoact")
+
+
+def adopted_fork(recovery, **settings):
+    rig = Rig(model=recorder(recovery), workers=0, worker_timeout_s=1, **settings)
+    rig.start_workers("a", "b")
+    parent = rig.open(stream=False, seed=42)
+    rig.run(1)
+    fork = rig.open(stream=False, parent=parent.id)
+    rig.run(1)
+    rig.restart_hub()
+    rig.run(3)
+    assert rig.hub.counters["adopted"] == 2
+    kill_owner(rig, fork)
+    return rig, fork
+
+
+@pytest.mark.parametrize("recovery", ["replay", "snapshot", "reopen"])
+def test_a_fork_that_is_adopted_before_its_first_chunk_keeps_its_state(recovery):
+    rig, fork = adopted_fork(recovery)
+    assert step(rig, fork, 1).data["seen"] == [42, 1]
+
+
+@pytest.mark.parametrize("recovery", ["replay", "snapshot", "reopen"])
+def test_an_adopted_fork_without_a_snapshot_is_lost_and_not_opened_afresh(recovery):
+    rig, fork = adopted_fork(recovery, snapshot_store_bytes=1)
+    rig.run(3)
+    assert fork.closed.reason == "lost"
+
+
+def test_a_reset_that_the_last_hub_could_not_deliver_is_told_by_the_next():
+    rig = Rig(model=recorder("reopen"), workers=0, worker_timeout_s=1)
+    rig.start_workers("a", "b")
+    session = rig.open(stream=False, seed=7)
+    rig.run(1)
+    step(rig, session, 1)
+    rig.world.cut.add(rig.process.name)
+    kill_owner(rig, session)
+    rig.run(3)
+    assert rig.hub.counters["recoveries"] == 1
+    rig.restart_hub()
+    rig.world.cut.clear()
+    chunk = step(rig, session, 2)
+    assert (chunk.data["seen"], chunk.reset) == ([7, 2], "reopen")
+
+
+def test_a_new_hub_repeats_no_epoch_that_a_cut_off_worker_still_serves():
+    rig = Rig(model=Recorder, workers=0, worker_timeout_s=1)
+    rig.start_workers("a")
+    session = rig.open(stream=False)
+    rig.start_workers("b")
+    a, b = (rig.cluster.workers[name].process.name for name in "ab")
+    rig.world.cut = {a, rig.process.name}
+    rig.run(3)
+    record = rig.hub.sessions[session.id]
+    assert (record.owner.id, record.epoch, session.epoch) == ("b", 2, 1)
+    rig.world.cut = {b}
+    rig.restart_hub()
+    rig.run(3)
+    assert session.assigned.worker == "a" and session.epoch > 2
+
+
+@pytest.mark.parametrize("mode", ["hold", "pause"])
+def test_an_input_sent_while_a_session_moves_misses_no_chunk(mode):
+    rig = Rig(SLOW_MOVES, Recorder, workers=2)
+    session = rig.open(stream=False)
+    session.submit("hold", pack("old"))
+    rig.run(6)
+    rig.world.network.delay_s, rig.world.network.jitter_s = 0.02, 0.02
+    rig.ask(client.Migrate(1, session.id, "w1"))
+    rig.run(0.7)
+    epoch = session.epoch
+    session.submit(mode, pack("new"))
+    rig.run(10)
+    assert session.epoch > epoch
+    later = [each for each in rig.actor.chunks[session.id] if each.epoch > epoch]
+    assert {unpack(each.data)["seen"][-1] for each in later} == (
+        {"new"} if mode == "hold" else set()
+    )
+
+
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [(Relay, "input"), (Relay, "chunk"), (Ownership, "start_export"), (Ownership, "send_state")],
+)
+def test_an_exception_in_the_director_ends_only_the_session_that_met_it(monkeypatch, part, method):
+    rig = Rig(workers=2, snapshot_every_chunks=2)
+    neighbour, unlucky = rig.open(), rig.open()
+    rig.run(2)
+
+    sound = getattr(part, method)
+
+    def faulty(self, session, *arguments, **options):
+        if session.id == unlucky.id:
+            raise KeyError("a bug")
+        return sound(self, session, *arguments, **options)
+
+    monkeypatch.setattr(part, method, faulty)
+    unlucky.submit("hold", pack(None))
+    rig.ask(client.Migrate(1, unlucky.id, neighbour.assigned.worker))
+    rig.run(10)
+    assert (unlucky.closed.reason, neighbour.closed) == ("lost", None)
+    assert "KeyError: 'a bug'" in unlucky.closed.message
+    assert rig.actor.replies[1] and neighbour.received >= 11
+    assert sum(len(worker.executor.states) for worker in rig.cluster.workers.values()) == 1
+    assert not any(worker.in_handoff for worker in rig.hub.workers.values())
+
+
+def test_kills_far_apart_do_not_add_up_against_an_innocent_session():
+    rig = Rig(replace(FAST, open_s=1), workers=2)
+    session = rig.open(stream=False)
+    for _ in range(3):
+        rig.run(5)
+        kill_owner(rig, session)
+        rig.run(0.5)
+        (rebuilding,) = (each for each in rig.hub.workers.values() if each.suspect_call)
+        rig.cluster.workers[rebuilding.id].kill()
+    rig.run(5)
+    assert (session.closed, rig.hub.counters["recoveries"]) == (None, 3)
+
+
+@pytest.mark.parametrize(
+    ("recovery", "age", "deaths"), [("reopen", 3, 3), ("snapshot", 3, 3), ("reopen", 80, 4)]
+)
+def test_a_state_that_kills_at_some_age_is_caught_though_it_goes_back(recovery, age, deaths):
+    class Doomed(recorder(recovery)):
+        def step(self, states, inputs):
+            if any(state[0] and len(state) > age for state in states):
+                raise Crash
+            return super().step(states, inputs)
+
+    rig = Rig(model=Doomed)
+    neighbour, killer = rig.open(seed=0), rig.open(seed=1)
+    rig.run(7 * (age + 1))
+    assert (killer.closed.reason, neighbour.closed) == ("poisoned", None)
+    assert rig.hub.counters["worker_failures"] == deaths
+
+
+def test_a_stream_goes_on_if_the_input_that_its_new_owner_awaits_is_turned_away():
+    rig = Rig(SLOW_MOVES, Recorder, workers=2)
+    session = rig.open(stream=False)
+    session.submit("hold", pack("old"))
+    rig.run(3)
+    rig.ask(client.Migrate(1, session.id, "w1"))
+    rig.run(0.7)
+    session.submit("hold", pack("new"))
+    rig.run(0.1)
+    gateway = rig.cluster.hub.node.actors["gateway"]
+    gateway._settings = replace(gateway._settings, max_messages_per_s=1e-3)
+    gateway._peers[rig.hub.sessions[session.id].link].allowance = 0
+    rig.run(5)
+    assert (session.assigned.worker, session.errors[-1].code) == ("w1", "rate_limited")
+    received = session.received
+    rig.run(5)
+    assert session.received > received
+
+
+def test_the_hub_lets_go_of_a_vanished_clients_sessions_without_a_collection():
+    rig = Rig(replace(FAST, state_bytes=1000), snapshot_every_chunks=1, snapshot_bytes_per_s=100)
+    for _ in range(3):
+        rig.open()
+    rig.run(5)
+    assert rig.hub.snapshot_bytes and rig.hub.snapshot_due
+    records = [weakref.ref(each) for each in rig.hub.sessions.values()]
+    gc.disable()
+    try:
+        rig.process.alive = False
+        rig.run(11)
+        assert ([each() for each in records], rig.hub.snapshot_bytes) == ([None] * 3, 0)
+    finally:
+        gc.enable()
+
+
+def lines_run_by_the_director(monkeypatch, action):
+    lines = 0
+
+    def trace(frame, event, argument):
+        nonlocal lines
+        lines += 1
+        return trace
+
+    def handle(self, *arguments, plain=Director.handle):
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            return plain(self, *arguments)
+        finally:
+            sys.settrace(previous)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Director, "handle", handle)
+        action()
+    return lines
+
+
+def work_for_each_session(monkeypatch, count):
+    profile = replace(FAST, state_bytes=1, batch_s=[1e-4], open_s=1e-4, handoff_s=1e-4)
+    rig = Rig(profile, workers=0, max_sessions=count, admit_by_compute=True)
+    rig.start_workers("a")
+    sessions = []
+    actions = {
+        "open": lambda: sessions.extend(rig.open(stream=False) for _ in range(count)),
+        "step": lambda: [each.submit("step", pack(None)) for each in sessions],
+        "adopted": rig.restart_hub,
+        "recoveries": lambda: (rig.cluster.workers["a"].kill(), rig.start_workers("b")),
+        "close": lambda: [rig.actor.close(each) for each in sessions],
+    }
+    work = {}
+    for name, act in actions.items():
+        work[name] = lines_run_by_the_director(monkeypatch, lambda act=act: (act(), rig.run(7)))
+        assert name == "close" or all(each.assigned and not each.closed for each in sessions)
+    assert rig.hub.counters["adopted"] == rig.hub.counters["recoveries"] == count
+    return {name: lines / count for name, lines in work.items()}
+
+
+def test_the_directors_work_for_a_session_does_not_grow_with_their_number(monkeypatch):
+    few, many = (work_for_each_session(monkeypatch, count) for count in (50, 400))
+    assert not {name: (few[name], many[name]) for name in few if many[name] > 1.1 * few[name]}

@@ -1,0 +1,167 @@
+"""Clients that send well-typed nonsense break neither the server nor a neighbour."""
+
+import logging
+import random
+
+import pytest
+
+from tempoact.actors.actor import BATCHER, HOST, HUB, Wake
+from tempoact.actors.messages import client
+from tempoact.config import Config
+from tempoact.kernels.state import skeletons, snapshot
+from tempoact.sdk.actor import ClientActor
+from tempoact.sim.chaos import _PROFILE
+from tempoact.sim.cluster import Cluster
+from tempoact.sim.hash_chain import ENDS, INVALID, RAISES, HashChain
+from tempoact.sim.user import User
+from tempoact.sim.world import Network, World
+from tempoact.transport.wire.payload import Payload, pack
+
+WORKERS = ("w0", "w1")
+NAMES = ("a", "b", "c")  # few, so that ids are reused and clients collide
+TOKEN = b"t" * 16
+EXTREMES = (-(2**63), -1, 0, 1, 2**63, 2**64 - 1)
+
+
+def saved_state(index):
+    flat = skeletons.flatten(HashChain(random.Random(0), lambda _: None, lambda: 0).open(None, 0))
+    return b"".join(snapshot.encode(*flat, fingerprint="HashChain", index=index))
+
+
+def restoring(file, piece_bytes):
+    parts = [file[at : at + piece_bytes] for at in range(0, len(file), piece_bytes)]
+    pieces = [client.Piece("a", 0, Payload(b"", (part,))) for part in parts]
+    return [client.Open("a", TOKEN, pack(None), snapshot_bytes=len(file)), *pieces]
+
+
+@pytest.mark.parametrize("delay_ms", range(38, 80, 2))
+@pytest.mark.parametrize("piece_bytes", [16, 4096])
+def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms, piece_bytes):
+    world = World(0)
+    world.network.delay_s = 0.002
+    cluster = Cluster(
+        world, Config(model=""), _PROFILE, lambda spend: HashChain(world.random, spend, lambda: 0)
+    )
+    process = cluster.add_client(actor := ClientActor())
+
+    def say(messages, then_s):
+        process.later(world.now, lambda: [actor.out.send(HUB, each) for each in messages])
+        world.run(world.now + then_s)
+
+    say([], 0.1)
+    say(restoring(saved_state(1000), piece_bytes), delay_ms / 1000)
+    say([client.Close("a"), *restoring(saved_state(0), 4096)], 1)
+    say([client.Input("a", 1, 1, "step", pack(1))], 0.2)
+    assert cluster.director.registry.sessions["a"].next_index == 1
+
+
+class Babbler(ClientActor):
+    """Remembers just enough for most of its messages to get past the first check."""
+
+    def __init__(self, chance):
+        super().__init__()
+        self.busy = True
+        self.chance = chance
+        self.epochs, self.received, self.last_id = {}, {}, 0
+
+    def receive(self, message, sender):
+        super().receive(message, sender)
+        if isinstance(message, client.Assigned):
+            self.epochs[message.session] = message.epoch
+            self.received[message.session] = message.next_index
+        elif isinstance(message, client.Chunk):
+            self.received[message.session] = message.index + 1
+        elif isinstance(message, Wake) and self.busy:
+            for _ in range(self.chance.choice((1, 1, 3, 8))):
+                for each in self.babble():
+                    self.out.send(HUB, each)
+            self.out.wake_at(self.out.now + self.chance.choice((0.001, 0.01, 0.1)))
+
+    def near(self, number):
+        draw = self.chance.random()
+        if draw < 0.05:
+            return self.chance.choice(EXTREMES)
+        return number + self.chance.randint(-4, 2) if draw < 0.25 else number
+
+    def babble(self):
+        pick, near = self.chance.choice, self.near
+        name = pick(NAMES)
+        epoch, received = near(self.epochs.get(name, 1)), near(self.received.get(name, 0))
+        self.last_id += 1
+        value = pick([*[pack(1)] * 12, pack(INVALID), pack(RAISES), pack(ENDS), Payload(b"\xc1")])
+        mode = pick(("hold", "once", "step", "step", "pause"))
+        credit_s = pick((None, 0.0, 0.3, -1.0, 1e308, -1e308))
+        kinds = [
+            *[client.Input(name, epoch, near(self.last_id), mode, value, received)] * 6,
+            *[client.Report(name, received, near(4 + self.received.get(name, 0)), credit_s)] * 2,
+            client.Report(name, received, near(0), None, hungry=True),
+            client.Resume(name, TOKEN, epoch, received),
+            client.Close(name),
+            client.Save(near(0), name),
+            client.Fetch(near(0), name, near(1), near(0)),
+            client.Migrate(near(0), name, pick(WORKERS)),
+            client.Piece(name, near(0), value),
+            client.Status(near(0)),
+            None,
+            None,
+        ]
+        message = pick(kinds)
+        return [message] if message else self.opening(name)
+
+    def opening(self, name):
+        pick = self.chance.choice
+        file = pick((b"", b"", saved_state(0), saved_state(1000), b"junk"))
+        spec = client.Open(
+            name,
+            TOKEN,
+            pack(None),
+            seed=self.near(5),
+            priority=pick(("high", "normal", "bulk")),
+            rate=pick((None, None, 1e-3, 1e6)),
+            parent=pick((None, None, None, *NAMES)),
+            snapshot_bytes=self.near(len(file)) if file else 0,
+        )
+        parts = [file[at : at + 40] for at in range(0, len(file), 40)]
+        return [spec, *(client.Piece(name, 0, Payload(b"", (part,))) for part in parts)]
+
+
+@pytest.mark.parametrize("seed", [*range(16), 17, 44, 82, 112, 135])
+def test_nonsense_costs_only_its_sender(seed, caplog):
+    caplog.set_level(logging.ERROR, "tempoact")
+    chance, world = random.Random(seed), World(seed, encode=True)
+    world.network = Network(0.001, chance.choice((0, 0.02)))
+    config = Config(
+        model="HashChain",
+        workers=len(WORKERS),
+        max_sessions=chance.choice((5, 16)),
+        admission_queue=2,
+        slots=chance.choice((3, 16)),
+        suspend_after_s=chance.choice((None, 0.1)),
+        snapshot_every_chunks=2,
+        snapshot_bytes_per_s=chance.choice((1e3, 1e9)),
+        lease_s=2,
+    )
+    cluster = Cluster(world, config, _PROFILE, lambda spend: HashChain(chance, spend, lambda: 0))
+    neighbour = User(chance, WORKERS, [INVALID, RAISES, ENDS])  # it checks its own chunks
+    clients = [neighbour, *(Babbler(chance) for _ in range(chance.choice((1, 2))))]
+    processes = [cluster.add_client(each) for each in clients]
+    world.run(5)
+
+    reasons = {
+        each.remote.closed.reason
+        for each in neighbour.tracked_sessions.values()
+        if each.remote.closed
+    }
+    assert not reasons & {"lost", "poisoned", "lease_expired"}
+    for process in processes:
+        process.alive = False
+    world.run(world.now + 2 * config.lease_s)
+
+    hub = cluster.director.registry
+    assert not hub.counters["worker_failures"]
+    assert not hub.counters["internal_errors"]
+    assert not [*hub.sessions, *hub.queued, *hub.homeless, *hub.rousing, *hub.wishing]
+    assert not any(each.sessions or each.in_handoff for each in hub.workers.values())
+    for worker in cluster.workers.values():
+        assert worker.process.node.actors.keys() == {HOST, BATCHER}
+        assert not worker.executor.states

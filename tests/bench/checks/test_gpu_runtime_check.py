@@ -1,0 +1,44 @@
+"""The runtime's half of the GPU check, here on a CPU, where its timings are not judged."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tempoact.bench.checks.gpu import runtime_steps
+
+
+@pytest.mark.timeout(900)  # many processes, each of which imports torch
+def test_the_runtime_check_passes_on_a_cpu(tmp_path):
+    check = [
+        sys.executable,
+        "-m",
+        "tempoact.bench.gpu_runtime_check",
+        "--small",
+        "--no-compile",
+    ]
+    subprocess.run([*check, "--out", "."], cwd=tmp_path, check=True)
+    steps = json.loads((tmp_path / "runtime.json").read_text())["steps"]
+    assert [each["passed"] for each in steps.values()] == [True] * 4
+    assert [move["path"] for move in steps["handoff"]["moves"]] == ["gloo", "gloo"]
+    assert [kill["recoveries"] for kill in steps["handoff"]["kills"]] == [1]
+    assert len(json.loads((tmp_path / "profile.json").read_text())["batch_s"]) == 3
+    assert (tmp_path / "trace" / "report.html").is_file()
+    assert not (tmp_path / "model.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "failures"),
+    [
+        ({}, 0),
+        ({"stall_ratio": 0.02}, 1),
+        ({"stall_ratio": None, "frames_made": 0}, 2),
+        ({"admitted": 5}, 1),
+        ({"graph_fallbacks": 1}, 1),
+    ],
+)
+def test_a_trace_must_serve_everyone_smoothly_and_in_graphs(change, failures):
+    summary = {"admitted": 6, "frames_made": 900, "graph_fallbacks": 0, "stall_ratio": 0.0}
+    verdicts = runtime_steps.judge_trace(summary | change, players=6, is_timed=True)
+    assert sum(map(bool, verdicts)) == failures

@@ -1,0 +1,442 @@
+"""The bridge, through real sockets and without a browser."""
+
+import http.client
+import io
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import wait_for
+from web_fixtures import LEVEL, Dial, open_tab, sessions, upload
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+import tempoact
+from tempoact.actors.messages import client
+from tempoact.bridges.web import wire
+from tempoact.bridges.web.access import Access
+from tempoact.bridges.web.relay import PagePlayback
+from tempoact.sdk.results import Chunk
+from tempoact.transport.wire.payload import pack
+
+PLAYER, OPERATOR = "player-0123456789", "operator-0123456789"
+BUFFER_CHUNKS = 4
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Dial(fields=("prompt", "image"))
+
+
+@pytest.fixture(scope="module")
+def runtime(model):
+    # A lease that outlasts every wait here, so that it cannot be what frees a session.
+    with tempoact.serve(model=model, workers=2, lease_s=100, web={}) as runtime:
+        yield runtime
+
+
+def get(runtime, path, **headers):
+    connection = http.client.HTTPConnection(urlsplit(runtime.addresses["web"]).netloc, timeout=30)
+    try:
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.headers, response.read()
+    finally:
+        connection.close()
+
+
+# Files and rights.
+
+
+def test_both_views_are_served_under_a_strict_policy(runtime):
+    for path in ("/", "/?seed=1", "/server"):
+        status, headers, body = get(runtime, path)
+        assert (status, headers["Content-Type"]) == (200, "text/html; charset=utf-8")
+        assert headers["Content-Security-Policy"].startswith("default-src 'none'")
+        assert "unsafe" not in headers["Content-Security-Policy"]
+        assert body.startswith(b"<!doctype html>")
+
+
+@pytest.mark.parametrize("path", ["/../server.py", "/static/player.js", "/%2e%2e/wire.py"])
+def test_no_other_file_is_served(runtime, path):
+    assert get(runtime, path)[0] == 404
+
+
+def test_a_foreign_host_name_is_refused(runtime):
+    assert get(runtime, "/", Host="localhost:9000")[0] == 200  # as through an SSH tunnel
+    assert get(runtime, "/", Host="rebound.example")[0] == 403
+    assert get(runtime, "/", Host="localhost.rebound.example:80")[0] == 403
+
+
+@pytest.mark.parametrize("origin", ["http://other.example", "http://127.0.0.1:1", "null", ""])
+def test_a_foreign_origin_is_refused(runtime, origin):
+    with pytest.raises(InvalidStatus, match="403"), open_tab(runtime, origin=origin):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ({"bind": "0.0.0.0:0"}, "set 'token'"),
+        ({"bind": "0.0.0.0:0", "operator_token": OPERATOR}, "set 'token'"),
+        ({"hosts": ["play.example"]}, "set 'token'"),
+        ({"hosts": ["https://play.example"], "token": PLAYER}, "bare host names"),
+        ({"token": "short"}, "16 to 256"),
+        ({"bind": "8000"}, "127.0.0.1:8000"),
+        ({"bind": "127.0.0.1:99999"}, "127.0.0.1:8000"),
+        ({"max_connections": 0}, "positive"),
+        ({"tokn": PLAYER}, "did you mean 'token'"),
+    ],
+)
+def test_a_bad_table_names_its_fault(table, cause):
+    with pytest.raises(tempoact.Error, match=cause) as raised:
+        Access(table, hub_has_keys=False)
+    assert raised.value.code == "bad_config"
+
+
+def test_a_named_host_is_answered_behind_a_proxy():
+    access = Access({"hosts": ["Play.example"], "token": PLAYER}, hub_has_keys=False)
+    access.check_request("play.example", "https://play.example")
+    with pytest.raises(tempoact.Error, match="'hosts'"):
+        access.check_request("other.example", "https://other.example")
+
+
+def test_a_hub_with_keys_makes_nobody_an_operator_for_free():
+    assert Access({}, hub_has_keys=False).admit("") is True
+    assert Access({}, hub_has_keys=True).admit("") is False
+
+
+def test_tokens_separate_strangers_players_and_operators():
+    with tempoact.serve(model=Dial(), web={"token": PLAYER, "operator_token": OPERATOR}) as runtime:
+        for path, token in [("play", ""), ("play", "wröng"), ("watch", "")]:
+            with open_tab(runtime, path, token) as stranger:
+                assert stranger.receive()["code"] == "forbidden"
+        with (
+            open_tab(runtime, "play", PLAYER) as player,
+            open_tab(runtime, "watch", PLAYER) as watcher,
+            open_tab(runtime, "watch", OPERATOR) as operator,
+        ):
+            player.open()
+            player.play()
+            watcher.send("drain", worker="w0")
+            assert watcher.until("refused")["code"] == "forbidden"
+            operator.until("status", lambda s: s["sessions"] and s["sessions"][0]["preview"])
+            status = watcher.until(
+                "status", lambda s: s["sessions"] and s["sessions"][0]["next_index"]
+            )
+            assert status["workers"][0]["state"] == "ready"
+            assert "pid" not in status["workers"][0]
+            assert status["sessions"][0]["preview"] is None
+
+
+# Playing.
+
+
+def test_the_prompt_and_image_reach_the_model_and_its_frames_the_page(runtime, model):
+    with open_tab(runtime) as tab:
+        tab.open(seed=41, prompt="a fjord", image=upload((30, 20)))
+        tab.send("input", id=77, keys="L", prompt="a fjord at night")
+        chunk = tab.until("chunk")
+    init = next(init for init, seed in model.opened if seed == 41)
+    assert init["prompt"] == "a fjord"
+    assert (init["image"].shape, init["image"].dtype) == ((20, 30, 3), np.uint8)
+    assert {"keys": "L", "prompt": "a fjord at night"} in model.inputs
+    assert (chunk["index"], chunk["input"], len(chunk["files"])) == (0, 77, 4)
+    colour = Image.open(io.BytesIO(chunk["files"][-1])).getpixel((0, 0))
+    np.testing.assert_allclose(colour, (LEVEL, 9 * LEVEL, 200), atol=4)
+
+
+def test_the_pages_credit_decides_when_the_next_chunk_is_made(runtime):
+    with open_tab(runtime) as rich, open_tab(runtime) as poor:
+        session = rich.open()["session"]
+        rich.send("input", id=1, keys="")
+        wait_for(lambda: sessions(runtime)[session]["next_index"] == BUFFER_CHUNKS)
+        rich.until("chunk", lambda chunk: chunk["index"] == BUFFER_CHUNKS - 1)
+        rich.send("report", index=0, credit_s=1000)  # there is room now, but no need
+        poor.open()
+        assert poor.play(8)["index"] == 7
+        assert sessions(runtime)[session]["next_index"] == BUFFER_CHUNKS
+        rich.send("report", index=1, credit_s=0)
+        assert rich.until("chunk")["index"] == BUFFER_CHUNKS
+
+
+def add_chunk(playback, index, now):
+    message = client.Chunk("s", 1, index, 1, 1, 10, pack(None), 0.0, 0.0, 1)
+    playback.add(Chunk(message, None), now)
+
+
+def test_credit_counts_from_when_the_chunk_left():
+    playback = PagePlayback(rate=10, buffer_chunks=4)
+    add_chunk(playback, 0, now=100.0)
+    playback.take_report(0, 5.0)  # of a chunk that the page cannot have seen
+    assert (playback.room, playback.credit_s(100.0)) == (3, 1.0)
+    playback.take_chunk(100.0)
+    playback.take_report(0, 1.5)
+    assert (playback.room, playback.credit_s(100.25)) == (4, 1.25)
+    add_chunk(playback, 1, now=101.0)
+    assert playback.credit_s(101.0) == 1.5
+
+
+def test_understating_credit_buys_a_bounded_lead():
+    playback = PagePlayback(rate=10, buffer_chunks=4)
+    for index in range(10):
+        add_chunk(playback, index, now=0.0)
+        playback.take_chunk(0.0)
+        playback.take_report(index, -1.0)
+    assert playback.credit_s(0.0) == 10 - 3
+
+
+def test_a_page_that_stops_reading_is_held_back_and_then_dropped():
+    model = Dial(side=768, noisy=True)
+    with (
+        tempoact.serve(model=model, max_batch=1, lease_s=2, web={}) as runtime,
+        open_tab(runtime, max_queue=0) as tab,
+    ):
+        model.forget()
+        tab.open()
+        tab.send("input", id=1, keys="")
+
+        def report_blindly():
+            tab.send("report", index=10**9, credit_s=0)
+
+        with pytest.raises(ConnectionClosed):
+            wait_for(report_blindly)
+        wait_for(lambda: not sessions(runtime))
+    # What the two kernels' socket buffers hold, at 1.8 MB a chunk, and the server's own buffer.
+    assert len(model.inputs) <= 10 + BUFFER_CHUNKS
+
+
+def test_a_closed_socket_frees_its_session(runtime):
+    with open_tab(runtime) as tab:
+        session = tab.open()["session"]
+        assert session in sessions(runtime)
+    wait_for(lambda: session not in sessions(runtime))
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+def test_a_ticket_takes_the_session_back_after_a_network_failure(runtime, noticed):
+    with open_tab(runtime) as first, open_tab(runtime) as second:
+        assigned = first.open()
+        last = first.play(2)["index"]
+        if noticed:
+            first.socket.socket.shutdown(socket.SHUT_RDWR)
+            wait_for(lambda: sessions(runtime)[assigned["session"]]["state"] == "idle")
+        assert second.open(ticket=assigned["ticket"])["session"] == assigned["session"]
+        assert second.play(2 * BUFFER_CHUNKS)["index"] >= last + 2 * BUFFER_CHUNKS
+
+
+def test_a_full_server_queues_then_refuses():
+    with tempoact.serve(model=Dial(), max_sessions=1, admission_queue=1, web={}) as runtime:
+        with open_tab(runtime) as first, open_tab(runtime) as second, open_tab(runtime) as third:
+            first.open()
+            second.send("open", seed=0)
+            second.until("queued")
+            third.send("open", seed=0)
+            assert third.until("ended")["code"] == "at_capacity"
+            first.socket.close()
+            second.until("assigned")
+            assert second.play()["index"] == 0
+        wait_for(lambda: not sessions(runtime))
+
+
+def test_a_stream_that_ends_says_so_after_its_last_chunk():
+    with tempoact.serve(model=Dial(chunks=2), web={}) as runtime, open_tab(runtime) as tab:
+        tab.open()
+        tab.send("input", id=1, keys="")
+        assert [tab.until("chunk")["index"] for _ in range(2)] == [0, 1]
+        assert "ended the stream" in tab.until("ended")["message"]
+
+
+def test_empty_chunks_are_passed_over():
+    class Stutter(Dial):
+        def _advance(self, state, keys):
+            state, output = super()._advance(state, keys)
+            return state, {"video": output["video"][:0]} if state["chunks"] % 2 else output
+
+    with tempoact.serve(model=Stutter(), web={}) as runtime, open_tab(runtime) as tab:
+        tab.open()
+        assert tab.play(2 * BUFFER_CHUNKS)["index"] == 4 * BUFFER_CHUNKS - 1
+
+
+def test_a_model_without_video_is_explained():
+    class Blind(Dial):
+        def step(self, states, inputs):
+            return [(state, {"actions": np.zeros(4)}) for state in states]
+
+    with tempoact.serve(model=Blind(), web={}) as runtime, open_tab(runtime) as tab:
+        tab.open()
+        tab.send("input", id=1, keys="")
+        assert "no uint8 array" in tab.until("ended")["message"]
+
+
+# Bad input.
+
+
+@pytest.fixture
+def bystander(runtime):
+    """Plays on after the test, which must leave no session behind."""
+    wait_for(lambda: not sessions(runtime))
+    with open_tab(runtime) as tab:
+        session = tab.open()["session"]
+        yield
+        assert tab.play(2)["index"] == 1
+        wait_for(lambda: list(sessions(runtime)) == [session])
+
+
+@pytest.mark.parametrize(
+    ("junk", "code"),
+    [
+        (b"\xff\x00", "bad_message"),
+        ("[]", "bad_message"),
+        ("[" * 5000, "bad_message"),
+        ('{"type": ["input"]}', "bad_message"),
+        ('{"type": "input", "id": 1, "keys": 5}', "bad_message"),
+        ('{"type": "report", "index": 0, "credit_s": 1e999}', "bad_message"),
+        ('{"type": "drain", "worker": "w0"}', "bad_message"),
+        ('{"type": "open", "seed": 0}', "bad_message"),
+        ('{"type": "input", "id": 1, "keys": "", "prompt": "%s"}' % ("x" * 2001), "too_large"),
+        (" " * (wire.MAX_MESSAGE_BYTES + 1), "too_large"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_junk_ends_only_its_own_page(runtime, bystander, junk, code):
+    with open_tab(runtime) as tab:
+        tab.open()
+        tab.socket.send(junk)
+        assert tab.until("ended")["code"] == code
+
+
+@pytest.mark.parametrize(
+    ("image", "code"),
+    [
+        (upload((4096, 8)), "too_large"),
+        (upload((8, 8), "BMP"), "bad_input"),
+        (upload((64, 64))[:80], "bad_input"),
+        ("not base 64, é", "bad_input"),
+    ],
+    ids=["many pixels", "another format", "cut short", "junk"],
+)
+def test_a_bad_image_ends_only_its_own_page(runtime, bystander, image, code):
+    with open_tab(runtime) as tab:
+        tab.send("open", seed=0, image=image)
+        assert tab.until("ended")["code"] == code
+
+
+def test_an_oversized_upload_ends_only_its_own_page(runtime, bystander):
+    with open_tab(runtime) as tab, pytest.raises(ConnectionClosed):
+        tab.until("welcome")
+        tab.send("open", seed=0, image="A" * wire.MAX_UPLOAD_BYTES)
+        tab.receive()
+
+
+def test_a_refused_input_ends_nothing(runtime):
+    with open_tab(runtime) as tab:
+        tab.open()
+        tab.send("input", id=1, keys="Q")
+        assert "no such keys: Q" in tab.until("refused")["message"]
+        assert tab.play()["index"] == 0
+
+
+def test_a_flood_of_inputs_is_read_to_its_end(runtime, bystander):
+    with open_tab(runtime) as tab:
+        tab.open()
+        for number in range(1, 151):
+            tab.send("input", id=number, keys="W")
+        while (chunk := tab.until("chunk"))["input"] != 150:
+            tab.send("report", index=chunk["index"], credit_s=0.2)
+
+
+def test_connections_beyond_the_limit_are_hung_up_on():
+    with tempoact.serve(model=Dial(), web={"max_connections": 1}) as runtime:
+        with open_tab(runtime) as tab:
+            tab.open()
+            with pytest.raises(ConnectionError):
+                get(runtime, "/")
+            assert tab.play()["index"] == 0
+        wait_for(lambda: not sessions(runtime))
+        assert get(runtime, "/")[0] == 200
+
+
+# Operating.
+
+
+def test_simulated_players_stop_at_capacity_and_leave():
+    with (
+        tempoact.serve(model=Dial(), max_sessions=3, web={}) as runtime,
+        open_tab(runtime, "watch") as operator,
+    ):
+        operator.send("simulate", change=10**9)
+        assert operator.until("refused")["code"] == "at_capacity"
+        wait_for(lambda: [s["next_index"] > 1 for s in sessions(runtime).values()] == [True] * 3)
+        operator.send("simulate", change=-2)
+        operator.until("status", lambda status: status["simulated"] == len(status["sessions"]) == 1)
+
+
+def test_a_command_that_fails_is_explained():
+    with (
+        tempoact.serve(model=Dial(), web={}) as runtime,
+        open_tab(runtime) as player,
+        open_tab(runtime, "watch") as operator,
+    ):
+        player.open()
+        operator.send("migrate", session="nobody", worker="w0")
+        assert operator.until("refused")["code"] == "unknown_session"
+        operator.send("drain", worker="w0")
+        assert "no other worker has room" in operator.until("refused")["message"]
+
+
+# Hosting.
+
+
+def test_a_busy_port_is_a_coded_error(runtime):
+    bind = urlsplit(runtime.addresses["web"]).netloc
+    with pytest.raises(tempoact.Error, match=f"cannot listen on {bind}"):
+        tempoact.serve(model=Dial(), web={"bind": bind})
+
+
+def test_closing_leaves_no_thread_whatever_pages_are_doing():
+    before = set(threading.enumerate())
+    with tempoact.serve(model=Dial(fields=["image"]), web={}) as runtime:
+        address = urlsplit(runtime.addresses["web"])
+        with (
+            socket.create_connection((address.hostname, address.port)),
+            open_tab(runtime) as player,
+            open_tab(runtime, "watch") as operator,
+        ):
+            player.open(image=upload((8, 8)))
+            player.play()
+            operator.send("simulate", change=2)
+            operator.until("status", lambda status: status["simulated"] == 2)
+            runtime.close()
+            started = set(threading.enumerate()) - before
+    assert [thread.name for thread in started if thread.name.startswith("tempoact")] == []
+
+
+FORGETFUL_HOST = """
+import atexit, threading, tempoact
+from web_fixtures import Dial, open_tab, upload
+
+runtime = tempoact.serve(model=Dial(fields=["image"]), web={})
+tabs = open_tab(runtime), open_tab(runtime, "watch")
+player, operator = (tab.__enter__() for tab in tabs)
+player.open(image=upload((8, 8)))
+player.play()
+operator.send("simulate", change=2)
+operator.until("status", lambda status: status["simulated"] == 2)
+# As from Python 3.12 on. This runs first, and the runtime's own handler after it.
+atexit.register(setattr, threading.Thread, "start", None)
+"""
+
+
+def test_a_forgotten_runtime_exits_quietly_and_starts_no_thread_for_that():
+    here = Path(__file__).parent
+    environment = os.environ | {"PYTHONPATH": str(here.parent)}
+    command = [sys.executable, "-Werror", "-c", FORGETFUL_HOST]
+    done = subprocess.run(command, cwd=here, env=environment, capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")

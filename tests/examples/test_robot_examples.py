@@ -1,0 +1,94 @@
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from robot_support import connected
+from support import PATIENCE_S, wait_for
+
+from tempoact.bench.speed import control_speed
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SCRIPTS = {
+    "pendulum": ["--prefetch", "0", "--seconds", "20"],
+    "fleet": ["--robots", "8", "--seconds", "3"],
+    "planner": [],
+}
+
+
+@pytest.fixture
+def pendulum(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("pendulum")
+
+
+@pytest.fixture(scope="module")
+def output_of():
+    """The scripts mostly sleep, so they run side by side."""
+
+    def run(name, *arguments):
+        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+        return subprocess.check_output(command, text=True, timeout=4 * PATIENCE_S)
+
+    with ThreadPoolExecutor(len(SCRIPTS)) as pool:
+        runs = {name: pool.submit(run, name, *arguments) for name, arguments in SCRIPTS.items()}
+    return lambda name: runs[name].result()
+
+
+def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
+    def await_chunks():
+        chunks = loop.counters.chunks
+        wait_for(lambda: loop.counters.chunks >= chunks + 2 or plant.fallen)
+
+    def disturb():
+        other = next(each for each in client.status()["workers"] if each["id"] != loop.worker)
+        await_chunks()
+        client.migrate(loop.id, other["id"])
+        await_chunks()
+        assert loop.worker == other["id"]
+        os.kill(other["pid"], signal.SIGKILL)
+        wait_for(lambda: loop.counters.state_losses or plant.fallen)
+        await_chunks()
+
+    plant = pendulum.Plant()
+    with (
+        connected("pendulum:model", workers=2, isolation="process") as client,
+        client.control(prefetch=pendulum.HORIZON, fallback=pendulum.MOTOR_OFF) as loop,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        disturbing = pool.submit(disturb)
+        assert pendulum.balance(loop, plant, lambda step: not disturbing.done())
+        disturbing.result()
+    assert (loop.counters.starved, loop.counters.state_losses) == (0, 1)
+    assert plant.angle == pytest.approx(pendulum.LEAN_RAD, abs=0.2)
+
+
+def test_the_plant_falls_without_prefetching(output_of):
+    output = output_of("pendulum")
+    assert "STARVED" in output and output.splitlines()[-1].startswith("fell")
+
+
+def test_a_fleet_stays_up_on_one_server(output_of):
+    assert output_of("fleet").endswith("8 of 8 stayed up\n")
+
+
+def test_the_planner_backs_up_to_reach_the_goal(output_of):
+    output = output_of("planner")
+    assert "left to" in output and "reached the goal" in output
+
+
+def test_the_benchmark_counts_ticks_and_robots(monkeypatch):
+    monkeypatch.setattr(control_speed, "_TICK_CASES", [("process", 1000, "none")])
+    monkeypatch.setattr(control_speed, "_LONE_CALL_S", 0.002)
+    monkeypatch.setattr(control_speed, "_ROBOTS", 1)
+    monkeypatch.setattr(control_speed, "_WARM_UP_S", 0)
+    report = control_speed.measure(seconds=0.2)
+    [row] = report["ticks"]
+    assert row["ticks"] == 200 and 0 < row["p50_us"] <= row["p99_us"] <= row["max_us"]
+    # Without a warm-up, the first tick of ten is starved on either server.
+    assert (report["fleet"]["tempoact_on_time"], report["fleet"]["rep_on_time"]) == (0, 0)
+    assert "times as many: MISSED" in control_speed.describe(report)

@@ -1,0 +1,152 @@
+import logging
+
+import pytest
+
+from tempoact.actors.hub import blame, director, journal, placement
+from tempoact.actors.hub.records import SessionRecord
+from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.relay import Relay
+from tempoact.actors.worker.backlog import Backlog
+from tempoact.actors.worker.batcher import Batcher
+from tempoact.actors.worker.executor import Executor
+from tempoact.actors.worker.session import Session
+from tempoact.errors import Error
+from tempoact.sim.chaos import Scenario
+from tempoact.sim.hash_chain import INVALID, RAISES, TRIGGER_OF
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "tempoact")
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_the_invariants_hold(seed):
+    assert Scenario(seed).run()["chunks"] > 0
+
+
+def test_a_seed_decides_everything():
+    assert Scenario(3).run() == Scenario(3).run() != Scenario(4).run()
+
+
+def owned_in_any_epoch(worker, session_id, epoch):
+    session = worker.sessions.get(session_id)
+    return session if session and session.owner is worker else None
+
+
+def replay_all_but_the_last(self, next_index):
+    return list(self._inputs)[:-1]
+
+
+def keep_snapshots_in_a_cycle(self, nbytes, next_index=0, new=Registry.new_snapshot):
+    snapshot = new(self, nbytes, next_index)
+    snapshot.itself = snapshot
+    return snapshot
+
+
+def retry_in_place(self, tasks, inputs, attempt=Executor._try_batch):
+    self._break = lambda *_, **__: None
+    try:
+        return attempt(self, tasks, inputs)
+    finally:
+        del self._break
+
+
+def start_state_jobs_unnamed(self):
+    self._start(self._state_jobs.popleft())
+
+
+def blame_a_neighbour(hub, worker, judge=blame.judge_death):
+    return judge(hub, worker) and next(iter(worker.sessions.values()), None)
+
+
+def poison_on_any_error(self, session, refused, relay=Relay.refusal):
+    relay(self, session, refused)
+    self._ownership.end(session, "poisoned", Error("model_error", "it raised"))
+
+
+RESTARTS = {"separate_workers": True, "faults": ["kill hub", "kill", "cut client"] * 4}
+CRASHING_EXPORTS = {
+    "unusual_inputs": [TRIGGER_OF["export", "crash"]],
+    "recovery": "replay",
+    "faults": [],
+}
+ALWAYS_0 = property(lambda _: 0, lambda *_: None)
+
+# What to replace with what, the conditions in which that soon shows, and how it shows.
+BUGS = {
+    "a missing epoch check": (
+        (director, "_owned", owned_in_any_epoch),
+        {"jitter_s": 0.03, "faults": ["redial"] * 8},
+        None,
+    ),
+    "a short replay": (
+        (journal.Journal, "inputs_before", replay_all_but_the_last),
+        {"recovery": "replay"},
+        "untold",
+    ),
+    "credit that is never returned": (
+        (Session, "_grant", lambda _: None),
+        {"unusual_inputs": [INVALID]},
+        "stall|unanswered",
+    ),
+    # Accounting of bytes.
+    "no bound on a connection": (
+        (Backlog, "stops", lambda *_: False),
+        {"heavy": True, "max_batch": 1, "faults": ["cut client"] * 4},
+        "too many bytes",
+    ),
+    "memory left to the collector": (
+        (Registry, "new_snapshot", keep_snapshots_in_a_cycle),
+        {},
+        "bytes of snapshots",
+    ),
+    # A wrong state, silently.
+    "a fork rebuilt from open": (
+        (journal.Journal, "has_base", True),
+        RESTARTS,
+        "untold|never had",
+    ),
+    "a spoilt state kept": (
+        (Executor, "_try_batch", retry_in_place),
+        {"steps_in_place": True, "unusual_inputs": [RAISES]},
+        "untold",
+    ),
+    "a key lost in a handoff": ((SessionRecord, "resent_input_id", 0), {}, "missed a newer input"),
+    "a reset that goes untold": (
+        (SessionRecord, "reset_epoch", ALWAYS_0),
+        RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},
+        "untold",
+    ),
+    # Blame and progress.
+    "exports that nobody answers for": (
+        (Batcher, "_start_state_job", start_state_jobs_unnamed),
+        CRASHING_EXPORTS,
+        "kills on and on|innocent",
+    ),
+    "blame on a neighbour": (
+        (blame, "judge_death", blame_a_neighbour),
+        CRASHING_EXPORTS,
+        "innocent|kills on and on",
+    ),
+    "poisoning for an ordinary error": (
+        (Relay, "refusal", poison_on_any_error),
+        {"unusual_inputs": [RAISES], "faults": []},
+        "innocent",
+    ),
+    "a drain that never gives up": (
+        (placement, "_DRAIN_ATTEMPTS", 10**9),
+        {"unusual_inputs": [TRIGGER_OF["export", "raise"]], "faults": [], "jitter_s": 0.03},
+        "endless drains",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    planted, conditions, complaint = BUGS[bug]
+    monkeypatch.setattr(*planted)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(200):
+            print("seed", seed)
+            Scenario(seed, **conditions).run()

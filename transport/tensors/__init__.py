@@ -1,0 +1,1 @@
+"""Tensor channels, which carry a state straight from one worker to another."""

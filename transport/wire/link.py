@@ -1,0 +1,127 @@
+"""One end of a link: messages arrive once and in order, or the link fails as a whole.
+
+ZeroMQ loses messages when it reconnects or a peer's queue is full, but never reorders them. So a
+gap in the numbering proves a loss, and nothing is resent on a guess. Beats carry the last number
+sent, which exposes a lost tail.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import filterfalse
+
+from tempoact.transport.wire.codec import Beat, Message, Packet
+
+TICK_S = 0.25
+MAX_BACKLOG_BYTES = 32 * 2**20
+REPLY_WINDOW_BYTES = 8 * 2**20
+_BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an urgent one
+
+
+class Link:
+    def __init__(self, token: bytes, transmit: Callable[[Packet], None]) -> None:
+        self.token = token
+        self.silent_s = 0.0  # counted in ticks, so that our own stall is not the peer's silence
+        self.failure: str | None = None
+        self.unacked_chunk_bytes = 0
+        self._transmit = transmit
+        self._sent = 0
+        self._received = 0
+        self._unacked: deque[tuple[Message, int]] = deque()  # with the tick of its sending
+        self._ticks = 0
+        self._backlog_bytes = 0
+        self._reply_bytes = 0
+        self._requests: deque[Message] = deque()  # received, and waiting for room to be answered
+        self._bulk_waiting: deque[Message] = deque()
+        self._bulk_in_flight = 0
+        self._asked_this_tick = False
+        self._resent_this_tick = False
+
+    @property
+    def unacked_s(self) -> float:
+        """The age of the oldest message that the peer has not acknowledged."""
+        return (self._ticks - self._unacked[0][1]) * TICK_S if self._unacked else 0.0
+
+    def send(self, message: Message) -> None:
+        if message.bulk:
+            self._bulk_waiting.append(message)
+            self._release_bulk()
+        else:
+            self._number(message)
+
+    def cancel_bulk(self, is_obsolete: Callable[[Message], bool]) -> None:
+        """Forget bulk messages that have not left yet."""
+        self._bulk_waiting = deque(filterfalse(is_obsolete, self._bulk_waiting))
+
+    def receive(self, packet: Packet) -> Message | None:
+        """Return the packet's message if it is the next one, unless `next_request` will."""
+        self.silent_s = 0.0
+        message = packet.message
+        self._acknowledge(packet.ack)
+        if isinstance(message, Beat):
+            if message.resend:
+                self._resend(packet.ack)
+        elif packet.seq == self._received + 1:
+            self._received += 1
+            if message.bulk:
+                self._beat()
+            if not message.large_reply:
+                return message
+            self._requests.append(message)
+            self._add_backlog(message)
+        if packet.seq > self._received and not self._asked_this_tick:
+            self._asked_this_tick = True
+            self._beat(resend=True)
+        return None
+
+    def next_request(self) -> Message | None:
+        """Return a request for which there is room. Send its reply before asking for another."""
+        if not self._requests or self._reply_bytes >= REPLY_WINDOW_BYTES:
+            return None
+        self._backlog_bytes -= self._requests[0].backlog_bytes()
+        return self._requests.popleft()
+
+    def tick(self) -> None:
+        """Call every TICK_S."""
+        self.silent_s += TICK_S
+        self._ticks += 1
+        self._asked_this_tick = self._resent_this_tick = False
+        self._beat()
+
+    def _number(self, message: Message) -> None:
+        self._sent += 1
+        self._unacked.append((message, self._ticks))
+        self._add_backlog(message)
+        self._reply_bytes += message.reply_bytes()
+        self.unacked_chunk_bytes += message.chunk_bytes()
+        self._transmit(Packet(self.token, self._sent, self._received, message))
+
+    def _add_backlog(self, message: Message) -> None:
+        self._backlog_bytes += message.backlog_bytes()
+        if self._backlog_bytes > MAX_BACKLOG_BYTES:
+            self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
+
+    def _acknowledge(self, ack: int) -> None:
+        while self._unacked and self._sent - len(self._unacked) < ack:
+            message, _ = self._unacked.popleft()
+            self._backlog_bytes -= message.backlog_bytes()
+            self._reply_bytes -= message.reply_bytes()
+            self.unacked_chunk_bytes -= message.chunk_bytes()
+            self._bulk_in_flight -= message.bulk
+        if self._bulk_waiting:
+            self._release_bulk()
+
+    def _release_bulk(self) -> None:
+        while self._bulk_waiting and self._bulk_in_flight < _BULK_WINDOW:
+            self._bulk_in_flight += 1
+            self._number(self._bulk_waiting.popleft())
+
+    def _resend(self, ack: int) -> None:
+        if ack < self._sent - len(self._unacked):
+            self.failure = "it forgot messages that it had acknowledged"
+        elif not self._resent_this_tick:
+            self._resent_this_tick = True
+            for seq, (message, _) in enumerate(self._unacked, start=ack + 1):
+                self._transmit(Packet(self.token, seq, self._received, message))
+
+    def _beat(self, resend: bool = False) -> None:
+        self._transmit(Packet(self.token, self._sent, self._received, Beat(resend)))

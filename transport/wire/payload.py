@@ -1,0 +1,181 @@
+"""Users' values in transit: a msgpack header, and one part for each array."""
+
+import math
+import os
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from tempoact.arrays import as_array
+from tempoact.errors import Error
+
+MAX_DEPTH = 32
+MAX_PARTS = 256
+MAX_HEADER_BYTES = 64 * 1024
+
+Part = bytes | memoryview
+
+_ARRAY, _BYTES = 1, 2  # msgpack extension codes; each takes the next part
+_INLINE_BYTES = 4096
+_DTYPES = {
+    np.dtype(name).str: np.dtype(name)
+    for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+}
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """A packed value. It never changes, so it can be resent, journalled and forwarded unread."""
+
+    header: bytes
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + sum(map(len, self.parts))
+
+
+def pack(value: Any, *, borrow_read_only: bool = False) -> Payload:
+    """Pack nested dicts and lists of scalars, bytes and whatever `as_array` takes.
+
+    Arrays are copied, so that their owner may write to them again at once.
+    """
+    parts: list[Part] = []
+    try:
+        header = msgpack.packb(_lower(value, parts, borrow_read_only, ()))
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise Error("bad_input", f"a number or text cannot be sent: {error}") from None
+    payload = Payload(header, tuple(parts))
+    check_limits(payload)
+    return payload
+
+
+def check_size(nbytes: int, limit_bytes: int) -> None:
+    if nbytes > limit_bytes:
+        raise Error("too_large", f"the value has {nbytes} bytes; the limit is {limit_bytes}")
+
+
+def check_limits(payload: Payload) -> None:
+    if len(payload.header) > MAX_HEADER_BYTES:
+        raise Error(
+            "too_large",
+            f"{len(payload.header)} bytes lie outside arrays; the limit is {MAX_HEADER_BYTES}",
+        )
+    if len(payload.parts) > MAX_PARTS:
+        raise Error("too_large", f"{len(payload.parts)} arrays; the limit is {MAX_PARTS}")
+
+
+def unpack(payload: Payload) -> Any:
+    """Rebuild a value. Its arrays are read-only views of the payload."""
+    remaining = list(reversed(payload.parts))
+
+    def take_part(code: int, description: bytes) -> Any:
+        if code not in (_ARRAY, _BYTES):
+            raise ValueError(f"unknown extension type {code}")
+        if not remaining:
+            raise ValueError("the header names more parts than came with it")
+        part = remaining.pop()
+        return bytes(part) if code == _BYTES else _view_array(description, part)
+
+    try:
+        value = msgpack.unpackb(payload.header, ext_hook=take_part)
+        if remaining:
+            raise ValueError(f"{len(remaining)} parts are not named in the header")
+        _check_shape(value, 0)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise Error("bad_message", f"malformed value: {str(error) or repr(error)}") from None
+    return value
+
+
+def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, ...]) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if type(value) is np.ndarray:
+        return _lower_array(value, parts, borrow, path)
+    if isinstance(value, dict | list | tuple | Mapping):
+        if len(path) >= MAX_DEPTH:
+            raise Error("too_large", f"the value nests deeper than {MAX_DEPTH} levels")
+        if isinstance(value, list | tuple):
+            return [_lower(item, parts, borrow, (*path, i)) for i, item in enumerate(value)]
+        for key in value:
+            if not isinstance(key, str):
+                raise Error("bad_input", f"{_name(path)} has the key {key!r}; keys must be text")
+        return {key: _lower(item, parts, borrow, (*path, key)) for key, item in value.items()}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU" and value.dtype.char != "g":
+        return value.item()
+    if isinstance(value, bytes | bytearray):
+        if len(value) <= _INLINE_BYTES:
+            return bytes(value)
+        parts.append(bytes(value))
+        return msgpack.ExtType(_BYTES, b"")
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        raise Error("bad_input", f"{_name(path)} {error}") from None
+    if array is None:
+        raise Error("bad_input", f"{_name(path)} is a {type(value).__name__}, which cannot be sent")
+    # Never borrowed: a read-only view says nothing of what its owner may do.
+    return _lower_array(array, parts, False, path)
+
+
+def _lower_array(
+    array: np.ndarray, parts: list[Part], borrow: bool, path: tuple[str | int, ...]
+) -> Any:
+    if array.dtype.kind == "U":
+        return array.tolist()
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.str not in _DTYPES:
+        raise Error("bad_input", f"{_name(path)} has dtype {array.dtype}, which cannot be sent")
+    if array.nbytes <= _INLINE_BYTES:
+        parts.append(array.tobytes())
+    else:
+        if not borrow or array.flags.writeable or not array.flags.c_contiguous:
+            array = np.array(array, order="C")  # unlike tobytes, this releases the GIL
+        parts.append(array.reshape(-1).view(np.uint8).data.toreadonly())
+    return msgpack.ExtType(_ARRAY, msgpack.packb((array.dtype.str, array.shape)))
+
+
+def _view_array(description: bytes, part: Part) -> np.ndarray:
+    name, shape = msgpack.unpackb(description, max_array_len=MAX_DEPTH)
+    dtype = _DTYPES.get(name)
+    if dtype is None:
+        raise ValueError(f"unsupported dtype {reprlib.repr(name)}")
+    if type(shape) is not list or not all(type(side) is int and side >= 0 for side in shape):
+        raise ValueError(f"impossible shape {reprlib.repr(shape)}")
+    if math.prod(shape) * dtype.itemsize != len(part):
+        raise ValueError(f"{len(part)} bytes do not make a {dtype} array of shape {shape}")
+    array = np.frombuffer(part, dtype).reshape(shape)
+    if not array.flags.aligned:  # small frames arrive at any offset
+        array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def _check_shape(value: Any, depth: int) -> None:
+    if type(value) is msgpack.Timestamp:  # the one extension that bypasses the hook
+        raise ValueError("unknown extension type -1")
+    if type(value) is dict:
+        if not all(type(key) is str for key in value):
+            raise ValueError("keys must be text")
+        value = value.values()
+    elif type(value) is not list:
+        return
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+    for item in value:
+        if type(item) not in _PLAIN:
+            _check_shape(item, depth + 1)
+
+
+def _name(path: tuple[str | int, ...]) -> str:
+    return "value" + "".join(f"[{step!r}]" for step in path)
