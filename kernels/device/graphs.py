@@ -54,10 +54,10 @@ class GraphRunner:
         self._captured: list[torch.cuda.CUDAGraph] = []
         self._stream: torch.cuda.Stream | None = None
 
-    def capture(self, dry_run: Rehearsal, tolerance: float = 0.0) -> None:
-        """Capture the calls that `dry_run(0)` makes, and keep them if `dry_run(1)` agrees.
+    def capture(self, rehearse: Rehearsal, tolerance: float = 0.0) -> None:
+        """Capture the calls that `rehearse(0)` makes, and keep them if `rehearse(1)` agrees.
 
-        `dry_run(trial)` plays throwaway sessions through `run`, and yields their outputs and
+        `rehearse(trial)` plays throwaway sessions through `run`, and yields their outputs and
         state. Trial 1 runs with graphs and without. It must last two steps or more, and differ
         from trial 0 in all that traffic varies: slots, ages and inputs. `tolerance` is relative
         to each tensor's largest value. Capture the largest batch first: the rest reuse its memory.
@@ -65,8 +65,8 @@ class GraphRunner:
         known, fallbacks = set(self._graphs), self.fallbacks
         problem: str | None = "the rehearsal raised an error"
         try:
-            self._play(dry_run, 0, "capturing")
-            problem = self._check(dry_run, tolerance)
+            self._play(rehearse, 0, "capturing")
+            problem = self._check(rehearse, tolerance)
         finally:
             self._phase, self.fallbacks = "on", fallbacks
             if problem:
@@ -103,16 +103,16 @@ class GraphRunner:
         self.mode = "eager"
         return function(*(x.to(self._device, non_blocking=True) for x in inputs))
 
-    def _check(self, dry_run: Rehearsal, tolerance: float) -> str | None:
+    def _check(self, rehearse: Rehearsal, tolerance: float) -> str | None:
         try:
-            graphed = self._play(dry_run, 1, "on")
+            graphed = self._play(rehearse, 1, "on")
         except Exception as error:
             return f"its replay raised {error!r}"
-        return _difference(graphed, self._play(dry_run, 1, "off"), tolerance)
+        return _difference(graphed, self._play(rehearse, 1, "off"), tolerance)
 
-    def _play(self, dry_run: Rehearsal, trial: int, phase: _Phase) -> list[Tensor]:
+    def _play(self, rehearse: Rehearsal, trial: int, phase: _Phase) -> list[Tensor]:
         self._phase = phase
-        return [tensor.to("cpu", copy=True) for tensor in dry_run(trial)]
+        return [tensor.to("cpu", copy=True) for tensor in rehearse(trial)]
 
     def _meet(self, signature: _Signature, inputs: Sequence[Tensor]) -> None:
         if self._phase != "capturing":

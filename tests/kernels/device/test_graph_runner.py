@@ -31,7 +31,7 @@ class Totals:
         amounts = torch.full((len(slots),), float(amount))
         return self.runner.run(self.add, torch.tensor(slots), amounts)["doubled"]
 
-    def dry_run(self, trial):
+    def rehearse(self, trial):
         self.totals.zero_()
         self.python_calls = 0
         for step in range(2):
@@ -39,7 +39,7 @@ class Totals:
         yield self.totals
 
     def warmed_up(self, **options):
-        self.runner.capture(self.dry_run, **options)
+        self.runner.capture(self.rehearse, **options)
         self.totals.zero_()
         self.python_calls = 0
         return self
@@ -110,7 +110,7 @@ def test_a_tolerance_admits_small_differences():
 
 def test_a_rehearsal_that_shows_nothing_proves_nothing(caplog):
     model = Totals()
-    model.runner.capture(lambda trial: list(model.dry_run(trial))[:0])
+    model.runner.capture(lambda trial: list(model.rehearse(trial))[:0])
     model.step([0, 1], 4)
     assert model.stats == ("fallback", 1)
     assert "nothing to compare" in caplog.text
@@ -119,12 +119,12 @@ def test_a_rehearsal_that_shows_nothing_proves_nothing(caplog):
 def test_the_models_own_error_is_raised_and_leaves_no_unchecked_graph():
     model = Totals()
 
-    def dry_run(trial):
-        yield from model.dry_run(trial)
+    def rehearse(trial):
+        yield from model.rehearse(trial)
         raise MemoryError
 
     with pytest.raises(MemoryError):
-        model.runner.capture(dry_run)
+        model.runner.capture(rehearse)
     model.step([0, 1], 4)
     assert model.stats == ("fallback", 1)
 
