@@ -1,7 +1,6 @@
 """What an actor is: a message and the time go in, and effects come out."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tempoact.transport.wire.codec import Message
@@ -19,7 +18,6 @@ OBSERVER = "observer"
 STAGER = "stager"  # the executor's inlet for arriving states, which never waits for the model
 
 
-@dataclass(slots=True)
 class Wake(Message):
     """The actor's alarm is due. Every actor also gets one as it starts."""
 

@@ -22,41 +22,35 @@ _GREETING_TIMEOUT_S = 10.0
 Edges = Mapping[str, Callable[[Message], None]]
 
 
-@dataclass(slots=True)
 class LinkUp(Message):
     """To the node's entry actor, from a new link."""
 
     key: str | None = None
 
 
-@dataclass(slots=True)
 class LinkDown(Message):
     cause: str
     silent: bool = False
 
 
-@dataclass(slots=True)
 class Unread(Message):
     """To the entry actor, ahead of each Open: what the link still holds, of closed sessions too."""
 
     nbytes: int
 
 
-@dataclass(slots=True)
 class Expect(Message):
     """To a link: fail after this much silence, or never."""
 
     timeout_s: float | None
 
 
-@dataclass(slots=True)
 class HangUp(Message):
     """To a link: fail now."""
 
     cause: str
 
 
-@dataclass(slots=True)
 class CancelBulk(Message):
     """To a link: do not send the bulk messages of this session that still wait."""
 

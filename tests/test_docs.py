@@ -3,7 +3,6 @@
 CONTRIBUTING.md says what a Python block may assume.
 """
 
-import dataclasses
 import re
 import socket
 import subprocess
@@ -114,7 +113,7 @@ def test_the_protocol_has_every_message_with_its_fields_and_choices():
     page = read("protocol.md")
     listed = {name: quoted(cells[0]) for name, cells in rows(page).items()}
     for kind in {Beat, Reset, Fault, *kinds_in(messages)} - {messages.Request}:
-        fields = {field.name for field in dataclasses.fields(kind)}
+        fields = set(kind.__struct_fields__)
         shared = {"request"} if issubclass(kind, messages.Request) else set()
         assert listed.get(kind.__name__) == fields - shared, kind.__name__
     assert quoted(page) >= {"request", *get_args(messages.InputMode), *get_args(messages.Cause)}

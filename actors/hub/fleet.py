@@ -1,7 +1,8 @@
 """Supervision: workers join, fail, are restarted with backoff, and are added or retired."""
 
-from dataclasses import replace
 from itertools import count
+
+from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, OBSERVER
 from tempoact.actors.hub.ownership import Ownership

@@ -1,8 +1,10 @@
 """The gateway hears every link first, and decides who may say what, how much and how often."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from re import fullmatch
+
+from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, Actor
 from tempoact.actors.messages import client, cluster, kinds_in
@@ -13,7 +15,7 @@ from tempoact.transport.curve import Role
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 from tempoact.transport.wire.payload import check_size
 
-_CLIENT = frozenset(
+_CLIENT = frozenset[type[Message]](
     {
         client.Close,
         client.Describe,
@@ -35,7 +37,9 @@ _RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
     "worker": frozenset({client.Configure, client.Goodbye}),
     None: _CLIENT | {client.Configure, client.Drain, client.Migrate},
 }
-_AFTER_JOIN = frozenset({*kinds_in(cluster), client.Grant, client.Piece, client.Refused})
+_AFTER_JOIN = frozenset[type[Message]](
+    {*kinds_in(cluster), client.Grant, client.Piece, client.Refused}
+)
 # Refusing these would only keep work and memory alive, and credit bounds what they cause.
 _UNMETERED = (client.Close, client.Goodbye, client.Piece, client.Report)
 STATUS_COST = 20  # messages' worth: a status walks every session

@@ -9,8 +9,9 @@ Until the commit the source is the owner, so an abort only has to activate it ag
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import count
+
+from msgspec.structs import replace
 
 from tempoact.actors.hub import blame
 from tempoact.actors.hub.records import Export, Move, Requester, SessionRecord, WorkerRecord

@@ -1,11 +1,13 @@
 """What a client and the hub say to each other. This is public: see docs/protocol.md."""
 
-from dataclasses import dataclass, field
 from typing import ClassVar, Literal
+
+from msgspec import field
 
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
+from tempoact.validation import Finite
 
 _BULK_INIT_BYTES = 2**20
 
@@ -28,12 +30,10 @@ CloseReason = Literal[
 # From the client.
 
 
-@dataclass(slots=True)
 class Hello(Message):
     pass
 
 
-@dataclass(slots=True)
 class Open(Message):
     session: str
     token: bytes  # the secret that Resume must show
@@ -42,7 +42,7 @@ class Open(Message):
     delivery: Delivery = "latest"
     encoding: Encoding = "raw"
     priority: Priority = "normal"
-    rate: float | None = None
+    rate: Finite | None = None
     parent: str | None = None  # fork this session
     snapshot_bytes: int = 0  # or restore from the Pieces that follow
 
@@ -52,7 +52,6 @@ class Open(Message):
         return self.init.nbytes >= _BULK_INIT_BYTES
 
 
-@dataclass(slots=True)
 class Piece(Message):
     """The next bytes of a snapshot."""
 
@@ -62,7 +61,6 @@ class Piece(Message):
     data: Payload
 
 
-@dataclass(slots=True)
 class Resume(Message):
     """Carry a session over to this link, from chunk `received` on."""
 
@@ -72,7 +70,6 @@ class Resume(Message):
     received: int
 
 
-@dataclass(slots=True)
 class Input(Message):
     session: str
     epoch: int
@@ -82,60 +79,51 @@ class Input(Message):
     received: int = 0  # as in Report, which a lock-step client can then leave out
 
 
-@dataclass(slots=True)
 class Report(Message):
     session: str
     received: int  # all chunks below this index have arrived
     limit: int  # there is room for streamed chunks below this index
-    credit_s: float | None = None  # how long the buffer would play, as the last chunk arrived
+    credit_s: Finite | None = None  # how long the buffer would play, as the last chunk arrived
     hungry: bool = False  # an unpaced consumer is waiting for the next chunk
 
 
-@dataclass(slots=True)
 class Close(Message):
     session: str
 
 
-@dataclass(slots=True)
 class Request(Message):
     """Answered by one Reply with the same number."""
 
     request: int
 
 
-@dataclass(slots=True)
 class Status(Request):
     large_reply: ClassVar[bool] = True
     own_sessions_only: bool = False
 
 
-@dataclass(slots=True)
 class Describe(Request):
     """Ask for the model's example `init` and inputs, and the fields that its `init` takes."""
 
     large_reply: ClassVar[bool] = True
 
 
-@dataclass(slots=True)
 class Migrate(Request):
     session: str
     worker: str
 
 
-@dataclass(slots=True)
 class Drain(Request):
     worker: str
     undo: bool = False
 
 
-@dataclass(slots=True)
 class Save(Request):
     """Take a snapshot. The reply is {"save", "pieces"}, for Fetch."""
 
     session: str
 
 
-@dataclass(slots=True)
 class Fetch(Request):
     large_reply: ClassVar[bool] = True
     session: str
@@ -146,14 +134,12 @@ class Fetch(Request):
         return 256 + len(self.session)  # it waits on its link, before the id is checked
 
 
-@dataclass(slots=True)
 class Configure(Request):
     """Ask for the config that a worker needs in order to join."""
 
     large_reply: ClassVar[bool] = True
 
 
-@dataclass(slots=True)
 class Goodbye(Request):
     pass
 
@@ -161,20 +147,17 @@ class Goodbye(Request):
 # From the hub.
 
 
-@dataclass(slots=True)
 class Welcome(Message):
     input_window: int
     buffer_chunks: int
     max_message_bytes: int
-    lease_s: float
+    lease_s: Finite
 
 
-@dataclass(slots=True)
 class Queued(Message):
     session: str
 
 
-@dataclass(slots=True)
 class Assigned(Message):
     """The session has a new epoch. Resend, in order, the inputs that are still in force."""
 
@@ -183,11 +166,10 @@ class Assigned(Message):
     cause: Cause
     worker: str
     next_index: int
-    rate: float
+    rate: Finite
     chunk_items: int
 
 
-@dataclass(slots=True)
 class Chunk(Message):
     session: str
     epoch: int
@@ -196,8 +178,8 @@ class Chunk(Message):
     ack: int  # as in Grant
     items: int
     data: Payload
-    queue_s: float
-    compute_s: float
+    queue_s: Finite
+    compute_s: Finite
     batch_size: int
     final: bool = False
     jpeg: list[str] = field(default_factory=list)  # the keys of `data` that hold JPEG frames
@@ -206,7 +188,6 @@ class Chunk(Message):
         return self.data.nbytes
 
 
-@dataclass(slots=True)
 class Grant(Message):
     """Inputs up to `ack` no longer count against the input window."""
 
@@ -215,7 +196,6 @@ class Grant(Message):
     ack: int
 
 
-@dataclass(slots=True)
 class Refused(Message):
     session: str
     epoch: int
@@ -226,7 +206,6 @@ class Refused(Message):
     by_hub: bool = False  # it never reached the session, so no Grant will cover it
 
 
-@dataclass(slots=True)
 class Closed(Message):
     session: str
     reason: CloseReason
@@ -234,7 +213,6 @@ class Closed(Message):
     message: str
 
 
-@dataclass(slots=True)
 class Reply(Message):
     request: int
     value: Payload | None = None

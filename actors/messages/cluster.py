@@ -1,18 +1,19 @@
 """What a worker and the hub say to each other, beside the client messages that the hub relays."""
 
-from dataclasses import dataclass, field
 from typing import ClassVar, Literal
+
+from msgspec import Struct, field
 
 from tempoact.actors.messages.client import Chunk, Input, Open
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
+from tempoact.validation import Finite
 
 
-@dataclass(slots=True)
-class ModelInfo:
+class ModelInfo(Struct):
     fingerprint: str
-    rate: float
+    rate: Finite
     chunk_items: int
     recovery: Literal["replay", "snapshot", "reopen"]
     about: Payload  # for clients: its examples, and the fields of `init`
@@ -22,28 +23,25 @@ class ModelInfo:
         return self.chunk_items / self.rate
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """One call of the model's `step`, with its `commit`, by the worker's clock."""
 
-    start: float
-    end: float
+    start: Finite
+    end: Finite
     sessions: list[str]
     items: list[int]
     mode: str
     outcome: Literal["ok", "error"]
 
 
-@dataclass(slots=True)
-class Pending:
+class Pending(Struct):
     """What a session takes along to its next owner, beside its state."""
 
     held: Input | None
-    credit_s: float
+    credit_s: Finite
 
 
-@dataclass(slots=True, frozen=True)
-class SuspectCall:
+class SuspectCall(Struct, frozen=True):
     """A call into the model for one session alone."""
 
     session: str
@@ -53,7 +51,6 @@ class SuspectCall:
 # About a worker.
 
 
-@dataclass(slots=True)
 class Join(Message):
     worker: str
     incarnation: int  # 0 for a worker that the hub did not start
@@ -61,21 +58,18 @@ class Join(Message):
     heartbeat_of: str | None = None  # this link only echoes beats, for the worker on that one
 
 
-@dataclass(slots=True)
 class WantHeartbeat(Message):
     """Open a second link that echoes the hub's beats, in place of any earlier one."""
 
     link: str
 
 
-@dataclass(slots=True)
 class Allowance(Message):
     """This worker's share of `max_connection_bytes`."""
 
     nbytes: int
 
 
-@dataclass(slots=True)
 class Ready(Message):
     model: ModelInfo
     slots: int
@@ -88,7 +82,6 @@ class Ready(Message):
     fast_paths: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
 class Failed(Message):
     """The worker cannot go on. The hub says the same to one that it will not take."""
 
@@ -96,12 +89,11 @@ class Failed(Message):
     message: str
 
 
-@dataclass(slots=True)
 class Stats(Message):
-    sent_at: float
+    sent_at: Finite
     calls: list[Call]  # since the last Stats
-    step_s: float  # a safe estimate for a batch of one
-    capacity: float  # how many sessions it could stream in real time
+    step_s: Finite  # a safe estimate for a batch of one
+    capacity: Finite  # how many sessions it could stream in real time
     max_batch: int
     waiting: int  # sessions in the batcher's queue
     states: int  # held by the executor
@@ -111,7 +103,6 @@ class Stats(Message):
     memory_bytes: int
 
 
-@dataclass(slots=True)
 class Suspect(Message):
     """If this worker dies, blame this call. The hub echoes it before the job may start."""
 
@@ -120,7 +111,6 @@ class Suspect(Message):
     survived: bool = False  # the call that was named before has returned
 
 
-@dataclass(slots=True)
 class ChannelKey(Message):
     """A rendezvous value of a tensor channel, relayed to its other end."""
 
@@ -129,13 +119,11 @@ class ChannelKey(Message):
     value: bytes
 
 
-@dataclass(slots=True)
 class ChannelFailed(Message):
     group: str
     cause: str
 
 
-@dataclass(slots=True)
 class ForgetChannel(Message):
     group: str
 
@@ -143,7 +131,6 @@ class ForgetChannel(Message):
 # From the hub, about a session.
 
 
-@dataclass(slots=True)
 class Place(Message):
     """Build a session's state, and answer Placed. It does not serve before Activate.
 
@@ -161,7 +148,6 @@ class Place(Message):
     probation_chunks: int = 0  # and the steps of this many chunks, which run alone
 
 
-@dataclass(slots=True)
 class Replay(Message):
     bulk: ClassVar[bool] = True
     session: str
@@ -169,7 +155,6 @@ class Replay(Message):
     value: Payload
 
 
-@dataclass(slots=True)
 class Activate(Message):
     """Serve as the owner of this epoch. The hub expects chunk `next_index` next."""
 
@@ -184,7 +169,6 @@ class Activate(Message):
     pending: Pending | None = None
 
 
-@dataclass(slots=True)
 class Export(Message):
     """Copy the state out between two chunks, over `group` if it can carry it."""
 
@@ -195,13 +179,11 @@ class Export(Message):
     group: str | None = None
 
 
-@dataclass(slots=True)
 class Suspend(Message):
     session: str
     epoch: int
 
 
-@dataclass(slots=True)
 class SwapIn(Message):
     """A slot is free: bring the suspended state back."""
 
@@ -209,7 +191,6 @@ class SwapIn(Message):
     epoch: int
 
 
-@dataclass(slots=True)
 class Drop(Message):
     session: str
 
@@ -217,20 +198,17 @@ class Drop(Message):
 # From a worker, about a session.
 
 
-@dataclass(slots=True)
 class Placed(Message):
     session: str
     placement: int
     next_index: int
 
 
-@dataclass(slots=True)
 class Made(Message):
     chunk: Chunk
     applied: Payload | None  # for the journal
 
 
-@dataclass(slots=True)
 class Exported(Message):
     """Pieces of `snapshot_bytes` follow, or else the tensors of `skeleton` are on their link."""
 
@@ -243,7 +221,6 @@ class Exported(Message):
     pending: Pending | None
 
 
-@dataclass(slots=True)
 class ExportFailed(Message):
     session: str
     epoch: int
@@ -252,14 +229,12 @@ class ExportFailed(Message):
     message: str
 
 
-@dataclass(slots=True)
 class Suspended(Message):
     session: str
     epoch: int
     done: bool
 
 
-@dataclass(slots=True)
 class Lost(Message):
     """The worker could not build this session's state, or can no longer trust it."""
 
@@ -270,7 +245,6 @@ class Lost(Message):
     guilty: bool  # by a call for this session alone
 
 
-@dataclass(slots=True)
 class Claim(Message):
     """After a new link: this session is still here, and can re-emit from `oldest_index`."""
 

@@ -1,7 +1,8 @@
 """What actors say within one node, and to its driver."""
 
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from tempoact.actors.messages.client import Input
 from tempoact.actors.messages.cluster import Call, Ready
@@ -12,8 +13,7 @@ from tempoact.transport.wire.payload import Payload
 Work = Literal["open", "restore", "step"]
 
 
-@dataclass(slots=True)
-class Task:
+class Task(Struct):
     """One session's share of a job. The executor files states under the session's address."""
 
     address: str
@@ -27,7 +27,6 @@ class Task:
 # Between a session and the batcher.
 
 
-@dataclass(slots=True)
 class Offer(Message):
     """What a session would run next, and by when. It replaces that session's last offer."""
 
@@ -46,7 +45,6 @@ class Offer(Message):
     backlog_share: float | None = None  # of the connection's allowance, beyond which it must wait
 
 
-@dataclass(slots=True)
 class Holding(Message):
     """The bytes of a session's chunks that its client has not reported."""
 
@@ -54,12 +52,10 @@ class Holding(Message):
     nbytes: int
 
 
-@dataclass(slots=True)
 class Withdraw(Message):
     pass
 
 
-@dataclass(slots=True)
 class Dispatched(Message):
     """The session's offer is running."""
 
@@ -67,13 +63,11 @@ class Dispatched(Message):
 # To the executor. The batcher gives it one job at a time.
 
 
-@dataclass(slots=True)
 class Run(Message):
     work: Work
     tasks: list[Task]
 
 
-@dataclass(slots=True)
 class CopyOut(Message):
     address: str
     transfer: int
@@ -82,7 +76,6 @@ class CopyOut(Message):
     suspect: str | None = None  # the session, if the call must be named to the hub
 
 
-@dataclass(slots=True)
 class Stage(Message):
     """Bring a state within reach of "restore", from pieces or from a tensor channel."""
 
@@ -92,7 +85,6 @@ class Stage(Message):
     skeleton: str = ""
 
 
-@dataclass(slots=True)
 class Free(Message):
     address: str
     suspect: str | None = None
@@ -101,14 +93,12 @@ class Free(Message):
 # From the executor.
 
 
-@dataclass(slots=True)
 class Loaded(Message):
     ready: Ready
     batch_s: list[float]  # a prior for batches of 1, 2, ...; 0 where nothing is known
     open_s: float = 0.0
 
 
-@dataclass(slots=True)
 class Finished(Message):
     """To the batcher: the device is free again."""
 
@@ -117,7 +107,6 @@ class Finished(Message):
     out_of_memory: bool = False
 
 
-@dataclass(slots=True)
 class Gauges(Message):
     states: int = 0
     state_bytes: int = 0
@@ -125,12 +114,10 @@ class Gauges(Message):
     memory_bytes: int = 0
 
 
-@dataclass(slots=True)
 class Built(Message):
     batch_key: str
 
 
-@dataclass(slots=True)
 class Stepped(Message):
     data: Payload | None
     items: int
@@ -142,7 +129,6 @@ class Stepped(Message):
     jpeg: list[str] = field(default_factory=list)
 
 
-@dataclass(slots=True)
 class StepFailed(Message):
     """The state is as it was, unless Broken follows."""
 
@@ -150,7 +136,6 @@ class StepFailed(Message):
     message: str
 
 
-@dataclass(slots=True)
 class Broken(Message):
     """The state is gone."""
 
@@ -159,21 +144,18 @@ class Broken(Message):
     guilty: bool = True  # by a call for this session alone
 
 
-@dataclass(slots=True)
 class CopiedOut(Message):
     transfer: int
     pieces: list[Payload]
     skeleton: str = ""  # if it went over a tensor channel
 
 
-@dataclass(slots=True)
 class CopyFailed(Message):
     transfer: int
     code: Code
     message: str
 
 
-@dataclass(slots=True)
 class Staged(Message):
     next_index: int
 
@@ -181,31 +163,26 @@ class Staged(Message):
 # Between a worker's host and its other actors.
 
 
-@dataclass(slots=True)
 class Naming(Message):
     """Whether the hub may now blame a session for this worker's death."""
 
     active: bool
 
 
-@dataclass(slots=True)
 class Unchecked(Message):
     """An input whose check must wait for its step, lest another session take the blame."""
 
     input: Input
 
 
-@dataclass(slots=True)
 class Disowned(Message):
     """The link to the hub was replaced: stop, and wait to be taken back."""
 
 
-@dataclass(slots=True)
 class Announce(Message):
     """The host's note to itself, which arrives after its sessions have made their claims."""
 
 
-@dataclass(slots=True)
 class Retired(Message):
     session: str
 
@@ -213,18 +190,15 @@ class Retired(Message):
 # Between the director and its driver.
 
 
-@dataclass(slots=True)
 class StartWorker(Message):
     worker: str
     incarnation: int
 
 
-@dataclass(slots=True)
 class StopWorker(Message):
     worker: str
 
 
-@dataclass(slots=True)
 class WorkerExited(Message):
     worker: str
     incarnation: int
@@ -232,12 +206,10 @@ class WorkerExited(Message):
     code: Code = "start_failed"  # which users see only if it was still starting
 
 
-@dataclass(slots=True)
 class Shutdown(Message):
     pass
 
 
-@dataclass(slots=True)
 class Called(Message):
     """To the observer: a worker's calls, by the hub's clock."""
 
@@ -245,7 +217,6 @@ class Called(Message):
     calls: list[Call]
 
 
-@dataclass(slots=True)
 class Delivered(Message):
     """To the observer: a streamed chunk has reached its client."""
 

@@ -1,8 +1,9 @@
 """The host joins its worker to the hub, spawns sessions and hands them their messages."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import count
+
+from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn
 from tempoact.actors.messages import client, cluster, local

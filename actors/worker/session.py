@@ -11,8 +11,9 @@ works out the one thing that it would do next, and offers that to the batcher.
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Literal, get_args
+
+from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local

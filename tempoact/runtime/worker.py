@@ -7,9 +7,11 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import get_args
+
+from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, STAGER, Wake
 from tempoact.actors.messages import client, cluster, kinds_in

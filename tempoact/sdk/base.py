@@ -1,6 +1,6 @@
 """What the blocking and the asyncio sessions have in common: all that never waits."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from tempoact.actors.messages import client
 from tempoact.sdk import operations

@@ -9,12 +9,11 @@ turns out to have been interrupted or cancelled meanwhile.
 import math
 import secrets
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import msgpack
 import orjson
+from msgspec.structs import replace
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
@@ -23,9 +22,8 @@ from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Frame
-from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.codec import Message, Unreadable, transcode
 from tempoact.transport.wire.payload import Part, Payload, pack, unpack
-from tempoact.transport.wire.schema import SchemaError, converter
 
 Result = TypeVar("Result")
 Undo = Callable[[], object]
@@ -42,20 +40,15 @@ class Due(float):
 
 def checked(message: _Checked) -> _Checked:
     """Catch a caller's wrong argument here, where the error can be raised to that caller."""
-    kind: type = type(message)
-    dump, load = converter(kind)
-    assert dump is not None
-    parts: list[Part] = []
     try:
-        fields = dump(message, parts)
-        load(msgpack.unpackb(msgpack.packb(fields, default=_as_plain)), parts[::-1])
-    except (SchemaError, OverflowError, TypeError, UnicodeEncodeError) as error:
-        raise Error("bad_input", str(error)) from None
+        copy = transcode(message)
+    except (Error, OverflowError, TypeError, UnicodeEncodeError) as error:
+        raise Error(
+            "bad_input", f"an argument is out of range or cannot be sent: {error}"
+        ) from None
+    if isinstance(copy, Unreadable):
+        raise Error("bad_input", copy.message.partition(": ")[2])
     return message
-
-
-def _as_plain(value: Any) -> Any:
-    raise TypeError(f"{value!r:.60} is out of range or of the wrong type")
 
 
 def new_spec(init: Any = None, **options: Any) -> client.Open:

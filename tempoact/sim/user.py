@@ -3,7 +3,9 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from tempoact.actors.actor import HUB, Wake
 from tempoact.actors.messages import client

@@ -4,18 +4,17 @@ import heapq
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Generic, TypeVar
 
-from tempoact.actors import actor, node
-from tempoact.actors.messages import client, cluster, kinds_in, local
+from msgspec.structs import replace
+
 from tempoact.actors.node import Dialler, Listener
-from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Message, Packet, Unreadable
+from tempoact.transport.wire import codec
+from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Message, Packet, Unreadable
 
 Event = Callable[[], object]
-
-_CODEC = Codec(kinds_in(actor, client, cluster, local, node))
 
 
 class Crash(BaseException):
@@ -165,6 +164,6 @@ class Process(Generic[Machine]):
 
 
 def transcode(message: Message) -> Message:
-    copy = _CODEC.decode(_CODEC.encode(Packet(bytes(LINK_TOKEN_BYTES), 0, 0, message))).message
+    copy = codec.transcode(message)
     assert not isinstance(copy, Unreadable), copy
     return copy

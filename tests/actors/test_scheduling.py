@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from simulated_rig import FAST, H100, Rig, Watcher
 
 from tempoact.actors.actor import HUB
@@ -179,7 +180,7 @@ def test_a_client_that_never_acknowledges_its_link_is_dropped():
     rig.run(1)
     hub_node, receive = rig.cluster.hub.node, rig.cluster.hub.node.receive
     hub_node.receive = lambda route, key, packet, now: receive(
-        route, key, replace(packet, ack=2) if route == rig.process.name else packet, now
+        route, key, structs.replace(packet, ack=2) if route == rig.process.name else packet, now
     )
     rig.run(5)
     assert "acknowledging" in rig.cluster.director.registry.closed[0].message

@@ -1,15 +1,16 @@
 """Packets as ZeroMQ frames: a msgpack header, then the parts of the message's payloads."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import msgpack
+import msgspec
 
 from tempoact.errors import Code, Error
 from tempoact.transport.wire import payload
-from tempoact.transport.wire.payload import Part
-from tempoact.transport.wire.schema import SchemaError, converter
+from tempoact.transport.wire.payload import Part, Payload
+from tempoact.validation import explain
 
 PROTOCOL_VERSION = 1
 LINK_TOKEN_BYTES = 16
@@ -18,10 +19,8 @@ MAX_HEADER_BYTES = 2 * payload.MAX_HEADER_BYTES + 16 * 1024
 MAX_FRAMES = 2 * payload.MAX_PARTS + 1
 
 
-class Message:
-    """A dataclass whose name is its type on the wire. Nobody changes one after sending it."""
-
-    __slots__ = ()
+class Message(msgspec.Struct):
+    """Its class's name is its type on the wire. Nobody changes one after sending it."""
 
     bulk: ClassVar[bool] = False
     """Whether the message waits for room on its link, and lets all others overtake it."""
@@ -42,19 +41,16 @@ class Message:
         return 0
 
 
-@dataclass(slots=True)
 class Beat(Message):
     """An unnumbered sign of life. Its packet's `seq` is that of the last message sent."""
 
     resend: bool = False
 
 
-@dataclass(slots=True)
 class Reset(Message):
     """Unnumbered: the listener does not know this link, so the dialler must start another."""
 
 
-@dataclass(slots=True)
 class Fault(Message):
     """The answer to a message that could not be read or accepted."""
 
@@ -62,7 +58,6 @@ class Fault(Message):
     message: str
 
 
-@dataclass(slots=True)
 class Unreadable(Message):
     """Stands in for a bad message in a good packet, so that its link stays in step."""
 
@@ -70,8 +65,7 @@ class Unreadable(Message):
     message: str
 
 
-@dataclass(slots=True)
-class Packet:
+class Packet(msgspec.Struct):
     link: bytes  # a secret: whoever holds it continues the link, from any connection
     seq: int
     ack: int
@@ -79,26 +73,33 @@ class Packet:
 
 
 class Codec:
-    """For one thread at a time."""
+    """Unknown fields are ignored, so that a newer peer may add some."""
 
     def __init__(self, kinds: Iterable[type[Message]]) -> None:
-        self._converters = {kind.__name__: converter(kind) for kind in (Beat, Reset, Fault, *kinds)}
-        self._pack = msgpack.Packer().pack  # making one costs as much as using it
+        known: list[type[Message]] = [Beat, Reset, Fault, *kinds]
+        self._kinds = {kind.__name__: kind for kind in known}
 
     def encode(self, packet: Packet) -> list[Part]:
         frames: list[Part] = [b""]
-        name = type(packet.message).__name__
-        dump = self._converters[name].dump
-        assert dump is not None
-        fields = dump(packet.message, frames)
-        frames[0] = self._pack(
-            (PROTOCOL_VERSION, packet.link, packet.seq, packet.ack, name, fields)
-        )
+
+        def lower(value: Any) -> Any:
+            if type(value) is Payload:
+                frames.extend(value.parts)
+                return value.header, len(value.parts)
+            for plain in (float, int, str):
+                if isinstance(value, plain):  # a subclass, such as NumPy's float64
+                    return plain(value)
+            raise TypeError(f"{value!r:.60} is of the wrong type")
+
+        message = packet.message
+        name = type(message).__name__
+        header = (PROTOCOL_VERSION, packet.link, packet.seq, packet.ack, name, message)
+        frames[0] = msgspec.msgpack.encode(header, enc_hook=lower)
         return frames
 
     def decode(self, frames: Sequence[Part]) -> Packet:
         """Raise Error if not even the envelope can be read."""
-        link, seq, ack, name, fields = _read_envelope(frames[0])
+        _, link, seq, ack, name, fields = _read_envelope(frames[0])
         try:
             message = self._read_message(name, fields, frames)
         except Error as error:
@@ -106,24 +107,45 @@ class Codec:
         return Packet(link, seq, ack, message)
 
     def _read_message(self, name: str, fields: Any, frames: Sequence[Part]) -> Message:
-        if name not in self._converters:
+        kind = self._kinds.get(name)
+        if kind is None:
             raise Error("unknown_type", f"unknown message type {name!r:.60}")
         if len(frames) > MAX_FRAMES:
             raise Error("too_large", f"{name} has more than {MAX_FRAMES} frames")
-        parts = list(frames[:0:-1])
+        parts = list(frames[1:])
         try:
-            message: Message = self._converters[name].load(fields, parts)
-        except SchemaError as error:
-            raise Error("bad_message", f"{name}: {error}") from None
+            message = msgspec.convert(
+                fields, kind, builtin_types=(bytes,), dec_hook=partial(_take_payload, parts)
+            )
+        except msgspec.ValidationError as error:
+            raise Error("bad_message", f"{name}: {explain(error, kind)}") from None
         if parts:
             raise Error("bad_message", f"{name} has {len(parts)} frames that no field names")
         return message
 
 
+def transcode(message: Message) -> Message:
+    """Return the copy that a peer would read, which may be Unreadable."""
+    codec = Codec([type(message)])
+    return codec.decode(codec.encode(Packet(bytes(LINK_TOKEN_BYTES), 0, 0, message))).message
+
+
+def _take_payload(parts: list[Part], _: type, field: Any) -> Payload:
+    if type(field) is not list or list(map(type, field)) != [bytes, int]:
+        raise ValueError("must be [header, number of parts]")
+    header, count = field
+    if not 0 <= count <= len(parts):
+        raise ValueError(f"names {count} parts, but {len(parts)} came with it")
+    taken = Payload(header, tuple(parts[:count]))
+    del parts[:count]
+    payload.check_limits(taken)
+    return taken
+
+
 def _read_envelope(header: Part) -> list[Any]:
     if len(header) > MAX_HEADER_BYTES:
         raise Error("too_large", f"a header of {len(header)} bytes is over {MAX_HEADER_BYTES}")
-    try:
+    try:  # msgspec has no such limits
         envelope = msgpack.unpackb(header, max_array_len=4096, max_map_len=64)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         cause = str(error) or repr(error)
@@ -139,4 +161,4 @@ def _read_envelope(header: Part) -> list[Any]:
         raise Error("bad_message", "the header must be [version, link, seq, ack, type, fields]")
     if len(envelope[1]) != LINK_TOKEN_BYTES or envelope[2] < 0 or envelope[3] < 0:
         raise Error("bad_message", f"link needs {LINK_TOKEN_BYTES} bytes; seq and ack count up")
-    return envelope[1:]
+    return envelope

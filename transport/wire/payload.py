@@ -4,8 +4,7 @@ import math
 import os
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import msgpack
 import numpy as np
@@ -28,16 +27,19 @@ _DTYPES = {
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
-@dataclass(frozen=True, slots=True)
 class Payload:
     """A packed value. It never changes, so it can be resent, journalled and forwarded unread."""
 
-    header: bytes
-    parts: tuple[Part, ...] = ()
+    # Not a dataclass, whose parts msgspec would copy into the header.
+    __slots__ = ("header", "nbytes", "parts")
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.header) + sum(map(len, self.parts))
+    def __init__(self, header: bytes, parts: tuple[Part, ...] = ()) -> None:
+        self.header: Final = header
+        self.parts: Final = parts
+        self.nbytes: Final = sum(map(len, parts), len(header))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Payload and (self.header, self.parts) == (other.header, other.parts)
 
 
 def pack(value: Any, *, borrow_read_only: bool = False) -> Payload:
