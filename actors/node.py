@@ -104,8 +104,6 @@ class Node:
 
     def advance(self, now: float) -> float:
         """Deliver all messages, then fire due alarms. Return when the next is due."""
-        # The SDK calls its actor's methods directly, between turns.
-        self._apply(self._entry, self.actors[self._entry].out.take())
         if now >= self._tick_at:
             self._tick_at = now + TICK_S
             self._tick()

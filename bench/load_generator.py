@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from tempoact.actors.actor import Wake
 from tempoact.actors.messages import client
 from tempoact.actors.node import LinkDown
 from tempoact.bench.traces.reader import Trace
@@ -56,14 +55,8 @@ class LoadGenerator(ClientActor):
     def start(self, init: Any, inputs: Sequence[Any]) -> None:
         self._init = pack(init)
         self._inputs = [pack(each) for each in inputs]
-        self.started_at = self.out.now
-        self.out.wake_at(self.wake_at())
-
-    def wake_at(self) -> float:
-        events = self._trace.events
-        event_s = events[self._next_event].t_s if self._next_event < len(events) else math.inf
-        input_at = self._inputs_due[0][0] if self._inputs_due else math.inf
-        return min(super().wake_at(), self.started_at + event_s, input_at)
+        self.started_at = self.now
+        self._act()
 
     def receive(self, message: Message, sender: str) -> None:
         player = self._players.get(self.names.get(getattr(message, "session", ""), ""))
@@ -76,12 +69,9 @@ class LoadGenerator(ClientActor):
             self.failures.append(Error("disconnected", message.cause))
             for each in self._players.values():
                 self._leave(each)
-        elif isinstance(message, Wake):
-            self._act()
-            self.out.wake_at(self.wake_at())
 
     def _act(self) -> None:
-        events, now = self._trace.events, self.out.now
+        events, now = self._trace.events, self.now
         while self._next_event < len(events):
             t_s, name, kind = events[self._next_event]
             if self.started_at + t_s > now:
@@ -95,6 +85,9 @@ class LoadGenerator(ClientActor):
             _, _, player, burst = heapq.heappop(self._inputs_due)
             if burst == player.burst and not player.gone:
                 self._send_input(player)
+        event_s = events[self._next_event].t_s if self._next_event < len(events) else math.inf
+        input_at = self._inputs_due[0][0] if self._inputs_due else math.inf
+        self.call_at(min(self.started_at + event_s, input_at), self._act)
 
     def _open(self, name: str) -> None:
         session_id, token = self._chance.randbytes(8).hex(), self._chance.randbytes(16)
@@ -119,13 +112,13 @@ class LoadGenerator(ClientActor):
     def _send_input(self, player: _Player) -> None:
         input_id = player.remote.submit("hold", player.chance.choice(self._inputs))
         self._log(player, "input", input=input_id)
-        due_at = self.out.now + player.chance.uniform(*_INPUT_INTERVAL_S)
+        due_at = self.now + player.chance.uniform(*_INPUT_INTERVAL_S)
         heapq.heappush(self._inputs_due, (due_at, next(self._order), player, player.burst))
 
     def _play(self, player: _Player) -> None:
         """Log each frame at the time that it was due, so that our own timers add no stall."""
         playback = player.remote.playback
-        while not player.gone and (due_at := playback.due_at) <= self.out.now:
+        while not player.gone and (due_at := playback.due_at) <= self.now:
             if playback.skip_empty():
                 continue
             frame = playback.take_frame(due_at)
@@ -156,5 +149,5 @@ class LoadGenerator(ClientActor):
             self._log(player, "close", dropped_chunks=player.remote.playback.dropped_chunks)
 
     def _log(self, player: _Player, event: str, **fields: int) -> None:
-        t_s = self.out.now - self.started_at
+        t_s = self.now - self.started_at
         self.rows.append({"t": t_s, "session": player.name, "event": event, **fields})

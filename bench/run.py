@@ -27,7 +27,7 @@ from tempoact.runtime.observer import dispatch_rows
 from tempoact.runtime.serving import Runtime
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
-from tempoact.sim.cluster import Cluster
+from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import World
 
@@ -120,8 +120,8 @@ def _simulate(
     cluster = Cluster(world, config, profile, lambda spend: StandIn(profile, world.random, spend))
     process = cluster.add_client(generator)
     world.run_until(lambda: cluster.is_ready() and generator.limits, within_s=10)
-    started_at = generator.out.now = world.now
-    process.later(started_at, lambda: generator.start(None, [None]))
+    started_at = world.now
+    invoke(process, lambda: generator.start(None, [None]))
     for second in range(1, math.ceil(run.trace.duration_s) + 1):
         world.run(started_at + second)
         progress(second)
@@ -163,11 +163,9 @@ def _act_out(
 ) -> None:
     if not about["example_inputs"]:
         raise Error("bad_config", "the benchmark needs a model with example_inputs")
-    with connection.loop as now:
-        generator.out.now = now
-        generator.start(about["example_init"], about["example_inputs"])
+    connection.invoke(lambda: generator.start(about["example_init"], about["example_inputs"]))
     while not generator.done:
         time.sleep(0.25)
         progress(time.monotonic() - generator.started_at)
-        if not connection.is_open:
+        if generator.stopped:
             raise Error("disconnected", "the load generator lost its server")

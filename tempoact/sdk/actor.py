@@ -1,15 +1,19 @@
-"""The client as an actor. The simulator runs it too."""
+"""The client as an actor. The simulator runs it too.
+
+Its sessions and the operations under way are parts of it. So call their methods, and its own,
+only in its turn: from outside, send it an `Invoke`.
+"""
 
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 from tempoact.actors.actor import HUB, Actor, Wake
 from tempoact.actors.messages import client
 from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp
 from tempoact.errors import Error
-from tempoact.sdk.remote import RemoteSession, Watchers
+from tempoact.sdk.remote import MakePlayback, RemoteSession
+from tempoact.sdk.turns import Action, Invoke, Waiters
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 from tempoact.transport.wire.link import TICK_S
 from tempoact.transport.wire.payload import Payload, check_size
@@ -28,15 +32,34 @@ class ClientActor(Actor):
         self.fault: Error | None = None
         self.sessions: dict[str, RemoteSession] = {}
         self.replies: dict[int, client.Reply | None] = {}
-        self.watchers = Watchers()
-        self.request_numbers = count(1)
+        self.waiters = Waiters(self.out)  # for the greeting and for replies
+        self.timers: dict[Action, float] = {}
+        self.stopped = False
+        self._request_numbers = count(1)
         self._unreported: dict[str, RemoteSession] = {}
-        self._report_at = math.inf
 
-    def open(self, spec: client.Open, pieces: Sequence[Payload] = ()) -> RemoteSession:
+    @property
+    def now(self) -> float:
+        return self.out.now
+
+    def call_at(self, at: float, action: Action) -> None:
+        """An action has one timer, which this replaces."""
+        self.timers[action] = at
+        self.out.wake_at(min(self.timers.values()))
+
+    def ask(self, make_request: Callable[[int], client.Request]) -> int:
+        """Send a request, and return the number under which its reply will be in `replies`."""
+        request = make_request(next(self._request_numbers))
+        self.out.send(HUB, request)
+        self.replies[request.request] = None
+        return request.request
+
+    def open(
+        self, spec: client.Open, pieces: Sequence[Payload] = (), playback: MakePlayback = None
+    ) -> RemoteSession:
         assert self.limits is not None
         check_size(spec.init.nbytes, self.limits.max_message_bytes)
-        session = self.sessions[spec.session] = RemoteSession(self.out, spec, self.limits)
+        session = self.sessions[spec.session] = RemoteSession(self.out, spec, self.limits, playback)
         self.out.send(HUB, spec)
         for piece in pieces:
             self.out.send(HUB, client.Piece(spec.session, 0, piece))
@@ -48,30 +71,39 @@ class ClientActor(Actor):
             self._stop_uploading(session)  # first, or the Close could overtake the Open
             self.out.send(HUB, client.Close(session.id))
             session.end(client.Closed(session.id, "closed", "closed", "the session is closed"))
-            session.watchers.ring()
 
-    def abandon(self, reason: client.CloseReason, error: Error) -> None:
+    def stop(self) -> None:
         """End every session and request without the hub."""
+        self.stopped, error = True, Error("closed", "the client is closed")
         for session in list(self.sessions.values()):
-            self._end(session, client.Closed(session.id, reason, error.code, error.message))
+            self._end(session, client.Closed(session.id, "closed", error.code, error.message))
         self._fail_requests(error)
-
-    def wake_at(self) -> float:
-        return self._report_at
+        self.timers.clear()
 
     def receive(self, message: Message, sender: str) -> None:
-        if isinstance(message, _AboutSession):
+        if isinstance(message, Invoke):
+            message.action()
+        elif isinstance(message, _AboutSession):
             if session := self.sessions.get(message.session):
-                self._hear_about(session, message)
-                session.watchers.ring()
-            return
+                self._receive_for_session(session, message)
+                session.waiters.wake()
+        elif isinstance(message, Wake):
+            self._fire_timers()
+        else:
+            self._receive_for_client(message)
+            self.waiters.wake()
+
+    def _fire_timers(self) -> None:
+        for action in [action for action, at in self.timers.items() if at <= self.now]:
+            del self.timers[action]
+            action()
+        if self.timers:
+            self.out.wake_at(min(self.timers.values()))
+
+    def _receive_for_client(self, message: Message) -> None:
         match message:
             case client.Reply() if message.request in self.replies:
                 self.replies[message.request] = message
-            case Wake() if self.out.now >= self._report_at:
-                for session in self._unreported.values():
-                    session.report()
-                self._unreported, self._report_at = {}, math.inf
             case client.Welcome():
                 self.limits = message
                 self.out.send(HUB, Expect(message.lease_s))
@@ -87,9 +119,8 @@ class ClientActor(Actor):
             case Fault() | Unreadable():
                 self.fault = Error(message.code, message.message)
                 _log.warning("protocol fault: %r", message.message)
-        self.watchers.ring()
 
-    def _hear_about(self, session: RemoteSession, message: _AboutSession) -> None:
+    def _receive_for_session(self, session: RemoteSession, message: _AboutSession) -> None:
         if isinstance(message, client.Closed):
             self._end(session, message)
         elif session.closed:
@@ -97,9 +128,8 @@ class ClientActor(Actor):
         elif isinstance(message, client.Chunk):
             if session.take_chunk(message):
                 self._unreported[session.id] = session
-                if self._report_at == math.inf:
-                    self._report_at = self.out.now + TICK_S
-                    self.out.wake_at(self.wake_at())
+                if self._report not in self.timers:
+                    self.call_at(self.now + TICK_S, self._report)
         elif isinstance(message, client.Grant):
             session.acknowledge(message.ack)
         elif isinstance(message, client.Refused):
@@ -108,6 +138,11 @@ class ClientActor(Actor):
             session.assign(message)
         else:
             session.queued = True
+
+    def _report(self) -> None:
+        for session in self._unreported.values():
+            session.report()
+        self._unreported.clear()
 
     def _lose_link(self, down: LinkDown) -> None:
         error = Error("disconnected", f"the connection to the server was lost: {down.cause}")
@@ -121,7 +156,7 @@ class ClientActor(Actor):
     def _fail_requests(self, error: Error) -> None:
         for number, reply in self.replies.items():
             self.replies[number] = reply or client.Reply(number, None, error.code, error.message)
-        self.watchers.ring()
+        self.waiters.wake()
 
     def _stop_uploading(self, session: RemoteSession) -> None:
         if not session.assigned:
@@ -132,4 +167,3 @@ class ClientActor(Actor):
         self._stop_uploading(session)
         self._unreported.pop(session.id, None)
         session.end(closed)
-        session.watchers.ring()

@@ -1,22 +1,18 @@
 """The asyncio client. Each method is documented at its blocking twin."""
 
 import asyncio
-import contextlib
 import math
 import os
 from collections.abc import AsyncIterator, Generator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.actors.pieces import as_payloads
-from tempoact.errors import Error
 from tempoact.kernels.state import snapshot
 from tempoact.sdk import operations
-from tempoact.sdk.base import SessionBase
-from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection, KeyPath
-from tempoact.sdk.control.loop import AsyncControlLoop, open_control_async
-from tempoact.sdk.operations import Operation, Result
-from tempoact.sdk.remote import NOTHING
+from tempoact.sdk.base import AsyncSessionBase
+from tempoact.sdk.connection import Connection, KeyPath
+from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
+from tempoact.sdk.remote import NOTHING, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.transport.wire.payload import pack
 
@@ -32,6 +28,7 @@ class AsyncClient:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._actor = connection.actor
+        self._run = connection.run_async
 
     async def open(
         self,
@@ -53,21 +50,22 @@ class AsyncClient:
     async def control(
         self, init: Any = None, *, timeout: float | None = None, **options: Any
     ) -> AsyncControlLoop:
-        return await open_control_async(self._connection, init, timeout=timeout, **options)
+        return await self._run(
+            open_loop(AsyncControlLoop, self._connection, init, options), timeout
+        )
 
     async def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "AsyncSession":
         parts = await asyncio.to_thread(snapshot.read_file, path)
-        spec = operations.restoring_spec(path, parts, options)
-        opening = operations.open_session(self._actor, spec, as_payloads(parts))
+        opening = operations.restore(self._actor, path, parts, options)
         return AsyncSession(self._connection, await self._run(opening, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         return await self._run(operations.status(self._actor), timeout)
 
     async def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._run(operations.describe(self._actor), timeout)
+        return await self._run(operations.ask(self._actor, client.Describe), timeout)
 
     async def migrate(
         self, session_id: str, worker_id: str, *, timeout: float | None = None
@@ -87,7 +85,7 @@ class AsyncClient:
 
     async def __aenter__(self) -> "AsyncClient":
         try:
-            await self._run(operations.greet(self._actor), None)
+            await self._run(operations.greet(self._actor))
         except BaseException:
             self._connection.close()
             raise
@@ -96,11 +94,12 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
-        return await self._connection.run_async(operation, self._actor.watchers, timeout_s)
 
+class AsyncSession(AsyncSessionBase):
+    def __init__(self, connection: Connection, remote: RemoteSession) -> None:
+        super().__init__(connection, remote)
+        self._run = connection.run_async
 
-class AsyncSession(SessionBase):
     async def step(self, value: Any, *, timeout: float | None = None) -> Chunk:
         return await self._run(operations.step(self._remote, pack(value)), timeout)
 
@@ -121,27 +120,12 @@ class AsyncSession(SessionBase):
             yield chunk
 
     async def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        saving = operations.save(self._actor, self._remote)
-        parts = await self._connection.run_async(saving, self._actor.watchers, timeout)
+        parts = await self._run(operations.save(self._actor, self._remote), timeout)
         await asyncio.to_thread(snapshot.write_file, path, parts)
 
     async def fork(self, *, timeout: float | None = None) -> "AsyncSession":
-        remote = await self._connection.run_async(self._fork(), self._actor.watchers, timeout)
-        return AsyncSession(self._connection, remote)
-
-    async def close(self) -> None:
-        with contextlib.suppress(Error):
-            wait_s = FAREWELL_TIMEOUT_S if self._connection.answering else 0
-            await self._run(operations.close_session(self._actor, self._remote), wait_s)
-
-    async def __aenter__(self) -> "AsyncSession":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
-        return await self._connection.run_async(operation, self._remote.watchers, timeout_s)
+        forking = operations.fork(self._actor, self._remote)
+        return AsyncSession(self._connection, await self._run(forking, timeout))
 
 
 async def _start_reading(timeout: float | None) -> float:

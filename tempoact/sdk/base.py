@@ -1,11 +1,15 @@
-"""What the blocking and the asyncio sessions have in common: all that never waits."""
+"""What sessions and control loops have in common, in their blocking and their asyncio form."""
 
-from msgspec.structs import replace
+from contextlib import suppress
+from typing import TypeVar
 
 from tempoact.actors.messages import client
+from tempoact.errors import Error
 from tempoact.sdk import operations
 from tempoact.sdk.connection import Connection
 from tempoact.sdk.remote import RemoteSession
+
+_Self = TypeVar("_Self")
 
 
 class SessionBase:
@@ -50,10 +54,31 @@ class SessionBase:
         assert self._remote.assigned is not None
         return self._remote.assigned
 
-    def _fork(self) -> operations.Operation[RemoteSession]:
-        self._remote.check_open()
-        spec = replace(operations.renamed(self._remote.spec), parent=self.id, snapshot_bytes=0)
-        return operations.open_session(self._actor, spec)
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r}, worker={self.worker!r}, epoch={self.epoch})"
+
+
+class BlockingSessionBase(SessionBase):
+    def close(self) -> None:
+        closing = operations.close_session(self._actor, self._remote)
+        with suppress(Error):  # a server that does not answer frees the session when its lease ends
+            self._connection.run(closing, self._connection.close_timeout_s)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSessionBase(SessionBase):
+    async def close(self) -> None:
+        closing = operations.close_session(self._actor, self._remote)
+        with suppress(Error):
+            await self._connection.run_async(closing, self._connection.close_timeout_s)
+
+    async def __aenter__(self: _Self) -> _Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

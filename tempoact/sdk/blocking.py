@@ -1,20 +1,16 @@
 """The blocking client. Any number of threads may share one, and its sessions."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.actors.pieces import as_payloads
-from tempoact.errors import Error
 from tempoact.kernels.state import snapshot
 from tempoact.sdk import operations
-from tempoact.sdk.base import SessionBase
-from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection, KeyPath
-from tempoact.sdk.control.loop import ControlLoop, open_control
-from tempoact.sdk.operations import Operation, Result
+from tempoact.sdk.base import BlockingSessionBase
+from tempoact.sdk.connection import Connection, KeyPath
+from tempoact.sdk.control.loop import ControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.transport.wire.payload import pack
@@ -35,6 +31,7 @@ class Client:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._actor = connection.actor
+        self._run = connection.run
 
     def open(
         self,
@@ -58,15 +55,13 @@ class Client:
         self, init: Any = None, *, timeout: float | None = None, **options: Any
     ) -> ControlLoop:
         """Open a session for a control loop, whose ticks never wait. See docs/robots.md."""
-        return open_control(self._connection, init, timeout=timeout, **options)
+        return self._run(open_loop(ControlLoop, self._connection, init, options), timeout)
 
     def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "Session":
         """Continue a saved session as a new one. The options are those of `open`."""
-        parts = snapshot.read_file(path)
-        spec = operations.restoring_spec(path, parts, options)
-        opening = operations.open_session(self._actor, spec, as_payloads(parts))
+        opening = operations.restore(self._actor, path, snapshot.read_file(path), options)
         return Session(self._connection, self._run(opening, timeout))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -74,7 +69,7 @@ class Client:
 
     def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The served model's `example_init`, `example_inputs` and `init_fields`."""
-        return self._run(operations.describe(self._actor), timeout)
+        return self._run(operations.ask(self._actor, client.Describe), timeout)
 
     def migrate(self, session_id: str, worker_id: str, *, timeout: float | None = None) -> None:
         """Move a session to a worker. Returns once the move is committed."""
@@ -93,11 +88,8 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
-        return self._connection.run(operation, self._actor.watchers, timeout_s)
 
-
-class Session(SessionBase):
+class Session(BlockingSessionBase):
     """One model state on the server, with its inputs and its stream of chunks."""
 
     def step(self, value: Any, *, timeout: float | None = None) -> Chunk:
@@ -105,51 +97,37 @@ class Session(SessionBase):
 
         After a timeout the input still applies, and its chunk goes to `chunks()`.
         """
-        return self._run(operations.step(self._remote, pack(value)), timeout)
+        return self._connection.run(operations.step(self._remote, pack(value)), timeout)
 
     def send(self, value: Any, *, timeout: float | None = None) -> int:
         """Stream with this input until it is replaced or paused, and return its id.
 
         This waits only while the server has too many of the session's inputs unacknowledged.
         """
-        return self._run(operations.send(self._remote, "hold", pack(value)), timeout)
+        return self._connection.run(operations.send(self._remote, "hold", pack(value)), timeout)
 
     def pause(self, *, timeout: float | None = None) -> None:
         """Make no more chunks until the next input. Those already made still arrive."""
-        self._run(operations.send(self._remote, "pause", NOTHING), timeout)
+        self._connection.run(operations.send(self._remote, "pause", NOTHING), timeout)
 
     def frames(self, *, timeout: float | None = None) -> Iterator[Frame]:
         """Yield items at the session's rate until it ends. `timeout` bounds each wait."""
-        wait_s = math.inf if timeout is None else timeout
-        while frame := self._run(operations.next_frame(self._actor, self._remote), wait_s):
+        run, wait_s = self._connection.run, math.inf if timeout is None else timeout
+        while frame := run(operations.next_frame(self._actor, self._remote), wait_s):
             yield frame
 
     def chunks(self, *, timeout: float | None = None) -> Iterator[Chunk]:
         """Yield whole chunks as fast as they are taken, until the session ends."""
-        wait_s = math.inf if timeout is None else timeout
-        while chunk := self._run(operations.next_chunk(self._actor, self._remote), wait_s):
+        run, wait_s = self._connection.run, math.inf if timeout is None else timeout
+        while chunk := run(operations.next_chunk(self._actor, self._remote), wait_s):
             yield chunk
 
     def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
         """Write the state, as it is between two chunks, to a file for `Client.restore`."""
         saving = operations.save(self._actor, self._remote)
-        snapshot.write_file(path, self._connection.run(saving, self._actor.watchers, timeout))
+        snapshot.write_file(path, self._connection.run(saving, timeout))
 
     def fork(self, *, timeout: float | None = None) -> "Session":
         """Open a session that starts from this one's state, and then goes its own way."""
-        remote = self._connection.run(self._fork(), self._actor.watchers, timeout)
-        return Session(self._connection, remote)
-
-    def close(self) -> None:
-        with contextlib.suppress(Error):  # a server that does not answer frees it by the lease
-            wait_s = FAREWELL_TIMEOUT_S if self._connection.answering else 0
-            self._run(operations.close_session(self._actor, self._remote), wait_s)
-
-    def __enter__(self) -> "Session":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _run(self, operation: Operation[Result], timeout_s: float | None) -> Result:
-        return self._connection.run(operation, self._remote.watchers, timeout_s)
+        forking = operations.fork(self._actor, self._remote)
+        return Session(self._connection, self._connection.run(forking, timeout))

@@ -1,59 +1,45 @@
-"""One operation under way, between the thread that waits for it and the loop that runs it."""
+"""One operation under way, between the thread that waits for it and the actor that runs it."""
 
 import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, Protocol
+from typing import Generic
 
 from tempoact.errors import Error
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.operations import Due, Operation, Result, Undo
-from tempoact.sdk.remote import Watchers
-from tempoact.transport.loop import Loop
-
-
-class Carrier(Protocol):
-    actor: ClientActor
-    loop: Loop
-
-    @property
-    def is_open(self) -> bool: ...
-
-    def timeout_error(self, timeout_s: float) -> Error: ...
+from tempoact.sdk.operations import Operation, Result, Undo, Wait
+from tempoact.sdk.turns import Action, Waiters
 
 
 class Call(Generic[Result]):
-    """The caller only posts tasks and sleeps, so it can be interrupted anywhere without harm.
+    """The caller only posts messages and sleeps, so it can be interrupted anywhere without harm.
 
-    It also keeps the timer, since its sleep is more exact than the loop's.
+    The caller also keeps the timer, because its sleep is more exact than the loop's.
     """
 
     _result: Result
 
     def __init__(
-        self, carrier: Carrier, operation: Operation[Result], watchers: Watchers, timeout_s: float
+        self,
+        actor: ClientActor,
+        operation: Operation[Result],
+        timeout_s: float,
+        timeout_error: Callable[[float], Error],
     ) -> None:
         self.done = False
-        self.notify: Callable[[], object] = lambda: None  # that it is done, or is to wake sooner
-        self._carrier = carrier
+        self.notify: Action = lambda: None  # that the call is done, or that `wake_at` is sooner
+        self.wake_at = self._deadline = time.monotonic() + timeout_s
+        self._actor = actor
         self._operation = operation
-        self._watchers = watchers
         self._timeout_s = timeout_s
-        self._deadline = self._wake_at = time.monotonic() + timeout_s
+        self._timeout_error = timeout_error
         self._error: BaseException | None = None
         self._undo: Undo | None = None
+        self._waiters: Waiters | None = None
 
-    @property
     def sleep_s(self) -> float:
-        return min(max(0.0, self._wake_at - time.monotonic()), threading.TIMEOUT_MAX)
-
-    def resume(self) -> None:
-        self._carrier.loop.post(self._advance)
-
-    def time_is_up(self) -> None:
-        self._wake_at = math.inf
-        self.resume()
+        return min(max(0.0, self.wake_at - time.monotonic()), threading.TIMEOUT_MAX)
 
     def outcome(self) -> Result:
         if self._error is None:
@@ -63,53 +49,51 @@ class Call(Generic[Result]):
         finally:
             self._error = self._undo = None  # it is delivered, and its traceback leads back here
 
-    def cancel(self) -> None:
-        self._carrier.loop.post(self._withdraw)
+    # In the actor's turn.
 
-    # In the loop's turn.
-
-    def _advance(self) -> None:
+    def advance(self) -> None:
         if self.done:
             return
+        self._stop_waiting()
         try:
-            wake_at = self._run_until_it_waits()
+            self._run_until_it_waits()
+            return
         except StopIteration as stop:
             self._result = stop.value
         except BaseException as error:
             self._error = error
-        else:
-            self._watchers.add(self.resume)
-            if wake_at < self._wake_at:
-                self._wake_at = wake_at
-                self.notify()
-            return
-        self._finish()
+        self.done = True
         self.notify()
 
-    def _run_until_it_waits(self) -> float:
-        now = self._carrier.actor.out.now = time.monotonic()
-        step = next(self._operation)
-        while True:
-            if callable(step):
-                self._undo = step
-                step = next(self._operation)
-            elif not self._carrier.is_open:
-                step = self._operation.throw(Error("closed", "the client is closed"))
-            elif isinstance(step, Due):
-                return step
-            elif now >= self._deadline:
-                step = self._operation.throw(self._carrier.timeout_error(self._timeout_s))
-            else:
-                return min(step, self._deadline)
-
-    def _withdraw(self) -> None:
-        self._carrier.actor.out.now = time.monotonic()
-        self._finish()
+    def cancel(self) -> None:
+        self.done = True
+        self._stop_waiting()
         self._operation.close()
         if self._undo:
-            self._undo()
-            self._watchers.ring()
+            self._undo.action()
+            self._undo.waiters.wake()
 
-    def _finish(self) -> None:
-        self.done = True
-        self._watchers.discard(self.resume)
+    def _run_until_it_waits(self) -> None:
+        step = next(self._operation)
+        while True:
+            if isinstance(step, Undo):
+                self._undo = step
+                step = next(self._operation)
+            elif self._actor.stopped:
+                step = self._operation.throw(Error("closed", "the client is closed"))
+            elif step.can_time_out and self._actor.now >= self._deadline:
+                step = self._operation.throw(self._timeout_error(self._timeout_s))
+            else:
+                return self._wait(step)
+
+    def _wait(self, wait: Wait) -> None:
+        self._waiters = wait.waiters
+        wait.waiters.add(self.advance)
+        wake_at = min(wait.until, self._deadline if wait.can_time_out else math.inf)
+        if wake_at < self.wake_at:
+            self.wake_at = wake_at
+            self.notify()
+
+    def _stop_waiting(self) -> None:
+        if self._waiters:
+            self._waiters.discard(self.advance)

@@ -2,9 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import threading
+import time
+from collections.abc import Callable
+from functools import partial
 from weakref import WeakSet
 
 from tempoact.actors.actor import CLIENT
@@ -15,7 +19,7 @@ from tempoact.sdk import arguments, operations
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
-from tempoact.sdk.remote import Watchers
+from tempoact.sdk.turns import Action, Invoke
 from tempoact.transport.address import with_scheme
 from tempoact.transport.curve import check_exposure, read_keys
 from tempoact.transport.loop import Loop
@@ -27,7 +31,7 @@ KeyPath = str | os.PathLike[str] | None
 # Servers that this process started, by address: a shorter way to each, and its context if any.
 SHORTCUTS: dict[str, tuple[Context | None, str]] = {}
 
-FAREWELL_TIMEOUT_S = 2.0
+_CLOSE_TIMEOUT_S = 2.0
 _SUSPICIOUS_SILENCE_S = 1.0
 _INHERITED = "a client does not work in a forked child: connect again in this process"
 
@@ -58,65 +62,60 @@ class Connection:
         _connections.add(self)
         self._thread.start()
 
-    def run(
-        self, operation: Operation[Result], watchers: Watchers, timeout_s: float | None
-    ) -> Result:
+    def run(self, operation: Operation[Result], timeout_s: float | None = None) -> Result:
         """Block until the operation is done. No timeout means the connection's own."""
-        call = self._prepare(operation, watchers, timeout_s)
-        bell = threading.Lock()
-        bell.acquire()
-        call.notify = lambda: bell.release() if bell.locked() else None
+        call = self._new_call(operation, timeout_s)
+        wakeup = threading.Lock()  # an Event runs Python code, which Ctrl-C could leave half done
+        wakeup.acquire()
+        call.notify = lambda: wakeup.release() if wakeup.locked() else None
         try:
-            call.resume()
+            self._post(call.advance)
             while not call.done:
-                if not bell.acquire(timeout=call.sleep_s):
-                    call.time_is_up()
+                if not wakeup.acquire(True, call.sleep_s()):
+                    self._on_timer(call)
             return call.outcome()
         except BaseException:
-            call.cancel()
+            self._post(call.cancel)
             raise
 
     async def run_async(
-        self, operation: Operation[Result], watchers: Watchers, timeout_s: float | None
+        self, operation: Operation[Result], timeout_s: float | None = None
     ) -> Result:
-        call = self._prepare(operation, watchers, timeout_s)
-        event_loop, bell = asyncio.get_running_loop(), asyncio.Event()
+        call = self._new_call(operation, timeout_s)
+        event_loop, wakeup = asyncio.get_running_loop(), asyncio.Event()
 
-        def ring() -> None:
+        def notify() -> None:
             with contextlib.suppress(RuntimeError):  # the event loop has closed
-                event_loop.call_soon_threadsafe(bell.set)
+                event_loop.call_soon_threadsafe(wakeup.set)
 
         try:
-            call.resume()
-            call.notify = ring
+            self._post(call.advance)
+            call.notify = notify
             while not call.done:
-                timer = event_loop.call_later(call.sleep_s, call.time_is_up)
+                timer = event_loop.call_later(call.sleep_s(), self._on_timer, call)
                 try:
-                    await bell.wait()
+                    await wakeup.wait()
                 finally:
                     timer.cancel()
-                bell.clear()
+                wakeup.clear()
             return call.outcome()
         except BaseException:
-            call.cancel()
+            self._post(call.cancel)
             raise
 
-    @property
-    def is_open(self) -> bool:
-        return not self._closed
+    def invoke(self, action: Callable[[], Result]) -> Result:
+        """Call `action` in the actor's turn. This does not wait for the server."""
+        return self.run(operations.at_once(action))
 
     @property
-    def answering(self) -> bool:
-        """Whether it is worth waiting for the server to confirm a close."""
-        return (
-            not self._closed
-            and self.actor.limits is not None
-            and self._node.silent_s < _SUSPICIOUS_SILENCE_S
-        )
+    def close_timeout_s(self) -> float:
+        """How long it is worth waiting for the server to confirm a close."""
+        answering = self.actor.limits and self._node.silent_s < _SUSPICIOUS_SILENCE_S
+        return _CLOSE_TIMEOUT_S if answering and not self._closed else 0.0
 
     def greet(self) -> None:
         try:
-            self.run(operations.greet(self.actor), self.actor.watchers, None)
+            self.run(operations.greet(self.actor))
         except BaseException:
             self.close()
             raise
@@ -124,9 +123,9 @@ class Connection:
     def close(self) -> None:
         if self._inherited:
             return
-        if self.answering:
+        if timeout_s := self.close_timeout_s:
             with contextlib.suppress(Error):
-                self.run(operations.leave(self.actor), self.actor.watchers, FAREWELL_TIMEOUT_S)
+                self.run(operations.leave(self.actor), timeout_s)
         self.loop.stop()
         self._thread.join()
 
@@ -149,20 +148,29 @@ class Connection:
         try:
             self.loop.run()
         finally:
-            with self.loop:
-                self._closed = True
-                self.actor.abandon("closed", Error("closed", "the client is closed"))
             self.loop.close(linger=False)
+            self._closed = True
+            self._post(self.actor.stop)
 
-    def _prepare(
-        self, operation: Operation[Result], watchers: Watchers, timeout_s: float | None
-    ) -> Call[Result]:
+    def _post(self, action: Action) -> None:
+        self.loop.post(partial(self._deliver, Invoke(action)))
+
+    def _deliver(self, message: Invoke) -> None:
+        self._node.tell(CLIENT, message)
+        if self._closed:  # the loop gives the node no more turns, but every call needs its answer
+            self._node.advance(time.monotonic())
+
+    def _new_call(self, operation: Operation[Result], timeout_s: float | None) -> Call[Result]:
         if self._inherited:
             raise Error("closed", _INHERITED)
         timeout_s = self.timeout_s if timeout_s is None else arguments.seconds(timeout_s)
-        return Call(self, operation, watchers, timeout_s)
+        return Call(self.actor, operation, timeout_s, self._timeout_error)
 
-    def timeout_error(self, timeout_s: float) -> Error:
+    def _on_timer(self, call: Call[Result]) -> None:
+        call.wake_at = math.inf
+        self._post(call.advance)
+
+    def _timeout_error(self, timeout_s: float) -> Error:
         text = f"no answer from {self.address} within {timeout_s:g} s"
         if self.actor.limits is None:
             doubt = "it does not allow this key" if self._keys else "it requires a key"
@@ -177,8 +185,8 @@ class Connection:
 def _disown_after_fork() -> None:
     """The child has none of the threads, and may not use the parent's locks or ZeroMQ contexts."""
     for connection in _connections:
-        connection._closed = connection._inherited = True
-        for session in connection.actor.sessions.values():  # a tick looks nowhere else
+        connection._inherited = True
+        for session in connection.actor.sessions.values():  # this is all that a tick checks
             session.closed = client.Closed(session.id, "closed", "closed", _INHERITED)
     for address, (context, _) in list(SHORTCUTS.items()):
         if context:

@@ -1,9 +1,8 @@
 """Every call that waits, written once for both the blocking and the asyncio client.
 
-An operation is a generator that runs under the connection's lock. It yields the time until which
-it has nothing to do, and is resumed then, or sooner if its watchers are rung. A timeout is thrown
-into it. Before it hands over what it has taken, it yields an `Undo`, which is called if the caller
-turns out to have been interrupted or cancelled meanwhile.
+An operation is a generator that runs in the client actor's turns. It yields a `Wait` when it has
+nothing to do, and a timeout is thrown into it there. It yields an `Undo` before it returns
+something that it has taken.
 """
 
 import math
@@ -13,29 +12,42 @@ from functools import partial
 from typing import Any, TypeVar
 
 import orjson
+from msgspec import Struct
 from msgspec.structs import replace
 
-from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
+from tempoact.actors.pieces import as_payloads
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.remote import RemoteSession
+from tempoact.sdk.remote import MakePlayback, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
+from tempoact.sdk.turns import Action, Waiters
 from tempoact.transport.wire.codec import Message, Unreadable, transcode
 from tempoact.transport.wire.payload import Part, Payload, pack, unpack
-
-Result = TypeVar("Result")
-Undo = Callable[[], object]
-Operation = Generator[float | Undo, None, Result]
-_Checked = TypeVar("_Checked", bound=Message)
 
 _QUIET_ENDS = ("closed", "end_of_stream")
 _LOADING_POLL_S = 0.2
 
 
-class Due(float):
-    """The time at which to hand over what has arrived already, and so cannot time out."""
+class Wait(Struct):
+    """Resume the operation when these waiters are woken, or at `until`."""
+
+    waiters: Waiters
+    until: float = math.inf
+    can_time_out: bool = True
+
+
+class Undo(Struct):
+    """If the caller is interrupted or cancelled, call `action` and then wake these waiters."""
+
+    waiters: Waiters
+    action: Action
+
+
+Result = TypeVar("Result")
+Operation = Generator[Wait | Undo, None, Result]
+_Checked = TypeVar("_Checked", bound=Message)
 
 
 def checked(message: _Checked) -> _Checked:
@@ -54,30 +66,33 @@ def checked(message: _Checked) -> _Checked:
 def new_spec(init: Any = None, **options: Any) -> client.Open:
     plain = {key: arguments.plain(each) for key, each in options.items()}
     plain["seed"] = arguments.whole(plain.get("seed", 0))
-    return checked(renamed(client.Open("", b"", pack(init), **plain)))
+    return checked(_renamed(client.Open("", b"", pack(init), **plain)))
 
 
-def renamed(spec: client.Open) -> client.Open:
+def _renamed(spec: client.Open) -> client.Open:
     return replace(spec, session=secrets.token_hex(8), token=secrets.token_bytes(16))
 
 
-def restoring_spec(path: object, parts: Sequence[Part], options: dict[str, Any]) -> client.Open:
+def restore(
+    actor: ClientActor, path: object, parts: Sequence[Part], options: dict[str, Any]
+) -> Operation[RemoteSession]:
     if unknown := options.keys() - {"delivery", "encoding", "priority", "rate"}:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if not any(parts):
         raise Error("bad_snapshot", f"{path} is empty")
-    return new_spec(snapshot_bytes=sum(map(len, parts)), **options)
+    spec = new_spec(snapshot_bytes=sum(map(len, parts)), **options)
+    return open_session(actor, spec, as_payloads(parts))
 
 
 def greet(actor: ClientActor) -> Operation[None]:
     while actor.limits is None:
         if actor.fault:
             raise actor.fault
-        yield math.inf
+        yield Wait(actor.waiters)
 
 
 def at_once(action: Callable[[], Result]) -> Operation[Result]:
-    """For what needs the lock, but not the server."""
+    """For what needs the actor's turn, but not the server."""
     yield from ()
     return action()
 
@@ -89,12 +104,10 @@ def leave(actor: ClientActor) -> Operation[None]:
 
 
 def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload | None]:
-    number = next(actor.request_numbers)
-    actor.out.send(HUB, checked(make(number)))
-    actor.replies[number] = None
+    number = actor.ask(lambda number: checked(make(number)))
     try:
         while (reply := actor.replies[number]) is None:
-            yield math.inf
+            yield Wait(actor.waiters)
     finally:
         del actor.replies[number]
     if reply.code:
@@ -110,11 +123,6 @@ def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[
 def status(actor: ClientActor) -> Operation[dict[str, Any]]:
     document: dict[str, Any] = orjson.loads((yield from ask(actor, client.Status)))
     return document
-
-
-def describe(actor: ClientActor) -> Operation[dict[str, Any]]:
-    about: dict[str, Any] = yield from ask(actor, client.Describe)
-    return about
 
 
 def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[None]:
@@ -140,38 +148,45 @@ def save(actor: ClientActor, session: RemoteSession) -> Operation[list[Part]]:
 
 
 def open_session(
-    actor: ClientActor, spec: client.Open, pieces: Sequence[Payload] = ()
+    actor: ClientActor,
+    spec: client.Open,
+    pieces: Sequence[Payload] = (),
+    playback: MakePlayback = None,
 ) -> Operation[RemoteSession]:
     """Ask again while the server is loading. If time runs out first, that is the error."""
     loading = ""
     while True:
-        session = actor.open(spec, pieces)
+        session = actor.open(spec, pieces, playback)
         try:
             while not (session.assigned or session.closed):
-                session.watchers.add(actor.watchers.ring)
-                yield math.inf
+                yield Wait(session.waiters)
             if session.assigned or not session.closed or session.closed.code != "loading":
                 break
             loading = session.closed.message
-            retry_at = actor.out.now + _LOADING_POLL_S
-            while actor.out.now < retry_at:
-                yield retry_at
+            retry_at = actor.now + _LOADING_POLL_S
+            while actor.now < retry_at:
+                yield Wait(actor.waiters, retry_at)
         except BaseException as error:  # a timeout or a cancellation must leave no session behind
             actor.close(session)
             if loading and getattr(error, "code", None) == "timeout" and not session.queued:
                 raise Error("loading", loading) from None
             raise
-        spec = renamed(spec)
+        spec = _renamed(spec)
     if not session.assigned:
         session.check_open()
-    yield partial(actor.close, session)
+    yield Undo(session.waiters, partial(actor.close, session))
     return session
+
+
+def fork(actor: ClientActor, session: RemoteSession) -> Operation[RemoteSession]:
+    session.check_open()
+    return open_session(actor, replace(_renamed(session.spec), parent=session.id, snapshot_bytes=0))
 
 
 def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:
     actor.close(session)
     while session.id in actor.sessions:
-        yield math.inf
+        yield Wait(session.waiters)
 
 
 def send(session: RemoteSession, mode: client.InputMode, value: Payload) -> Operation[int]:
@@ -182,24 +197,24 @@ def send(session: RemoteSession, mode: client.InputMode, value: Payload) -> Oper
     input_id = session.submit(mode, value)
     while not session.is_sent(input_id):
         session.check_open()
-        yield math.inf
+        yield Wait(session.waiters)
     return input_id
 
 
 def step(session: RemoteSession, value: Payload) -> Operation[Chunk]:
     while not session.can_queue_step:
         session.check_open()
-        yield math.inf
+        yield Wait(session.waiters)
     input_id = session.submit("step", value)
     session.answers[input_id] = None
     try:
         while (answer := session.answers[input_id]) is None:
             session.check_open()
-            yield math.inf
+            yield Wait(session.waiters)
     except BaseException:
         session.keep_unclaimed(session.answers.pop(input_id))
         raise
-    yield partial(session.keep_unclaimed, session.answers.pop(input_id))
+    yield Undo(session.waiters, partial(session.keep_unclaimed, session.answers.pop(input_id)))
     if isinstance(answer, Error):
         raise Error(*answer.args)  # raising it as it is would keep the input in a cycle
     return answer
@@ -208,32 +223,33 @@ def step(session: RemoteSession, value: Payload) -> Operation[Chunk]:
 def next_chunk(actor: ClientActor, session: RemoteSession) -> Operation[Chunk | None]:
     while (yield from _may_go_on(session)):
         if session.playback:
-            chunk = session.playback.take_chunk(actor.out.now)
+            chunk = session.playback.take_chunk(actor.now)
             session.note_taken()
-            yield partial(session.playback.put_back, chunk)
+            yield Undo(session.waiters, partial(session.playback.put_back, chunk))
             return chunk
         session.report(hungry=True)
-        yield math.inf
+        yield Wait(session.waiters)
     return None
 
 
 def next_frame(actor: ClientActor, session: RemoteSession) -> Operation[Frame | None]:
+    playback = session.playback
     while (yield from _may_go_on(session)):
-        if session.playback.skip_empty():
+        if playback.skip_empty():
             session.note_taken()
-            continue
-        if actor.out.now >= session.playback.due_at:
-            frame = session.playback.take_frame(actor.out.now)
+        elif actor.now >= playback.due_at:
+            frame = playback.take_frame(actor.now)
             session.note_taken()
-            yield partial(session.playback.put_back, frame.chunk, frame.offset)
+            yield Undo(session.waiters, partial(playback.put_back, frame.chunk, frame.offset))
             return frame
-        yield Due(session.playback.due_at) if session.playback else math.inf
+        else:  # a frame that has arrived, and only waits until it is due, is not late
+            yield Wait(session.waiters, playback.due_at, can_time_out=not playback)
     return None
 
 
 def _take_error(session: RemoteSession) -> Operation[Error]:
     error = session.errors.popleft()
-    yield partial(session.errors.appendleft, error)
+    yield Undo(session.waiters, partial(session.errors.appendleft, error))
     return error
 
 

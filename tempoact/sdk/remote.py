@@ -8,34 +8,35 @@ from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.results import Chunk, Reset
+from tempoact.sdk.turns import Waiters
 from tempoact.transport.mailbox import Credit
 from tempoact.transport.wire.payload import Payload, check_size, pack
 
 NOTHING = pack(None)
 
-
-class Watchers(set[Callable[[], object]]):
-    """Callers that wait for something to change. Each is rung once."""
-
-    def ring(self) -> None:
-        while self:
-            self.pop()()
+# Called once the hub has given the session's rate. None stands for the ordinary buffer.
+MakePlayback = Callable[["RemoteSession"], Playback] | None
 
 
 class RemoteSession:
-    def __init__(self, out: Outbox, spec: client.Open, limits: client.Welcome) -> None:
+    def __init__(
+        self, out: Outbox, spec: client.Open, limits: client.Welcome, make_playback: MakePlayback
+    ) -> None:
+        self.id = spec.session
         self.spec = spec
         self.assigned: client.Assigned | None = None
+        self.epoch = 0
         self.closed: client.Closed | None = None
         self.queued = False
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0
         self.playback = Playback(1, spec.delivery, limits.buffer_chunks)  # until the rate is known
-        self.watchers = Watchers()
+        self.waiters = Waiters(out)
         self.answers: dict[int, Chunk | Error | None] = {}  # to the steps that callers wait for
         self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
         self._out = out
         self._limits = limits
+        self._make_playback = make_playback or _ordinary_playback
         self._credit = Credit(limits.input_window)
         self._last_id = 0
         # What a new owner would have to be told: unanswered steps, then the streamed inputs from
@@ -47,24 +48,20 @@ class RemoteSession:
         self._reset: Reset | None = None
 
     @property
-    def id(self) -> str:
-        return self.spec.session
-
-    @property
-    def epoch(self) -> int:
-        return self.assigned.epoch if self.assigned else 0
-
-    @property
     def can_queue_step(self) -> bool:
         steps = sum(each.mode == "step" for each in self._inputs)
         # Answers that nobody waited for stay in the buffer, which must not grow without end.
         return steps < self._limits.input_window and self.playback.room > -steps - 1
 
+    @property
+    def rate(self) -> float:
+        return self.assigned.rate if self.assigned else 0.0
+
     def is_sent(self, input_id: int) -> bool:
         return input_id <= self._sent_id
 
     def submit(self, mode: client.InputMode, value: Payload = NOTHING) -> int:
-        """Never waits. A streamed input that finds no credit yields to the next one."""
+        """Never waits. A streamed input that is still waiting for credit is replaced."""
         self.check_open()
         check_size(value.nbytes, self._limits.max_message_bytes)
         self._last_id += 1
@@ -81,7 +78,7 @@ class RemoteSession:
         return self._last_id
 
     def keep_unclaimed(self, answer: Chunk | Error | None) -> None:
-        """A step's answer that its caller will not take goes the way of streamed ones."""
+        """Treat a step's answer as a streamed one, because its caller will not take it."""
         if isinstance(answer, Error):
             self.errors.append(answer)
         elif answer:
@@ -92,10 +89,10 @@ class RemoteSession:
             raise Error(self.closed.code, self.closed.message)
 
     def report(self, *, credit_s: float | None = None, hungry: bool = False) -> None:
-        news = (self.received, self.received + self.playback.room, hungry)
-        if self.attached and (news > self._reported or credit_s is not None):
-            self._reported = news
-            self._out.send(HUB, client.Report(self.id, news[0], news[1], credit_s, hungry))
+        report = (self.received, self.received + self.playback.room, hungry)
+        if self.attached and (report > self._reported or credit_s is not None):
+            self._reported = report
+            self._out.send(HUB, client.Report(self.id, report[0], report[1], credit_s, hungry))
 
     def note_taken(self) -> None:
         """Tell the server of new room only if it may be about to run out."""
@@ -105,12 +102,13 @@ class RemoteSession:
     # From the hub.
 
     def assign(self, assigned: client.Assigned) -> None:
-        if self.assigned is None:
+        first, self.assigned = self.assigned is None, assigned
+        self.epoch, self.attached, self.queued = assigned.epoch, True, False
+        if first:
             self.received = assigned.next_index
-            self.playback = Playback(assigned.rate, self.spec.delivery, self._limits.buffer_chunks)
+            self.playback = self._make_playback(self)
         if assigned.cause in ("snapshot", "reopen"):
             self._reset = assigned.cause
-        self.assigned, self.attached, self.queued = assigned, True, False
         self._credit.reset()
         self._sent_id = 0
         self.report(credit_s=self.playback.credit_s(self._out.now))
@@ -132,7 +130,7 @@ class RemoteSession:
             self.report(credit_s=self.playback.credit_s(self._out.now))
         elif self._inputs:
             self.report()
-        return lockstep  # the next step will carry the news, unless it is long in coming
+        return lockstep  # the next step will carry the report, if it comes soon
 
     def take_refusal(self, refused: client.Refused) -> None:
         if refused.input_id in self._refused_ids or refused.epoch != self.epoch:
@@ -155,6 +153,8 @@ class RemoteSession:
 
     def acknowledge(self, ack: int) -> None:
         self._credit.refund(ack)
+        if not self._inputs:
+            return
         in_force = max((each.id for each in self._inputs if each.id <= ack), default=0)
         self._inputs = [each for each in self._inputs if each.mode == "step" or each.id >= in_force]
         self._flush()
@@ -163,6 +163,7 @@ class RemoteSession:
         self.closed = self.closed or closed
         self.attached = False
         self._inputs.clear()
+        self.waiters.wake()
 
     def _settle(self, input_id: int) -> client.Input | None:
         """Find the input that a chunk applied, and forget it if it is now used up."""
@@ -182,3 +183,7 @@ class RemoteSession:
                     self.id, self.epoch, each.id, each.mode, each.value, self.received
                 )
                 self._out.send(HUB, stamped)
+
+
+def _ordinary_playback(session: RemoteSession) -> Playback:
+    return Playback(session.rate, session.spec.delivery, session.playback.room)

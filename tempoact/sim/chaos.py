@@ -22,7 +22,7 @@ from tempoact.actors.node import HangUp
 from tempoact.config import Config
 from tempoact.kernels.model import Tree
 from tempoact.kernels.profile import Profile
-from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend
+from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
 from tempoact.sim.hash_chain import BALLAST, ENDS, MILD_TRIGGERS, TRIGGERS, HashChain
 from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
 from tempoact.sim.user import User
@@ -230,7 +230,7 @@ class Scenario:
 
     def _have_users(self, act: Callable[[User], None]) -> None:
         for process, user in zip(self._clients, self.users, strict=True):
-            process.later(self.world.now, partial(act, user))
+            invoke(process, partial(act, user))
         self.world.run(self.world.now)
 
     def _check_progress(self) -> None:

@@ -32,6 +32,7 @@ from tempoact.kernels.profile import Profile
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.loading import count_slots, describe_model
 from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.turns import Action, Invoke
 from tempoact.sim.world import Crash, Echo, Process, World
 from tempoact.transport.wire.codec import Message, Packet
 
@@ -40,6 +41,11 @@ Spend = Callable[[float], None]  # how a simulated model takes time
 
 def _plain_director(config: Config) -> Director:
     return Director(config, build_policy(config.policy))
+
+
+def invoke(client: Process[Dialler], action: Action) -> None:
+    """Have a client's actor call `action`, as soon as the world runs."""
+    client.later(client.world.now, lambda: client.node.tell(CLIENT, Invoke(action)))
 
 
 class Cluster:
@@ -83,7 +89,9 @@ class Cluster:
 
     def add_client(self, actor: ClientActor) -> Process[Dialler]:
         node = Dialler({CLIENT: actor}, CLIENT, {}, self.world.new_token)
-        return Process(self.world, "client", node)
+        process = Process(self.world, "client", node)
+        node.transcode = None  # an Invoke carries a function
+        return process
 
     def is_ready(self) -> bool:
         known = self.director.registry.workers.values()

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tempoact.actors.actor import HUB, Wake
 from tempoact.actors.messages import client
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
@@ -57,14 +56,11 @@ class User(ClientActor):
         self._unusual_inputs = unusual_inputs
         self._saving: dict[int, _Save] = {}  # by the request that is under way
         self._saved: _Save | None = None
-        self._act_at = 0.0
+        self.timers[self._on_timer] = 0.0
 
     @property
     def live(self) -> list[Tracked]:
         return [each for each in self.tracked_sessions.values() if not each.remote.closed]
-
-    def wake_at(self) -> float:
-        return min(super().wake_at(), self._act_at)
 
     def submit(self, tracked: Tracked, mode: client.InputMode, value: int) -> None:
         if mode != "step" or tracked.remote.can_queue_step:
@@ -95,13 +91,12 @@ class User(ClientActor):
         super().receive(message, sender)
         if isinstance(message, client.Reply) and message.request in self._saving:
             self._continue_save(self._saving.pop(message.request), message)
-        elif isinstance(message, Wake):
-            if self.out.now >= self._act_at:
-                self._act_at = self.out.now + self._chance.expovariate(8)
-                self._consume()
-                if self.busy and self.limits:
-                    self._act()
-            self.out.wake_at(self.wake_at())
+
+    def _on_timer(self) -> None:
+        self.call_at(self.now + self._chance.expovariate(8), self._on_timer)
+        self._consume()
+        if self.busy and self.limits:
+            self._act()
 
     def _check(self, tracked: Tracked, message: Message) -> None:
         if isinstance(message, client.Assigned):
@@ -148,7 +143,7 @@ class User(ClientActor):
             assert self.limits is not None
             assert len(remote.playback) <= self.limits.buffer_chunks + 1, "the buffer overflowed"
             if not self.busy or self._chance.random() < 0.5:
-                while remote.playback.due_at <= self.out.now:
+                while remote.playback.due_at <= self.now:
                     remote.playback.take_frame(remote.playback.due_at)
                     remote.note_taken()
 
@@ -185,10 +180,7 @@ class User(ClientActor):
             self.drains.append(self._ask(drain))
 
     def _ask(self, request: client.Request) -> int:
-        number = next(self.request_numbers)
-        self.replies[number] = None
-        self.out.send(HUB, replace(request, request=number))
-        return number
+        return self.ask(lambda number: replace(request, request=number))
 
     def _continue_save(self, save: _Save, reply: client.Reply) -> None:
         if reply.value is None:

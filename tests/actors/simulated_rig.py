@@ -8,7 +8,7 @@ from tempoact.config import BUILTIN_FOLDER, Config
 from tempoact.kernels.profile import read_profile
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.operations import new_spec
-from tempoact.sim.cluster import Cluster
+from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import World
 from tempoact.transport.wire.payload import pack
@@ -27,7 +27,7 @@ class Watcher(ClientActor):
 
     def receive(self, message, sender):
         if isinstance(message, client.Chunk):
-            credit_s = self.sessions[message.session].playback.credit_s(self.out.now)
+            credit_s = self.sessions[message.session].playback.credit_s(self.now)
             self.credits_s.setdefault(message.session, []).append(credit_s)
             self.chunks.setdefault(message.session, []).append(message)
         super().receive(message, sender)
@@ -44,14 +44,26 @@ class Rig:
         self.process = self.cluster.add_client(self.actor)
         world.run(1)
 
+    def invoke(self, action, *arguments):
+        """Call `action` in the client's turn, without letting time pass, and return its result."""
+        results = []
+        invoke(self.process, lambda: results.append(action(*arguments)))
+        self.run(0)
+        return results[0]
+
     def open(self, init=None, *, stream=True, **options):
-        session = self.actor.open(new_spec(init, **options))
+        session = self.invoke(self.actor.open, new_spec(init, **options))
         if stream:
-            session.submit("hold", pack(None))
+            self.submit(session, "hold")
         return session
 
+    def submit(self, session, mode, value=None):
+        return self.invoke(session.submit, mode, pack(value))
+
+    def send(self, message):
+        self.invoke(self.actor.out.send, HUB, message)
+
     def run(self, duration_s):
-        self.process.later(self.world.now, lambda: None)
         self.world.run(self.world.now + duration_s)
 
     @property
@@ -60,8 +72,7 @@ class Rig:
 
     def ask(self, request):
         """The reply appears in `actor.replies`."""
-        self.actor.replies[request.request] = None
-        self.actor.out.send(HUB, request)
+        self.invoke(self.actor.ask, lambda _: request)
 
     def start_workers(self, *names):
         for name in names:

@@ -15,7 +15,7 @@ from tempoact.actors.hub.relay import Relay
 from tempoact.actors.messages import client
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
-from tempoact.transport.wire.payload import pack, unpack
+from tempoact.transport.wire.payload import unpack
 
 SLOW_MOVES = replace(FAST, handoff_s=1.5)
 
@@ -37,7 +37,7 @@ def recorder(recovery):
 
 
 def step(rig, session, value):
-    input_id = session.submit("step", pack(value))
+    input_id = rig.submit(session, "step", value)
     session.answers[input_id] = None
     rig.run(5)
     return session.answers[input_id]
@@ -115,13 +115,13 @@ def test_a_new_hub_repeats_no_epoch_that_a_cut_off_worker_still_serves():
 def test_an_input_sent_while_a_session_moves_misses_no_chunk(mode):
     rig = Rig(SLOW_MOVES, Recorder, workers=2)
     session = rig.open(stream=False)
-    session.submit("hold", pack("old"))
+    rig.submit(session, "hold", "old")
     rig.run(6)
     rig.world.network.delay_s, rig.world.network.jitter_s = 0.02, 0.02
     rig.ask(client.Migrate(1, session.id, "w1"))
     rig.run(0.7)
     epoch = session.epoch
-    session.submit(mode, pack("new"))
+    rig.submit(session, mode, "new")
     rig.run(10)
     assert session.epoch > epoch
     later = [each for each in rig.actor.chunks[session.id] if each.epoch > epoch]
@@ -147,7 +147,7 @@ def test_an_exception_in_the_director_ends_only_the_session_that_met_it(monkeypa
         return sound(self, session, *arguments, **options)
 
     monkeypatch.setattr(part, method, faulty)
-    unlucky.submit("hold", pack(None))
+    rig.submit(unlucky, "hold")
     rig.ask(client.Migrate(1, unlucky.id, neighbour.assigned.worker))
     rig.run(10)
     assert (unlucky.closed.reason, neighbour.closed) == ("lost", None)
@@ -190,11 +190,11 @@ def test_a_state_that_kills_at_some_age_is_caught_though_it_goes_back(recovery, 
 def test_a_stream_goes_on_if_the_input_that_its_new_owner_awaits_is_turned_away():
     rig = Rig(SLOW_MOVES, Recorder, workers=2)
     session = rig.open(stream=False)
-    session.submit("hold", pack("old"))
+    rig.submit(session, "hold", "old")
     rig.run(3)
     rig.ask(client.Migrate(1, session.id, "w1"))
     rig.run(0.7)
-    session.submit("hold", pack("new"))
+    rig.submit(session, "hold", "new")
     rig.run(0.1)
     gateway = rig.cluster.hub.node.actors["gateway"]
     gateway._settings = replace(gateway._settings, max_messages_per_s=1e-3)
@@ -251,10 +251,10 @@ def work_for_each_session(monkeypatch, count):
     sessions = []
     actions = {
         "open": lambda: sessions.extend(rig.open(stream=False) for _ in range(count)),
-        "step": lambda: [each.submit("step", pack(None)) for each in sessions],
+        "step": lambda: [rig.submit(each, "step") for each in sessions],
         "adopted": rig.restart_hub,
         "recoveries": lambda: (rig.cluster.workers["a"].kill(), rig.start_workers("b")),
-        "close": lambda: [rig.actor.close(each) for each in sessions],
+        "close": lambda: [rig.invoke(rig.actor.close, each) for each in sessions],
     }
     work = {}
     for name, act in actions.items():

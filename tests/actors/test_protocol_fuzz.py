@@ -11,7 +11,7 @@ from tempoact.config import Config
 from tempoact.kernels.state import skeletons, snapshot
 from tempoact.sdk.actor import ClientActor
 from tempoact.sim.chaos import _PROFILE
-from tempoact.sim.cluster import Cluster
+from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.hash_chain import ENDS, INVALID, RAISES, HashChain
 from tempoact.sim.user import User
 from tempoact.sim.world import Network, World
@@ -45,7 +45,7 @@ def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms,
     process = cluster.add_client(actor := ClientActor())
 
     def say(messages, then_s):
-        process.later(world.now, lambda: [actor.out.send(HUB, each) for each in messages])
+        invoke(process, lambda: [actor.out.send(HUB, each) for each in messages])
         world.run(world.now + then_s)
 
     say([], 0.1)

@@ -7,17 +7,16 @@ import pytest
 from msgspec import structs
 from simulated_rig import FAST, H100, Rig, Watcher
 
-from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
 from tempoact.actors.messages.local import Offer, Task
 from tempoact.actors.pieces import as_payloads
 from tempoact.actors.policies.builtin import Latency, Throughput
 from tempoact.actors.policies.costs import Costs
 from tempoact.sdk.operations import new_spec
+from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
 from tempoact.transport.wire.codec import Beat, Fault, Packet
-from tempoact.transport.wire.payload import pack
 
 
 def offer(name, deadline, **options):
@@ -104,7 +103,7 @@ def test_a_resuming_session_is_rehomed_away_from_an_active_one():
     rig.run(1)
     assert first.assigned.worker == third.assigned.worker
     for session in (first, third):
-        session.submit("hold", pack(None))
+        rig.submit(session, "hold")
         rig.run(0.1)
     rig.run(1)
     assert first.assigned.worker != third.assigned.worker
@@ -151,7 +150,7 @@ def test_an_upload_may_be_slow_but_not_stall():
     rig = Rig(recovery_timeout_s=2)
     session = rig.open(stream=False, snapshot_bytes=100)
     for _ in range(5):
-        rig.actor.out.send(HUB, client.Piece(session.id, 0, *as_payloads([b"byte"])))
+        rig.send(client.Piece(session.id, 0, *as_payloads([b"byte"])))
         rig.run(1)
     assert session.closed is None
     rig.run(2)
@@ -166,10 +165,10 @@ def test_a_long_admission_queue_can_be_let_in_at_once():
     other = Watcher()
     process = rig.cluster.add_client(other)
     rig.run(1)
-    waiting = [other.open(new_spec()) for _ in range(1200)]
-    process.later(rig.world.now, lambda: None)
+    waiting = []
+    invoke(process, lambda: waiting.extend(other.open(new_spec()) for _ in range(1200)))
     rig.run(1)
-    rig.actor.out.send(HUB, client.Goodbye(1))
+    rig.send(client.Goodbye(1))
     rig.run(1)
     assert all(session.assigned for session in waiting)
 

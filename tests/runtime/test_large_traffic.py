@@ -13,6 +13,7 @@ from tempoact.actors.actor import CLIENT
 from tempoact.actors.messages import client as wire
 from tempoact.actors.node import Dialler
 from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.turns import Invoke
 from tempoact.transport import sockets
 from tempoact.transport.wire.codec import Beat, Packet, Reset
 from tempoact.transport.wire.payload import pack, unpack
@@ -68,8 +69,8 @@ def test_large_opens_wait_their_turn_and_a_closed_one_never_leaves():
     node = Dialler({CLIENT: actor}, CLIENT, {}, lambda: bytes(16))
     node.advance(0.0)
     specs = [wire.Open(f"s{n}", b"t" * 16, pack(np.zeros(MIB, np.uint8))) for n in range(6)]
-    sessions = [actor.open(spec) for spec in specs]
-    actor.close(sessions[4])
+    node.tell(CLIENT, Invoke(lambda: [actor.open(spec) for spec in specs]))
+    node.tell(CLIENT, Invoke(lambda: actor.close(actor.sessions["s4"])))
     node.advance(0.0)
     node.receive(b"", None, Packet(bytes(16), 0, 6, Beat()), 0.0)
     sent = [each.message for _, each in node.outgoing if hasattr(each.message, "session")]

@@ -7,12 +7,12 @@ from typing import Any
 
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.context import Context
-from tempoact.bridges.web.crowd import Crowd
+from tempoact.bridges.web.simulated_players import SimulatedPlayers
 from tempoact.bridges.web.wire import Page
 from tempoact.errors import Error
 
 _PERIOD_S = 1 / 6
-_MOST_COMMANDS = 16  # under way at once; one more is refused
+_MAX_COMMANDS = 16  # under way at once; one more is refused
 _WORKER_FIELDS = ("id", "device", "state", "max_batch", "busy_s", "batch_sizes", "deadline_misses")
 _SESSION_FIELDS = ("id", "worker", "epoch", "state", "next_index")
 
@@ -20,7 +20,7 @@ _SESSION_FIELDS = ("id", "worker", "epoch", "state", "next_index")
 class Console:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._crowd = Crowd(context)
+        self._simulated = SimulatedPlayers(context)
         self._commands: set[asyncio.Task[None]] = set()
         self._asking = asyncio.Lock()
         self._status: dict[str, Any] = {}
@@ -36,9 +36,9 @@ class Console:
             isolation=config.isolation,
             max_sessions=config.max_sessions,
         )
-        await wire.race(self._listen(page, operator), self._tell(page, operator))
+        await wire.race(self._receive_commands(page, operator), self._send_status(page, operator))
 
-    async def _tell(self, page: Page, operator: bool) -> None:
+    async def _send_status(self, page: Page, operator: bool) -> None:
         """A page that reads slowly gets fewer of them: nothing queues."""
         while True:
             status = await self._fresh_status()
@@ -47,7 +47,7 @@ class Console:
                 "status",
                 time_s=self._status_at,
                 counters=status["counters"],
-                simulated=len(self._crowd),
+                simulated=len(self._simulated),
                 workers=[{key: each[key] for key in worker_fields} for each in status["workers"]],
                 sessions=[self._describe(each, operator) for each in status["sessions"]],
             )
@@ -68,27 +68,27 @@ class Console:
             "preview": screen.preview() if screen and operator else None,
         }
 
-    async def _listen(self, page: Page, operator: bool) -> None:
+    async def _receive_commands(self, page: Page, operator: bool) -> None:
         while True:
             command = await page.receive(wire.Simulate, wire.Migrate, wire.Drain)
             if not operator:
                 await page.send_error("refused", Error("forbidden", "only operators may do that"))
-            elif len(self._commands) >= _MOST_COMMANDS:
+            elif len(self._commands) >= _MAX_COMMANDS:
                 await page.send_error("refused", Error("busy", "earlier commands are under way"))
             else:
                 # Not in turn, or a drain that waits for room could never be undone.
-                task = asyncio.create_task(self._obey(page, command))
+                task = asyncio.create_task(self._run_command(page, command))
                 self._commands.add(task)
                 task.add_done_callback(self._commands.discard)
 
-    async def _obey(self, page: Page, command: object) -> None:
+    async def _run_command(self, page: Page, command: object) -> None:
         hub = self._context.hub
         try:
             match command:
                 case wire.Simulate(change) if change > 0:
-                    await self._crowd.grow(change)
+                    await self._simulated.add(change)
                 case wire.Simulate(change):
-                    await self._crowd.shrink(-change)
+                    await self._simulated.remove(-change)
                 case wire.Migrate(session, worker):
                     await hub.migrate(session, worker)
                 case wire.Drain(worker, undo):

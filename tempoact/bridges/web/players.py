@@ -35,9 +35,9 @@ class Player:
             self.page.hang_up()
         self.page = page
         self.session.start_over()
-        await wire.race(self._listen(page), self._tell(page))
+        await wire.race(self._receive_inputs(page), self._send_events(page))
 
-    async def _listen(self, page: Page) -> None:
+    async def _receive_inputs(self, page: Page) -> None:
         while True:
             match await page.receive(wire.Input, wire.Pause, wire.Report):
                 case wire.Input(page_id, keys, prompt):
@@ -50,7 +50,7 @@ class Player:
                 case wire.Report(index, credit_s):
                     self.session.report(index, credit_s)
 
-    async def _tell(self, page: Page) -> None:
+    async def _send_events(self, page: Page) -> None:
         while True:
             match await self.session.next_event():
                 case Chunk() as chunk:
@@ -125,8 +125,8 @@ class Players:
         self._context.screens[session.id] = player.screen
         return player
 
-    def _release(self, player: Player, leaver: Page) -> None:
-        if player.page is leaver:
+    def _release(self, player: Player, page: Page) -> None:
+        if player.page is page:
             del self._players[player.ticket], self._context.screens[player.session.id]
             player.session.close()
 

@@ -1,24 +1,23 @@
 """A session that is played on the far side of a WebSocket.
 
 The SDK's sessions either pace frames themselves or take chunks as fast as they come. Here the page
-does the pacing, so the SDK's buffer is replaced by an account of the page's.
+does the pacing, so the session's playback only keeps track of the page's buffer.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tempoact.actors.messages.client import Assigned
+from tempoact.actors.messages.client import Assigned, InputMode
 from tempoact.errors import Error
 from tempoact.sdk import operations
 from tempoact.sdk.connection import Connection
 from tempoact.sdk.playback import Playback
+from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk
 from tempoact.transport.wire.payload import pack
 
-_MOST_LEAD_S = 3.0  # how far ahead of real time a page can get by understating its credit
+_MAX_LEAD_S = 3.0  # how far ahead of real time a page can get by understating its credit
 
 
 class _Unreported(NamedTuple):
@@ -33,19 +32,18 @@ class PagePlayback(Playback):
     def __init__(self, rate: float, buffer_chunks: int) -> None:
         super().__init__(rate, "lossless", buffer_chunks)
         self._rate = rate
-        self._most_unreported = buffer_chunks
         self._unreported: deque[_Unreported] = deque()
         self._reported_dry_at = -math.inf
-        self._honest_dry_at = -math.inf  # for a page that plays every frame at the rate
+        self._paced_dry_at = -math.inf  # for a page that plays every frame at the rate
 
     @property
     def room(self) -> int:
-        return self._most_unreported - len(self._unreported)
+        return self._buffer_chunks - len(self._unreported)
 
     def add(self, chunk: Chunk, now: float) -> None:
         """An empty chunk stays here, but counts as a frame, or a run of them would be unpaced."""
         duration_s = max(1, chunk.items) / self._rate
-        self._honest_dry_at = max(self._honest_dry_at, now) + duration_s
+        self._paced_dry_at = max(self._paced_dry_at, now) + duration_s
         if chunk.items:
             super().add(chunk, now)
             self._unreported.append(_Unreported(chunk.index, now, duration_s))
@@ -54,7 +52,7 @@ class PagePlayback(Playback):
         dry_at = self._reported_dry_at
         for each in self._unreported:
             dry_at = max(dry_at, each.arrived_at) + each.duration_s
-        return max(0.0, dry_at - now, self._honest_dry_at - _MOST_LEAD_S - now)
+        return max(0.0, dry_at - now, self._paced_dry_at - _MAX_LEAD_S - now)
 
     def take_report(self, index: float, credit_s: float) -> None:
         """Count from when the chunk passed here: the next will meet the same delay on its way."""
@@ -76,76 +74,66 @@ class RelayedSession:
         self.id = spec.session
         self._connection = connection
         self._actor = connection.actor
-        self._playback: PagePlayback | None = None
         self._told: Attachment | None = None
-        with self._locked():
-            self._remote = self._actor.open(spec)
+        self._remote = connection.invoke(lambda: self._actor.open(spec, playback=_page_playback))
 
     @property
     def rate(self) -> float:
-        return self._remote.assigned.rate if self._remote.assigned else 0.0
+        return self._remote.rate
 
     def send(self, value: Any) -> int | None:
         """Return the input's id, or None if the session has ended, which an event will say."""
-        with self._locked():
-            self._check_started()
-            return None if self._remote.closed else self._remote.submit("hold", pack(value))
+        self._check_started()
+        return self._connection.invoke(lambda: self._submit("hold", value))
 
     def pause(self) -> None:
-        with self._locked():
-            if not self._remote.closed:
-                self._remote.submit("pause")
+        self._connection.invoke(lambda: self._submit("pause", None))
 
     def report(self, index: float, credit_s: float) -> None:
-        with self._locked() as now:
-            playback = self._check_started()
-            playback.take_report(index, credit_s)
-            self._remote.report(credit_s=playback.credit_s(now))
+        self._connection.invoke(lambda: self._report(index, credit_s))
 
     def start_over(self) -> None:
         """The page is back on a new socket, without what was on its way through the old one."""
         self._told = None
-        if self._playback is not None:
+        if self._remote.assigned:
             self.report(math.inf, 0.0)
 
     def close(self) -> None:
-        with self._locked():
-            self._actor.close(self._remote)
+        self._connection.invoke(lambda: self._actor.close(self._remote))
 
     async def next_event(self) -> Attachment | Chunk | Error:
         """An Error that is returned refused one input. One that is raised ended the session."""
-        waiting = _until(self._poll)
-        return await self._connection.run_async(waiting, self._remote.watchers, math.inf)
-
-    def _poll(self) -> Attachment | Chunk | Error | None:
-        remote = self._remote
-        if remote.assigned and self._playback is None:
-            self._playback = PagePlayback(remote.assigned.rate, remote.playback.room)
-            remote.playback = self._playback
-        attachment = Attachment(remote.assigned, remote.queued, remote.attached)
-        if attachment != self._told and not remote.closed:
-            self._told = attachment
-            return attachment
-        if remote.errors:
-            return remote.errors.popleft()
-        if remote.playback:
-            return remote.playback.take_chunk(self._actor.out.now)
-        remote.check_open()
-        return None
+        return await self._connection.run_async(self._next_event(), math.inf)
 
     def _check_started(self) -> PagePlayback:
-        if self._playback is None:
+        if not isinstance(self._remote.playback, PagePlayback):
             raise Error("bad_message", "the session has not started yet")
-        return self._playback
+        return self._remote.playback
 
-    @contextmanager
-    def _locked(self) -> Iterator[float]:
-        with self._connection.loop as now:
-            self._actor.out.now = now
-            yield now
+    # In the actor's turn.
+
+    def _submit(self, mode: InputMode, value: Any) -> int | None:
+        return None if self._remote.closed else self._remote.submit(mode, pack(value))
+
+    def _report(self, index: float, credit_s: float) -> None:
+        playback = self._check_started()
+        playback.take_report(index, credit_s)
+        self._remote.report(credit_s=playback.credit_s(self._actor.now))
+
+    def _next_event(self) -> operations.Operation[Attachment | Chunk | Error]:
+        remote = self._remote
+        while True:
+            attachment = Attachment(remote.assigned, remote.queued, remote.attached)
+            if attachment != self._told and not remote.closed:
+                self._told = attachment
+                return attachment
+            if remote.errors:
+                return remote.errors.popleft()
+            if remote.playback:
+                return remote.playback.take_chunk(self._actor.now)
+            remote.check_open()
+            yield operations.Wait(remote.waiters)
 
 
-def _until(poll: Callable[[], operations.Result | None]) -> operations.Operation[operations.Result]:
-    while (result := poll()) is None:
-        yield math.inf
-    return result
+def _page_playback(session: RemoteSession) -> PagePlayback:
+    return PagePlayback(session.rate, session.playback.room)

@@ -1,4 +1,4 @@
-"""The actor that carries a control loop's observations to the server.
+"""The part of the client actor that sends a control loop's observations to the server.
 
 It runs on the client's I/O thread and fetches each observation by a timer. For a tick to send it,
 or even to wake this thread, would take a system call, which gives up the GIL in mid-tick.
@@ -7,12 +7,11 @@ or even to wake this thread, would take a system call, which gives up the GIL in
 import math
 from typing import Any
 
-from tempoact.actors.actor import Actor, Outbox, Retire, Wake
 from tempoact.errors import Error
+from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.control.observations import thaw
 from tempoact.sdk.control.plan import ActionBuffer, Moment
 from tempoact.sdk.remote import RemoteSession
-from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import pack
 
 _SERVER_RESERVE_CHUNKS = 0.25  # the most by which a server brings a deadline forward
@@ -22,29 +21,28 @@ _TICK_JITTER_S = 0.0005
 _LONGEST_SLEEP_S = 0.02
 
 
-class Feed(Actor):
-    def __init__(self, out: Outbox, remote: RemoteSession, buffer: ActionBuffer) -> None:
-        self.out = out  # the client's own, to which the session also writes
-        self.address = f"feed {remote.id}"
+class Feed:
+    def __init__(self, actor: ClientActor, remote: RemoteSession, buffer: ActionBuffer) -> None:
+        self._actor = actor
         self._remote = remote
         self._buffer = buffer
         self._unsent: tuple[Moment, dict[str, Any]] | None = None  # the newest good observation
         self._offered_id: int | None = None  # of an observation that the server may still hold
         self._ticked_at = self._sent_at = self._wanted_at = -math.inf
+        actor.call_at(actor.now, self._poll)
 
-    def start_afresh(self, now: float) -> None:
+    def restart(self) -> None:
         """Forget all that was observed, and want a new chunk however many actions are left."""
-        self._wanted_at, self._unsent = now, None
+        self._wanted_at, self._unsent = self._actor.now, None
         self._buffer.observed.clear()
         self._remote.errors.clear()
         self._withdraw()
-        self._wake()
+        self._actor.call_at(self._actor.now, self._poll)
 
-    def receive(self, message: Message, sender: str) -> None:
+    def _poll(self) -> None:
         if self._remote.closed:
-            self.out.effects.append(Retire())
             return
-        now, buffer = self.out.now, self._buffer
+        now, buffer = self._actor.now, self._buffer
         self._collect()
         urgent = buffer.episode.plan.observed_at < self._wanted_at
         if not urgent and (wait_s := self._quiet_s(now)) > 0:
@@ -54,12 +52,9 @@ class Feed(Actor):
                 self._send(*self._unsent)
             if self._offered_id and (urgent or not buffer.prefetch):
                 self._remote.report(hungry=True)  # whatever credit the server knows of is void
-            wait_s = max(self._until_next_look_s(now), self._next_send_at() - now)
-        self._remote.watchers.add(self._wake)
-        self.out.wake_at(now + min(wait_s, _LONGEST_SLEEP_S))
-
-    def _wake(self) -> None:
-        self.out.send(self.address, Wake())
+            wait_s = max(self._until_next_poll_s(now), self._next_send_at() - now)
+        self._remote.waiters.add(self._poll)
+        self._actor.call_at(now + min(wait_s, _LONGEST_SLEEP_S), self._poll)
 
     def _collect(self) -> None:
         """Check every observation, also those that a newer one replaces."""
@@ -73,9 +68,9 @@ class Feed(Actor):
 
     def _send(self, moment: Moment, observation: dict[str, Any]) -> None:
         remote, buffer = self._remote, self._buffer
-        self._unsent, self._sent_at = None, self.out.now
+        self._unsent, self._sent_at = None, self._actor.now
         if self._offered_id and not remote.is_sent(self._offered_id):
-            self._withdraw()  # the worker may be gone, and its successor should not get old news
+            self._withdraw()  # the worker may be gone, and the next must not get a stale input
         delay = math.ceil(buffer.delay_s / buffer.period_s)
         control = {"episode": moment.episode.number, "step": moment.step, "delay": delay}
         try:
@@ -88,7 +83,7 @@ class Feed(Actor):
 
     def _refuse(self, step: int, error: Error) -> None:
         self._remote.errors.append(Error(error.code, f"at step {step}, {error.message}"))
-        self._remote.watchers.ring()
+        self._remote.waiters.wake()
 
     def _withdraw(self) -> None:
         """An observation that arrived during a step would be stale by the next one."""
@@ -111,7 +106,7 @@ class Feed(Actor):
         gap_s = _REPLACING_GAP_DELAYS * self._buffer.delay_s if self._offered_id else 0.0
         return self._sent_at + max(_LEAST_SEND_GAP_S, gap_s)
 
-    def _until_next_look_s(self, now: float) -> float:
-        """Look just after the next tick is due, and less often the longer it stays away."""
+    def _until_next_poll_s(self, now: float) -> float:
+        """Poll just after the next tick is due, and less often the longer it stays away."""
         wait_s = self._ticked_at + self._buffer.period_s + _TICK_JITTER_S - now
         return wait_s if wait_s > 0 else _TICK_JITTER_S - wait_s / 4

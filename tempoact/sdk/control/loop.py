@@ -1,20 +1,19 @@
 """Control loops: each tick hands in an observation and gets an action, without ever waiting."""
 
-import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
-from tempoact.actors.actor import Spawn
 from tempoact.errors import Error, describe
 from tempoact.sdk import operations
-from tempoact.sdk.base import SessionBase
-from tempoact.sdk.connection import FAREWELL_TIMEOUT_S, Connection
+from tempoact.sdk.base import AsyncSessionBase, BlockingSessionBase, SessionBase
+from tempoact.sdk.connection import Connection
 from tempoact.sdk.control.feed import Feed
 from tempoact.sdk.control.observations import freeze
 from tempoact.sdk.control.plan import ActionBuffer, ControlOptions, Counters, Episode
-from tempoact.sdk.operations import Operation
+from tempoact.sdk.operations import Operation, Wait
 from tempoact.sdk.remote import RemoteSession
 
 
@@ -33,14 +32,13 @@ class _Loop(SessionBase):
     def __init__(
         self, connection: Connection, remote: RemoteSession, options: ControlOptions
     ) -> None:
-        """Call it in the connection's turn."""
+        """Call it in the actor's turn."""
         super().__init__(connection, remote)
         self._fallback = options.fallback
         self._last_action: Any = None
-        self._buffer = ActionBuffer(remote, options)
-        self._feed = Feed(self._actor.out, remote, self._buffer)
-        remote.playback = self._buffer
-        self._actor.out.effects.append(Spawn(self._feed.address, self._feed))
+        assert isinstance(remote.playback, ActionBuffer)
+        self._buffer = remote.playback
+        self._feed = Feed(self._actor, remote, self._buffer)
 
     @property
     def counters(self) -> Counters:
@@ -81,13 +79,13 @@ class _Loop(SessionBase):
 
     def reset(self) -> None:
         """Start a new episode at step 0. No action of an earlier one comes after this."""
-        self._connection.run(operations.at_once(self._reset), self._remote.watchers, None)
+        self._connection.invoke(self._reset)
 
     def _reset(self) -> None:
         self._remote.check_open()
         self._buffer.episode = Episode(self._buffer.episode.number + 1)
         self._last_action = None
-        self._feed.start_afresh(self._actor.out.now)
+        self._feed.restart()
 
     def _fall_back(self, observation: Any) -> Any:
         if isinstance(self._fallback, str):
@@ -95,85 +93,46 @@ class _Loop(SessionBase):
         return self._fallback(observation) if callable(self._fallback) else self._fallback
 
     def _prime(self, frozen: Any) -> Operation[None]:
-        remote, episode, now = self._remote, self._buffer.episode, self._actor.out.now
+        remote, episode, now = self._remote, self._buffer.episode, self._actor.now
         remote.check_open()
-        self._feed.start_afresh(now)
+        self._feed.restart()
         self._buffer.observed.append((episode, episode.next_step, now, frozen))
         while episode.plan.observed_at < now:
             remote.check_open()
             if remote.errors:
                 raise remote.errors.popleft()
-            yield math.inf
-
-    def _closing(self) -> tuple[Operation[None], float]:
-        wait_s = FAREWELL_TIMEOUT_S if self._connection.answering else 0
-        return operations.close_session(self._actor, self._remote), wait_s
+            yield Wait(remote.waiters)
 
 
 _Kind = TypeVar("_Kind", bound=_Loop)
 
 
-class ControlLoop(_Loop):
+class ControlLoop(_Loop, BlockingSessionBase):
     """A session that feeds a control loop with actions."""
 
     def prime(self, observation: Any, *, timeout: float | None = None) -> None:
         """Wait for a chunk made from this observation, so that the next tick is not starved."""
-        self._connection.run(self._prime(freeze(observation)), self._remote.watchers, timeout)
-
-    def close(self) -> None:
-        closing, wait_s = self._closing()
-        with contextlib.suppress(Error):
-            self._connection.run(closing, self._remote.watchers, wait_s)
-
-    def __enter__(self) -> "ControlLoop":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._connection.run(self._prime(freeze(observation)), timeout)
 
 
-class AsyncControlLoop(_Loop):
+class AsyncControlLoop(_Loop, AsyncSessionBase):
     """The asyncio twin. `tick` and `reset` do not wait, so they stay plain methods."""
 
     async def prime(self, observation: Any, *, timeout: float | None = None) -> None:
-        priming = self._prime(freeze(observation))
-        await self._connection.run_async(priming, self._remote.watchers, timeout)
-
-    async def close(self) -> None:
-        closing, wait_s = self._closing()
-        with contextlib.suppress(Error):
-            await self._connection.run_async(closing, self._remote.watchers, wait_s)
-
-    async def __aenter__(self) -> "AsyncControlLoop":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        await self._connection.run_async(self._prime(freeze(observation)), timeout)
 
 
-def open_control(
-    connection: Connection, init: Any = None, *, timeout: float | None = None, **options: Any
-) -> ControlLoop:
-    opening = _opening(ControlLoop, connection, init, ControlOptions(**options))
-    return connection.run(opening, connection.actor.watchers, timeout)
-
-
-async def open_control_async(
-    connection: Connection, init: Any = None, *, timeout: float | None = None, **options: Any
-) -> AsyncControlLoop:
-    opening = _opening(AsyncControlLoop, connection, init, ControlOptions(**options))
-    return await connection.run_async(opening, connection.actor.watchers, timeout)
-
-
-def _opening(
-    kind: type[_Kind], connection: Connection, init: Any, options: ControlOptions
+def open_loop(
+    kind: type[_Kind], connection: Connection, init: Any, given: dict[str, Any]
 ) -> Operation[_Kind]:
+    options = ControlOptions(**given)
     spec = operations.new_spec(
         init, seed=options.seed, priority=options.priority, rate=options.rate
     )
 
     def opening() -> Operation[_Kind]:
-        remote = yield from operations.open_session(connection.actor, spec)
+        playback = partial(ActionBuffer, options=options)
+        remote = yield from operations.open_session(connection.actor, spec, playback=playback)
         return kind(connection, remote, options)
 
     return opening()  # `init` has been packed by now, in the caller's thread

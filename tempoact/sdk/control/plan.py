@@ -94,7 +94,7 @@ class Moment(NamedTuple):
 
 
 class ActionBuffer(Playback):
-    """Takes the place of a session's playback buffer. It holds one plan, and no queue."""
+    """A control loop's playback. It holds one plan, and no queue."""
 
     def __init__(self, remote: RemoteSession, options: ControlOptions) -> None:
         assert remote.assigned is not None

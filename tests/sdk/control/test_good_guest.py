@@ -78,7 +78,7 @@ def test_closed_loops_leave_nothing_in_their_client():
         for _ in range(5):
             with client.control() as loop:
                 loop.prime({"x": 1.0})
-        wait_for(lambda: len(client._connection._node.actors) == 1)
+        wait_for(lambda: not client._actor.timers)
         assert client.status()["sessions"] == []
 
 

@@ -13,7 +13,7 @@ _log = logging.getLogger("tempoact.web")
 _CHANGE_CHANCE = 0.4  # of another input, at each chunk
 
 
-class Crowd:
+class SimulatedPlayers:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._players: dict[AsyncSession, asyncio.Task[None]] = {}
@@ -21,7 +21,7 @@ class Crowd:
     def __len__(self) -> int:
         return len(self._players)
 
-    async def grow(self, count: int) -> None:
+    async def add(self, count: int) -> None:
         """Stops with an Error when the server admits no more."""
         about = await self._context.describe_model()
         for _ in range(count):
@@ -30,7 +30,7 @@ class Crowd:
             inputs = about.example_inputs or [{"keys": "W"}]
             self._players[session] = asyncio.create_task(self._play(session, inputs))
 
-    async def shrink(self, count: int) -> None:
+    async def remove(self, count: int) -> None:
         """The newest leave first."""
         await asyncio.gather(*(session.close() for session in [*self._players][::-1][:count]))
 
