@@ -20,7 +20,7 @@ from tempoact.actors.pieces import as_payloads
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.remote import MakePlayback, RemoteSession
+from tempoact.sdk.remote import NOTHING, MakePlayback, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.turns import Action, Waiters
 from tempoact.transport.wire.codec import Message, Unreadable, transcode
@@ -103,7 +103,7 @@ def leave(actor: ClientActor) -> Operation[None]:
     yield from request(actor, client.Goodbye)
 
 
-def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload | None]:
+def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload]:
     number = actor.ask(lambda number: checked(make(number)))
     try:
         while (reply := actor.replies[number]) is None:
@@ -112,16 +112,16 @@ def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operat
         del actor.replies[number]
     if reply.code:
         raise Error(reply.code, reply.message)
-    return reply.value
+    return reply.value or NOTHING
 
 
-def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Any]:
-    value = yield from request(actor, make)
-    return value and unpack(value)
+def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[dict[str, Any]]:
+    answer: dict[str, Any] = unpack((yield from request(actor, make)))
+    return answer
 
 
 def status(actor: ClientActor) -> Operation[dict[str, Any]]:
-    document: dict[str, Any] = orjson.loads((yield from ask(actor, client.Status)))
+    document: dict[str, Any] = orjson.loads(unpack((yield from request(actor, client.Status))))
     return document
 
 
@@ -138,12 +138,8 @@ def save(actor: ClientActor, session: RemoteSession) -> Operation[list[Part]]:
     saved = yield from ask(actor, lambda number: client.Save(number, session.id))
     parts: list[Part] = []
     for index in range(saved["pieces"]):
-        piece = yield from request(
-            actor,
-            lambda number: client.Fetch(number, session.id, saved["save"], index),  # noqa: B023
-        )
-        assert piece is not None
-        parts += piece.parts
+        fetch = partial(client.Fetch, session=session.id, save=saved["save"], piece=index)
+        parts += (yield from request(actor, fetch)).parts
     return parts
 
 

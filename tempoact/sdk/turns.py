@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tempoact.actors.actor import CLIENT, Outbox
+from tempoact.transport.wire.codec import Message
 
 Action = Callable[[], object]
 
