@@ -15,7 +15,6 @@ GATEWAY = "gateway"
 HOST = "host"
 HUB = "hub"  # the link to the hub, as a client or a worker sees it
 OBSERVER = "observer"
-STAGER = "stager"  # the executor's inlet for arriving states, which never waits for the model
 
 
 class Wake(Message):

@@ -1,7 +1,7 @@
 """A node: the actors that share one loop, and their links to other nodes.
 
 It does no I/O either. A driver feeds it packets and the time, and sends what it leaves in
-`outgoing`. What is addressed to one of its `edges` goes to the driver's code.
+`outgoing`. What is addressed to one of its `handlers` goes to the driver's code.
 """
 
 import math
@@ -19,7 +19,7 @@ MAX_LINKS = 4096
 _MAX_LINKS_PER_CONNECTION = 4  # a dialler needs one, beside those that have yet to time out
 _GREETING_TIMEOUT_S = 10.0
 
-Edges = Mapping[str, Callable[[Message], None]]
+Handlers = Mapping[str, Callable[[Message], None]]
 
 
 class LinkUp(Message):
@@ -58,7 +58,7 @@ class CancelBulk(Message):
 
 
 @dataclass(slots=True)
-class _Outlet:
+class _Sender:
     """Where a link's packets go. It refers to no link, so a dropped one is freed at once."""
 
     node: "Node"
@@ -72,18 +72,18 @@ class _Peer:
     def __init__(self, node: "Node", token: bytes, route: bytes, key: str | None) -> None:
         self.key = key
         self.timeout_s: float | None = None
-        self.outlet = _Outlet(node, route)
-        self.link = Link(token, self.outlet.transmit)
+        self.sender = _Sender(node, route)
+        self.link = Link(token, self.sender.transmit)
 
 
 class Node:
-    def __init__(self, actors: Mapping[str, Actor], entry: str, edges: Edges) -> None:
+    def __init__(self, actors: Mapping[str, Actor], entry: str, handlers: Handlers) -> None:
         self.actors = dict(actors)
         self.outgoing: list[tuple[bytes, Packet]] = []
         # Tests pass local messages through the codec too, to show that none needs sharing.
         self.transcode: Callable[[Message], Message] | None = None
         self._entry = entry
-        self._edges = edges
+        self._handlers = handlers
         self._peers: dict[str, _Peer] = {}
         self._inbox: deque[tuple[str, Message, str]] = deque()
         self._alarms: dict[str, float] = {}
@@ -97,8 +97,8 @@ class Node:
             return
         if self.transcode:
             message = self.transcode(message)
-        if edge := self._edges.get(to):
-            edge(message)
+        if handler := self._handlers.get(to):
+            handler(message)
         else:
             self._inbox.append((to, message, sender))
 
@@ -180,14 +180,14 @@ class Node:
 class Listener(Node):
     """The hub's node. It knows a peer by its link's token, whichever connection that comes by."""
 
-    def __init__(self, actors: Mapping[str, Actor], entry: str, edges: Edges) -> None:
-        super().__init__(actors, entry, edges)
+    def __init__(self, actors: Mapping[str, Actor], entry: str, handlers: Handlers) -> None:
+        super().__init__(actors, entry, handlers)
         self._addresses: dict[bytes, str] = {}
         self._numbers = count()
 
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
         if packet.link not in self._addresses and packet.ack == 0:
-            on_route = sum(peer.outlet.route == route for peer in self._peers.values())
+            on_route = sum(peer.sender.route == route for peer in self._peers.values())
             if len(self._peers) >= MAX_LINKS or on_route >= _MAX_LINKS_PER_CONNECTION:
                 refusal = Fault("at_capacity", "the server, or this connection, has too many links")
                 self.outgoing.append((route, Packet(packet.link, 0, 0, refusal)))
@@ -200,7 +200,7 @@ class Listener(Node):
         if address is None or self._peers[address].key != key:
             self.outgoing.append((route, Packet(packet.link, 0, 0, Reset())))
             return
-        self._peers[address].outlet.route = route
+        self._peers[address].sender.route = route
         self._admit(address, packet, now)
 
     def _drop(self, address: str, notice: LinkDown) -> None:
@@ -212,9 +212,13 @@ class Dialler(Node):
     """A client's or a worker's node. Its one link is replaced whenever it fails."""
 
     def __init__(
-        self, actors: Mapping[str, Actor], entry: str, edges: Edges, new_token: Callable[[], bytes]
+        self,
+        actors: Mapping[str, Actor],
+        entry: str,
+        handlers: Handlers,
+        new_token: Callable[[], bytes],
     ) -> None:
-        super().__init__(actors, entry, edges)
+        super().__init__(actors, entry, handlers)
         self._new_token = new_token
         self._dial()
 

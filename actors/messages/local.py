@@ -1,6 +1,6 @@
 """What actors say within one node, and to its driver."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -13,6 +13,14 @@ from tempoact.transport.wire.payload import Payload
 Work = Literal["open", "restore", "step"]
 
 
+class Staged(Message):
+    """A decoded state, which goes to its session and from there to the executor's "restore"."""
+
+    skeleton: str
+    buffers: list[Any]
+    next_index: int = 0
+
+
 class Task(Struct):
     """One session's share of a job. The executor files states under the session's address."""
 
@@ -22,6 +30,7 @@ class Task(Struct):
     seed: int = 0
     output: Literal["raw", "jpeg", "discard"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
+    staged: Staged | None = None
 
 
 # Between a session and the batcher.
@@ -45,7 +54,7 @@ class Offer(Message):
     backlog_share: float | None = None  # of the connection's allowance, beyond which it must wait
 
 
-class Holding(Message):
+class Unreported(Message):
     """The bytes of a session's chunks that its client has not reported."""
 
     connection: str
@@ -74,15 +83,6 @@ class CopyOut(Message):
     next_index: int
     group: str | None
     suspect: str | None = None  # the session, if the call must be named to the hub
-
-
-class Stage(Message):
-    """Bring a state within reach of "restore", from pieces or from a tensor channel."""
-
-    address: str
-    pieces: list[Payload]
-    group: str | None = None
-    skeleton: str = ""
 
 
 class Free(Message):
@@ -156,14 +156,23 @@ class CopyFailed(Message):
     message: str
 
 
-class Staged(Message):
-    next_index: int
+# From a session to its driver.
+
+
+class Stage(Message):
+    """Decode a state from pieces, or receive it from a tensor channel, and answer Staged."""
+
+    address: str
+    fingerprint: str
+    pieces: list[Payload]
+    group: str | None = None
+    skeleton: str = ""
 
 
 # Between a worker's host and its other actors.
 
 
-class Naming(Message):
+class SuspectNamed(Message):
     """Whether the hub may now blame a session for this worker's death."""
 
     active: bool
@@ -175,11 +184,11 @@ class Unchecked(Message):
     input: Input
 
 
-class Disowned(Message):
+class Reconnected(Message):
     """The link to the hub was replaced: stop, and wait to be taken back."""
 
 
-class Announce(Message):
+class SendReady(Message):
     """The host's note to itself, which arrives after its sessions have made their claims."""
 
 

@@ -5,24 +5,24 @@ The hub holds a chunk no longer than its worker does, so this bounds both.
 
 from collections import Counter
 
-from tempoact.actors.messages.local import Holding, Offer
+from tempoact.actors.messages.local import Offer, Unreported
 
 
 class Backlog:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.parked: dict[str, Offer] = {}
-        self._holdings: dict[str, Holding] = {}
+        self._unreported: dict[str, Unreported] = {}
         self._held_bytes: Counter[str] = Counter()
 
-    def note(self, address: str, holding: Holding) -> None:
-        if old := self._holdings.pop(address, None):
+    def note(self, address: str, unreported: Unreported) -> None:
+        if old := self._unreported.pop(address, None):
             self._held_bytes[old.connection] -= old.nbytes
             if not self._held_bytes[old.connection]:
                 del self._held_bytes[old.connection]
-        if holding.nbytes:
-            self._holdings[address] = holding
-            self._held_bytes[holding.connection] += holding.nbytes
+        if unreported.nbytes:
+            self._unreported[address] = unreported
+            self._held_bytes[unreported.connection] += unreported.nbytes
 
     def stops(self, offer: Offer) -> bool:
         share = offer.backlog_share

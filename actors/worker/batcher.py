@@ -12,10 +12,10 @@ from tempoact.actors.messages.local import (
     Finished,
     Free,
     Gauges,
-    Holding,
     Loaded,
     Offer,
     Run,
+    Unreported,
     Withdraw,
 )
 from tempoact.actors.node import LinkUp
@@ -24,7 +24,7 @@ from tempoact.actors.policies.policy import Plan, Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.deadline_queue import DeadlineQueue
-from tempoact.actors.worker.suspicion import Suspicion
+from tempoact.actors.worker.suspects import SuspectReporter
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
 
@@ -47,7 +47,7 @@ class Batcher(Actor):
         self._queues = [DeadlineQueue(), DeadlineQueue(), DeadlineQueue()]
         self._state_jobs: deque[CopyOut | Free] = deque()  # which go before any offer
         self._backlog = Backlog(settings.max_connection_bytes)
-        self._suspicion = Suspicion(self.out)
+        self._suspects = SuspectReporter(self.out)
         self._busy = False
         self._batch: list[Offer] = []  # that is running; none for a state job
         self._watchdog_at = math.inf
@@ -71,7 +71,7 @@ class Batcher(Actor):
             case CopyOut() | Free():
                 self._state_jobs.append(message)
                 self._plan_at = self.out.now
-            case Holding():
+            case Unreported():
                 self._backlog.note(sender, message)
                 self._unpark()
             case Allowance():
@@ -84,10 +84,10 @@ class Batcher(Actor):
                 if grew:  # admission depends on it
                     self._send_stats()
             case Suspect():
-                self._suspicion.confirm(message)
+                self._suspects.confirm(message)
                 self._plan_at = self.out.now
             case LinkUp():
-                self._suspicion.reset()
+                self._suspects.reset()
                 self._plan_at = self._stats_at = self.out.now
             case Wake():
                 self._wake()
@@ -138,7 +138,7 @@ class Batcher(Actor):
     def _start_state_job(self) -> None:
         job = self._state_jobs[0]
         call: Literal["close", "export"] = "close" if isinstance(job, Free) else "export"
-        if self._suspicion.announce(SuspectCall(job.suspect, call) if job.suspect else None):
+        if self._suspects.announce(SuspectCall(job.suspect, call) if job.suspect else None):
             self._start(self._state_jobs.popleft())
 
     def _start_batch(self) -> None:
@@ -150,7 +150,7 @@ class Batcher(Actor):
             self._plan_at = self.out.now
         elif batch and batch[0].work == "step" and self.out.now < self._hold_until:
             self._plan_at = self._hold_until
-        elif self._suspicion.announce(_suspect_call(batch[0]) if batch else None) and batch:
+        elif self._suspects.announce(_suspect_call(batch[0]) if batch else None) and batch:
             self._batch = list(batch)
             self._start(Run(batch[0].work, [offer.task for offer in batch]))
             for offer in batch:
@@ -186,7 +186,7 @@ class Batcher(Actor):
     def _finish(self, finished: Finished) -> None:
         batch, self._batch, self._busy = self._batch, [], False
         self._plan_at = self.out.now
-        self._suspicion.announce(None, survived=True)
+        self._suspects.announce(None, survived=True)
         if not batch:
             return
         if batch[0].work != "step":

@@ -1,6 +1,6 @@
 """The executor: owns the model and every session's state, and does one job at a time.
 
-It is the one actor that blocks, so it has a thread of its own and speaks through an `Edge`.
+It is the one actor that blocks, so it has a thread of its own and speaks through its `Driver`.
 """
 
 import logging
@@ -14,14 +14,14 @@ from typing import Any, Literal
 from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
-from tempoact.actors.worker.edge import Edge, Envelope
+from tempoact.actors.worker.driver import Driver, Envelope
 from tempoact.actors.worker.inputs import input_checker
 from tempoact.actors.worker.outputs import Output, read_output
-from tempoact.actors.worker.transfers import Transfers
+from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.model import Model, Tree
-from tempoact.kernels.state.skeletons import state_bytes
+from tempoact.kernels.state.skeletons import state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
 
@@ -31,14 +31,14 @@ _MOST_BATCH_KEYS = 4096
 
 
 class Executor:
-    def __init__(self, model: Model, device: Device, edge: Edge, max_output_bytes: int) -> None:
+    def __init__(self, model: Model, device: Device, driver: Driver, max_output_bytes: int) -> None:
         self.states: dict[str, Tree] = {}
         self.has_served = False
         self._model = model
         self._device = device
-        self._edge = edge
+        self._driver = driver
         self._max_output_bytes = max_output_bytes
-        self.transfers = Transfers(model, device, edge)
+        self._exporter = Exporter(model, device, driver)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
         self._envelopes: list[Envelope] = []
@@ -54,7 +54,7 @@ class Executor:
         self._memory_read_at = -math.inf
 
     def handle(self, job: Message) -> None:
-        started_at = self._edge.now()
+        started_at = self._driver.now()
         self._calls, self._out_of_memory = [], False
         match job:
             case local.Run("step", tasks):
@@ -62,11 +62,11 @@ class Executor:
             case local.Run(work, [task]):
                 self._build(work, task)
             case local.CopyOut() if job.address in self.states:
-                self.transfers.copy_out(job, self.states[job.address])
+                self._exporter.copy_out(job, self.states[job.address])
                 self._measure(job.address)  # it may have grown
             case local.Free():
                 self._free(job.address)
-        elapsed_s = self._edge.now() - started_at
+        elapsed_s = self._driver.now() - started_at
         self._envelopes.append(
             (BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory))
         )
@@ -80,10 +80,13 @@ class Executor:
 
     def _build(self, work: local.Work, task: local.Task) -> None:
         try:
-            if task.value is not None:
-                state = self._model.open(unpack(task.value), task.seed)
+            if staged := task.staged:
+                state = self._model.restore(
+                    unflatten(staged.skeleton, staged.buffers, self._device.name)
+                )
             else:
-                state = self.transfers.restore(task.address)
+                assert task.value is not None
+                state = self._model.open(unpack(task.value), task.seed)
             self.states[task.address] = state
             self._device.wait()
             self._measure(task.address)
@@ -115,7 +118,7 @@ class Executor:
 
     def _try_batch(self, tasks: list[local.Task], inputs: list[Tree]) -> bool:
         """Return whether each session has its outcome, and so needs no retry."""
-        started_at = self._edge.now()
+        started_at = self._driver.now()
         try:
             results = self._call_model(tasks, inputs)
         except Exception as error:
@@ -179,13 +182,13 @@ class Executor:
             except Exception as error:  # too late to undo the step
                 self._device.check_after(error)
                 return address, local.Broken(*describe(error, "model_error").args)
-            compute_s = self._edge.now() - started_at
+            compute_s = self._driver.now() - started_at
             return address, local.Stepped(
                 data, output.items, output.final, batch_key, started_at, compute_s, batch_size, jpeg
             )
 
         if output.slow:
-            self._edge.offload("outputs", finish)
+            self._driver.offload("outputs", finish)
         else:
             self._envelopes.append(finish())
 
@@ -198,7 +201,7 @@ class Executor:
     ) -> None:
         mode = self._model.graphs.mode if self._model.graphs else "eager"
         sessions = [task.session for task in tasks]
-        self._calls.append(Call(started_at, self._edge.now(), sessions, items, mode, outcome))
+        self._calls.append(Call(started_at, self._driver.now(), sessions, items, mode, outcome))
 
     def _batch_key(self, state: Tree) -> str:
         """Equal keys get one name, which can travel in a message."""
@@ -240,7 +243,7 @@ class Executor:
                     self._largest_bytes = max(self._states_by_size, default=0)
 
     def _read_gauges(self) -> None:
-        memory_bytes, now = self._gauges.memory_bytes, self._edge.now()
+        memory_bytes, now = self._gauges.memory_bytes, self._driver.now()
         if now >= self._memory_read_at + _GAUGE_INTERVAL_S:
             memory_bytes, self._memory_read_at = self._device.used_bytes(), now
         fallbacks = self._model.graphs.fallbacks if self._model.graphs else 0
@@ -252,4 +255,4 @@ class Executor:
     def _flush(self) -> None:
         if self._envelopes:
             envelopes, self._envelopes = self._envelopes, []
-            self._edge.emit(envelopes)
+            self._driver.emit(envelopes)

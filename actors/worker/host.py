@@ -46,12 +46,12 @@ class Host(Actor):
         # A session that returns gets a new address, where no result for its past self arrives.
         self._addresses: dict[str, str] = {}
         self._numbers = count()
-        self._naming = False
+        self._suspect_named = False
 
     def receive(self, message: Message, sender: str) -> None:
         if isinstance(message, _ForSession):
             if address := self._addresses.get(message.session):
-                if self._naming and isinstance(message, client.Input):
+                if self._suspect_named and isinstance(message, client.Input):
                     self.out.send(address, local.Unchecked(message))
                 else:
                     self.out.send(address, message)
@@ -63,8 +63,8 @@ class Host(Actor):
                 del self._addresses[session]
             case cluster.Suspect() | cluster.Allowance():
                 self.out.send(BATCHER, message)
-            case local.Naming():
-                self._naming = message.active
+            case local.SuspectNamed():
+                self._suspect_named = message.active
             case cluster.WantHeartbeat(link):
                 self.out.send(DRIVER, replace(self._join, heartbeat_of=link))
             case cluster.ChannelKey() | cluster.ForgetChannel():
@@ -72,14 +72,14 @@ class Host(Actor):
             case LinkUp():
                 self.out.send(HUB, self._join)
                 for address in self._addresses.values():
-                    self.out.send(address, local.Disowned())
-                self.out.send(HOST, local.Announce())
+                    self.out.send(address, local.Reconnected())
+                self.out.send(HOST, local.SendReady())
             case local.Loaded():
                 self._ready = message.ready
                 batcher = Batcher(self._settings, self._policy, message)
                 self.out.effects.append(Spawn(BATCHER, batcher))
                 self.out.send(HUB, self._ready)
-            case local.Announce() if self._ready:
+            case local.SendReady() if self._ready:
                 self.out.send(HUB, self._ready)
                 self.out.send(BATCHER, LinkUp())
             case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):

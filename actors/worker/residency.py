@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tempoact.actors.actor import BATCHER, HUB, STAGER, Outbox
+from tempoact.actors.actor import BATCHER, DRIVER, HUB, Outbox
 from tempoact.actors.messages.client import Piece
 from tempoact.actors.messages.cluster import (
     Export,
@@ -13,7 +13,7 @@ from tempoact.actors.messages.cluster import (
     Place,
     Suspended,
 )
-from tempoact.actors.messages.local import CopiedOut, CopyFailed, CopyOut, Free, Stage, Work
+from tempoact.actors.messages.local import CopiedOut, CopyFailed, CopyOut, Free, Stage, Staged
 from tempoact.actors.pieces import Snapshot
 from tempoact.transport.wire.payload import Payload
 
@@ -29,48 +29,47 @@ class Boundary(NamedTuple):
     idle: bool
 
 
-class Where(Enum):
+class Location(Enum):
     UNOPENED = auto()  # -> DEVICE
     ARRIVING = auto()  # in pieces or on a tensor channel; -> STAGED
-    STAGED = auto()  # decoded, beside the executor; -> DEVICE
+    STAGED = auto()  # decoded, and held in `staged`; -> DEVICE
     DEVICE = auto()  # -> HOST
     HOST = auto()  # suspended; -> ARRIVING
 
 
 class Residency:
-    def __init__(self, out: Outbox, address: str, place: Place) -> None:
+    def __init__(self, out: Outbox, address: str, place: Place, fingerprint: str) -> None:
         self._out = out
         self._address = address
+        self._fingerprint = fingerprint
         self._session = place.session
         self._suspect = place.session if place.suspected else None
         self.export: Export | None = None  # wanted, at the next boundary
         self.suspending = False
+        self.staged: Staged | None = None
         self._arriving = Snapshot(place.snapshot_bytes) if place.snapshot_bytes else None
         self._suspended: list[Payload] = []
-        self.where = Where.ARRIVING if place.snapshot_bytes or place.group else Where.UNOPENED
+        self.location = (
+            Location.ARRIVING if place.snapshot_bytes or place.group else Location.UNOPENED
+        )
         if place.group:
-            out.send(STAGER, Stage(address, [], place.group, place.skeleton))
-
-    @property
-    def work_needed(self) -> Work | None:
-        """What the executor must do before the session can step."""
-        if self.where is Where.UNOPENED:
-            return "open"
-        return "restore" if self.where is Where.STAGED else None
+            out.send(DRIVER, Stage(address, fingerprint, [], place.group, place.skeleton))
 
     def add_piece(self, piece: Payload) -> None:
         if self._arriving:
             self._arriving.add(piece)
             if self._arriving.complete:
-                self._out.send(STAGER, Stage(self._address, self._arriving.pieces))
+                self._out.send(
+                    DRIVER, Stage(self._address, self._fingerprint, self._arriving.pieces)
+                )
                 self._arriving = None
 
     def start_copy(self, at: Boundary) -> bool:
         """Act on `export` or `suspending`, and return whether the executor now has the state."""
         export = self.export
-        if export and self.where is Where.HOST:
+        if export and self.location is Location.HOST:
             self.finish_copy(CopiedOut(export.transfer, self._suspended), at)
-        elif self.where is Where.DEVICE:
+        elif self.location is Location.DEVICE:
             transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
             job = CopyOut(self._address, transfer, at.next_index, group, self._suspect)
             self._out.send(BATCHER, job)
@@ -82,9 +81,9 @@ class Residency:
         if result.transfer == _SUSPENSION and self.suspending:
             self.suspending = False
             if isinstance(result, CopiedOut) and at.idle:
-                self.where, self._suspended = Where.HOST, result.pieces
+                self.location, self._suspended = Location.HOST, result.pieces
                 self._out.send(BATCHER, Free(self._address, self._suspect))
-            self._out.send(HUB, Suspended(self._session, at.epoch, self.where is Where.HOST))
+            self._out.send(HUB, Suspended(self._session, at.epoch, self.location is Location.HOST))
         elif self.export and result.transfer == self.export.transfer:
             self._answer_export(result, at, at.pending if self.export.freeze else None)
             self.export = None
@@ -102,10 +101,9 @@ class Residency:
             self._out.send(HUB, Piece(self._session, result.transfer, piece))
 
     def swap_in(self) -> None:
-        if self.where is Where.HOST:
-            self._out.send(STAGER, Stage(self._address, self._suspended))
-            self.where, self._suspended = Where.ARRIVING, []
+        if self.location is Location.HOST:
+            self._out.send(DRIVER, Stage(self._address, self._fingerprint, self._suspended))
+            self.location, self._suspended = Location.ARRIVING, []
 
     def free(self) -> None:
-        self._out.send(STAGER, Free(self._address))
         self._out.send(BATCHER, Free(self._address, self._suspect))

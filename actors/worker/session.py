@@ -19,7 +19,7 @@ from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.client import Input
 from tempoact.actors.settings import Settings
-from tempoact.actors.worker.residency import Boundary, Residency, Where
+from tempoact.actors.worker.residency import Boundary, Location, Residency
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
 from tempoact.transport.mailbox import Mailbox
@@ -57,9 +57,9 @@ class Session(Actor):
         self._awaited_id = 0  # of an input that the client is about to send again
         self._reset_epoch = 0
         self._connection = ""
-        self._holding = local.Holding("", 0)
+        self._unreported = local.Unreported("", 0)
 
-        self._residency = Residency(self.out, address, place)
+        self._residency = Residency(self.out, address, place, model.fingerprint)
         self._batch_key = ""
         self._replays: deque[Payload] | None = deque() if place.replays else None
         self._replays_left = place.replays
@@ -98,12 +98,12 @@ class Session(Actor):
             case local.Broken(code, text, guilty):
                 self._give_up(Error(code, text), guilty=guilty)
                 return
-            case local.Disowned() if self.role in ("building", "placed"):
+            case local.Reconnected() if self.role in ("building", "placed"):
                 self._retire()
                 return
             case _:
                 self._take_order(message)
-        self._declare_holding(self._stream.backlog_bytes)
+        self._declare_unreported(self._stream.backlog_bytes)
         self._advance()
 
     def _take_order(self, message: Message) -> None:
@@ -116,12 +116,12 @@ class Session(Actor):
             ):
                 self._replays.append(message.value)
             case local.Staged():
-                self._residency.where = Where.STAGED
+                self._residency.location, self._residency.staged = Location.STAGED, message
                 if self.role == "building":
                     self._stream.next_index = message.next_index
             case local.Built():
-                self._residency.where, self._batch_key = Where.DEVICE, message.batch_key
-                self._working = False
+                self._residency.location, self._residency.staged = Location.DEVICE, None
+                self._batch_key, self._working = message.batch_key, False
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
@@ -137,7 +137,7 @@ class Session(Actor):
                 self._residency.suspending = True
             case cluster.SwapIn():
                 self._residency.swap_in()
-            case local.Disowned():
+            case local.Reconnected():
                 self._claim()
 
     # Inputs and reports.
@@ -197,12 +197,12 @@ class Session(Actor):
         if blocked or report.hungry:  # time that the client cost itself buys no urgency
             self._woken_at = self.out.now
 
-    def _declare_holding(self, nbytes: int) -> None:
-        if nbytes >= _LEAST_BACKLOG_BYTES or self._holding.nbytes:
-            holding = local.Holding(self._connection, nbytes)
-            if holding != self._holding:
-                self._holding = holding
-                self.out.send(BATCHER, holding)
+    def _declare_unreported(self, nbytes: int) -> None:
+        if nbytes >= _LEAST_BACKLOG_BYTES or self._unreported.nbytes:
+            unreported = local.Unreported(self._connection, nbytes)
+            if unreported != self._unreported:
+                self._unreported = unreported
+                self.out.send(BATCHER, unreported)
 
     # Choosing what to do next.
 
@@ -220,12 +220,13 @@ class Session(Actor):
 
     def _next_offer(self) -> local.Offer | None:
         residency = self._residency
-        if work := residency.work_needed:
-            init = self._spec.init if work == "open" else None
-            return self._offer_setup(
-                work, local.Task(self._address, self.id, init, self._spec.seed)
-            )
-        if residency.where is not Where.DEVICE:
+        if residency.location is Location.UNOPENED:
+            task = local.Task(self._address, self.id, self._spec.init, self._spec.seed)
+            return self._offer_setup("open", task)
+        if residency.location is Location.STAGED:
+            task = local.Task(self._address, self.id, staged=residency.staged)
+            return self._offer_setup("restore", task)
+        if residency.location is not Location.DEVICE:
             return None
         if self._replays:
             task = local.Task(self._address, self.id, self._replays[0], output="discard")
@@ -365,7 +366,7 @@ class Session(Actor):
 
     def _claim(self) -> None:
         self.role, self._residency.export, self._residency.suspending = "frozen", None, False
-        stream, suspended = self._stream, self._residency.where is Where.HOST
+        stream, suspended = self._stream, self._residency.location is Location.HOST
         self.out.send(
             HUB,
             cluster.Claim(
@@ -386,7 +387,7 @@ class Session(Actor):
 
     def _retire(self) -> None:
         self.out.send(BATCHER, local.Withdraw())
-        self._declare_holding(0)
+        self._declare_unreported(0)
         self._residency.free()
         self.out.send(HOST, local.Retired(self.id))
         self.out.effects.append(Retire())

@@ -1,32 +1,30 @@
-"""The executor's side of moving states: it asks the model, and others do the copying."""
+"""Moving states out of a worker and into it. Side threads and channels do the copying."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import ChannelFailed
 from tempoact.actors.pieces import as_parts, as_payloads
-from tempoact.actors.worker.edge import Edge, Envelope
-from tempoact.errors import Error, describe
+from tempoact.actors.worker.driver import Driver, Envelope
+from tempoact.errors import describe
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state import skeletons, snapshot
-from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import MAX_HEADER_BYTES
 
 _log = logging.getLogger("tempoact.executor")
 
 
-class Transfers:
-    def __init__(self, model: Model, device: Device, edge: Edge) -> None:
+class Exporter:
+    def __init__(self, model: Model, device: Device, driver: Driver) -> None:
         self._model = model
         self._device = device
-        self._edge = edge
+        self._driver = driver
         self._fingerprint = model.fingerprint()
         self._warned = False
-        # Another thread fills each list with (skeleton, buffers), unless it was discarded first.
-        self._staged: dict[str, list[tuple[str, list[Any]]]] = {}
 
     def copy_out(self, job: local.CopyOut, current: Tree) -> None:
         """The session does not step until it has the answer, so the copy cannot tear."""
@@ -50,57 +48,42 @@ class Transfers:
         try:
             skeleton, leaves = skeletons.flatten(self._model.export(current))
             self._device.wait()
-            channels = self._edge.channels
+            channels = self._driver.channels
             if (
                 job.group
                 and len(skeleton.encode()) <= MAX_HEADER_BYTES
                 and channels.carries(skeleton)
             ):
-                group = job.group
-                channels.send(group, leaves, lambda cause: self._report_channel(group, cause))
-                self._edge.emit([(job.address, local.CopiedOut(job.transfer, [], skeleton))])
+                channels.send(job.group, leaves, partial(_report_channel, self._driver, job.group))
+                self._driver.emit([(job.address, local.CopiedOut(job.transfer, [], skeleton))])
             else:
-                self._edge.offload("states", encode)
+                self._driver.offload("states", encode)
         except Exception as error:
-            self._edge.emit([failure(error)])
+            self._driver.emit([failure(error)])
 
-    def stage(self, job: Message) -> None:
-        """Called on the loop, so that a state arrives while the executor is busy with others."""
-        if isinstance(job, local.Stage):
-            self._start_staging(job)
-        elif isinstance(job, local.Free):
-            self._staged.pop(job.address, None)
 
-    def _start_staging(self, job: local.Stage) -> None:
-        arrival = self._staged[job.address] = []
+def stage(job: local.Stage, driver: Driver) -> None:
+    """Start to bring a state in. This needs nothing of the executor, which may be busy."""
 
-        def decode() -> Envelope:
-            try:
-                decoded = snapshot.decode(as_parts(job.pieces), fingerprint=self._fingerprint)
-            except Exception as error:
-                return job.address, local.Broken(*describe(error, "bad_snapshot").args)
-            arrival.append((decoded.skeleton, decoded.buffers))
-            return job.address, local.Staged(decoded.index)
+    def decode() -> Envelope:
+        try:
+            decoded = snapshot.decode(as_parts(job.pieces), fingerprint=job.fingerprint)
+        except Exception as error:
+            return job.address, local.Broken(*describe(error, "bad_snapshot").args)
+        return job.address, local.Staged(decoded.skeleton, decoded.buffers, decoded.index)
 
-        def received(result: list[Any] | str) -> None:
-            if isinstance(result, str):
-                self._report_channel(job.group or "", result)
-            else:
-                arrival.append((job.skeleton, result))
-                self._edge.emit([(job.address, local.Staged(0))])
-
-        if job.group:
-            self._edge.channels.receive(job.group, skeletons.leaf_bytes(job.skeleton), received)
+    def received(result: list[Any] | str) -> None:
+        if isinstance(result, str):
+            _report_channel(driver, job.group or "", result)
         else:
-            self._edge.offload("states", decode)
+            driver.emit([(job.address, local.Staged(job.skeleton, result))])
 
-    def restore(self, address: str) -> Tree:
-        arrival = self._staged.pop(address, None)
-        if arrival is None:
-            raise Error("closed", "the session has left")
-        ((skeleton, buffers),) = arrival
-        return self._model.restore(skeletons.unflatten(skeleton, buffers, self._device.name))
+    if job.group:
+        driver.channels.receive(job.group, skeletons.leaf_bytes(job.skeleton), received)
+    else:
+        driver.offload("states", decode)
 
-    def _report_channel(self, group: str, cause: str | None) -> None:
-        if cause is not None:
-            self._edge.emit([(HUB, ChannelFailed(group, cause[:500]))])
+
+def _report_channel(driver: Driver, group: str, cause: str | None) -> None:
+    if cause is not None:
+        driver.emit([(HUB, ChannelFailed(group, cause[:500]))])

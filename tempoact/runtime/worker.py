@@ -13,13 +13,14 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, STAGER, Wake
-from tempoact.actors.messages import client, cluster, kinds_in
-from tempoact.actors.node import Dialler, Edges
-from tempoact.actors.worker.edge import Channels, Envelope, SideThread
+from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, Wake
+from tempoact.actors.messages import client, cluster, kinds_in, local
+from tempoact.actors.node import Dialler, Handlers
+from tempoact.actors.worker.driver import Channels, Envelope, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
+from tempoact.actors.worker.transfers import stage
 from tempoact.config import Config
 from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import DeviceFailure, find_device_fault
@@ -83,9 +84,9 @@ class Worker:
         host = Host(
             join, config, build_policy(config.policy), lambda value: self._check_input(value)
         )
-        edges: Edges = {EXECUTOR: self._jobs.put, STAGER: self._stage, DRIVER: self._obey}
+        handlers: Handlers = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
         self._node = Dialler(
-            {HOST: host}, HOST, edges, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
+            {HOST: host}, HOST, handlers, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
         )
         socket = Socket(context, listens=False)
         socket.connect(spec.hub, keys)
@@ -116,7 +117,7 @@ class Worker:
     def stop(self) -> None:
         self._loop.stop()
 
-    # The executor's edge.
+    # The executor's driver.
 
     def now(self) -> float:
         return time.monotonic()
@@ -213,14 +214,12 @@ class Worker:
         self.emit([(HOST, loaded)])
         return executor
 
-    def _stage(self, job: Message) -> None:
-        assert self._executor is not None
-        self._executor.transfers.stage(job)
-        self._jobs.put(Wake())  # it may have a channel to poll now
-
     def _obey(self, message: Message) -> None:
         channels = self._state_channels.tensor_channels
         match message:
+            case local.Stage():
+                stage(message, self)
+                self._jobs.put(Wake())  # the executor may have a channel to poll now
             case cluster.ChannelKey() if channels:
                 channels.deliver(message.group, message.key, message.value)
             case cluster.ForgetChannel() if channels:

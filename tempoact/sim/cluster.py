@@ -7,24 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.actors.actor import (
-    CLIENT,
-    DIRECTOR,
-    DRIVER,
-    EXECUTOR,
-    GATEWAY,
-    HOST,
-    OBSERVER,
-    STAGER,
-)
+from tempoact.actors.actor import CLIENT, DIRECTOR, DRIVER, EXECUTOR, GATEWAY, HOST, OBSERVER
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import cluster, local
-from tempoact.actors.node import Dialler, Edges, Listener
-from tempoact.actors.worker.edge import Channels, Envelope, SideThread
+from tempoact.actors.node import Dialler, Handlers, Listener
+from tempoact.actors.worker.driver import Channels, Envelope, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
+from tempoact.actors.worker.transfers import stage
 from tempoact.config import Config
 from tempoact.kernels.device.backends import Device, DeviceFailure
 from tempoact.kernels.model import Model, Tree
@@ -135,12 +127,8 @@ class SimulatedWorker:
         self.executor = Executor(model, _SimulatedDevice(), self, config.max_message_bytes)
         join = cluster.Join(worker_id, incarnation, pid=0)
         host = Host(join, config, build_policy(config.policy), input_checker(model))
-        edges: Edges = {
-            EXECUTOR: self._take_job,
-            STAGER: self.executor.transfers.stage,
-            DRIVER: self._obey,
-        }
-        node = Dialler({HOST: host}, HOST, edges, self._world.new_token)
+        handlers: Handlers = {EXECUTOR: self._take_job, DRIVER: self._obey}
+        node = Dialler({HOST: host}, HOST, handlers, self._world.new_token)
         self.process = Process(self._world, worker_id, node)
         self.process.on_crash = self._crash_loop
         if check := home.after_worker_turn:
@@ -239,7 +227,9 @@ class SimulatedWorker:
             self.kill("the model crashed it")
 
     def _obey(self, message: Message) -> None:
-        if isinstance(message, cluster.Failed):
+        if isinstance(message, local.Stage):
+            stage(message, self)
+        elif isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
         elif isinstance(message, cluster.Join) and self._home.heartbeats:
             if self.heartbeat:

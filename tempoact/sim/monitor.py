@@ -98,5 +98,5 @@ def leftovers(cluster: Cluster) -> list[object]:
     for worker in cluster.workers.values():
         if worker.process.alive:
             left += worker.process.node.actors.keys() - {HOST, BATCHER}
-            left += [*worker.executor.states, *worker.executor.transfers._staged]
+            left += worker.executor.states
     return left

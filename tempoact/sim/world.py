@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
+from tempoact.actors.messages import local
 from tempoact.actors.node import Dialler, Listener
 from tempoact.transport.wire import codec
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Message, Packet, Unreadable
@@ -164,6 +165,8 @@ class Process(Generic[Machine]):
 
 
 def transcode(message: Message) -> Message:
+    if isinstance(message, local.Staged) or getattr(message, "work", None) == "restore":
+        return message  # a decoded state may be on the device, so it has no form on the wire
     copy = codec.transcode(message)
     assert not isinstance(copy, Unreadable), copy
     return copy

@@ -2,10 +2,10 @@
 
 from tempoact.actors.actor import HOST, HUB, Outbox
 from tempoact.actors.messages.cluster import Suspect, SuspectCall
-from tempoact.actors.messages.local import Naming
+from tempoact.actors.messages.local import SuspectNamed
 
 
-class Suspicion:
+class SuspectReporter:
     """No call starts while the hub may believe anything but the truth about it."""
 
     def __init__(self, out: Outbox) -> None:
@@ -19,16 +19,16 @@ class Suspicion:
         if suspect_call != self._suspect_call:
             self._suspect_call = suspect_call
             self._sent += 1
-            self._out.send(HOST, Naming(True))
+            self._out.send(HOST, SuspectNamed(True))
             self._out.send(HUB, Suspect(self._sent, suspect_call, survived))
         return self._confirmed == self._sent
 
     def confirm(self, echo: Suspect) -> None:
         if echo.number == self._sent:
             self._confirmed = self._sent
-            self._out.send(HOST, Naming(self._suspect_call is not None))
+            self._out.send(HOST, SuspectNamed(self._suspect_call is not None))
 
     def reset(self) -> None:
         """The hub at the end of a new link suspects nobody."""
         self._suspect_call, self._confirmed = None, self._sent
-        self._out.send(HOST, Naming(False))
+        self._out.send(HOST, SuspectNamed(False))

@@ -23,7 +23,7 @@ class Channels(Protocol):
     ) -> None: ...
 
 
-class Edge(Protocol):
+class Driver(Protocol):
     channels: Channels
 
     def now(self) -> float: ...
