@@ -30,6 +30,7 @@ nav:
       - Configuration: configuration.md
       - Operations and security: operations.md
       - Monitoring: monitoring.md
+      - Troubleshooting: troubleshooting.md
       - Limits: limits.md
   - Models:
       - ABot-World: abot-world.md

@@ -18,7 +18,7 @@ from tempoact.actors.messages import client as messages
 from tempoact.actors.messages import kinds_in
 from tempoact.cli import main
 from tempoact.cli.arguments import DEFAULT_ADDRESS
-from tempoact.config import Config, load_config, parse_assignment
+from tempoact.config import BUILTIN_FOLDER, Config, load_config, parse_assignment
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Beat, Codec, Fault, Packet, Reset
 from tempoact.transport.wire.payload import pack
@@ -164,6 +164,21 @@ def test_the_configuration_page_has_the_true_defaults():
     tables = read("configuration.md").partition("\n## The command line\n")[0]
     listed = rows(tables.partition("\n## ")[2])
     assert {key: parse(cells[0]) for key, cells in listed.items()} == vars(Config(model="required"))
+
+
+def test_the_configuration_page_has_every_built_in_config():
+    introduction = read("configuration.md").partition("\n## ")[0]
+    listed = re.findall(r"^\| `([\w-]+)` \|", introduction, re.MULTILINE)
+    assert set(listed) == {path.stem for path in BUILTIN_FOLDER.glob("*.toml")}
+
+
+def test_the_symptoms_quote_real_messages():
+    folders = ("actors", "kernels", "tempoact/runtime", "tempoact/sdk", "transport")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    source = "".join(path.read_text("utf-8") for path in [ROOT / "tempoact/errors.py", *files])
+    symptoms = re.findall(r'^\| [^|"]*"([^"]+)"', read("troubleshooting.md"), re.MULTILINE)
+    assert symptoms
+    assert [text for text in symptoms if text not in source] == []
 
 
 def test_the_configuration_page_has_every_command_and_option(capsys):
