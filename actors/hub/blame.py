@@ -1,70 +1,98 @@
 """Whose fault a failure is. A session ends as poisoned only for what it did twice, alone."""
 
-from tempoact.actors.hub.records import SessionRecord, WorkerRecord
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages.client import Cause
-from tempoact.actors.messages.cluster import Suspect
+from tempoact.actors.messages.cluster import Suspect, SuspectCall
 from tempoact.errors import Error
 
 _MARGIN_CHUNKS = 2
 _LONGEST_FIRST_PROBATION_CHUNKS = 64
 
 
-def take_suspect(hub: Registry, worker: WorkerRecord, suspect: Suspect) -> None:
-    named, worker.suspect_call = worker.suspect_call, suspect.suspect_call
-    if suspect.survived and named and (session := hub.sessions.get(named.session)):
-        # A replay is many calls, which have all gone well once it is placed. So is a probation.
-        has_more_steps = session.next_index + 1 < session.probation_until_index
-        if named.call != "replay" and not (named.call == "step" and has_more_steps):
-            session.strikes.discard(named.call)
-    hub.tell(worker, suspect)
+@dataclass
+class Suspicion:
+    strikes: set[str] = field(default_factory=set)  # the calls in which a worker died, last time
+    age_at_death: int | None = None  # the chunks that it lost with its last worker
+    probation_until_index: int = 0  # until then its steps run alone
+    spoilt_at_index: int | None = None
 
 
-def judge_death(hub: Registry, worker: WorkerRecord) -> SessionRecord | None:
-    """Return the session that has now killed two workers with the same call."""
-    goes_back = hub.model is not None and hub.model.recovery != "replay"
-    at_a_new_age = set()
-    for session in (*worker.sessions.values(), hub.sessions.get(worker.last_guest)):
-        if session:
-            session.suspected = True
-            if goes_back and session.owner is worker and not _relive(session):
-                at_a_new_age.add(session)
-    if (
-        worker.suspect_call is None
-        or (named := hub.sessions.get(worker.suspect_call.session)) is None
-    ):
-        return None
-    call = worker.suspect_call.call
-    again = call in named.strikes and not (call == "step" and named in at_a_new_age)
-    named.strikes.add(call)
-    return named if again else None
+class Blame:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
+        self.suspects = defaultdict[Session, Suspicion](Suspicion)  # were there at some failure
+        self.calls: dict[Worker, SuspectCall] = {}  # that workers have said they are running
+        self._hub = registry
+        self._sessions = lifecycle.sessions
+        lifecycle.listeners.append(self._hear)
 
+    def take_suspect(self, worker: Worker, suspect: Suspect) -> None:
+        named = self.calls.pop(worker, None)
+        if suspect.suspect_call:
+            self.calls[worker] = suspect.suspect_call
+        session = self._sessions.get(named.session) if named else None
+        if suspect.survived and named and session and session in self.suspects:
+            # A replay or a probation is many calls, and clears the session only as it ends.
+            has_more_steps = self.probation_left(session) > 1
+            if named.call != "replay" and not (named.call == "step" and has_more_steps):
+                self.suspects[session].strikes.discard(named.call)
+        self._hub.tell(worker, suspect)
 
-def _relive(session: SessionRecord) -> bool:
-    """A state that goes back in time meets a fatal step again only as it grows as old as it was.
+    def judge_death(self, worker: Worker, *, crashed: bool) -> Session | None:
+        """Return the session that has now killed two workers with the same call."""
+        at_a_new_age = set()
+        for session in (*worker.sessions.values(), self._sessions.get(worker.last_released)):
+            if session:
+                self.suspects.setdefault(session, Suspicion())
+                goes_back = self._hub.model.recovery != "replay" and session.owner is worker
+                if goes_back and not self._extend_probation(session):
+                    at_a_new_age.add(session)
+        named = self.calls.pop(worker, None)
+        if not crashed or named is None or (session := self._sessions.get(named.session)) is None:
+            return None
+        strikes = self.suspects[session].strikes
+        again = named.call in strikes and not (named.call == "step" and session in at_a_new_age)
+        strikes.add(named.call)
+        return session if again else None
 
-    So it stays on probation until then. Return whether its last worker died at about this age too.
-    """
-    age = session.next_index - max(session.reset_index, session.journal.base_index)
-    last_age, session.age_at_death = session.age_at_death, age
-    recurs = last_age is not None and abs(age - last_age) <= _MARGIN_CHUNKS + age // 10
-    # Running alone is slow, and one death is little reason to make an old session do so for long.
-    chunks = age + age // 10 if recurs else min(age, _LONGEST_FIRST_PROBATION_CHUNKS)
-    until_index = session.next_index + chunks + _MARGIN_CHUNKS + 1
-    session.probation_until_index = max(session.probation_until_index, until_index)
-    return recurs
+    def judge_loss(self, session: Session) -> bool:
+        """A call has spoilt its state. Return whether one did just before, too."""
+        suspicion, index = self.suspects[session], session.stream.next_index
+        last_index, suspicion.spoilt_at_index = suspicion.spoilt_at_index, index
+        return last_index is not None and index <= last_index + 1
 
+    def probation_left(self, session: Session) -> int:
+        return self.suspects[session].probation_until_index - session.stream.next_index
 
-def probation_chunks(session: SessionRecord, cause: Cause) -> int:
-    at_least_one = session.suspected and (cause != "handoff" or bool(session.strikes))
-    return max(int(at_least_one), session.probation_until_index - session.next_index)
+    def probation_chunks(self, session: Session, cause: Cause) -> int:
+        if session not in self.suspects:
+            return 0
+        at_least_one = cause != "handoff" or bool(self.suspects[session].strikes)
+        return max(int(at_least_one), self.probation_left(session))
 
+    def _extend_probation(self, session: Session) -> bool:
+        """A state that goes back in time meets a fatal step again only when it is as old again.
 
-def judge_loss(session: SessionRecord) -> bool:
-    """A call has spoilt its state. Return whether one did just before, too."""
-    last_index, session.spoilt_at_index = session.spoilt_at_index, session.next_index
-    return last_index is not None and session.next_index <= last_index + 1
+        So it stays on probation until then. Return whether its last worker died at about this age.
+        """
+        suspicion, index = self.suspects[session], session.stream.next_index
+        age = index - max(session.reset_index, session.journal.base_index)
+        last_age, suspicion.age_at_death = suspicion.age_at_death, age
+        recurs = last_age is not None and abs(age - last_age) <= _MARGIN_CHUNKS + age // 10
+        # Running alone is slow, and one death is little reason to make an old session do so long.
+        chunks = age + age // 10 if recurs else min(age, _LONGEST_FIRST_PROBATION_CHUNKS)
+        until_index = index + chunks + _MARGIN_CHUNKS + 1
+        suspicion.probation_until_index = max(suspicion.probation_until_index, until_index)
+        return recurs
 
-
-def verdict(last: Error) -> Error:
-    return Error("model_error", f"it failed 2 times while running alone; last: {last.message}")
+    def _hear(self, session: Session, event: Event, _: Error | None) -> None:
+        if event is Event.END:
+            self.suspects.pop(session, None)
+        elif event is Event.LOSE:
+            self.suspects.setdefault(session, Suspicion())
+        elif event is Event.COMMIT and session in self.suspects:
+            self.suspects[session].strikes.discard("replay")

@@ -5,17 +5,21 @@ from typing import Any
 import orjson
 
 from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
-from tempoact.actors.hub import blame
+from tempoact.actors.hub.adoption import Adoption
+from tempoact.actors.hub.autoscaler import Autoscaler
+from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.fleet import Fleet
 from tempoact.actors.hub.gateway import refusal
-from tempoact.actors.hub.ownership import Ownership
+from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
+from tempoact.actors.hub.loads import Loads
+from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.records import Requester, SessionRecord, WorkerRecord
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.recovery import Recovery
+from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.relay import Relay
-from tempoact.actors.hub.reunion import Reunion
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.status import describe_server
+from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import HangUp, LinkDown
 from tempoact.actors.policies.policy import Policy
@@ -27,14 +31,6 @@ from tempoact.transport.wire.payload import pack
 
 # These change nobody's place, and are too frequent to look for work after each.
 _ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Stats)
-_SUSPENSION_RETRY_S = 1.0
-_FROM_OWNER = (
-    client.Grant,
-    client.Refused,
-    cluster.Exported,
-    cluster.ExportFailed,
-    cluster.Suspended,
-)
 
 
 class Director(Actor):
@@ -48,25 +44,35 @@ class Director(Actor):
     ) -> None:
         """Workers that are threads of this process can be slow, but never unreachable."""
         super().__init__()
-        hub = self.registry = Registry(settings, self.out)
         self._worker_config = worker_config
-        self._ownership = Ownership(hub)
-        self._fleet = Fleet(hub, self._ownership, fence_own_workers=fence_own_workers)
-        self._placement = Placement(hub, self._ownership, policy)
-        self._snapshots = Snapshots(hub, self._ownership)
-        self._reunion = Reunion(hub, self._ownership)
-        self._relay = Relay(hub, self._ownership, self._placement, self._snapshots)
+        hub = self.registry = Registry(settings, policy, self.out)
+        lifecycle = self.lifecycle = Lifecycle(hub)
+        loads = self.loads = Loads(hub, lifecycle)
+        self.blame = Blame(hub, lifecycle)
+        self.snapshots = Snapshots(hub, lifecycle)
+        self._moves = Moves(hub, lifecycle, self.snapshots, self.blame)
+        self._placement = Placement(hub, lifecycle, loads, self._moves)
+        self._relay = Relay(hub, lifecycle, loads, self._placement, self.snapshots)
+        self._adoption = Adoption(hub, lifecycle)
+        self._recovery = Recovery(lifecycle, self._moves, self.blame)
+        autoscaler = Autoscaler(hub, loads, self._placement.admission)
+        self._fleet = Fleet(
+            hub, lifecycle, self._recovery, autoscaler, fence_own_workers=fence_own_workers
+        )
+
+    def status(self, only_link: str | None = None) -> dict[str, Any]:
+        return describe_server(self.registry, self.lifecycle, self.loads, self._moves, only_link)
 
     def receive(self, message: Message, sender: str) -> None:
-        self.registry.expire_activity()
+        self.loads.expire_activity()
         try:
             self._hear(message, sender)
         except Exception as bug:
             self._contain(bug, message, sender)
         if not isinstance(message, _ROUTINE):
-            with self._ownership.guard(None):
+            with self.lifecycle.guard(None):
                 self._placement.settle()
-                self._snapshots.start_due()
+                self.snapshots.start_due()
 
     def _hear(self, message: Message, sender: str) -> None:
         if worker := self._fleet.by_link.get(sender):
@@ -86,10 +92,10 @@ class Director(Actor):
     def _contain(self, bug: Exception, message: Message, sender: str) -> None:
         """End the sender's session that the message was about, and answer the message."""
         worker = self._fleet.by_link.get(sender)
-        own = worker.sessions if worker else self.registry.by_link.get(sender, {})
+        own = worker.sessions if worker else self.lifecycle.by_link.get(sender, {})
         subject = message.chunk if isinstance(message, cluster.Made) else message
         session = own.get(getattr(subject, "session", ""))
-        error = self._ownership.contain(bug, session)
+        error = self.lifecycle.contain(bug, session)
         unanswered = isinstance(message, client.Open | client.Resume) and not session
         if unanswered or isinstance(message, client.Request):
             self.out.send(sender, refusal(message, error))
@@ -100,42 +106,48 @@ class Director(Actor):
                 self.out.wake_at(self.out.now + TICK_S)
                 if starting:
                     self._fleet.start()
-                for part in (self._fleet, self._reunion, self._snapshots, self._placement):
-                    with self._ownership.guard(None):
+                for part in (
+                    self._fleet,
+                    self._adoption,
+                    self.snapshots,
+                    self._moves,
+                    self._placement,
+                ):
+                    with self.lifecycle.guard(None):
                         part.tick()
             case local.WorkerExited():
                 self._fleet.exited(message)
             case local.Shutdown():
                 # Workers that were started separately keep their sessions for the next hub.
-                for session in list(self.registry.sessions.values()):
+                for session in list(self.lifecycle.sessions.values()):
                     if session.owner is None or session.owner.incarnation:
                         error = Error("closed", "the server shut down")
-                        self._ownership.end(session, "shutdown", error)
+                        self.lifecycle.end(session, "shutdown", error)
 
     def _hear_client(self, link: str, message: Message) -> None:
-        hub = self.registry
+        lifecycle = self.lifecycle
         match message:
             case client.Input():
-                self._relay.input(hub.session_of(link, message.session), message)
+                self._relay.input(lifecycle.session_of(link, message.session), message)
             case client.Report():
                 # A report may cross the session's end on the wire, which is nobody's mistake.
-                if message.session in hub.sessions:
-                    self._relay.report(hub.session_of(link, message.session), message)
+                if message.session in lifecycle.sessions:
+                    self._relay.report(lifecycle.session_of(link, message.session), message)
             case client.Refused():  # the gateway's copy
                 self._relay.stop_awaiting(link, message)
             case client.Open():
                 self._open(link, message)
             case client.Close():
-                self._reunion.forget_client(link, message.session)
+                self._adoption.forget_client(link, message.session)
                 closed = Error("closed", "the client closed the session")
-                if message.session in hub.sessions:
-                    self._ownership.end(hub.session_of(link, message.session), "closed", closed)
+                if message.session in lifecycle.sessions:
+                    lifecycle.end(lifecycle.session_of(link, message.session), "closed", closed)
                 else:
                     self.out.send(link, client.Closed(message.session, "closed", *closed.args))
-            case client.Piece() if message.session in hub.sessions:
-                self._snapshots.add_upload(hub.session_of(link, message.session), message)
+            case client.Piece() if message.session in lifecycle.sessions:
+                self.snapshots.add_upload(lifecycle.session_of(link, message.session), message)
             case client.Resume():
-                self._reunion.resume(link, message)
+                self._adoption.resume(link, message)
             case client.Request():
                 self._serve_request(Requester(link, message.request), message)
             case cluster.Join():
@@ -145,29 +157,29 @@ class Director(Actor):
                 self._forget_client(link, "lease_expired", Error("closed", text))
 
     def _serve_request(self, requester: Requester, request: client.Request) -> None:
-        hub, link = self.registry, requester.link
+        hub, lifecycle, link = self.registry, self.lifecycle, requester.link
         match request:
             case client.Status():
-                status = describe_server(hub, link if request.own_sessions_only else None)
+                status = self.status(link if request.own_sessions_only else None)
                 hub.answer(requester, pack(orjson.dumps(status)))  # it may outgrow a header
             case client.Describe():
-                if hub.model is None:
+                if not hub.has_model:
                     raise Error("loading", "the server is still loading its model")
                 hub.answer(requester, hub.model.about)
             case client.Migrate():
-                if request.session not in hub.sessions:
+                if request.session not in lifecycle.sessions:
                     raise Error("unknown_session", f"no session {request.session!r:.80}")
                 target = hub.worker_named(request.worker)
-                self._placement.migrate(hub.sessions[request.session], target, requester)
+                self._placement.migrate(lifecycle.sessions[request.session], target, requester)
+            case client.Drain(undo=True):
+                self._placement.drains.undo(hub.worker_named(request.worker), requester)
             case client.Drain():
-                self._placement.drain(
-                    hub.worker_named(request.worker), requester, undo=request.undo
-                )
+                self._placement.drains.start(hub.worker_named(request.worker), requester)
             case client.Save():
-                self._snapshots.want(hub.session_of(link, request.session), requester)
+                self.snapshots.want(lifecycle.session_of(link, request.session), requester)
             case client.Fetch():
-                session = hub.session_of(link, request.session)
-                hub.answer(requester, self._snapshots.fetch(session, request))
+                session = lifecycle.session_of(link, request.session)
+                hub.answer(requester, self.snapshots.fetch(session, request))
             case client.Configure():
                 hub.answer(requester, pack(self._worker_config))
             case client.Goodbye():
@@ -176,114 +188,93 @@ class Director(Actor):
                 self.out.send(link, HangUp("it said goodbye"))
 
     def _open(self, link: str, spec: client.Open) -> None:
-        hub = self.registry
-        if spec.session in hub.sessions:
+        hub, lifecycle = self.registry, self.lifecycle
+        if spec.session in lifecycle.sessions:
             raise Error("bad_message", f"the session id {spec.session} is in use")
         if hub.start_failure and not hub.workers:
             raise Error(*hub.start_failure.args)
         if not any(worker.ready for worker in hub.workers.values()):
             raise Error("loading", "the server is still loading: no worker is ready")
-        parent = hub.session_of(link, spec.parent) if spec.parent is not None else None
+        parent = lifecycle.session_of(link, spec.parent) if spec.parent is not None else None
         if parent and not parent.epoch:
             raise Error("busy", "the session to fork has not opened yet")
         if spec.snapshot_bytes:
-            self._snapshots.check_room(spec.snapshot_bytes)
-        self._reunion.dismiss(spec.session)
-        session = hub.new_session(spec, link)
+            self.snapshots.check_room(spec.snapshot_bytes)
+        self._adoption.dismiss(spec.session)
+        session = lifecycle.create(spec, link)
         try:
             if parent:
-                session.awaits_parent = True
-                self._snapshots.want(parent, session)
+                self.snapshots.want(parent, session)
             elif spec.snapshot_bytes:
-                session.upload = hub.new_snapshot(spec.snapshot_bytes)
-            self._placement.admit(session)
+                self.snapshots.expect_upload(session)
+            self._placement.admission.request(session)
         except Error as error:
-            self._ownership.end(session, "refused", error)
+            lifecycle.end(session, "refused", error)
 
     def _forget_client(self, link: str, reason: client.CloseReason, error: Error) -> None:
-        self._reunion.forget_client(link)
-        for session in list(self.registry.by_link.get(link, {}).values()):
-            with self._ownership.guard(session):
-                self._ownership.end(session, reason, error)
+        self._adoption.forget_client(link)
+        for session in list(self.lifecycle.by_link.get(link, {}).values()):
+            with self.lifecycle.guard(session):
+                self.lifecycle.end(session, reason, error)
 
-    def _hear_worker(self, worker: WorkerRecord, message: Message) -> None:
+    def _hear_worker(self, worker: Worker, message: Message) -> None:
         match message:
             case cluster.Made(chunk):
                 if session := _owned(worker, chunk.session, chunk.epoch):
                     self._relay.chunk(session, message)
             case cluster.Stats():
                 self._fleet.take_stats(worker, message)
-            case client.Piece() if session := worker.sessions.get(message.session):
-                self._snapshots.add_piece(session, message)
-            case cluster.Placed() if session := _arriving(
-                worker, message.session, message.placement
-            ):
-                self._ownership.commit(session, message)
-            case cluster.Lost():
-                self._lose(worker, message)
             case cluster.Suspect():
-                blame.take_suspect(self.registry, worker, message)
+                self.blame.take_suspect(worker, message)
             case cluster.ChannelKey():
-                self._ownership.relay(worker, message)
+                self._moves.channels.pass_on(worker, message)
             case cluster.ChannelFailed():
-                self._ownership.fall_back_to_pieces(message.group)
+                self._moves.fall_back_to_pieces(message.group)
             case cluster.Claim():
-                self._reunion.claim(worker, message)
+                self._adoption.claim(worker, message)
             case cluster.Ready():
                 self._fleet.ready(worker, message)
-                self._reunion.pair_all(worker)
-            case cluster.Failed():
-                if message.code == "closed":  # it was asked to stop
-                    worker.suspect_call = None
-                self._fleet.fail(worker, Error(message.code, message.message))
+                self._adoption.pair_all(worker)
+            case cluster.Failed(code, text):  # "closed" if it was asked to stop
+                self._fleet.fail(worker, Error(code, text), crashed=code != "closed")
             case LinkDown():
-                if not message.silent:  # it lives, so no call has killed it
-                    worker.suspect_call = None
-                self._fleet.fail(worker, Error("lost", message.cause))
-            case _ if isinstance(message, _FROM_OWNER):
-                self._hear_owner(worker, message)
+                self._fleet.fail(worker, Error("lost", message.cause), crashed=message.silent)
+            case _:
+                session_id = getattr(message, "session", "")
+                if isinstance(message, cluster.Lost):
+                    self._adoption.dismiss(session_id, worker)
+                if session := worker.sessions.get(session_id):
+                    self._hear_about(session, worker, message)
 
-    def _hear_owner(self, worker: WorkerRecord, message: Any) -> None:
-        session = worker.sessions.get(message.session)
-        if session is None or session.owner is not worker:
-            return
+    def _hear_about(self, session: Session, worker: Worker, message: Message) -> None:
+        """From a session's owner or its target."""
+        exports = self._moves if session.target else self.snapshots
+        is_owner = worker is session.owner
         match message:
-            case cluster.Suspended() if session.residency == "suspending":
-                session.residency = "suspended" if message.done else "resident"
-                session.input_at = self.out.now  # so that a refusal is not met by another try
-                if not message.done:  # nor by one under pressure
-                    session.active_until = self.out.now + _SUSPENSION_RETRY_S
-                self.registry.recount(session)
-                self.registry.counters["suspensions"] += message.done
-            case _ if message.epoch != session.epoch:
+            case client.Piece():
+                exports.add_piece(session, message)
+            case cluster.Placed() if self._moves.is_arriving(session, worker, message.transfer):
+                self._moves.commit(session, message)
+            case cluster.Lost() if self._moves.is_arriving(session, worker, message.transfer) or (
+                is_owner and session.transfer == message.transfer
+            ):
+                error = Error(message.code, message.message)
+                self._recovery.lose_copy(session, worker, error, guilty=message.guilty)
+            case cluster.Suspended() if session.state is State.SUSPENDING:
+                self._placement.suspension.finish(session, done=message.done)
+            case _ if not _owned(worker, session.id, getattr(message, "epoch", None)):
                 pass
             case client.Grant():
                 self._relay.grant(session, message)
             case client.Refused():
                 self._relay.refusal(session, message)
             case cluster.Exported():
-                self._snapshots.begin(session, message)
+                exports.begin(session, message)
             case cluster.ExportFailed():
-                self._snapshots.fail(session, message)
-
-    def _lose(self, worker: WorkerRecord, lost: cluster.Lost) -> None:
-        self._reunion.dismiss(lost.session, worker)
-        session = worker.sessions.get(lost.session)
-        if session and (
-            _arriving(worker, lost.session, lost.placement)
-            or (session.owner is worker and session.placement == lost.placement)
-        ):
-            error = Error(lost.code, lost.message)
-            self._ownership.lose_copy(session, worker, error, guilty=lost.guilty)
+                exports.fail(session, message)
 
 
-def _owned(worker: WorkerRecord, session_id: str, epoch: int) -> SessionRecord | None:
+def _owned(worker: Worker, session_id: str, epoch: int | None) -> Session | None:
     """The fence: what a former owner says, or says late, is not heard."""
     session = worker.sessions.get(session_id)
     return session if session and session.owner is worker and session.epoch == epoch else None
-
-
-def _arriving(worker: WorkerRecord, session_id: str, placement: int) -> SessionRecord | None:
-    session = worker.sessions.get(session_id)
-    move = session and session.move
-    return session if move and move.target is worker and move.placement == placement else None

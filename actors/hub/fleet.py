@@ -5,9 +5,11 @@ from itertools import count
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, OBSERVER
-from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import WorkerRecord
+from tempoact.actors.hub.autoscaler import Autoscaler
+from tempoact.actors.hub.lifecycle import Lifecycle
+from tempoact.actors.hub.recovery import Recovery
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Expect, HangUp
 from tempoact.errors import Error
@@ -18,24 +20,29 @@ _LONGEST_BACKOFF_S = 30.0
 _HEALTHY_AFTER_S = 2.0  # a worker that served this long did not fail for the same reason again
 _LOADING_SILENCE_S = 60.0  # loading may hold the GIL for long
 _CLOCK_DRIFT_S = 1e-4  # allowed between two reports
-# The gap between these two is the autoscaler's hysteresis.
-_GROW_ABOVE = 0.85
-_SHRINK_BELOW = 0.5
 
 
 class Fleet:
-    def __init__(self, registry: Registry, ownership: Ownership, *, fence_own_workers: bool):
-        self.by_link: dict[str, WorkerRecord] = {}
-        self.by_heartbeat: dict[str, WorkerRecord] = {}
+    def __init__(
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        recovery: Recovery,
+        autoscaler: Autoscaler,
+        *,
+        fence_own_workers: bool,
+    ) -> None:
+        self.by_link: dict[str, Worker] = {}
+        self.by_heartbeat: dict[str, Worker] = {}
         self._hub = registry
         self._out = registry.out
         self._settings = registry.settings
-        self._ownership = ownership
+        self._lifecycle = lifecycle
+        self._recovery = recovery
+        self._autoscaler = autoscaler
         self._fence_own_workers = fence_own_workers
         self._first_workers = max(registry.settings.workers, registry.settings.min_workers or 0)
         self._incarnations = count(1)
-        self._trend = 0  # +1 while more workers are wanted, -1 while fewer would do
-        self._trend_since = 0.0
 
     def start(self) -> None:
         for _ in range(self._first_workers):
@@ -47,7 +54,7 @@ class Fleet:
             return
         worker = self._hub.workers.get(join.worker)
         if worker is None and not join.incarnation:
-            worker = self._hub.workers[join.worker] = WorkerRecord(join.worker)
+            worker = self._hub.workers[join.worker] = Worker(join.worker)
         if worker is None or worker.link or worker.incarnation != join.incarnation:
             self._turn_away(link, join, worker)
             return
@@ -55,7 +62,7 @@ class Fleet:
         self.by_link[link] = worker
         self.want_heartbeat(worker)
 
-    def want_heartbeat(self, worker: WorkerRecord) -> None:
+    def want_heartbeat(self, worker: Worker) -> None:
         """Called as it joins, and when its heartbeat has stopped."""
         assert worker.link is not None
         self._drop_heartbeat(worker)
@@ -63,9 +70,11 @@ class Fleet:
         if not self._is_thread(worker):
             self._out.send(worker.link, cluster.WantHeartbeat(worker.link))
 
-    def ready(self, worker: WorkerRecord, ready: cluster.Ready) -> None:
+    def ready(self, worker: Worker, ready: cluster.Ready) -> None:
         assert worker.link is not None
-        model = self._hub.model = self._hub.model or ready.model
+        if not self._hub.has_model:
+            self._hub.model, self._hub.has_model = ready.model, True
+        model = self._hub.model
         if ready.model.fingerprint != model.fingerprint:
             why = f"it runs {ready.model.fingerprint}, but the hub serves {model.fingerprint}"
             self._out.send(worker.link, cluster.Failed("bad_config", why))
@@ -75,7 +84,7 @@ class Fleet:
         self._listen(worker)
         self._share_allowance()
 
-    def take_stats(self, worker: WorkerRecord, stats: cluster.Stats) -> None:
+    def take_stats(self, worker: Worker, stats: cluster.Stats) -> None:
         worker.stats = replace(stats, calls=[])
         # The quickest report so far shows best how the worker's clock differs from ours.
         offset_s = min(worker.clock_offset_s + _CLOCK_DRIFT_S, self._out.now - stats.sent_at)
@@ -95,7 +104,7 @@ class Fleet:
         if worker and worker.incarnation == exit.incarnation:
             self.fail(worker, Error(exit.code, exit.cause))
 
-    def fail(self, worker: WorkerRecord, error: Error) -> None:
+    def fail(self, worker: Worker, error: Error, *, crashed: bool = True) -> None:
         """Fence a worker: nothing that it says from now on is heard."""
         now = self._out.now
         self._hub.counters["worker_failures"] += 1
@@ -107,11 +116,11 @@ class Fleet:
         if self._is_thread(worker) and error.code == "bad_config":
             self._give_up(worker, error)
             return
-        self._remove(worker, error.message)
+        self._remove(worker, error.message, crashed=crashed)
         if worker.incarnation and not worker.retiring:
             healthy = now - worker.ready_at >= _HEALTHY_AFTER_S
             failures = 0 if healthy else min(worker.failures_in_a_row + 1, 20)
-            self._hub.workers[worker.id] = WorkerRecord(
+            self._hub.workers[worker.id] = Worker(
                 worker.id,
                 next(self._incarnations),
                 restart_at=now + min(_FIRST_BACKOFF_S * 2**failures, _LONGEST_BACKOFF_S),
@@ -131,13 +140,18 @@ class Fleet:
             elif worker.retiring and not worker.sessions:
                 self._remove(worker, "it is no longer needed")
                 del self._hub.workers[worker.id]
-        if self._settings.max_workers is not None or self._settings.min_workers is not None:
-            self._autoscale()
+        if (change := self._autoscaler.change_due()) > 0:
+            self._add()
+        elif change < 0:
+            own = [each for each in self._hub.workers.values() if each.incarnation]
+            serving = [each for each in reversed(own) if each.in_service]
+            emptiest = min(serving, key=lambda each: len(each.sessions))
+            emptiest.draining = emptiest.retiring = True
 
-    def _is_thread(self, worker: WorkerRecord) -> bool:
+    def _is_thread(self, worker: Worker) -> bool:
         return bool(worker.incarnation) and not self._fence_own_workers
 
-    def _take_heartbeat(self, link: str, worker: WorkerRecord | None, join: cluster.Join) -> None:
+    def _take_heartbeat(self, link: str, worker: Worker | None, join: cluster.Join) -> None:
         if worker is None or worker.join != replace(join, heartbeat_of=None):
             self._out.send(link, HangUp("its worker has gone"))
             return
@@ -146,13 +160,13 @@ class Fleet:
         self._out.send(link, Expect(self._settings.worker_timeout_s))
         self._listen(worker)
 
-    def _drop_heartbeat(self, worker: WorkerRecord) -> None:
+    def _drop_heartbeat(self, worker: Worker) -> None:
         if worker.heartbeat:
             del self.by_heartbeat[worker.heartbeat]
             self._out.send(worker.heartbeat, HangUp("it is no longer needed"))
             worker.heartbeat = None
 
-    def _listen(self, worker: WorkerRecord) -> None:
+    def _listen(self, worker: Worker) -> None:
         """A worker that is known to be there may be silent for as long as a call may take."""
         assert worker.link is not None
         settings, is_there = self._settings, bool(worker.heartbeat) or self._is_thread(worker)
@@ -169,16 +183,15 @@ class Fleet:
             share_bytes = max(1, self._settings.max_connection_bytes // len(ready))
             self._hub.tell(worker, cluster.Allowance(share_bytes))
 
-    def _give_up(self, worker: WorkerRecord, error: Error) -> None:
+    def _give_up(self, worker: Worker, error: Error) -> None:
         hub, text = self._hub, f"worker {worker.id} cannot be replaced: {error.message}"
         hub.start_failure = hub.start_failure or Error(error.code, text)
-        worker.suspect_call = None
-        self._remove(worker, error.message)
+        self._remove(worker, error.message, crashed=False)
         del hub.workers[worker.id]
-        for session in [] if hub.workers else list(hub.sessions.values()):
-            self._ownership.end(session, "lost", Error("lost", text))
+        for session in [] if hub.workers else list(self._lifecycle.sessions.values()):
+            self._lifecycle.end(session, "lost", Error("lost", text))
 
-    def _turn_away(self, link: str, join: cluster.Join, holder: WorkerRecord | None) -> None:
+    def _turn_away(self, link: str, join: cluster.Join, holder: Worker | None) -> None:
         """The holder may be its dead predecessor, so it is refused for good only after a while."""
         why = f"the id {join.worker} is taken by another worker"
         if holder and holder.ready and not join.incarnation:
@@ -192,10 +205,10 @@ class Fleet:
 
     def _add(self) -> None:
         worker_id = next(name for n in count() if (name := f"w{n}") not in self._hub.workers)
-        worker = self._hub.workers[worker_id] = WorkerRecord(worker_id, next(self._incarnations))
+        worker = self._hub.workers[worker_id] = Worker(worker_id, next(self._incarnations))
         self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation))
 
-    def _remove(self, worker: WorkerRecord, why: str) -> None:
+    def _remove(self, worker: Worker, why: str, *, crashed: bool = True) -> None:
         if worker.link:
             del self.by_link[worker.link]
             self._out.send(worker.link, HangUp(why))
@@ -204,41 +217,4 @@ class Fleet:
         self._drop_heartbeat(worker)
         worker.link = worker.ready = None
         self._share_allowance()
-        self._ownership.lose_worker(worker, why)
-        for requester in worker.drain_requesters:
-            self._hub.answer(requester)
-
-    def _autoscale(self) -> None:
-        settings, now = self._settings, self._out.now
-        own = [worker for worker in self._hub.workers.values() if worker.incarnation]
-        trend = self._wanted_change(own)
-        if trend != self._trend:
-            self._trend, self._trend_since = trend, now
-        waited_s = now - self._trend_since
-        if trend > 0 and waited_s >= settings.scale_up_after_s:
-            self._add()
-        elif trend < 0 and waited_s >= settings.scale_down_after_s:
-            serving = [worker for worker in reversed(own) if worker.in_service]
-            emptiest = min(serving, key=lambda worker: len(worker.sessions))
-            emptiest.draining = emptiest.retiring = True
-            self._trend_since = now  # in case its sessions cannot be moved
-
-    def _wanted_change(self, own: list[WorkerRecord]) -> int:
-        hub, settings = self._hub, self._settings
-        if hub.model is None or any(worker.retiring or not worker.ready for worker in own):
-            return 0  # wait for the last change to take effect
-        loads = hub.loads()
-        demand = sum(load.demand for load in loads)
-        capacity = sum(load.capacity for load in loads)
-        free_slots = sum(hub.workers[load.worker].free_slots for load in loads)
-        crowded = free_slots <= 0 or bool(hub.queued or hub.rousing)
-        may_admit = len(hub.sessions) - len(hub.queued) < settings.max_sessions
-        if demand > _GROW_ABOVE * capacity or (crowded and (may_admit or hub.homeless)):
-            return len(own) < (settings.max_workers or settings.workers)
-        serving = [worker for worker in own if worker.in_service]
-        if crowded or len(serving) <= (settings.min_workers or settings.workers):
-            return 0
-        fewer_capacity = capacity - max(load.capacity for load in loads)
-        # A slot must stay free, or the worker would be wanted back at once.
-        fewer_slots = free_slots - max(worker.slots for worker in serving)
-        return -(demand <= _SHRINK_BELOW * fewer_capacity and fewer_slots > 0)
+        self._recovery.lose_worker(worker, why, crashed=crashed)

@@ -12,10 +12,11 @@ _ENTRY_OVERHEAD_BYTES = 256
 class Journal:
     """Over its limit it forgets its oldest inputs, and is of no use until the next snapshot."""
 
-    def __init__(self, limit_bytes: int, *, from_init: bool) -> None:
+    def __init__(self, limit_bytes: int, recovery: str, *, from_init: bool) -> None:
         """A fork or a restored session did not begin `from_init`, with `Model.open`."""
         self.snapshot: Snapshot | None = None
         self._from_init = from_init
+        self._replays = recovery == "replay"
         self.nbytes = 0
         self._limit_bytes = limit_bytes
         self._inputs: deque[Payload] = deque()
@@ -50,14 +51,22 @@ class Journal:
         if self._first_index < snapshot.next_index:
             self._forget_before(snapshot.next_index)
 
-    def reaches(self, next_index: int) -> bool:
-        """Whether every input between the snapshot and chunk `next_index` is still here."""
+    def start_at(self, next_index: int) -> None:
+        """Only a worker can read the index of a snapshot that was uploaded."""
+        if self.snapshot:
+            self.snapshot.next_index = next_index
+            self.rebase(self.snapshot)
+
+    def can_rebuild(self, next_index: int | None) -> bool:
+        """A replay needs every input before `next_index`, which is None until the session opens."""
+        if next_index is None or not self._replays:
+            return self.has_base
         count = next_index - self.base_index
         contiguous = self._first_index == self.base_index
         return self.has_base and (count == 0 or (contiguous and 0 < count <= len(self._inputs)))
 
     def inputs_before(self, next_index: int) -> list[Payload]:
-        assert self.reaches(next_index)
+        assert self.can_rebuild(next_index)
         return list(islice(self._inputs, next_index - self.base_index))
 
     def _forget_before(self, index: int) -> None:

@@ -1,253 +1,158 @@
-"""Admission and placement: which sessions get in, and which worker each should be on."""
+"""Placement: which worker each session should be on, and who gets a slot that comes free."""
 
 import math
+from collections import OrderedDict
 from itertools import islice
+from typing import NamedTuple
 
-from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import UNIT, Requester, SessionRecord, Wish, WorkerRecord
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.messages import client, cluster
-from tempoact.actors.policies.policy import Policy
+from tempoact.actors.hub.admission import Admission
+from tempoact.actors.hub.drains import Drains
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
+from tempoact.actors.hub.loads import Loads
+from tempoact.actors.hub.moves import Moves
+from tempoact.actors.hub.registry import Registry, Requester
+from tempoact.actors.hub.suspension import Suspension
+from tempoact.actors.hub.workers import Worker
+from tempoact.actors.messages.client import InputMode
 from tempoact.errors import Error
 
 _SETTLE_CHUNKS = 4  # the rebalancer's hysteresis: a moved session stays for this long
 _PINNED_S = 60.0  # and one that an operator placed, for this long
-_DRAIN_ATTEMPTS = 3  # for each session
-_ROUSE_RETRY_S = 1.0
-_GLANCE = 32  # the waiting sessions that one message looks at; a tick looks at all
+_SCAN_LIMIT = 32  # the waiting sessions that one message looks at; a tick looks at all
+_OFF_DEVICE = (State.SUSPENDING, State.SUSPENDED, State.MOVING_SUSPENDED)
+
+
+class _Request(NamedTuple):
+    """A migration that waits for its turn."""
+
+    target: str
+    requester: Requester
+    deadline: float
 
 
 class Placement:
-    def __init__(self, registry: Registry, ownership: Ownership, policy: Policy) -> None:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
+        self.suspension = Suspension(registry, lifecycle, loads, moves)
+        self.drains = Drains(registry, lifecycle, loads, moves)
+        self.admission = Admission(registry, lifecycle, loads, self.suspension)
         self._hub = registry
         self._out = registry.out
         self._settings = registry.settings
-        self._ownership = ownership
-        self._policy = policy
+        self._lifecycle = lifecycle
+        self._loads = loads
+        self._moves = moves
+        self._requests = OrderedDict[Session, _Request]()
+        self._pinned_until: dict[Session, float] = {}  # the rebalancer leaves these alone
+        lifecycle.listeners.append(self._hear)
 
-    def admit(self, session: SessionRecord) -> None:
-        """Let a newcomer in, queue it, or raise the reason for refusing it."""
-        hub = self._hub
-        obstacle = "others are waiting" if hub.queued else self._obstacle(session)
-        if obstacle is None:
-            self._let_in(session)
-            return
-        if len(hub.queued) >= self._settings.admission_queue:
-            hub.counters["rejected"] += 1
-            full = ", and the admission queue is full" if self._settings.admission_queue else ""
-            raise Error("at_capacity", obstacle + full)
-        hub.queued[session.id] = session
-        self._out.send(session.link, client.Queued(session.id))
-
-    def migrate(self, session: SessionRecord, target: WorkerRecord, requester: Requester) -> None:
-        if session.wish:
+    def migrate(self, session: Session, target: Worker, requester: Requester) -> None:
+        if session in self._requests:
             raise Error("busy", "another migration of this session is waiting")
         deadline = self._out.now + self._settings.transfer_timeout_s
-        session.wish = Wish(target.id, requester, deadline)
-        self._hub.wishing[session.id] = session
+        self._requests[session] = _Request(target.id, requester, deadline)
 
-    def drain(self, worker: WorkerRecord, requester: Requester, *, undo: bool) -> None:
-        if undo:
-            self._end_drain(worker, Error("handoff_failed", "the drain was undone"))
-            self._hub.answer(requester)
-        else:
-            worker.draining = True
-            worker.failed_moves.clear()
-            worker.drain_requesters.append(requester)
+    def note_input(self, session: Session, mode: InputMode) -> None:
+        if mode == "hold" and not self._loads.is_active(session):
+            self._place_on_resume(session)
+        self._loads.note_input(session, mode)
+        if session.state in _OFF_DEVICE and mode != "pause":
+            self.suspension.want(session)
+            self.settle()
 
-    def place_on_resume(self, session: SessionRecord) -> None:
-        """Called as an idle session resumes, before it counts as active."""
-        home = session.owner
-        if home is None or session.move or session.wish or not home.in_service or home.in_handoff:
-            return
-        if len(self._hub.workers) == 1 or not (here := self._hub.load_of(home)).demand:
-            return  # there is nowhere to go, or nobody to get away from
-        if self._out.now < session.settled_until or session.residency != "resident":
-            return
-        others = [load for load in self._hub.loads(for_handoff=True) if load.worker != home.id]
-        if target := self._policy.place_on_resume(here, others):
-            self._ownership.hand_off(session, self._hub.workers[target.worker])
-
-    def settle(self, most: int | None = _GLANCE) -> None:
+    def settle(self, most: int | None = _SCAN_LIMIT) -> None:
         """Give whatever room there is to those who wait, the longest-admitted first."""
-        hub, guard = self._hub, self._ownership.guard
-        self._place_homeless()
-        for waiting, serve in ((hub.rousing, self._swap_in), (hub.wishing, self._grant_wish)):
-            for session in list(islice(waiting.values(), most)):
-                with guard(session):
-                    serve(session)
-        for worker in hub.workers.values():
-            if worker.draining:
-                self._continue_drain(worker)
-        while first := next(iter(hub.queued.values()), None):
+        guard = self._lifecycle.guard
+        self._place_waiting()
+        for session in list(islice(self.suspension.wanted, most)):
+            with guard(session):
+                self.suspension.swap_in(session)
+        for session, request in list(islice(self._requests.items(), most)):
+            with guard(session):
+                self._serve(session, request)
+        self.drains.advance()
+        while first := self._lifecycle.first(State.QUEUED):
             with guard(first):
-                if self._obstacle(first):
+                if self.admission.obstacle(first):
                     break
-                del hub.queued[first.id]
-                self._let_in(first)
-            self._place_homeless()
+                self.admission.admit(first)
+            self._place_waiting()
 
     def tick(self) -> None:
-        now, settings = self._out.now, self._settings
-        for worker in self._hub.workers.values():
-            if (moving := worker.handoff) and moving.move and now >= moving.move.deadline:
-                with self._ownership.guard(moving):
-                    self._ownership.abort_handoff(moving, "the transfer did not finish in time")
-            if settings.suspend_after_s is not None:
-                for session in list(worker.at_rest.values()):
-                    if now > session.input_at + settings.suspend_after_s:
-                        self._suspend(session)
-        for session in list(self._hub.homeless.values()):
-            if now >= session.homeless_since + settings.recovery_timeout_s:
-                self._give_up(session)
-        if len(self._hub.workers) > 1 and self._hub.sessions:
+        self.suspension.tick()
+        limit_s = self._settings.recovery_timeout_s
+        for session in list(self._lifecycle.in_state[State.UNPLACED]):
+            if self._out.now >= session.since + limit_s:
+                text = f"no worker had room for it within {limit_s:g} s"
+                self._lifecycle.end(session, "lost", Error("lost", text))
+        if len(self._hub.workers) > 1 and self._lifecycle.sessions:
             self._rebalance()
         self.settle(most=None)
 
-    def _give_up(self, session: SessionRecord) -> None:
-        limit_s = self._settings.recovery_timeout_s
-        if session.upload:
-            text = f"no piece of its snapshot arrived for {limit_s:g} s"
-            self._ownership.end(session, "refused", Error("timeout", text))
-        else:
-            text = f"no worker had room for it within {limit_s:g} s"
-            self._ownership.end(session, "lost", Error("lost", text))
-
-    def _place_homeless(self) -> None:
-        hub = self._hub
-        while session := next(iter(hub.placeable.values()), None):
-            with self._ownership.guard(session):
-                target = self._policy.place(hub.loads())
-                if target is None:
-                    self._suspend_idlest(list(hub.workers.values()))
+    def _place_waiting(self) -> None:
+        while session := self._lifecycle.first(State.UNPLACED):
+            with self._lifecycle.guard(session):
+                if (target := self._loads.best_worker()) is None:
+                    self.suspension.make_room(list(self._hub.workers.values()))
                     break
-                self._ownership.place(session, hub.workers[target.worker])
+                self._moves.place(session, target)
 
-    def _let_in(self, session: SessionRecord) -> None:
-        self._hub.counters["admitted"] += 1
-        session.homeless_since = self._out.now
-        self._hub.homeless[session.id] = session
-        self._hub.recount(session)
+    def _place_on_resume(self, session: Session) -> None:
+        """Called as an idle session resumes, before it counts as active."""
+        owner, loads = session.owner, self._loads
+        if session.state is not State.RUNNING or session in self._requests:
+            return
+        if owner is None or not owner.in_service or owner.handoff or self._is_pinned(session):
+            return
+        if len(self._hub.workers) == 1 or not (here := loads.of(owner)).demand:
+            return  # there is nowhere to go, or nobody to get away from
+        others = [load for load in loads.in_service(for_handoff=True) if load.worker != owner.id]
+        if target := self._hub.policy.place_on_resume(here, others):
+            self._moves.hand_off(session, self._hub.workers[target.worker])
 
-    def _obstacle(self, newcomer: SessionRecord) -> str | None:
-        hub, settings = self._hub, self._settings
-        others = len(hub.sessions) - len(hub.queued) - (newcomer.id not in hub.queued)
-        if others >= settings.max_sessions:
-            return f"the server has its limit of {settings.max_sessions} sessions"
-        loads = hub.loads()
-        free_slots = sum(hub.workers[load.worker].free_slots for load in loads)
-        if free_slots <= len(hub.homeless) + len(hub.rousing) or not self._policy.place(loads):
-            return "no worker has room for another session"
-        if settings.admit_by_compute:
-            # Idle sessions count too: all of them may resume at once.
-            demand = newcomer.weight + hub.admitted_units / UNIT
-            if demand > sum(math.floor(load.capacity) for load in loads):
-                return "another session would make those admitted late"
-        return None
-
-    def _grant_wish(self, session: SessionRecord) -> None:
-        assert session.wish is not None
-        name, requester, deadline = session.wish
-        target = self._hub.workers.get(name)
+    def _serve(self, session: Session, request: _Request) -> None:
+        name, requester, deadline = request
+        target, answer = self._hub.workers.get(name), self._hub.answer
         if target is None or target.draining:
-            self._hub.answer(requester, Error("handoff_failed", f"worker {name} is out of service"))
-        elif session.owner is target and session.move is None:
-            self._hub.answer(requester)
-        elif target.ready and self._ownership.can_hand_off(session, target):
-            if target.free_slots > 0:
-                self._ownership.hand_off(session, target, requester)
+            answer(requester, Error("handoff_failed", f"worker {name} is out of service"))
+        elif session.owner is target and session.target is None:
+            answer(requester)
+        elif target.ready and self._moves.can_hand_off(session, target):
+            if self._loads.free_slots(target) > 0:
+                self._moves.hand_off(session, target, requester)
             else:
-                self._hub.answer(requester, Error("at_capacity", f"worker {name} has no free slot"))
+                answer(requester, Error("at_capacity", f"worker {name} has no free slot"))
         elif self._out.now >= deadline:
-            self._hub.answer(requester, Error("handoff_failed", "the handoff never got its turn"))
+            answer(requester, Error("handoff_failed", "the handoff never got its turn"))
         else:
             return
-        session.wish, session.settled_until = None, self._out.now + _PINNED_S
-        del self._hub.wishing[session.id]
-
-    def _continue_drain(self, worker: WorkerRecord) -> None:
-        if not worker.sessions:
-            for requester in worker.drain_requesters:
-                self._hub.answer(requester)
-            worker.drain_requesters.clear()
-            return
-        if worker.in_handoff:
-            return
-        if self._policy.place(self._hub.loads()) is None:
-            text = f"no other worker has room for the {len(worker.sessions)} sessions left"
-            self._end_drain(worker, Error("at_capacity", text))
-            return
-        if load := self._policy.place(self._hub.loads(for_handoff=True)):
-            self._drain_one(worker, self._hub.workers[load.worker])
-
-    def _drain_one(self, worker: WorkerRecord, target: WorkerRecord) -> None:
-        stuck = []
-        for session in worker.sessions.values():
-            if worker.failed_moves[session.id] >= _DRAIN_ATTEMPTS:
-                stuck.append(session)
-            elif self._ownership.can_hand_off(session, target):
-                with self._ownership.guard(session):
-                    self._ownership.hand_off(session, target)
-                return
-        if len(stuck) == len(worker.sessions):
-            names, why = ", ".join(each.id for each in stuck), stuck[0].move_failure[1]
-            text = f"{len(stuck)} sessions could not be moved ({names:.1000}); the first: {why}"
-            self._end_drain(worker, Error("handoff_failed", text))
-
-    def _end_drain(self, worker: WorkerRecord, error: Error) -> None:
-        for requester in worker.drain_requesters:
-            self._hub.answer(requester, error)
-        worker.draining, worker.drain_requesters = False, []
-        worker.failed_moves.clear()
+        del self._requests[session]
+        self._pinned_until[session] = self._out.now + _PINNED_S
 
     def _rebalance(self) -> None:
-        assert self._hub.model is not None
-        now, workers = self._out.now, self._hub.workers
-        for home, load, active in self._policy.rebalance(self._hub.loads(for_handoff=True)):
-            source, target = workers[home.worker], workers[load.worker]
+        hub, loads, now = self._hub, self._loads, self._out.now
+        for here, there, active in hub.policy.rebalance(loads.in_service(for_handoff=True)):
+            source, target = hub.workers[here.worker], hub.workers[there.worker]
             movable = [
                 session
-                for session in (source.sessions if active else source.at_rest).values()
-                if (session.streaming or not active)
-                and now >= session.settled_until
-                and not session.is_unread(now)
-                and self._ownership.can_hand_off(session, target)
+                for session in (source.sessions.values() if active else loads.totals(source).idle)
+                if (loads.activity[session].streaming or not active)
+                and not (self._is_pinned(session) or session.stream.is_unread(now))
+                and self._moves.can_hand_off(session, target)
             ]
-            # The one with the most credit for the journey, or the likeliest to resume.
-            if session := max(movable, key=lambda each: each.dry_at, default=None):
+            # The one with the most credit to last through the move, or the likeliest to resume.
+            if session := max(movable, key=lambda each: each.stream.dry_at, default=None):
                 if active:
-                    session.settled_until = now + _SETTLE_CHUNKS * self._hub.model.chunk_s
-                with self._ownership.guard(session):
-                    self._ownership.hand_off(session, target)
+                    self._pinned_until[session] = now + _SETTLE_CHUNKS * hub.model.chunk_s
+                with self._lifecycle.guard(session):
+                    self._moves.hand_off(session, target)
 
-    # Suspension.
+    def _is_pinned(self, session: Session) -> bool:
+        return self._out.now < self._pinned_until.get(session, -math.inf)
 
-    def _swap_in(self, session: SessionRecord) -> None:
-        owner = session.owner
-        assert owner is not None
-        if session.residency == "suspended" and session.move is None:
-            if owner.free_slots > 0:
-                session.residency = "resident"
-                self._hub.recount(session)
-                self._hub.tell(owner, cluster.SwapIn(session.id, session.epoch))
-            elif self._out.now >= session.move_failure[0] + _ROUSE_RETRY_S and (
-                load := self._policy.place(self._hub.loads(for_handoff=True))
-            ):
-                if self._ownership.can_hand_off(session, self._hub.workers[load.worker]):
-                    self._ownership.hand_off(session, self._hub.workers[load.worker])
-            else:
-                self._suspend_idlest([owner])
-        if session.residency == "resident":
-            del self._hub.rousing[session.id]
-
-    def _suspend_idlest(self, workers: list[WorkerRecord]) -> None:
-        if self._settings.suspend_after_s is None:
-            return
-        idle = [next(iter(worker.at_rest.values())) for worker in workers if worker.at_rest]
-        if idle and not any(worker.residencies["suspending"] for worker in workers):
-            self._suspend(min(idle, key=lambda session: session.input_at))
-
-    def _suspend(self, session: SessionRecord) -> None:
-        session.residency = "suspending"
-        self._hub.recount(session)
-        self._hub.tell(session.owner, cluster.Suspend(session.id, session.epoch))
+    def _hear(self, session: Session, event: Event, error: Error | None) -> None:
+        if event is Event.ABORT:
+            self._pinned_until[session] = self._out.now + self._settings.transfer_timeout_s
+        elif event is Event.END:
+            self._pinned_until.pop(session, None)
+            if request := self._requests.pop(session, None):
+                self._hub.answer(request.requester, error)

@@ -1,19 +1,24 @@
-"""The registry as the plain document that `client.status()` returns."""
+"""The plain document that `client.status()` returns."""
 
 from typing import Any
 
-from tempoact.actors.hub.records import SessionRecord, WorkerRecord
+from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
+from tempoact.actors.hub.loads import Loads, Totals
+from tempoact.actors.hub.moves import Moves, Tally
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
 
 _GAUGES = ("capacity", "max_batch", "waiting", "states", "memory_bytes")
 _COUNTS = ("deadline_misses", "graph_fallbacks")
 
 
-def describe_server(hub: Registry, only_link: str | None = None) -> dict[str, Any]:
+def describe_server(
+    hub: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves, only_link: str | None
+) -> dict[str, Any]:
     """With `only_link`, leave out other clients' sessions."""
-    model, failure = hub.model, hub.start_failure
+    model, failure = hub.model if hub.has_model else None, hub.start_failure
     serving = any(worker.ready for worker in hub.workers.values())
-    sessions = (hub.by_link.get(only_link, {}) if only_link else hub.sessions).values()
+    sessions = (lifecycle.by_link.get(only_link, {}) if only_link else lifecycle.sessions).values()
     return {
         "state": "ready" if serving else "loading",
         "error": failure and {"code": failure.code, "message": failure.message},
@@ -23,17 +28,17 @@ def describe_server(hub: Registry, only_link: str | None = None) -> dict[str, An
             "rate": model.rate,
             "chunk_items": model.chunk_items,
         },
-        "workers": [_describe_worker(worker) for worker in hub.workers.values()],
-        "sessions": [_describe_session(hub, session) for session in sessions],
+        "workers": [_describe_worker(each, loads.totals(each)) for each in hub.workers.values()],
+        "sessions": [_describe_session(each, loads, moves) for each in sessions],
         "closed": [
             {"id": each.session, "reason": each.reason, "message": each.message}
-            for each in (() if only_link else hub.closed)
+            for each in (() if only_link else lifecycle.closed)
         ],
         "counters": dict(hub.counters),
     }
 
 
-def _describe_worker(worker: WorkerRecord) -> dict[str, Any]:
+def _describe_worker(worker: Worker, totals: Totals) -> dict[str, Any]:
     if worker.ready is None:
         state = "loading" if worker.restart_at is None else "down"
     elif worker.draining:
@@ -47,8 +52,8 @@ def _describe_worker(worker: WorkerRecord) -> dict[str, Any]:
         "hardware": worker.ready and worker.ready.hardware,
         "fast_paths": worker.ready.fast_paths if worker.ready else {},
         "state": state,
-        "sessions": worker.residencies.total(),
-        "active": worker.active,
+        "sessions": totals.owned.total(),
+        "active": totals.active,
         "slots": worker.slots,
         "state_bytes": worker.state_bytes,
         "busy_s": worker.busy_s,
@@ -58,27 +63,25 @@ def _describe_worker(worker: WorkerRecord) -> dict[str, Any]:
     }
 
 
-def _describe_session(hub: Registry, session: SessionRecord) -> dict[str, Any]:
-    if session.id in hub.queued:
+def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str, Any]:
+    if session.state is State.QUEUED:
         state = "queued"
     elif session.owner is None:
         state = "recovering" if session.epoch else "opening"
-    elif session.move:
+    elif session.target:
         state = "moving"
-    elif session.residency == "suspended":
+    elif session.state is State.SUSPENDED:
         state = "suspended"
     else:
-        state = "active" if session.is_active(hub.out.now) else "idle"
+        state = "active" if loads.is_active(session) else "idle"
     return {
         "id": session.id,
         "worker": session.owner and session.owner.id,
         "epoch": session.epoch,
         "state": state,
-        "next_index": session.next_index,
-        "unacknowledged_inputs": len(session.credit),
+        "next_index": session.stream.next_index,
+        "unacknowledged_inputs": len(session.stream.credit),
         "journal_bytes": session.journal.nbytes,
         "snapshot_index": session.journal.snapshot and session.journal.base_index,
-        "handoffs": session.handoffs,
-        "handoff_path": session.handoff_path,
-        "recoveries": session.recoveries,
+        **vars(moves.tallies.get(session, Tally())),
     }

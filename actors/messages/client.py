@@ -19,8 +19,9 @@ Priority = Literal["high", "normal", "bulk"]
 # step: make one chunk now. pause: make no more.
 InputMode = Literal["hold", "once", "step", "pause"]
 
-# Why a session has a new epoch. After "snapshot" and "reopen" its state has gone back in time.
+# Why a session has a new epoch. After the RESETS its state has gone back in time.
 Cause = Literal["open", "handoff", "resume", "replay", "snapshot", "reopen"]
+RESETS = ("snapshot", "reopen")
 
 CloseReason = Literal[
     "closed", "end_of_stream", "lease_expired", "lost", "poisoned", "refused", "shutdown"

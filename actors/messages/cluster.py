@@ -138,7 +138,7 @@ class Place(Message):
     """
 
     session: str
-    placement: int  # unique in the hub, unlike an id, which a client may use again
+    transfer: int  # unique in the hub, unlike an id, which a client may use again
     spec: Open
     snapshot_bytes: int = 0
     group: str | None = None
@@ -151,7 +151,7 @@ class Place(Message):
 class Replay(Message):
     bulk: ClassVar[bool] = True
     session: str
-    placement: int
+    transfer: int
     value: Payload
 
 
@@ -200,7 +200,7 @@ class Drop(Message):
 
 class Placed(Message):
     session: str
-    placement: int
+    transfer: int
     next_index: int
 
 
@@ -239,7 +239,7 @@ class Lost(Message):
     """The worker could not build this session's state, or can no longer trust it."""
 
     session: str
-    placement: int
+    transfer: int
     code: Code
     message: str
     guilty: bool  # by a call for this session alone
@@ -249,7 +249,7 @@ class Claim(Message):
     """After a new link: this session is still here, and can re-emit from `oldest_index`."""
 
     spec: Open
-    placement: int
+    transfer: int
     epoch: int
     oldest_index: int
     next_index: int

@@ -42,7 +42,7 @@ class Session(Actor):
         super().__init__()
         self.id = place.session
         self.epoch = 0
-        self._placement = place.placement
+        self._transfer = place.transfer
         self.role: Literal["building", "placed", "serving", "frozen"] = "building"
         self._address = address
         self._spec = place.spec
@@ -109,10 +109,10 @@ class Session(Actor):
     def _take_order(self, message: Message) -> None:
         """The rarer messages, which move the state or its ownership."""
         match message:
-            case client.Piece() if message.transfer == self._placement:
+            case client.Piece() if message.transfer == self._transfer:
                 self._residency.add_piece(message.data)
             case cluster.Replay() if (
-                message.placement == self._placement and self._replays is not None
+                message.transfer == self._transfer and self._replays is not None
             ):
                 self._replays.append(message.value)
             case local.Staged():
@@ -233,7 +233,7 @@ class Session(Actor):
             return self._offer_setup("step", task)
         if self.role == "building" and not self._replays_left:
             self.role, self._replays = "placed", None
-            self.out.send(HUB, cluster.Placed(self.id, self._placement, self._stream.next_index))
+            self.out.send(HUB, cluster.Placed(self.id, self._transfer, self._stream.next_index))
         if self.role != "serving" or self._ended:
             return None
         self._offered_input = self._mailbox.head
@@ -371,7 +371,7 @@ class Session(Actor):
             HUB,
             cluster.Claim(
                 self._spec,
-                self._placement,
+                self._transfer,
                 self.epoch,
                 stream.oldest_index,
                 stream.next_index,
@@ -381,7 +381,7 @@ class Session(Actor):
         )
 
     def _give_up(self, error: Error, *, guilty: bool) -> None:
-        lost = cluster.Lost(self.id, self._placement, error.code, error.message, guilty)
+        lost = cluster.Lost(self.id, self._transfer, error.code, error.message, guilty)
         self.out.send(HUB, lost)
         self._retire()
 

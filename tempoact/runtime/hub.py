@@ -11,7 +11,6 @@ from typing import Any
 from tempoact.actors.actor import DIRECTOR, DRIVER, GATEWAY, OBSERVER
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
-from tempoact.actors.hub.status import describe_server
 from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Listener
 from tempoact.config import BRIDGES, Config
@@ -105,7 +104,7 @@ class Hub:
 
     def _read_status(self) -> dict[str, Any]:
         with self._loop:
-            return describe_server(self._director.registry)
+            return self._director.status()
 
     def _tell_director(self, message: Message) -> None:
         with self._loop:

@@ -203,7 +203,9 @@ class Scenario:
     def _strike_worker(self, worker: SimulatedWorker, fault: Fault) -> None:
         """Two faults in the same call of one session look like its doing, to any hub."""
         record = self.cluster.director.registry.workers.get(worker.id)
-        if record and any(session.strikes for session in record.sessions.values()):
+        suspects = self.cluster.director.blame.suspects
+        struck = [each for each in suspects if suspects[each].strikes]
+        if record and any(record in (each.owner, each.target) for each in struck):
             return
         self._struck.update(record.sessions if record else ())
         duration_s = self._chance.uniform(0.1, 3)

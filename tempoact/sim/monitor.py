@@ -3,8 +3,8 @@
 from collections import Counter
 
 from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
+from tempoact.actors.hub import lifecycle
 from tempoact.actors.hub.director import Director
-from tempoact.actors.hub.registry import Registry
 from tempoact.actors.messages import client
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.worker.session import Session
@@ -25,7 +25,7 @@ class WatchedDirector(Director):
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:
         hub = self.registry
         if isinstance(message, client.Input):
-            session = hub.by_link.get(sender, {}).get(message.session)
+            session = self.lifecycle.by_link.get(sender, {}).get(message.session)
             if session:
                 self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
             if message.mode == "step":
@@ -36,7 +36,7 @@ class WatchedDirector(Director):
             if isinstance(effect, Send):
                 self._check_freshness(effect.message)
         if isinstance(message, Wake):
-            _check_records(hub)
+            _check_records(self)
         return effects
 
     def _check_freshness(self, sent: Message) -> None:
@@ -51,15 +51,25 @@ class WatchedDirector(Director):
             self._least_ids[sent.session] = moved * self._newest_ids.get(sent.session, 0)
 
 
-def _check_records(hub: Registry) -> None:
-    assert len(hub.queued) <= hub.settings.admission_queue
-    assert all(hub.has(each) for subset in hub.subsets() for each in subset.values()), (
+def _check_records(director: Director) -> None:
+    settings, loads = director.registry.settings, director.loads
+    assert len(director.lifecycle.in_state[lifecycle.State.QUEUED]) <= settings.admission_queue
+    assert all(each.state is not lifecycle.State.ENDED for each in _kept(director)), (
         "the hub keeps a session that has ended"
     )
-    for session in hub.sessions.values():
-        assert session.standing == hub.standing(session), "a running total is out of date"
-        assert session.journal.nbytes <= hub.settings.journal_bytes
-        assert len(session.credit) <= hub.settings.input_window
+    for session, activity in loads.activity.items():
+        assert activity.counted == loads.share_of(session), "a running total is out of date"
+        assert session.journal.nbytes <= settings.journal_bytes
+        assert len(session.stream.credit) <= settings.input_window
+
+
+def _kept(director: Director) -> list[lifecycle.Session]:
+    """The sessions that any of the director's parts has data about."""
+    parts = [*vars(director).values(), *vars(director._placement).values()]
+    tables = [each for part in parts for each in getattr(part, "__dict__", {}).values()]
+    tables += director.lifecycle.in_state.values()
+    keys = [key for table in tables if isinstance(table, dict) for key in table]
+    return [key for key in keys if isinstance(key, lifecycle.Session)]
 
 
 class WorkerMonitor:
@@ -87,14 +97,15 @@ class WorkerMonitor:
 
 def leftovers(cluster: Cluster) -> list[object]:
     """All that is still held, without the help of a garbage collection."""
-    hub = cluster.director.registry
-    left: list[object] = [*hub.sessions, *hub.by_link]
-    left += [name for subset in hub.subsets() for name in subset]
-    if hub.snapshot_bytes or hub.admitted_units:
-        left.append(f"{hub.snapshot_bytes} bytes of snapshots, {hub.admitted_units} units")
-    for record in hub.workers.values():
-        if record.sessions or record.claims or record.handoff or record.hosted or record.at_rest:
-            left.append(record.id)
+    director, loads = cluster.director, cluster.director.loads
+    left: list[object] = [*director.lifecycle.sessions, *director.lifecycle.by_link]
+    left += [session.id for session in _kept(director)]
+    if director.snapshots.nbytes or loads.admitted_units:
+        left.append(f"{director.snapshots.nbytes} bytes of snapshots, {loads.admitted_units} units")
+    for each in director.registry.workers.values():
+        totals = loads.totals(each)
+        if each.sessions or each.claims or each.handoff or totals.hosted or totals.idle:
+            left.append(each.id)
     for worker in cluster.workers.values():
         if worker.process.alive:
             left += worker.process.node.actors.keys() - {HOST, BATCHER}

@@ -10,7 +10,7 @@ import pytest
 from simulated_rig import FAST, Rig
 
 from tempoact.actors.hub.director import Director
-from tempoact.actors.hub.ownership import Ownership
+from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.messages import client
 from tempoact.sim.stand_in import StandIn
@@ -103,7 +103,7 @@ def test_a_new_hub_repeats_no_epoch_that_a_cut_off_worker_still_serves():
     a, b = (rig.cluster.workers[name].process.name for name in "ab")
     rig.world.cut = {a, rig.process.name}
     rig.run(3)
-    record = rig.hub.sessions[session.id]
+    record = rig.cluster.director.lifecycle.sessions[session.id]
     assert (record.owner.id, record.epoch, session.epoch) == ("b", 2, 1)
     rig.world.cut = {b}
     rig.restart_hub()
@@ -132,7 +132,7 @@ def test_an_input_sent_while_a_session_moves_misses_no_chunk(mode):
 
 @pytest.mark.parametrize(
     ("part", "method"),
-    [(Relay, "input"), (Relay, "chunk"), (Ownership, "start_export"), (Ownership, "send_state")],
+    [(Relay, "input"), (Relay, "chunk"), (Moves, "_start_export"), (Moves, "_send_state")],
 )
 def test_an_exception_in_the_director_ends_only_the_session_that_met_it(monkeypatch, part, method):
     rig = Rig(workers=2, snapshot_every_chunks=2)
@@ -154,7 +154,7 @@ def test_an_exception_in_the_director_ends_only_the_session_that_met_it(monkeypa
     assert "KeyError: 'a bug'" in unlucky.closed.message
     assert rig.actor.replies[1] and neighbour.received >= 11
     assert sum(len(worker.executor.states) for worker in rig.cluster.workers.values()) == 1
-    assert not any(worker.in_handoff for worker in rig.hub.workers.values())
+    assert not any(worker.handoff for worker in rig.hub.workers.values())
 
 
 def test_kills_far_apart_do_not_add_up_against_an_innocent_session():
@@ -164,7 +164,7 @@ def test_kills_far_apart_do_not_add_up_against_an_innocent_session():
         rig.run(5)
         kill_owner(rig, session)
         rig.run(0.5)
-        (rebuilding,) = (each for each in rig.hub.workers.values() if each.suspect_call)
+        (rebuilding,) = rig.cluster.director.blame.calls
         rig.cluster.workers[rebuilding.id].kill()
     rig.run(5)
     assert (session.closed, rig.hub.counters["recoveries"]) == (None, 3)
@@ -198,7 +198,7 @@ def test_a_stream_goes_on_if_the_input_that_its_new_owner_awaits_is_turned_away(
     rig.run(0.1)
     gateway = rig.cluster.hub.node.actors["gateway"]
     gateway._settings = replace(gateway._settings, max_messages_per_s=1e-3)
-    gateway._peers[rig.hub.sessions[session.id].link].allowance = 0
+    gateway._peers[rig.cluster.director.lifecycle.sessions[session.id].link].allowance = 0
     rig.run(5)
     assert (session.assigned.worker, session.errors[-1].code) == ("w1", "rate_limited")
     received = session.received
@@ -211,13 +211,17 @@ def test_the_hub_lets_go_of_a_vanished_clients_sessions_without_a_collection():
     for _ in range(3):
         rig.open()
     rig.run(5)
-    assert rig.hub.snapshot_bytes and rig.hub.snapshot_due
-    records = [weakref.ref(each) for each in rig.hub.sessions.values()]
+    snapshots = rig.cluster.director.snapshots
+    assert snapshots.nbytes and snapshots._due
+    records = [weakref.ref(each) for each in rig.cluster.director.lifecycle.sessions.values()]
     gc.disable()
     try:
         rig.process.alive = False
         rig.run(11)
-        assert ([each() for each in records], rig.hub.snapshot_bytes) == ([None] * 3, 0)
+        assert ([each() for each in records], snapshots.nbytes) == (
+            [None] * 3,
+            0,
+        )
     finally:
         gc.enable()
 

@@ -13,6 +13,7 @@ from tempoact.sdk.actor import ClientActor
 from tempoact.sim.chaos import _PROFILE
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.hash_chain import ENDS, INVALID, RAISES, HashChain
+from tempoact.sim.monitor import leftovers
 from tempoact.sim.user import User
 from tempoact.sim.world import Network, World
 from tempoact.transport.wire.payload import Payload, pack
@@ -52,7 +53,7 @@ def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms,
     say(restoring(saved_state(1000), piece_bytes), delay_ms / 1000)
     say([client.Close("a"), *restoring(saved_state(0), 4096)], 1)
     say([client.Input("a", 1, 1, "step", pack(1))], 0.2)
-    assert cluster.director.registry.sessions["a"].next_index == 1
+    assert cluster.director.lifecycle.sessions["a"].stream.next_index == 1
 
 
 class Babbler(ClientActor):
@@ -160,8 +161,8 @@ def test_nonsense_costs_only_its_sender(seed, caplog):
     hub = cluster.director.registry
     assert not hub.counters["worker_failures"]
     assert not hub.counters["internal_errors"]
-    assert not [*hub.sessions, *hub.queued, *hub.homeless, *hub.rousing, *hub.wishing]
-    assert not any(each.sessions or each.in_handoff for each in hub.workers.values())
+    assert not leftovers(cluster)
+    assert not any(each.sessions or each.handoff for each in hub.workers.values())
     for worker in cluster.workers.values():
         assert worker.process.node.actors.keys() == {HOST, BATCHER}
         assert not worker.executor.states

@@ -10,7 +10,7 @@ import pytest
 from support import Adder, Gated, RawClient, wait_for
 
 import tempoact
-from tempoact.actors.hub.records import SessionRecord
+from tempoact.actors.hub import lifecycle
 from tempoact.actors.messages import client as wire
 from tempoact.actors.worker.session import Session
 from tempoact.sdk.remote import RemoteSession
@@ -206,7 +206,7 @@ def test_nothing_remains_after_a_thousand_sessions():
     def survivors():
         gc.collect()
         return sum(
-            type(each) in (Session, SessionRecord, RemoteSession) for each in gc.get_objects()
+            type(each) in (Session, lifecycle.Session, RemoteSession) for each in gc.get_objects()
         )
 
     def cycle(client, seed):

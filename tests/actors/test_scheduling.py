@@ -182,7 +182,7 @@ def test_a_client_that_never_acknowledges_its_link_is_dropped():
         route, key, structs.replace(packet, ack=2) if route == rig.process.name else packet, now
     )
     rig.run(5)
-    assert "acknowledging" in rig.cluster.director.registry.closed[0].message
+    assert "acknowledging" in rig.cluster.director.lifecycle.closed[0].message
 
 
 def test_one_connection_cannot_take_every_link():

@@ -2,10 +2,11 @@ import logging
 
 import pytest
 
-from tempoact.actors.hub import blame, director, journal, placement
-from tempoact.actors.hub.records import SessionRecord
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub import director, drains, journal, lifecycle
+from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.relay import Relay
+from tempoact.actors.hub.snapshots import Snapshots
+from tempoact.actors.hub.stream import Stream
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.executor import Executor
@@ -38,7 +39,12 @@ def replay_all_but_the_last(self, next_index):
     return list(self._inputs)[:-1]
 
 
-def keep_snapshots_in_a_cycle(self, nbytes, next_index=0, new=Registry.new_snapshot):
+def rebuilds_without_a_base(self):
+    self.journal._from_init = True
+    return self.journal.can_rebuild(self.stream.next_index if self.epoch else None)
+
+
+def keep_snapshots_in_a_cycle(self, nbytes, next_index=0, new=Snapshots.allocate):
     snapshot = new(self, nbytes, next_index)
     snapshot.itself = snapshot
     return snapshot
@@ -56,13 +62,13 @@ def start_state_jobs_unnamed(self):
     self._start(self._state_jobs.popleft())
 
 
-def blame_a_neighbour(hub, worker, judge=blame.judge_death):
-    return judge(hub, worker) and next(iter(worker.sessions.values()), None)
+def blame_a_neighbour(self, worker, judge=Blame.judge_death, **options):
+    return judge(self, worker, **options) and next(iter(worker.sessions.values()), None)
 
 
 def poison_on_any_error(self, session, refused, relay=Relay.refusal):
     relay(self, session, refused)
-    self._ownership.end(session, "poisoned", Error("model_error", "it raised"))
+    self._lifecycle.end(session, "poisoned", Error("model_error", "it raised"))
 
 
 RESTARTS = {"separate_workers": True, "faults": ["kill hub", "kill", "cut client"] * 4}
@@ -97,13 +103,13 @@ BUGS = {
         "too many bytes",
     ),
     "memory left to the collector": (
-        (Registry, "new_snapshot", keep_snapshots_in_a_cycle),
+        (Snapshots, "allocate", keep_snapshots_in_a_cycle),
         {},
         "bytes of snapshots",
     ),
     # A wrong state, silently.
     "a fork rebuilt from open": (
-        (journal.Journal, "has_base", True),
+        (lifecycle.Session, "can_rebuild", property(rebuilds_without_a_base)),
         RESTARTS,
         "untold|never had",
     ),
@@ -112,9 +118,9 @@ BUGS = {
         {"steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
-    "a key lost in a handoff": ((SessionRecord, "resent_input_id", 0), {}, "missed a newer input"),
+    "a key lost in a handoff": ((Stream, "resent_input_id", 0), {}, "missed a newer input"),
     "a reset that goes untold": (
-        (SessionRecord, "reset_epoch", ALWAYS_0),
+        (lifecycle.Session, "reset_epoch", ALWAYS_0),
         RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
@@ -125,7 +131,7 @@ BUGS = {
         "kills on and on|innocent",
     ),
     "blame on a neighbour": (
-        (blame, "judge_death", blame_a_neighbour),
+        (Blame, "judge_death", blame_a_neighbour),
         CRASHING_EXPORTS,
         "innocent|kills on and on",
     ),
@@ -135,7 +141,7 @@ BUGS = {
         "innocent",
     ),
     "a drain that never gives up": (
-        (placement, "_DRAIN_ATTEMPTS", 10**9),
+        (drains, "_ATTEMPTS", 10**9),
         {"unusual_inputs": [TRIGGER_OF["export", "raise"]], "faults": [], "jitter_s": 0.03},
         "endless drains",
     ),

@@ -1,21 +1,20 @@
 """After a hub restarts, workers claim their sessions and clients resume them. This pairs them."""
 
+import math
 from hmac import compare_digest
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from tempoact.actors.hub.ownership import Ownership
-from tempoact.actors.hub.records import SessionRecord, WorkerRecord
+from tempoact.actors.hub.lifecycle import Lifecycle, Session
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
 from tempoact.transport.wire.link import TICK_S
 
-# The last hub may have issued epochs that only a worker that is now cut off has heard of.
-_EPOCH_GAP = 1000
-
 
 class _Claim(NamedTuple):
-    worker: WorkerRecord
+    worker: Worker
     claim: cluster.Claim
     expires_at: float
 
@@ -26,20 +25,21 @@ class _Resume(NamedTuple):
     expires_at: float
 
 
-class Reunion:
-    def __init__(self, registry: Registry, ownership: Ownership) -> None:
+class Adoption:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
         self._hub = registry
         self._out = registry.out
-        self._ownership = ownership
+        self._lifecycle = lifecycle
         self._claims: dict[str, _Claim] = {}
         self._resumes: dict[tuple[str, bytes], _Resume] = {}
         self._tokens: dict[str, dict[str, bytes]] = {}  # of the resumes, by link and session
+        self._resumed_at = WeakKeyDictionary[Session, float]()
 
-    def claim(self, worker: WorkerRecord, claim: cluster.Claim) -> None:
+    def claim(self, worker: Worker, claim: cluster.Claim) -> None:
         session_id = claim.spec.session
         rival = self._claims.get(session_id)
         if (
-            session_id in self._hub.sessions
+            session_id in self._lifecycle.sessions
             or self._closed(session_id)
             or (rival and rival.worker.link and rival.claim.epoch >= claim.epoch)
         ):
@@ -49,17 +49,17 @@ class Reunion:
         self._claims[session_id] = _Claim(worker, claim, self._expiry())
         worker.claims += 1
 
-    def pair_all(self, worker: WorkerRecord) -> None:
+    def pair_all(self, worker: Worker) -> None:
         """A worker makes its claims, and then says that it is ready."""
         for session_id in [key for key, each in self._claims.items() if each.worker is worker]:
             self._pair(session_id)
 
     def resume(self, link: str, resume: client.Resume) -> None:
-        session = self._hub.sessions.get(resume.session)
+        session = self._lifecycle.sessions.get(resume.session)
         if session and compare_digest(session.spec.token, resume.token):
-            if self._out.now < session.resumed_at + TICK_S:  # each has chunks sent again
+            if self._out.now < self._resumed_at.get(session, -math.inf) + TICK_S:  # each resends
                 raise Error("rate_limited", "this session has only just been resumed")
-            session.resumed_at = self._out.now
+            self._resumed_at[session] = self._out.now
             self._reattach(session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
@@ -74,7 +74,7 @@ class Reunion:
             self._tokens.setdefault(link, {})[resume.session] = resume.token
             self._pair(resume.session)
 
-    def dismiss(self, session_id: str, claimant: WorkerRecord | None = None) -> None:
+    def dismiss(self, session_id: str, claimant: Worker | None = None) -> None:
         waiting = self._claims.get(session_id)
         if waiting and claimant in (None, waiting.worker):
             del self._claims[session_id]
@@ -113,50 +113,36 @@ class Reunion:
             del self._claims[session_id]
             worker.claims -= 1
             self._forget_resume(session_id, claim.spec.token)
-            session = self._hub.new_session(claim.spec, waiting.link)
-            with self._ownership.guard(session):
-                self._adopt(session, worker, claim, waiting.resume)
+            session = self._lifecycle.create(claim.spec, waiting.link)
+            with self._lifecycle.guard(session):
+                session.stream.start_at(waiting.resume.received)
+                self._lifecycle.adopt(session, worker, claim)
+                self._hub.counters["adopted"] += 1
+                self._reattach(session, waiting.link, waiting.resume)
 
-    def _adopt(
-        self,
-        session: SessionRecord,
-        worker: WorkerRecord,
-        claim: cluster.Claim,
-        resume: client.Resume,
-    ) -> None:
-        worker.sessions[session.id] = self._hub.unprotected[session.id] = session
-        session.owner, session.placement = worker, claim.placement
-        session.epoch, session.issued_epoch = claim.epoch, claim.epoch + _EPOCH_GAP
-        session.reset_epoch = claim.reset_epoch
-        session.residency = "suspended" if claim.suspended else "resident"
-        session.next_index = session.retained_from = resume.received
-        self._hub.counters["adopted"] += 1
-        self._reattach(session, session.link, resume)
-
-    def _reattach(self, session: SessionRecord, link: str, resume: client.Resume) -> None:
+    def _reattach(self, session: Session, link: str, resume: client.Resume) -> None:
         """What the old link had not delivered is gone, so the owner emits it again."""
+        stream = session.stream
         if session.link != link:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
-            self._hub.relink(session, link)
-        oldest_index = session.retained_from if session.owner else session.next_index
-        if not oldest_index <= resume.received <= session.next_index:
+            self._lifecycle.relink(session, link)
+        oldest_index = stream.retained_from if session.owner else stream.next_index
+        if not oldest_index <= resume.received <= stream.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
-            self._ownership.end(session, "lost", Error("lost", text))
+            self._lifecycle.end(session, "lost", Error("lost", text))
             return
-        session.next_index = session.retained_from = resume.received
-        session.last_report = (resume.received, 0, False)
-        assert self._hub.model is not None
+        stream.start_at(resume.received)
         # The news that its state went back in time may have gone down with the old link.
         untold = resume.epoch < session.reset_epoch
         cause: client.Cause = self._hub.model.recovery if untold else "resume"
-        if session.owner and session.move:
-            self._ownership.abort_handoff(session, "the client reconnected", cause)
+        if session.owner and session.target:
+            self._lifecycle.abort(session, "the client reconnected", cause)
         elif session.owner:
-            self._ownership.activate(session, cause, session.new_epoch())
+            self._lifecycle.resume(session, cause)
 
     def _closed(self, session_id: str) -> client.Closed | None:
-        return next((each for each in self._hub.closed if each.session == session_id), None)
+        return next((each for each in self._lifecycle.closed if each.session == session_id), None)
 
     def _expiry(self) -> float:
         return self._out.now + self._hub.settings.lease_s

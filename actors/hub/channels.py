@@ -1,0 +1,39 @@
+"""Tensor channels: one for each ordered pair of workers, under a new name after every failure."""
+
+from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
+from tempoact.actors.messages import cluster
+
+
+class Channels:
+    def __init__(self, registry: Registry) -> None:
+        self._hub = registry
+        self.ends: dict[str, tuple[Worker, Worker]] = {}  # by the name of the process group
+
+    def between(self, source: Worker, target: Worker) -> str | None:
+        ours, theirs = source.ready, target.ready
+        assert ours is not None and theirs is not None
+        if ours.channel_backend is None or ours.channel_backend != theirs.channel_backend:
+            return None
+        if ours.channel_on_loopback != theirs.channel_on_loopback:
+            return None
+        for group, ends in self.ends.items():
+            if ends == (source, target):
+                return group
+        # The time tells this hub's names from those of the hub before it.
+        group = f"{source.id}>{target.id}#{next(self._hub.transfers)}@{self._hub.out.now:.3f}"
+        self.ends[group] = (source, target)
+        return group
+
+    def pass_on(self, sender: Worker, key: cluster.ChannelKey) -> None:
+        ends = self.ends.get(key.group)
+        if ends and sender in ends:
+            self._hub.tell(ends[ends[0] is sender], key)
+
+    def forget(self, group: str) -> None:
+        for worker in self.ends.pop(group, ()):
+            self._hub.tell(worker, cluster.ForgetChannel(group))
+
+    def forget_worker(self, worker: Worker) -> None:
+        for group in [group for group, ends in self.ends.items() if worker in ends]:
+            self.forget(group)

@@ -1,0 +1,74 @@
+"""Drains: a worker takes no new sessions, and hands its own to others, one at a time."""
+
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
+from tempoact.actors.hub.loads import Loads
+from tempoact.actors.hub.moves import Moves
+from tempoact.actors.hub.registry import Registry, Requester
+from tempoact.actors.hub.workers import Worker
+from tempoact.errors import Error
+
+_ATTEMPTS = 3  # for each session
+
+
+class Drains:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
+        self._hub = registry
+        self._lifecycle = lifecycle
+        self._loads = loads
+        self._moves = moves
+        self._requesters: dict[Worker, list[Requester]] = {}
+        self._failures: dict[Session, list[str]] = {}  # of its moves in this drain
+        lifecycle.listeners.append(self._hear)
+
+    def start(self, worker: Worker, requester: Requester) -> None:
+        worker.draining = True
+        self._forgive(worker)
+        self._requesters.setdefault(worker, []).append(requester)
+
+    def undo(self, worker: Worker, requester: Requester) -> None:
+        self._give_up(worker, Error("handoff_failed", "the drain was undone"))
+        self._hub.answer(requester)
+
+    def advance(self) -> None:
+        for worker in [each for each in self._requesters if not each.sessions]:  # or it died
+            self._answer(worker)
+        for worker in self._hub.workers.values():
+            if worker.draining and worker.sessions and not worker.handoff:
+                if self._loads.best_worker() is None:
+                    text = f"no other worker has room for the {len(worker.sessions)} sessions left"
+                    self._give_up(worker, Error("at_capacity", text))
+                elif target := self._loads.best_worker(for_handoff=True):
+                    self._move_one(worker, target)
+
+    def _move_one(self, worker: Worker, target: Worker) -> None:
+        stuck = []
+        for session in worker.sessions.values():
+            if len(self._failures.get(session, ())) >= _ATTEMPTS:
+                stuck.append(session)
+            elif self._moves.can_hand_off(session, target):
+                with self._lifecycle.guard(session):
+                    self._moves.hand_off(session, target)
+                return
+        if len(stuck) == len(worker.sessions):
+            names, why = ", ".join(each.id for each in stuck), self._failures[stuck[0]][-1]
+            text = f"{len(stuck)} sessions could not be moved ({names:.1000}); the first: {why}"
+            self._give_up(worker, Error("handoff_failed", text))
+
+    def _give_up(self, worker: Worker, error: Error) -> None:
+        worker.draining = False
+        self._forgive(worker)
+        self._answer(worker, error)
+
+    def _answer(self, worker: Worker, error: Error | None = None) -> None:
+        for requester in self._requesters.pop(worker, ()):
+            self._hub.answer(requester, error)
+
+    def _forgive(self, worker: Worker) -> None:
+        for session in [each for each in self._failures if each.owner is worker]:
+            del self._failures[session]
+
+    def _hear(self, session: Session, event: Event, error: Error | None) -> None:
+        if event is Event.ABORT and error and session.owner and session.owner.draining:
+            self._failures.setdefault(session, []).append(error.message)
+        elif event in (Event.COMMIT, Event.LOSE, Event.END):
+            self._failures.pop(session, None)

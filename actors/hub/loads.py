@@ -1,0 +1,167 @@
+"""How busy each worker is. Totals are kept, so that no message makes the hub walk its sessions."""
+
+import math
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
+
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
+from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
+from tempoact.actors.messages.client import InputMode
+from tempoact.actors.policies.policy import Load
+from tempoact.errors import Error
+
+UNIT = 2**20  # of one session at the model's rate: totals are whole numbers, which never drift
+_ACTIVE_CHUNKS = 2  # how long a single request counts as demand
+
+
+@dataclass
+class Totals:
+    hosted: int = 0  # sessions that are on the worker and stay, or are arriving
+    active: int = 0
+    demand_units: int = 0
+    owned: Counter[State] = field(default_factory=Counter)
+    idle: OrderedDict[Session, None] = field(default_factory=OrderedDict)  # longest first
+
+
+class _Share(NamedTuple):
+    """What one session adds to the totals."""
+
+    state: State = State.QUEUED
+    admitted_units: int = 0
+    host: Worker | None = None  # where it is, or is going
+    demand_units: int = 0
+    owner: Worker | None = None
+
+
+@dataclass
+class Activity:
+    input_at: float
+    streaming: bool = False
+    active_until: float = -math.inf
+    expiring: bool = False  # it is in the heap
+    counted: _Share = field(default_factory=_Share)
+
+
+class Loads:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
+        self.admitted_units = 0
+        self.activity: dict[Session, Activity] = {}  # of admitted sessions
+        self._hub = registry
+        self._out = registry.out
+        self._sessions = lifecycle.sessions
+        self._totals = WeakKeyDictionary[Worker, Totals]()
+        self._expiries: list[tuple[float, str]] = []  # a heap, of when sessions stop being active
+        lifecycle.listeners.append(self._hear)
+
+    def totals(self, worker: Worker) -> Totals:
+        return self._totals.get(worker) or self._totals.setdefault(worker, Totals())
+
+    def free_slots(self, worker: Worker) -> int:
+        owned = self.totals(worker).owned
+        suspended = owned[State.SUSPENDED] + owned[State.MOVING_SUSPENDED]
+        return worker.slots - worker.claims - len(worker.sessions) + suspended
+
+    def of(self, worker: Worker) -> Load:
+        totals = self.totals(worker)
+        return Load(
+            worker.id,
+            sessions=totals.hosted,
+            idle=totals.hosted - totals.active,
+            demand=totals.demand_units / UNIT,
+            capacity=worker.capacity,
+            step_share=worker.stats.step_s / self._hub.model.chunk_s if worker.stats else 0.0,
+            has_room=self.free_slots(worker) > 0,
+        )
+
+    def in_service(self, *, for_handoff: bool = False) -> list[Load]:
+        return [
+            self.of(worker)
+            for worker in self._hub.workers.values()
+            if worker.in_service and not (for_handoff and worker.handoff)
+        ]
+
+    def all_free_slots(self) -> int:
+        return sum(self.free_slots(each) for each in self._hub.workers.values() if each.in_service)
+
+    def best_worker(self, *, for_handoff: bool = False) -> Worker | None:
+        load = self._hub.policy.place(self.in_service(for_handoff=for_handoff))
+        return load and self._hub.workers[load.worker]
+
+    def is_active(self, session: Session) -> bool:
+        activity = self.activity[session]
+        return activity.streaming or self._out.now < activity.active_until
+
+    def note_input(self, session: Session, mode: InputMode) -> None:
+        activity = self.activity[session]
+        now = activity.input_at = self._out.now
+        activity.streaming = mode == "hold"
+        if mode in ("once", "step"):
+            activity.active_until = now + _ACTIVE_CHUNKS * self._hub.model.chunk_s / session.weight
+            if activity.counted.demand_units and activity.expiring and session.weight <= 1:
+                return  # it counts as active already, and no capacity caps its demand
+        self._recount(session)
+
+    def note_stop(self, session: Session) -> None:
+        self.activity[session].streaming = False
+        self._recount(session)
+
+    def keep_awake(self, session: Session, active_s: float = 0.0) -> None:
+        """Start its idle time again, and count it as active for `active_s`."""
+        activity = self.activity[session]
+        activity.input_at = self._out.now
+        if active_s:
+            activity.active_until = self._out.now + active_s
+
+    def expire_activity(self) -> None:
+        while self._expiries and self._expiries[0][0] <= self._out.now:
+            session = self._sessions.get(heappop(self._expiries)[1])
+            if session and session in self.activity:
+                self.activity[session].expiring = False
+                self._recount(session)
+
+    def share_of(self, session: Session) -> _Share:
+        if session.state is State.ENDED:
+            return _Share()
+        host, demand_units = session.target or session.owner, 0
+        if host and self.is_active(session):
+            most = max(1.0, host.capacity)  # no session takes more than its device
+            demand_units = max(1, round(min(session.weight, most) * UNIT))
+        return _Share(
+            session.state, round(session.weight * UNIT), host, demand_units, session.owner
+        )
+
+    def _hear(self, session: Session, event: Event, _: Error | None) -> None:
+        self.activity.setdefault(session, Activity(self._out.now))
+        self._recount(session)
+        if event is Event.END:
+            del self.activity[session]
+
+    def _recount(self, session: Session) -> None:
+        activity, share = self.activity[session], self.share_of(session)
+        if share != activity.counted:
+            self._add(session, activity.counted, -1)
+            self._add(session, share, +1)
+            activity.counted = share
+        if activity.active_until > self._out.now and not activity.expiring:
+            activity.expiring = True
+            heappush(self._expiries, (activity.active_until, session.id))
+
+    def _add(self, session: Session, share: _Share, sign: Literal[1, -1]) -> None:
+        self.admitted_units += sign * share.admitted_units
+        if share.host:
+            totals = self.totals(share.host)
+            totals.hosted += sign
+            totals.active += sign * bool(share.demand_units)
+            totals.demand_units += sign * share.demand_units
+        if share.owner:
+            totals = self.totals(share.owner)
+            totals.owned[share.state] += sign
+            if share.state is State.RUNNING and not share.demand_units:
+                if sign > 0:
+                    totals.idle[session] = None
+                else:
+                    del totals.idle[session]

@@ -1,0 +1,93 @@
+"""The hub's account of one session's inputs and chunks."""
+
+import math
+from collections import deque
+
+from tempoact.actors.messages import client
+from tempoact.actors.settings import Settings
+from tempoact.errors import Error
+from tempoact.transport.mailbox import Credit
+
+
+class Stream:
+    def __init__(self, settings: Settings) -> None:
+        self.next_index = 0
+        self.retained_from = 0  # the owner can send chunks again from here
+        self.dry_at = -math.inf  # when the client will have played all that it has reported
+        self.credit = Credit(settings.input_window)
+        self._settings = settings
+        self._last_report = (0, 0, False)
+        self._last_input_id = 0
+        self._last_refused_id = 0
+        self._unapplied: deque[tuple[int, float]] = deque(maxlen=4)  # inputs' ids and arrivals
+        # Of the chunks not reported yet, by index: their items, and how old a new input was.
+        self.unreported: dict[int, tuple[int, float | None]] = {}
+
+    @property
+    def resent_input_id(self) -> int:
+        """The newest input that the client is sure to send again under a new epoch, if in force."""
+        return self._last_input_id if self._last_input_id > self._last_refused_id else 0
+
+    def is_unread(self, now: float) -> bool:
+        """Whether the client has fallen silent with chunks on their way.
+
+        A handoff would take those off their worker's count, and let it make more.
+        """
+        return self.retained_from < self.next_index and now > self.dry_at
+
+    def start_at(self, index: int) -> None:
+        self.next_index = self.retained_from = index
+        self._last_report = (index, 0, False)
+
+    def change_owner(self) -> None:
+        self.retained_from = self.next_index
+
+    def start_epoch(self) -> tuple[int, int]:
+        """Return the chunks received and the limit, as last reported."""
+        received, limit, _ = self._last_report
+        self._last_report = (received, -1, False)  # so that the client's next report is passed on
+        self.credit.reset()
+        return received, limit
+
+    def skip_input(self, input_id: int) -> None:
+        self._last_input_id = max(self._last_input_id, input_id)
+
+    def take_input(self, message: client.Input, now: float) -> None:
+        if not self.credit.available:
+            window = self._settings.input_window
+            raise Error("busy", f"{window} inputs are unacknowledged; wait for a Grant")
+        self._take_received(message.received)
+        self.credit.spend(message.id)
+        self.skip_input(message.id)
+        if message.mode in ("hold", "once"):
+            self._unapplied.append((message.id, now))
+
+    def take_refusal(self, input_id: int) -> None:
+        self._last_refused_id = max(self._last_refused_id, input_id)
+
+    def take_report(self, report: client.Report, now: float) -> bool:
+        """Return whether it says anything new. Passing on only those bounds their number."""
+        self._take_received(report.received)
+        most = report.received + self._settings.buffer_chunks
+        news = (report.received, max(0, min(report.limit, most)), report.hungry)
+        if news <= self._last_report:
+            return False
+        self._last_report = news
+        if report.credit_s is not None:
+            self.dry_at = now + report.credit_s
+        return True
+
+    def take_chunk(self, chunk: client.Chunk, now: float) -> None:
+        assert chunk.index == self.next_index, "an owner numbers its chunks in order"
+        self.next_index += 1
+        self.credit.refund(chunk.ack)
+        age_s = None
+        while self._unapplied and self._unapplied[0][0] <= chunk.input_id:
+            age_s = now - self._unapplied.popleft()[1]
+        self.unreported[chunk.index] = (chunk.items, age_s)
+        self.unreported.pop(chunk.index - self._settings.buffer_chunks, None)
+
+    def _take_received(self, received: int) -> None:
+        if not 0 <= received <= self.next_index:
+            raise Error("bad_message", f"only {self.next_index} chunks have been sent")
+        self.retained_from = max(self.retained_from, received)

@@ -1,0 +1,75 @@
+"""Suspension: an idle session gives up its slot, and gets one back when its input comes."""
+
+import math
+from collections import OrderedDict
+
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
+from tempoact.actors.hub.loads import Loads
+from tempoact.actors.hub.moves import Moves
+from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.workers import Worker
+from tempoact.actors.messages import cluster
+from tempoact.errors import Error
+
+_RETRY_S = 1.0  # after a failure to suspend a session, or to move it to a free slot
+
+
+class Suspension:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
+        # Those with input waiting, and when each may next be moved to another worker's slot.
+        self.wanted = OrderedDict[Session, float]()
+        self._hub = registry
+        self._out = registry.out
+        self._after_s = registry.settings.suspend_after_s
+        self._lifecycle = lifecycle
+        self._loads = loads
+        self._moves = moves
+        lifecycle.listeners.append(self._hear)
+
+    def want(self, session: Session) -> None:
+        self.wanted.setdefault(session, -math.inf)
+
+    def swap_in(self, session: Session) -> None:
+        owner = session.owner
+        if owner is None or session.state is not State.SUSPENDED:
+            return
+        if self._loads.free_slots(owner) > 0:
+            self._lifecycle.apply(session, Event.SWAP_IN)
+            self._hub.tell(owner, cluster.SwapIn(session.id, session.epoch))
+        elif self._out.now >= self.wanted[session] and (
+            target := self._loads.best_worker(for_handoff=True)
+        ):
+            if self._moves.can_hand_off(session, target):
+                self._moves.hand_off(session, target)
+        else:
+            self.make_room([owner])
+
+    def make_room(self, workers: list[Worker]) -> None:
+        """Suspend the idlest session on these workers, unless one is being suspended already."""
+        totals = [self._loads.totals(worker) for worker in workers]
+        idle = [next(iter(each.idle)) for each in totals if each.idle]
+        if self._after_s and idle and not any(each.owned[State.SUSPENDING] for each in totals):
+            self._suspend(min(idle, key=lambda session: self._loads.activity[session].input_at))
+
+    def finish(self, session: Session, *, done: bool) -> None:
+        self._loads.keep_awake(session, 0.0 if done else _RETRY_S)  # so that no retry is immediate
+        self._lifecycle.apply(session, Event.SUSPEND_DONE if done else Event.SUSPEND_FAILED)
+        self._hub.counters["suspensions"] += done
+
+    def tick(self) -> None:
+        if self._after_s is None:
+            return
+        for worker in self._hub.workers.values():
+            for session in list(self._loads.totals(worker).idle):
+                if self._out.now > self._loads.activity[session].input_at + self._after_s:
+                    self._suspend(session)
+
+    def _suspend(self, session: Session) -> None:
+        self._lifecycle.apply(session, Event.SUSPEND)
+        self._hub.tell(session.owner, cluster.Suspend(session.id, session.epoch))
+
+    def _hear(self, session: Session, event: Event, _: Error | None) -> None:
+        if session.state in (State.RUNNING, State.UNPLACED, State.ENDED):
+            self.wanted.pop(session, None)
+        elif event is Event.ABORT and session in self.wanted:
+            self.wanted[session] = self._out.now + _RETRY_S

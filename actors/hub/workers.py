@@ -1,0 +1,61 @@
+"""The director's record of a worker."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tempoact.actors.messages import cluster
+
+if TYPE_CHECKING:
+    from tempoact.actors.hub.lifecycle import Session
+
+
+@dataclass(eq=False)
+class Worker:
+    """`Fleet` keeps these fields, but for the last four."""
+
+    id: str
+    incarnation: int = 0  # 0 if the hub did not start it, and so cannot restart it
+    link: str | None = None
+    heartbeat: str | None = None  # the link that echoes beats even while a step holds the GIL
+    join: cluster.Join | None = None
+    ready: cluster.Ready | None = None
+    restart_at: float | None = None
+    failures_in_a_row: int = 0
+    ready_at: float = math.inf
+    contested_since: float = -math.inf  # another worker has been asking for this id
+    contested_at: float = -math.inf
+    draining: bool = False  # an operator's drain sets this too
+    retiring: bool = False  # stop it once it is drained
+    stats: cluster.Stats | None = None
+    clock_offset_s: float = math.inf
+    busy_s: float = 0.0
+    batch_sizes: Counter[int] = field(default_factory=Counter)
+    modes: Counter[str] = field(default_factory=Counter)
+
+    # By `Lifecycle`.
+    sessions: dict[str, "Session"] = field(default_factory=dict)  # owned or arriving
+    handoff: "Session | None" = None  # one at a time, which bounds the memory for arriving states
+    last_released: str = ""  # a session that it may still be closing
+    # By `Adoption`.
+    claims: int = 0  # slots held by sessions that wait for their clients
+
+    @property
+    def capacity(self) -> float:
+        return self.stats.capacity if self.stats else 1.0
+
+    @property
+    def state_bytes(self) -> int:
+        planned_bytes = self.ready.state_bytes if self.ready else 0
+        return max(planned_bytes, self.stats.state_bytes if self.stats else 0)
+
+    @property
+    def slots(self) -> int:
+        if self.ready is None:
+            return 0
+        return min(self.ready.slots, max(1, self.ready.budget_bytes // max(1, self.state_bytes)))
+
+    @property
+    def in_service(self) -> bool:
+        return self.ready is not None and not self.draining
