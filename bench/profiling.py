@@ -12,7 +12,7 @@ from tempoact.kernels.state.skeletons import state_bytes
 from tempoact.runtime import children
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
-from tempoact.runtime.serving import Runtime
+from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
 
 _CHUNKS = 6
@@ -65,17 +65,15 @@ def _measure_handoff(config: Config) -> float:
     """Move a session to and fro between two real workers."""
     pair = replace(config, workers=2, min_workers=None, max_workers=None, max_sessions=1)
     pair = replace(pair, max_batch=1, cuda_graphs=False)
-    with Runtime(pair.for_measurement()) as runtime:
-        runtime._wait_until_ready()
-        with connect(runtime.address, timeout=600) as client:
-            about = client.describe()
-            if not about["example_inputs"]:
-                raise Error("bad_config", "profiling needs a model with example_inputs")
-            session = client.open(about["example_init"])
-            session.step(about["example_inputs"][0])
-            times_s = []
-            for _ in range(2 + _HANDOFFS):  # the first in each direction also makes its link
-                started_at = time.perf_counter()
-                client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
-                times_s.append(time.perf_counter() - started_at)
+    with start(pair.for_measurement()) as runtime, connect(runtime.address, timeout=600) as client:
+        about = client.describe()
+        if not about["example_inputs"]:
+            raise Error("bad_config", "profiling needs a model with example_inputs")
+        session = client.open(about["example_init"])
+        session.step(about["example_inputs"][0])
+        times_s = []
+        for _ in range(2 + _HANDOFFS):  # the first in each direction also opens a channel
+            started_at = time.perf_counter()
+            client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
+            times_s.append(time.perf_counter() - started_at)
     return statistics.median(times_s[2:])

@@ -1,36 +1,40 @@
 """A profile: what one model costs on one kind of device."""
 
 import dataclasses
-import math
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import orjson
+from msgspec import Meta
 
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model
+from tempoact.validation import NonNegativeFloat, NonNegativeInt, PositiveInt, parse_table
 
 FORMAT = "tempoact.profile"
 VERSION = 1
+
+_Positive = Annotated[float, Meta(ge=1e-9)]
+_Series = Annotated[list[_Positive], Meta(min_length=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     model: str  # its fingerprint
     hardware: str
-    rate: float
-    chunk_items: int
-    batch_s: list[float]  # step and commit, for batches of 1, 2, ...
-    commit_share: float  # of that time, which comes after the outputs have left
-    spread: list[float]  # the least and the most that a call takes, over its usual time
-    open_s: float
-    handoff_s: float
-    state_bytes: int
-    free_bytes: int  # for states
+    rate: _Positive
+    chunk_items: PositiveInt
+    batch_s: _Series  # step and commit, for batches of 1, 2, ...
+    commit_share: NonNegativeFloat  # of that time, which comes after the outputs have left
+    spread: _Series  # the least and the most that a call takes, over its usual time
+    open_s: NonNegativeFloat
+    handoff_s: NonNegativeFloat
+    state_bytes: NonNegativeInt
+    free_bytes: NonNegativeInt  # for states
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -39,36 +43,17 @@ class Profile:
 
 
 def read_profile(path: str | os.PathLike[str]) -> Profile:
+    where = f"cannot use the profile {path}"
     try:
         document = orjson.loads(Path(path).read_text("utf-8-sig"))
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise ValueError("it is not a tempoact profile")
-        if document.get("version") != VERSION:
-            raise ValueError(
-                f"it has version {document.get('version')!r}, and this reads {VERSION}"
-            )
-        names = [each.name for each in dataclasses.fields(Profile)]
-        return Profile(**{name: _read_field(name, document.get(name)) for name in names})
     except (OSError, ValueError) as error:
-        raise Error("bad_profile", f"cannot use the profile {path}: {error}") from None
-
-
-def _read_field(name: str, value: Any) -> Any:
-    def is_number(each: Any, least: float = 0.0) -> bool:
-        return type(each) in (int, float) and least <= each < math.inf
-
-    if name in ("model", "hardware"):
-        valid = isinstance(value, str)
-    elif name in ("batch_s", "spread"):
-        valid = isinstance(value, list) and bool(value) and all(is_number(x, 1e-9) for x in value)
-    elif name in ("chunk_items", "state_bytes", "free_bytes"):
-        valid = is_number(value, 1 if name == "chunk_items" else 0) and value == int(value)
-        value = int(value) if valid else value  # a data frame writes 12 as 12.0
-    else:
-        valid = is_number(value, 1e-9 if name == "rate" else 0.0)
-    if not valid:
-        raise ValueError(f"'{name}' is missing or impossible: {value!r:.60}")
-    return value
+        raise Error("bad_profile", f"{where}: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise Error("bad_profile", f"{where}: it is not a tempoact profile")
+    if (version := document.get("version")) != VERSION:
+        raise Error("bad_profile", f"{where}: it has version {version!r}, and this reads {VERSION}")
+    profile = parse_table(Profile, document, where, "bad_profile", ignore_unknown=True)
+    return dataclasses.replace(profile, rate=document["rate"])  # logs repeat it: 12 is not 12.0
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class _Wrapped(Model):
         observations, controls = zip(*map(self._read, inputs), strict=True)
         arguments = [_stack(observations)]
         if self._with_control:
-            previous = list(map(_left_over, states, controls))
+            previous = list(map(_remaining_actions, states, controls))
             arguments.append({**_stack(controls), "previous": previous})
         chunks = _split(self._call(arguments), len(inputs))
         return [
@@ -211,7 +211,7 @@ def _as_output(chunk: Tree) -> dict[str, Any]:
     return chunk if isinstance(chunk, dict) else {"actions": chunk}
 
 
-def _left_over(state: Tree, control: Tree) -> Tree:
+def _remaining_actions(state: Tree, control: Tree) -> Tree:
     """The rest of the session's previous chunk, whose row 0 is for the observation's step."""
     passed = int(control["step"] - state["step"])
     if state["chunk"] is None or control["episode"] != state["episode"] or passed < 0:

@@ -39,12 +39,18 @@ def as_array(value: Any) -> np.ndarray | None:
         )
     try:
         if hasattr(type(value), "detach"):  # a torch tensor, recognised without importing torch
-            tensor = value.float() if str(value.dtype) == "torch.bfloat16" else value
-            value = tensor.numpy(force=True)
+            value = widen_bfloat16(value).numpy(force=True)
         array = np.asarray(value)
     except Exception as error:  # from the value's own code
         raise ValueError(f"is a {type(value).__name__} that NumPy cannot read: {error}") from None
     return None if array.dtype == object and not array.ndim else array
+
+
+def widen_bfloat16(tensor: Any, *, copy: bool = False) -> Any:
+    """NumPy has no bfloat16, so such a tensor is read as float32, which is exact."""
+    if str(tensor.dtype) == "torch.bfloat16":
+        return tensor.float()
+    return tensor.clone() if copy else tensor
 
 
 def with_plain_arrays(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,20 @@
 """Configs: TOML files and overrides, checked key by key."""
 
 import codecs
-import difflib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, Literal
 
-import numpy as np
+from msgspec import Meta
 
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.transport.wire.schema import SchemaError, converter
+from tempoact.validation import PositiveInt, as_plain, parse_table
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,12 +24,7 @@ else:
 BUILTIN_FOLDER = Path(__file__).parent / "configs"
 BRIDGES = ("groot", "openpi", "web")
 
-Table = TypeVar("Table")
-
 _PATH_KEYS = ("dispatch_log", "keys", "profile")  # in a file, these are relative to that file
-_MAY_BE_ZERO = ("admission_queue", "memory_reserve", "reserve_s", "workers")
-_AT_LEAST = {"lease_s": 0.5, "worker_timeout_s": 0.5, "max_message_bytes": 1024, "input_window": 2}
-_AT_MOST = {"max_batch": 256, "memory_reserve": 0.9, "buffer_chunks": 256, "input_window": 256}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +38,9 @@ class Config(Settings):
     cuda_graphs: bool = False
     profile: str | None = None
 
-    memory_bytes: int | None = None
-    memory_reserve: float = 0.1
-    slots: int | None = None
+    memory_bytes: PositiveInt | None = None
+    memory_reserve: Annotated[float, Meta(ge=0, le=0.9)] = 0.1
+    slots: PositiveInt | None = None
 
     bind: str = "tcp://127.0.0.1:*"
     keys: str | None = None
@@ -81,34 +76,17 @@ def load_config(
 
 
 def parse_config(values: Mapping[str, Any], where: str = "config") -> Config:
-    plain = {key: _plain(value) for key, value in values.items() if key != "model_options"}
+    plain = {key: as_plain(value) for key, value in values.items() if key != "model_options"}
     options = values.get("model_options", {})
     # A user's own class gets the very objects, unless they must go to another process.
     if ":" in str(plain.get("model")) and plain.get("isolation") != "process":
         plain["model_options"] = dict(options) if isinstance(options, Mapping) else options
     else:
-        plain["model_options"] = _plain(options)
+        plain["model_options"] = as_plain(options)
     config = parse_table(Config, plain, where)
-    try:
-        _check_ranges(config)
-    except SchemaError as error:
-        raise Error("bad_config", f"{where}: {error}") from None
+    if fault := _find_fault(config):
+        raise Error("bad_config", f"{where}: {fault}")
     return config
-
-
-def parse_table(kind: type[Table], values: Mapping[str, Any], where: str) -> Table:
-    """Fill a dataclass. An unknown or ill-typed key is an error that names it."""
-    try:
-        known = list(get_type_hints(kind))
-        for key in values:
-            if key not in known:
-                close = difflib.get_close_matches(str(key).lower(), known, n=1)
-                hint = f"; did you mean '{close[0]}'?" if close else ""
-                raise SchemaError(f"is not a known key{hint}", key)
-        table: Table = converter(cast(type, kind), whole_floats=True).load(dict(values), [])
-    except SchemaError as error:
-        raise Error("bad_config", f"{where}: {error}") from None
-    return table
 
 
 def parse_assignment(assignment: str) -> dict[str, Any]:
@@ -134,35 +112,16 @@ def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     return merged
 
 
-def _plain(value: Any) -> Any:
-    """A Python value as a TOML file would have given it."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
-def _check_ranges(config: Config) -> None:
-    for key, value in vars(config).items():
-        if type(value) in (int, float):
-            if value < 0 or (value == 0 and key not in _MAY_BE_ZERO):
-                raise SchemaError(f"must be positive, not {value}", key)
-            if value < _AT_LEAST.get(key, 0):
-                raise SchemaError(f"must be at least {_AT_LEAST[key]}, not {value}", key)
-            if value > _AT_MOST.get(key, value):
-                raise SchemaError(f"must be at most {_AT_MOST[key]}, not {value}", key)
-    if (config.min_workers or 0) > (config.max_workers or config.workers):
-        raise SchemaError("must not exceed max_workers", "min_workers")
-    if config.workers > (config.max_workers or config.workers):
-        raise SchemaError("must not exceed max_workers", "workers")
+def _find_fault(config: Config) -> str | None:
+    """What the annotations cannot check."""
+    for key in ("min_workers", "workers"):
+        if (getattr(config, key) or 0) > (config.max_workers or config.workers):
+            return f"'{key}' must not exceed max_workers"
     if config.policy not in BUILTIN and ":" not in config.policy:
-        raise SchemaError(f"must be one of {', '.join(BUILTIN)}, not {config.policy!r}", "policy")
-    kind, _, index = config.device.partition(":")
-    if config.device != "cpu" and (kind != "cuda" or not (index or "0").isdigit()):
-        raise SchemaError(f"must be cpu, cuda or cuda:N, not {config.device!r}", "device")
+        return f"'policy' must be one of {', '.join(BUILTIN)}, not {config.policy!r}"
+    if not re.fullmatch(r"cpu|cuda(:\d*)?", config.device):
+        return f"'device' must be cpu, cuda or cuda:N, not {config.device!r}"
+    return None
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:

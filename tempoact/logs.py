@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+import msgspec
 import orjson
 
 from tempoact.errors import Error
+from tempoact.validation import parse_table
 
 CLIENT_LOG = "tempoact.client"
 DISPATCH_LOG = "tempoact.dispatch"
@@ -16,35 +18,41 @@ VERSION = 1
 
 Row = dict[str, Any]
 
-_NUMBER, _TEXT, _LIST, _ABSENT = (float, int), (str,), (list,), (type(None),)
-# The fields that readers compute with. A row may carry any others.
-_FIELD_TYPES: dict[str, dict[str, tuple[type, ...]]] = {
-    CLIENT_LOG: {
-        "t": _NUMBER,
-        "session": _TEXT,
-        "event": _TEXT,
-        "input": (int, *_ABSENT),
-        "dropped_chunks": (int, *_ABSENT),
-    },
-    DISPATCH_LOG: {
-        "worker": _TEXT,
-        "start": _NUMBER,
-        "end": _NUMBER,
-        "sessions": _LIST,
-        "items": _LIST + _ABSENT,
-        "mode": _TEXT,
-        "outcome": _TEXT,
-    },
-}
-_ITEM_TYPES: dict[str, dict[str, type]] = {
-    CLIENT_LOG: {},
-    DISPATCH_LOG: {"sessions": str, "items": int},
-}
 # A data frame writes counts as floats, and an accent in a name has two encodings.
 _COUNTS = {"dropped_chunks", "input", "items", "seed", "workers"}
 _COUNTS_AND_NAMES = _COUNTS | {"session", "sessions", "worker"}
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
 _BUFFER_BYTES = 1 << 16
+
+
+# The fields that readers compute with. A row may carry any others.
+class _ClientRow(msgspec.Struct):
+    t: float
+    session: str
+    event: str
+    input: int | None = None
+    dropped_chunks: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.event == "input" and self.input is None:
+            raise ValueError("'input' is missing")
+
+
+class _DispatchRow(msgspec.Struct):
+    worker: str
+    start: float
+    end: float
+    sessions: list[str]
+    mode: str
+    outcome: str
+    items: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.end < self.start:
+            raise ValueError("the call ends before it starts")
+
+
+_ROWS: dict[str, type] = {CLIENT_LOG: _ClientRow, DISPATCH_LOG: _DispatchRow}
 
 
 class LogWriter:
@@ -85,18 +93,21 @@ def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row
 
     rows: list[Row] = []
     for number, line in enumerate(lines, start=1):
+        where = f"{path}, line {number}"
         try:
             row = orjson.loads(line)
         except orjson.JSONDecodeError:
             unfinished = bool(rows) and number == len(lines)
             if unfinished or not line.strip():
                 continue
-            raise Error("bad_log", f"{path}, line {number}: not valid JSON") from None
-        if isinstance(row, dict):
-            row |= {key: _canonical(row[key]) for key in row.keys() & _COUNTS_AND_NAMES}
-        fault = _row_fault(row, format_name) if rows else _header_fault(row, format_name)
-        if fault:
-            raise Error("bad_log", f"{path}, line {number}: {fault}")
+            raise Error("bad_log", f"{where}: not valid JSON") from None
+        if not isinstance(row, dict):
+            raise Error("bad_log", f"{where}: expected a JSON object")
+        row |= {key: _canonical(row[key]) for key in row.keys() & _COUNTS_AND_NAMES}
+        if rows:
+            parse_table(_ROWS[format_name], row, where, "bad_log", ignore_unknown=True)
+        elif fault := _header_fault(row, format_name):
+            raise Error("bad_log", f"{where}: {fault}")
         rows.append(row)
     if not rows:
         raise Error("bad_log", f"{path}, line 1: the file is empty")
@@ -111,29 +122,11 @@ def _canonical(value: Any) -> Any:
     return normalize("NFC", value) if type(value) is str else value
 
 
-def _header_fault(header: object, format_name: str) -> str | None:
-    if not isinstance(header, dict) or "format" not in header:
+def _header_fault(header: Row, format_name: str) -> str | None:
+    if "format" not in header:
         return f"expected the header of a {format_name} log"
     if header["format"] != format_name:
         return f"expected a {format_name} log, found {header['format']!r}"
     if header.get("version") != VERSION:
         return f"this release reads version {VERSION}, not {header.get('version')!r}"
-    return None
-
-
-def _row_fault(row: object, format_name: str) -> str | None:
-    if not isinstance(row, dict):
-        return "expected a JSON object"
-    for field, types in _FIELD_TYPES[format_name].items():
-        if type(row.get(field)) not in types:
-            return (
-                f"{field!r} cannot be {row[field]!r}" if field in row else f"{field!r} is missing"
-            )
-    for field, item_type in _ITEM_TYPES[format_name].items():
-        if any(type(item) is not item_type for item in row.get(field) or ()):
-            return f"{field!r} cannot be {row[field]!r}"
-    if format_name == DISPATCH_LOG and row["end"] < row["start"]:
-        return "the call ends before it starts"
-    if format_name == CLIENT_LOG and row["event"] == "input" and row.get("input") is None:
-        return "'input' is missing"
     return None

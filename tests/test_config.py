@@ -11,12 +11,13 @@ from support import PATIENCE_S
 
 import tempoact
 from tempoact.bridges.web.access import Options as WebOptions
-from tempoact.config import Config, load_config, parse_assignment, parse_table
+from tempoact.config import Config, load_config, parse_assignment
 from tempoact.kernels.profile import read_profile
 from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
 from tempoact.runtime.worker import WorkerSpec
 from tempoact.transport.curve import Keys, read_keys
 from tempoact.transport.sockets import Context
+from tempoact.validation import parse_table
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,7 @@ from tempoact.transport.sockets import Context
         ('workers = "two"', "'workers' must be a whole number"),
         ("workers = true", "'workers' must be a whole number"),
         ("max_batch = 0", "'max_batch' must be positive"),
+        ("max_batch = 257", "'max_batch' must be at most 256"),
         ("lease_s = nan", "'lease_s' must be a finite number"),
         ('isolation = "vm"', "'isolation' must be one of thread, process"),
         ('policy = "fast"', "'policy' must be one of latency, throughput"),

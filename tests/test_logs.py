@@ -67,7 +67,7 @@ def test_a_log_saved_on_windows_reads_the_same(path):
         (HEADER + OPEN + OPEN[:9] + "\n", "line 3: not valid JSON"),
         (HEADER + "[]\n", "line 2: expected a JSON object"),
         (HEADER + HEADER, "line 2: 't' is missing"),
-        (HEADER + OPEN.replace("0", '"0"'), "line 2: 't' cannot be '0'"),
+        (HEADER + OPEN.replace("0", '"0"'), "line 2: 't' must be a finite number, not '0'"),
         (HEADER + OPEN.replace("open", "input"), "line 2: 'input' is missing"),
     ],
 )
@@ -78,7 +78,10 @@ def test_a_foreign_newer_or_damaged_log_is_refused_with_its_line(path, text, cau
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [({"end": -1}, "ends before it starts"), ({"sessions": [1]}, "'sessions' cannot be [1]")],
+    [
+        ({"end": -1}, "ends before it starts"),
+        ({"sessions": [1]}, "'sessions' must be a list in which each item is text, not [1]"),
+    ],
 )
 def test_an_impossible_call_is_refused(path, damage, cause):
     with LogWriter(path, DISPATCH_LOG) as log:

@@ -1,8 +1,8 @@
-"""CURVE keys, the allow-list, and the rule for addresses that other hosts can reach."""
+"""CURVE keys, the allow-list, and the handler that admits or refuses a connection."""
 
-import ipaddress
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -37,22 +37,6 @@ class Keys:
             socket.zap_domain = b"tempoact"
         else:
             socket.curve_serverkey = self.hub.encode()
-
-
-def is_loopback(address: str) -> bool:
-    """Whether only this host can reach a ZeroMQ address, a URL or a bare host:port."""
-    if address.startswith(("inproc://", "ipc://")):
-        return True
-    host = address.rpartition("://")[2].rsplit(":", 1)[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def check_exposure(address: str, *, protected: bool, remedy: str) -> None:
-    if not protected and not is_loopback(address):
-        raise Error("bad_config", f"{address} is not a loopback address: {remedy}")
 
 
 def generate_key(folder: Path, role: Role, name: str) -> Path:
@@ -92,10 +76,15 @@ def read_allow_list(folder: Path) -> dict[str, Role]:
 
 
 class Authenticator:
-    """Answers ZeroMQ's authentication requests. Without it, CURVE lets any key in."""
+    """A context's ZAP handler, which ZeroMQ asks about each new connection.
 
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], allowed: frozenset[str]) -> None:
-        self._allowed = allowed
+    Without one, CURVE lets any key in. `admits` gets the peer's public key, or "" if it has none.
+    """
+
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], admits: Callable[[str], bool]
+    ) -> None:
+        self._admits = admits
         self.socket = context.socket(zmq.REP)
         self.socket.linger = 0
         self.socket.bind(_ZAP_ADDRESS)
@@ -103,7 +92,7 @@ class Authenticator:
     def answer(self) -> None:
         version, request, _, _, _, mechanism, *credentials = self.socket.recv_multipart()
         key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
-        status = [b"200", b"OK"] if key.decode() in self._allowed else [b"400", b"unknown key"]
+        status = [b"200", b"OK"] if self._admits(key.decode()) else [b"400", b"refused"]
         self.socket.send_multipart([version, request, *status, key, b""])
 
 

@@ -2,12 +2,9 @@
 
 import argparse
 import contextlib
-import json
 import os
 import resource
 import signal
-import subprocess
-import sys
 import threading
 import time
 import timeit
@@ -19,6 +16,7 @@ import msgpack
 import numpy as np
 import zmq
 
+from tempoact.bench.scripting import python_process, read_line, write_json
 from tempoact.kernels.model import Model
 from tempoact.kernels.wrap import wrap
 from tempoact.runtime.serving import serve
@@ -183,11 +181,7 @@ class _RequestingRobot:
 def _baseline_robots(passes: int, count: int, prefetch: int) -> Iterator[list[Robot]]:
     script = f"from {_HERE} import serve_one_at_a_time; serve_one_at_a_time({passes})"
     with contextlib.ExitStack() as stack:
-        server = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
-        stack.enter_context(server)
-        stack.callback(server.kill)
-        assert server.stdout is not None
-        address = server.stdout.readline().strip()
+        address = read_line(stack.enter_context(python_process("-c", script)))
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         stack.callback(context.destroy, linger=0)
         sockets = [context.socket(zmq.REQ) for _ in range(count)]
@@ -294,7 +288,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--seconds must be at least 0.1")
     args.out.mkdir(parents=True, exist_ok=True)
     report = measure(args.seconds)
-    (args.out / "control.json").write_text(json.dumps(report, indent=2) + "\n")
+    write_json(args.out / "control.json", report)
     print(describe(report))
 
 

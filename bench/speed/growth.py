@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
+from tempoact.bench.scripting import python_process, read_line
 from tempoact.errors import Error
 from tempoact.sdk.aio import connect_async
 
@@ -23,7 +23,7 @@ _MOST_GROWTH = 1.5
 _ROUNDS = 3
 _SAMPLE = 400  # opens, or steps
 _AT_ONCE = 50
-_PATIENCE_S = 120.0
+_TIMEOUT_S = 120.0
 _POLL_S = 0.1
 
 
@@ -44,18 +44,15 @@ def hub_growth(_: Path) -> dict[str, Any]:
 async def _measure(count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
 
-        def start(*arguments: str) -> "subprocess.Popen[bytes]":
-            command = [sys.executable, "-P", "-m", "tempoact", *arguments]
-            process = cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
-            cleanup.callback(process.kill)
-            return process
+        def start(*arguments: str) -> subprocess.Popen[str]:
+            return cleanup.enter_context(python_process("-P", "-m", "tempoact", *arguments))
 
         address = f"ipc://{folder}/hub"
         serve = ["serve", "--model", "tempoact.bench.speed.free_models:Free", "--bind", address]
         for setting in ("workers=0", "isolation=thread", f"max_sessions={count}", "lease_s=60"):
             serve += ["--set", setting]
         hub, worker = start(*serve), start("worker", "--join", address)
-        async with connect_async(address, timeout=_PATIENCE_S) as client:
+        async with connect_async(address, timeout=_TIMEOUT_S) as client:
             sessions = await _in_groups([client.open] * (count - _SAMPLE))
             before_s = _cpu_s(hub.pid)
             sessions += await _in_groups([client.open] * _SAMPLE)
@@ -73,11 +70,10 @@ async def _measure(count: int) -> dict[str, float]:
             worker.send_signal(signal.SIGSTOP)
             with client._connection.loop:
                 hub = start(*serve)
-                assert hub.stdout is not None
-                hub.stdout.readline()
+                read_line(hub)
                 before_s = _cpu_s(hub.pid)
             worker.send_signal(signal.SIGCONT)
-            deadline = time.monotonic() + _PATIENCE_S
+            deadline = time.monotonic() + _TIMEOUT_S
             while any(each.epoch == epoch for each, epoch in zip(sessions, epochs, strict=True)):
                 if time.monotonic() > deadline or any(each.close_reason for each in sessions):
                     raise Error("lost", f"the new hub did not adopt all {count} sessions")

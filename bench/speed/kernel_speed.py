@@ -4,10 +4,8 @@ python -P -m tempoact.bench.kernel_speed [--out out/kernels.json]
 """
 
 import argparse
-import json
 import math
 import platform
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,17 +13,13 @@ from typing import Any
 
 import torch
 
-from tempoact import configs
+from tempoact.bench.scripting import write_json
+from tempoact.config import load_config
 from tempoact.kernels.abot.checkpoint import Checkpoint
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.abot.plain import PlainWorld
 from tempoact.kernels.abot.weights import dit_shapes
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 # Makes one more chunk for each of its sessions.
 Workload = Callable[[], None]
@@ -59,8 +53,7 @@ _ROUNDS_PER_WIDE_ROUND = 6
 
 def config_options(name: str) -> dict[str, Any]:
     """The [model_options] of a built-in config."""
-    path = Path(configs.__file__).with_name(f"{name}.toml")
-    return dict(tomllib.loads(path.read_text())["model_options"])
+    return load_config(name).model_options
 
 
 def build(options: Mapping[str, Any], slots: int, device: str = "cpu") -> AbotWorld:
@@ -86,7 +79,7 @@ def plain_dit(model: AbotWorld, batch: int = 1) -> Workload:
         with torch.inference_mode():
             _, stream = world.chunk(stream, keys, noise)
 
-    return _aged(run, model)
+    return _with_full_window(run, model)
 
 
 def serving_dit(model: AbotWorld, batch: int) -> Workload:
@@ -102,7 +95,7 @@ def serving_dit(model: AbotWorld, batch: int) -> Workload:
         model.graphs.run_eagerly(model.engine.refresh, slots, starts, actions)
         starts.add_(CHUNK_LATENTS)
 
-    return _aged(run, model)
+    return _with_full_window(run, model)
 
 
 def serving(model: AbotWorld, batch: int) -> Workload:
@@ -113,7 +106,7 @@ def serving(model: AbotWorld, batch: int) -> Workload:
         states[:] = [state for state, _ in model.step(states, [{"keys": "WJ"}] * batch)]
         model.commit(states)
 
-    return _aged(run, model)
+    return _with_full_window(run, model)
 
 
 def mean_ms(
@@ -160,7 +153,7 @@ def measure(rounds: int) -> dict[str, Any]:
     }
 
 
-def _aged(run: Workload, model: AbotWorld) -> Workload:
+def _with_full_window(run: Workload, model: AbotWorld) -> Workload:
     """Run until the window is full, which is when a chunk costs the most."""
     for _ in range(model.options.settings.window // CHUNK_LATENTS + 1):
         run()
@@ -173,10 +166,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
-    report = json.dumps(measure(args.rounds), indent=2)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(report + "\n")
-    print(report)
+    write_json(args.out, measure(args.rounds))
+    print(args.out.read_text(), end="")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Both are measured where a viewer would see them: in the frames that a client pla
 """
 
 import argparse
-import json
 import os
 import signal
 import statistics
@@ -22,6 +21,7 @@ import numpy as np
 import torch
 
 import tempoact
+from tempoact.bench.scripting import write_json
 from tempoact.config import load_config
 from tempoact.kernels.abot.model import AbotWorld, State
 from tempoact.kernels.model import Tree
@@ -30,41 +30,41 @@ SESSIONS = 8
 RECOVERY_TARGET_S = 2.0
 LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
 
-_PATIENCE_S = 120.0
+_TIMEOUT_S = 120.0
 _POLL_S = 0.05
 _PATHS = {"gloo": "tensors", "zeromq": "arrays"}  # a state without tensors goes through the hub
 
 Row = dict[str, Any]
 
 
-class Laden(AbotWorld):
-    """The demo, where a session may carry ballast, and may export its state as NumPy arrays."""
+class PaddedWorld(AbotWorld):
+    """The demo, whose state can be padded to any size, and exported as NumPy arrays."""
 
     def __init__(self) -> None:
         super().__init__(**load_config("demo").model_options)
-        self._cargo: dict[int, Tree] = {}  # by slot
+        self._extra: dict[int, Tree] = {}  # by slot
 
     def open(self, init: Tree, seed: int) -> State:
-        if not init or "ballast_bytes" not in init:
+        if not init or "padding_bytes" not in init:
             return super().open(init, seed)
         state = super().open(None, seed)
-        ballast = np.full(init["ballast_bytes"], 1, np.uint8)
-        self._cargo[state.slot] = {"form": init["form"], "ballast": ballast}
+        padding = np.full(init["padding_bytes"], 1, np.uint8)
+        self._extra[state.slot] = {"form": init["form"], "padding": padding}
         return state
 
     def export(self, state: State) -> Tree:
-        world, cargo = super().export(state), self._cargo.get(state.slot)
-        if cargo and cargo["form"] == "arrays":
+        world, extra = super().export(state), self._extra.get(state.slot)
+        if extra and extra["form"] == "arrays":
             world = _convert(world, torch.Tensor, torch.Tensor.numpy)
-        return {"world": world, "cargo": cargo}
+        return {"world": world, "extra": extra}
 
     def restore(self, exported: Tree) -> State:
         state = super().restore(_convert(exported["world"], np.ndarray, torch.from_numpy))
-        self._cargo[state.slot] = exported["cargo"]
+        self._extra[state.slot] = exported["extra"]
         return state
 
     def close(self, state: State) -> None:
-        self._cargo.pop(state.slot, None)
+        self._extra.pop(state.slot, None)
         super().close(state)
 
 
@@ -74,7 +74,7 @@ def _convert(tree: Tree, kind: type, function: Callable[[Any], Any]) -> Tree:
     return function(tree) if isinstance(tree, kind) else tree
 
 
-class Showing(NamedTuple):
+class ShownFrame(NamedTuple):
     at: float
     offset: int
     epoch: int
@@ -85,7 +85,7 @@ class Viewer:
 
     def __init__(self, client: tempoact.Client, seed: int, init: Tree = None) -> None:
         self.session = client.open(init, seed=seed)
-        self.shown: list[Showing] = []
+        self.shown: list[ShownFrame] = []
         self.session.send({"keys": "W"})
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -98,7 +98,7 @@ class Viewer:
             if after.at >= since and after.offset == 0
         ]
 
-    def first_showing_after(self, epoch: int) -> float | None:
+    def first_frame_after(self, epoch: int) -> float | None:
         return next((each.at for each in self.shown[:] if each.epoch > epoch), None)
 
     def close(self) -> None:
@@ -107,14 +107,16 @@ class Viewer:
 
     def _watch(self) -> None:
         for frame in self.session.frames():
-            self.shown.append(Showing(time.monotonic(), frame.offset, frame.chunk._message.epoch))
+            self.shown.append(
+                ShownFrame(time.monotonic(), frame.offset, frame.chunk._message.epoch)
+            )
 
 
-def measure_handoffs(ballast_bytes: int, rounds: int) -> list[Row]:
-    model = "tempoact.bench.speed.recovery_speed:Laden"
+def measure_handoffs(padding_bytes: int, rounds: int) -> list[Row]:
+    model = "tempoact.bench.speed.recovery_speed:PaddedWorld"
     with (
         tempoact.serve("demo", model=model, workers=2, isolation="process") as runtime,
-        tempoact.connect(runtime.address, timeout=_PATIENCE_S) as client,
+        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
     ):
         others = []
         for seed in range(SESSIONS):
@@ -122,18 +124,20 @@ def measure_handoffs(ballast_bytes: int, rounds: int) -> list[Row]:
             time.sleep(_chunk_s(others[0]) / SESSIONS)  # so that some deadline is always near
         rows = []
         for path, form in _PATHS.items():
-            laden = Viewer(client, 0, {"ballast_bytes": ballast_bytes, "form": form})
-            rows.append(_shuttle(client, laden, others, rounds))
+            padded = Viewer(client, 0, {"padding_bytes": padding_bytes, "form": form})
+            rows.append(_move_back_and_forth(client, padded, others, rounds))
             if rows[-1]["path"] != path:
                 raise RuntimeError(f"the state went over {rows[-1]['path']}, not {path}")
-            laden.close()
+            padded.close()
         for viewer in others:
             viewer.close()
     return rows
 
 
-def _shuttle(client: tempoact.Client, laden: Viewer, others: list[Viewer], rounds: int) -> Row:
-    session, chunk_s = laden.session, _chunk_s(laden)
+def _move_back_and_forth(
+    client: tempoact.Client, padded: Viewer, others: list[Viewer], rounds: int
+) -> Row:
+    session, chunk_s = padded.session, _chunk_s(padded)
     time.sleep(2 * chunk_s)
     since, times_s = time.monotonic(), []
     for _ in range(rounds):
@@ -144,13 +148,13 @@ def _shuttle(client: tempoact.Client, laden: Viewer, others: list[Viewer], round
     time.sleep(chunk_s)
     delays_s = [delay_s for viewer in others for delay_s in viewer.chunk_delays_s(since)]
     return {
-        "path": _record(client, laden)["handoff_path"],
+        "path": _record(client, padded)["handoff_path"],
         "handoffs": rounds,
         "median_s": statistics.median(times_s),
         "others_chunks": len(delays_s),
         "others_late": sum(delay_s > LATE_FRAMES / session.rate for delay_s in delays_s),
         "others_worst_delay_s": max(delays_s),
-        "own_worst_delay_s": max(laden.chunk_delays_s(since)),
+        "own_worst_delay_s": max(padded.chunk_delays_s(since)),
     }
 
 
@@ -159,7 +163,7 @@ def measure_recoveries(rounds: int, **overrides: Any) -> list[Row]:
     longest_journal = load_config("demo", overrides).snapshot_every_chunks - 1
     with (
         tempoact.serve("demo", workers=2, isolation="process", **overrides) as runtime,
-        tempoact.connect(runtime.address, timeout=_PATIENCE_S) as client,
+        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
     ):
         return [_crash(client, longest_journal) for _ in range(rounds)]
 
@@ -175,8 +179,8 @@ def _crash(client: tempoact.Client, journal_chunks: int) -> Row:
     pid = next(each["pid"] for each in client.status()["workers"] if each["id"] == "w0")
     killed_at = time.monotonic()
     os.kill(pid, signal.SIGKILL)
-    _wait_for(lambda: all(each.first_showing_after(epochs[each]) for each in viewers))
-    back_at = max(each.first_showing_after(epochs[each]) or 0 for each in viewers)
+    _wait_for(lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
+    back_at = max(each.first_frame_after(epochs[each]) or 0 for each in viewers)
     row = {
         "sessions": sum(_record(client, viewer)["recoveries"] for viewer in viewers),
         "replayed_chunks": replays,
@@ -203,10 +207,10 @@ def _chunk_s(viewer: Viewer) -> float:
 
 
 def _wait_for(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError(f"the server did not get there within {_PATIENCE_S:g} s")
+            raise TimeoutError(f"the server did not get there within {_TIMEOUT_S:g} s")
         time.sleep(_POLL_S)
 
 
@@ -248,8 +252,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "recoveries": recoveries,
         "targets": targets,
     }
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "recovery.json").write_text(json.dumps(report, indent=2) + "\n")
+    write_json(args.out / "recovery.json", report)
     return int(not all(targets.values()))
 
 

@@ -1,4 +1,4 @@
-"""How the runtime and its simulator scale, and whether the simulator tells the truth."""
+"""How the runtime and its simulator scale, and whether the simulator agrees with a real run."""
 
 import argparse
 import os
@@ -10,16 +10,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import orjson
-
 from tempoact.bench.analysis.metrics import Summary, summarize
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
+from tempoact.bench.scripting import write_json
 from tempoact.bench.speed.growth import hub_growth
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.bench.traces.reader import Trace
 from tempoact.config import Config, load_config
-from tempoact.runtime.serving import Runtime
+from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
 
 Figures = dict[str, Any]
@@ -53,17 +52,13 @@ def many_sessions(_: Path) -> Figures:
 
 def idle_memory(_: Path) -> Figures:
     """The growth of the client, the hub and the worker together, for sessions that made a chunk."""
-    with Runtime(load_config(None, _FREE)) as runtime:
-        runtime._wait_until_ready()
-        with connect(runtime.address) as client:
+    with start(load_config(None, _FREE)) as runtime, connect(runtime.address) as client:
+        client.open().step({"want": "small"})
+        pids = [os.getpid(), runtime._hub_pid, client.status()["workers"][0]["pid"]]
+        before_bytes = sum(map(_resident_bytes, pids))
+        for _number in range(_SESSIONS):
             client.open().step({"want": "small"})
-            pids = [os.getpid(), runtime._hub_pid, client.status()["workers"][0]["pid"]]
-            before_bytes = sum(map(_resident_bytes, pids))
-            for _number in range(_SESSIONS):
-                client.open().step({"want": "small"})
-            return {
-                "bytes_per_session": (sum(map(_resident_bytes, pids)) - before_bytes) / _SESSIONS
-            }
+        return {"bytes_per_session": (sum(map(_resident_bytes, pids)) - before_bytes) / _SESSIONS}
 
 
 def simulation_speed(_: Path) -> Figures:
@@ -127,7 +122,7 @@ def main() -> None:
         if options.only in (None, check.__name__):
             results[check.__name__] = check(options.out)
             print(check.__name__, results[check.__name__], flush=True)
-    (options.out / "scale.json").write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2))
+    write_json(options.out / "scale.json", results)
     if failed := [name for name, figures in results.items() if figures.get("passed") is False]:
         sys.exit(f"missed its target: {', '.join(failed)}")
 

@@ -1,6 +1,6 @@
 """Seeded workloads with the habits of real users.
 
-A trace has as many seats as its peak. While a spec is in demand, each session that leaves it is
+A trace has as many seats as its peak. While a seat is in demand, each session that leaves it is
 replaced at once; the shape decides when that is. The habits are fitted to the public trace of
 Tele-AI/TeleFuser. Every draw is a `Random.random()`, the one stream that Python promises to keep.
 """
@@ -45,7 +45,7 @@ def generate_trace(
 ) -> Trace:
     """A trace that has `peak_sessions` open at its busiest.
 
-    With `waves`, demand swells and ebbs every ten minutes or so. With `steady`, every spec is
+    With `waves`, demand swells and ebbs every ten minutes or so. With `steady`, every seat is
     taken within two seconds and stays taken. `all-active` is the same, but nobody idles or leaves.
     """
     if not 1 <= duration_s <= MAX_DURATION_S:
@@ -58,19 +58,19 @@ def generate_trace(
     rng = Random(seed)
     crests = _crests(rng, duration_s, peak_sessions)
     lives: list[_Life] = []
-    for spec in range(peak_sessions):
-        filled_s = min(_FILL_S, duration_s / 2) * spec / peak_sessions
+    for seat in range(peak_sessions):
+        filled_s = min(_FILL_S, duration_s / 2) * seat / peak_sessions
         if shape == "all-active":
             lives.append([(filled_s, "open"), (filled_s, "activate"), (duration_s, "close")])
         elif shape == "steady":
             lives += _occupants(rng, [(filled_s, duration_s)], duration_s)
         else:
-            lives += _occupants(rng, _in_demand(spec, crests, duration_s), duration_s)
+            lives += _occupants(rng, _in_demand(seat, crests, duration_s), duration_s)
 
     lives.sort(key=lambda life: life[0][0])
     events = [(t_s, f"s{i:04d}", kind) for i, life in enumerate(lives) for t_s, kind in life]
     builder = TraceBuilder()
-    # The sort is stable, so a spec is left before it is taken again.
+    # The sort is stable, so a seat is left before it is taken again.
     for t_s, session, kind in sorted(events, key=lambda event: event[0]):
         # Whole milliseconds hide the last-bit differences between platforms' logarithms.
         builder.add(round(float(t_s), 3), session, kind)
@@ -102,13 +102,13 @@ def _crests(rng: Random, duration_s: float, peak_sessions: int) -> list[float]:
     return [share * peak_sessions for share in shares]
 
 
-def _in_demand(spec: int, crests: Sequence[float], duration_s: float) -> list[_Span]:
-    """When each triangular wave stands above this spec. WorkerSpec 0 is never dry."""
+def _in_demand(seat: int, crests: Sequence[float], duration_s: float) -> list[_Span]:
+    """When each triangular wave is above this seat. Seat 0 is always in demand."""
     wave_s = duration_s / len(crests)
     return [
-        ((wave + dry) * wave_s, (wave + 1 - dry) * wave_s)
+        ((wave + margin) * wave_s, (wave + 1 - margin) * wave_s)
         for wave, crest in enumerate(crests)
-        if (dry := spec / crest / 2) < 0.5
+        if (margin := seat / crest / 2) < 0.5
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tempoact.arrays import widen_bfloat16
 from tempoact.errors import Error, require
 
 Wait = Callable[[], None]
@@ -104,7 +105,7 @@ class CudaDevice(Device):
         torch = self._torch
         sources = {
             # A copy on the device, since the next call may overwrite the model's own buffer.
-            key: (value.float() if value.dtype == torch.bfloat16 else value.clone()).detach()
+            key: widen_bfloat16(value, copy=True).detach()
             for key, value in output.items()
             if isinstance(value, torch.Tensor) and value.is_cuda and value.nbytes > 2**16
         }

@@ -7,14 +7,15 @@ from typing import Any, Literal
 import orjson
 
 from tempoact.bridges import dialects, groot_layout
+from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.options import Options
-from tempoact.bridges.robots import Robots, checked_id
+from tempoact.bridges.robot_sessions import RobotSessions, checked_id
 from tempoact.bridges.router import Peer, Router
-from tempoact.bridges.running import Bridge, explain
-from tempoact.config import Config, parse_table
+from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
 from tempoact.transport.wire.payload import check_size
+from tempoact.validation import parse_table
 
 _TABLE = "[groot]"
 _ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an archive
@@ -46,14 +47,13 @@ class _Modality:
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
     table = parse_table(GrootOptions, options, _TABLE)
-    table.check(_TABLE)
-    return Bridge(_Front(table, config), hub_address, table.timeout_s)
+    return Bridge(_Frontend(table, config), hub_address, table.timeout_s)
 
 
-class _Front:
+class _Frontend:
     """The endpoints. This is the Router's handler."""
 
-    _robots: Robots
+    _sessions: RobotSessions
 
     def __init__(self, options: GrootOptions, config: Config) -> None:
         self._options = options
@@ -68,7 +68,7 @@ class _Front:
         self.address = self._router.address
 
     def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
-        self._robots = Robots(hub, self._options, self._config)
+        self._sessions = RobotSessions(hub, self._options, self._config)
         return self._router.serving(self)
 
     def close(self) -> None:
@@ -89,8 +89,8 @@ class _Front:
     def refuse(self, error: Exception) -> bytes:
         return _failure(explain(error))
 
-    async def part_with(self, peer: Peer) -> None:
-        await self._robots.reset(peer)
+    async def on_disconnect(self, peer: Peer) -> None:
+        await self._sessions.reset(peer)
 
     async def _call(self, peer: Peer, endpoint: object, message: dict[Any, Any]) -> bytes:
         data, dialect = dialects.decode(_map_at(message, "data"))
@@ -100,10 +100,10 @@ class _Front:
                 reply = await self._get_action(peer, data)
             case "reset":
                 init = _take_options(peer, data)
-                await self._robots.reset(peer.session_id or peer, init)
+                await self._sessions.reset(peer.session_id or peer, init)
                 reply = {}
             case "kill":  # others share this server, so only the caller's episode ends
-                await self._robots.reset(peer.session_id or peer)
+                await self._sessions.reset(peer.session_id or peer)
                 reply = None
             case "ping":
                 reply = {"status": "ok", "message": "Server is running"}
@@ -133,7 +133,7 @@ class _Front:
         observations = groot_layout.split(observation, count) if count else [observation]
         if options:
             observations = [each | {"options": options} for each in observations]
-        chunks = await self._robots.step(peer.session_id or peer, observations)
+        chunks = await self._sessions.step(peer.session_id or peer, observations)
         outputs = [chunk.data for chunk in chunks]
         return groot_layout.stack(outputs) if count else groot_layout.separate(outputs[0])
 

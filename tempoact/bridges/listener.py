@@ -10,6 +10,7 @@ from typing import Any
 from websockets.asyncio.server import ServerConnection, serve
 
 from tempoact.errors import Error
+from tempoact.transport.address import family_of
 
 _log = logging.getLogger("tempoact.bridges")
 # Browsers open spare connections and drop them unused, and the library logs each with a traceback.
@@ -19,10 +20,9 @@ _library_log.setLevel(logging.CRITICAL)
 
 class Listener:
     def __init__(self, host: str, port: int, max_sockets: int) -> None:
-        """An IPv6 host comes in brackets. One socket too many is hung up on."""
-        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        """An IPv6 host comes in brackets. A connection beyond `max_sockets` is closed."""
         try:
-            self._socket = socket.create_server((host.strip("[]"), port), family=family)
+            self._socket = socket.create_server((host.strip("[]"), port), family=family_of(host))
         except OSError as error:
             raise Error("start_failed", f"cannot listen on {host}:{port}: {error}") from None
         # Accepted sockets inherit this. asyncio sets it only on sockets of its own making.
@@ -30,25 +30,25 @@ class Listener:
         self.port: int = self._socket.getsockname()[1]
         self._max_sockets = max_sockets
         self._transports: set[asyncio.Transport] = set()
-        self._attendants: set[asyncio.Task[Any]] = set()
+        self._handlers: set[asyncio.Task[Any]] = set()
 
     @asynccontextmanager
     async def serving(
-        self, attend: Callable[[ServerConnection], Awaitable[None]], **options: Any
+        self, handle: Callable[[ServerConnection], Awaitable[None]], **options: Any
     ) -> AsyncIterator[None]:
         """`options` are those of `websockets`. Leaving waits neither for a model nor for a peer."""
 
         async def tracked(connection: ServerConnection) -> None:
             task = asyncio.current_task()
             assert task is not None
-            self._attendants.add(task)
+            self._handlers.add(task)
             try:
-                await attend(connection)
+                await handle(connection)
             except Exception:
                 _log.exception("a bridge's connection failed")
                 raise
             finally:
-                self._attendants.discard(task)
+                self._handlers.discard(task)
 
         async with serve(
             tracked,
@@ -64,7 +64,7 @@ class Listener:
             self._max_sockets = 0  # for any that is being accepted just now
             for transport in list(self._transports):
                 transport.abort()
-            for task in self._attendants:
+            for task in self._handlers:
                 task.cancel()
 
     def close(self) -> None:

@@ -14,14 +14,15 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
 from tempoact.bridges import dialects
+from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.listener import Listener
 from tempoact.bridges.options import Options
-from tempoact.bridges.robots import Robots, checked_id
-from tempoact.bridges.running import Bridge, explain
-from tempoact.config import Config, parse_table
+from tempoact.bridges.robot_sessions import RobotSessions, checked_id
+from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
 from tempoact.transport.wire.payload import check_size
+from tempoact.validation import parse_table
 
 _TABLE = "[openpi]"
 _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for telling robots why not
@@ -30,22 +31,21 @@ _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for tellin
 @dataclass(frozen=True, kw_only=True)
 class OpenpiOptions(Options):
     bind: str = "127.0.0.1:8000"
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[Any, Any] = field(default_factory=dict)
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
     table = parse_table(OpenpiOptions, options, _TABLE)
-    table.check(_TABLE)
-    return Bridge(_Front(table, config), hub_address, table.timeout_s)
+    return Bridge(_Frontend(table, config), hub_address, table.timeout_s)
 
 
-class _Front:
-    _robots: Robots
+class _Frontend:
+    _sessions: RobotSessions
 
     def __init__(self, options: OpenpiOptions, config: Config) -> None:
         self._options = options
         self._config = config
-        self._conversations: set[asyncio.Task[Any]] = set()
+        self._handlers: set[asyncio.Task[Any]] = set()
         try:
             self._metadata = dialects.encode(options.metadata, "openpi")
         except (TypeError, ValueError, OverflowError) as error:
@@ -55,10 +55,10 @@ class _Front:
         self.address = f"ws://{host}:{self._listener.port}"
 
     def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
-        self._robots = Robots(hub, self._options, self._config)
+        self._sessions = RobotSessions(hub, self._options, self._config)
         return self._listener.serving(
-            self._converse,
-            process_request=self._screen,
+            self._handle_socket,
+            process_request=self._handle_http,
             origins=[None],  # or any page in a browser could reach a bridge on loopback
             # Twice the limit, so that most oversized requests get an answer, not a hang-up.
             max_size=2 * self._config.max_message_bytes,
@@ -67,10 +67,10 @@ class _Front:
     def close(self) -> None:
         self._listener.close()
 
-    async def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
+    async def _handle_http(self, connection: ServerConnection, request: Request) -> Response | None:
         """Answer the HTTP requests that must not become a WebSocket."""
         if request.path.partition("?")[0] == "/healthz":
-            if await self._robots.can_serve():
+            if await self._sessions.can_serve():
                 return connection.respond(HTTPStatus.OK, "OK\n")
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "No worker is ready\n")
         scheme, _, key = "".join(request.headers.get_all("Authorization")).partition(" ")
@@ -80,15 +80,15 @@ class _Front:
             _session_id(request)
         except Error as error:
             return connection.respond(HTTPStatus.BAD_REQUEST, f"{error}\n")
-        if len(self._conversations) >= self._options.max_connections:
+        if len(self._handlers) >= self._options.max_connections:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "Too many connections\n")
-        conversation = asyncio.current_task()  # the one that goes on to run `_converse`
-        assert conversation is not None
-        self._conversations.add(conversation)
-        conversation.add_done_callback(self._conversations.discard)
+        handler = asyncio.current_task()  # the one that goes on to run `_handle_socket`
+        assert handler is not None
+        self._handlers.add(handler)
+        handler.add_done_callback(self._handlers.discard)
         return None
 
-    async def _converse(self, connection: ServerConnection) -> None:
+    async def _handle_socket(self, connection: ServerConnection) -> None:
         assert connection.request is not None
         key = _session_id(connection.request) or connection
         timing: dict[str, float] = {}
@@ -99,7 +99,7 @@ class _Front:
                 await connection.send(await self._answer(key, await connection.recv(), timing))
                 timing = {"prev_total_ms": _ms_since(began_at)}
         except ConnectionClosed:
-            await self._robots.reset(connection)
+            await self._sessions.reset(connection)
 
     async def _answer(
         self, key: Hashable, request: bytes | str, timing: dict[str, float]
@@ -111,7 +111,7 @@ class _Front:
                 raise Error("bad_message", "a request must be binary, not text")
             check_size(len(request), self._config.max_message_bytes)
             observation, dialect = dialects.decode(dialects.parse(request))
-            (chunk,) = await self._robots.step(key, [observation])
+            (chunk,) = await self._sessions.step(key, [observation])
             timings = {
                 "policy_timing": {"infer_ms": 1000 * chunk.timing.compute_s},
                 "server_timing": {"infer_ms": _ms_since(began_at), **timing},

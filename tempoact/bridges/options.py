@@ -8,9 +8,9 @@ from unicodedata import normalize
 from tempoact.actors.messages.client import Priority
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.transport.address import split_host_port
-from tempoact.transport.curve import check_exposure
+from tempoact.transport.address import check_exposure, split_host_port
 from tempoact.transport.wire.payload import pack
+from tempoact.validation import PositiveFloat, PositiveInt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,28 +19,23 @@ class Options:
 
     bind: str
     token: str | None = field(default=None, repr=False)
-    init: dict[str, Any] = field(default_factory=dict)
+    init: dict[Any, Any] = field(default_factory=dict)
     priority: Priority = "normal"
-    expire_s: float = 300.0
-    timeout_s: float = 60.0
-    max_connections: int = 256
+    expire_s: PositiveFloat = 300.0
+    timeout_s: PositiveFloat = 60.0
+    max_connections: PositiveInt = 256
 
-    def check(self, where: str) -> None:
+    def __post_init__(self) -> None:
         try:
             pack(self.init)
         except Error as error:
-            raise Error("bad_config", f"{where}: in 'init', {error.message}") from None
-        for key in ("expire_s", "timeout_s", "max_connections"):
-            if (value := getattr(self, key)) <= 0:
-                raise Error("bad_config", f"{where}: '{key}' must be positive, not {value}")
+            raise ValueError(f"in 'init', {error.message}") from None
         if self.token == "":
-            raise Error("bad_config", f"{where}: 'token' is empty; leave it out to let anyone in")
+            raise ValueError("'token' is empty; leave it out to let anyone in")
 
     def host_and_port(self, scheme: str, config: Config, where: str) -> tuple[str, int]:
         """Where to listen. An IPv6 host keeps its brackets, and port 0 is any free one."""
-        if not (parts := split_host_port(self.bind.removeprefix(f"{scheme}://"))):
-            raise Error("bad_config", f"{where}: 'bind' must be HOST:PORT, not {self.bind!r}")
-        host, port = parts
+        host, port = split_host_port(self.bind.removeprefix(f"{scheme}://"), f"{where}: 'bind'")
         remedy = f"the protocol of {where} is plain text, token included; allow that with insecure"
         check_exposure(self.bind, protected=config.insecure, remedy=remedy)
         return "127.0.0.1" if host == "localhost" else host, port

@@ -11,6 +11,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from tempoact.errors import Error
+from tempoact.transport.curve import Authenticator
 from tempoact.transport.descriptors import with_spare
 
 _log = logging.getLogger("tempoact.bridges")
@@ -36,7 +37,7 @@ class Handler(Protocol):
 
     def refuse(self, error: Error) -> bytes: ...
 
-    async def part_with(self, peer: Peer) -> None: ...
+    async def on_disconnect(self, peer: Peer) -> None: ...
 
 
 class Router:
@@ -50,8 +51,7 @@ class Router:
         self._context: zmq.Context[zmq.Socket[bytes]] = with_spare("start a bridge", zmq.Context)
         self._context.linger = 0
         # ZeroMQ's authentication hook is the only way to turn a connection away.
-        self._door = self._context.socket(zmq.REP)
-        self._door.bind("inproc://zeromq.zap.01")
+        self._authenticator = Authenticator(self._context, self._has_room)
         self._socket = socket = self._context.socket(zmq.ROUTER)
         socket.zap_domain = b"bridge"
         socket.maxmsgsize = max_frame_bytes
@@ -71,7 +71,8 @@ class Router:
 
     @asynccontextmanager
     async def serving(self, handler: Handler) -> AsyncIterator[None]:
-        loop, sockets = asyncio.get_running_loop(), (self._socket, self._monitor, self._door)
+        loop = asyncio.get_running_loop()
+        sockets = self._socket, self._monitor, self._authenticator.socket
         self._handler = handler
         for socket in sockets:
             loop.add_reader(socket.fileno(), self._pump)
@@ -88,20 +89,20 @@ class Router:
         self._context.destroy()
 
     def _pump(self) -> None:
-        """Read all three sockets dry. They are edge-triggered, so every send must end here too."""
+        """Drain all three sockets. They are edge-triggered, so every send must end here too."""
         if (handler := self._handler) is None:
             return
-        self._follow_connections(handler)
-        while _readable(self._door):
-            self._follow_connections(handler)
-            self._answer_door()
+        self._track_connections(handler)
+        while _readable(self._authenticator.socket):
+            self._track_connections(handler)
+            self._authenticator.answer()
         for _ in range(_REQUESTS_PER_TURN):
             if not _readable(self._socket):
                 return
             self._take_request(handler)
         asyncio.get_running_loop().call_soon(self._pump)
 
-    def _follow_connections(self, handler: Handler) -> None:
+    def _track_connections(self, handler: Handler) -> None:
         while _readable(self._monitor):
             event = parse_monitor_message(self._monitor.recv_multipart())
             descriptor = int(event["value"])
@@ -111,14 +112,13 @@ class Router:
             self._descriptors.discard(descriptor)
             for route, peer in list(self._peers.items()):
                 if peer.descriptor == descriptor:
-                    self._spawn(handler.part_with(self._peers.pop(route)))
+                    self._spawn(handler.on_disconnect(self._peers.pop(route)))
 
-    def _answer_door(self) -> None:
-        version, request, *_ = self._door.recv_multipart()
+    def _has_room(self, _key: str) -> bool:
         full = len(self._descriptors) > self._max_connections
         if full:
             _log.warning("refused a robot: max_connections is %d", self._max_connections)
-        self._door.send_multipart([version, request, b"400" if full else b"200", b"", b"", b""])
+        return not full
 
     def _take_request(self, handler: Handler) -> None:
         frames = [last := self._socket.recv(copy=False)]
@@ -127,7 +127,7 @@ class Router:
             if len(frames) <= _MAX_FRAMES:
                 frames.append(last)
         # Now, so that the last owner of a reused descriptor has left before its new one is noted.
-        self._follow_connections(handler)
+        self._track_connections(handler)
         descriptor = last.get(zmq.SRCFD)
         envelope = [frame.bytes for frame in frames[:-1]]
         if descriptor not in self._descriptors or len(frames) > _MAX_FRAMES or envelope[-1]:

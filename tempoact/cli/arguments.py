@@ -3,20 +3,18 @@
 import argparse
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from tempoact.config import Config, load_config, merge, parse_assignment
 
-if TYPE_CHECKING:
-    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
-
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Options = argparse.Namespace
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:5870"
 
 
 def add_command(
-    commands: "Commands", name: str, run: Callable[[Options], None]
+    commands: Commands, name: str, run: Callable[[Options], None]
 ) -> argparse.ArgumentParser:
     """The function's docstring is the command's help."""
     parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)

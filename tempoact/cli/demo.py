@@ -6,18 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tempoact.cli.arguments import Options, add_command, positive, print_table, whole
+from tempoact.cli.arguments import Commands, Options, add_command, positive, print_table, whole
 from tempoact.config import load_config
 from tempoact.errors import Error, require
 from tempoact.runtime.serving import Runtime
 from tempoact.sdk.blocking import Session, connect
-
-if TYPE_CHECKING:
-    from tempoact.cli.arguments import Commands
 
 _MOVES = ("W", "W", "WJ", "WL", "J", "L", "WA", "WD")
 _FRAMES_PER_MOVE = 24
@@ -34,7 +30,7 @@ class _Walk:
     pictures: list[np.ndarray] = field(default_factory=list)
 
 
-def add_commands(commands: "Commands") -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "demo", demo)
     parser.add_argument("--sessions", type=whole, default=8)
     parser.add_argument("--seconds", type=positive, default=20.0)

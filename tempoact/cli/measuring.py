@@ -4,7 +4,6 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tempoact.bench.analysis import metrics
 from tempoact.bench.analysis.report import write_report
@@ -14,15 +13,12 @@ from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform, record
 from tempoact.bench.traces.reader import Trace, read_trace
 from tempoact.cli import arguments
-from tempoact.cli.arguments import Options, add_command, positive
+from tempoact.cli.arguments import Commands, Options, add_command, positive
 from tempoact.config import Config
 from tempoact.errors import Error, require
 
-if TYPE_CHECKING:
-    from tempoact.cli.arguments import Commands
 
-
-def add_commands(commands: "Commands") -> None:
+def add_commands(commands: Commands) -> None:
     bench_parser = parser = add_command(commands, "bench", bench)
     parser.add_argument("--clock", choices=("sim", "real"), default="sim")
     parser.add_argument("--policy", choices=(*POLICIES, "all"), help="default: the config's")

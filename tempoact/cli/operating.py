@@ -7,28 +7,24 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import orjson
 
 from tempoact.actors.messages import client
 from tempoact.cli import arguments
-from tempoact.cli.arguments import DEFAULT_ADDRESS, Options, add_command, print_table
+from tempoact.cli.arguments import DEFAULT_ADDRESS, Commands, Options, add_command, print_table
 from tempoact.config import load_config
 from tempoact.errors import Error
-from tempoact.runtime import children, leftovers, signals
-from tempoact.runtime.channels import host_towards
-from tempoact.runtime.child_main import be_worker
+from tempoact.runtime import children, signals, teardown
+from tempoact.runtime.child_main import run_worker
 from tempoact.runtime.serving import Runtime
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.sdk import operations
 from tempoact.sdk.blocking import Client, connect
 from tempoact.transport import curve
-from tempoact.transport.address import with_scheme
+from tempoact.transport.address import host_towards, with_scheme
 from tempoact.transport.sockets import Context
-
-if TYPE_CHECKING:
-    from tempoact.cli.arguments import Commands
 
 _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
@@ -37,7 +33,7 @@ _DRAIN_TIMEOUT_S = 600.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def add_commands(commands: "Commands") -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "serve", serve)
     parser.add_argument("named_config", nargs="?", metavar="CONFIG", help="the same as --config")
     arguments.add_config(parser)
@@ -85,7 +81,7 @@ def serve(options: Options) -> None:
     config = arguments.read_config(options, *flags, bind=DEFAULT_ADDRESS)
     signals.handle(_STOP_SIGNALS, signal.default_int_handler)
     try:
-        with leftovers.ending_descendants(), Runtime(config) as runtime:
+        with teardown.ending_descendants(), Runtime(config) as runtime:
             print(f"listening on {runtime.address}", flush=True)
             runtime._wait_until_ready()
             for name, address in runtime.addresses.items():
@@ -120,14 +116,14 @@ def work(options: Options) -> None:
     worker = Worker(config, spec, Context(), curve.read_keys(options.key) if options.key else None)
     print(f"worker {spec.id} is joining {options.join}", flush=True)
     descendants = ExitStack()
-    descendants.enter_context(leftovers.ending_descendants())
+    descendants.enter_context(teardown.ending_descendants())
 
     def finish() -> None:
         if worker.failure:
             print(f"tempoact: {worker.failure}", file=sys.stderr)
         descendants.close()
 
-    be_worker(worker, _STOP_SIGNALS, finish)
+    run_worker(worker, _STOP_SIGNALS, finish)
 
 
 def show_status(options: Options) -> None:

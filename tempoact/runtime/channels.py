@@ -1,19 +1,15 @@
 """Tensor channels as the executor sees them, for a worker that may not have torch."""
 
 import ipaddress
-import socket
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tempoact.errors import Error
 from tempoact.kernels.state import skeletons
-from tempoact.transport.curve import is_loopback
 
 if TYPE_CHECKING:
     from tempoact.transport.tensors.channels import TensorChannels
-
-_LOOPBACK = "127.0.0.1"
 
 
 class StateChannels:
@@ -47,22 +43,3 @@ class StateChannels:
     ) -> None:
         assert self.tensor_channels is not None
         self.tensor_channels.receive(group, sizes, done)
-
-
-def host_towards(address: str) -> str:
-    """This host's IP address on the way to a hub, which other workers can then reach too."""
-    if is_loopback(address):
-        return _LOOPBACK
-    host = address.rpartition("://")[2].rpartition(":")[0].strip("[]")
-    try:
-        if host == "*" or ipaddress.ip_address(host).is_unspecified:
-            return _LOOPBACK
-    except ValueError:
-        pass  # a name
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 1))  # only picks a route: nothing is sent
-            return str(probe.getsockname()[0])
-    except OSError:
-        return _LOOPBACK

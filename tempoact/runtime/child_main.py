@@ -20,23 +20,23 @@ from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
 
 
-def main(order: dict[str, Any]) -> NoReturn:
-    config = parse_config(order["config"])
-    if order["role"] == "hub":
-        _be_hub(config, order)
+def main(arguments: dict[str, Any]) -> NoReturn:
+    config = parse_config(arguments["config"])
+    if arguments["role"] == "hub":
+        _run_hub(config, arguments)
         sys.exit()
     children.die_with_parent_thread()
-    children.follow_parent(order["parent"], lambda: os._exit(1))
-    worker = Worker(config, WorkerSpec(**order["spec"]), Context())
+    children.follow_parent(arguments["parent"], lambda: os._exit(1))
+    worker = Worker(config, WorkerSpec(**arguments["spec"]), Context())
 
     def report() -> None:
         if worker.failure:
-            os.write(order["answer_fd"], orjson.dumps(worker.failure.args))
+            os.write(arguments["answer_fd"], orjson.dumps(worker.failure.args))
 
-    be_worker(worker, [signal.SIGTERM], report)
+    run_worker(worker, [signal.SIGTERM], report)
 
 
-def be_worker(
+def run_worker(
     worker: Worker, stop_signals: Collection[int], before_exit: Callable[[], object]
 ) -> NoReturn:
     """The model gets the main thread, which its script may need, as for `signal.signal`."""
@@ -62,12 +62,12 @@ def be_worker(
                 signal.pause()
 
 
-def _be_hub(config: Config, order: dict[str, Any]) -> None:
+def _run_hub(config: Config, arguments: dict[str, Any]) -> None:
     # Each client takes a descriptor, and the usual soft limit is only 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # an unlimited one may be refused
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with os.fdopen(order["answer_fd"], "wb") as answer:
+    with os.fdopen(arguments["answer_fd"], "wb") as answer:
         try:
             with explaining_descriptors("start the hub"):
                 hub = Hub(config)
@@ -75,6 +75,6 @@ def _be_hub(config: Config, order: dict[str, Any]) -> None:
             answer.write(orjson.dumps({"error": error.args}))
             return
         signal.signal(signal.SIGTERM, lambda *_: hub.stop())
-        children.follow_parent(order["parent"], hub.stop)
+        children.follow_parent(arguments["parent"], hub.stop)
         answer.write(orjson.dumps({"addresses": hub.addresses, "private": hub.private_address}))
     hub.run()

@@ -18,15 +18,15 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": 
 
 # A fresh interpreter that imports only what it needs: no fork, and no rerun of the main script.
 _BOOTSTRAP = (
-    "import json, sys; order = json.load(sys.stdin); sys.path[:] = order['path'];"
-    "sys.argv = order['argv'];"  # a model's script may parse them before it serves
-    "from tempoact.runtime.child_main import main; main(order)"
+    "import json, sys; given = json.load(sys.stdin); sys.path[:] = given['path'];"
+    "sys.argv = given['argv'];"  # a model's script may parse them before it serves
+    "from tempoact.runtime.child_main import main; main(given)"
 )
 
 
 def spawn(
     role: str,
-    order: Mapping[str, Any],
+    arguments: Mapping[str, Any],
     *,
     pass_fds: Sequence[int] = (),
     environment: Mapping[str, str] = {},
@@ -38,12 +38,12 @@ def spawn(
         stdin=subprocess.PIPE,
         pass_fds=pass_fds,
         env={**_MALLOC, **environment, **os.environ},
-        start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it in good order
+        start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it cleanly
     )
     assert child.stdin is not None
     with child.stdin:
         ours = {"role": role, "path": path, "argv": sys.argv, "parent": os.getpid()}
-        child.stdin.write(json.dumps({**order, **ours}).encode())
+        child.stdin.write(json.dumps({**arguments, **ours}).encode())
     return child
 
 

@@ -15,14 +15,13 @@ from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Listener
 from tempoact.config import BRIDGES, Config
 from tempoact.kernels.model import Model
-from tempoact.runtime import leftovers
-from tempoact.runtime.channels import host_towards
+from tempoact.runtime import teardown
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
 from tempoact.runtime.observer import Observer
 from tempoact.runtime.worker import WorkerSpec
 from tempoact.transport import curve, descriptors
-from tempoact.transport.address import with_scheme
+from tempoact.transport.address import check_exposure, host_towards, with_scheme
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import Codec, Message
@@ -36,7 +35,7 @@ class Hub:
     def __init__(self, config: Config, make_model: Callable[[], Model] | None = None) -> None:
         remedy = "set keys (see tempoact keygen), or allow anyone in plain text with insecure"
         protected = config.keys is not None or config.insecure
-        curve.check_exposure(with_scheme(config.bind), protected=protected, remedy=remedy)
+        check_exposure(with_scheme(config.bind), protected=protected, remedy=remedy)
         keys = curve.read_keys(Path(config.keys, "hub.key")) if config.keys else None
         roles = curve.read_allow_list(Path(config.keys)) if config.keys else {}
         self._config = config
@@ -71,7 +70,7 @@ class Hub:
             self._loop = Loop(socket, codec, self._node, answers_junk=True)
             cleanup.callback(self._loop.close)
             if keys:
-                authenticator = curve.Authenticator(self.context.zmq, frozenset(roles))
+                authenticator = curve.Authenticator(self.context.zmq, roles.__contains__)
                 cleanup.callback(authenticator.socket.close)
                 self._loop.watch(authenticator.socket, authenticator.answer)
             # Twice the limit, so that most oversized messages get an answer, not a hang-up.
@@ -99,7 +98,7 @@ class Hub:
         # Only its owner can enter the folder. A socket's path holds 107 characters at most.
         parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tempoact-", dir=parent))
-        cleanup.enter_context(leftovers.removing_socket(Path(folder, "hub")))
+        cleanup.enter_context(teardown.removing_socket(Path(folder, "hub")))
         return f"ipc://{folder}/hub"
 
     def _read_status(self) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from tempoact.actors.messages.local import WorkerExited
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.model import Model
-from tempoact.runtime import children, leftovers
+from tempoact.runtime import children, teardown
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
 
 _log = logging.getLogger("tempoact.worker")
 _GRACE_S = 3.0
-_LEAVE_BEHIND_S = 5.0  # a worker's thread may be stuck in the model
+_JOIN_TIMEOUT_S = 5.0  # a worker's thread may be stuck in the model
 
 _Spawned = Future[subprocess.Popen[bytes] | None]
 
@@ -50,7 +50,7 @@ class Launcher:
         self._watchers[-1].start()
 
     def _join(self) -> None:
-        deadline = time.monotonic() + _LEAVE_BEHIND_S
+        deadline = time.monotonic() + _JOIN_TIMEOUT_S
         for thread in self._watchers:
             thread.join(max(0.0, deadline - time.monotonic()))
 
@@ -73,7 +73,7 @@ class ThreadLauncher(Launcher):
         spec = dataclasses.replace(spec, link_host=None)
         try:
             worker = Worker(self._config, spec, self._context, make_model=self._make_model)
-        except Error as error:  # such as a want of descriptors, which must not end the hub
+        except Error as error:  # such as too many open files, which must not end the hub
             failure = error
             self._watch(spec, lambda _: failure)
             return
@@ -106,7 +106,7 @@ class ProcessLauncher(Launcher):
 
     def start(self, spec: WorkerSpec) -> None:
         config = self._config
-        order = {"config": dataclasses.asdict(config), "spec": dataclasses.asdict(spec)}
+        arguments = {"config": dataclasses.asdict(config), "spec": dataclasses.asdict(spec)}
         limits = children.thread_limits(config.max_workers or config.workers)
         spawned = self._processes[spec.id] = Future()
 
@@ -114,21 +114,21 @@ class ProcessLauncher(Launcher):
             # Spawned here, because the kernel ends the child with the thread that started it.
             try:
                 # A file, since the model's own children could hold a pipe open.
-                last_words = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                fd = last_words.fileno()
+                failure_file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                fd = failure_file.fileno()
                 process = children.spawn(
-                    "worker", order | {"answer_fd": fd}, pass_fds=[fd], environment=limits
+                    "worker", arguments | {"answer_fd": fd}, pass_fds=[fd], environment=limits
                 )
                 cleanup.callback(children.stop, process, 0)
-                cleanup.enter_context(leftovers.ending_group(process.pid))
+                cleanup.enter_context(teardown.ending_group(process.pid))
             except OSError as error:
                 spawned.set_result(None)
                 return f"its process could not be started: {error}"
             spawned.set_result(process)
             status = process.wait()
-            last_words.seek(0)
+            failure_file.seek(0)
             try:
-                return Error(*orjson.loads(last_words.read()))
+                return Error(*orjson.loads(failure_file.read()))
             except orjson.JSONDecodeError:
                 return children.describe_exit(status)
 

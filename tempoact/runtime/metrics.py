@@ -131,7 +131,7 @@ class Metrics:
 class _StatusCollector(Collector):
     def __init__(self, read_status: Callable[[], Status]) -> None:
         self._read_status = read_status
-        self._odometers: dict[tuple[str, str], _Odometer] = {}
+        self._totals: dict[tuple[str, str], _RunningTotal] = {}
         self._lock = threading.Lock()  # readings out of order would look like a restart
 
     def collect(self) -> list[Metric]:
@@ -148,17 +148,17 @@ class _StatusCollector(Collector):
             yield _family(
                 GaugeMetricFamily, name, text, "worker", {w["id"]: w[key] for w in workers}
             )
-        known, self._odometers = self._odometers, {}  # which forgets the workers that have left
+        known, self._totals = self._totals, {}  # which forgets the workers that have left
         for key, (name, text) in _WORKER_COUNTERS.items():
             totals = {}
             for worker in workers:
-                odometer = known.get((worker["id"], key)) or _Odometer()
-                self._odometers[worker["id"], key] = odometer
-                totals[worker["id"]] = odometer.advance(worker[key])
+                total = known.get((worker["id"], key)) or _RunningTotal()
+                self._totals[worker["id"], key] = total
+                totals[worker["id"]] = total.advance(worker[key])
             yield _family(CounterMetricFamily, name, text, "worker", totals)
 
 
-class _Odometer:
+class _RunningTotal:
     """The total of a count that starts again from 0 whenever its worker is restarted."""
 
     def __init__(self) -> None:

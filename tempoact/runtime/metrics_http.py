@@ -13,8 +13,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 
 from tempoact.errors import Error
 from tempoact.runtime.metrics import Status
-from tempoact.transport.address import split_host_port
-from tempoact.transport.curve import check_exposure
+from tempoact.transport.address import check_exposure, family_of, split_host_port
 
 _MOST_CONNECTIONS = 32  # any more are closed unanswered
 _SILENCE_TIMEOUT_S = 5.0
@@ -35,10 +34,10 @@ class MetricsServer(ThreadingTCPServer):
         *,
         insecure: bool,
     ) -> None:
-        host, port = _parse(bind)
+        host, port = split_host_port(bind, "'metrics_bind'")
         remedy = "'metrics_bind' has no authentication, so serving other hosts needs insecure"
         check_exposure(bind, protected=insecure, remedy=remedy)
-        self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        self.address_family = family_of(host)
         try:
             super().__init__((host.strip("[]"), port), _Handler.factory(registry))
         except OSError as error:
@@ -99,13 +98,6 @@ class _Handler(MetricsHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-
-def _parse(bind: str) -> tuple[str, int]:
-    if not (parts := split_host_port(bind)):
-        text = f"'metrics_bind' must be HOST:PORT, such as 127.0.0.1:9464, not {bind!r}"
-        raise Error("bad_config", text)
-    return parts
 
 
 def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:

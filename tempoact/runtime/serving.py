@@ -41,7 +41,12 @@ def serve(config: str | os.PathLike[str] | None = None, **overrides: Any) -> "Ru
     if isinstance(model, Model | type):
         kind = model if isinstance(model, type) else type(model)
         overrides["model"] = f"{kind.__module__}:{kind.__qualname__}"
-    runtime = Runtime(load_config(config, overrides), None if isinstance(model, str) else model)
+    return start(load_config(config, overrides), None if isinstance(model, str) else model)
+
+
+def start(config: Config, model: Model | type[Model] | None = None) -> "Runtime":
+    """Return a server whose workers are ready."""
+    runtime = Runtime(config, model)
     try:
         runtime._wait_until_ready()
     except BaseException:
@@ -108,13 +113,13 @@ class Runtime:
         if config.bind.startswith("inproc://"):
             raise Error("bad_config", "'bind' can be inproc:// only with isolation = \"thread\"")
         try:
-            order = {"config": orjson.loads(orjson.dumps(dataclasses.asdict(config)))}
+            arguments = {"config": orjson.loads(orjson.dumps(dataclasses.asdict(config)))}
         except TypeError as error:
             raise Error("bad_config", f"'model_options' must be plain data: {error}") from None
         reader, writer = os.pipe()
         with os.fdopen(reader, "rb") as answers:
             try:
-                hub = children.spawn("hub", order | {"answer_fd": writer}, pass_fds=[writer])
+                hub = children.spawn("hub", arguments | {"answer_fd": writer}, pass_fds=[writer])
             finally:
                 os.close(writer)
             afterwards = cleanup.enter_context(ExitStack())

@@ -29,7 +29,8 @@ from tempoact.runtime.channels import StateChannels
 from tempoact.runtime.heartbeat import Heartbeat
 from tempoact.runtime.importing import build_model, build_policy
 from tempoact.runtime.loading import bring_up, choose_device, load_profile
-from tempoact.transport.curve import Keys, is_loopback
+from tempoact.transport.address import is_loopback
+from tempoact.transport.curve import Keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Message

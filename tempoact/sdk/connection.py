@@ -20,8 +20,8 @@ from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.turns import Action, Invoke
-from tempoact.transport.address import with_scheme
-from tempoact.transport.curve import check_exposure, read_keys
+from tempoact.transport.address import check_exposure, with_scheme
+from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec

@@ -26,7 +26,6 @@ import tempoact
 from tempoact.config import BUILTIN_FOLDER
 from tempoact.logs import DISPATCH_LOG, read_log
 from tempoact.runtime.metrics_http import MetricsServer
-from tempoact.transport import curve
 
 SHIPPED = BUILTIN_FOLDER / "monitoring"
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
@@ -257,7 +256,9 @@ def test_a_malformed_address_is_refused(bind):
 
 
 def test_other_hosts_are_served_only_with_insecure(monkeypatch):
-    monkeypatch.setattr(curve, "is_loopback", lambda address: address != ANY_PORT)
+    monkeypatch.setattr(
+        "tempoact.transport.address.is_loopback", lambda address: address != ANY_PORT
+    )
     error = refusal()
     assert (error.code, "insecure" in error.message) == ("bad_config", True)
     with serving(insecure=True) as (url, _):

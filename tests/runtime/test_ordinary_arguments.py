@@ -13,7 +13,7 @@ from support import Adder, SlowToLoad, wait_until_told_of_loading
 
 import tempoact
 from tempoact.bridges.options import Options
-from tempoact.bridges.robots import checked_id
+from tempoact.bridges.robot_sessions import checked_id
 from tempoact.cli import main
 from tempoact.config import load_config
 from tempoact.transport import curve
@@ -65,7 +65,7 @@ def test_another_form_of_address_is_refused_with_the_right_one(address):
 
 
 def test_host_and_port_get_no_way_round_the_rule_for_other_hosts(monkeypatch):
-    monkeypatch.setattr(curve, "is_loopback", lambda address: False)
+    monkeypatch.setattr("tempoact.transport.address.is_loopback", lambda address: False)
     with pytest.raises(tempoact.Error, match="not a loopback address"):
         tempoact.serve(model=Adder(), bind="127.0.0.1:0")
 

@@ -1,7 +1,7 @@
 """Tensors between workers, over NCCL between GPUs and Gloo between CPUs. Neither is encrypted.
 
-Each named group joins one sender to one receiver and has a thread of its own, so a dead peer
-costs only that group. A group carries its transfers in order, and none after a failure.
+Each named channel joins one sender to one receiver and has a thread of its own, so a dead peer
+costs only that channel. A channel carries its transfers in order, and none after a failure.
 """
 
 import atexit
@@ -18,19 +18,19 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tempoact.transport.tensors.pairs import (
+from tempoact.transport.tensors.endpoints import (
     RECEIVER,
     SENDER,
-    GlooPair,
-    NcclPair,
-    Pair,
+    Endpoint,
+    GlooEndpoint,
+    NcclEndpoint,
     configure_nccl,
 )
 from tempoact.transport.tensors.rendezvous import RelayStore
 
 Outcome = list[Tensor] | str  # the tensors, or why they did not move
 
-# Bounds both the names of ended groups and the stores of those not begun. The oldest goes first.
+# The most ended channels, and stores for channels not yet begun, to keep. The oldest goes first.
 _MAX_REMEMBERED = 1024
 # One end may be asked for the next transfer before it has noticed the last one finish.
 _MAX_QUEUED = 8
@@ -41,7 +41,7 @@ _EXIT_S = 5.0  # longer than the interpreter takes to exit
 
 
 class TensorChannels:
-    """A worker's groups. No call but `close` waits, and each `done` is called exactly once."""
+    """A worker's channels. No call but `close` waits, and each `done` is called exactly once."""
 
     def __init__(
         self, device: str, host: str, timeout_s: float, publish: Callable[[str, str, bytes], None]
@@ -57,58 +57,58 @@ class TensorChannels:
             self.backend = "nccl"
             configure_nccl(host, timeout_s)
         self._lock = threading.Lock()
-        self._groups: dict[str, _Group] = {}
-        self._early: dict[str, RelayStore] = {}
+        self._channels: dict[str, _Channel] = {}
+        self._early_stores: dict[str, RelayStore] = {}
         self._ended: deque[str] = deque(maxlen=_MAX_REMEMBERED)
         self._closed = False
 
-    def send(self, group: str, tensors: list[Tensor], done: Callable[[str | None], None]) -> None:
+    def send(self, name: str, tensors: list[Tensor], done: Callable[[str | None], None]) -> None:
         """Send flat uint8 tensors, which must not change until `done` gets None or a cause."""
 
         def report(outcome: Outcome) -> None:
             done(outcome if isinstance(outcome, str) else None)
 
-        self._start(group, SENDER, lambda: tensors, report)
+        self._start(name, SENDER, lambda: tensors, report)
 
-    def receive(self, group: str, sizes: list[int], done: Callable[[Outcome], None]) -> None:
+    def receive(self, name: str, sizes: list[int], done: Callable[[Outcome], None]) -> None:
         """Receive tensors onto this worker's device. `sizes` must be exactly the sender's."""
 
         def allocate() -> list[Tensor]:
             return [torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes]
 
-        self._start(group, RECEIVER, allocate, done)
+        self._start(name, RECEIVER, allocate, done)
 
-    def deliver(self, group: str, key: str, value: bytes) -> None:
-        """Take what the peer published, even before this end has heard of the group."""
+    def deliver(self, name: str, key: str, value: bytes) -> None:
+        """Take what the peer published, even before this end has heard of the channel."""
         with self._lock:
-            if group in self._groups:
-                self._groups[group].store.deliver(key, value)
-            elif not self._closed and group not in self._ended:
-                self._early_store(group).deliver(key, value)
+            if name in self._channels:
+                self._channels[name].store.deliver(key, value)
+            elif not self._closed and name not in self._ended:
+                self._store_for(name).deliver(key, value)
 
     def poll(self) -> bool:
         """Advance NCCL transfers, on the executor's thread. True if any needs another poll."""
         if self.backend == "gloo":
             return False
         with self._lock:
-            busy = [group for group in self._groups.values() if group.busy]
-        for group in busy:
-            group.pair.poll()
+            busy = [channel for channel in self._channels.values() if channel.busy]
+        for channel in busy:
+            channel.endpoint.poll()
         return bool(busy)
 
-    def forget(self, group: str) -> None:
-        """Free a group, failing its transfer if it has one."""
-        self._end(group, "the channel was abandoned")
+    def forget(self, name: str) -> None:
+        """Free a channel, failing its transfer if it has one."""
+        self._end(name, "the channel was abandoned")
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            groups = dict(self._groups)
-        for name in groups:
+            channels = dict(self._channels)
+        for name in channels:
             self._end(name, "the channel was closed")
         limit_s = time.monotonic() + _JOIN_S
-        for group in groups.values():
-            group.join(limit_s)
+        for channel in channels.values():
+            channel.join(limit_s)
 
     def _start(
         self,
@@ -119,37 +119,37 @@ class TensorChannels:
     ) -> None:
         transfer = _Transfer(tensors, done, time.monotonic() + self._timeout_s)
         with self._lock:
-            if not (self._closed or name in self._ended or name in self._groups):
-                store = self._early_store(name)
-                del self._early[name]
+            if not (self._closed or name in self._ended or name in self._channels):
+                store = self._store_for(name)
+                del self._early_stores[name]
                 end = partial(self._end, name)
-                self._groups[name] = _Group(self._new_pair(rank), store, end)
-            group = self._groups.get(name)
-            started = group is not None and group.start(transfer)
+                self._channels[name] = _Channel(self._new_endpoint(rank), store, end)
+            channel = self._channels.get(name)
+            started = channel is not None and channel.start(transfer)
         if not started:
-            self._end(name, _OVERFLOW)  # to skip one would pair up the wrong transfers
-            done(_OVERFLOW if group else "the channel has ended")
+            self._end(name, _OVERFLOW)  # to skip one would match up the wrong transfers
+            done(_OVERFLOW if channel else "the channel has ended")
 
     def _end(self, name: str, why: str) -> None:
         with self._lock:
-            self._early.pop(name, None)
-            group = self._groups.pop(name, None)
+            self._early_stores.pop(name, None)
+            channel = self._channels.pop(name, None)
             if name not in self._ended:
                 self._ended.append(name)
-        if group is not None:
-            group.abort(why)
+        if channel is not None:
+            channel.abort(why)
 
-    def _early_store(self, name: str) -> RelayStore:
-        if name not in self._early:
-            if len(self._early) == _MAX_REMEMBERED:
-                del self._early[next(iter(self._early))]
-            self._early[name] = RelayStore(partial(self._publish, name))
-        return self._early[name]
+    def _store_for(self, name: str) -> RelayStore:
+        if name not in self._early_stores:
+            if len(self._early_stores) == _MAX_REMEMBERED:
+                del self._early_stores[next(iter(self._early_stores))]
+            self._early_stores[name] = RelayStore(partial(self._publish, name))
+        return self._early_stores[name]
 
-    def _new_pair(self, rank: int) -> Pair:
+    def _new_endpoint(self, rank: int) -> Endpoint:
         if self.backend == "nccl":
-            return NcclPair(rank, self._device, self._timeout_s)
-        return GlooPair(rank, self._host, self._timeout_s)
+            return NcclEndpoint(rank, self._device, self._timeout_s)
+        return GlooEndpoint(rank, self._host, self._timeout_s)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,39 +164,39 @@ class _Transfer:
         self.done(outcome)
 
 
-class _Group:
-    """The thread that runs one pair's transfers, each against a deadline."""
+class _Channel:
+    """The thread that runs one channel's transfers, each against a deadline."""
 
-    def __init__(self, pair: Pair, store: RelayStore, end: Callable[[str], None]) -> None:
-        self.pair = pair
+    def __init__(self, endpoint: Endpoint, store: RelayStore, end: Callable[[str], None]) -> None:
+        self.endpoint = endpoint
         self.store = store
         self.end = end
         self.deadline_s = 0.0  # of the latest transfer to begin
         self._connected = False
         self._aborted = False
         self._changed = threading.Condition()
-        self._unanswered: deque[_Transfer] = deque()
+        self._pending: deque[_Transfer] = deque()
         self._watchdog: threading.Thread | None = None
         self._thread = threading.Thread(target=self._run, name="tensor-channel", daemon=True)
         self._thread.start()
-        _all_groups.add(self)
+        _all_channels.add(self)
 
     @property
     def busy(self) -> bool:
-        return bool(self._unanswered)
+        return bool(self._pending)
 
     def start(self, transfer: _Transfer) -> bool:
         with self._changed:
-            if len(self._unanswered) == _MAX_QUEUED:
+            if len(self._pending) == _MAX_QUEUED:
                 return False
-            self._unanswered.append(transfer)
+            self._pending.append(transfer)
             self._changed.notify()
         return True
 
     def abort(self, why: str) -> None:
         with self._changed:
             self._aborted = True
-            failed, self._unanswered = self._unanswered, deque()
+            failed, self._pending = self._pending, deque()
             self._changed.notify()
         self.store.close()
         for transfer in failed:
@@ -215,14 +215,14 @@ class _Group:
             self.end(_TIMED_OUT if late else f"{type(error).__name__}: {error!s:.300}")
         if self._watchdog is not None:
             self._watchdog.join()
-        self.pair.close()
+        self.endpoint.close()
 
     def _run_next(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._aborted or self.busy)
             if self._aborted:
                 return
-            transfer = self._unanswered[0]
+            transfer = self._pending[0]
         self.deadline_s = transfer.deadline_s
         # Neither backend keeps to a deadline at every stage, so a second thread does.
         self._watchdog = threading.Thread(
@@ -231,16 +231,16 @@ class _Group:
         self._watchdog.start()
 
         if not self._connected:
-            self.pair.connect(self.store)
+            self.endpoint.connect(self.store)
             self._connected = True
         tensors = transfer.tensors()
         if not self._aborted:
-            self.pair.move([tensor for tensor in tensors if len(tensor)], transfer.deadline_s)
+            self.endpoint.move([tensor for tensor in tensors if len(tensor)], transfer.deadline_s)
 
         with self._changed:
             if self._aborted:
                 return
-            self._unanswered.popleft()
+            self._pending.popleft()
         transfer.finish(tensors)
         self._watchdog.join()
 
@@ -248,10 +248,10 @@ class _Group:
         if not transfer.over.wait(transfer.deadline_s - time.monotonic()):
             self.end(_TIMED_OUT)
         if self._aborted:
-            self.pair.interrupt()
+            self.endpoint.interrupt()
 
 
-_all_groups: WeakSet[_Group] = WeakSet()
+_all_channels: WeakSet[_Channel] = WeakSet()
 
 
 @atexit.register
@@ -260,11 +260,11 @@ def _leave_torch() -> None:
 
     A wait that cannot be interrupted returns at its deadline. If that is far off, we exit first.
     """
-    groups = list(_all_groups)
-    for group in groups:
-        group.end("the process is exiting")
+    channels = list(_all_channels)
+    for channel in channels:
+        channel.end("the process is exiting")
     limit_s = time.monotonic() + _JOIN_S
-    for group in sorted(groups, key=lambda group: group.deadline_s):
-        if group.deadline_s < limit_s + _EXIT_S:
-            limit_s = max(limit_s, group.deadline_s + _JOIN_S)
-        group.join(limit_s)
+    for channel in sorted(channels, key=lambda channel: channel.deadline_s):
+        if channel.deadline_s < limit_s + _EXIT_S:
+            limit_s = max(limit_s, channel.deadline_s + _JOIN_S)
+        channel.join(limit_s)

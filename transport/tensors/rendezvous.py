@@ -8,7 +8,7 @@ from torch._C._distributed_c10d import Store  # torch.distributed's, whose stubs
 
 
 class RelayStore(Store):
-    """One rank's copy of a pair's store. What one rank sets is delivered to the other."""
+    """One rank's copy of a channel's store. What one rank sets is delivered to the other."""
 
     def __init__(self, publish: Callable[[str, bytes], None]) -> None:
         super().__init__()

@@ -6,7 +6,6 @@ It needs 11 GB in the temporary folder, and runs one process at a time.
 """
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 
 from tempoact.bench.checks.gpu import full_size_steps, runner
 from tempoact.bench.checks.gpu.runner import Findings, Step
+from tempoact.bench.scripting import write_json
 from tempoact.bench.speed import kernel_speed
 
 MOST_RESIDENT_GB = 16
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if findings.get("resident_gb", 0) > MOST_RESIDENT_GB:
                 findings |= {"passed": False, "error": f"it took more than {MOST_RESIDENT_GB} GB"}
             print(step.name, *runner.describe(findings), sep=": ", flush=True)
-            args.out.write_text(json.dumps({"options": OPTIONS, "steps": steps}, indent=2) + "\n")
+            write_json(args.out, {"options": OPTIONS, "steps": steps})
     return int(not all(findings["passed"] for findings in steps.values()))
 
 

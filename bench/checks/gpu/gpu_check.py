@@ -6,7 +6,6 @@ python -P -m tempoact.bench.gpu_check [GOLDEN_FOLDER] [--weights FOLDER_OR_NAME]
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +18,7 @@ import torch
 from tempoact.bench.checks.gpu import runner
 from tempoact.bench.checks.gpu.plan import CONFIGS, RUNTIME_STEPS, TUNED, Plan
 from tempoact.bench.checks.gpu.runner import Findings
+from tempoact.bench.scripting import write_json
 from tempoact.errors import Error
 from tempoact.kernels.abot.checkpoint import Checkpoint
 from tempoact.kernels.abot.options import Options
@@ -70,8 +70,7 @@ def check(
             print(step.name, *runner.describe(found[step.name]), sep=": ", flush=True)
             report = report_of(step.name)
             steps = {name: each for name, each in found.items() if report_of(name) == report}
-            text = json.dumps({**about, "steps": steps}, indent=2)
-            (plan.out / f"{report}.json").write_text(text + "\n")
+            write_json(plan.out / f"{report}.json", {**about, "steps": steps})
             (plan.out / f"{report}.md").write_text(_markdown(about, steps), encoding="utf-8")
     print(f"\n{_markdown(about, found)}")
     return int(any(findings["passed"] is False for findings in found.values()))

@@ -4,7 +4,6 @@ python -P -m tempoact.bench.gpu_count [--config NAME] [--out out/gpu-count.json]
 """
 
 import argparse
-import json
 import math
 import sys
 from collections import Counter
@@ -21,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from tempoact.bench.checks.gpu.fake_h100 import TritonKernel, fake_h100
+from tempoact.bench.scripting import write_json
 from tempoact.bench.speed import kernel_speed
 from tempoact.kernels.abot import checkpoint, paths
 
@@ -160,8 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = count(kernel_speed.config_options(args.config) | {"attention": args.attention})
     missed = shortfalls(report, args.attention) if args.config == TUNED_CONFIG else []
     report |= {"config": args.config, "torch": str(torch.__version__), "missed": missed}
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(json.dumps(report, indent=2) + "\n")
+    write_json(args.out, report)
     print(f"Counted, not timed: one chunk of {args.config}, by {report['fast_paths']}")
     for key in ("launches", "elementwise_gb", "fp8_share", "tflop"):
         print(f"  {key:16}{report[key]}")

@@ -14,7 +14,7 @@ from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform, record
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.config import Config, load_config
-from tempoact.runtime.serving import Runtime
+from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client, Session, connect
 
 CONFIG = "abot-h100-fp8"
@@ -26,32 +26,33 @@ _MOVE_BEFORE = (1, 7)  # with the window almost empty, and after it has wrapped
 _SNAPSHOT_AFTER = 7
 _KILL_BEFORE = 8  # so that recovery both restores and replays
 _CHUNK_PLAYS_MS = 1000
-_PATIENCE_S = 3600.0  # the runner has the time limit
+_TIMEOUT_S = 3600.0  # the runner has the time limit
 _SHOWN = ("admitted", "frames_made", "active_fps", "stall_ratio", "action_p50_s", "graph_fallbacks")
 
-Upset = Callable[[Client, Session], Findings]
+Disruption = Callable[[Client, Session], Findings]
 
 
 def handoff(overrides: dict[str, Any]) -> Iterator[Findings]:
     """Move a session, then kill its worker. Workers on one GPU send states by ZeroMQ, not NCCL."""
     pair = {"workers": 2, "max_batch": 1, "max_sessions": 1}
     snapshots = {"snapshot_every_chunks": _SNAPSHOT_AFTER, "snapshot_bytes_per_s": 1e10}
-    with Runtime(_config(overrides | pair | snapshots)) as runtime:
-        runtime._wait_until_ready()
-        with connect(runtime.address, timeout=_PATIENCE_S) as client:
-            workers = client.status()["workers"]
-            yield {"devices": [worker["device"] for worker in workers]}
-            yield {"fast_paths": [worker["fast_paths"] for worker in workers]}
-            expected, _ = _play(client, {})
-            yield expect(len(set(expected)) == _CHUNKS, "the frames do not change")
-            for name, upsets in (
-                ("moves", dict.fromkeys(_MOVE_BEFORE, _move)),
-                ("kills", {_KILL_BEFORE: _kill}),
-            ):
-                got, notes = _play(client, upsets)
-                differing = [index for index in range(_CHUNKS) if got[index] != expected[index]]
-                yield {name: notes}
-                yield expect(not differing, f"after the {name}, chunks {differing} differ")
+    with (
+        start(_config(overrides | pair | snapshots)) as runtime,
+        connect(runtime.address, timeout=_TIMEOUT_S) as client,
+    ):
+        workers = client.status()["workers"]
+        yield {"devices": [worker["device"] for worker in workers]}
+        yield {"fast_paths": [worker["fast_paths"] for worker in workers]}
+        expected, _ = _play(client, {})
+        yield expect(len(set(expected)) == _CHUNKS, "the frames do not change")
+        for name, disruptions in (
+            ("moves", dict.fromkeys(_MOVE_BEFORE, _move)),
+            ("kills", {_KILL_BEFORE: _kill}),
+        ):
+            got, notes = _play(client, disruptions)
+            differing = [index for index in range(_CHUNKS) if got[index] != expected[index]]
+            yield {name: notes}
+            yield expect(not differing, f"after the {name}, chunks {differing} differ")
 
 
 def trace(
@@ -90,13 +91,15 @@ def _config(overrides: Mapping[str, Any]) -> Config:
     return load_config(CONFIG, overrides).for_measurement()
 
 
-def _play(client: Client, upsets: Mapping[int, Upset]) -> tuple[list[bytes], list[Findings]]:
-    """A digest of each chunk's frames, and a note on each upset, timed until the next chunk."""
+def _play(
+    client: Client, disruptions: Mapping[int, Disruption]
+) -> tuple[list[bytes], list[Findings]]:
+    """A digest of each chunk, and a note on each disruption, timed until the next chunk."""
     inputs = client.describe()["example_inputs"]
     digests, notes = [], []
     with client.open(seed=1) as session:
         for index in range(_CHUNKS):
-            note = upsets[index](client, session) if index in upsets else None
+            note = disruptions[index](client, session) if index in disruptions else None
             started_at = time.perf_counter()
             frames = session.step(inputs[index % len(inputs)]).data["frames"]
             if note:

@@ -8,11 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from tempoact.bench.checks.soak.rounds import Soak
 from tempoact.bench.checks.soak.usage import growth, start_and_end
 from tempoact.bench.checks.soak.users import SoakFailure
+from tempoact.bench.scripting import write_json
 from tempoact.errors import Error
 
 _ISOLATIONS = ("process", "thread")
@@ -64,7 +63,7 @@ def main() -> int:
             results[isolation] = {"failures": [str(error)]}
         for failure in results[isolation]["failures"]:
             print(f"FAILED in {isolation} isolation: {failure}", file=sys.stderr)
-    (options.out / "soak.json").write_bytes(orjson.dumps(results, option=orjson.OPT_INDENT_2))
+    write_json(options.out / "soak.json", results)
     return any(each["failures"] for each in results.values())
 
 

@@ -4,8 +4,6 @@ import ctypes
 import os
 import random
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections import Counter
@@ -17,6 +15,7 @@ from typing import Any
 from tempoact.bench.checks.soak import users
 from tempoact.bench.checks.soak.usage import Usage
 from tempoact.bench.checks.soak.users import PATIENCE_S, Checked, SoakFailure
+from tempoact.bench.scripting import python_process, read_line
 from tempoact.runtime.serving import serve
 from tempoact.sdk.blocking import connect
 
@@ -61,9 +60,10 @@ class Soak:
         with self._traffic(), ExitStack() as viewers:
             expired = self.counters().get("closed_lease_expired", 0)
             for number in (signal.SIGKILL, signal.SIGSTOP):  # the second's connection stays open
-                viewer = viewers.enter_context(_python(users.__name__, self._tcp_address))
-                assert viewer.stdout is not None
-                if not viewer.stdout.readline() or viewer.poll() is not None:
+                viewer = viewers.enter_context(
+                    python_process("-m", users.__name__, self._tcp_address)
+                )
+                if not read_line(viewer) or viewer.poll() is not None:
                     raise SoakFailure("a viewer failed")
                 viewer.send_signal(number)
             self._kill_worker()
@@ -117,7 +117,9 @@ class Soak:
     def _replace_worker(self, old_pid: int | None) -> None:
         if self._has_joined_worker:
             self._joined.close()
-            joining = _python("tempoact", "worker", "--join", self._address, "--id", "w1")
+            joining = python_process(
+                "-m", "tempoact", "worker", "--join", self._address, "--id", "w1"
+            )
             self._joined.enter_context(joining)
         self._wait_for("a new worker", lambda: self._ready_pid("w1") not in (0, old_pid))
 
@@ -149,13 +151,3 @@ class Soak:
             if time.monotonic() > deadline:
                 raise SoakFailure(f"waited {PATIENCE_S:g} s for {what}")
             time.sleep(_POLL_S)
-
-
-@contextmanager
-def _python(module: str, *arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", module, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        try:
-            yield process
-        finally:
-            process.kill()

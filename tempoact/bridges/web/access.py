@@ -1,16 +1,14 @@
 """The [web] table, and who may come in with which rights."""
 
-import ipaddress
 import re
 import socket
 from dataclasses import dataclass, field
 from secrets import compare_digest
 from typing import Any
 
-from tempoact.config import parse_table
 from tempoact.errors import Error
-from tempoact.transport.address import split_host_port
-from tempoact.transport.curve import check_exposure, is_loopback
+from tempoact.transport.address import as_ip, check_exposure, is_loopback, split_host_port
+from tempoact.validation import PositiveInt, parse_table
 
 _TOKEN = r"[A-Za-z0-9_.~-]{16,256}"  # too long to guess, and the same inside a URL
 _AUTHORITY = re.compile(r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:(?P<port>[0-9]{1,5}|\*))?")
@@ -22,14 +20,23 @@ class Options:
     token: str | None = field(default=None, repr=False)
     operator_token: str | None = field(default=None, repr=False)
     hosts: list[str] = field(default_factory=list)
-    max_connections: int = 128
+    max_connections: PositiveInt = 128
+
+    def __post_init__(self) -> None:
+        for key in ("token", "operator_token"):
+            token = getattr(self, key)
+            if token is not None and not re.fullmatch(_TOKEN, token):
+                raise ValueError(f"'{key}' must be 16 to 256 letters, digits or _.~-")
+        for host in self.hosts:
+            match = _AUTHORITY.fullmatch(host.lower())
+            if not match or match["port"]:
+                raise ValueError(f"'hosts' takes bare host names, not {host!r}")
 
 
 class Access:
     def __init__(self, table: dict[str, Any], *, hub_has_keys: bool) -> None:
         options = self.options = parse_table(Options, table, "[web]")
-        self.host, self.port = _parse_bind(options.bind)
-        _check_options(options)
+        self.host, self.port = split_host_port(options.bind.lower(), "[web]: 'bind'")
         for host in (self.host, *options.hosts):
             remedy = "set 'token' in [web]"
             check_exposure(f"{host}:{self.port}", protected=bool(options.token), remedy=remedy)
@@ -38,7 +45,7 @@ class Access:
         self._all_operate = not (options.token or options.operator_token or hub_has_keys)
 
     def check_request(self, authority: str, origin: str | None) -> None:
-        """Host stops a foreign name that resolves to us, and Origin a foreign page that dials."""
+        """Checking Host stops DNS rebinding, and checking Origin stops other sites' pages."""
         match = _AUTHORITY.fullmatch(authority.lower())
         if not (match and self._answers_to(match["host"])):
             raise Error("forbidden", "this host name is not among 'hosts' in [web]")
@@ -56,35 +63,8 @@ class Access:
     def _answers_to(self, host: str) -> bool:
         if is_loopback(f"{host}:{self.port}"):
             return True
-        return bool(self.options.token) and (host in self._names or _is_ip_address(host))
-
-
-def _parse_bind(bind: str) -> tuple[str, int]:
-    if not (parts := split_host_port(bind.lower())):
-        raise Error("bad_config", f"[web]: 'bind' must be like 127.0.0.1:8000, not {bind!r}")
-    return parts
-
-
-def _check_options(options: Options) -> None:
-    for key in ("token", "operator_token"):
-        token = getattr(options, key)
-        if token is not None and not re.fullmatch(_TOKEN, token):
-            raise Error("bad_config", f"[web]: '{key}' must be 16 to 256 letters, digits or _.~-")
-    for host in options.hosts:
-        match = _AUTHORITY.fullmatch(host.lower())
-        if not match or match["port"]:
-            raise Error("bad_config", f"[web]: 'hosts' takes bare host names, not {host!r}")
-    if options.max_connections < 1:
-        raise Error("bad_config", "[web]: 'max_connections' must be positive")
+        return bool(self.options.token) and (host in self._names or bool(as_ip(host)))
 
 
 def _matches(given: str, expected: str | None) -> bool:
     return expected is not None and compare_digest(given.encode(), expected.encode())
-
-
-def _is_ip_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return False
-    return True

@@ -12,8 +12,8 @@ from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
+from tempoact.bridges.bridge import Bridge
 from tempoact.bridges.listener import Listener
-from tempoact.bridges.running import Bridge
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.console import Console
@@ -38,16 +38,16 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _GREETING_TIMEOUT_S = 10.0
-_FAREWELL_TIMEOUT_S = 1.0
-_HUB_PATIENCE_S = 30.0  # beyond what the hub itself allows a migration
+_CLOSE_TIMEOUT_S = 1.0
+_HUB_MARGIN_S = 30.0  # beyond what the hub itself allows a migration
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
-    front = _Front(Access(options, hub_has_keys=config.keys is not None), config)
-    return Bridge(front, hub_address, config.transfer_timeout_s + _HUB_PATIENCE_S)
+    frontend = _Frontend(Access(options, hub_has_keys=config.keys is not None), config)
+    return Bridge(frontend, hub_address, config.transfer_timeout_s + _HUB_MARGIN_S)
 
 
-class _Front:
+class _Frontend:
     def __init__(self, access: Access, config: Config) -> None:
         self._access = access
         self._config = config
@@ -64,12 +64,12 @@ class _Front:
     def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
         context = Context(hub, self._config)
         return self._listener.serving(
-            partial(self._attend, Players(context, self._decoder), Console(context)),
-            process_request=self._answer,
+            partial(self._handle_socket, Players(context, self._decoder), Console(context)),
+            process_request=self._handle_http,
             open_timeout=_GREETING_TIMEOUT_S,
             ping_interval=self._config.lease_s / 2,
             ping_timeout=self._config.lease_s,
-            close_timeout=_FAREWELL_TIMEOUT_S,
+            close_timeout=_CLOSE_TIMEOUT_S,
             max_size=wire.MAX_UPLOAD_BYTES,
         )
 
@@ -77,7 +77,7 @@ class _Front:
         self._decoder.shutdown()
         self._listener.close()
 
-    def _answer(self, connection: ServerConnection, request: Request) -> Response | None:
+    def _handle_http(self, connection: ServerConnection, request: Request) -> Response | None:
         """Return a file or a refusal, or None to go on to a WebSocket."""
         hosts, origins = request.headers.get_all("Host"), request.headers.get_all("Origin")
         try:
@@ -91,8 +91,10 @@ class _Front:
             return _respond(connection, HTTPStatus.OK, *file)
         return _respond(connection, HTTPStatus.NOT_FOUND, "text/plain", "no such page\n")
 
-    async def _attend(self, players: Players, console: Console, socket: ServerConnection) -> None:
-        """Every page that is not the one to leave is told why it ends."""
+    async def _handle_socket(
+        self, players: Players, console: Console, socket: ServerConnection
+    ) -> None:
+        """A page is told why its connection ends, unless it has closed the connection itself."""
         assert socket.request is not None
         page = wire.Page(socket, self._config.lease_s)
         try:

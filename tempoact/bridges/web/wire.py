@@ -8,15 +8,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import orjson
+from msgspec import Struct
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 
 from tempoact.errors import Error
-from tempoact.transport.wire.schema import SchemaError, converter
+from tempoact.validation import parse_table
 
 MAX_UPLOAD_BYTES = 4 * 2**20  # an Open, with its picture
 MAX_MESSAGE_BYTES = 16 * 2**10  # any other
@@ -26,36 +26,31 @@ Expected = TypeVar("Expected")
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(Struct, frozen=True):
     token: str = ""
 
 
 # From a player.
 
 
-@dataclass(frozen=True)
-class Open:
+class Open(Struct, frozen=True):
     seed: int
     prompt: str | None = None
     image: str | None = None  # a picture's file, in base 64
     ticket: str = ""  # take this session back instead, if it is still there
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(Struct, frozen=True):
     id: int  # chunks name the input that they applied
     keys: str
     prompt: str | None = None
 
 
-@dataclass(frozen=True)
-class Pause:
+class Pause(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Struct, frozen=True):
     index: int
     credit_s: float  # how long the page's buffer would play, as that chunk arrived
 
@@ -63,19 +58,16 @@ class Report:
 # From an operator.
 
 
-@dataclass(frozen=True)
-class Simulate:
+class Simulate(Struct, frozen=True):
     change: int  # add this many simulated players, or remove them if negative
 
 
-@dataclass(frozen=True)
-class Migrate:
+class Migrate(Struct, frozen=True):
     session: str
     worker: str
 
 
-@dataclass(frozen=True)
-class Drain:
+class Drain(Struct, frozen=True):
     worker: str
     undo: bool = False
 
@@ -83,9 +75,9 @@ class Drain:
 class Page:
     """One browser tab. If it sends too fast it is read more slowly, which TCP passes on to it."""
 
-    def __init__(self, socket: ServerConnection, patience_s: float) -> None:
+    def __init__(self, socket: ServerConnection, send_timeout_s: float) -> None:
         self._socket = socket
-        self._patience_s = patience_s
+        self._send_timeout_s = send_timeout_s
         self._next_read_at = 0.0
 
     async def receive(self, *kinds: type[Expected]) -> Expected:
@@ -96,8 +88,7 @@ class Page:
         limit_bytes = MAX_UPLOAD_BYTES if kinds == (Open,) else MAX_MESSAGE_BYTES
         if len(text) > limit_bytes:
             raise Error("too_large", f"a message has {len(text)} bytes; the limit is {limit_bytes}")
-        message: Expected = _parse(text, {kind.__name__.lower(): kind for kind in kinds})
-        return message
+        return _parse(text, {kind.__name__.lower(): kind for kind in kinds})
 
     async def send(self, kind: str, **fields: Any) -> None:
         await self._write(orjson.dumps({"type": kind, **fields}), text=True)
@@ -116,7 +107,7 @@ class Page:
 
     async def _write(self, data: bytes, *, text: bool) -> None:
         """Pings cannot find a page that has stopped reading: they wait behind its backlog."""
-        deadline = asyncio.get_running_loop().call_later(self._patience_s, self.hang_up)
+        deadline = asyncio.get_running_loop().call_later(self._send_timeout_s, self.hang_up)
         try:
             await self._socket.send(data, text=text)
         finally:
@@ -135,12 +126,12 @@ async def race(*coroutines: Coroutine[Any, Any, Result]) -> Result:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _parse(text: bytes, kinds: dict[str, type]) -> Any:
+def _parse(text: bytes, kinds: dict[str, type[Expected]]) -> Expected:
     try:
         fields = orjson.loads(text)
-        name = fields.pop("type", None) if isinstance(fields, dict) else None
-        if not isinstance(name, str) or name not in kinds:
-            raise Error("bad_message", f"expected an object whose type is {' or '.join(kinds)}")
-        return converter(kinds[name]).load(fields, [])
-    except (orjson.JSONDecodeError, SchemaError) as error:
+    except orjson.JSONDecodeError as error:
         raise Error("bad_message", f"malformed message: {error}") from None
+    name = fields.get("type") if isinstance(fields, dict) else None
+    if not isinstance(name, str) or name not in kinds:
+        raise Error("bad_message", f"expected an object whose type is {' or '.join(kinds)}")
+    return parse_table(kinds[name], fields, "malformed message", "bad_message", ignore_unknown=True)

@@ -5,7 +5,7 @@ import os
 import pytest
 from namespaces import lone_host
 
-from tempoact.transport.tensors.pairs import configure_nccl
+from tempoact.transport.tensors.endpoints import configure_nccl
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tempoact.transport.tensors import pairs
+from tempoact.transport.tensors import endpoints
 from tempoact.transport.tensors.channels import TensorChannels
 
 HOST = "127.0.0.1"
@@ -322,7 +322,7 @@ def nccl(monkeypatch, cleanup):
 
 
 def test_nccl_is_issued_by_the_polling_thread_a_window_at_a_time(nccl, monkeypatch):
-    monkeypatch.setattr(pairs, "_MAX_IN_FLIGHT", 3)
+    monkeypatch.setattr(endpoints, "_MAX_IN_FLIGHT", 3)
     channels = nccl.channels()
     sent = start(channels, "send", "g", pattern([1, 0, 1, 1, 1]))
     for issued in (4, 5):  # counting the greeting

@@ -1,4 +1,4 @@
-"""One end of a two-rank process group: all that differs between Gloo and NCCL."""
+"""One end of a channel, which is a process group of two ranks. Gloo and NCCL differ only here."""
 
 import logging
 import math
@@ -25,8 +25,8 @@ SENDER, RECEIVER = 0, 1
 _MAX_IN_FLIGHT = 256
 
 
-class Pair(Protocol):
-    """Calls run on the pair's own thread, and may block, unless they say otherwise."""
+class Endpoint(Protocol):
+    """Calls run on the channel's own thread, and may block, unless they say otherwise."""
 
     def connect(self, store: RelayStore) -> None: ...
 
@@ -42,7 +42,7 @@ class Pair(Protocol):
     def close(self) -> None: ...
 
 
-class GlooPair:
+class GlooEndpoint:
     def __init__(self, rank: int, host: str, timeout_s: float) -> None:
         self._rank = rank
         self._host = host
@@ -79,10 +79,10 @@ class GlooPair:
         self._group = None
 
 
-class NcclPair:
+class NcclEndpoint:
     """The executor issues the transfers, as NCCL wants one issuing thread for each device.
 
-    Aborting is left to the pair's thread: the executor may be stuck behind the very kernel that
+    Aborting is left to the channel's thread: the executor may be stuck behind the very kernel that
     waits for a dead peer. So is waiting for work, since torch aborts there if the work has failed.
     """
 
@@ -95,8 +95,8 @@ class NcclPair:
         self._lock = threading.Lock()  # an abort is safe only while no thread is inside NCCL
         self._unissued: list[Tensor] = []
         self._issued: list[Any] = []
-        self._settled = threading.Event()  # clear while `move` waits for `poll`
-        self._settled.set()
+        self._idle = threading.Event()  # clear while `move` waits for `poll`
+        self._idle.set()
         self._failure: str | None = None  # an exception's traceback would keep the tensors
 
     def connect(self, store: RelayStore) -> None:
@@ -109,7 +109,7 @@ class NcclPair:
         options._timeout = timedelta(seconds=2 * self._timeout_s)  # our deadline comes first
         self._group = dist.ProcessGroupNCCL(store, self._rank, 2, options)
         self._group.eager_connect_single_device(self._device)
-        # A pair's first transfer blocks while NCCL connects, so it alone is issued from here.
+        # A channel's first transfer blocks while NCCL connects, so it alone is issued from here.
         with torch.cuda.stream(self._stream):
             greeting = torch.empty(1, dtype=torch.uint8, device=self._device)
             self._issued.append(_post(self._group, self._rank, greeting))
@@ -124,18 +124,18 @@ class NcclPair:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if not self._settled.is_set():
+            if not self._idle.is_set():
                 self._advance()
         except RuntimeError as error:
             self._failure = str(error)
-            self._settled.set()
+            self._idle.set()
         finally:
             self._lock.release()
 
     def interrupt(self) -> None:
         with self._lock:
             self._failure = "the transfer was interrupted"
-            self._settled.set()
+            self._idle.set()
 
     def close(self) -> None:
         with self._lock:
@@ -149,8 +149,8 @@ class NcclPair:
         with self._lock:
             if self._failure is None:
                 self._unissued = tensors
-                self._settled.clear()
-        self._settled.wait()
+                self._idle.clear()
+        self._idle.wait()
         with self._lock:
             if self._failure is not None:
                 raise ConnectionAbortedError(self._failure)
@@ -166,7 +166,7 @@ class NcclPair:
                 self._issued += [_post(self._group, self._rank, each) for each in self._unissued]
             self._unissued.clear()
         if self._issued[-1].is_completed():  # they run in order, and a failure fails them all
-            self._settled.set()
+            self._idle.set()
 
 
 def configure_nccl(host: str, timeout_s: float) -> None:

@@ -29,7 +29,7 @@ _MAX_ID_CHARACTERS = 128
 class _Robot:
     sessions: list[AsyncSession] = field(default_factory=list)  # one for each environment
     init: dict[str, Any] = field(default_factory=dict)  # from its last reset
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     callers: int = 0
     used_at: float = 0.0
 
@@ -38,11 +38,11 @@ class _Robot:
         await asyncio.gather(*(session.close() for session in sessions))
 
 
-class Robots:
-    """Robots by key: a connection, or an id that outlasts it. Each is served a call at a time."""
+class RobotSessions:
+    """A robot's key is its connection or its session_id. Its requests are served one at a time."""
 
     def __init__(self, hub: Connection, options: Options, config: Config) -> None:
-        """Make it on the event loop, whose end stops the expiry."""
+        """Create it on the event loop. Its expiry task ends with that loop."""
         self._client = AsyncClient(hub)
         self._options = options
         self._max_robots = config.max_sessions + config.admission_queue
@@ -54,7 +54,7 @@ class Robots:
         """Step one session for each observation. If their number changes, so does the episode."""
         for observation in observations:
             _check_finite(observation, "bad_input", "the observation's")
-        async with self._turn_of(key) as robot:
+        async with self._locked(key) as robot:
             if len(robot.sessions) != len(observations):
                 await self._begin_episode(robot, len(observations))
             steps = map(AsyncSession.step, robot.sessions, observations)
@@ -70,7 +70,7 @@ class Robots:
     async def reset(self, key: Hashable, init: dict[str, Any] | None = None) -> None:
         """End the robot's episode. Without an `init` for the next, it is forgotten."""
         if init or key in self._robots:
-            async with self._turn_of(key) as robot:
+            async with self._locked(key) as robot:
                 robot.init = init or {}
                 await robot.end_episode()
 
@@ -95,13 +95,13 @@ class Robots:
                     await self.reset(key)
 
     @asynccontextmanager
-    async def _turn_of(self, key: Hashable) -> AsyncIterator[_Robot]:
+    async def _locked(self, key: Hashable) -> AsyncIterator[_Robot]:
         if key not in self._robots and len(self._robots) >= self._max_robots:
             raise Error("at_capacity", f"the bridge serves {self._max_robots} robots already")
         robot = self._robots.setdefault(key, _Robot())
         robot.callers += 1
         try:
-            async with robot.turn:
+            async with robot.lock:
                 yield robot
         finally:
             robot.callers -= 1

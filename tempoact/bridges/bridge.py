@@ -16,7 +16,7 @@ _log = logging.getLogger("tempoact.bridges")
 _GREETING_TIMEOUT_S = 30.0
 
 
-class Front(Protocol):
+class Frontend(Protocol):
     """The side that faces robots or pages. It is bound already, so a bad address fails early."""
 
     address: str
@@ -29,20 +29,20 @@ class Front(Protocol):
 class Bridge:
     """Closing starts no thread, which Python forbids once its exit closes a forgotten runtime.
 
-    So the hub's connection is closed here and not by `AsyncClient.close`, and a front must not use
-    asyncio's default executor, which takes a thread to shut down.
+    So the hub's connection is closed here and not by `AsyncClient.close`, and a frontend must not
+    use asyncio's default executor, which takes a thread to shut down.
     """
 
-    def __init__(self, front: Front, hub_address: str, timeout_s: float) -> None:
-        self.address = front.address
+    def __init__(self, frontend: Frontend, hub_address: str, timeout_s: float) -> None:
+        self.address = frontend.address
         self._stopped: Future[None] = Future()
         with ExitStack() as cleanup:
-            cleanup.enter_context(closing(front))
+            cleanup.enter_context(closing(frontend))
             hub = Connection(hub_address, None, False, _GREETING_TIMEOUT_S)
             hub.greet()
             hub.timeout_s = timeout_s
             cleanup.callback(hub.close)
-            serve = self._serve(front, hub)
+            serve = self._serve(frontend, hub)
             thread = threading.Thread(
                 target=asyncio.run, args=[serve], name="tempoact-bridge", daemon=True
             )
@@ -51,8 +51,8 @@ class Bridge:
             cleanup.callback(self._stopped.set_result, None)
             self.close: Callable[[], None] = cleanup.pop_all().close
 
-    async def _serve(self, front: Front, hub: Connection) -> None:
-        async with front.serving(hub):
+    async def _serve(self, frontend: Frontend, hub: Connection) -> None:
+        async with frontend.serving(hub):
             await asyncio.wrap_future(self._stopped)
 
 

@@ -1,4 +1,4 @@
-"""What must not outlast a process of ours: its temporary folder, and a model's own children."""
+"""Removes a process's temporary folder and ends a model's child processes, however it exits."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-# SIGTERM first, which lets multiprocessing's tracker free shared memory.
+# SIGTERM comes first, which lets multiprocessing's tracker free shared memory.
 _GRACE_POLLS, _POLL_S = 10, 0.05
 _END_GROUP = f"""
 kill -s TERM -- "-$1" || exit
@@ -18,16 +18,16 @@ kill -s KILL -- "-$1"
 
 
 def ending_group(leader_pid: int) -> AbstractContextManager[None]:
-    return _afterwards(_END_GROUP, str(leader_pid))
+    return _run_on_exit(_END_GROUP, str(leader_pid))
 
 
 def removing_socket(path: Path) -> AbstractContextManager[None]:
-    """And the folder that was made for it."""
-    return _afterwards('rm -f -- "$1"; rmdir -- "${1%/*}"', str(path))
+    """Also removes the folder that was made for the socket."""
+    return _run_on_exit('rm -f -- "$1"; rmdir -- "${1%/*}"', str(path))
 
 
 @contextmanager
-def _afterwards(script: str, argument: str) -> Iterator[None]:
+def _run_on_exit(script: str, argument: str) -> Iterator[None]:
     """Run a script when the block ends, or when this process does, even by SIGKILL.
 
     A shell waits for the end of a pipe that only this process holds.
