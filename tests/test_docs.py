@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import tempoact
+from tempoact.actors.hub.lifecycle import TRANSITIONS, Event, State
 from tempoact.actors.messages import client as messages
 from tempoact.actors.messages import kinds_in
 from tempoact.cli import main
@@ -199,3 +200,21 @@ def test_the_map_of_the_code_names_paths_that_exist():
     paths = re.findall(r"`(\w+/[\w./-]+)`", text)
     assert paths
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("name", ["design.md", "zh/design.md"])
+def test_the_design_page_has_the_lifecycle_of_the_code(name):
+    page = read(name)
+    listed = rows(page)
+    for state in State:
+        arrows = re.findall(r"`(\w+)` → `(\w+)`", listed[state.name][-1])
+        assert {Event[event]: State[to] for event, to in arrows} == TRANSITIONS.get(state, {})
+    first_cells = " ".join(re.findall(r"^\| (`[A-Z_`, ]+`) \|", page, re.MULTILINE))
+    assert quoted(first_cells) == {each.name for each in (*State, *Event)}
+
+
+def test_the_map_of_the_hub_names_its_files_and_every_event():
+    text = (ROOT / "CONTRIBUTING.md").read_text("utf-8")
+    parts = dict(re.findall(r"^\| `(\w+\.py)` \|.*\|(.*)\|$", text, re.MULTILINE))
+    assert [name for name in parts if not (ROOT / "actors/hub" / name).exists()] == []
+    assert quoted(" ".join(parts.values())) == {event.name for event in Event}
