@@ -118,7 +118,9 @@ def test_a_restarted_worker_finds_its_compiled_code_on_disk():
         "print(json.dumps(torch._dynamo.utils.counters['inductor']))"
     )
     for _ in range(2):
-        run = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent)
+        run = subprocess.check_output(
+            [sys.executable, "-c", program], cwd=Path(__file__).parents[2]
+        )
     counters = json.loads(run)
     assert counters["fxgraph_cache_hit"] == 7
     assert not {"fxgraph_cache_miss", "fxgraph_cache_bypass"} & set(counters)
