@@ -3,12 +3,10 @@
 It knows nothing of workers, and tells the server nothing of the future.
 """
 
-import heapq
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 from tempoact.actors.messages import client
@@ -17,7 +15,7 @@ from tempoact.bench.traces.reader import Trace
 from tempoact.errors import Error
 from tempoact.logs import Row
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.remote import RemoteSession
+from tempoact.sdk.remote import Action, RemoteSession
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import pack
 
@@ -29,7 +27,7 @@ class _Player:
     name: str
     remote: RemoteSession
     chance: random.Random
-    burst: int = 0  # tells a timer of this burst from one of an earlier one
+    next_input: Action  # has a timer while the player is active
     decided: bool = False  # admitted or rejected
     gone: bool = False
 
@@ -45,14 +43,14 @@ class LoadGenerator(ClientActor):
         self._chance = random.Random(seed)
         self._next_event = 0
         self._players: dict[str, _Player] = {}  # by name
-        self._inputs_due: list[tuple[float, int, _Player, int]] = []
-        self._order = count()
 
     @property
     def done(self) -> bool:
         return self._next_event == len(self._trace.events) and not self.sessions
 
     def start(self, init: Any, inputs: Sequence[Any]) -> None:
+        if not inputs:
+            raise Error("bad_config", "the benchmark needs a model with example_inputs")
         self._init = pack(init)
         self._inputs = [pack(each) for each in inputs]
         self.started_at = self.now
@@ -71,34 +69,29 @@ class LoadGenerator(ClientActor):
                 self._leave(each)
 
     def _act(self) -> None:
-        events, now = self._trace.events, self.now
-        while self._next_event < len(events):
-            t_s, name, kind = events[self._next_event]
-            if self.started_at + t_s > now:
+        """Act out the events that are due."""
+        while self._next_event < len(self._trace.events):
+            t_s, name, kind = self._trace.events[self._next_event]
+            if self.started_at + t_s > self.now:
+                self.call_at(self.started_at + t_s, self._act)
                 break
             self._next_event += 1
             if kind == "open":
                 self._open(name)
             elif (player := self._players.get(name)) and not player.gone:
                 self._apply(player, kind)
-        while self._inputs_due and self._inputs_due[0][0] <= now:
-            _, _, player, burst = heapq.heappop(self._inputs_due)
-            if burst == player.burst and not player.gone:
-                self._send_input(player)
-        event_s = events[self._next_event].t_s if self._next_event < len(events) else math.inf
-        input_at = self._inputs_due[0][0] if self._inputs_due else math.inf
-        self.call_at(min(self.started_at + event_s, input_at), self._act)
 
     def _open(self, name: str) -> None:
         session_id, token = self._chance.randbytes(8).hex(), self._chance.randbytes(16)
         spec = client.Open(session_id, token, self._init, self._chance.getrandbits(31))
         self.names[session_id] = name
         chance = random.Random(self._chance.getrandbits(64))
-        player = self._players[name] = _Player(name, self.open(spec), chance)
+        player = _Player(name, self.open(spec), chance, lambda: self._send_input(player))
+        self._players[name] = player
         self._log(player, "open")
 
     def _apply(self, player: _Player, kind: str) -> None:
-        player.burst += 1
+        self.timers.pop(player.next_input, None)
         if kind == "activate":
             self._send_input(player)
         elif kind == "idle":
@@ -112,8 +105,7 @@ class LoadGenerator(ClientActor):
     def _send_input(self, player: _Player) -> None:
         input_id = player.remote.submit("hold", player.chance.choice(self._inputs))
         self._log(player, "input", input=input_id)
-        due_at = self.now + player.chance.uniform(*_INPUT_INTERVAL_S)
-        heapq.heappush(self._inputs_due, (due_at, next(self._order), player, player.burst))
+        self.call_at(self.now + player.chance.uniform(*_INPUT_INTERVAL_S), player.next_input)
 
     def _play(self, player: _Player) -> None:
         """Log each frame at the time that it was due, so that our own timers add no stall."""
@@ -146,6 +138,7 @@ class LoadGenerator(ClientActor):
     def _leave(self, player: _Player) -> None:
         if not player.gone:
             player.gone = True
+            self.timers.pop(player.next_input, None)
             self._log(player, "close", dropped_chunks=player.remote.playback.dropped_chunks)
 
     def _log(self, player: _Player, event: str, **fields: int) -> None:

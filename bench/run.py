@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import orjson
 
@@ -144,7 +144,14 @@ def _run_for_real(
             connection = Connection(runtime.address, None, False, 30.0, generator)
             connection.greet()
             with Client(connection) as user:
-                _act_out(connection, generator, user.describe(), progress)
+                about = user.describe()
+                init, inputs = about["example_init"], about["example_inputs"]
+                connection.invoke(lambda: generator.start(init, inputs))
+                while not generator.done:
+                    time.sleep(0.25)
+                    progress(time.monotonic() - generator.started_at)
+                    if generator.stopped:
+                        raise Error("disconnected", "the load generator lost its server")
                 deadline = time.monotonic() + _WIND_DOWN_S
                 status = user.status()
                 while any(w["states"] for w in status["workers"]) and time.monotonic() < deadline:
@@ -156,16 +163,3 @@ def _run_for_real(
         call["start"], call["end"] = call["start"] + shift_s, call["end"] + shift_s
     kinds = sorted({worker["hardware"] for worker in status["workers"] if worker["hardware"]})
     return calls, status["model"]["rate"], f"{', '.join(kinds)}; {os.cpu_count()} cores"
-
-
-def _act_out(
-    connection: Connection, generator: LoadGenerator, about: dict[str, Any], progress: Progress
-) -> None:
-    if not about["example_inputs"]:
-        raise Error("bad_config", "the benchmark needs a model with example_inputs")
-    connection.invoke(lambda: generator.start(about["example_init"], about["example_inputs"]))
-    while not generator.done:
-        time.sleep(0.25)
-        progress(time.monotonic() - generator.started_at)
-        if generator.stopped:
-            raise Error("disconnected", "the load generator lost its server")

@@ -5,6 +5,7 @@ only in its turn: from outside, send it an `Invoke`.
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
 
@@ -12,8 +13,7 @@ from tempoact.actors.actor import HUB, Actor, Wake
 from tempoact.actors.messages import client
 from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp
 from tempoact.errors import Error
-from tempoact.sdk.remote import MakePlayback, RemoteSession
-from tempoact.sdk.turns import Action, Invoke, Waiters
+from tempoact.sdk.remote import Action, MakePlayback, RemoteSession, Waiters
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 from tempoact.transport.wire.link import TICK_S
 from tempoact.transport.wire.payload import Payload, check_size
@@ -25,6 +25,12 @@ _AboutSession = (
 )
 
 
+class Invoke(Message):
+    """To the client actor, from its own process: call this action, which must not raise."""
+
+    action: Action
+
+
 class ClientActor(Actor):
     def __init__(self) -> None:
         super().__init__()
@@ -32,9 +38,11 @@ class ClientActor(Actor):
         self.fault: Error | None = None
         self.sessions: dict[str, RemoteSession] = {}
         self.replies: dict[int, client.Reply | None] = {}
-        self.waiters = Waiters(self.out)  # for the greeting and for replies
+        self._ready: deque[Action] = deque()  # to be called at the end of the turn
+        self.waiters = Waiters(self._ready)  # for the greeting and for replies
         self.timers: dict[Action, float] = {}
         self.stopped = False
+        self._has_link = True
         self._request_numbers = count(1)
         self._unreported: dict[str, RemoteSession] = {}
 
@@ -59,7 +67,8 @@ class ClientActor(Actor):
     ) -> RemoteSession:
         assert self.limits is not None
         check_size(spec.init.nbytes, self.limits.max_message_bytes)
-        session = self.sessions[spec.session] = RemoteSession(self.out, spec, self.limits, playback)
+        session = RemoteSession(self.out, Waiters(self._ready), spec, self.limits, playback)
+        self.sessions[spec.session] = session
         self.out.send(HUB, spec)
         for piece in pieces:
             self.out.send(HUB, client.Piece(spec.session, 0, piece))
@@ -82,7 +91,7 @@ class ClientActor(Actor):
 
     def receive(self, message: Message, sender: str) -> None:
         if isinstance(message, Invoke):
-            message.action()
+            self._ready.append(message.action)
         elif isinstance(message, _AboutSession):
             if session := self.sessions.get(message.session):
                 self._receive_for_session(session, message)
@@ -92,13 +101,18 @@ class ClientActor(Actor):
         else:
             self._receive_for_client(message)
             self.waiters.wake()
+        # A lost link is replaced at once, but what is sent between the two would vanish.
+        while self._ready and self._has_link:
+            self._ready.popleft()()
 
     def _fire_timers(self) -> None:
-        for action in [action for action, at in self.timers.items() if at <= self.now]:
+        while self.timers:
+            action = min(self.timers, key=self.timers.__getitem__)
+            if self.timers[action] > self.now:
+                self.out.wake_at(self.timers[action])
+                break
             del self.timers[action]
             action()
-        if self.timers:
-            self.out.wake_at(min(self.timers.values()))
 
     def _receive_for_client(self, message: Message) -> None:
         match message:
@@ -108,12 +122,11 @@ class ClientActor(Actor):
                 self.limits = message
                 self.out.send(HUB, Expect(message.lease_s))
             case LinkUp():
+                self._has_link = True
                 self.out.send(HUB, client.Hello())
-                for session in self.sessions.values():
-                    token = session.spec.token
-                    self.out.send(
-                        HUB, client.Resume(session.id, token, session.epoch, session.received)
-                    )
+                for each in self.sessions.values():
+                    resume = client.Resume(each.id, each.spec.token, each.epoch, each.received)
+                    self.out.send(HUB, resume)
             case LinkDown():
                 self._lose_link(message)
             case Fault() | Unreadable():
@@ -145,6 +158,7 @@ class ClientActor(Actor):
         self._unreported.clear()
 
     def _lose_link(self, down: LinkDown) -> None:
+        self._has_link = False
         error = Error("disconnected", f"the connection to the server was lost: {down.cause}")
         self._fail_requests(error)
         for session in list(self.sessions.values()):

@@ -50,9 +50,8 @@ class AsyncClient:
     async def control(
         self, init: Any = None, *, timeout: float | None = None, **options: Any
     ) -> AsyncControlLoop:
-        return await self._run(
-            open_loop(AsyncControlLoop, self._connection, init, options), timeout
-        )
+        opening = open_loop(AsyncControlLoop, self._connection, init, options)
+        return await self._run(opening, timeout)
 
     async def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any

@@ -1,6 +1,5 @@
 """One operation under way, between the thread that waits for it and the actor that runs it."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,8 +7,8 @@ from typing import Generic
 
 from tempoact.errors import Error
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.operations import Operation, Result, Undo, Wait
-from tempoact.sdk.turns import Action, Waiters
+from tempoact.sdk.operations import Operation, Result, Undo
+from tempoact.sdk.remote import Action, Waiters
 
 
 class Call(Generic[Result]):
@@ -84,12 +83,10 @@ class Call(Generic[Result]):
             elif step.can_time_out and self._actor.now >= self._deadline:
                 step = self._operation.throw(self._timeout_error(self._timeout_s))
             else:
-                return self._wait(step)
-
-    def _wait(self, wait: Wait) -> None:
-        self._waiters = wait.waiters
-        wait.waiters.add(self.advance)
-        wake_at = min(wait.until, self._deadline if wait.can_time_out else math.inf)
+                break
+        self._waiters = step.waiters
+        step.waiters.add(self.advance)
+        wake_at = min(step.until, self._deadline) if step.can_time_out else step.until
         if wake_at < self.wake_at:
             self.wake_at = wake_at
             self.notify()

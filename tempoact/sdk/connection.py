@@ -16,10 +16,10 @@ from tempoact.actors.messages import client, kinds_in
 from tempoact.actors.node import Dialler
 from tempoact.errors import Error
 from tempoact.sdk import arguments, operations
-from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
-from tempoact.sdk.turns import Action, Invoke
+from tempoact.sdk.remote import Action
 from tempoact.transport.address import check_exposure, with_scheme
 from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
@@ -105,7 +105,12 @@ class Connection:
 
     def invoke(self, action: Callable[[], Result]) -> Result:
         """Call `action` in the actor's turn. This does not wait for the server."""
-        return self.run(operations.at_once(action))
+
+        def operation() -> Operation[Result]:
+            yield from ()
+            return action()
+
+        return self.run(operation())
 
     @property
     def close_timeout_s(self) -> float:
@@ -153,12 +158,9 @@ class Connection:
             self._post(self.actor.stop)
 
     def _post(self, action: Action) -> None:
-        self.loop.post(partial(self._deliver, Invoke(action)))
-
-    def _deliver(self, message: Invoke) -> None:
-        self._node.tell(CLIENT, message)
+        self.loop.post(partial(self._node.tell, CLIENT, Invoke(action)))
         if self._closed:  # the loop gives the node no more turns, but every call needs its answer
-            self._node.advance(time.monotonic())
+            self.loop.post(lambda: self._node.advance(time.monotonic()))
 
     def _new_call(self, operation: Operation[Result], timeout_s: float | None) -> Call[Result]:
         if self._inherited:

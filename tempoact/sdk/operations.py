@@ -20,9 +20,8 @@ from tempoact.actors.pieces import as_payloads
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.remote import NOTHING, MakePlayback, RemoteSession
+from tempoact.sdk.remote import NOTHING, Action, MakePlayback, RemoteSession, Waiters
 from tempoact.sdk.results import Chunk, Frame
-from tempoact.sdk.turns import Action, Waiters
 from tempoact.transport.wire.codec import Message, Unreadable, transcode
 from tempoact.transport.wire.payload import Part, Payload, pack, unpack
 
@@ -55,9 +54,7 @@ def checked(message: _Checked) -> _Checked:
     try:
         copy = transcode(message)
     except (Error, OverflowError, TypeError, UnicodeEncodeError) as error:
-        raise Error(
-            "bad_input", f"an argument is out of range or cannot be sent: {error}"
-        ) from None
+        raise Error("bad_input", f"an argument is out of range or not sendable: {error}") from None
     if isinstance(copy, Unreadable):
         raise Error("bad_input", copy.message.partition(": ")[2])
     return message
@@ -89,12 +86,6 @@ def greet(actor: ClientActor) -> Operation[None]:
         if actor.fault:
             raise actor.fault
         yield Wait(actor.waiters)
-
-
-def at_once(action: Callable[[], Result]) -> Operation[Result]:
-    """For what needs the actor's turn, but not the server."""
-    yield from ()
-    return action()
 
 
 def leave(actor: ClientActor) -> Operation[None]:

@@ -3,40 +3,59 @@
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tempoact.actors.actor import HUB, Outbox
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.results import Chunk, Reset
-from tempoact.sdk.turns import Waiters
 from tempoact.transport.mailbox import Credit
 from tempoact.transport.wire.payload import Payload, check_size, pack
 
 NOTHING = pack(None)
 
-# Called once the hub has given the session's rate. None stands for the ordinary buffer.
-MakePlayback = Callable[["RemoteSession"], Playback] | None
+Action = Callable[[], object]
+MakePlayback = Callable[["RemoteSession"], Playback] | None  # called once the rate is known
+
+
+class Waiters(set[Action]):
+    """Actions that wait for something to change."""
+
+    def __init__(self, ready: deque[Action]) -> None:
+        self._ready = ready
+
+    def wake(self) -> None:
+        """The actor calls each at the end of its turn, so that none sees a half-made change."""
+        self._ready.extend(self)
+        self.clear()
 
 
 class RemoteSession:
     def __init__(
-        self, out: Outbox, spec: client.Open, limits: client.Welcome, make_playback: MakePlayback
+        self,
+        out: Outbox,
+        waiters: Waiters,
+        spec: client.Open,
+        limits: client.Welcome,
+        make_playback: MakePlayback,
     ) -> None:
         self.id = spec.session
         self.spec = spec
         self.assigned: client.Assigned | None = None
         self.epoch = 0
+        self.rate = 0.0
         self.closed: client.Closed | None = None
         self.queued = False
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0
         self.playback = Playback(1, spec.delivery, limits.buffer_chunks)  # until the rate is known
-        self.waiters = Waiters(out)
+        self.waiters = waiters
         self.answers: dict[int, Chunk | Error | None] = {}  # to the steps that callers wait for
         self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
         self._out = out
         self._limits = limits
-        self._make_playback = make_playback or _ordinary_playback
+        self._make_playback = make_playback
         self._credit = Credit(limits.input_window)
         self._last_id = 0
         # What a new owner would have to be told: unanswered steps, then the streamed inputs from
@@ -53,10 +72,6 @@ class RemoteSession:
         # Answers that nobody waited for stay in the buffer, which must not grow without end.
         return steps < self._limits.input_window and self.playback.room > -steps - 1
 
-    @property
-    def rate(self) -> float:
-        return self.assigned.rate if self.assigned else 0.0
-
     def is_sent(self, input_id: int) -> bool:
         return input_id <= self._sent_id
 
@@ -66,11 +81,8 @@ class RemoteSession:
         check_size(value.nbytes, self._limits.max_message_bytes)
         self._last_id += 1
         final = mode in ("pause", "step")
-        self._inputs = [
-            each
-            for each in self._inputs
-            if each.mode == "step" or (self.is_sent(each.id) and not final)
-        ]
+        kept_id = 0 if final else self._sent_id
+        self._inputs = [each for each in self._inputs if each.mode == "step" or each.id <= kept_id]
         self._inputs.append(client.Input(self.id, self.epoch, self._last_id, mode, value))
         if not final:
             self.report()
@@ -103,10 +115,12 @@ class RemoteSession:
 
     def assign(self, assigned: client.Assigned) -> None:
         first, self.assigned = self.assigned is None, assigned
-        self.epoch, self.attached, self.queued = assigned.epoch, True, False
+        self.epoch, self.rate = assigned.epoch, assigned.rate
+        self.attached, self.queued = True, False
         if first:
             self.received = assigned.next_index
-            self.playback = self._make_playback(self)
+            default = Playback(self.rate, self.spec.delivery, self._limits.buffer_chunks)
+            self.playback = self._make_playback(self) if self._make_playback else default
         if assigned.cause in ("snapshot", "reopen"):
             self._reset = assigned.cause
         self._credit.reset()
@@ -119,8 +133,7 @@ class RemoteSession:
         assert message.index == self.received, "the link delivers chunks once and in order"
         self.received += 1
         chunk, self._reset = Chunk(message, self._reset), None
-        applied = self._settle(message.input_id)
-        lockstep = applied is not None and applied.mode == "step"
+        lockstep = self._settle(message.input_id) == "step"
         if message.input_id in self.answers:
             self.answers[message.input_id] = chunk
         else:
@@ -165,12 +178,14 @@ class RemoteSession:
         self._inputs.clear()
         self.waiters.wake()
 
-    def _settle(self, input_id: int) -> client.Input | None:
-        """Find the input that a chunk applied, and forget it if it is now used up."""
-        applied = next((each for each in self._inputs if each.id == input_id), None)
-        if applied and applied.mode != "hold":
-            self._inputs = [each for each in self._inputs if each.id > input_id]
-        return applied
+    def _settle(self, input_id: int) -> client.InputMode | None:
+        """Return the mode of the input that a chunk applied, and forget it if it is used up."""
+        for position, each in enumerate(self._inputs):
+            if each.id == input_id:
+                if each.mode != "hold":
+                    del self._inputs[: position + 1]
+                return each.mode
+        return None
 
     def _flush(self) -> None:
         for each in self._inputs:
@@ -179,11 +194,4 @@ class RemoteSession:
                     return
                 self._credit.spend(each.id)
                 self._sent_id = each.id
-                stamped = client.Input(
-                    self.id, self.epoch, each.id, each.mode, each.value, self.received
-                )
-                self._out.send(HUB, stamped)
-
-
-def _ordinary_playback(session: RemoteSession) -> Playback:
-    return Playback(session.rate, session.spec.delivery, session.playback.room)
+                self._out.send(HUB, replace(each, epoch=self.epoch, received=self.received))

@@ -23,8 +23,8 @@ from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.loading import count_slots, describe_model
-from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.turns import Action, Invoke
+from tempoact.sdk.actor import ClientActor, Invoke
+from tempoact.sdk.remote import Action
 from tempoact.sim.world import Crash, Echo, Process, World
 from tempoact.transport.wire.codec import Message, Packet
 

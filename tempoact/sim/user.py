@@ -4,8 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from functools import partial
 
 from tempoact.actors.messages import client
 from tempoact.sdk.actor import ClientActor
@@ -73,7 +72,7 @@ class User(ClientActor):
 
     def undo_drains(self) -> None:
         for worker in self._workers:
-            self._ask(client.Drain(0, worker, undo=True))
+            self.ask(partial(client.Drain, worker=worker, undo=True))
 
     def step_all(self) -> None:
         for tracked in self.live:
@@ -172,15 +171,12 @@ class User(ClientActor):
         elif draw < 0.80:
             self.close(tracked.remote)
         elif draw < 0.92:
-            self._ask(client.Migrate(0, tracked.remote.id, chance.choice(self._workers)))
+            self.ask(lambda n: client.Migrate(n, tracked.remote.id, chance.choice(self._workers)))
         elif draw < 0.96 and tracked.remote.assigned:
-            self._saving[self._ask(client.Save(0, tracked.remote.id))] = _Save(tracked)
+            self._saving[self.ask(lambda n: client.Save(n, tracked.remote.id))] = _Save(tracked)
         else:
-            drain = client.Drain(0, chance.choice(self._workers), undo=chance.random() < 0.65)
-            self.drains.append(self._ask(drain))
-
-    def _ask(self, request: client.Request) -> int:
-        return self.ask(lambda number: replace(request, request=number))
+            worker, undo = chance.choice(self._workers), chance.random() < 0.65
+            self.drains.append(self.ask(lambda n: client.Drain(n, worker, undo)))
 
     def _continue_save(self, save: _Save, reply: client.Reply) -> None:
         if reply.value is None:
@@ -193,8 +189,8 @@ class User(ClientActor):
         if len(save.pieces) == save.count:
             self._saved = save
         else:
-            fetch = client.Fetch(0, save.source.remote.id, save.number, len(save.pieces))
-            self._saving[self._ask(fetch)] = save
+            session, piece = save.source.remote.id, len(save.pieces)
+            self._saving[self.ask(lambda n: client.Fetch(n, session, save.number, piece))] = save
 
     def _open(self, source: Tracked | None, pieces: Sequence[Payload] = ()) -> None:
         chance = self._chance

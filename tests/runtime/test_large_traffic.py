@@ -12,8 +12,7 @@ import tempoact
 from tempoact.actors.actor import CLIENT
 from tempoact.actors.messages import client as wire
 from tempoact.actors.node import Dialler
-from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.turns import Invoke
+from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.transport import sockets
 from tempoact.transport.wire.codec import Beat, Packet, Reset
 from tempoact.transport.wire.payload import pack, unpack

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from typing import Any, NamedTuple
 
-from tempoact.actors.messages.client import Assigned, InputMode
+from tempoact.actors.messages.client import Assigned
 from tempoact.errors import Error
 from tempoact.sdk import operations
 from tempoact.sdk.connection import Connection
@@ -31,7 +31,6 @@ class PagePlayback(Playback):
 
     def __init__(self, rate: float, buffer_chunks: int) -> None:
         super().__init__(rate, "lossless", buffer_chunks)
-        self._rate = rate
         self._unreported: deque[_Unreported] = deque()
         self._reported_dry_at = -math.inf
         self._paced_dry_at = -math.inf  # for a page that plays every frame at the rate
@@ -42,7 +41,7 @@ class PagePlayback(Playback):
 
     def add(self, chunk: Chunk, now: float) -> None:
         """An empty chunk stays here, but counts as a frame, or a run of them would be unpaced."""
-        duration_s = max(1, chunk.items) / self._rate
+        duration_s = max(1, chunk.items) * self._period_s
         self._paced_dry_at = max(self._paced_dry_at, now) + duration_s
         if chunk.items:
             super().add(chunk, now)
@@ -74,6 +73,7 @@ class RelayedSession:
         self.id = spec.session
         self._connection = connection
         self._actor = connection.actor
+        self._invoke = connection.invoke
         self._told: Attachment | None = None
         self._remote = connection.invoke(lambda: self._actor.open(spec, playback=_page_playback))
 
@@ -84,13 +84,14 @@ class RelayedSession:
     def send(self, value: Any) -> int | None:
         """Return the input's id, or None if the session has ended, which an event will say."""
         self._check_started()
-        return self._connection.invoke(lambda: self._submit("hold", value))
+        remote = self._remote
+        return self._invoke(lambda: None if remote.closed else remote.submit("hold", pack(value)))
 
     def pause(self) -> None:
-        self._connection.invoke(lambda: self._submit("pause", None))
+        self._invoke(lambda: None if self._remote.closed else self._remote.submit("pause"))
 
     def report(self, index: float, credit_s: float) -> None:
-        self._connection.invoke(lambda: self._report(index, credit_s))
+        self._invoke(lambda: self._report(index, credit_s))
 
     def start_over(self) -> None:
         """The page is back on a new socket, without what was on its way through the old one."""
@@ -99,7 +100,7 @@ class RelayedSession:
             self.report(math.inf, 0.0)
 
     def close(self) -> None:
-        self._connection.invoke(lambda: self._actor.close(self._remote))
+        self._invoke(lambda: self._actor.close(self._remote))
 
     async def next_event(self) -> Attachment | Chunk | Error:
         """An Error that is returned refused one input. One that is raised ended the session."""
@@ -111,9 +112,6 @@ class RelayedSession:
         return self._remote.playback
 
     # In the actor's turn.
-
-    def _submit(self, mode: InputMode, value: Any) -> int | None:
-        return None if self._remote.closed else self._remote.submit(mode, pack(value))
 
     def _report(self, index: float, credit_s: float) -> None:
         playback = self._check_started()
