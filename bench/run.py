@@ -24,7 +24,7 @@ from tempoact.errors import Error
 from tempoact.kernels.profile import Profile, read_profile
 from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, LogWriter, Row, read_log
 from tempoact.runtime.observer import dispatch_rows
-from tempoact.runtime.serving import Runtime
+from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
 from tempoact.sim.cluster import Cluster, invoke
@@ -139,8 +139,7 @@ def _run_for_real(
 ) -> tuple[list[Row], float, str]:
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, metrics.DISPATCH_FILE)
-        with Runtime(replace(config.for_measurement(), dispatch_log=str(log_path))) as runtime:
-            runtime._wait_until_ready()
+        with start(replace(config.for_measurement(), dispatch_log=str(log_path))) as runtime:
             connection = Connection(runtime.address, None, False, 30.0, generator)
             connection.greet()
             with Client(connection) as user:

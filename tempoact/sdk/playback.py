@@ -10,7 +10,7 @@ from tempoact.sdk.results import Chunk, Frame, Reset
 class Playback:
     def __init__(self, rate: float, delivery: Delivery, buffer_chunks: int) -> None:
         self.dropped_chunks = 0
-        self._period_s = 1 / rate
+        self.period_s = 1 / rate
         self._lossless = delivery == "lossless"
         self._buffer_chunks = buffer_chunks
         self._chunks: deque[tuple[Chunk, float]] = deque()  # with the times of their arrival
@@ -35,7 +35,7 @@ class Playback:
     def add(self, chunk: Chunk, now: float) -> None:
         chunk.reset, self._unreported_reset = chunk.reset or self._unreported_reset, None
         self._chunks.append((chunk, now))
-        self._live_until = max(self._live_until, now) + max(1, chunk.items) * self._period_s
+        self._live_until = max(self._live_until, now) + max(1, chunk.items) * self.period_s
         oldest_whole = int(self._played > 0)
         if not self._lossless and len(self._chunks) - oldest_whole > self._buffer_chunks:
             self._discard(oldest_whole)
@@ -46,7 +46,7 @@ class Playback:
         if not self._lossless:
             return max(0.0, self._live_until - now)
         unplayed = sum(max(1, chunk.items) for chunk, _ in self._chunks) - self._played
-        return max(0.0, self._free_at - now) + unplayed * self._period_s
+        return max(0.0, self._free_at - now) + unplayed * self.period_s
 
     def skip_empty(self) -> bool:
         """Pass over the first chunk if it has no items, and say whether it had none."""
@@ -58,8 +58,8 @@ class Playback:
     def take_frame(self, now: float) -> Frame:
         """Call at `due_at` or later, and not for an empty chunk."""
         # Timer jitter must not add up, but a consumer that fell behind gets no burst either.
-        shown_at = self.due_at if now < self.due_at + self._period_s else now
-        self._free_at = shown_at + self._period_s
+        shown_at = self.due_at if now < self.due_at + self.period_s else now
+        self._free_at = shown_at + self.period_s
         frame = Frame(self._chunks[0][0], self._played)
         self._played += 1
         if self._played == frame.chunk.items:
@@ -71,7 +71,7 @@ class Playback:
         """Hand over the first chunk whole, which counts as playing it."""
         chunk, _ = self._chunks.popleft()
         self._played = 0
-        self._live_until = now + sum(each.items for each, _ in self._chunks) * self._period_s
+        self._live_until = now + sum(each.items for each, _ in self._chunks) * self.period_s
         return chunk
 
     def put_back(self, chunk: Chunk, offset: int = 0) -> None:

@@ -41,7 +41,7 @@ class PagePlayback(Playback):
 
     def add(self, chunk: Chunk, now: float) -> None:
         """An empty chunk stays here, but counts as a frame, or a run of them would be unpaced."""
-        duration_s = max(1, chunk.items) * self._period_s
+        duration_s = max(1, chunk.items) * self.period_s
         self._paced_dry_at = max(self._paced_dry_at, now) + duration_s
         if chunk.items:
             super().add(chunk, now)

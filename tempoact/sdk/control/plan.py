@@ -100,7 +100,6 @@ class ActionBuffer(Playback):
         assert remote.assigned is not None
         rate, chunk_items = remote.assigned.rate, remote.assigned.chunk_items
         super().__init__(rate, "latest", remote.playback.room)
-        self.period_s = 1 / rate
         self.chunk_s = chunk_items / rate
         quarter = math.ceil(chunk_items / 4)
         self.prefetch = quarter if options.prefetch is None else options.prefetch
