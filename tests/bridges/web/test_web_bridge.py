@@ -436,7 +436,7 @@ atexit.register(setattr, threading.Thread, "start", None)
 
 def test_a_forgotten_runtime_exits_quietly_and_starts_no_thread_for_that():
     here = Path(__file__).parent
-    environment = os.environ | {"PYTHONPATH": str(here.parent)}
+    environment = os.environ | {"PYTHONPATH": str(here.parents[1])}
     command = [sys.executable, "-Werror", "-c", FORGETFUL_HOST]
     done = subprocess.run(command, cwd=here, env=environment, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
