@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tempoact.actors.messages import client
@@ -25,7 +26,7 @@ def connect(
     return Client(connection)
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """A connection that carries any number of sessions. Closing it closes them."""
 
     def __init__(self, connection: Connection) -> None:
@@ -81,9 +82,6 @@ class Client:
 
     def close(self) -> None:
         self._connection.close()
-
-    def __enter__(self) -> "Client":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

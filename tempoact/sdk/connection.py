@@ -28,7 +28,7 @@ from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec
 
 KeyPath = str | os.PathLike[str] | None
 
-# Servers that this process started, by address: a shorter way to each, and its context if any.
+# Servers that this process started, by address: the context, if any, and a faster address.
 SHORTCUTS: dict[str, tuple[Context | None, str]] = {}
 
 _CLOSE_TIMEOUT_S = 2.0

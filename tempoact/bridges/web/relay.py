@@ -75,7 +75,7 @@ class RelayedSession:
         self._actor = connection.actor
         self._invoke = connection.invoke
         self._told: Attachment | None = None
-        self._remote = connection.invoke(lambda: self._actor.open(spec, playback=_page_playback))
+        self._remote = self._invoke(lambda: self._actor.open(spec, playback=_page_playback))
 
     @property
     def rate(self) -> float:

@@ -16,6 +16,8 @@ from tempoact.sdk.control.plan import ActionBuffer, ControlOptions, Counters, Ep
 from tempoact.sdk.operations import Operation, Wait
 from tempoact.sdk.remote import RemoteSession
 
+_Kind = TypeVar("_Kind", bound="_Loop")
+
 
 @dataclass(slots=True)
 class Tick:
@@ -102,9 +104,6 @@ class _Loop(SessionBase):
             if remote.errors:
                 raise remote.errors.popleft()
             yield Wait(remote.waiters)
-
-
-_Kind = TypeVar("_Kind", bound=_Loop)
 
 
 class ControlLoop(_Loop, BlockingSessionBase):
