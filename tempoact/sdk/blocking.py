@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 from tempoact.actors.messages import client
@@ -26,7 +25,7 @@ def connect(
     return Client(connection)
 
 
-class Client(AbstractContextManager["Client"]):
+class Client:
     """A connection that carries any number of sessions. Closing it closes them."""
 
     def __init__(self, connection: Connection) -> None:
@@ -82,6 +81,9 @@ class Client(AbstractContextManager["Client"]):
 
     def close(self) -> None:
         self._connection.close()
+
+    def __enter__(self) -> "Client":
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
