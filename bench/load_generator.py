@@ -11,7 +11,7 @@ from typing import Any
 
 from tempoact.actors.messages import client
 from tempoact.actors.node import LinkDown
-from tempoact.bench.traces.reader import Trace
+from tempoact.bench.traces.events import Trace
 from tempoact.errors import Error
 from tempoact.logs import Row
 from tempoact.sdk.actor import ClientActor

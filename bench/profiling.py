@@ -2,9 +2,9 @@
 
 import os
 import statistics
-import time
 from dataclasses import replace
 
+from tempoact.bench.scripting import time_handoff
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.profile import Profile, run_trial
@@ -71,9 +71,6 @@ def _measure_handoff(config: Config) -> float:
             raise Error("bad_config", "profiling needs a model with example_inputs")
         session = client.open(about["example_init"])
         session.step(about["example_inputs"][0])
-        times_s = []
-        for _ in range(2 + _HANDOFFS):  # the first in each direction also opens a channel
-            started_at = time.perf_counter()
-            client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
-            times_s.append(time.perf_counter() - started_at)
+        # The first in each direction also opens a channel.
+        times_s = [time_handoff(client, session) for _ in range(2 + _HANDOFFS)]
     return statistics.median(times_s[2:])

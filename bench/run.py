@@ -18,7 +18,7 @@ from tempoact.bench.analysis.metrics import Summary
 from tempoact.bench.analysis.report import write_report
 from tempoact.bench.baselines import POLICIES
 from tempoact.bench.load_generator import LoadGenerator
-from tempoact.bench.traces.reader import Trace
+from tempoact.bench.traces.events import Trace
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.profile import Profile, read_profile

@@ -1,16 +1,57 @@
-"""What the speed scripts and the checks share."""
+"""What the speed scripts, the checks and the command line share."""
 
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from tempoact.errors import Error
+from tempoact.sdk.blocking import Client, Session
+
+_POLL_S = 0.05
 
 
 def write_json(path: Path, report: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    if rows:
+        lines = [list(rows[0]), *([_show(cell) for cell in row.values()] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _show(cell: Any) -> str:
+    text = "-" if cell is None else str(round(cell, 3) if isinstance(cell, float) else cell)
+    return text if text.isprintable() else ascii(text)
+
+
+def wait_for(what: str, condition: Callable[[], object], timeout_s: float = 120.0) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise Error("timeout", f"waited {timeout_s:g} s for {what}")
+        time.sleep(_POLL_S)
+
+
+def status_of(client: Client, kind: str, name: str | None) -> dict[str, Any]:
+    """The entry of one of the "sessions" or the "workers"."""
+    entries: list[dict[str, Any]] = client.status()[kind]
+    return next(each for each in entries if each["id"] == name)
+
+
+def time_handoff(client: Client, session: Session) -> float:
+    """Move a session to the other of two workers, and return the seconds that it took."""
+    started_at = time.perf_counter()
+    client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
+    return time.perf_counter() - started_at
 
 
 @contextmanager

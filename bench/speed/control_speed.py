@@ -16,7 +16,7 @@ import msgpack
 import numpy as np
 import zmq
 
-from tempoact.bench.scripting import python_process, read_line, write_json
+from tempoact.bench.scripting import print_table, python_process, read_line, write_json
 from tempoact.kernels.model import Model
 from tempoact.kernels.wrap import wrap
 from tempoact.runtime.serving import serve
@@ -262,13 +262,10 @@ def measure(seconds: float) -> dict[str, Any]:
 
 
 def describe(report: dict[str, Any]) -> str:
-    rows = [list(report["ticks"][0]), *(row.values() for row in report["ticks"])]
-    layout = "{:<10}{:>5}  {:<14}" + "{:>9}" * 6 + "{:>13}"
     fleet = report["fleet"]
     verdicts = {key: "met" if met else "MISSED" for key, met in report["targets_met"].items()}
     return "\n".join(
         [
-            *(layout.format(*row) for row in rows),
             f"With processes, p99 within {TICK_TARGET_US} us and no waits: {verdicts['tick']}",
             "",
             f"The policy's call in ms, by batch size: {fleet['call_ms_by_batch_size']}",
@@ -289,6 +286,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     report = measure(args.seconds)
     write_json(args.out / "control.json", report)
+    print_table(report["ticks"])
     print(describe(report))
 
 

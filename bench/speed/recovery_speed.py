@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 import tempoact
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import print_table, status_of, time_handoff, wait_for, write_json
 from tempoact.config import load_config
 from tempoact.kernels.abot.model import AbotWorld, State
 from tempoact.kernels.model import Tree
@@ -31,7 +31,6 @@ RECOVERY_TARGET_S = 2.0
 LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
 
 _TIMEOUT_S = 120.0
-_POLL_S = 0.05
 _PATHS = {"gloo": "tensors", "zeromq": "arrays"}  # a state without tensors goes through the hub
 
 Row = dict[str, Any]
@@ -141,14 +140,12 @@ def _move_back_and_forth(
     time.sleep(2 * chunk_s)
     since, times_s = time.monotonic(), []
     for _ in range(rounds):
-        started_at = time.monotonic()
-        client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
-        times_s.append(time.monotonic() - started_at)
+        times_s.append(time_handoff(client, session))
         time.sleep(0.6 * chunk_s)
     time.sleep(chunk_s)
     delays_s = [delay_s for viewer in others for delay_s in viewer.chunk_delays_s(since)]
     return {
-        "path": _record(client, padded)["handoff_path"],
+        "path": status_of(client, "sessions", session.id)["handoff_path"],
         "handoffs": rounds,
         "median_s": statistics.median(times_s),
         "others_chunks": len(delays_s),
@@ -169,20 +166,20 @@ def measure_recoveries(rounds: int, **overrides: Any) -> list[Row]:
 
 
 def _crash(client: tempoact.Client, journal_chunks: int) -> Row:
-    _wait_for(lambda: all(each["state"] == "ready" for each in client.status()["workers"]))
+    wait_for("workers", lambda: all(w["state"] == "ready" for w in client.status()["workers"]))
     viewers = [Viewer(client, seed) for seed in range(SESSIONS)]
     for viewer in viewers:
         client.migrate(viewer.session.id, "w0")  # which also keeps it there
-    _wait_for(lambda: min(_journal_lengths(client)) >= journal_chunks)
+    wait_for("long journals", lambda: min(_journal_lengths(client)) >= journal_chunks)
     replays = sum(_journal_lengths(client))
     epochs = {viewer: viewer.session.epoch for viewer in viewers}
-    pid = next(each["pid"] for each in client.status()["workers"] if each["id"] == "w0")
+    pid = status_of(client, "workers", "w0")["pid"]
     killed_at = time.monotonic()
     os.kill(pid, signal.SIGKILL)
-    _wait_for(lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
+    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
     back_at = max(each.first_frame_after(epochs[each]) or 0 for each in viewers)
     row = {
-        "sessions": sum(_record(client, viewer)["recoveries"] for viewer in viewers),
+        "sessions": sum(each["recoveries"] for each in client.status()["sessions"]),
         "replayed_chunks": replays,
         "streaming_again_s": back_at - killed_at,
         "worst_freeze_s": max(max(viewer.chunk_delays_s(killed_at)) for viewer in viewers),
@@ -197,28 +194,8 @@ def _journal_lengths(client: tempoact.Client) -> list[int]:
     return [each["next_index"] - (each["snapshot_index"] or 0) for each in sessions]
 
 
-def _record(client: tempoact.Client, viewer: Viewer) -> Row:
-    sessions: list[Row] = client.status()["sessions"]
-    return next(each for each in sessions if each["id"] == viewer.session.id)
-
-
 def _chunk_s(viewer: Viewer) -> float:
     return viewer.session.chunk_items / viewer.session.rate
-
-
-def _wait_for(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + _TIMEOUT_S
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"the server did not get there within {_TIMEOUT_S:g} s")
-        time.sleep(_POLL_S)
-
-
-def format_table(rows: list[Row]) -> str:
-    cells = [[f"{x:.3f}" if isinstance(x, float) else str(x) for x in row.values()] for row in rows]
-    lines = [list(rows[0]), *cells]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -233,10 +210,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     print(f"Handoffs of a {args.megabytes} MB state, beside {SESSIONS} demo streams:", flush=True)
     handoffs = measure_handoffs(args.megabytes * 2**20, args.handoffs)
-    print(format_table(handoffs))
+    print_table(handoffs)
     print(f"\nSIGKILL of a worker with {SESSIONS} demo streams:", flush=True)
     recoveries = measure_recoveries(args.crashes)
-    print(format_table(recoveries), end="\n\n")
+    print_table(recoveries)
 
     slowest_s = max(row["streaming_again_s"] for row in recoveries)
     targets = {

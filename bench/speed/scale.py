@@ -15,8 +15,8 @@ from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
 from tempoact.bench.scripting import write_json
 from tempoact.bench.speed.growth import hub_growth
+from tempoact.bench.traces.events import Trace
 from tempoact.bench.traces.generate import generate_trace
-from tempoact.bench.traces.reader import Trace
 from tempoact.config import Config, load_config
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect

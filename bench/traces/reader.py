@@ -5,11 +5,9 @@ from os import PathLike
 from pathlib import Path
 
 from tempoact.bench.traces.csv_format import parse_csv
-from tempoact.bench.traces.events import Trace, TraceEvent, TraceFault
+from tempoact.bench.traces.events import Trace, TraceFault
 from tempoact.bench.traces.json_format import parse_json
 from tempoact.errors import Error
-
-__all__ = ["Trace", "TraceEvent", "read_trace"]
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 

@@ -26,17 +26,6 @@ from tempoact.kernels.state.leaves import Leaf, LeafSpec, as_byte_tensor, descri
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = [
-    "Leaf",
-    "as_byte_tensors",
-    "flatten",
-    "has_tensors",
-    "leaf_bytes",
-    "leaf_specs",
-    "state_bytes",
-    "unflatten",
-]
-
 MAX_DEPTH = 64
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # legal in a str, but not in UTF-8

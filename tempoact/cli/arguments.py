@@ -69,16 +69,3 @@ def whole(text: str) -> int:
         if not float(text).is_integer():
             raise argparse.ArgumentTypeError(f"{text} is not a whole number") from None
         return int(float(text))
-
-
-def print_table(rows: list[dict[str, Any]]) -> None:
-    if rows:
-        lines = [list(rows[0]), *([_show(cell) for cell in row.values()] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _show(cell: Any) -> str:
-    text = "-" if cell is None else str(cell)
-    return text if text.isprintable() else ascii(text)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tempoact.cli.arguments import Commands, Options, add_command, positive, print_table, whole
+from tempoact.bench.scripting import print_table
+from tempoact.cli.arguments import Commands, Options, add_command, positive, whole
 from tempoact.config import load_config
 from tempoact.errors import Error, require
 from tempoact.runtime.serving import Runtime

@@ -11,7 +11,8 @@ from tempoact.bench.baselines import POLICIES
 from tempoact.bench.planning import fewest_workers
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform, record
-from tempoact.bench.traces.reader import Trace, read_trace
+from tempoact.bench.traces.events import Trace
+from tempoact.bench.traces.reader import read_trace
 from tempoact.cli import arguments
 from tempoact.cli.arguments import Commands, Options, add_command, positive
 from tempoact.config import Config

@@ -12,8 +12,9 @@ from typing import Any
 import orjson
 
 from tempoact.actors.messages import client
+from tempoact.bench.scripting import print_table
 from tempoact.cli import arguments
-from tempoact.cli.arguments import DEFAULT_ADDRESS, Commands, Options, add_command, print_table
+from tempoact.cli.arguments import DEFAULT_ADDRESS, Commands, Options, add_command
 from tempoact.config import load_config
 from tempoact.errors import Error
 from tempoact.runtime import children, signals, teardown

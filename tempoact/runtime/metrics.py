@@ -38,33 +38,21 @@ _HUB_COUNTERS = {
     "suspensions": ("suspensions", "Idle sessions moved off their device."),
     "worker_failures": ("worker_failures", "Workers that crashed, hung or lost their link."),
 }
-# A name, its help, its label, and the hub's counter for each value of that label.
-_HUB_OUTCOMES = (
-    (
-        "admissions",
-        "Requests for a session.",
-        "outcome",
-        {"admitted": "admitted", "rejected": "rejected"},
-    ),
-    (
-        "closes",
-        "Sessions that ended.",
-        "reason",
-        {reason: f"closed_{reason}" for reason in get_args(CloseReason)},
-    ),
-    (
-        "handoffs",
+# By name: the help, the label, and the hub's counter for each value of that label.
+_HUB_OUTCOMES = {
+    "admissions": ("Requests for a session.", "outcome", {x: x for x in ("admitted", "rejected")}),
+    "closes": ("Sessions that ended.", "reason", {x: f"closed_{x}" for x in get_args(CloseReason)}),
+    "handoffs": (
         "Moves of a session between workers.",
         "outcome",
         {"committed": "handoffs", "aborted": "handoffs_aborted"},
     ),
-    (
-        "snapshots",
+    "snapshots": (
         "Snapshots for recovery.",
         "outcome",
         {"stored": "snapshots", "skipped": "snapshots_skipped"},
     ),
-)
+}
 # By the key in a worker's status.
 _WORKER_GAUGES = {
     "sessions": ("worker_sessions", "Sessions that the worker owns."),
@@ -188,7 +176,7 @@ def _hub_gauges(status: Status) -> Iterator[Metric]:
 def _hub_counters(counters: dict[str, int]) -> Iterator[Metric]:
     for key, (name, text) in _HUB_COUNTERS.items():
         yield CounterMetricFamily(f"tempoact_{name}", text, counters.get(key, 0))
-    for name, text, label, keys in _HUB_OUTCOMES:
+    for name, (text, label, keys) in _HUB_OUTCOMES.items():
         counts = {value: counters.get(key, 0) for value, key in keys.items()}
         yield _family(CounterMetricFamily, name, text, label, counts)
 

@@ -8,10 +8,10 @@ python -P -m tempoact.bench.gpu_check [GOLDEN_FOLDER] [--weights FOLDER_OR_NAME]
 import argparse
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -27,12 +27,12 @@ GPU_BUDGET_S = 460.0
 _CPU_SLOWNESS = 20  # the limits are a GPU host's, and a CPU may be busy with other tests
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Check and time ABot-World on a GPU.")
     add = parser.add_argument
     add("golden", nargs="?", type=_absolute, help="a folder of golden data, used if it is there")
     add("--out", type=Path, default=Path("out/gpu-check"), metavar="FOLDER")
-    add("--device", default="cuda")
+    add("--device", help="default: cuda")
     add("--small", action="store_true", help="use a very small model")
     add("--no-compile", action="store_true", help="skip torch.compile")
     add("--attention", default="auto", metavar="KERNEL", help="the first kernel to try")
@@ -44,17 +44,21 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def check(
-    parser: argparse.ArgumentParser,
-    args: argparse.Namespace,
-    report_of: Callable[[str], str | None],
-) -> int:
-    """Take each step that has a report to go in. Return the exit status: 1 if any failed."""
+def main(argv: Sequence[str] | None = None, half: Literal["model", "runtime"] | None = None) -> int:
+    """Take every step, or those of one half. Return the exit status: 1 if any failed."""
+
+    def report_of(step: str) -> str:
+        is_shared = (step, half) == ("tuned", "runtime")  # it sets the trace's load
+        return "runtime" if step in RUNTIME_STEPS or is_shared else "model"
+
+    parser = _make_parser()
+    args = parser.parse_args(argv)
+    args.device = args.device or ("cpu" if args.small and half == "runtime" else "cuda")
     try:
         plan = _make_plan(args)
     except Error as error:
         parser.error(error.message)
-    names = [step.name for step in plan.steps({}) if report_of(step.name)]
+    names = [step.name for step in plan.steps({}) if half in (None, report_of(step.name))]
     if unknown := set(args.only or ()) - set(names):
         parser.error(f"there is no step {min(unknown)}; the steps are {', '.join(names)}")
     slowness = _CPU_SLOWNESS if plan.device == "cpu" else 1
@@ -112,12 +116,6 @@ def _markdown(about: Mapping[str, Any], found: Mapping[str, Findings]) -> str:
 
 def _absolute(path: str) -> str:
     return str(Path(path).resolve())
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser()
-    args = parser.parse_args(argv)
-    return check(parser, args, lambda step: "runtime" if step in RUNTIME_STEPS else "model")
 
 
 if __name__ == "__main__":

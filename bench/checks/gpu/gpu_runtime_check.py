@@ -6,19 +6,11 @@ Here `--small` also means the CPU. The step `tuned` comes first, since it sets t
 """
 
 import sys
-from collections.abc import Sequence
+from functools import partial
 
 from tempoact.bench.checks.gpu import gpu_check
-from tempoact.bench.checks.gpu.plan import RUNTIME_STEPS
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = gpu_check.make_parser()
-    parser.set_defaults(device=None)
-    args = parser.parse_args(argv)
-    args.device = args.device or ("cpu" if args.small else "cuda")
-    return gpu_check.check(parser, args, dict.fromkeys(["tuned", *RUNTIME_STEPS], "runtime").get)
-
+main = partial(gpu_check.main, half="runtime")
 
 if __name__ == "__main__":
     sys.exit(main())

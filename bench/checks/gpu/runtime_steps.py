@@ -6,12 +6,14 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tempoact.bench.checks.gpu.runner import Findings, expect
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform, record
+from tempoact.bench.scripting import status_of, time_handoff
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.config import Config, load_config
 from tempoact.runtime.serving import start
@@ -109,19 +111,18 @@ def _play(
 
 
 def _move(client: Client, session: Session) -> Findings:
-    started_at = time.perf_counter()
-    client.migrate(session.id, "w1" if session.worker == "w0" else "w0")
-    took_s = round(time.perf_counter() - started_at, 3)
-    return {"path": _record(client)["handoff_path"], "took_s": took_s}
+    took_s = round(time_handoff(client, session), 3)
+    return {"path": status_of(client, "sessions", session.id)["handoff_path"], "took_s": took_s}
 
 
 def _kill(client: Client, session: Session) -> Findings:
-    while (before := _record(client))["snapshot_index"] is None:
+    status = partial(status_of, client, "sessions", session.id)
+    while (before := status())["snapshot_index"] is None:
         time.sleep(0.1)
-    pids = {worker["id"]: worker["pid"] for worker in client.status()["workers"]}
+    pid = status_of(client, "workers", before["worker"])["pid"]
     started_at = time.perf_counter()
-    os.kill(pids[before["worker"]], signal.SIGKILL)
-    while not (after := _record(client))["recoveries"] or not after["worker"]:
+    os.kill(pid, signal.SIGKILL)
+    while not (after := status())["recoveries"] or not after["worker"]:
         time.sleep(0.1)
     took_s = round(time.perf_counter() - started_at, 3)
     return {
@@ -129,9 +130,3 @@ def _kill(client: Client, session: Session) -> Findings:
         "recoveries": after["recoveries"],
         "took_s": took_s,
     }
-
-
-def _record(client: Client) -> Findings:
-    sessions: list[Findings] = client.status()["sessions"]
-    (only,) = sessions
-    return only

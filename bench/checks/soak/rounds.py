@@ -15,7 +15,7 @@ from typing import Any
 from tempoact.bench.checks.soak import users
 from tempoact.bench.checks.soak.usage import Usage
 from tempoact.bench.checks.soak.users import PATIENCE_S, Checked, SoakFailure
-from tempoact.bench.scripting import python_process, read_line
+from tempoact.bench.scripting import python_process, read_line, wait_for
 from tempoact.runtime.serving import serve
 from tempoact.sdk.blocking import connect
 
@@ -143,11 +143,9 @@ class Soak:
             samples.append(usage)
 
     def _wait_for(self, what: str, condition: Callable[[], Any]) -> None:
-        deadline = time.monotonic() + PATIENCE_S
-        while not condition():
-            for visitor in self._visitors:
-                if visitor.done():
-                    visitor.result()
-            if time.monotonic() > deadline:
-                raise SoakFailure(f"waited {PATIENCE_S:g} s for {what}")
-            time.sleep(_POLL_S)
+        def is_met() -> Any:
+            for visitor in filter(Future.done, self._visitors):
+                visitor.result()  # raises what ended it
+            return condition()
+
+        wait_for(what, is_met, PATIENCE_S)
