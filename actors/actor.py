@@ -1,7 +1,8 @@
 """What an actor is: a message and the time go in, and effects come out."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tempoact.transport.wire.codec import Message
 
@@ -21,24 +22,24 @@ class Wake(Message):
     """The actor's alarm is due. Every actor also gets one as it starts."""
 
 
-class Send(NamedTuple):
+class Send(Struct):
     to: str
     message: Message
     on_behalf_of: str | None
 
 
-class Alarm(NamedTuple):
+class Alarm(Struct):
     """Replaces the actor's one timer, which fires only once no message is waiting."""
 
     at: float
 
 
-class Spawn(NamedTuple):
+class Spawn(Struct):
     address: str
     actor: "Actor"
 
 
-class Retire(NamedTuple):
+class Retire(Struct):
     """Removes the actor. What is still on its way to it is obsolete, and is discarded."""
 
 
@@ -60,10 +61,6 @@ class Outbox:
     def wake_at(self, at: float) -> None:
         self.effects.append(Alarm(at))
 
-    def take(self) -> list[Effect]:
-        effects, self.effects = self.effects, []
-        return effects
-
 
 class Actor(ABC):
     """A state machine that reads no clock and touches no socket."""
@@ -72,9 +69,11 @@ class Actor(ABC):
         self.out = Outbox()
 
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:
-        self.out.now = now
+        out = self.out
+        out.now = now
         self.receive(message, sender)
-        return self.out.take()
+        effects, out.effects = out.effects, []
+        return effects
 
     @abstractmethod
     def receive(self, message: Message, sender: str) -> None: ...

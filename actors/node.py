@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Effect, Send, Spawn, Wake
+from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Send, Spawn, Wake
 from tempoact.actors.messages.client import Open
 from tempoact.transport.wire.codec import Fault, Message, Packet, Reset
 from tempoact.transport.wire.link import TICK_S, Link
@@ -57,6 +57,9 @@ class CancelBulk(Message):
     session: str
 
 
+_LINK_COMMANDS = frozenset({Expect, HangUp, CancelBulk})
+
+
 @dataclass(slots=True)
 class _Sender:
     """Where a link's packets go. It refers to no link, so a dropped one is freed at once."""
@@ -92,13 +95,16 @@ class Node:
             self.tell(address, Wake())
 
     def tell(self, to: str, message: Message, sender: str = DRIVER) -> None:
-        if peer := self._peers.get(to):
-            self._tell_link(to, peer, message)
+        if to in self._peers:
+            if type(message) in _LINK_COMMANDS:
+                self._command_link(to, message)
+            else:
+                self._peers[to].link.send(message)
             return
         if self.transcode:
             message = self.transcode(message)
-        if handler := self._handlers.get(to):
-            handler(message)
+        if to in self._handlers:
+            self._handlers[to](message)
         else:
             self._inbox.append((to, message, sender))
 
@@ -120,32 +126,31 @@ class Node:
                 return wake_at
 
     def _deliver(self, now: float) -> None:
-        while self._inbox:
-            to, message, sender = self._inbox.popleft()
-            if actor := self.actors.get(to):
-                self._apply(to, actor.handle(message, sender, now))
+        inbox = self._inbox
+        while inbox:
+            address, message, sender = inbox.popleft()
+            if address not in self.actors:
+                continue
+            for effect in self.actors[address].handle(message, sender, now):
+                if type(effect) is Send:
+                    self.tell(effect.to, effect.message, effect.on_behalf_of or address)
+                elif type(effect) is Alarm:
+                    self._alarms[address] = effect.at
+                elif type(effect) is Spawn:
+                    self.actors[effect.address] = effect.actor
+                    self.tell(effect.address, Wake())
+                else:
+                    del self.actors[address]
 
-    def _apply(self, address: str, effects: list[Effect]) -> None:
-        for effect in effects:
-            if isinstance(effect, Send):
-                self.tell(effect.to, effect.message, effect.on_behalf_of or address)
-            elif isinstance(effect, Alarm):
-                self._alarms[address] = effect.at
-            elif isinstance(effect, Spawn):
-                self.actors[effect.address] = effect.actor
-                self.tell(effect.address, Wake())
-            else:
-                del self.actors[address]
-
-    def _tell_link(self, address: str, peer: _Peer, message: Message) -> None:
-        if isinstance(message, Expect):
-            peer.timeout_s = message.timeout_s
-        elif isinstance(message, HangUp):
-            self._drop(address, LinkDown(message.cause))
-        elif isinstance(message, CancelBulk):
-            peer.link.cancel_bulk(lambda bulk: getattr(bulk, "session", None) == message.session)
-        else:
-            peer.link.send(message)
+    def _command_link(self, address: str, command: Message) -> None:
+        peer = self._peers[address]
+        match command:
+            case Expect():
+                peer.timeout_s = command.timeout_s
+            case HangUp():
+                self._drop(address, LinkDown(command.cause))
+            case CancelBulk(session):
+                peer.link.cancel_bulk(lambda bulk: getattr(bulk, "session", None) == session)
 
     def _tick(self) -> None:
         for address, peer in list(self._peers.items()):
@@ -169,10 +174,10 @@ class Node:
     def _admit(self, address: str, packet: Packet, now: float) -> None:
         link = self._peers[address].link
         if message := link.receive(packet):
-            if isinstance(message, Open):
+            if type(message) is Open:
                 self._inbox.append((self._entry, Unread(link.unacked_chunk_bytes), address))
             self._inbox.append((self._entry, message, address))
-        while address in self._peers and (request := link.next_request()):
+        while link.requests and address in self._peers and (request := link.next_request()):
             self._inbox.append((self._entry, request, address))
             self._deliver(now)
 
@@ -227,10 +232,10 @@ class Dialler(Node):
         return self._peers[HUB].link.silent_s if HUB in self._peers else 0.0
 
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
-        if isinstance(packet.message, Fault) and packet.seq == 0:
+        if packet.seq == 0 and type(packet.message) is Fault:
             self._inbox.append((self._entry, packet.message, HUB))
         elif HUB in self._peers and packet.link == self._peers[HUB].link.token:
-            if isinstance(packet.message, Reset):
+            if type(packet.message) is Reset:
                 self._drop(HUB, LinkDown("the hub restarted, or gave up on this link"))
             else:
                 self._admit(HUB, packet, now)

@@ -64,10 +64,12 @@ class Batcher(Actor):
         match message:
             case Offer():
                 self._take_offer(sender, message)
-            case Withdraw():
-                self._remove(sender)
+            case Wake():
+                self._wake()
             case Finished():
                 self._finish(message)
+            case Withdraw():
+                self._remove(sender)
             case CopyOut() | Free():
                 self._state_jobs.append(message)
                 self._plan_at = self.out.now
@@ -89,8 +91,6 @@ class Batcher(Actor):
             case LinkUp():
                 self._suspects.reset()
                 self._plan_at = self._stats_at = self.out.now
-            case Wake():
-                self._wake()
         self.out.wake_at(min(self._stats_at, self._watchdog_at if self._busy else self._plan_at))
 
     def _take_offer(self, address: str, offer: Offer) -> None:
@@ -185,7 +185,8 @@ class Batcher(Actor):
 
     def _finish(self, finished: Finished) -> None:
         batch, self._batch, self._busy = self._batch, [], False
-        self._plan_at = self.out.now
+        if self._state_jobs or self._backlog.parked or any(self._queues):
+            self._plan_at = self.out.now
         self._suspects.announce(None, survived=True)
         if not batch:
             return

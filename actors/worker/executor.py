@@ -140,7 +140,7 @@ class Executor:
     ) -> list[tuple[Tree, str, Output]]:
         results = list(self._model.step([self.states[task.address] for task in tasks], inputs))
         if len(results) != len(tasks) or not all(
-            isinstance(result, tuple | list) and len(result) == 2 for result in results
+            isinstance(result, (tuple, list)) and len(result) == 2 for result in results
         ):
             raise Error("model_error", "step must return one (state, output) for each session")
         return [

@@ -52,8 +52,11 @@ def read_output(
 
 
 def _count_items(output: dict[str, Any], chunk_items: int) -> int:
-    arrays = {key: value for key, value in output.items() if hasattr(type(value), "ndim")}
-    lengths = {key: len(value) for key, value in arrays.items() if value.ndim}
+    lengths = {
+        key: len(value)
+        for key, value in output.items()
+        if hasattr(type(value), "ndim") and value.ndim
+    }
     if len(set(lengths.values())) > 1:
         raise Error("model_error", f"an output's arrays differ in their first axis: {lengths}")
     return next(iter(lengths.values()), chunk_items)

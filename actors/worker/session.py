@@ -86,6 +86,7 @@ class Session(Actor):
                 self._take_input(message.input, check=False)
             case local.Dispatched():
                 self._offer, self._working = None, True
+                return
             case local.Stepped() | local.StepFailed():
                 self._working = False
                 if not self._finish_step(message):

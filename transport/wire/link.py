@@ -9,12 +9,22 @@ from collections import deque
 from collections.abc import Callable
 from itertools import filterfalse
 
+from msgspec import Struct
+
 from tempoact.transport.wire.codec import Beat, Message, Packet
 
 TICK_S = 0.25
 MAX_BACKLOG_BYTES = 32 * 2**20
 REPLY_WINDOW_BYTES = 8 * 2**20
 _BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an urgent one
+
+
+class _Sent(Struct):
+    message: Message
+    tick: int
+    backlog_bytes: int
+    reply_bytes: int
+    chunk_bytes: int
 
 
 class Link:
@@ -26,11 +36,11 @@ class Link:
         self._transmit = transmit
         self._sent = 0
         self._received = 0
-        self._unacked: deque[tuple[Message, int]] = deque()  # with the tick of its sending
+        self._unacked: deque[_Sent] = deque()
         self._ticks = 0
         self._backlog_bytes = 0
         self._reply_bytes = 0
-        self._requests: deque[Message] = deque()  # received, and waiting for room to be answered
+        self.requests: deque[Message] = deque()  # received, and waiting for room to be answered
         self._bulk_waiting: deque[Message] = deque()
         self._bulk_in_flight = 0
         self._asked_this_tick = False
@@ -39,7 +49,7 @@ class Link:
     @property
     def unacked_s(self) -> float:
         """The age of the oldest message that the peer has not acknowledged."""
-        return (self._ticks - self._unacked[0][1]) * TICK_S if self._unacked else 0.0
+        return (self._ticks - self._unacked[0].tick) * TICK_S if self._unacked else 0.0
 
     def send(self, message: Message) -> None:
         if message.bulk:
@@ -57,7 +67,7 @@ class Link:
         self.silent_s = 0.0
         message = packet.message
         self._acknowledge(packet.ack)
-        if isinstance(message, Beat):
+        if type(message) is Beat:
             if message.resend:
                 self._resend(packet.ack)
         elif packet.seq == self._received + 1:
@@ -66,8 +76,8 @@ class Link:
                 self._beat()
             if not message.large_reply:
                 return message
-            self._requests.append(message)
-            self._add_backlog(message)
+            self.requests.append(message)
+            self._add_backlog(message.backlog_bytes())
         if packet.seq > self._received and not self._asked_this_tick:
             self._asked_this_tick = True
             self._beat(resend=True)
@@ -75,10 +85,10 @@ class Link:
 
     def next_request(self) -> Message | None:
         """Return a request for which there is room. Send its reply before asking for another."""
-        if not self._requests or self._reply_bytes >= REPLY_WINDOW_BYTES:
+        if not self.requests or self._reply_bytes >= REPLY_WINDOW_BYTES:
             return None
-        self._backlog_bytes -= self._requests[0].backlog_bytes()
-        return self._requests.popleft()
+        self._backlog_bytes -= self.requests[0].backlog_bytes()
+        return self.requests.popleft()
 
     def tick(self) -> None:
         """Call every TICK_S."""
@@ -88,25 +98,32 @@ class Link:
         self._beat()
 
     def _number(self, message: Message) -> None:
+        sent = _Sent(
+            message,
+            self._ticks,
+            message.backlog_bytes(),
+            message.reply_bytes(),
+            message.chunk_bytes(),
+        )
         self._sent += 1
-        self._unacked.append((message, self._ticks))
-        self._add_backlog(message)
-        self._reply_bytes += message.reply_bytes()
-        self.unacked_chunk_bytes += message.chunk_bytes()
+        self._unacked.append(sent)
+        self._add_backlog(sent.backlog_bytes)
+        self._reply_bytes += sent.reply_bytes
+        self.unacked_chunk_bytes += sent.chunk_bytes
         self._transmit(Packet(self.token, self._sent, self._received, message))
 
-    def _add_backlog(self, message: Message) -> None:
-        self._backlog_bytes += message.backlog_bytes()
+    def _add_backlog(self, nbytes: int) -> None:
+        self._backlog_bytes += nbytes
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
-            message, _ = self._unacked.popleft()
-            self._backlog_bytes -= message.backlog_bytes()
-            self._reply_bytes -= message.reply_bytes()
-            self.unacked_chunk_bytes -= message.chunk_bytes()
-            self._bulk_in_flight -= message.bulk
+            sent = self._unacked.popleft()
+            self._backlog_bytes -= sent.backlog_bytes
+            self._reply_bytes -= sent.reply_bytes
+            self.unacked_chunk_bytes -= sent.chunk_bytes
+            self._bulk_in_flight -= sent.message.bulk
         if self._bulk_waiting:
             self._release_bulk()
 
@@ -120,8 +137,8 @@ class Link:
             self.failure = "it forgot messages that it had acknowledged"
         elif not self._resent_this_tick:
             self._resent_this_tick = True
-            for seq, (message, _) in enumerate(self._unacked, start=ack + 1):
-                self._transmit(Packet(self.token, seq, self._received, message))
+            for seq, sent in enumerate(self._unacked, start=ack + 1):
+                self._transmit(Packet(self.token, seq, self._received, sent.message))
 
     def _beat(self, resend: bool = False) -> None:
         self._transmit(Packet(self.token, self._sent, self._received, Beat(resend)))
