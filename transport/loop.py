@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+import select
 import socket as os_socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import partial
+from typing import Protocol
 
 import zmq
 
@@ -29,7 +31,7 @@ class Machine(Protocol):
 
 
 class Loop:
-    """One thread calls `run`. Any other may take a turn, as `with loop as now: ...`.
+    """One thread calls `run`. Any other may take a turn, as `with loop: ...`.
 
     A turn holds the lock that guards both the machine and the socket, and ends by sending what
     the machine has to say. That spares each call the cost of waking another thread. A user's
@@ -45,6 +47,7 @@ class Loop:
         self._depth = 0
         self._stopping = False
         self._closed = False
+        self._unread = False  # messages wait, of which the socket's descriptor will not tell
         self._wake_at = -math.inf
         self._posted: deque[Callable[[], object]] = deque()
         try:
@@ -53,27 +56,33 @@ class Loop:
             socket.close(linger=False)
             raise
         self._ringer.setblocking(False)
-        self._poller = zmq.Poller()
-        self._poller.register(socket.fileno(), zmq.POLLIN)
-        self._handlers: dict[Any, Callable[[], object]] = {}
-        self.watch(self._bell.fileno(), lambda: self._bell.recv(4096))
+        self._poller = select.poll()
+        self._handlers: dict[int, Callable[[], object]] = {
+            socket.fileno(): self._receive,
+            self._bell.fileno(): partial(self._bell.recv, 4096),
+        }
+        for descriptor in self._handlers:
+            self._poller.register(descriptor, select.POLLIN)
 
-    def watch(self, source: int | zmq.Socket[bytes], on_readable: Callable[[], object]) -> None:
-        """Call `on_readable` on the loop's thread. Use this before `run`, or from that thread."""
-        self._handlers[source] = on_readable
-        self._poller.register(source, zmq.POLLIN)
+    def watch(self, source: zmq.Socket[bytes], on_readable: Callable[[], object]) -> None:
+        """Call `on_readable` on the loop's thread, for each message. Use this before `run`."""
 
-    def __enter__(self) -> float:
+        def drain() -> None:
+            while source.poll(0):
+                on_readable()
+
+        self._handlers[source.fileno()] = drain
+        self._poller.register(source.fileno(), select.POLLIN)
+
+    def __enter__(self) -> None:
         self._lock.acquire()
         self._depth += 1
-        return time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         try:
             if not self._closed and self._depth == 1:  # an outer turn will do it
-                sent, wake_at = self._advance()
-                # A send may swallow the edge that would have woken the loop.
-                if wake_at < self._wake_at or (sent and self._socket.readable()):
+                wake_at = self._advance()
+                if wake_at < self._wake_at or self._unread:
                     self._wake_at = wake_at
                     self._ring()
         finally:
@@ -95,19 +104,19 @@ class Loop:
 
     def run(self) -> None:
         """Serve until `stop`."""
-        ready: list[tuple[Any, int]] = []
+        ready: list[tuple[int, int]] = []
         while not self._stopping:
             with self._lock:
                 self._depth = 1
-                for source, _ in ready:
-                    if source in self._handlers:
-                        self._handlers[source]()
-                drained = self._receive() < _MESSAGES_PER_TURN
-                sent, self._wake_at = self._advance()
-                more = not drained or (sent and self._socket.readable())
-                wait_s = 0 if more else self._wake_at - time.monotonic()
+                if self._unread or not ready:  # timers fire only once no message is waiting
+                    self._receive()
+                for descriptor, _ in ready:
+                    self._handlers[descriptor]()
+                self._wake_at = self._advance()
+                self._socket.release_sent_buffers()
+                wait_s = 0 if self._unread else self._wake_at - time.monotonic()
                 self._depth = 0
-            ready = self._poller.poll(max(0, math.ceil(wait_s * 1000)))
+            ready = self._poller.poll(max(0, wait_s * 1000))
 
     def stop(self) -> None:
         """Safe in any thread, and in a signal handler."""
@@ -127,33 +136,39 @@ class Loop:
         with contextlib.suppress(OSError):  # already ringing, or closed
             self._ringer.send(b"!")
 
-    def _receive(self) -> int:
-        count = 0
-        for route, key, frames in self._socket.receive(_MESSAGES_PER_TURN):
-            count += 1
-            try:
-                packet = self._codec.decode(frames)
-            except Error as error:
-                if self._answers_junk:
-                    fault = Packet(bytes(LINK_TOKEN_BYTES), 0, 0, Fault(error.code, error.message))
-                    self._machine.outgoing.append((route, fault))
-            else:
-                self._machine.receive(route, key, packet, time.monotonic())
-        self._socket.release_sent_buffers()
-        return count
+    def _receive(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if received := self._socket.receive():
+                route, key, frames = received
+                try:
+                    packet = self._codec.decode(frames)
+                except Error as error:
+                    self._answer_junk(route, error)
+                else:
+                    self._machine.receive(route, key, packet, time.monotonic())
+            self._unread = self._socket.readable()
+            if not self._unread:
+                return
+
+    def _answer_junk(self, route: Route, error: Error) -> None:
+        if self._answers_junk:
+            fault = Packet(bytes(LINK_TOKEN_BYTES), 0, 0, Fault(error.code, error.message))
+            self._machine.outgoing.append((route, fault))
 
     def _run_posted(self) -> None:
         while self._posted:
             self._posted.popleft()()
 
-    def _advance(self) -> tuple[bool, float]:
-        sent = False
+    def _advance(self) -> float:
+        machine = self._machine
         while True:
-            self._run_posted()
-            wake_at = self._machine.advance(time.monotonic())
-            outgoing, self._machine.outgoing = self._machine.outgoing, []
-            for route, packet in outgoing:
-                self._socket.send(route, self._codec.encode(packet))
-                sent = True
+            if self._posted:
+                self._run_posted()
+            wake_at = machine.advance(time.monotonic())
+            if machine.outgoing:
+                outgoing, machine.outgoing = machine.outgoing, []
+                for route, packet in outgoing:
+                    self._socket.send(route, self._codec.encode(packet))
+                self._unread = self._socket.readable()  # a send may swallow the socket's signal
             if not self._posted:
-                return sent, wake_at
+                return wake_at

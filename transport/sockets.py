@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import zmq
 from zmq.utils.garbage import gc as zero_copy_collector
@@ -24,8 +24,8 @@ _IPC_BUFFER_BYTES = 2**20
 _ZERO_COPY_BYTES = 64 * 1024
 _STALLED_TCP_MS = 10_000  # then the connection and its queue go; a live link carries on by the next
 # Plain ints: arithmetic on pyzmq's enums costs more than the send itself.
-_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_POLLIN = int(zmq.POLLIN)
 _send = zmq.backend.Socket.send
 
 Route = bytes  # a listener's name for one connection; a dialler's only route is b""
@@ -112,7 +112,7 @@ class Socket:
         return self._socket.fileno()
 
     def readable(self) -> bool:
-        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+        return bool(self._socket.get(zmq.EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def send(self, route: Route, frames: Sequence[Part]) -> None:
         """Queue a whole message, or none of it if the peer is gone or full: its link resends."""
@@ -123,7 +123,7 @@ class Socket:
             if self._listens:
                 _send(self._socket, route, _MORE)
             for index, frame in enumerate(frames):
-                flags = _MORE if index < last else _LAST
+                flags = _MORE if index < last else _DONTWAIT
                 if len(frame) < _ZERO_COPY_BYTES or not _can_lend_buffers():
                     _send(self._socket, frame, flags)
                 elif self._dials_inproc or route.startswith(self._context.inproc_prefix):
@@ -136,20 +136,24 @@ class Socket:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise
 
-    def receive(self, most: int) -> Iterator[tuple[Route, str | None, list[Part]]]:
-        """Yield waiting messages as (route, the sender's public key, frames)."""
-        for _ in range(most):
-            if not self.readable():
-                return
-            route = self._socket.recv() if self._listens else b""
-            frame = self._socket.recv(copy=False)
-            key = _public_key(frame) if self._authenticates else None
-            frames = [_contents(frame)]
-            while frame.more:
-                frame = self._socket.recv(copy=False)
-                if len(frames) <= MAX_FRAMES:  # one more than the limit shows the excess
-                    frames.append(_contents(frame))
-            yield route, key, frames
+    def receive(self) -> tuple[Route, str | None, list[Part]] | None:
+        """Return a waiting message, if any, as (route, the sender's public key, frames)."""
+        recv = self._socket.recv
+        try:
+            route = recv(_DONTWAIT) if self._listens else b""
+            frame = recv(_DONTWAIT, False)
+        except zmq.Again:
+            return None
+        key = _public_key(frame) if self._authenticates else None
+        frames: list[Part] = []
+        while True:
+            if len(frames) <= MAX_FRAMES:  # one more than the limit shows the excess
+                # A view of a small frame would pin the whole buffer that it shares with others.
+                small = len(frame) < _ZERO_COPY_BYTES
+                frames.append(frame.bytes if small else frame.buffer.toreadonly())
+            if not frame.more:
+                return route, key, frames
+            frame = recv(_DONTWAIT, False)
 
     def release_sent_buffers(self) -> None:
         for route in list(self._borrowed):
@@ -191,11 +195,6 @@ _lent_before_fork: list[object] = []
 os.register_at_fork(
     after_in_child=lambda: _lent_before_fork.extend(zero_copy_collector.refs.values())
 )
-
-
-def _contents(frame: zmq.Frame) -> Part:
-    # A view of a small frame would pin the whole receive buffer that it shares with others.
-    return frame.bytes if len(frame) < _ZERO_COPY_BYTES else frame.buffer.toreadonly()
 
 
 def _public_key(frame: zmq.Frame) -> str | None:

@@ -23,9 +23,9 @@ from typing import Any
 
 import msgpack
 import numpy as np
-import orjson
 import zmq
 
+from tempoact.bench.scripting import python_process, read_line, write_json
 from tempoact.bench.speed.free_models import FreeVideo
 from tempoact.errors import Error, require
 from tempoact.runtime import children
@@ -113,13 +113,8 @@ _ROLES = {"echo": _echo, "forward": _forward, "websocket": _serve_websocket}
 @contextmanager
 def _child(role: str, address: str = "") -> Iterator[str]:
     """Yield the line that it prints when it is ready."""
-    command = [sys.executable, "-m", __spec__.name, "--role", role, "--address", address]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout is not None
-        try:
-            yield process.stdout.readline().strip()
-        finally:
-            process.kill()
+    with python_process("-m", __spec__.name, "--role", role, "--address", address) as process:
+        yield read_line(process)
 
 
 def _bare_relay(stack: ExitStack, *, tcp: bool) -> RoundTrip:
@@ -237,8 +232,7 @@ def main() -> None:
         if rival_s := small_s.get(f"{rival}, {by}"):
             ratio = small_s[f"tempoact, {by}"] / rival_s
             print(f"small, {by}: {ratio:.2f} times {rival}'s time (target: {target:.2f} at most)")
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "relay.json").write_bytes(orjson.dumps(medians_s, option=orjson.OPT_INDENT_2))
+    write_json(options.out / "relay.json", medians_s)
 
 
 if __name__ == "__main__":

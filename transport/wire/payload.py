@@ -4,6 +4,7 @@ import math
 import os
 import reprlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Final
 
 import msgpack
@@ -25,6 +26,7 @@ _DTYPES = {
     for name in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
 }
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_TO_CHECK = frozenset({dict, list, msgpack.Timestamp})
 
 
 class Payload:
@@ -99,15 +101,17 @@ def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, .
         return value
     if type(value) is np.ndarray:
         return _lower_array(value, parts, borrow, path)
-    if isinstance(value, dict | list | tuple | Mapping):
+    if isinstance(value, (dict, list, tuple, Mapping)):
         if len(path) >= MAX_DEPTH:
             raise Error("too_large", f"the value nests deeper than {MAX_DEPTH} levels")
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [_lower(item, parts, borrow, (*path, i)) for i, item in enumerate(value)]
-        for key in value:
+        table = {}
+        for key, item in value.items():
             if not isinstance(key, str):
                 raise Error("bad_input", f"{_name(path)} has the key {key!r}; keys must be text")
-        return {key: _lower(item, parts, borrow, (*path, key)) for key, item in value.items()}
+            table[key] = item if type(item) in _PLAIN else _lower(item, parts, borrow, (*path, key))
+        return table
     if isinstance(value, np.generic) and value.dtype.kind in "biufU" and value.dtype.char != "g":
         return value.item()
     if isinstance(value, bytes | bytearray):
@@ -132,29 +136,43 @@ def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, .
 def _lower_array(
     array: np.ndarray, parts: list[Part], borrow: bool, path: tuple[str | int, ...]
 ) -> Any:
-    if array.dtype.kind == "U":
-        return array.tolist()
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype.str not in _DTYPES:
-        raise Error("bad_input", f"{_name(path)} has dtype {array.dtype}, which cannot be sent")
+    description = _describe_array(array.dtype, array.shape)
+    if description is None:
+        if array.dtype.kind == "U":
+            return array.tolist()
+        if array.dtype.isnative:
+            raise Error("bad_input", f"{_name(path)} has dtype {array.dtype}, which cannot be sent")
+        return _lower_array(array.astype(array.dtype.newbyteorder("=")), parts, borrow, path)
     if array.nbytes <= _INLINE_BYTES:
         parts.append(array.tobytes())
     else:
         if not borrow or array.flags.writeable or not array.flags.c_contiguous:
             array = np.array(array, order="C")  # unlike tobytes, this releases the GIL
         parts.append(array.reshape(-1).view(np.uint8).data.toreadonly())
-    return msgpack.ExtType(_ARRAY, msgpack.packb((array.dtype.str, array.shape)))
+    return description
 
 
-def _view_array(description: bytes, part: Part) -> np.ndarray:
+@lru_cache(maxsize=1024)  # a session sends the same shapes again and again
+def _describe_array(dtype: np.dtype, shape: tuple[int, ...]) -> msgpack.ExtType | None:
+    if dtype.str not in _DTYPES:
+        return None
+    return msgpack.ExtType(_ARRAY, msgpack.packb((dtype.str, shape)))
+
+
+@lru_cache(maxsize=1024)
+def _read_description(description: bytes) -> tuple[np.dtype, list[int], int]:
     name, shape = msgpack.unpackb(description, max_array_len=MAX_DEPTH)
     dtype = _DTYPES.get(name)
     if dtype is None:
         raise ValueError(f"unsupported dtype {reprlib.repr(name)}")
     if type(shape) is not list or not all(type(side) is int and side >= 0 for side in shape):
         raise ValueError(f"impossible shape {reprlib.repr(shape)}")
-    if math.prod(shape) * dtype.itemsize != len(part):
+    return dtype, shape, math.prod(shape) * dtype.itemsize
+
+
+def _view_array(description: bytes, part: Part) -> np.ndarray:
+    dtype, shape, nbytes = _read_description(description)
+    if nbytes != len(part):
         raise ValueError(f"{len(part)} bytes do not make a {dtype} array of shape {shape}")
     array = np.frombuffer(part, dtype).reshape(shape)
     if not array.flags.aligned:  # small frames arrive at any offset
@@ -164,18 +182,18 @@ def _view_array(description: bytes, part: Part) -> np.ndarray:
 
 
 def _check_shape(value: Any, depth: int) -> None:
-    if type(value) is msgpack.Timestamp:  # the one extension that bypasses the hook
-        raise ValueError("unknown extension type -1")
     if type(value) is dict:
-        if not all(type(key) is str for key in value):
+        if bytes in map(type, value):  # msgpack refuses all other keys but text
             raise ValueError("keys must be text")
         value = value.values()
+    elif type(value) is msgpack.Timestamp:  # the one extension that bypasses the hook
+        raise ValueError("unknown extension type -1")
     elif type(value) is not list:
         return
     if depth >= MAX_DEPTH:
         raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
     for item in value:
-        if type(item) not in _PLAIN:
+        if type(item) in _TO_CHECK:
             _check_shape(item, depth + 1)
 
 
