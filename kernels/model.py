@@ -32,8 +32,12 @@ class Model(ABC):
     chunk_items: int = 1
     """Items in a full chunk."""
 
-    recovery: Literal["replay", "snapshot", "reopen"] = "replay"
-    """After a crash: replay inputs from the last snapshot, resume at that snapshot, or reopen."""
+    recovery: Literal["replay", "rebuild", "snapshot", "reopen"] = "replay"
+    """After a crash: replay from the last snapshot, rebuild from the kept records alone, resume at
+    the last snapshot, or reopen."""
+
+    kept_records: tuple[int, int] | None = None
+    """How many of the first and of the latest records a rebuild needs. None: it needs all."""
 
     steps_in_place: bool | None = None
     """Whether `step` changes its states so that it cannot be retried. None: try the examples."""
@@ -66,6 +70,24 @@ class Model(ABC):
 
     def commit(self, states: list[Tree]) -> None:
         """Finish the step in place, after its outputs have left and before any other call."""
+
+    def record(self, state: Tree) -> Tree:
+        """Return what `redo` needs to repeat the step that has just returned `state`.
+
+        This is called before `commit`. A record is plain data, and says which chunk it is of. Like
+        an output, it may have tensors that are still on the device; `redo` gets NumPy arrays.
+        """
+        raise NotImplementedError
+
+    def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
+        """Return each state as its record's step and commit left it. No `commit` follows.
+
+        A state comes from `open` or `restore`, and gets its records in order. A rebuild skips those
+        between the `kept_records`. The states of a batch have equal batch keys, but their records
+        may be of different chunks. Raise ValueError to refuse a record, which may come from a
+        user's file. The states of a failed batch are discarded.
+        """
+        raise NotImplementedError
 
     def check_input(self, value: Tree) -> None:
         """Raise ValueError to refuse an input before it can join a batch.

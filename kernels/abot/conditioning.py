@@ -52,7 +52,7 @@ class Conditioner:
         self._fields = dict.fromkeys(["prompt", *init_fields(options)])
         self._latent_shape = (dims.latent_channels, *settings.latent_size)
         self._starts = source.starts(self._latent_shape)
-        self._blank = Prompt("", torch.zeros(1, dims.text_dim, dtype=dtype, device=device))
+        self._blank = torch.zeros(1, dims.text_dim, dtype=dtype, device=device)
 
         self.encode_text: Callable[[str, int], Tensor] | None = None
         if options.text_encoder == "umt5":
@@ -91,9 +91,9 @@ class Conditioner:
         return Opening(*(torch.zeros(shape, device=self._device) for shape in shapes))
 
     def prompt(self, text: str) -> Prompt:
-        """Without a text encoder, every prompt is the same blank one."""
+        """Without a text encoder, every prompt has the same blank embedding."""
         if not self.encode_text:
-            return self._blank
+            return Prompt(text, self._blank)
         prefixed = text if text.lstrip().startswith(self._prefix) else f"{self._prefix} {text}"
         return Prompt(text, self.encode_text(prefixed, self._prompt_len))
 

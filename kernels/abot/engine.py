@@ -1,7 +1,7 @@
 """A chunk's work on the device: sample, decode, refresh.
 
-`step` and `commit` take each session's slot, first frame and key state as tensors, and keep
-nothing on the host. So one CUDA Graph for each batch size serves sessions of any age.
+`step`, `recall` and `commit` take each session's slot, first frame and key state as tensors, and
+keep nothing on the host. So one CUDA Graph for each batch size serves sessions of any age.
 """
 
 import copy
@@ -45,7 +45,7 @@ def slot_layout(dims: Dims, settings: Settings, paths: Paths, device: torch.devi
         **{f"text_keys.{i}": text_keys for i in range(dims.num_layers)},
         **{f"text_values.{i}": text_values for i in range(dims.num_layers)},
         "decoder_memory": memory,
-        # What `step` leaves for `commit`.
+        # What `step` or `recall` leaves for `commit`.
         "next_decoder_memory": memory,
         "latents": Field(
             (CHUNK_LATENTS, dims.latent_channels, *settings.latent_size), torch.float32
@@ -84,16 +84,21 @@ class Engine:
         self, slots: Tensor, starts: Tensor, actions: Tensor, noise: Tensor, *opening: Tensor
     ) -> Tensor:
         """Frames, uint8 [batch, n, height, width, 3]. First chunks also take an `Opening`."""
-        if opening and self._settings.prefills:
-            given = Opening(*opening).first_latent[:, None]
-            latents = torch.cat([given, self.denoise(slots, starts, actions, noise)], 1)
-        else:
-            latents = self.denoise(slots, starts, actions, noise, *opening)
-        frames = self.decode(slots, latents)
+        latents = self.denoise(slots, starts, actions, noise, *self._not_prefilled(opening))
+        frames = self.decode(slots, self._with_prefilled(latents, opening))
         return frames[:, taehv.LEAD_IN_FRAMES :] if opening else frames
 
+    def recall(
+        self, slots: Tensor, starts: Tensor, actions: Tensor, latents: Tensor, *opening: Tensor
+    ) -> None:
+        """Leave for `commit` what the `step` did that made these latents."""
+        self.arena["latents"].index_copy_(0, slots, latents)
+        memory = self._read_memory(slots)
+        latents = self._with_prefilled(latents, opening).to(memory[0].dtype)
+        self._leave_memory(slots, taehv.remember(self.decoder, latents, memory))
+
     def commit(self, slots: Tensor, starts: Tensor, actions: Tensor, *opening: Tensor) -> None:
-        self.refresh(slots, starts, actions, *(() if self._settings.prefills else opening))
+        self.refresh(slots, starts, actions, *self._not_prefilled(opening))
         memory = self.arena["next_decoder_memory"].index_select(0, slots)
         self.arena["decoder_memory"].index_copy_(0, slots, memory)
 
@@ -116,15 +121,9 @@ class Engine:
         return latents
 
     def decode(self, slots: Tensor, latents: Tensor) -> Tensor:
-        packed = self.arena["decoder_memory"].index_select(0, slots)
-        parts = packed.split_with_sizes([math.prod(shape) for shape in self._memory_shapes], 1)
-        memory = [
-            torch.unflatten(x, 1, shape)
-            for x, shape in zip(parts, self._memory_shapes, strict=True)
-        ]
-        frames, memory = taehv.decode(self.decoder, latents.to(packed.dtype), memory)
-        packed = torch.cat([x.flatten(1) for x in memory], 1)
-        self.arena["next_decoder_memory"].index_copy_(0, slots, packed)
+        memory = self._read_memory(slots)
+        frames, memory = taehv.decode(self.decoder, latents.to(memory[0].dtype), memory)
+        self._leave_memory(slots, memory)
         return frames.movedim(2, -1).clamp_(0, 1).mul_(255).to(torch.uint8).contiguous()
 
     def refresh(self, slots: Tensor, starts: Tensor, actions: Tensor, *opening: Tensor) -> None:
@@ -139,6 +138,25 @@ class Engine:
         """All that a session of `end` frames needs from its slot, but for the prompt."""
         memory = self.arena["decoder_memory"][slot]
         return {**self.cache.live_views(slot, end), "decoder_memory": memory}
+
+    def _not_prefilled(self, opening: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """What of an opening joins the first chunk's passes."""
+        return () if self._settings.prefills else opening
+
+    def _with_prefilled(self, latents: Tensor, opening: tuple[Tensor, ...]) -> Tensor:
+        """What the decoder takes: Iris's given frame precedes its first chunk."""
+        if opening and self._settings.prefills:
+            return torch.cat([Opening(*opening).first_latent[:, None], latents], 1)
+        return latents
+
+    def _read_memory(self, slots: Tensor) -> list[Tensor]:
+        packed, shapes = self.arena["decoder_memory"].index_select(0, slots), self._memory_shapes
+        parts = packed.split_with_sizes([math.prod(shape) for shape in shapes], 1)
+        return [torch.unflatten(x, 1, shape) for x, shape in zip(parts, shapes, strict=True)]
+
+    def _leave_memory(self, slots: Tensor, memory: list[Tensor]) -> None:
+        packed = torch.cat([x.flatten(1) for x in memory], 1)
+        self.arena["next_decoder_memory"].index_copy_(0, slots, packed)
 
     def _context(
         self,

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot import checkpoint, inputs, paths, saved
+from tempoact.kernels.abot import checkpoint, paths, saved
 from tempoact.kernels.abot.conditioning import Conditioner, Prompt, init_fields
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT
 from tempoact.kernels.abot.dit import Dit
 from tempoact.kernels.abot.engine import Engine, Opening, decoder_dtype, slot_layout
+from tempoact.kernels.abot.inputs import Input, parse_input
 from tempoact.kernels.abot.options import Options
+from tempoact.kernels.abot.records import Record, check_follows, count_kept, parse_record
 from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes
 from tempoact.kernels.device.arena import Arena, slot_bytes
 from tempoact.kernels.device.backends import capture_lock
@@ -38,7 +40,8 @@ class State:
     start: int = 0  # the latest one's first latent frame
     end: int = 0  # and the next one's
     base: int = 0  # the frame that the latest one saw at position 0
-    action: int = 0  # and its key state
+    action: int = 0  # its key state
+    event: str = ""  # and its event
     noise: Tensor | None = None  # for the next one, if it has been drawn
 
 
@@ -65,6 +68,8 @@ class AbotWorld(Model):
     def __init__(self, **options: Any) -> None:
         self.options = Options.parse(options)
         self.init_fields = init_fields(self.options)
+        self.recovery = self.options.recovery
+        self.kept_records = count_kept(self.options.settings)
         if self.options.image_encoder == "wan":
             # The runtime plans an opening's time and memory by this, and the encoder sets both.
             self.example_init = {"image": np.full((32, 32, 3), 128, np.uint8)}
@@ -134,7 +139,7 @@ class AbotWorld(Model):
         self.engine.arena.release(state.slot)
 
     def check_input(self, value: Tree) -> None:
-        inputs.parse_input(value, self.options.settings)
+        parse_input(value, self.options.settings)
 
     def batch_key(self, state: State) -> int:
         """A first chunk is unlike the rest. Sessions that run singly would only wait in a batch."""
@@ -142,7 +147,8 @@ class AbotWorld(Model):
 
     @torch.inference_mode()
     def step(self, states: list[State], inputs: list[Tree]) -> list[tuple[State, dict[str, Any]]]:
-        advanced = [self._advance(*pair) for pair in zip(states, inputs, strict=True)]
+        parsed = [parse_input(value, self.options.settings) for value in inputs]
+        advanced = [self._advance(*pair) for pair in zip(states, parsed, strict=True)]
         noise = {s.slot: self.noise(s) if s.noise is None else s.noise for s in states}
         outputs: dict[int, dict[str, Any]] = {}
         for engine, batch in self._split(advanced):
@@ -156,12 +162,27 @@ class AbotWorld(Model):
 
     @torch.inference_mode()
     def commit(self, states: list[State]) -> None:
-        for engine, batch in self._split(states):
-            self._run(engine.commit, batch)
+        self._refresh(states)
         for state in states:
-            self.engine.cache.keep_anchors(state.slot, state.start, state.end)
             # A GPU is still busy with the refresh, so drawing now costs no time.
-            state.opening, state.noise = None, self.noise(state)
+            state.noise = self.noise(state)
+
+    @torch.inference_mode()
+    def record(self, state: State) -> Tree:
+        # The refresh rounds the latents to the model's type, but the decoder reads all their bits.
+        dtype = torch.float32 if self.recovery == "replay" else self.dtype
+        # They stay on the device, so that nothing here waits for the step.
+        latents = self.engine.arena["latents"][state.slot].to(dtype, copy=True)
+        numbers = state.seed, state.chunk - 1, state.start, state.base, state.action
+        return Record(*numbers, state.prompt.text, state.event, latents).to_plain()
+
+    @torch.inference_mode()
+    def redo(self, states: list[State], records: list[Tree]) -> list[State]:
+        dims, settings = self.options.dims, self.options.settings
+        checked = [parse_record(record, dims, settings) for record in records]
+        for state, record in zip(states, checked, strict=True):
+            check_follows(record, state.seed, state.chunk, settings)
+        return self._redo(states, checked)
 
     def export(self, state: State) -> Tree:
         views = self._live_views(state)
@@ -193,10 +214,30 @@ class AbotWorld(Model):
         self.graphs = GraphRunner(self.device)
         self._contents: dict[int, _Contents] = {}
 
-    def _advance(self, state: State, value: Tree) -> State:
+    def _redo(self, states: list[State], records: list[Record]) -> list[State]:
+        advanced, latents = [], {}
+        for state, record in zip(states, records, strict=True):
+            # After a gap, the ring's stale frames stand in for the missing ones until evicted.
+            skipped = replace(state, chunk=record.chunk, end=record.start, base=record.base)
+            value = Input(record.action, record.prompt, record.event)
+            advanced.append(self._advance(skipped, value))
+            latents[state.slot] = record.latents.float()
+        for _, batch in self._split(advanced):  # it has no attention, so any slot's graph serves
+            self._run(self.engine.recall, batch, torch.stack([latents[s.slot] for s in batch]))
+        self._refresh(advanced)
+        return advanced
+
+    def _refresh(self, states: list[State]) -> None:
+        for engine, batch in self._split(states):
+            self._run(engine.commit, batch)
+        for state in states:
+            self.engine.cache.keep_anchors(state.slot, state.start, state.end)
+            state.opening = None
+
+    def _advance(self, state: State, value: Input) -> State:
         """The state after the next chunk. This makes the slot ready for that chunk."""
         settings, contents = self.options.settings, self._contents[state.slot]
-        action, text, event = inputs.parse_input(value, settings)
+        action, text, event = value
         prompt = state.prompt
         if text is not None and text != prompt.text:
             prompt = self.conditioner.prompt(text)
@@ -217,7 +258,7 @@ class AbotWorld(Model):
             self.graphs.run(self.engine.cache.move_anchors, *torch.tensor([[state.slot], [base]]))
             contents.base = base
         moved = replace(state, chunk=state.chunk + 1, start=state.end, end=end, base=base)
-        moved.prompt, moved.action, moved.noise = prompt, action, None
+        moved.prompt, moved.action, moved.event, moved.noise = prompt, action, event, None
         return moved
 
     def _split(self, states: list[State]) -> list[tuple[Engine, list[State]]]:
@@ -267,6 +308,7 @@ class AbotWorld(Model):
                 # Skip ahead, so that ages differ, windows wrap and anchors move.
                 for index, state in enumerate(states):
                     state.end += (turn == young) * (limit + trial * (100 + index))
+            states = self._redo(states, [self._made_up_record(state) for state in states])
             for state in states:
                 yield from (
                     x.sum(-1, dtype=torch.float32) for x in self._live_views(state).values()
@@ -274,6 +316,10 @@ class AbotWorld(Model):
         finally:
             for state in states:  # the next trial gets other slots, which have been free longer
                 self.close(state)
+
+    def _made_up_record(self, state: State) -> Record:
+        numbers = state.seed, state.chunk, state.end, state.base, state.action
+        return Record(*numbers, state.prompt.text, "", self.noise(state)[0])
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Options:
     dtype: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
     compile: bool = False
     attention: Literal["auto", "flash3", "flash4", "cudnn", "flash2", "sliced", "gathered"] = "auto"
+    recovery: Literal["replay", "rebuild"] = "replay"
     dims: Dims = field(default_factory=Dims)
     settings: Settings = field(default_factory=Settings)
 

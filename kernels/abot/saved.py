@@ -10,7 +10,7 @@ from tempoact.kernels.abot.dims import CHUNK_LATENTS, Dims, Settings
 from tempoact.kernels.abot.inputs import MAX_PROMPT_CHARACTERS
 
 SEEDS = 2**64
-_MAX_CHUNKS = 2**40  # far inside the range in which positions are exact
+MAX_CHUNKS = 2**40  # far inside the range in which positions are exact
 
 
 class Saved(NamedTuple):
@@ -25,7 +25,7 @@ def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> 
     if not isinstance(exported, dict) or set(exported) != set(Saved._fields):
         raise _bad(f"it must be a dict with the keys {', '.join(Saved._fields)}")
     saved = Saved(**exported)
-    for name, limit in (("seed", SEEDS), ("chunk", _MAX_CHUNKS)):
+    for name, limit in (("seed", SEEDS), ("chunk", MAX_CHUNKS)):
         if type(exported[name]) is not int or not 0 <= exported[name] < limit:
             raise _bad(f"{name} must be an integer from 0 to {limit - 1}")
     if not isinstance(saved.prompt, str) or len(saved.prompt) > MAX_PROMPT_CHARACTERS:

@@ -21,6 +21,7 @@ from tempoact.kernels.abot.weights import (
 
 # The decoder's first frames precede the picture that a stream starts from: callers drop them.
 LEAD_IN_FRAMES = FRAMES_PER_LATENT - 1
+REMEMBERED_LATENTS = 8  # the decoder's memory depends on no earlier ones
 
 
 def decode(
@@ -31,18 +32,17 @@ def decode(
     Pixels are meant to lie in [0, 1], but clamping, which stops gradients, is left to the caller.
     """
     blocks = _MemoryBlocks(weights, "decoder", memory)
-    x = 3 * torch.tanh(latents.movedim(2, -1).contiguous() / 3)
-    x = _conv(weights, "decoder.1", x).relu_()
-    for first, stride in DECODER_STAGES:
-        x = blocks.run_stage(first, x)
-        # Growing in time commutes with upsampling in space, and costs a quarter when done first.
-        x = F.linear(x, weights[f"decoder.{first + 4}.conv.weight"].flatten(1))
-        x = torch.unflatten(x, -1, (stride, -1)).movedim(-2, 2)
-        x = x[:, :, :, :, None, :, None].expand(-1, -1, -1, -1, 2, -1, 2, -1)
-        x = _conv(weights, f"decoder.{first + 5}", _merge_pairs(x.contiguous()))
+    x = _enlarge(weights, *DECODER_STAGES[-1], _run_decoder_blocks(weights, latents, blocks))
     x = _conv(weights, "decoder.22", x.relu_())
     x = torch.unflatten(x, -1, (3, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)  # each cell is 2×2 pixels
     return x.flatten(4, 5).flatten(2, 3).movedim(-1, 2), blocks.memory
+
+
+def remember(weights: Weights, latents: Tensor, memory: Sequence[Tensor]) -> list[Tensor]:
+    """The memory that `decode` returns, without the largest layers, which only make frames."""
+    blocks = _MemoryBlocks(weights, "decoder", memory)
+    _run_decoder_blocks(weights, latents, blocks)
+    return blocks.memory
 
 
 def encode(
@@ -89,6 +89,25 @@ class _MemoryBlocks:
             y = _conv(self._weights, f"{name}.2", y).relu_()
             x = _conv(self._weights, f"{name}.4", y).add_(x).relu_()
         return x
+
+
+def _run_decoder_blocks(weights: Weights, latents: Tensor, blocks: _MemoryBlocks) -> Tensor:
+    """The decoder, as far as its last block with a memory."""
+    x = 3 * torch.tanh(latents.movedim(2, -1).contiguous() / 3)
+    x = _conv(weights, "decoder.1", x).relu_()
+    *earlier, (last, _) = DECODER_STAGES
+    for first, stride in earlier:
+        x = _enlarge(weights, first, stride, blocks.run_stage(first, x))
+    return blocks.run_stage(last, x)
+
+
+def _enlarge(weights: Weights, first: int, stride: int, x: Tensor) -> Tensor:
+    """The end of a decoder's stage: `stride` times the frames, with sides twice as long."""
+    # Growing in time commutes with upsampling in space, and costs a quarter when done first.
+    x = F.linear(x, weights[f"decoder.{first + 4}.conv.weight"].flatten(1))
+    x = torch.unflatten(x, -1, (stride, -1)).movedim(-2, 2)
+    x = x[:, :, :, :, None, :, None].expand(-1, -1, -1, -1, 2, -1, 2, -1)
+    return _conv(weights, f"decoder.{first + 5}", _merge_pairs(x.contiguous()))
 
 
 def _conv(weights: Weights, name: str, x: Tensor, stride: int = 1) -> Tensor:

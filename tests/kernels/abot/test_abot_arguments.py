@@ -28,6 +28,7 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
         ({"window": 2}, "window"),
         ({"sinks": 3}, "sinks"),
         ({"rebase_limit": 3}, "rebase_limit"),
+        ({"recovery": "reopen"}, "'recovery' must be one of"),
         ({"version": 1}, "'version' must be one of"),
         ({"version": "iris"}, "event_len must be less than text_len"),
         ({"event_len": 2}, "event_len"),

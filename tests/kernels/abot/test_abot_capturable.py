@@ -130,7 +130,7 @@ def test_warm_up_refuses_graphs_that_froze_their_slots(slots, caplog):
     model.graphs.run_eagerly = remember_slots
     model.engine.cache.place = lambda _, *rest: place(on_host[-1], *rest)
     model.warm_up(2, cuda_graphs=True)
-    assert caplog.text.count("failed its check") == 4
+    assert caplog.text.count("failed its check") == 6
     assert_identical(solo(model, seed=0, chunks=3), expected)
     assert model.graphs.mode == "fallback"
 

@@ -17,6 +17,7 @@ from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
 from tempoact.kernels.abot.rowwise import Rowwise
 from tempoact.kernels.abot.weights import dit_shapes, random_weights
+from tempoact.transport.wire.payload import pack, unpack
 
 pytestmark = pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
 
@@ -260,6 +261,19 @@ def test_cudnn_has_a_graph_for_each_slot_and_serves_a_batch_of_any_ages(hopper):
     got = [torch.cat(x) for x in zip(*(advance(model, batch) for _ in range(3)), strict=True)]
     assert_identical(got, expected)
     assert (model.graphs.mode, model.graphs.fallbacks, hopper.dense_calls) == ("graph", 0, 0)
+
+
+def test_with_cudnn_a_redo_is_exact_and_has_its_graphs(hopper):
+    model = build(slots=2, **VARIANTS["sinks"] | {"text_len": 12})
+    model.warm_up(1, cuda_graphs=True)
+    states, twins = [model.open(None, 0)], [model.open(None, 0)]
+    for _ in range(5):
+        [(states[0], _)] = model.step(states, [{"keys": "W"}])
+        record = unpack(pack(model.record(states[0])))
+        model.commit(states)
+        twins = model.redo(twins, [record])
+    assert (model.graphs.mode, model.graphs.fallbacks) == ("graph", 0)
+    assert_identical(play(model, twins, 2), play(model, states, 2))
 
 
 def test_the_fp8_step_can_be_captured():
