@@ -1,6 +1,7 @@
 """Records give back a session: exactly without a gap, and from the kept ones to rounding."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tempoact.kernels.abot.conditioning import Prompt
 from tempoact.kernels.abot.inputs import MAX_PROMPT_CHARACTERS
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.abot.records import Record
+from tempoact.kernels.state import snapshot
+from tempoact.kernels.state.skeletons import unflatten
 from tempoact.transport.wire.payload import pack, unpack
 
 each_variant = pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
@@ -89,6 +92,25 @@ def test_redoing_from_the_start_or_from_a_snapshot_is_exact(options):
         assert_same_state(target.export(twin), exports[-1])
         target.close(twin)
     assert_identical(play(target, [state], 2), play(source, [source.restore(exports[-1])], 2))
+
+
+@pytest.mark.parametrize("chunks", [0, 3])
+def test_a_released_snapshot_takes_records(chunks):
+    model = AbotWorld(**config_options("demo"))
+    model.load("cpu")
+    model.reserve(2)
+    path = Path(__file__).parents[2] / f"fixtures/release-0.1.0/demo-after-{chunks}.safetensors"
+    decoded = snapshot.decode(snapshot.read_file(path), fingerprint=model.fingerprint())
+    state, twin = (
+        model.restore(unflatten(decoded.skeleton, decoded.buffers, "cpu")) for _ in range(2)
+    )
+    for _ in range(2):
+        [(state, _)] = model.step([state], [{"keys": "WJ"}])
+        record = unpack(pack(model.record(state)))
+        model.commit([state])
+        twin = redone(model, twin, [record])
+    assert twin.chunk == chunks + 2
+    assert_same_state(model.export(twin), model.export(state))
 
 
 @each_variant
