@@ -43,6 +43,7 @@ class Settings:
     recovery_timeout_s: PositiveFloat = 300.0
 
     journal_bytes: PositiveInt = 64 * 2**20
+    rewind_chunks: NonNegativeInt = 32
     snapshot_every_chunks: PositiveInt = 16
     snapshot_bytes_per_s: PositiveFloat = 256e6
     snapshot_store_bytes: PositiveInt = 16 * 2**30

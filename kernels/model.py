@@ -129,3 +129,9 @@ class Model(ABC):
     def fingerprint(self) -> str:
         """Equal only for models that can restore each other's states."""
         return type(self).__qualname__  # a script's module has another name in each process
+
+
+def has_records(model: Model) -> bool:
+    """A model that goes back in time after a crash has no use for them."""
+    own = [getattr(type(model), name) is not getattr(Model, name) for name in ("record", "redo")]
+    return all(own) and model.recovery in ("replay", "rebuild", None)

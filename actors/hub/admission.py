@@ -56,7 +56,8 @@ class Admission:
         if self.is_full:
             return f"the server has its limit of {settings.max_sessions} sessions"
         promised_slots = self.unplaced + len(self._suspension.wanted)
-        if loads.all_free_slots() <= promised_slots or not loads.best_worker():
+        free_slots = loads.all_free_slots(loads.state_bytes(newcomer))
+        if free_slots <= promised_slots or not loads.best_worker(newcomer):
             return "no worker has room for another session"
         if settings.admit_by_compute:
             # Idle sessions count too: all of them may resume at once.

@@ -5,7 +5,8 @@ from hmac import compare_digest
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tempoact.actors.hub.lifecycle import Lifecycle, Session
+from tempoact.actors.hub.lifecycle import Cause, Lifecycle, Session
+from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
@@ -26,10 +27,11 @@ class _Resume(NamedTuple):
 
 
 class Adoption:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads) -> None:
         self._hub = registry
         self._out = registry.out
         self._lifecycle = lifecycle
+        self._loads = loads
         self._claims: dict[str, _Claim] = {}
         self._resumes: dict[tuple[str, bytes], _Resume] = {}
         self._tokens: dict[str, dict[str, bytes]] = {}  # of the resumes, by link and session
@@ -115,10 +117,20 @@ class Adoption:
             self._forget_resume(session_id, claim.spec.token)
             session = self._lifecycle.create(claim.spec, waiting.link)
             with self._lifecycle.guard(session):
-                session.stream.start_at(waiting.resume.received)
-                self._lifecycle.adopt(session, worker, claim)
-                self._hub.counters["adopted"] += 1
-                self._reattach(session, waiting.link, waiting.resume)
+                self._adopt(session, worker, claim, waiting.resume)
+
+    def _adopt(
+        self, session: Session, worker: Worker, claim: cluster.Claim, resume: client.Resume
+    ) -> None:
+        session.stream.start_at(resume.received)
+        session.journal.end_at(resume.received)
+        self._lifecycle.adopt(session, worker, claim)
+        self._loads.note_size(session, claim.state_bytes)
+        self._hub.counters["adopted"] += 1
+        self._reattach(session, session.link, resume)
+        if self._hub.model.has_records:  # a fork has its parent's, and a compact save its own
+            session.journal.from_init = not claim.spec.snapshot_bytes
+            self._hub.tell(worker, cluster.SendEntries(session.id, resume.received))
 
     def _reattach(self, session: Session, link: str, resume: client.Resume) -> None:
         """What the old link had not delivered is gone, so the owner emits it again."""
@@ -135,7 +147,7 @@ class Adoption:
         stream.start_at(resume.received)
         # The news that its state went back in time may have gone down with the old link.
         untold = resume.epoch < session.reset_epoch
-        cause: client.Cause = self._hub.model.recovery if untold else "resume"
+        cause: Cause = self._hub.model.recovery if untold else "resume"
         if session.owner and session.target:
             self._lifecycle.abort(session, "the client reconnected", cause)
         elif session.owner:

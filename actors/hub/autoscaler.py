@@ -36,7 +36,8 @@ class Autoscaler:
         own = [worker for worker in self._hub.workers.values() if worker.incarnation]
         if not self._hub.has_model or any(worker.retiring or not worker.ready for worker in own):
             return 0  # wait for the last change to take effect
-        loads, free_slots = self._loads.in_service(), self._loads.all_free_slots()
+        loads, nbytes = self._loads.in_service(), self._loads.typical_bytes
+        free_slots = self._loads.all_free_slots(nbytes)
         demand = sum(load.demand for load in loads)
         capacity = sum(load.capacity for load in loads)
         crowded = free_slots <= 0 or admission.has_waiters
@@ -49,5 +50,5 @@ class Autoscaler:
             return 0
         fewer_capacity = capacity - max(load.capacity for load in loads)
         # A slot must stay free, or the worker would be wanted back at once.
-        fewer_slots = free_slots - max(worker.slots for worker in serving)
+        fewer_slots = free_slots - max(self._loads.slots(worker) for worker in serving)
         return -(demand <= _SHRINK_BELOW * fewer_capacity and fewer_slots > 0)

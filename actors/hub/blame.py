@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.workers import Worker
-from tempoact.actors.messages.client import Cause
 from tempoact.actors.messages.cluster import Suspect, SuspectCall
 from tempoact.errors import Error
 
@@ -20,6 +19,7 @@ class Suspicion:
     age_at_death: int | None = None  # the chunks that it lost with its last worker
     probation_until_index: int = 0  # until then its steps run alone
     spoilt_at_index: int | None = None
+    redo_alone: bool = False  # its last rebuild failed, so the next must show whose fault that is
 
 
 class Blame:
@@ -48,7 +48,7 @@ class Blame:
         for session in (*worker.sessions.values(), self._sessions.get(worker.last_released)):
             if session:
                 self.suspects.setdefault(session, Suspicion())
-                goes_back = self._hub.model.recovery != "replay" and session.owner is worker
+                goes_back = not self._hub.model.has_journal and session.owner is worker
                 if goes_back and not self._extend_probation(session):
                     at_a_new_age.add(session)
         named = self.calls.pop(worker, None)
@@ -68,10 +68,16 @@ class Blame:
     def probation_left(self, session: Session) -> int:
         return self.suspects[session].probation_until_index - session.stream.next_index
 
-    def probation_chunks(self, session: Session, cause: Cause) -> int:
+    def note_failed_build(self, session: Session) -> None:
+        self.suspects[session].redo_alone = True
+
+    def must_redo_alone(self, session: Session) -> bool:
+        return session in self.suspects and self.suspects[session].redo_alone
+
+    def probation_chunks(self, session: Session) -> int:
         if session not in self.suspects:
             return 0
-        at_least_one = cause != "handoff" or bool(self.suspects[session].strikes)
+        at_least_one = session.owner is None or bool(self.suspects[session].strikes)
         return max(int(at_least_one), self.probation_left(session))
 
     def _extend_probation(self, session: Session) -> bool:
@@ -96,3 +102,4 @@ class Blame:
             self.suspects.setdefault(session, Suspicion())
         elif event is Event.COMMIT and session in self.suspects:
             self.suspects[session].strikes.discard("replay")
+            self.suspects[session].redo_alone = False

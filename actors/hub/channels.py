@@ -5,17 +5,23 @@ from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import cluster
 
 
+def can_connect(source: Worker, target: Worker) -> bool:
+    ours, theirs = source.ready, target.ready
+    assert ours is not None and theirs is not None
+    return (
+        ours.channel_backend is not None
+        and ours.channel_backend == theirs.channel_backend
+        and ours.channel_on_loopback == theirs.channel_on_loopback
+    )
+
+
 class Channels:
     def __init__(self, registry: Registry) -> None:
         self._hub = registry
         self.ends: dict[str, tuple[Worker, Worker]] = {}  # by the name of the process group
 
     def between(self, source: Worker, target: Worker) -> str | None:
-        ours, theirs = source.ready, target.ready
-        assert ours is not None and theirs is not None
-        if ours.channel_backend is None or ours.channel_backend != theirs.channel_backend:
-            return None
-        if ours.channel_on_loopback != theirs.channel_on_loopback:
+        if not can_connect(source, target):
             return None
         for group, ends in self.ends.items():
             if ends == (source, target):

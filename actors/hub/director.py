@@ -3,6 +3,7 @@
 from typing import Any
 
 import orjson
+from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
 from tempoact.actors.hub.adoption import Adoption
@@ -17,6 +18,7 @@ from tempoact.actors.hub.placement import Placement
 from tempoact.actors.hub.recovery import Recovery
 from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.relay import Relay
+from tempoact.actors.hub.saves import Saves
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.status import describe_server
 from tempoact.actors.hub.workers import Worker
@@ -30,7 +32,7 @@ from tempoact.transport.wire.link import TICK_S
 from tempoact.transport.wire.payload import pack
 
 # These change nobody's place, and are too frequent to look for work after each.
-_ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Stats)
+_ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Entry, cluster.Stats)
 
 
 class Director(Actor):
@@ -49,11 +51,12 @@ class Director(Actor):
         lifecycle = self.lifecycle = Lifecycle(hub)
         loads = self.loads = Loads(hub, lifecycle)
         self.blame = Blame(hub, lifecycle)
-        self.snapshots = Snapshots(hub, lifecycle)
-        self._moves = Moves(hub, lifecycle, self.snapshots, self.blame)
+        self.snapshots = Snapshots(hub, lifecycle, loads)
+        self._saves = Saves(hub, lifecycle, self.snapshots)
+        self._moves = Moves(hub, lifecycle, loads, self.snapshots, self.blame)
         self._placement = Placement(hub, lifecycle, loads, self._moves)
-        self._relay = Relay(hub, lifecycle, loads, self._placement, self.snapshots)
-        self._adoption = Adoption(hub, lifecycle)
+        self._relay = Relay(hub, lifecycle, loads, self._moves, self._placement, self.snapshots)
+        self._adoption = Adoption(hub, lifecycle, loads)
         self._recovery = Recovery(lifecycle, self._moves, self.blame)
         autoscaler = Autoscaler(hub, loads, self._placement.admission)
         self._fleet = Fleet(
@@ -109,6 +112,7 @@ class Director(Actor):
                 for part in (
                     self._fleet,
                     self._adoption,
+                    self._saves,
                     self.snapshots,
                     self._moves,
                     self._placement,
@@ -145,7 +149,7 @@ class Director(Actor):
                 else:
                     self.out.send(link, client.Closed(message.session, "closed", *closed.args))
             case client.Piece() if message.session in lifecycle.sessions:
-                self.snapshots.add_upload(lifecycle.session_of(link, message.session), message)
+                self._saves.add_upload(lifecycle.session_of(link, message.session), message)
             case client.Resume():
                 self._adoption.resume(link, message)
             case client.Request():
@@ -176,10 +180,10 @@ class Director(Actor):
             case client.Drain():
                 self._placement.drains.start(hub.worker_named(request.worker), requester)
             case client.Save():
-                self.snapshots.want(lifecycle.session_of(link, request.session), requester)
+                self._saves.save(lifecycle.session_of(link, request.session), request, requester)
             case client.Fetch():
                 session = lifecycle.session_of(link, request.session)
-                hub.answer(requester, self.snapshots.fetch(session, request))
+                hub.answer(requester, self._saves.fetch(session, request))
             case client.Configure():
                 hub.answer(requester, pack(self._worker_config))
             case client.Goodbye():
@@ -200,13 +204,17 @@ class Director(Actor):
             raise Error("busy", "the session to fork has not opened yet")
         if spec.snapshot_bytes:
             self.snapshots.check_room(spec.snapshot_bytes)
+        if parent and hub.model.has_records:  # its rebuilds will begin as its parent's do
+            origin = parent.spec
+            spec = replace(spec, init=origin.init, seed=origin.seed)
+            spec = replace(spec, snapshot_bytes=origin.snapshot_bytes)
         self._adoption.dismiss(spec.session)
         session = lifecycle.create(spec, link)
         try:
             if parent:
-                self.snapshots.want(parent, session)
-            elif spec.snapshot_bytes:
-                self.snapshots.expect_upload(session)
+                self._saves.fork(parent, session)
+            elif spec.snapshot_bytes or spec.at is not None:
+                self._saves.expect_upload(session)
             self._placement.admission.request(session)
         except Error as error:
             lifecycle.end(session, "refused", error)
@@ -229,7 +237,7 @@ class Director(Actor):
             case cluster.ChannelKey():
                 self._moves.channels.pass_on(worker, message)
             case cluster.ChannelFailed():
-                self._moves.fall_back_to_pieces(message.group)
+                self._moves.fall_back(message.group)
             case cluster.Claim():
                 self._adoption.claim(worker, message)
             case cluster.Ready():
@@ -254,12 +262,14 @@ class Director(Actor):
             case client.Piece():
                 exports.add_piece(session, message)
             case cluster.Placed() if self._moves.is_arriving(session, worker, message.transfer):
-                self._moves.commit(session, message)
+                self._moves.take_placed(session, message)
             case cluster.Lost() if self._moves.is_arriving(session, worker, message.transfer) or (
                 is_owner and session.transfer == message.transfer
             ):
                 error = Error(message.code, message.message)
                 self._recovery.lose_copy(session, worker, error, guilty=message.guilty)
+            case cluster.Entry() if is_owner and session.transfer == message.transfer:
+                session.journal.entries.add_older(message.index, message.value)
             case cluster.Suspended() if session.state is State.SUSPENDING:
                 self._placement.suspension.finish(session, done=message.done)
             case _ if not _owned(worker, session.id, getattr(message, "epoch", None)):

@@ -34,17 +34,19 @@ class Drains:
             self._answer(worker)
         for worker in self._hub.workers.values():
             if worker.draining and worker.sessions and not worker.handoff:
-                if self._loads.best_worker() is None:
-                    text = f"no other worker has room for the {len(worker.sessions)} sessions left"
-                    self._give_up(worker, Error("at_capacity", text))
-                elif target := self._loads.best_worker(for_handoff=True):
-                    self._move_one(worker, target)
+                self._move_one(worker)
 
-    def _move_one(self, worker: Worker, target: Worker) -> None:
+    def _move_one(self, worker: Worker) -> None:
         stuck = []
         for session in worker.sessions.values():
             if len(self._failures.get(session, ())) >= _ATTEMPTS:
                 stuck.append(session)
+            elif self._loads.best_worker(session) is None:
+                text = f"no other worker has room for the {len(worker.sessions)} sessions left"
+                self._give_up(worker, Error("at_capacity", text))
+                return
+            elif (target := self._loads.best_worker(session, for_handoff=True)) is None:
+                return
             elif self._moves.can_hand_off(session, target):
                 with self._lifecycle.guard(session):
                     self._moves.hand_off(session, target)

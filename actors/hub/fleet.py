@@ -74,6 +74,7 @@ class Fleet:
         assert worker.link is not None
         if not self._hub.has_model:
             self._hub.model, self._hub.has_model = ready.model, True
+            self._hub.costs.profiled_handoff_s = ready.handoff_s
         model = self._hub.model
         if ready.model.fingerprint != model.fingerprint:
             why = f"it runs {ready.model.fingerprint}, but the hub serves {model.fingerprint}"

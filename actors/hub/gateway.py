@@ -46,6 +46,7 @@ STATUS_COST = 20  # messages' worth: a status walks every session
 _NAME = r"[A-Za-z0-9_.-]{1,64}"
 _UNREAD_MESSAGES = 16
 _MOST_CREDIT_S = 1e9
+_MOST_CHUNKS = 2**53
 _RATES = (1e-3, 1e6)
 
 
@@ -125,6 +126,7 @@ class Gateway(Actor):
                 settings.buffer_chunks,
                 settings.max_message_bytes,
                 settings.lease_s,
+                rewinds=True,
             )
             self.out.send(sender, welcome)
         elif not isinstance(message, cluster.Join):
@@ -159,6 +161,8 @@ class Gateway(Actor):
                 raise Error("bad_input", f"rate must lie between {_RATES[0]:g} and {_RATES[1]:g}")
             if message.snapshot_bytes < 0:
                 raise Error("bad_message", "snapshot_bytes is negative")
+            if not 0 <= (message.at or 0) < _MOST_CHUNKS:
+                raise Error("bad_input", f"at must be a chunk index, not {message.at}")
             # A closed session's chunks are under no credit, so opening more could pile them up.
             allowance_bytes = _UNREAD_MESSAGES * self._settings.max_message_bytes
             if peer.unread_bytes > self._settings.max_connection_bytes + allowance_bytes:

@@ -1,80 +1,132 @@
-"""The journal: a snapshot and the inputs applied since, from which a state can be rebuilt."""
+"""The journal: the snapshots and entries from which a session's state can be built again."""
 
-from collections import deque
-from itertools import islice
+from typing import NamedTuple
 
+from tempoact.actors.entries import Entries
+from tempoact.actors.messages.cluster import ModelInfo
 from tempoact.actors.pieces import Snapshot
+from tempoact.actors.settings import Settings
 from tempoact.transport.wire.payload import Payload
 
-_ENTRY_OVERHEAD_BYTES = 256
+
+class Recipe(NamedTuple):
+    """Restore the snapshot, or else open the session, and then apply these chunks' entries."""
+
+    snapshot: Snapshot | None
+    spans: tuple[range, ...] = ()
+
+    @property
+    def indices(self) -> list[int]:
+        return [index for span in self.spans for index in span]
 
 
 class Journal:
-    """Over its limit it forgets its oldest inputs, and is of no use until the next snapshot."""
+    def __init__(self, model: ModelInfo, settings: Settings, *, from_init: bool) -> None:
+        self.from_init = from_init  # its history goes back to `Model.open` with its own arguments
+        self.entries = Entries(model, settings)
+        self._model = model
+        self._snapshots: list[Snapshot] = []  # oldest first
+        self._gap_end = 0  # if it began as a compact save, where that save's latest records begin
 
-    def __init__(self, limit_bytes: int, recovery: str, *, from_init: bool) -> None:
-        """A fork or a restored session did not begin `from_init`, with `Model.open`."""
-        self.snapshot: Snapshot | None = None
-        self._from_init = from_init
-        self._replays = recovery == "replay"
-        self.nbytes = 0
-        self._limit_bytes = limit_bytes
-        self._inputs: deque[Payload] = deque()
-        self._first_index = 0
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self._snapshots[-1] if self._snapshots else None
 
     @property
     def has_base(self) -> bool:
-        return self._from_init or self.snapshot is not None
+        return self.from_init or bool(self._snapshots)
 
     @property
     def base_index(self) -> int:
-        return self.snapshot.next_index if self.snapshot else 0
+        return self._snapshots[-1].next_index if self._snapshots else 0
 
     @property
     def has_gap(self) -> bool:
-        return self._first_index > self.base_index
+        """Whether it has lost entries that only a new snapshot can make up for."""
+        if self._model.recovery == "rebuild":
+            return self.recipe(self.entries.end) is None
+        return self.entries.start > max(self.base_index, self._gap_end)
 
-    def record(self, index: int, applied: Payload) -> None:
-        if index < self.base_index:
-            return  # a chunk that was emitted again, and that the snapshot covers
-        while self._inputs and self._first_index + len(self._inputs) > index:
-            self.nbytes -= _size(self._inputs.pop())  # a chunk that was emitted again
-        if self._first_index + len(self._inputs) != index:
-            self._forget_before(index)
-        self._inputs.append(applied)
-        self.nbytes += _size(applied)
-        while self.nbytes > self._limit_bytes:
-            self._forget_before(self._first_index + 1)
+    @property
+    def unsaved_bytes(self) -> float:
+        """About how much of its entries no snapshot covers."""
+        entries = self.entries
+        share = (entries.end - self.base_index) / max(1, entries.end - entries.start)
+        return entries.nbytes * min(1.0, share)
+
+    def recipe(self, next_index: int) -> Recipe | None:
+        """How to get the state as it was before that chunk, if there is a way."""
+        if not self._model.has_journal:  # the state then goes back in time
+            return Recipe(self.snapshot) if self.has_base else None
+        rebuilds = self._model.recovery == "rebuild"
+        gap_end = next_index - self.entries.latest_count if rebuilds else self._gap_end
+        earlier = [each for each in self._snapshots if each.next_index <= next_index]
+        recipe = self._recipe_from(earlier[-1], gap_end, next_index) if earlier else None
+        return recipe or self._recipe_from(None, gap_end, next_index)
+
+    def compact_recipe(self, next_index: int) -> Recipe | None:
+        """One that needs only the kept records."""
+        return self._recipe_from(None, next_index - self.entries.latest_count, next_index)
+
+    def append(self, index: int, entry: Payload) -> None:
+        self.entries.append(index, entry)
+        self._prune()
 
     def rebase(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        if self._first_index < snapshot.next_index:
-            self._forget_before(snapshot.next_index)
+        self._snapshots = [each for each in self._snapshots if each.next_index < snapshot.next_index]
+        self._snapshots.append(snapshot)
+        if not self._model.has_records:
+            del self._snapshots[:-1]
+            self.entries.forget_before(snapshot.next_index)
 
-    def start_at(self, next_index: int) -> None:
+    def inherit(self, parent: "Journal", next_index: int) -> None:
+        """Begin as a fork that shares the history before that chunk."""
+        self.from_init, self._gap_end = parent.from_init, parent._gap_end
+        self._snapshots = parent._snapshots.copy()
+        self.entries.copy_from(parent.entries)
+        self.end_at(next_index)
+
+    def begin_as_compact(self, next_index: int) -> None:
+        """A compact save's records have all been appended."""
+        self.from_init, self._gap_end = True, next_index - self.entries.latest_count
+
+    def end_at(self, next_index: int) -> None:
+        """Forget that chunk and all later ones, which will now be made differently."""
+        if self._model.has_journal:
+            self._snapshots = [each for each in self._snapshots if each.next_index <= next_index]
+            self.entries.end_at(next_index)
+
+    def note_open(self, next_index: int) -> None:
         """Only a worker can read the index of a snapshot that was uploaded."""
-        if self.snapshot:
+        if self.snapshot and next_index and not self.entries.end:
             self.snapshot.next_index = next_index
-            self.rebase(self.snapshot)
+        self.end_at(next_index)
+        self._prune()
 
-    def can_rebuild(self, next_index: int | None) -> bool:
-        """A replay needs every input before `next_index`, which is None until the session opens."""
-        if next_index is None or not self._replays:
-            return self.has_base
-        count = next_index - self.base_index
-        contiguous = self._first_index == self.base_index
-        return self.has_base and (count == 0 or (contiguous and 0 < count <= len(self._inputs)))
+    def _recipe_from(self, base: Snapshot | None, gap_end: int, next_index: int) -> Recipe | None:
+        start, entries = base.next_index if base else 0, self.entries
+        first = range(start, max(start, min(entries.first_count, next_index)))
+        latest = range(min(max(first.stop, gap_end), next_index), next_index)
+        if not (base or self.from_init) or (
+            first.stop < latest.start and len(latest) < entries.latest_count
+        ):
+            return None
+        return Recipe(base, (first, latest)) if all(map(entries.covers, (first, latest))) else None
 
-    def inputs_before(self, next_index: int) -> list[Payload]:
-        assert self.can_rebuild(next_index)
-        return list(islice(self._inputs, next_index - self.base_index))
-
-    def _forget_before(self, index: int) -> None:
-        while self._inputs and self._first_index < index:
-            self.nbytes -= _size(self._inputs.popleft())
-            self._first_index += 1
-        self._first_index = index
-
-
-def _size(applied: Payload) -> int:
-    return applied.nbytes + _ENTRY_OVERHEAD_BYTES
+    def _prune(self) -> None:
+        entries, snapshots = self.entries, self._snapshots
+        if not self._model.has_records:
+            entries.forget_before(self.base_index)
+            return
+        # The newest snapshot is for recovery, the last one out of reach is for rewinding, and the
+        # one after that will take its place.
+        horizon = entries.end - entries.rewind_count
+        old = [each for each in snapshots if each.next_index <= horizon][-1:]
+        new = [each for each in snapshots if each.next_index > horizon]
+        self._snapshots = old + new[:1] + new[1:][-1:]
+        if self._model.recovery == "replay":
+            entries.forget_before(min(entries.needed_from, old[0].next_index if old else 0))
+        else:
+            entries.forget_before(entries.needed_from)
+            if snapshots and self.compact_recipe(entries.end):
+                self._snapshots = []

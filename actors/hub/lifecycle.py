@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Literal
 
 from tempoact.actors.hub.journal import Journal
 from tempoact.actors.hub.registry import Registry
@@ -32,11 +33,14 @@ _log = logging.getLogger("tempoact.hub")
 _REMEMBERED_CLOSES = 256
 # The last hub may have issued epochs that only a worker that is now cut off has heard of.
 _EPOCH_GAP = 1000
+_RESETS = ("rebuild", "snapshot", "reopen")  # the client must hear that its state has changed
+
+Cause = client.Cause | Literal["rebuild"]
 
 
 class State(Enum):
     QUEUED = auto()  # waits to be admitted
-    PREPARING = auto()  # waits for the snapshot that a fork or a restore starts from
+    PREPARING = auto()  # waits for the snapshot or records that a fork or a restore starts from
     UNPLACED = auto()  # waits for a worker with room
     BUILDING = auto()  # has no owner, and a target builds its state from the journal
     RUNNING = auto()  # is on its owner's device, whether or not it has input
@@ -120,7 +124,7 @@ class Session:
     target: Worker | None = None
     epoch: int = 0
     transfer: int = 0  # that brought the owner its copy
-    reset_epoch: int = 0  # the last in which its state went back in time
+    reset_epoch: int = 0  # the last in which its state changed other than by a step
     reset_index: int = 0  # and the first chunk of that epoch
 
     @property
@@ -129,7 +133,7 @@ class Session:
 
     @property
     def can_rebuild(self) -> bool:
-        return self.journal.can_rebuild(self.stream.next_index if self.epoch else None)
+        return self.journal.recipe(self.stream.next_index) is not None
 
 
 # It hears each event after the change, and the cause of an ABORT, a LOSE or an END.
@@ -159,8 +163,8 @@ class Lifecycle:
 
     def create(self, spec: client.Open, link: str) -> Session:
         model, settings = self._hub.model, self._hub.settings
-        from_init = spec.parent is None and not spec.snapshot_bytes
-        journal = Journal(settings.journal_bytes, model.recovery, from_init=from_init)
+        from_init = spec.parent is None and spec.at is None and not spec.snapshot_bytes
+        journal = Journal(model, settings, from_init=from_init)
         weight = spec.rate / model.rate if spec.rate else 1.0
         session = Session(spec, link, weight, journal, Stream(settings))
         self.sessions[session.id] = self.by_link.setdefault(link, {})[session.id] = session
@@ -182,19 +186,19 @@ class Lifecycle:
         self._change(session, Event.ADOPT_SUSPENDED if claim.suspended else Event.ADOPT, worker)
 
     def commit(
-        self, session: Session, transfer: int, cause: client.Cause, pending: cluster.Pending | None
+        self, session: Session, transfer: int, cause: Cause, pending: cluster.Pending | None
     ) -> None:
         session.transfer = transfer
-        if cause in client.RESETS:
+        if cause in _RESETS:
             session.reset_index = session.stream.next_index
         self._change(session, Event.COMMIT, session.target)
         self._start_epoch(session, cause, pending)
 
-    def abort(self, session: Session, why: str, cause: client.Cause = "resume") -> None:
+    def abort(self, session: Session, why: str, cause: Cause = "resume") -> None:
         self._change(session, Event.ABORT, session.owner, error=Error("handoff_failed", why))
         self._start_epoch(session, cause)
 
-    def resume(self, session: Session, cause: client.Cause) -> None:
+    def resume(self, session: Session, cause: Cause) -> None:
         self._change(session, Event.RESUME, session.owner)
         self._start_epoch(session, cause)
 
@@ -261,12 +265,12 @@ class Lifecycle:
         self._hub.tell(worker, cluster.Drop(session.id))
 
     def _start_epoch(
-        self, session: Session, cause: client.Cause, pending: cluster.Pending | None = None
+        self, session: Session, cause: Cause, pending: cluster.Pending | None = None
     ) -> None:
         owner, model, stream = session.owner, self._hub.model, session.stream
         assert owner is not None
         session.epoch += 1
-        if cause in client.RESETS:
+        if cause in _RESETS:
             session.reset_epoch = session.epoch
         received, limit = stream.start_epoch()
         order = cluster.Activate(
@@ -283,7 +287,14 @@ class Lifecycle:
         self._hub.tell(owner, order)
         rate = session.spec.rate or model.rate
         assigned = client.Assigned(
-            session.id, session.epoch, cause, owner.id, stream.next_index, rate, model.chunk_items
+            session.id,
+            session.epoch,
+            "snapshot" if cause == "rebuild" else cause,  # which a released client can read
+            owner.id,
+            stream.next_index,
+            rate,
+            model.chunk_items,
+            rebuilt=cause == "rebuild",
         )
         self._out.send(session.link, assigned)
 

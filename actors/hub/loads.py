@@ -10,12 +10,14 @@ from weakref import WeakKeyDictionary
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.workers import Worker
-from tempoact.actors.messages.client import InputMode
+from tempoact.actors.messages.client import InputMode, Open
 from tempoact.actors.policies.policy import Load
 from tempoact.errors import Error
 
 UNIT = 2**20  # of one session at the model's rate: totals are whole numbers, which never drift
 _ACTIVE_CHUNKS = 2  # how long a single request counts as demand
+_SUSPENDED = (State.SUSPENDED, State.MOVING_SUSPENDED)
+_REMEMBERED_SIZES = 64
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Totals:
     hosted: int = 0  # sessions that are on the worker and stay, or are arriving
     active: int = 0
     demand_units: int = 0
+    resident_bytes: int = 0
     owned: Counter[State] = field(default_factory=Counter)
     idle: OrderedDict[Session, None] = field(default_factory=OrderedDict)  # longest first
 
@@ -35,11 +38,14 @@ class _Share(NamedTuple):
     host: Worker | None = None  # where it is, or is going
     demand_units: int = 0
     owner: Worker | None = None
+    target: Worker | None = None
+    nbytes: int = 0
 
 
 @dataclass
 class Activity:
     input_at: float
+    state_bytes: int
     streaming: bool = False
     active_until: float = -math.inf
     expiring: bool = False  # it is in the heap
@@ -55,17 +61,35 @@ class Loads:
         self._sessions = lifecycle.sessions
         self._totals = WeakKeyDictionary[Worker, Totals]()
         self._expiries: list[tuple[float, str]] = []  # a heap, of when sessions stop being active
+        self._opened_bytes: dict[tuple[int, int], int] = {}  # by the kind of `init`, newest last
         lifecycle.listeners.append(self._hear)
 
     def totals(self, worker: Worker) -> Totals:
         return self._totals.get(worker) or self._totals.setdefault(worker, Totals())
 
-    def free_slots(self, worker: Worker) -> int:
-        owned = self.totals(worker).owned
-        suspended = owned[State.SUSPENDED] + owned[State.MOVING_SUSPENDED]
-        return worker.slots - worker.claims - len(worker.sessions) + suspended
+    def free_slots(self, worker: Worker, nbytes: int) -> int:
+        """How many more states of this size it can take. An empty worker tries any."""
+        if worker.ready is None:
+            return 0
+        totals, used = self.totals(worker), self._used_slots(worker)
+        free = worker.ready.slots - used
+        if nbytes:
+            fitting = (worker.ready.budget_bytes - totals.resident_bytes) // nbytes
+            free = min(free, max(fitting, 0 if used else 1))
+        return free
 
-    def of(self, worker: Worker) -> Load:
+    def slots(self, worker: Worker) -> int:
+        """Those in use, and those that typical states could still take."""
+        return self._used_slots(worker) + max(0, self.free_slots(worker, self.typical_bytes))
+
+    def has_room(self, worker: Worker, session: Session) -> bool:
+        return self.free_slots(worker, self.state_bytes(session)) > 0
+
+    def all_free_slots(self, nbytes: int) -> int:
+        workers = self._hub.workers.values()
+        return sum(self.free_slots(worker, nbytes) for worker in workers if worker.in_service)
+
+    def of(self, worker: Worker, nbytes: int = 0) -> Load:
         totals = self.totals(worker)
         return Load(
             worker.id,
@@ -74,22 +98,65 @@ class Loads:
             demand=totals.demand_units / UNIT,
             capacity=worker.capacity,
             step_share=worker.stats.step_s / self._hub.model.chunk_s if worker.stats else 0.0,
-            has_room=self.free_slots(worker) > 0,
+            has_room=self.free_slots(worker, nbytes) > 0,
         )
 
-    def in_service(self, *, for_handoff: bool = False) -> list[Load]:
+    def in_service(self, nbytes: int = 0, *, for_handoff: bool = False) -> list[Load]:
         return [
-            self.of(worker)
+            self.of(worker, nbytes)
             for worker in self._hub.workers.values()
             if worker.in_service and not (for_handoff and worker.handoff)
         ]
 
-    def all_free_slots(self) -> int:
-        return sum(self.free_slots(each) for each in self._hub.workers.values() if each.in_service)
-
-    def best_worker(self, *, for_handoff: bool = False) -> Worker | None:
-        load = self._hub.policy.place(self.in_service(for_handoff=for_handoff))
+    def best_worker(self, session: Session, *, for_handoff: bool = False) -> Worker | None:
+        loads = self.in_service(self.state_bytes(session), for_handoff=for_handoff)
+        load = self._hub.policy.place(loads)
         return load and self._hub.workers[load.worker]
+
+    def _used_slots(self, worker: Worker) -> int:
+        owned = self.totals(worker).owned
+        return worker.claims + len(worker.sessions) - sum(owned[each] for each in _SUSPENDED)
+
+    # Sizes.
+
+    @property
+    def typical_bytes(self) -> int:
+        """Of the state that was opened last."""
+        return self._declared_bytes() or next(reversed(self._opened_bytes.values()), 0)
+
+    def state_bytes(self, session: Session) -> int:
+        """As last measured, or else as is likely."""
+        if session in self.activity:
+            return self.activity[session].state_bytes
+        spec, opened = session.spec, self._opened_bytes
+        if (parent := self._sessions.get(spec.parent or "")) in self.activity:
+            return self.activity[parent].state_bytes
+        # One large state says little of the next. A guess that is too low is caught as it opens.
+        least_bytes = min(opened.values()) if len(opened) > 1 else 0
+        return self._declared_bytes() or spec.snapshot_bytes or opened.get(_kind(spec), least_bytes)
+
+    def note_size(self, session: Session, nbytes: int) -> None:
+        self.activity[session].state_bytes = self._declared_bytes() or nbytes
+        self._recount(session)
+
+    def note_open(self, session: Session, nbytes: int) -> bool:
+        """Return whether the new state fits on its worker."""
+        assert session.target is not None
+        expected_bytes, opened = self.state_bytes(session), self._opened_bytes
+        self.note_size(session, nbytes)
+        if session.spec.parent is None and not session.spec.snapshot_bytes:
+            opened.pop(_kind(session.spec), None)
+            opened[_kind(session.spec)] = nbytes
+            if len(opened) > _REMEMBERED_SIZES:
+                del opened[next(iter(opened))]
+        others_bytes = self.totals(session.target).resident_bytes - self.state_bytes(session)
+        budget_bytes = session.target.ready.budget_bytes if session.target.ready else 0
+        return nbytes <= expected_bytes or not others_bytes or others_bytes + nbytes <= budget_bytes
+
+    def _declared_bytes(self) -> int:
+        return next((each.ready.state_bytes for each in self._hub.workers.values() if each.ready), 0)
+
+    # Activity.
 
     def is_active(self, session: Session) -> bool:
         activity = self.activity[session]
@@ -130,12 +197,12 @@ class Loads:
         if host and self.is_active(session):
             most = max(1.0, host.capacity)  # no session takes more than its device
             demand_units = max(1, round(min(session.weight, most) * UNIT))
-        return _Share(
-            session.state, round(session.weight * UNIT), host, demand_units, session.owner
-        )
+        units, nbytes = round(session.weight * UNIT), self.activity[session].state_bytes
+        return _Share(session.state, units, host, demand_units, session.owner, session.target, nbytes)
 
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
-        self.activity.setdefault(session, Activity(self._out.now))
+        if session not in self.activity:
+            self.activity[session] = Activity(self._out.now, self.state_bytes(session))
         self._recount(session)
         if event is Event.END:
             del self.activity[session]
@@ -157,11 +224,19 @@ class Loads:
             totals.hosted += sign
             totals.active += sign * bool(share.demand_units)
             totals.demand_units += sign * share.demand_units
+        if share.target:
+            self.totals(share.target).resident_bytes += sign * share.nbytes
         if share.owner:
             totals = self.totals(share.owner)
+            totals.resident_bytes += sign * share.nbytes * (share.state not in _SUSPENDED)
             totals.owned[share.state] += sign
             if share.state is State.RUNNING and not share.demand_units:
                 if sign > 0:
                     totals.idle[session] = None
                 else:
                     del totals.idle[session]
+
+
+def _kind(spec: Open) -> tuple[int, int]:
+    """Equal for `init`s with the same scalars and the same shapes of arrays."""
+    return hash(spec.init.header), spec.init.nbytes

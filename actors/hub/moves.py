@@ -1,21 +1,27 @@
 """Getting a session's state onto a target worker, which then becomes its owner.
 
-    handoff:   Export(freeze) -> Exported -> Place -> Placed -> COMMIT
-    open or recovery:                        Place -> Placed -> COMMIT
+    open or recovery:                   Place -> Placed -> COMMIT
+    handoff:      Export(freeze) -> Exported -> Place -> Placed -> COMMIT
+    handoff by records:  Place -> Placed -> Export(freeze, no copy) -> Exported -> COMMIT
+
+In the last, the source plays on while the target rebuilds, and each new record is passed on.
 
 Until the commit the source is still the owner, so an abort only has to activate it again.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from tempoact.actors.hub.blame import Blame
-from tempoact.actors.hub.channels import Channels
-from tempoact.actors.hub.lifecycle import TRANSITIONS, Event, Lifecycle, Session
+from tempoact.actors.hub.channels import Channels, can_connect
+from tempoact.actors.hub.journal import Recipe
+from tempoact.actors.hub.loads import Loads
+from tempoact.actors.hub.transfer_costs import Path
+from tempoact.actors.hub.lifecycle import TRANSITIONS, Cause, Event, Lifecycle, Session
 from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.workers import Worker
@@ -24,19 +30,19 @@ from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 from tempoact.transport.wire.payload import Payload
 
-_PIECES_PATH = "zeromq"
-
 
 @dataclass
 class _Move:
-    cause: client.Cause
+    path: Path | None = None  # None if there is no source
     deadline: float = math.inf
     requester: Requester | None = None
     group: str | None = None  # the tensor channel that is being tried
     transfer: int = 0
     exported: Snapshot | None = None  # as it arrives from the source
-    sent: bool = False  # the target has been told
-    pending: cluster.Pending | None = None
+    sent_from: int | None = None  # once the target has been told: the chunks that it will redo
+    placed: cluster.Placed | None = None
+    pending: cluster.Pending | None = None  # once the source is frozen
+    exported_at: float = 0.0
     frozen_at: float = 0.0
 
 
@@ -49,7 +55,7 @@ class Tally:
 
 class Moves:
     def __init__(
-        self, registry: Registry, lifecycle: Lifecycle, snapshots: Snapshots, blame: Blame
+        self, registry: Registry, lifecycle: Lifecycle, loads: Loads, snapshots: Snapshots, blame: Blame
     ) -> None:
         self.channels = Channels(registry)
         self.tallies = defaultdict[Session, Tally](Tally)
@@ -57,18 +63,25 @@ class Moves:
         self._out = registry.out
         self._lifecycle = lifecycle
         self._snapshots = snapshots
+        self._loads = loads
         self._blame = blame
         self._moves: dict[Session, _Move] = {}
         lifecycle.listeners.append(self._hear)
 
     def place(self, session: Session, target: Worker) -> None:
         """Build a session that has no owner from its journal."""
-        journal = session.journal
-        cause: client.Cause = self._hub.model.recovery if session.epoch else "open"
-        replays = journal.inputs_before(session.stream.next_index) if cause == "replay" else []
+        session.journal.end_at(session.stream.next_index)
+        recipe = session.journal.recipe(session.stream.next_index)
+        assert recipe is not None
         self._lifecycle.apply(session, Event.PLACE, target)
-        self._moves[session] = _Move(cause, transfer=next(self._hub.transfers))
-        self._send_state(session, journal.snapshot, replays=replays)
+        self._moves[session] = _Move(transfer=next(self._hub.transfers))
+        self._send_state(session, recipe)
+
+    def hold_s(self, session: Session, target: Worker) -> float:
+        """How long a handoff would keep the session from making chunks."""
+        assert session.owner is not None
+        path = self._path(session, has_channel=can_connect(session.owner, target))
+        return self._hub.costs.hold_s(path, self._loads.state_bytes(session))
 
     def can_hand_off(self, session: Session, target: Worker) -> bool:
         return (
@@ -85,8 +98,13 @@ class Moves:
         deadline = self._out.now + 2 * self._hub.settings.transfer_timeout_s  # two paths to try
         group = self.channels.between(session.owner, target)
         self._lifecycle.apply(session, Event.HAND_OFF, target)
-        self._moves[session] = _Move("handoff", deadline, requester, group)
-        self._start_export(session)
+        self._moves[session] = _Move(None, deadline, requester, group)
+        self._start_handoff(session)
+
+    def pass_on(self, session: Session, index: int, entry: Payload) -> None:
+        """The source has made another chunk."""
+        if (move := self._moves[session]).path == "rebuild":
+            self._hub.tell(session.target, cluster.Entry(session.id, move.transfer, index, entry))
 
     def is_arriving(self, session: Session, worker: Worker, transfer: int) -> bool:
         return session.target is worker and self._moves[session].transfer == transfer
@@ -101,12 +119,16 @@ class Moves:
 
     def begin(self, session: Session, exported: cluster.Exported) -> None:
         move = self._moves[session]
-        if move.transfer == exported.transfer:
-            move.pending, move.frozen_at = exported.pending, self._out.now
-            if exported.skeleton:
-                self._send_state(session, None, skeleton=exported.skeleton)
-            else:
-                move.exported = self._snapshots.allocate(exported.snapshot_bytes)
+        if move.transfer != exported.transfer:
+            return
+        move.pending, move.exported_at = exported.pending, self._out.now
+        move.frozen_at = self._out.now - exported.held_s
+        if move.path == "rebuild":
+            self._commit_if_level(session)
+        elif exported.skeleton:
+            self._send_state(session, Recipe(None), exported.skeleton)
+        else:
+            move.exported = self._snapshots.allocate(exported.snapshot_bytes)
 
     def add_piece(self, session: Session, piece: client.Piece) -> None:
         move = self._moves[session]
@@ -114,66 +136,108 @@ class Moves:
             snapshot.add(piece.data)
             if snapshot.complete:
                 move.exported = None
-                self._send_state(session, snapshot)
+                self._send_state(session, Recipe(snapshot))
 
     def fail(self, session: Session, failure: cluster.ExportFailed) -> None:
         if self._moves[session].transfer == failure.transfer:
             self._hub.counters["exports_failed"] += 1
             self._lifecycle.abort(session, failure.message)
 
-    def fall_back_to_pieces(self, group: str) -> None:
-        """A tensor channel failed: send the state through the hub instead."""
+    def fall_back(self, group: str) -> None:
+        """A tensor channel failed: move the session through the hub instead."""
         ends = self.channels.ends.get(group)
         self.channels.forget(group)
         session = ends and ends[1].handoff
         if session and (move := self._moves[session]).group == group:
             self._hub.counters["link_failures"] += 1
-            if move.sent:
+            if move.sent_from is not None:
                 self._hub.tell(session.target, cluster.Drop(session.id))
-            move.group, move.sent, move.exported = None, False, None
-            self._start_export(session)
+            self._moves[session] = _Move(None, move.deadline, move.requester)
+            self._start_handoff(session)
 
     # From the target.
 
-    def commit(self, session: Session, placed: cluster.Placed) -> None:
-        move, counters = self._moves.pop(session), self._hub.counters
-        if move.cause == "open":
-            session.stream.start_at(placed.next_index)  # a restored stream goes on counting
-            session.journal.start_at(placed.next_index)
-        elif move.cause == "handoff":
-            assert session.target is not None and session.target.ready is not None
-            tally, backend = self.tallies[session], session.target.ready.channel_backend
-            tally.handoffs += 1
-            tally.handoff_path = backend if move.group else _PIECES_PATH
-            counters["handoffs"] += 1
+    def take_placed(self, session: Session, placed: cluster.Placed) -> None:
+        move = self._moves[session]
+        first, move.placed = move.placed is None, placed
+        if move.path == "rebuild":
+            if first:
+                self._freeze(session)
+            self._commit_if_level(session)
+        elif session.epoch:
+            self._commit(session)
         else:
-            self.tallies[session].recoveries += 1
-            counters["recoveries"] += 1
-        session.stream.change_owner()
-        pending = move.pending
-        if pending:  # the client went on playing
-            pending = replace(pending, credit_s=pending.credit_s - self._out.now + move.frozen_at)
-        self._lifecycle.commit(session, move.transfer, move.cause, pending)
-        self._hub.answer(move.requester)
+            self._finish_open(session, placed)
 
-    def _start_export(self, session: Session) -> None:
+    def _finish_open(self, session: Session, placed: cluster.Placed) -> None:
+        """Only now is the state's size known for sure."""
+        assert session.target is not None
+        if self._loads.note_open(session, placed.state_bytes):
+            session.stream.start_at(placed.next_index)  # a restored stream goes on counting
+            session.journal.note_open(placed.next_index)
+            self._commit(session)
+        elif self._loads.best_worker(session):
+            self._lifecycle.lose(session, "its worker had no room for it")
+        else:
+            self._hub.counters["rejected"] += 1
+            text = f"no worker has room for a state of {placed.state_bytes} bytes"
+            self._lifecycle.end(session, "refused", Error("at_capacity", text))
+
+    def _commit_if_level(self, session: Session) -> None:
+        move = self._moves[session]
+        if move.pending and move.placed and move.placed.next_index == session.stream.next_index:
+            self._commit(session)
+
+    def _commit(self, session: Session) -> None:
+        move, target, now = self._moves.pop(session), session.target, self._out.now
+        assert target is not None and target.ready is not None and move.sent_from is not None
+        recovery = self._hub.model.recovery
+        cause: Cause = recovery if session.epoch else "open"
+        if move.path:
+            cause = "rebuild" if move.path == recovery == "rebuild" else "handoff"
+            path = {"channel": target.ready.channel_backend, "pieces": "zeromq"}
+            self.tallies[session].handoffs += 1
+            self.tallies[session].handoff_path = path.get(move.path, "records")
+            self._hub.counters["handoffs"] += 1
+            self._hub.costs.observe(move.path, self._loads.state_bytes(session), now - move.frozen_at)
+        elif session.epoch:
+            self.tallies[session].recoveries += 1
+            self._hub.counters["recoveries"] += 1
+        session.stream.change_owner()
+        if pending := move.pending:  # the client went on playing
+            pending = replace(pending, credit_s=pending.credit_s - now + move.exported_at)
+        self._lifecycle.commit(session, move.transfer, cause, pending)
+        self._hub.answer(move.requester)
+        if self._hub.model.has_records:  # so that the new owner can give them to the next hub
+            older = session.journal.entries.newest_first(move.sent_from)
+            self._send_entries(session, target, move.transfer, older)
+
+    def _path(self, session: Session, *, has_channel: bool) -> Path:
+        if has_channel:
+            return "channel"
+        return "rebuild" if self._hub.model.has_records and session.can_rebuild else "pieces"
+
+    def _start_handoff(self, session: Session) -> None:
         move = self._moves[session]
         move.transfer = next(self._hub.transfers)
-        order = cluster.Export(session.id, session.epoch, move.transfer, True, move.group)
-        self._hub.tell(session.owner, order)
+        move.path = self._path(session, has_channel=move.group is not None)
+        if move.path == "rebuild" and (recipe := session.journal.recipe(session.stream.next_index)):
+            self._send_state(session, recipe)
+        else:
+            self._freeze(session)
 
-    def _send_state(
-        self,
-        session: Session,
-        snapshot: Snapshot | None,
-        *,
-        skeleton: str = "",
-        replays: Sequence[Payload] = (),
-    ) -> None:
+    def _freeze(self, session: Session) -> None:
         move = self._moves[session]
-        move.sent = True
-        if not skeleton:
-            move.group = None
+        assert move.path is not None
+        hold_s = self._hub.costs.hold_s(move.path, self._loads.state_bytes(session))
+        order = cluster.Export(session.id, session.epoch, move.transfer, hold_s, True, move.group)
+        self._hub.tell(session.owner, replace(order, copy=move.path != "rebuild"))
+
+    def _send_state(self, session: Session, recipe: Recipe, skeleton: str = "") -> None:
+        move, snapshot, indices = self._moves[session], recipe.snapshot, recipe.indices
+        move.sent_from = recipe.spans[-1].start if recipe.spans else session.stream.next_index
+        if move.group and not skeleton:  # the channel cannot carry this state
+            move.group, move.path = None, "pieces"
         place = cluster.Place(
             session.id,
             move.transfer,
@@ -181,15 +245,22 @@ class Moves:
             snapshot.nbytes if snapshot else 0,
             move.group,
             skeleton,
-            len(replays),
+            len(indices),
             session in self._blame.suspects,
-            self._blame.probation_chunks(session, move.cause),
+            self._blame.probation_chunks(session),
+            self._blame.must_redo_alone(session),
         )
         self._hub.tell(session.target, place)
         for piece in snapshot.pieces if snapshot else ():
             self._hub.tell(session.target, client.Piece(session.id, move.transfer, piece))
-        for value in replays:
-            self._hub.tell(session.target, cluster.Replay(session.id, move.transfer, value))
+        self._send_entries(session, session.target, move.transfer, indices)
+
+    def _send_entries(
+        self, session: Session, worker: Worker | None, transfer: int, indices: Iterable[int]
+    ) -> None:
+        for index in indices:
+            entry = cluster.Entry(session.id, transfer, index, session.journal.entries[index])
+            self._hub.tell(worker, entry)
 
     def _hear(self, session: Session, event: Event, error: Error | None) -> None:
         if error and (move := self._moves.pop(session, None)):

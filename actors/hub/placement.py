@@ -19,6 +19,7 @@ from tempoact.errors import Error
 _SETTLE_CHUNKS = 4  # the rebalancer's hysteresis: a moved session stays for this long
 _PINNED_S = 60.0  # and one that an operator placed, for this long
 _SCAN_LIMIT = 32  # the waiting sessions that one message looks at; a tick looks at all
+_PASS_LIMIT = 4
 _OFF_DEVICE = (State.SUSPENDING, State.SUSPENDED, State.MOVING_SUSPENDED)
 
 
@@ -89,12 +90,16 @@ class Placement:
         self.settle(most=None)
 
     def _place_waiting(self) -> None:
-        while session := self._lifecycle.first(State.UNPLACED):
+        """Smaller states go past a few that fit nowhere."""
+        waiting, passed = self._lifecycle.in_state[State.UNPLACED], 0
+        while passed < _PASS_LIMIT and (session := next(islice(waiting, passed, None), None)):
             with self._lifecycle.guard(session):
-                if (target := self._loads.best_worker()) is None:
-                    self.suspension.make_room(list(self._hub.workers.values()))
-                    break
-                self._moves.place(session, target)
+                if target := self._loads.best_worker(session):
+                    self._moves.place(session, target)
+                else:
+                    passed += 1
+        if passed:
+            self.suspension.make_room(list(self._hub.workers.values()))
 
     def _place_on_resume(self, session: Session) -> None:
         """Called as an idle session resumes, before it counts as active."""
@@ -105,7 +110,8 @@ class Placement:
             return
         if len(self._hub.workers) == 1 or not (here := loads.of(owner)).demand:
             return  # there is nowhere to go, or nobody to get away from
-        others = [load for load in loads.in_service(for_handoff=True) if load.worker != owner.id]
+        all_loads = loads.in_service(loads.state_bytes(session), for_handoff=True)
+        others = [load for load in all_loads if load.worker != owner.id]
         if target := self._hub.policy.place_on_resume(here, others):
             self._moves.hand_off(session, self._hub.workers[target.worker])
 
@@ -117,7 +123,7 @@ class Placement:
         elif session.owner is target and session.target is None:
             answer(requester)
         elif target.ready and self._moves.can_hand_off(session, target):
-            if self._loads.free_slots(target) > 0:
+            if self._loads.has_room(target, session):
                 self._moves.hand_off(session, target, requester)
             else:
                 answer(requester, Error("at_capacity", f"worker {name} has no free slot"))
@@ -138,6 +144,7 @@ class Placement:
                 if (loads.activity[session].streaming or not active)
                 and not (self._is_pinned(session) or session.stream.is_unread(now))
                 and self._moves.can_hand_off(session, target)
+                and loads.has_room(target, session)
             ]
             # The one with the most credit to last through the move, or the likeliest to resume.
             if session := max(movable, key=lambda each: each.stream.dry_at, default=None):

@@ -28,6 +28,8 @@ class Recovery:
         self, session: Session, worker: Worker, error: Error, *, guilty: bool = False
     ) -> None:
         """The state that `worker` held, or was building, is gone."""
+        if session.target is worker:
+            self._blame.note_failed_build(session)
         if session.owner and session.target is worker:
             self._lifecycle.abort(session, error.message)
         elif not session.epoch and error.code != "lost":
@@ -37,7 +39,7 @@ class Recovery:
         elif session.can_rebuild:
             self._lifecycle.lose(session, error.message)
         else:
-            text = f"{error.message}, and no snapshot covers the inputs missing from its journal"
+            text = f"{error.message}, and no snapshot covers the chunks missing from its journal"
             self._lifecycle.end(session, "lost", Error("lost", text))
 
     def _end_as_poisoned(self, session: Session, last: Error) -> None:

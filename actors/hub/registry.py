@@ -5,6 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from tempoact.actors.actor import Outbox
+from tempoact.actors.hub.transfer_costs import TransferCosts
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.policies.policy import Policy
@@ -33,6 +34,7 @@ class Registry:
         self.workers: dict[str, Worker] = {}
         self.counters: Counter[str] = Counter()
         self.transfers = count(1)
+        self.costs = TransferCosts()
 
     def worker_named(self, worker_id: str) -> Worker:
         if worker_id not in self.workers:

@@ -3,6 +3,7 @@
 from tempoact.actors.actor import OBSERVER
 from tempoact.actors.hub.lifecycle import Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
+from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.placement import Placement
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.snapshots import Snapshots
@@ -16,6 +17,7 @@ class Relay:
         registry: Registry,
         lifecycle: Lifecycle,
         loads: Loads,
+        moves: Moves,
         placement: Placement,
         snapshots: Snapshots,
     ) -> None:
@@ -23,6 +25,7 @@ class Relay:
         self._out = registry.out
         self._lifecycle = lifecycle
         self._loads = loads
+        self._moves = moves
         self._placement = placement
         self._snapshots = snapshots
 
@@ -45,8 +48,10 @@ class Relay:
     def chunk(self, session: Session, made: cluster.Made) -> None:
         chunk = made.chunk
         session.stream.take_chunk(chunk, self._out.now)
-        if made.applied is not None:
-            session.journal.record(chunk.index, made.applied)
+        if made.entry is not None:
+            session.journal.append(chunk.index, made.entry)
+            if session.target:
+                self._moves.pass_on(session, chunk.index, made.entry)
         self._out.send(session.link, chunk)
         self._out.send(OBSERVER, chunk)
         if chunk.final:

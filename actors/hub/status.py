@@ -3,7 +3,7 @@
 from typing import Any
 
 from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
-from tempoact.actors.hub.loads import Loads, Totals
+from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves, Tally
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.workers import Worker
@@ -28,7 +28,7 @@ def describe_server(
             "rate": model.rate,
             "chunk_items": model.chunk_items,
         },
-        "workers": [_describe_worker(each, loads.totals(each)) for each in hub.workers.values()],
+        "workers": [_describe_worker(each, loads) for each in hub.workers.values()],
         "sessions": [_describe_session(each, loads, moves) for each in sessions],
         "closed": [
             {"id": each.session, "reason": each.reason, "message": each.message}
@@ -38,7 +38,9 @@ def describe_server(
     }
 
 
-def _describe_worker(worker: Worker, totals: Totals) -> dict[str, Any]:
+def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
+    totals = loads.totals(worker)
+    sizes = [loads.state_bytes(session) for session in worker.sessions.values()]
     if worker.ready is None:
         state = "loading" if worker.restart_at is None else "down"
     elif worker.draining:
@@ -54,8 +56,8 @@ def _describe_worker(worker: Worker, totals: Totals) -> dict[str, Any]:
         "state": state,
         "sessions": totals.owned.total(),
         "active": totals.active,
-        "slots": worker.slots,
-        "state_bytes": worker.state_bytes,
+        "slots": loads.slots(worker),
+        "state_bytes": max(sizes, default=loads.typical_bytes),
         "busy_s": worker.busy_s,
         "batch_sizes": {str(size): calls for size, calls in sorted(worker.batch_sizes.items())},
         "modes": dict(worker.modes),

@@ -33,11 +33,11 @@ class Suspension:
         owner = session.owner
         if owner is None or session.state is not State.SUSPENDED:
             return
-        if self._loads.free_slots(owner) > 0:
+        if self._loads.has_room(owner, session):
             self._lifecycle.apply(session, Event.SWAP_IN)
             self._hub.tell(owner, cluster.SwapIn(session.id, session.epoch))
         elif self._out.now >= self.wanted[session] and (
-            target := self._loads.best_worker(for_handoff=True)
+            target := self._loads.best_worker(session, for_handoff=True)
         ):
             if self._moves.can_hand_off(session, target):
                 self._moves.hand_off(session, target)

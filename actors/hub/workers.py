@@ -46,16 +46,5 @@ class Worker:
         return self.stats.capacity if self.stats else 1.0
 
     @property
-    def state_bytes(self) -> int:
-        planned_bytes = self.ready.state_bytes if self.ready else 0
-        return max(planned_bytes, self.stats.state_bytes if self.stats else 0)
-
-    @property
-    def slots(self) -> int:
-        if self.ready is None:
-            return 0
-        return min(self.ready.slots, max(1, self.ready.budget_bytes // max(1, self.state_bytes)))
-
-    @property
     def in_service(self) -> bool:
         return self.ready is not None and not self.draining

@@ -19,9 +19,8 @@ Priority = Literal["high", "normal", "bulk"]
 # step: make one chunk now. pause: make no more.
 InputMode = Literal["hold", "once", "step", "pause"]
 
-# Why a session has a new epoch. After the RESETS its state has gone back in time.
+# Why a session has a new epoch. After "snapshot" and "reopen" its state has gone back in time.
 Cause = Literal["open", "handoff", "resume", "replay", "snapshot", "reopen"]
-RESETS = ("snapshot", "reopen")
 
 CloseReason = Literal[
     "closed", "end_of_stream", "lease_expired", "lost", "poisoned", "refused", "shutdown"
@@ -46,6 +45,9 @@ class Open(Message):
     rate: Finite | None = None
     parent: str | None = None  # fork this session
     snapshot_bytes: int = 0  # or restore from the Pieces that follow
+    at: int | None = None  # fork as it was before this chunk, or go on there from a compact save
+    chunks: list[int] = field(default_factory=list)  # whose records then follow, as Pieces
+    fingerprint: str = ""  # of the model that made them
 
     @property
     def bulk(self) -> bool:  # type: ignore[override]
@@ -120,9 +122,15 @@ class Drain(Request):
 
 
 class Save(Request):
-    """Take a snapshot. The reply is {"save", "pieces"}, for Fetch."""
+    """Take a snapshot. The reply is {"save", "pieces"}, for Fetch.
+
+    A compact save's pieces are `init` and then the records. Its reply also has their "chunks",
+    and the "seed", "index" and "fingerprint".
+    """
 
     session: str
+    compact: bool = False
+    at: int | None = None
 
 
 class Fetch(Request):
@@ -153,6 +161,7 @@ class Welcome(Message):
     buffer_chunks: int
     max_message_bytes: int
     lease_s: Finite
+    rewinds: bool = False  # an older hub would ignore `at` and `compact`
 
 
 class Queued(Message):
@@ -169,6 +178,7 @@ class Assigned(Message):
     next_index: int
     rate: Finite
     chunk_items: int
+    rebuilt: bool = False  # with the cause "snapshot": from records, and so close to what it was
 
 
 class Chunk(Message):

@@ -10,13 +10,23 @@ from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
 from tempoact.validation import Finite
 
+CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
+Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
+
 
 class ModelInfo(Struct):
     fingerprint: str
     rate: Finite
     chunk_items: int
-    recovery: Literal["replay", "snapshot", "reopen"]
+    recovery: Recovery
     about: Payload  # for clients: its examples, and the fields of `init`
+    has_records: bool = False
+    kept_records: tuple[int, int] | None = None
+
+    @property
+    def has_journal(self) -> bool:
+        """Whether a recovery goes on from the last chunk, and so needs an entry for each."""
+        return self.recovery in ("replay", "rebuild")
 
     @property
     def chunk_s(self) -> float:
@@ -45,7 +55,7 @@ class SuspectCall(Struct, frozen=True):
     """A call into the model for one session alone."""
 
     session: str
-    call: Literal["open", "restore", "replay", "step", "export", "close"]
+    call: CallName
 
 
 # About a worker.
@@ -73,13 +83,14 @@ class Allowance(Message):
 class Ready(Message):
     model: ModelInfo
     slots: int
-    state_bytes: int  # 0 until a session shows it
+    state_bytes: int  # as the model declares it, or 0
     budget_bytes: int  # for all states together
     device: str
     hardware: str
     channel_backend: str | None = None
     channel_on_loopback: bool = True
     fast_paths: dict[str, str] = field(default_factory=dict)
+    handoff_s: Finite | None = None  # by its profile
 
 
 class Failed(Message):
@@ -97,7 +108,6 @@ class Stats(Message):
     max_batch: int
     waiting: int  # sessions in the batcher's queue
     states: int  # held by the executor
-    state_bytes: int  # of the largest
     deadline_misses: int
     graph_fallbacks: int
     memory_bytes: int
@@ -135,6 +145,7 @@ class Place(Message):
     """Build a session's state, and answer Placed. It does not serve before Activate.
 
     The state comes from the tensor channel `group`, or from Pieces, or else from `Model.open`.
+    Then `entries` are applied to it. More may follow, which are answered by another Placed.
     """
 
     session: str
@@ -143,15 +154,19 @@ class Place(Message):
     snapshot_bytes: int = 0
     group: str | None = None
     skeleton: str = ""
-    replays: int = 0
+    entries: int = 0
     suspected: bool = False  # name its opens, restores, exports and closes to the hub
     probation_chunks: int = 0  # and the steps of this many chunks, which run alone
+    redo_alone: bool = False  # and each of its redos, since something failed the last time
 
 
-class Replay(Message):
+class Entry(Message):
+    """One chunk's record or input. Once a session serves, each side sends what the other lacks."""
+
     bulk: ClassVar[bool] = True
     session: str
     transfer: int
+    index: int
     value: Payload
 
 
@@ -175,8 +190,17 @@ class Export(Message):
     session: str
     epoch: int
     transfer: int
-    freeze: bool = False  # and then make no chunk until Activate
+    hold_s: Finite = 0.0  # how long that may keep it from making chunks; a stream first gets ahead
+    freeze: bool = False  # make no more chunks until Activate
     group: str | None = None
+    copy: bool = True  # False if the target has rebuilt the state, and only the freeze is needed
+
+
+class SendEntries(Message):
+    """From a new hub, which lacks those before this chunk."""
+
+    session: str
+    before: int
 
 
 class Suspend(Message):
@@ -202,15 +226,16 @@ class Placed(Message):
     session: str
     transfer: int
     next_index: int
+    state_bytes: int
 
 
 class Made(Message):
     chunk: Chunk
-    applied: Payload | None  # for the journal
+    entry: Payload | None  # for the journal
 
 
 class Exported(Message):
-    """Pieces of `snapshot_bytes` follow, or else the tensors of `skeleton` are on their link."""
+    """Pieces of `snapshot_bytes` follow, or else the tensors of `skeleton` are on their way."""
 
     session: str
     epoch: int
@@ -219,6 +244,7 @@ class Exported(Message):
     snapshot_bytes: int
     skeleton: str
     pending: Pending | None
+    held_s: Finite  # for which the session could make no chunk
 
 
 class ExportFailed(Message):
@@ -255,3 +281,4 @@ class Claim(Message):
     next_index: int
     suspended: bool
     reset_epoch: int
+    state_bytes: int

@@ -10,7 +10,7 @@ from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
 
-Work = Literal["open", "restore", "step"]
+Work = Literal["open", "restore", "redo", "step"]
 
 
 class Staged(Message):
@@ -26,7 +26,7 @@ class Task(Struct):
 
     address: str
     session: str
-    value: Payload | None = None  # the input, or `init`
+    value: Payload | None = None  # the input, the record, or `init`
     seed: int = 0
     output: Literal["raw", "jpeg", "discard"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
@@ -53,12 +53,22 @@ class Offer(Message):
     connection: str = ""
     backlog_share: float | None = None  # of the connection's allowance, beyond which it must wait
 
+    @property
+    def is_rebuild(self) -> bool:
+        return self.task.output == "discard"
+
 
 class Unreported(Message):
     """The bytes of a session's chunks that its client has not reported."""
 
     connection: str
     nbytes: int
+
+
+class Encoded(Message):
+    """How long one chunk's frames took to compress."""
+
+    elapsed_s: float
 
 
 class Withdraw(Message):
@@ -82,6 +92,7 @@ class CopyOut(Message):
     transfer: int
     next_index: int
     group: str | None
+    nbytes: int
     suspect: str | None = None  # the session, if the call must be named to the hub
 
 
@@ -109,12 +120,16 @@ class Finished(Message):
 
 class Gauges(Message):
     states: int = 0
-    state_bytes: int = 0
     graph_fallbacks: int = 0
     memory_bytes: int = 0
 
 
 class Built(Message):
+    batch_key: str
+    state_bytes: int
+
+
+class Redone(Message):
     batch_key: str
 
 
@@ -127,6 +142,8 @@ class Stepped(Message):
     compute_s: float
     batch_size: int
     jpeg: list[str] = field(default_factory=list)
+    record: Payload | None = None
+    encode_s: float = 0.0
 
 
 class StepFailed(Message):
@@ -142,6 +159,12 @@ class Broken(Message):
     code: Code
     message: str
     guilty: bool = True  # by a call for this session alone
+
+
+class Copied(Message):
+    """The state may change again. CopiedOut or CopyFailed follows."""
+
+    transfer: int
 
 
 class CopiedOut(Message):

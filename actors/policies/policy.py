@@ -57,7 +57,8 @@ class Policy(ABC):
 def can_share(head: Offer, other: Offer) -> bool:
     """Whether two offers may run in one batch."""
     return other is head or (
-        head.work == other.work == "step"
+        head.work == other.work
+        and head.work in ("step", "redo")
         and head.batch_key == other.batch_key
         and not (head.on_probation or other.on_probation)
     )

@@ -2,13 +2,13 @@
 
 import math
 from collections import deque
-from typing import Literal
 
 from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
-from tempoact.actors.messages.cluster import Allowance, Call, Failed, Stats, Suspect, SuspectCall
+from tempoact.actors.messages.cluster import Allowance, Call, CallName, Failed, Stats, Suspect, SuspectCall
 from tempoact.actors.messages.local import (
     CopyOut,
     Dispatched,
+    Encoded,
     Finished,
     Free,
     Gauges,
@@ -24,6 +24,7 @@ from tempoact.actors.policies.policy import Plan, Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.deadline_queue import DeadlineQueue
+from tempoact.actors.worker.rebuilds import Rebuilds
 from tempoact.actors.worker.suspects import SuspectReporter
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
@@ -32,6 +33,7 @@ _LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at
 _OVERHEAD_S = 0.0003  # about what the runtime itself spends on a chunk
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
+_ENCODE_GAIN = 0.05
 _REGROW_S = 60.0
 _CHUNKS_PER_STATS = 256
 
@@ -45,6 +47,8 @@ class Batcher(Actor):
         self._costs = Costs(settings.max_batch, loaded.batch_s)
         self._open_s = loaded.open_s
         self._queues = [DeadlineQueue(), DeadlineQueue(), DeadlineQueue()]
+        self._rebuilds = Rebuilds(self._costs)
+        self._encode_s = 0.0  # for each chunk, on average
         self._state_jobs: deque[CopyOut | Free] = deque()  # which go before any offer
         self._backlog = Backlog(settings.max_connection_bytes)
         self._suspects = SuspectReporter(self.out)
@@ -80,11 +84,10 @@ class Batcher(Actor):
                 self._backlog.limit_bytes = message.nbytes
                 self._unpark()
             case Gauges():
-                grew = message.state_bytes > 2 * self._gauges.state_bytes
                 self._gauges = message
                 self._report_soon()
-                if grew:  # admission depends on it
-                    self._send_stats()
+            case Encoded():
+                self._encode_s += _ENCODE_GAIN * message.elapsed_s
             case Suspect():
                 self._suspects.confirm(message)
                 self._plan_at = self.out.now
@@ -94,6 +97,11 @@ class Batcher(Actor):
         self.out.wake_at(min(self._stats_at, self._watchdog_at if self._busy else self._plan_at))
 
     def _take_offer(self, address: str, offer: Offer) -> None:
+        if offer.is_rebuild:
+            self._remove(address)
+            self._rebuilds.queue.add(address, offer)
+            self._plan_at = self.out.now
+            return
         if offer.work != "step":
             offer.deadline += _OPEN_PATIENCE * self._open_s
         else:
@@ -109,7 +117,7 @@ class Batcher(Actor):
             self._plan_at = self.out.now
 
     def _remove(self, address: str) -> Offer | None:
-        for level in self._queues:
+        for level in (*self._queues, self._rebuilds.queue):
             if address in level:
                 return level.remove(address)
         self._backlog.parked.pop(address, None)
@@ -137,12 +145,13 @@ class Batcher(Actor):
 
     def _start_state_job(self) -> None:
         job = self._state_jobs[0]
-        call: Literal["close", "export"] = "close" if isinstance(job, Free) else "export"
+        call: CallName = "close" if isinstance(job, Free) else "export"
         if self._suspects.announce(SuspectCall(job.suspect, call) if job.suspect else None):
             self._start(self._state_jobs.popleft())
 
     def _start_batch(self) -> None:
-        batch, self._plan_at = self._plan()
+        plan = self._plan()
+        batch, self._plan_at = self._rebuilds.plan(self.out.now, plan) if self._rebuilds.queue else plan
         if stopped := [offer for offer in batch if self._backlog.stops(offer)]:
             for offer in stopped:
                 self._remove(offer.task.address)
@@ -185,10 +194,13 @@ class Batcher(Actor):
 
     def _finish(self, finished: Finished) -> None:
         batch, self._batch, self._busy = self._batch, [], False
-        if self._state_jobs or self._backlog.parked or any(self._queues):
+        if self._state_jobs or self._backlog.parked or self._rebuilds.queue or any(self._queues):
             self._plan_at = self.out.now
         self._suspects.announce(None, survived=True)
         if not batch:
+            return
+        self._rebuilds.note_finished(batch, finished.elapsed_s)
+        if batch[0].work == "redo":
             return
         if batch[0].work != "step":
             self._open_s += (finished.elapsed_s - self._open_s) * (0.3 if self._open_s else 1)
@@ -202,6 +214,7 @@ class Batcher(Actor):
             due_at = offer.deadline if offer.eager else offer.dry_at
             self._deadline_misses += self.out.now > due_at
         self._calls += finished.calls
+        self._encode_s *= (1 - _ENCODE_GAIN) ** len(batch)
         self._unreported_chunks += len(batch)
         self._report_soon()
         if self._unreported_chunks >= _CHUNKS_PER_STATS:
@@ -220,15 +233,17 @@ class Batcher(Actor):
         self._stats_at = min(self._stats_at, self.out.now + TICK_S)
 
     def _send_stats(self) -> None:
+        capacity = self._costs.capacity(self._chunk_s)
+        if self._encode_s * capacity > self._chunk_s:  # one thread compresses all frames
+            capacity = self._chunk_s / self._encode_s
         stats = Stats(
             sent_at=self.out.now,
             calls=self._calls,
             step_s=self._costs.safe_s(1),
-            capacity=self._costs.capacity(self._chunk_s),
+            capacity=capacity,
             max_batch=self._costs.max_batch,
-            waiting=sum(len(level) for level in self._queues),
+            waiting=sum(len(level) for level in (*self._queues, self._rebuilds.queue)),
             states=self._gauges.states,
-            state_bytes=self._gauges.state_bytes,
             deadline_misses=self._deadline_misses,
             graph_fallbacks=self._gauges.graph_fallbacks,
             memory_bytes=self._gauges.memory_bytes,
@@ -240,6 +255,5 @@ class Batcher(Actor):
 def _suspect_call(offer: Offer) -> SuspectCall | None:
     if not offer.on_probation:
         return None
-    return SuspectCall(
-        offer.task.session, "replay" if offer.task.output == "discard" else offer.work
-    )
+    call: CallName = "replay" if offer.work == "redo" or offer.is_rebuild else offer.work
+    return SuspectCall(offer.task.session, call)

@@ -5,9 +5,9 @@ It is the one actor that blocks, so it has a thread of its own and speaks throug
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
+from copy import deepcopy
 from itertools import count
 from typing import Any, Literal
 
@@ -16,11 +16,11 @@ from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
 from tempoact.actors.worker.driver import Driver, Envelope
 from tempoact.actors.worker.inputs import input_checker
-from tempoact.actors.worker.outputs import Output, read_output
+from tempoact.actors.worker.outputs import Output, compress, read_output, with_record
 from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
-from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.model import Model, Tree, has_records
 from tempoact.kernels.state.skeletons import state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
@@ -46,9 +46,7 @@ class Executor:
         self._out_of_memory = False
         self._gauges = local.Gauges()
         self._declared_bytes = int(model.state_bytes() or 0)
-        self._sizes_bytes: dict[str, int] = {}
-        self._states_by_size: Counter[int] = Counter()
-        self._largest_bytes = 0
+        self._has_records = has_records(model)
         self._batch_keys: dict[Hashable, str] = {}
         self._numbers = count()
         self._memory_read_at = -math.inf
@@ -59,11 +57,12 @@ class Executor:
         match job:
             case local.Run("step", tasks):
                 self._step(tasks)
+            case local.Run("redo", tasks):
+                self._redo([task for task in tasks if task.address in self.states])
             case local.Run(work, [task]):
                 self._build(work, task)
             case local.CopyOut() if job.address in self.states:
                 self._exporter.copy_out(job, self.states[job.address])
-                self._measure(job.address)  # it may have grown
             case local.Free():
                 self._free(job.address)
         elapsed_s = self._driver.now() - started_at
@@ -89,8 +88,8 @@ class Executor:
                 state = self._model.open(unpack(task.value), task.seed)
             self.states[task.address] = state
             self._device.wait()
-            self._measure(task.address)
-            self._envelopes.append((task.address, local.Built(self._batch_key(state))))
+            built = local.Built(self._batch_key(state), self._measure(state))
+            self._envelopes.append((task.address, built))
             self.has_served = True
         except Exception as error:
             self._device.check_after(error)
@@ -99,6 +98,29 @@ class Executor:
             refusal: Code = "bad_input" if work == "open" else "bad_snapshot"
             code = refusal if isinstance(error, ValueError) else "model_error"
             self._break(task, describe(error, code), guilty=True)
+
+    def _redo(self, tasks: list[local.Task]) -> None:
+        try:
+            # Copies, since a state may keep a record's arrays and later write to them.
+            records = [deepcopy(unpack(task.value)) for task in tasks if task.value]
+            states = [self.states[task.address] for task in tasks]
+            states = list(self._model.redo(states, records)) if tasks else []
+            if len(states) != len(tasks):
+                raise Error("model_error", "redo must return one state for each session")
+            self.states.update(zip((task.address for task in tasks), states, strict=True))
+            self._device.wait()
+            keys = [self._batch_key(state) for state in states]
+        except Exception as error:
+            self._device.check_after(error)
+            _log.warning("the model's redo failed", exc_info=error)
+            failure = describe(error, "bad_snapshot" if isinstance(error, ValueError) else "model_error")
+            # After a batch has failed, the hub has each state built again alone.
+            failure = failure if len(tasks) == 1 else Error("lost", failure.message)
+            for task in tasks:
+                self._break(task, failure, guilty=len(tasks) == 1)
+        else:
+            for task, key in zip(tasks, keys, strict=True):
+                self._envelopes.append((task.address, local.Redone(key)))
 
     def _step(self, tasks: list[local.Task]) -> None:
         inputs = {}
@@ -123,7 +145,7 @@ class Executor:
             results = self._call_model(tasks, inputs)
         except Exception as error:
             self._device.check_after(error)
-            self._record(tasks, started_at, [0] * len(tasks), "error")
+            self._note_call(tasks, started_at, [0] * len(tasks), "error")
             self._out_of_memory |= is_out_of_memory(error)
             failure = describe(error, "model_error")
             if len(tasks) == 1:
@@ -144,21 +166,23 @@ class Executor:
         ):
             raise Error("model_error", "step must return one (state, output) for each session")
         return [
-            (state, self._batch_key(state), self._read(output, task))
+            (state, self._batch_key(state), self._read(state, output, task))
             for (state, output), task in zip(results, tasks, strict=True)
         ]
 
-    def _read(self, output: Any, task: local.Task) -> Output:
-        return read_output(
-            output, task.output, self._device, int(self._model.chunk_items), self._max_output_bytes
-        )
+    def _read(self, state: Tree, output: Any, task: local.Task) -> Output:
+        max_bytes = None if task.output == "discard" else self._max_output_bytes
+        read = read_output(output, self._device, int(self._model.chunk_items), max_bytes)
+        if self._has_records and max_bytes:
+            return with_record(read, self._model.record(state), self._device, max_bytes)
+        return read
 
     def _accept(
         self, tasks: list[local.Task], results: list[tuple[Tree, str, Output]], started_at: float
     ) -> None:
         for task, (state, batch_key, output) in zip(tasks, results, strict=True):
             self.states[task.address] = state
-            self._publish(task.address, output, batch_key, started_at, len(tasks))
+            self._publish(task, output, batch_key, started_at, len(tasks))
         try:
             if self._commits:
                 if tasks[0].output != "discard":  # a replay has gone well only once it commits
@@ -171,28 +195,34 @@ class Executor:
             self._out_of_memory |= is_out_of_memory(error)
             for task in tasks:
                 self._break(task, describe(error, "model_error"), guilty=len(tasks) == 1)
-        self._record(tasks, started_at, [output.items for _, _, output in results], "ok")
+        self._note_call(tasks, started_at, [output.items for _, _, output in results], "ok")
 
     def _publish(
-        self, address: str, output: Output, batch_key: str, started_at: float, batch_size: int
+        self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int
     ) -> None:
         def finish() -> Envelope:
+            stepped = local.Stepped(
+                output.data, output.items, output.final, batch_key, started_at, 0, batch_size
+            )
             try:
-                data, jpeg = output.finish()
+                for wait in output.copies:
+                    wait()
+                if task.output == "jpeg" and output.data:
+                    copied_at = self._driver.now()
+                    stepped.data, stepped.jpeg = compress(output.data)
+                    stepped.encode_s = self._driver.now() - copied_at
             except Exception as error:  # too late to undo the step
                 self._device.check_after(error)
-                return address, local.Broken(*describe(error, "model_error").args)
-            compute_s = self._driver.now() - started_at
-            return address, local.Stepped(
-                data, output.items, output.final, batch_key, started_at, compute_s, batch_size, jpeg
-            )
+                return task.address, local.Broken(*describe(error, "model_error").args)
+            stepped.record, stepped.compute_s = output.record, self._driver.now() - started_at
+            return task.address, stepped
 
-        if output.slow:
+        if output.copies or task.output == "jpeg":
             self._driver.offload("outputs", finish)
         else:
             self._envelopes.append(finish())
 
-    def _record(
+    def _note_call(
         self,
         tasks: list[local.Task],
         started_at: float,
@@ -217,7 +247,6 @@ class Executor:
         self._envelopes.append((task.address, local.Broken(error.code, error.message, guilty)))
 
     def _free(self, address: str) -> None:
-        self._forget_size(address)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))
@@ -226,28 +255,22 @@ class Executor:
                 self._device.check_after(error)
                 _log.warning("the model could not close a session", exc_info=error)
 
-    def _measure(self, address: str) -> None:
-        nbytes = self._declared_bytes or state_bytes(self.states[address])
-        self._states_by_size[nbytes] += 1
-        self._largest_bytes = max(self._largest_bytes, nbytes)
-        self._forget_size(address)
-        self._sizes_bytes[address] = nbytes
-        self._read_gauges()
-
-    def _forget_size(self, address: str) -> None:
-        if (nbytes := self._sizes_bytes.pop(address, None)) is not None:
-            self._states_by_size[nbytes] -= 1
-            if not self._states_by_size[nbytes]:
-                del self._states_by_size[nbytes]
-                if nbytes == self._largest_bytes:
-                    self._largest_bytes = max(self._states_by_size, default=0)
+    def _measure(self, state: Tree) -> int:
+        """Through `export`, since a state may hold its arrays in objects, or only name a slot."""
+        if self._declared_bytes:
+            return self._declared_bytes
+        try:
+            return max(state_bytes(self._model.export(state)), state_bytes(state))
+        except Exception as error:  # which costs it only its saves and moves
+            self._device.check_after(error)
+            return state_bytes(state)
 
     def _read_gauges(self) -> None:
         memory_bytes, now = self._gauges.memory_bytes, self._driver.now()
         if now >= self._memory_read_at + _GAUGE_INTERVAL_S:
             memory_bytes, self._memory_read_at = self._device.used_bytes(), now
         fallbacks = self._model.graphs.fallbacks if self._model.graphs else 0
-        gauges = local.Gauges(len(self.states), self._largest_bytes, fallbacks, memory_bytes)
+        gauges = local.Gauges(len(self.states), fallbacks, memory_bytes)
         if gauges != self._gauges:
             self._gauges = gauges
             self._envelopes.append((BATCHER, gauges))

@@ -23,7 +23,8 @@ _ForSession = (
     | cluster.Activate
     | cluster.Drop
     | cluster.Export
-    | cluster.Replay
+    | cluster.Entry
+    | cluster.SendEntries
     | cluster.SwapIn
     | cluster.Suspend
 )

@@ -1,11 +1,10 @@
-"""From a model's output to a chunk's payload."""
+"""From a model's output and record to payloads."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from tempoact.arrays import with_plain_arrays
 from tempoact.errors import Error
-from tempoact.kernels.device.backends import Device
+from tempoact.kernels.device.backends import Device, Wait
 from tempoact.kernels.model import Final
 from tempoact.transport.wire import jpeg
 from tempoact.transport.wire.payload import Payload, pack, unpack
@@ -14,41 +13,46 @@ from tempoact.transport.wire.payload import Payload, pack, unpack
 class Output(NamedTuple):
     items: int
     final: bool
-    slow: bool  # `finish` waits for the device or compresses
-    finish: Callable[[], tuple[Payload | None, list[str]]]  # the data, and its JPEG keys
+    data: Payload | None = None
+    record: Payload | None = None
+    copies: tuple[Wait, ...] = ()  # from the device, which must end before either is read
 
 
-def read_output(
-    output: Any,
-    form: Literal["raw", "jpeg", "discard"],
-    device: Device,
-    chunk_items: int,
-    max_bytes: int,
-) -> Output:
-    """Check an output and take it out of the model's hands, which may then reuse its buffers."""
+def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int | None) -> Output:
+    """Check an output and take it out of the model's hands, which may then reuse its buffers.
+
+    Without `max_bytes` it is only checked, and then discarded.
+    """
     if not isinstance(output, dict):
         raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
     final, output = isinstance(output, Final), with_plain_arrays(output)
     items = _count_items(output, chunk_items)
-    if form == "discard":
-        return Output(items, final, False, lambda: (None, []))
-    output, wait_for_copies = device.start_host_copies(output)
+    if max_bytes is None:
+        return Output(items, final)
+    data, copies = _take(output, "the output", device, max_bytes)
+    return Output(items, final, data, None, copies)
+
+
+def with_record(output: Output, record: Any, device: Device, max_bytes: int) -> Output:
+    packed, copies = _take(record, "the record", device, max_bytes)
+    return output._replace(record=packed, copies=output.copies + copies)
+
+
+def compress(data: Payload) -> tuple[Payload, list[str]]:
+    """Return the data with its video as JPEG, and the keys that hold that."""
+    compressed, keys = jpeg.compress(unpack(data))
+    return pack(compressed, borrow_read_only=True), keys
+
+
+def _take(value: Any, name: str, device: Device, max_bytes: int) -> tuple[Payload, tuple[Wait, ...]]:
+    value, wait = device.start_host_copies(value) if isinstance(value, dict) else (value, None)
     try:
-        payload = pack(output, borrow_read_only=True)
+        payload = pack(value, borrow_read_only=True)
     except Error as error:
-        raise Error("model_error", f"the output cannot be sent: {error.message}") from None
+        raise Error("model_error", f"{name} cannot be sent: {error.message}") from None
     if payload.nbytes > max_bytes:
-        raise Error("too_large", f"the output has {payload.nbytes} bytes; the limit is {max_bytes}")
-
-    def finish() -> tuple[Payload, list[str]]:
-        if wait_for_copies:
-            wait_for_copies()
-        if form == "raw":
-            return payload, []
-        compressed, keys = jpeg.compress(unpack(payload))
-        return pack(compressed, borrow_read_only=True), keys
-
-    return Output(items, final, form == "jpeg" or wait_for_copies is not None, finish)
+        raise Error("too_large", f"{name} has {payload.nbytes} bytes; the limit is {max_bytes}")
+    return payload, (wait,) if wait else ()
 
 
 def _count_items(output: dict[str, Any], chunk_items: int) -> int:

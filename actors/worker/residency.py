@@ -1,5 +1,7 @@
-"""Where a session's state is, and its journeys to and from the device."""
+"""Where a session's state is, and the copies that take it to and from the device."""
 
+import math
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from tempoact.actors.messages.cluster import (
     Place,
     Suspended,
 )
-from tempoact.actors.messages.local import CopiedOut, CopyFailed, CopyOut, Free, Stage, Staged
+from tempoact.actors.messages.local import Copied, CopiedOut, CopyFailed, CopyOut, Free, Stage, Staged
 from tempoact.actors.pieces import Snapshot
 from tempoact.transport.wire.payload import Payload
 
@@ -27,6 +29,13 @@ class Boundary(NamedTuple):
     next_index: int
     pending: Pending
     idle: bool
+
+
+@dataclass
+class _Copy:
+    next_index: int
+    started_at: float
+    released_at: float = math.inf
 
 
 class Location(Enum):
@@ -46,7 +55,10 @@ class Residency:
         self._suspect = place.session if place.suspected else None
         self.export: Export | None = None  # wanted, at the next boundary
         self.suspending = False
+        self.is_held = False  # the state is being copied, and must not change
+        self.nbytes = 0
         self.staged: Staged | None = None
+        self._copy: _Copy | None = None
         self._arriving = Snapshot(place.snapshot_bytes) if place.snapshot_bytes else None
         self._suspended: list[Payload] = []
         self.location = (
@@ -64,20 +76,31 @@ class Residency:
                 )
                 self._arriving = None
 
-    def start_copy(self, at: Boundary) -> bool:
-        """Act on `export` or `suspending`, and return whether the executor now has the state."""
+    @property
+    def wants_copy(self) -> bool:
+        """One at a time, which bounds the memory that copies take."""
+        return bool(self.export or self.suspending) and self._copy is None
+
+    def start_copy(self, at: Boundary) -> None:
+        """Act on `export` or `suspending`, if the state is in a place where that can be done."""
         export = self.export
-        if export and self.location is Location.HOST:
-            self.finish_copy(CopiedOut(export.transfer, self._suspended), at)
+        if export and (self.location is Location.HOST or not export.copy):
+            self._answer(CopiedOut(export.transfer, self._suspended * export.copy), at, at.next_index)
         elif self.location is Location.DEVICE:
             transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
-            job = CopyOut(self._address, transfer, at.next_index, group, self._suspect)
+            job = CopyOut(self._address, transfer, at.next_index, group, self.nbytes, self._suspect)
+            self._copy, self.is_held = _Copy(at.next_index, self._out.now), True
             self._out.send(BATCHER, job)
-            return True
-        return False
+
+    def release(self, copied: Copied) -> None:
+        """A suspension holds on to the end, since the state must not outgrow its copy."""
+        if self._copy and copied.transfer != _SUSPENSION:
+            self._copy.released_at, self.is_held = self._out.now, False
 
     def finish_copy(self, result: CopiedOut | CopyFailed, at: Boundary) -> None:
         """A copy that nobody wants any more is discarded."""
+        copy, self._copy, self.is_held = self._copy, None, False
+        assert copy is not None
         if result.transfer == _SUSPENSION and self.suspending:
             self.suspending = False
             if isinstance(result, CopiedOut) and at.idle:
@@ -85,18 +108,21 @@ class Residency:
                 self._out.send(BATCHER, Free(self._address, self._suspect))
             self._out.send(HUB, Suspended(self._session, at.epoch, self.location is Location.HOST))
         elif self.export and result.transfer == self.export.transfer:
-            self._answer_export(result, at, at.pending if self.export.freeze else None)
-            self.export = None
+            until = self._out.now if self.export.freeze else min(copy.released_at, self._out.now)
+            self._answer(result, at, copy.next_index, until - copy.started_at)
 
-    def _answer_export(
-        self, result: CopiedOut | CopyFailed, at: Boundary, pending: Pending | None
+    def _answer(
+        self, result: CopiedOut | CopyFailed, at: Boundary, next_index: int, held_s: float = 0.0
     ) -> None:
+        export, self.export = self.export, None
         about = (self._session, at.epoch, result.transfer)
         if isinstance(result, CopyFailed):
             self._out.send(HUB, ExportFailed(*about, result.code, result.message))
             return
         nbytes = sum(piece.nbytes for piece in result.pieces)
-        self._out.send(HUB, Exported(*about, at.next_index, nbytes, result.skeleton, pending))
+        self.nbytes = max(self.nbytes, nbytes)  # it may have grown
+        pending = at.pending if export and export.freeze else None
+        self._out.send(HUB, Exported(*about, next_index, nbytes, result.skeleton, pending, held_s))
         for piece in result.pieces:
             self._out.send(HUB, Piece(self._session, result.transfer, piece))
 

@@ -3,13 +3,12 @@
 Its model state lives with the executor, under this actor's address. After every message the actor
 works out the one thing that it would do next, and offers that to the batcher.
 
-    Place -> build the state -> replay -> Placed -> Activate -> serve -> Drop
+    Place -> build the state -> redo   -> Placed -> Activate -> serve -> Drop
                                                        ^          |
                                                        +- frozen -+  (a handoff, or a new hub)
 """
 
 import math
-from collections import deque
 from collections.abc import Callable
 from typing import Literal, get_args
 
@@ -19,6 +18,7 @@ from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.client import Input
 from tempoact.actors.settings import Settings
+from tempoact.actors.worker.history import History
 from tempoact.actors.worker.residency import Boundary, Location, Residency
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
@@ -48,7 +48,7 @@ class Session(Actor):
         self._spec = place.spec
         self._settings = settings
         self._check_input = check_input
-        self._journalled = model.recovery == "replay"
+        self._journals_inputs = model.has_journal and not model.has_records
         self._rate = place.spec.rate or model.rate
         self._chunk_s = model.chunk_items / self._rate
         self._suspected = place.suspected
@@ -61,8 +61,10 @@ class Session(Actor):
 
         self._residency = Residency(self.out, address, place, model.fingerprint)
         self._batch_key = ""
-        self._replays: deque[Payload] | None = deque() if place.replays else None
-        self._replays_left = place.replays
+        self._history = History(place, model, settings)
+        self._redo_alone = place.redo_alone
+        self._chunks_ahead = 0  # that it may still make early, to last through a copy
+        self._compute_s = 0.0  # of its last chunk
 
         self._mailbox: Mailbox[Input] = Mailbox(settings.input_window)
         self._ungranted = 0
@@ -112,25 +114,31 @@ class Session(Actor):
         match message:
             case client.Piece() if message.transfer == self._transfer:
                 self._residency.add_piece(message.data)
-            case cluster.Replay() if (
-                message.transfer == self._transfer and self._replays is not None
-            ):
-                self._replays.append(message.value)
+            case cluster.Entry() if message.transfer == self._transfer:
+                if self.role in ("building", "placed"):
+                    self._history.add_waiting(message)
+                else:
+                    self._history.keep_older(message)
+            case local.Redone():
+                self._finish_entry(message.batch_key)
+            case cluster.SendEntries():
+                for entry in self._history.before(message.before):
+                    self.out.send(HUB, entry)
             case local.Staged():
                 self._residency.location, self._residency.staged = Location.STAGED, message
                 if self.role == "building":
                     self._stream.next_index = message.next_index
             case local.Built():
                 self._residency.location, self._residency.staged = Location.DEVICE, None
+                self._residency.nbytes = message.state_bytes
                 self._batch_key, self._working = message.batch_key, False
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
-                self._residency.export = message
-                if message.freeze:
-                    self.role = "frozen"
+                self._residency.export, self._chunks_ahead = message, self._settings.buffer_chunks
+            case local.Copied():
+                self._residency.release(message)
             case local.CopiedOut() | local.CopyFailed():
-                self._working = False
                 self._residency.finish_copy(message, self._boundary())
             case client.Refused():  # by the hub, so the awaited input will not come
                 self._awaited_id = 0
@@ -208,16 +216,33 @@ class Session(Actor):
     # Choosing what to do next.
 
     def _advance(self) -> None:
-        if self._working:
+        residency = self._residency
+        if self._working or residency.is_held:
             return
-        if self._residency.export or self._residency.suspending:
-            self._working = self._residency.start_copy(self._boundary())
-        offer = None if self._working else self._next_offer()
+        offer = self._next_offer()
+        if residency.wants_copy:
+            if offer and self._should_get_ahead(offer):
+                offer.eager = True
+            else:
+                if residency.export and residency.export.freeze:
+                    self.role = "frozen"
+                residency.start_copy(self._boundary())
+                offer = None if residency.is_held else self._next_offer()
         if offer:
             self.out.send(BATCHER, offer)
         elif self._offer:
             self.out.send(BATCHER, local.Withdraw())
         self._offer = offer
+
+    def _should_get_ahead(self, offer: local.Offer) -> bool:
+        """Whether to make this chunk first, so that the client has enough to play during a copy."""
+        export, head, now = self._residency.export, self._offered_input, self.out.now
+        if not export or export.hold_s <= self._settings.reserve_s or offer.work != "step":
+            return False
+        is_played = head and head.mode == "hold" and self._stream.hungry_for != offer.index
+        # After the copy, its next chunk may have to wait for another session's.
+        short = self._stream.dry_at - now < export.hold_s + 2 * self._compute_s
+        return bool(is_played and short and self._chunks_ahead > 0 and offer.earliest <= now)
 
     def _next_offer(self) -> local.Offer | None:
         residency = self._residency
@@ -229,12 +254,11 @@ class Session(Actor):
             return self._offer_setup("restore", task)
         if residency.location is not Location.DEVICE:
             return None
-        if self._replays:
-            task = local.Task(self._address, self.id, self._replays[0], output="discard")
-            return self._offer_setup("step", task)
-        if self.role == "building" and not self._replays_left:
-            self.role, self._replays = "placed", None
-            self.out.send(HUB, cluster.Placed(self.id, self._transfer, self._stream.next_index))
+        if self.role == "building" and not self._history.announced:
+            self._report_placed()
+        if waiting := self._history.waiting:
+            task = local.Task(self._address, self.id, waiting[0].value, output="discard")
+            return self._offer_setup("step" if self._journals_inputs else "redo", task)
         if self.role != "serving" or self._ended:
             return None
         self._offered_input = self._mailbox.head
@@ -251,7 +275,7 @@ class Session(Actor):
             eager=True,
             batch_key=self._batch_key,
             rank=_RANKS.index(self._spec.priority),
-            on_probation=self._suspected,
+            on_probation=self._redo_alone if work == "redo" else self._suspected,
         )
 
     def _offer_chunk(self, head: Input) -> local.Offer | None:
@@ -295,13 +319,11 @@ class Session(Actor):
 
     def _finish_step(self, result: local.Stepped | local.StepFailed) -> bool:
         """Return whether the session lives on."""
-        if self._replays:
+        if self._history.waiting:
             if isinstance(result, local.StepFailed):
                 self._give_up(Error(result.code, f"replay failed: {result.message}"), guilty=True)
                 return False
-            self._replays.popleft()
-            self._replays_left -= 1
-            self._batch_key = result.batch_key
+            self._finish_entry(result.batch_key)
             return True
         applied, mailbox = self._offered_input, self._mailbox
         assert applied is not None
@@ -317,6 +339,16 @@ class Session(Actor):
         else:
             self._emit(applied, result)
         return True
+
+    def _finish_entry(self, batch_key: str) -> None:
+        self._batch_key, self._working = batch_key, False
+        self._stream.next_index = self._history.finish_waiting()
+        if self.role == "placed" and not self._history.waiting:  # it has caught up with its source
+            self._report_placed()
+
+    def _report_placed(self) -> None:
+        self.role, nbytes = "placed", self._residency.nbytes
+        self.out.send(HUB, cluster.Placed(self.id, self._transfer, self._stream.next_index, nbytes))
 
     def _emit(self, applied: Input, result: local.Stepped) -> None:
         assert result.data is not None
@@ -335,7 +367,12 @@ class Session(Actor):
             result.final,
             result.jpeg,
         )
-        made = cluster.Made(chunk, applied.value if self._journalled else None)
+        made = cluster.Made(chunk, applied.value if self._journals_inputs else result.record)
+        if result.record:
+            self._history.keep(chunk.index, result.record)
+        if result.encode_s:
+            self.out.send(BATCHER, local.Encoded(result.encode_s))
+        self._chunks_ahead, self._compute_s = self._chunks_ahead - 1, result.compute_s
         duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
         self._stream.emit(made, self.out.now, duration_s)
         self._batch_key, self._ended = result.batch_key, result.final
@@ -349,6 +386,7 @@ class Session(Actor):
         stream = self._stream
         if self.role == "placed":
             stream.next_index = order.next_index
+            self._history.start_serving(order.next_index)
         self.epoch, self.role, self._residency.export = order.epoch, "serving", None
         self._connection, self._reset_epoch = order.connection, order.reset_epoch
         self._woken_at, self._awaited_id = self.out.now, order.last_input_id
@@ -378,6 +416,7 @@ class Session(Actor):
                 stream.next_index,
                 suspended,
                 self._reset_epoch,
+                self._residency.nbytes,
             ),
         )
 

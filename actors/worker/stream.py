@@ -46,7 +46,7 @@ class Stream:
         return None if lockstep else 1.0
 
     def emit(self, made: Made, now: float, duration_s: float) -> None:
-        nbytes = made.chunk.data.nbytes + (made.applied.nbytes if made.applied else 0)
+        nbytes = made.chunk.data.nbytes + (made.entry.nbytes if made.entry else 0)
         if self.backlog_share(lockstep=not duration_s) is None:
             nbytes = 0
         self._unreceived.append(_Sent(made, now, duration_s, nbytes))

@@ -132,6 +132,11 @@ def decode(pieces: Sequence[Piece], *, fingerprint: str) -> Decoded:
     )
 
 
+def read_fingerprint(pieces: Sequence[Piece]) -> str:
+    """From the header alone, so it has not been checked."""
+    return _parse_header(_read_head(_Reader(pieces))[_LENGTH_BYTES:])[0]["fingerprint"]
+
+
 def write_file(path: str | os.PathLike[str], pieces: Sequence[Piece]) -> None:
     """Replace `path` with the whole snapshot, readable by its owner alone, or leave it as it is."""
     try:

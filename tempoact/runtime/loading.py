@@ -3,21 +3,22 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, get_args
 from unicodedata import normalize
 
-from tempoact.actors.messages.cluster import ModelInfo, Ready
+from tempoact.actors.messages.cluster import ModelInfo, Ready, Recovery
 from tempoact.actors.messages.local import Loaded
 from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.dry_run import find_export_error, spoils_states
-from tempoact.kernels.model import Model
+from tempoact.kernels.model import Model, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.transport.wire.payload import pack
 
 _log = logging.getLogger("tempoact.worker")
-_RECOVERIES = ("replay", "snapshot", "reopen")
+_RECOVERIES = get_args(Recovery)
 _METHODS = [name for name, value in vars(Model).items() if callable(value) and name[0] != "_"]
 
 
@@ -40,7 +41,7 @@ def load_profile(config: Config, device: Device) -> Profile | None:
 
 def bring_up(model: Model, device: Device, config: Config, profile: Profile | None) -> Loaded:
     for name in _METHODS:
-        if not callable(getattr(model, name)):
+        if not callable(getattr(model, name)) and name not in ("record", "redo"):
             raise Error("bad_config", f"{type(model).__name__}.{name} must be a method")
     model.load(device.name)
     info = describe_model(model)
@@ -62,6 +63,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
             text = "could not find out whether %s steps in place; set its steps_in_place"
             _log.warning(text, type(model).__name__, exc_info=error)
     if profile:
+        ready.handoff_s = profile.handoff_s
         return Loaded(ready, profile.batch_s, profile.open_s)
     batch_s, open_s = [0.0] * max_batch, 0.0
     for size in {1, min(2, max_batch), max_batch} if model.example_inputs else ():
@@ -92,7 +94,24 @@ def describe_model(model: Model) -> ModelInfo:
         packed = pack(about)
     except Error as error:
         raise Error(error.code, f"{name}'s examples cannot be sent: {error.message}") from None
-    return ModelInfo(str(model.fingerprint()), rate, chunk_items, recovery, packed)
+    info = ModelInfo(str(model.fingerprint()), rate, chunk_items, recovery, packed)
+    if has_records(model):
+        info.has_records, info.kept_records = True, _kept_records(model)
+    if recovery == "rebuild" and not info.kept_records:
+        text = f'{name}.recovery is "rebuild", which needs `record`, `redo` and `kept_records`'
+        raise Error("bad_config", text)
+    return info
+
+
+def _kept_records(model: Model) -> tuple[int, int] | None:
+    if model.kept_records is None:
+        return None
+    with suppress(TypeError, ValueError):
+        first, latest = model.kept_records
+        if first == int(first) >= 0 and latest == int(latest) >= 1:
+            return int(first), int(latest)
+    text = "must be two whole numbers: how many of the first, and at least 1 of the latest"
+    raise Error("bad_config", f"{type(model).__name__}.kept_records {text}")
 
 
 def _attribute(model: Model, name: str) -> Any:

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.kernels.state import snapshot
-from tempoact.sdk import operations
+from tempoact.sdk import operations, saves
 from tempoact.sdk.base import AsyncSessionBase
 from tempoact.sdk.connection import Connection, KeyPath
 from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
@@ -56,8 +55,7 @@ class AsyncClient:
     async def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "AsyncSession":
-        parts = await asyncio.to_thread(snapshot.read_file, path)
-        opening = operations.restore(self._actor, path, parts, options)
+        opening = operations.restore(self._actor, await asyncio.to_thread(saves.read, path), options)
         return AsyncSession(self._connection, await self._run(opening, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -118,12 +116,12 @@ class AsyncSession(AsyncSessionBase):
         while chunk := await self._run(operations.next_chunk(self._actor, self._remote), wait_s):
             yield chunk
 
-    async def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        parts = await self._run(operations.save(self._actor, self._remote), timeout)
-        await asyncio.to_thread(snapshot.write_file, path, parts)
+    async def save(self, path: str | os.PathLike[str], *, at: int | None = None, compact: bool = False, timeout: float | None = None) -> None:
+        saved = await self._run(operations.save(self._actor, self._remote, at, compact), timeout)
+        await asyncio.to_thread(saves.write, path, saved)
 
-    async def fork(self, *, timeout: float | None = None) -> "AsyncSession":
-        forking = operations.fork(self._actor, self._remote)
+    async def fork(self, *, at: int | None = None, timeout: float | None = None) -> "AsyncSession":
+        forking = operations.fork(self._actor, self._remote, at)
         return AsyncSession(self._connection, await self._run(forking, timeout))
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.kernels.state import snapshot
-from tempoact.sdk import operations
+from tempoact.sdk import operations, saves
 from tempoact.sdk.base import BlockingSessionBase
 from tempoact.sdk.connection import Connection, KeyPath
 from tempoact.sdk.control.loop import ControlLoop, open_loop
@@ -61,7 +60,7 @@ class Client:
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "Session":
         """Continue a saved session as a new one. The options are those of `open`."""
-        opening = operations.restore(self._actor, path, snapshot.read_file(path), options)
+        opening = operations.restore(self._actor, saves.read(path), options)
         return Session(self._connection, self._run(opening, timeout))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -122,12 +121,22 @@ class Session(BlockingSessionBase):
         while chunk := run(operations.next_chunk(self._actor, self._remote), wait_s):
             yield chunk
 
-    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        """Write the state, as it is between two chunks, to a file for `Client.restore`."""
-        saving = operations.save(self._actor, self._remote)
-        snapshot.write_file(path, self._connection.run(saving, timeout))
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        at: int | None = None,
+        compact: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Write the state, as it is now or was before chunk `at`, to a file for `Client.restore`.
 
-    def fork(self, *, timeout: float | None = None) -> "Session":
-        """Open a session that starts from this one's state, and then goes its own way."""
-        forking = operations.fork(self._actor, self._remote)
+        A compact save holds the model's kept records in place of the state.
+        """
+        saving = operations.save(self._actor, self._remote, at, compact)
+        saves.write(path, self._connection.run(saving, timeout))
+
+    def fork(self, *, at: int | None = None, timeout: float | None = None) -> "Session":
+        """Open a session that starts from this one's state, as it is now or was before chunk `at`."""
+        forking = operations.fork(self._actor, self._remote, at)
         return Session(self._connection, self._connection.run(forking, timeout))

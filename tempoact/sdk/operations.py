@@ -16,12 +16,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tempoact.actors.messages import client
-from tempoact.actors.pieces import as_payloads
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import NOTHING, Action, MakePlayback, RemoteSession, Waiters
 from tempoact.sdk.results import Chunk, Frame
+from tempoact.sdk.saves import Saved
 from tempoact.transport.wire.codec import Message, Unreadable, transcode
 from tempoact.transport.wire.payload import Part, Payload, pack, unpack
 
@@ -70,15 +70,24 @@ def _renamed(spec: client.Open) -> client.Open:
     return replace(spec, session=secrets.token_hex(8), token=secrets.token_bytes(16))
 
 
-def restore(
-    actor: ClientActor, path: object, parts: Sequence[Part], options: dict[str, Any]
-) -> Operation[RemoteSession]:
+def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
     if unknown := options.keys() - {"delivery", "encoding", "priority", "rate"}:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
-    if not any(parts):
-        raise Error("bad_snapshot", f"{path} is empty")
-    spec = new_spec(snapshot_bytes=sum(map(len, parts)), **options)
-    return open_session(actor, spec, as_payloads(parts))
+    if "at" in saved.fields:
+        _check_rewinds(actor)
+    return open_session(actor, new_spec(**saved.fields, **options), saved.pieces)
+
+
+def _check_rewinds(actor: ClientActor) -> None:
+    if actor.limits and not actor.limits.rewinds:
+        raise Error("unsupported_version", "this server is too old for `at` and compact saves")
+
+
+def _chunk_index(at: Any) -> int | None:
+    at = arguments.whole(at)
+    if at is not None and (type(at) is not int or not 0 <= at < 2**53):
+        raise Error("bad_input", f"at must be a chunk's index, not {at!r:.60}")
+    return at
 
 
 def greet(actor: ClientActor) -> Operation[None]:
@@ -124,14 +133,23 @@ def drain(actor: ClientActor, worker_id: str, undo: bool) -> Operation[None]:
     yield from request(actor, lambda number: client.Drain(number, worker_id, arguments.plain(undo)))
 
 
-def save(actor: ClientActor, session: RemoteSession) -> Operation[list[Part]]:
+def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> Operation[Saved]:
     session.check_open()
-    saved = yield from ask(actor, lambda number: client.Save(number, session.id))
-    parts: list[Part] = []
-    for index in range(saved["pieces"]):
-        fetch = partial(client.Fetch, session=session.id, save=saved["save"], piece=index)
-        parts += (yield from request(actor, fetch)).parts
-    return parts
+    if at is not None and not compact:  # only a worker can make a whole state of the past
+        past = yield from fork(actor, session, at)
+        try:
+            return (yield from save(actor, past, None, False))
+        finally:
+            actor.close(past)
+    if compact:
+        _check_rewinds(actor)
+    asking = partial(client.Save, session=session.id, compact=bool(compact), at=_chunk_index(at))
+    about = yield from ask(actor, asking)
+    pieces = []
+    for index in range(about["pieces"]):
+        fetch = partial(client.Fetch, session=session.id, save=about["save"], piece=index)
+        pieces.append((yield from request(actor, fetch)))
+    return Saved(about, pieces)
 
 
 def open_session(
@@ -165,9 +183,12 @@ def open_session(
     return session
 
 
-def fork(actor: ClientActor, session: RemoteSession) -> Operation[RemoteSession]:
+def fork(actor: ClientActor, session: RemoteSession, at: Any) -> Operation[RemoteSession]:
     session.check_open()
-    return open_session(actor, replace(_renamed(session.spec), parent=session.id, snapshot_bytes=0))
+    if at is not None:
+        _check_rewinds(actor)
+    spec = replace(_renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
+    return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at)))
 
 
 def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:

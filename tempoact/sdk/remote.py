@@ -122,7 +122,7 @@ class RemoteSession:
             default = Playback(self.rate, self.spec.delivery, self._limits.buffer_chunks)
             self.playback = self._make_playback(self) if self._make_playback else default
         if assigned.cause in ("snapshot", "reopen"):
-            self._reset = assigned.cause
+            self._reset = "rebuilt" if assigned.rebuilt else assigned.cause
         self._credit.reset()
         self._sent_id = 0
         self.report(credit_s=self.playback.credit_s(self._out.now))

@@ -10,7 +10,7 @@ from tempoact.actors.messages import client
 from tempoact.transport.wire import jpeg
 from tempoact.transport.wire.payload import unpack
 
-Reset = Literal["snapshot", "reopen"]
+Reset = Literal["rebuilt", "snapshot", "reopen"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Chunk:
         self.input_id = message.input_id
         self.items = message.items
         self.final = message.final
-        self.reset = reset  # how the state went back in time just before this chunk, if it did
+        self.reset = reset  # how a recovery changed the state just before this chunk, if it did
         self._message = message
 
     @cached_property

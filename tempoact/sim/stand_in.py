@@ -20,6 +20,9 @@ class StandIn(Model):
         self._spend = spend
         self._commit_s = 0.0
 
+    def state_bytes(self) -> int:
+        return self._profile.state_bytes
+
     def open(self, init: Tree, seed: int) -> Tree:
         self._spend(self._profile.open_s)
         return {}

@@ -1,0 +1,167 @@
+"""Saves, forks and restores: how a state leaves for a client, or becomes a new session's."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
+from tempoact.actors.hub.registry import Registry, Requester
+from tempoact.actors.hub.snapshots import Snapshots
+from tempoact.actors.messages import client
+from tempoact.actors.pieces import Snapshot
+from tempoact.errors import Error
+from tempoact.transport.wire.payload import Payload, pack
+
+
+@dataclass
+class _Upload:
+    snapshot: Snapshot | None  # None for a compact save, whose pieces are records
+    records: int = 0  # that have arrived
+    piece_at: float = -math.inf
+
+
+class Saves:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, snapshots: Snapshots) -> None:
+        self._hub = registry
+        self._lifecycle = lifecycle
+        self._snapshots = snapshots
+        self._uploads: dict[Session, _Upload] = {}
+        self._downloads: dict[Session, tuple[int, Snapshot]] = {}
+        lifecycle.listeners.append(self._hear)
+
+    def save(self, session: Session, request: client.Save, requester: Requester) -> None:
+        if not request.compact:
+            if request.at is not None:
+                raise Error("bad_message", "only a compact save takes `at`; fork there instead")
+            self._snapshots.want(session, partial(self._offer, session, requester, {}))
+            return
+        model, journal = self._hub.model, session.journal
+        if not model.kept_records:
+            raise Error("bad_input", "a compact save needs a model with records and kept_records")
+        at = self._past_index(session, request.at)
+        if (recipe := journal.compact_recipe(at)) is None:
+            why = "journal_bytes had no room for" if journal.from_init else "a full save has none of"
+            raise Error("bad_input", f"no compact save is possible: {why} this session's records")
+        pieces = [session.spec.init, *(journal.entries[index] for index in recipe.indices)]
+        about = {
+            "fingerprint": model.fingerprint,
+            "seed": session.spec.seed,
+            "index": at,
+            "chunks": recipe.indices,
+        }
+        self._offer(session, requester, about, Snapshot(0, at, pieces))
+
+    def fetch(self, session: Session, fetch: client.Fetch) -> Payload:
+        """The client pulls a save piece by piece, so one that stops reading pins nothing more."""
+        download = self._downloads.get(session)
+        if download is None or download[0] != fetch.save:
+            raise Error("busy", "another save of this session has replaced this one")
+        pieces = download[1].pieces
+        if not 0 <= fetch.piece < len(pieces):
+            raise Error("bad_message", f"the save has {len(pieces)} pieces")
+        if fetch.piece == len(pieces) - 1:
+            del self._downloads[session]
+        return pieces[fetch.piece]
+
+    def fork(self, parent: Session, child: Session) -> None:
+        if child.spec.at is None:
+            self._snapshots.want(parent, partial(self._fork_from, parent, child))
+            return
+        if not self._hub.model.has_records:
+            raise Error("bad_input", "only a model with `record` and `redo` can go back in time")
+        at = self._past_index(parent, child.spec.at)
+        if parent.journal.recipe(at) is None:
+            raise Error("bad_input", f"the session's journal does not go back to chunk {at}")
+        child.journal.inherit(parent.journal, at)
+        child.stream.start_at(at)
+
+    def expect_upload(self, session: Session) -> None:
+        spec, model = session.spec, self._hub.model
+        if spec.snapshot_bytes:
+            self._uploads[session] = _Upload(self._snapshots.allocate(spec.snapshot_bytes))
+        elif spec.fingerprint != model.fingerprint:
+            text = f"the file is of another model: {spec.fingerprint!r:.200}"
+            raise Error("bad_snapshot", f"{text}, not {model.fingerprint!r}")
+        elif not model.kept_records:
+            raise Error("bad_snapshot", "the file is a compact save, but the model keeps no records")
+        elif spec.chunks:
+            self._uploads[session] = _Upload(None)
+        else:
+            self._finish_records(session)
+
+    def add_upload(self, session: Session, piece: client.Piece) -> None:
+        if (upload := self._uploads.get(session)) is None:
+            raise Error("bad_message", "this session expects no snapshot")
+        upload.piece_at = self._hub.out.now
+        try:
+            if upload.snapshot:
+                upload.snapshot.add(piece.data)
+                if upload.snapshot.complete:
+                    session.journal.rebase(upload.snapshot)
+                    self._start(session, 0)
+            else:
+                session.journal.entries.append(session.spec.chunks[upload.records], piece.data)
+                upload.records += 1
+                if upload.records == len(session.spec.chunks):
+                    self._finish_records(session)
+        except Error as error:
+            self._lifecycle.end(session, "refused", error)
+
+    def tick(self) -> None:
+        now, limit_s = self._hub.out.now, self._hub.settings.recovery_timeout_s
+        for session in list(self._lifecycle.in_state[State.PREPARING]):
+            upload = self._uploads.get(session)
+            if upload and now >= max(session.since, upload.piece_at) + limit_s:
+                text = f"no piece of its snapshot arrived for {limit_s:g} s"
+                self._lifecycle.end(session, "refused", Error("timeout", text))
+            elif not upload and now >= session.since + limit_s:
+                text = f"its parent gave no snapshot within {limit_s:g} s"
+                self._lifecycle.end(session, "lost", Error("lost", text))
+
+    def _past_index(self, session: Session, at: int | None) -> int:
+        now, rewind_chunks = session.stream.next_index, self._hub.settings.rewind_chunks
+        if at is not None and not (oldest := max(0, now - rewind_chunks)) <= at <= now:
+            text = f"at must be a chunk index from {oldest} to {now}, not {at}"
+            raise Error("bad_input", f"{text} (rewind_chunks is {rewind_chunks})")
+        return now if at is None else at
+
+    def _offer(
+        self, session: Session, requester: Requester, about: dict[str, object], saved: Snapshot | Error
+    ) -> None:
+        if isinstance(saved, Error):
+            self._hub.answer(requester, saved)
+            return
+        download = self._downloads.get(session)
+        # Saves that share a snapshot share its number.
+        number = download[0] if download and download[1] is saved else next(self._hub.transfers)
+        self._downloads[session] = (number, saved)
+        self._hub.answer(requester, pack({"save": number, "pieces": len(saved.pieces), **about}))
+
+    def _fork_from(self, parent: Session, child: Session, snapshot: Snapshot | Error) -> None:
+        if isinstance(snapshot, Error):
+            self._lifecycle.end(child, "refused", snapshot)
+            return
+        if self._hub.model.has_records:
+            child.journal.inherit(parent.journal, snapshot.next_index)
+        child.journal.rebase(snapshot)
+        self._start(child, snapshot.next_index)
+
+    def _finish_records(self, session: Session) -> None:
+        at = session.spec.at or 0
+        session.journal.begin_as_compact(at)
+        if session.journal.compact_recipe(at) is None:
+            text = "the file lacks records that the model needs, or they exceed journal_bytes"
+            raise Error("bad_snapshot", text)
+        self._start(session, at)
+
+    def _start(self, session: Session, next_index: int) -> None:
+        self._uploads.pop(session, None)
+        session.stream.start_at(next_index)
+        session.journal.end_at(next_index)
+        if session.state is State.PREPARING:
+            self._lifecycle.apply(session, Event.PREPARED)
+
+    def _hear(self, session: Session, event: Event, _: Error | None) -> None:
+        if event is Event.END:
+            self._uploads.pop(session, None)
+            self._downloads.pop(session, None)

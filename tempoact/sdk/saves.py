@@ -1,0 +1,69 @@
+"""Saved sessions as files.
+
+A full save is the snapshot that a worker made. A compact save holds the session's opening arguments
+and its kept records. It is written as a snapshot too, with `COMPACT` where a model's fingerprint
+would be, and so has the same checksum and the same checks.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct, ValidationError, convert
+
+from tempoact.actors.pieces import as_parts, as_payloads
+from tempoact.errors import Error
+from tempoact.kernels.state import snapshot
+from tempoact.kernels.state.skeletons import flatten, unflatten
+from tempoact.transport.wire.payload import Payload, pack, unpack
+
+_COMPACT = "tempoact.compact-save/"
+COMPACT = _COMPACT + "1"
+
+Path = str | os.PathLike[str]
+
+
+class Saved(NamedTuple):
+    """What a save came with from the hub, or the fields of the Open that restores it."""
+
+    fields: dict[str, Any]
+    pieces: Sequence[Payload]
+
+
+class _Compact(Struct):
+    fingerprint: str
+    seed: int
+    init: Any
+    chunks: list[int]
+    records: list[Any]
+
+
+def write(path: Path, saved: Saved) -> None:
+    fields, pieces = saved
+    if "chunks" not in fields:
+        snapshot.write_file(path, as_parts(pieces))
+        return
+    init, *records = map(unpack, pieces)
+    tree = {name: fields[name] for name in ("fingerprint", "seed", "chunks")}
+    skeleton, leaves = flatten(tree | {"init": init, "records": records})
+    parts = snapshot.encode(skeleton, leaves, fingerprint=COMPACT, index=fields["index"])
+    snapshot.write_file(path, parts)
+
+
+def read(path: Path) -> Saved:
+    parts = snapshot.read_file(path)
+    if not any(parts):
+        raise Error("bad_snapshot", f"{path} is empty")
+    kind = snapshot.read_fingerprint(parts)
+    if not kind.startswith(_COMPACT):
+        return Saved({"snapshot_bytes": sum(map(len, parts))}, as_payloads(parts))
+    if kind != COMPACT:
+        raise Error("bad_snapshot", f"the file is a {kind:.60}, and this tempoact reads {COMPACT}")
+    decoded = snapshot.decode(parts, fingerprint=COMPACT)
+    try:
+        save = convert(unflatten(decoded.skeleton, decoded.buffers, "cpu"), _Compact)
+        records = [pack(each) for _, each in zip(save.chunks, save.records, strict=True)]
+    except (ValidationError, ValueError, Error) as error:
+        raise Error("bad_snapshot", f"the file is a corrupt compact save: {error}") from None
+    fields = {name: getattr(save, name) for name in ("fingerprint", "seed", "init", "chunks")}
+    return Saved(fields | {"at": decoded.index}, records)
