@@ -1,6 +1,8 @@
 """What the executor asks of a device. The CPU needs no torch."""
 
+import math
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 
 from tempoact.arrays import widen_bfloat16
 from tempoact.errors import Error, require
+from tempoact.kernels.device import cgroups
 
 Wait = Callable[[], None]
 
@@ -62,7 +65,11 @@ class Device:
         return output, None
 
     def free_bytes(self) -> int:
-        return _available_host_bytes() // self._sharers
+        return available_host_bytes() // self._sharers
+
+    def has_room_to_copy(self, nbytes: int) -> bool:
+        """Whether an accelerator can hold a copy of a state for some seconds."""
+        return False
 
     def used_bytes(self) -> int:
         try:
@@ -125,8 +132,12 @@ class CudaDevice(Device):
     def free_bytes(self) -> int:
         with capture_lock:
             self._cuda.empty_cache()
-        free_bytes, total_bytes = self._cuda.mem_get_info()
-        return int(min(free_bytes, total_bytes // self._sharers - self.used_bytes()))
+        return self._unreserved_bytes()
+
+    def has_room_to_copy(self, nbytes: int) -> bool:
+        """As much again must stay free, for the steps and the states that come meanwhile."""
+        cached_bytes = self.used_bytes() - int(self._cuda.memory_allocated())
+        return self._unreserved_bytes() + cached_bytes >= 2 * nbytes
 
     def used_bytes(self) -> int:
         return int(self._cuda.memory_reserved())
@@ -137,9 +148,23 @@ class CudaDevice(Device):
         work()
         return int(self._cuda.max_memory_allocated() - before_bytes)
 
+    def _unreserved_bytes(self) -> int:
+        free_bytes, total_bytes = self._cuda.mem_get_info()
+        return int(min(free_bytes, total_bytes // self._sharers - self.used_bytes()))
+
 
 def open_device(name: str, sharers: int = 1) -> Device:
     return CudaDevice(name, sharers) if name.startswith("cuda") else Device(name, sharers)
+
+
+def available_host_bytes() -> int:
+    return int(min(_available_machine_bytes(), cgroups.free_bytes()))
+
+
+def usable_cores() -> int:
+    """Threads beyond a CPU quota would use it up early, and then all be stopped together."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, math.floor(min(cores, cgroups.cpu_quota())))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -169,7 +194,7 @@ def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
 
 
-def _available_host_bytes() -> int:
+def _available_machine_bytes() -> int:
     try:
         for line in Path("/proc/meminfo").read_text().splitlines():
             if line.startswith("MemAvailable:"):

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from tempoact.kernels.device.backends import usable_cores
+
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.1
 # Have glibc reuse freed chunks of video: faulting in new pages costs about as much as a copy.
@@ -92,6 +94,5 @@ def thread_limits(workers: int) -> dict[str, str]:
 
     One core is left to the hub: a pool that loses a core spins while it waits for that thread.
     """
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = str(max(1, (cores - 1) // max(1, workers)))
+    threads = str(max(1, (usable_cores() - 1) // max(1, workers)))
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
