@@ -5,7 +5,7 @@ gap in the numbering proves a loss, and nothing is resent on a guess. Beats carr
 sent, which exposes a lost tail.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import filterfalse
 
@@ -31,7 +31,7 @@ class Link:
         self._backlog_bytes = 0
         self._reply_bytes = 0
         self._requests: deque[Message] = deque()  # received, and waiting for room to be answered
-        self._bulk_waiting: deque[Message] = deque()
+        self._bulk_waiting = OrderedDict[str, deque[Message]]()  # by session; they take turns
         self._bulk_in_flight = 0
         self._asked_this_tick = False
         self._resent_this_tick = False
@@ -43,14 +43,17 @@ class Link:
 
     def send(self, message: Message) -> None:
         if message.bulk:
-            self._bulk_waiting.append(message)
+            self._bulk_waiting.setdefault(getattr(message, "session", ""), deque()).append(message)
             self._release_bulk()
         else:
             self._number(message)
 
     def cancel_bulk(self, is_obsolete: Callable[[Message], bool]) -> None:
         """Forget bulk messages that have not left yet."""
-        self._bulk_waiting = deque(filterfalse(is_obsolete, self._bulk_waiting))
+        for session, waiting in list(self._bulk_waiting.items()):
+            self._bulk_waiting[session] = deque(filterfalse(is_obsolete, waiting))
+            if not self._bulk_waiting[session]:
+                del self._bulk_waiting[session]
 
     def receive(self, packet: Packet) -> Message | None:
         """Return the packet's message if it is the next one, unless `next_request` will."""
@@ -112,8 +115,12 @@ class Link:
 
     def _release_bulk(self) -> None:
         while self._bulk_waiting and self._bulk_in_flight < _BULK_WINDOW:
+            session, waiting = self._bulk_waiting.popitem(last=False)
+            message = waiting.popleft()
+            if waiting:
+                self._bulk_waiting[session] = waiting
             self._bulk_in_flight += 1
-            self._number(self._bulk_waiting.popleft())
+            self._number(message)
 
     def _resend(self, ack: int) -> None:
         if ack < self._sent - len(self._unacked):
