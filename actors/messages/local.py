@@ -83,6 +83,8 @@ class CopyOut(Message):
     next_index: int
     group: str | None
     suspect: str | None = None  # the session, if the call must be named to the hub
+    nbytes: int = 0  # the state's size, as last measured
+    buffer: Any = None  # from CopyPrepared
 
 
 class Free(Message):
@@ -144,6 +146,12 @@ class Broken(Message):
     guilty: bool = True  # by a call for this session alone
 
 
+class Copied(Message):
+    """The state may change again. CopiedOut or CopyFailed follows."""
+
+    transfer: int
+
+
 class CopiedOut(Message):
     transfer: int
     pieces: list[Payload]
@@ -157,6 +165,19 @@ class CopyFailed(Message):
 
 
 # From a session to its driver.
+
+
+class PrepareCopy(Message):
+    """Do what can be done before a large state is held for a CopyOut, and answer CopyPrepared."""
+
+    address: str
+    transfer: int
+    nbytes: int
+
+
+class CopyPrepared(Message):
+    transfer: int
+    buffer: Any = None  # whoever drops it gives it back
 
 
 class Stage(Message):

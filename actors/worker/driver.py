@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
+from tempoact.kernels.state.buffers import BufferPool
 from tempoact.transport.wire.codec import Message
 
 Envelope = tuple[str, Message]
+SideTask = Callable[[], Envelope | None]
 
-# Frames must not wait behind a copy of gigabytes.
-SideThread = Literal["outputs", "states"]
+# Neither frames nor small states wait behind gigabytes. A session stands still for its large copy,
+# so that does not wait behind the rest of the work on large states, such as hashing.
+SideThread = Literal["outputs", "small states", "large copies", "large states"]
 
 
 class Channels(Protocol):
@@ -25,11 +28,12 @@ class Channels(Protocol):
 
 class Driver(Protocol):
     channels: Channels
+    buffers: BufferPool
 
     def now(self) -> float: ...
 
     def emit(self, envelopes: Sequence[Envelope]) -> None:
         """Deliver to actors on the worker's loop. Safe on any thread."""
 
-    def offload(self, side_thread: SideThread, task: Callable[[], Envelope]) -> None:
+    def offload(self, side_thread: SideThread, task: SideTask) -> None:
         """Run `task` off both the loop and the executor, and emit what it returns."""

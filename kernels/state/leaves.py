@@ -126,11 +126,15 @@ def host_buffer(nbytes: int) -> np.ndarray:
         block = np.empty(nbytes + ALIGNMENT_BYTES, np.uint8)
         start = -block.ctypes.data % ALIGNMENT_BYTES
         return block[start : start + nbytes]
-    # NumPy holds the GIL while it gives memory back, however long that takes; mmap does not.
+    return np.frombuffer(map_pages(nbytes), np.uint8)
+
+
+def map_pages(nbytes: int) -> mmap.mmap:
+    """NumPy holds the GIL while it gives memory back, however long that takes; mmap does not."""
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # only a hint, and only Linux takes it
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+    return pages
 
 
 def copy_to_host(leaf: Leaf, target: np.ndarray) -> None:
@@ -148,6 +152,11 @@ def copy_to_host(leaf: Leaf, target: np.ndarray) -> None:
             typed.copy_(leaf.detach())
     else:
         typed.copy_(leaf.detach())
+
+
+def clone(leaf: Leaf) -> Leaf:
+    """Copy a leaf within its own device."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf.detach().clone()
 
 
 def as_byte_tensor(leaf: Leaf) -> "Tensor":

@@ -67,38 +67,48 @@ class Decoded:
     index: int
 
 
+class Encoder:
+    """Makes one snapshot in two passes, of which only `fill` needs the state to stand still."""
+
+    def __init__(self, skeleton: str, *, fingerprint: str, index: int) -> None:
+        self.specs = leaf_specs(skeleton)
+        self._table = _tensor_table(self.specs)
+        metadata = {
+            "format": FORMAT,
+            "version": str(VERSION),
+            "checksum": _BLANK_CHECKSUM.decode(),  # before any text that could look like it
+            "fingerprint": fingerprint,
+            "index": str(index),
+            "skeleton": skeleton,
+        }
+        self._head = _write_head({"__metadata__": metadata, **self._table})
+        self.nbytes = len(self._head) + _data_bytes(self._table)
+
+    def fill(self, buffer: np.ndarray, leaves: Sequence[Leaf]) -> None:
+        """Write the first `nbytes` of `buffer`. Whatever wrote the leaves must have finished."""
+        buffer.data[: len(self._head)] = self._head
+        data = buffer[len(self._head) :]
+        for spec, leaf in zip(self.specs, leaves, strict=True):
+            start, end = self._table[spec.path]["data_offsets"]
+            copy_to_host(leaf, data[start:end])
+
+    def seal(self, buffer: np.ndarray) -> list[memoryview]:
+        """Add the checksum to a filled buffer, and return the snapshot as views of it."""
+        file = buffer[: self.nbytes]
+        checksum = hashlib.sha256(file.data).hexdigest().encode()
+        blank = self._head.index(_BLANK_CHECKSUM)
+        file.data[blank : blank + len(checksum)] = checksum
+        return _split(file)
+
+
 def encode(
     skeleton: str, leaves: Sequence[Leaf], *, fingerprint: str, index: int
 ) -> list[memoryview]:
-    """Copy a flattened state into a snapshot. Whatever wrote the leaves must have finished."""
-    specs = leaf_specs(skeleton)
-    table = _tensor_table(specs)
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "checksum": _BLANK_CHECKSUM.decode(),  # before any text that could look like it
-        "fingerprint": fingerprint,
-        "index": str(index),
-        "skeleton": skeleton,
-    }
-    header = orjson.dumps({"__metadata__": metadata, **table})
-    header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT_BYTES)
-    if len(header) > MAX_HEADER_BYTES:
-        raise Error(
-            "too_large",
-            f"{len(header)} bytes of the state lie outside arrays; the limit is {MAX_HEADER_BYTES}",
-        )
-    head = len(header).to_bytes(_LENGTH_BYTES, "little") + header
-
-    file = host_buffer(len(head) + _data_bytes(table))
-    file.data[: len(head)] = head
-    for spec, leaf in zip(specs, leaves, strict=True):
-        start, end = table[spec.path]["data_offsets"]
-        copy_to_host(leaf, file[len(head) + start : len(head) + end])
-    checksum = hashlib.sha256(file.data).hexdigest().encode()
-    blank = head.index(_BLANK_CHECKSUM)
-    file.data[blank : blank + len(checksum)] = checksum
-    return _split(file)
+    """Copy a flattened state into a snapshot, in one go."""
+    encoder = Encoder(skeleton, fingerprint=fingerprint, index=index)
+    buffer = host_buffer(encoder.nbytes)
+    encoder.fill(buffer, leaves)
+    return encoder.seal(buffer)
 
 
 def decode(pieces: Sequence[Piece], *, fingerprint: str) -> Decoded:
@@ -180,6 +190,17 @@ class _Reader:
             np.copyto(unfilled[: len(piece)], np.frombuffer(piece, np.uint8))
             unfilled = unfilled[len(piece) :]
         return buffer
+
+
+def _write_head(contents: dict[str, Any]) -> bytes:
+    header = orjson.dumps(contents)
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT_BYTES)
+    if len(header) > MAX_HEADER_BYTES:
+        raise Error(
+            "too_large",
+            f"{len(header)} bytes of the state lie outside arrays; the limit is {MAX_HEADER_BYTES}",
+        )
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
 
 
 def _read_head(reader: _Reader) -> bytes:

@@ -1,4 +1,4 @@
-"""A worker's driver: a loop for its actors, a thread for its executor, and two side threads."""
+"""A worker's driver: a loop for its actors, a thread for its executor, and side threads."""
 
 import logging
 import os
@@ -16,15 +16,16 @@ from msgspec.structs import replace
 from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, Wake
 from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Dialler, Handlers
-from tempoact.actors.worker.driver import Channels, Envelope, SideThread
+from tempoact.actors.worker.driver import Channels, Envelope, SideTask, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
-from tempoact.actors.worker.transfers import stage
+from tempoact.actors.worker.transfers import prepare_copy, stage
 from tempoact.config import Config
 from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import DeviceFailure, find_device_fault
 from tempoact.kernels.model import Model
+from tempoact.kernels.state.buffers import BufferPool
 from tempoact.runtime.channels import StateChannels
 from tempoact.runtime.heartbeat import Heartbeat
 from tempoact.runtime.importing import build_model, build_policy
@@ -39,8 +40,9 @@ from tempoact.transport.wire.payload import Payload
 _log = logging.getLogger("tempoact.worker")
 _CHANNEL_POLL_S = 0.001
 _LAST_CALL_TIMEOUT_S = 2.0
+_TIDY_INTERVAL_S = 0.5
 
-_Tasks = queue.SimpleQueue[Callable[[], Envelope] | None]
+_Tasks = queue.SimpleQueue[SideTask | None]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class Worker:
         self._executor: Executor | None = None
         self._state_channels = StateChannels()
         self.channels: Channels = self._state_channels
-        # No queue needs a bound of its own: a session has at most one job or task under way.
+        self.buffers = BufferPool()
+        # No queue needs a bound of its own: a session has at most a step and a copy under way.
         self._jobs: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._tasks: dict[SideThread, _Tasks] = {
             each: queue.SimpleQueue() for each in get_args(SideThread)
@@ -128,7 +131,7 @@ class Worker:
             for to, message in envelopes:
                 self._node.tell(to, message, EXECUTOR)
 
-    def offload(self, side_thread: SideThread, task: Callable[[], Envelope]) -> None:
+    def offload(self, side_thread: SideThread, task: SideTask) -> None:
         self._tasks[side_thread].put(task)
 
     # Threads.
@@ -161,15 +164,23 @@ class Worker:
             return Error("bad_config", text)
         return Error("start_failed", f"its device failed: {fault:.500}")
 
-    def _run_tasks(self, tasks: _Tasks) -> None:
-        while task := tasks.get():
-            self.emit([task()])
-            del task  # it may hold gigabytes
+    def _run_tasks(self, side_thread: SideThread) -> None:
+        while task := self._next_task(side_thread):
+            if envelope := task():
+                self.emit([envelope])
+            del task, envelope  # they may hold gigabytes
+
+    def _next_task(self, side_thread: SideThread) -> SideTask | None:
+        idle_s = _TIDY_INTERVAL_S if side_thread == "large states" else None
+        try:
+            return self._tasks[side_thread].get(timeout=idle_s)
+        except queue.Empty:
+            return self.buffers.tidy
 
     def _execute(self) -> None:
         executor = self._load()
-        for side_thread, tasks in self._tasks.items():
-            self._start_thread(side_thread, partial(self._run_tasks, tasks))
+        for side_thread in self._tasks:
+            self._start_thread(side_thread, partial(self._run_tasks, side_thread))
         channels = self._state_channels.tensor_channels
         try:
             while True:
@@ -221,6 +232,8 @@ class Worker:
             case local.Stage():
                 stage(message, self)
                 self._jobs.put(Wake())  # the executor may have a channel to poll now
+            case local.PrepareCopy():
+                prepare_copy(message, self)
             case cluster.ChannelKey() if channels:
                 channels.deliver(message.group, message.key, message.value)
             case cluster.ForgetChannel() if channels:

@@ -12,7 +12,7 @@ from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Dialler, Handlers, Listener
-from tempoact.actors.worker.driver import Channels, Envelope, SideThread
+from tempoact.actors.worker.driver import Channels, Envelope, SideTask, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
 from tempoact.actors.worker.inputs import input_checker
@@ -21,6 +21,7 @@ from tempoact.config import Config
 from tempoact.kernels.device.backends import Device, DeviceFailure
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.profile import Profile
+from tempoact.kernels.state.buffers import BufferPool
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.loading import count_slots, describe_model
 from tempoact.sdk.actor import ClientActor
@@ -113,6 +114,7 @@ class SimulatedWorker:
         self.id = worker_id
         self.incarnation = incarnation
         self.channels: Channels = _ChannelEnd(home.channels, self)
+        self.buffers = BufferPool()
         self.heartbeat: Process[Echo] | None = None
         self._home = home
         self._world = home.world
@@ -121,7 +123,7 @@ class SimulatedWorker:
         self._sessions: dict[str, str] = {}  # by address
         self._busy = False
         self._job_clock: float | None = None
-        self._threads_free_at: dict[SideThread, float] = {"outputs": 0.0, "states": 0.0}
+        self._threads_free_at: dict[SideThread, float] = {}
 
         model = home.make_model(self._spend)
         self.executor = Executor(model, _SimulatedDevice(), self, config.max_message_bytes)
@@ -184,11 +186,11 @@ class SimulatedWorker:
     def emit(self, envelopes: Sequence[Envelope]) -> None:
         self.process.later(self.now(), lambda: self._deliver(envelopes))
 
-    def offload(self, side_thread: SideThread, task: Callable[[], Envelope]) -> None:
-        takes_s = self._home.profile.handoff_s if side_thread == "states" else 0.0
-        done_at = max(self.now(), self._threads_free_at[side_thread]) + takes_s
+    def offload(self, side_thread: SideThread, task: SideTask) -> None:
+        takes_s = self._home.profile.handoff_s if side_thread == "small states" else 0.0
+        done_at = max(self.now(), self._threads_free_at.get(side_thread, 0.0)) + takes_s
         self._threads_free_at[side_thread] = done_at
-        self.process.later(done_at, lambda: self._deliver([task()]))
+        self.process.later(done_at, lambda: self.emit([result] if (result := task()) else []))
 
     def _deliver(self, envelopes: Sequence[Envelope]) -> None:
         for to, message in envelopes:
@@ -229,6 +231,8 @@ class SimulatedWorker:
     def _obey(self, message: Message) -> None:
         if isinstance(message, local.Stage):
             stage(message, self)
+        elif isinstance(message, local.PrepareCopy):  # the size is the profile's, not the state's
+            self.emit([(message.address, local.CopyPrepared(message.transfer))])
         elif isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
         elif isinstance(message, cluster.Join) and self._home.heartbeats:
