@@ -31,11 +31,13 @@ class Entries:
 
     @property
     def needed_from(self) -> int:
-        """No rebuild of the present, or of a past that is still in reach, begins its run earlier."""
+        """No rebuild of the present, or of a past that is in reach, begins its run earlier."""
         return self.end - self.rewind_count - self.latest_count
 
     def __getitem__(self, index: int) -> Payload:
-        return self._run[index - self.start] if self.start <= index < self.end else self._first[index]
+        return (
+            self._run[index - self.start] if self.start <= index < self.end else self._first[index]
+        )
 
     def covers(self, indices: range) -> bool:
         before = range(indices.start, min(indices.stop, self.start))

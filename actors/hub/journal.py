@@ -73,7 +73,9 @@ class Journal:
         self._prune()
 
     def rebase(self, snapshot: Snapshot) -> None:
-        self._snapshots = [each for each in self._snapshots if each.next_index < snapshot.next_index]
+        self._snapshots = [
+            each for each in self._snapshots if each.next_index < snapshot.next_index
+        ]
         self._snapshots.append(snapshot)
         if not self._model.has_records:
             del self._snapshots[:-1]

@@ -154,7 +154,9 @@ class Loads:
         return nbytes <= expected_bytes or not others_bytes or others_bytes + nbytes <= budget_bytes
 
     def _declared_bytes(self) -> int:
-        return next((each.ready.state_bytes for each in self._hub.workers.values() if each.ready), 0)
+        return next(
+            (each.ready.state_bytes for each in self._hub.workers.values() if each.ready), 0
+        )
 
     # Activity.
 
@@ -198,7 +200,9 @@ class Loads:
             most = max(1.0, host.capacity)  # no session takes more than its device
             demand_units = max(1, round(min(session.weight, most) * UNIT))
         units, nbytes = round(session.weight * UNIT), self.activity[session].state_bytes
-        return _Share(session.state, units, host, demand_units, session.owner, session.target, nbytes)
+        return _Share(
+            session.state, units, host, demand_units, session.owner, session.target, nbytes
+        )
 
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if session not in self.activity:

@@ -19,11 +19,11 @@ from msgspec.structs import replace
 from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.channels import Channels, can_connect
 from tempoact.actors.hub.journal import Recipe
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.transfer_costs import Path
 from tempoact.actors.hub.lifecycle import TRANSITIONS, Cause, Event, Lifecycle, Session
+from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.snapshots import Snapshots
+from tempoact.actors.hub.transfer_costs import Path
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.pieces import Snapshot
@@ -55,7 +55,12 @@ class Tally:
 
 class Moves:
     def __init__(
-        self, registry: Registry, lifecycle: Lifecycle, loads: Loads, snapshots: Snapshots, blame: Blame
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        loads: Loads,
+        snapshots: Snapshots,
+        blame: Blame,
     ) -> None:
         self.channels = Channels(registry)
         self.tallies = defaultdict[Session, Tally](Tally)
@@ -199,7 +204,9 @@ class Moves:
             self.tallies[session].handoffs += 1
             self.tallies[session].handoff_path = path.get(move.path, "records")
             self._hub.counters["handoffs"] += 1
-            self._hub.costs.observe(move.path, self._loads.state_bytes(session), now - move.frozen_at)
+            self._hub.costs.observe(
+                move.path, self._loads.state_bytes(session), now - move.frozen_at
+            )
         elif session.epoch:
             self.tallies[session].recoveries += 1
             self._hub.counters["recoveries"] += 1

@@ -40,7 +40,9 @@ class Saves:
             raise Error("bad_input", "a compact save needs a model with records and kept_records")
         at = self._past_index(session, request.at)
         if (recipe := journal.compact_recipe(at)) is None:
-            why = "journal_bytes had no room for" if journal.from_init else "a full save has none of"
+            why = (
+                "journal_bytes had no room for" if journal.from_init else "a full save has none of"
+            )
             raise Error("bad_input", f"no compact save is possible: {why} this session's records")
         pieces = [session.spec.init, *(journal.entries[index] for index in recipe.indices)]
         about = {
@@ -83,7 +85,9 @@ class Saves:
             text = f"the file is of another model: {spec.fingerprint!r:.200}"
             raise Error("bad_snapshot", f"{text}, not {model.fingerprint!r}")
         elif not model.kept_records:
-            raise Error("bad_snapshot", "the file is a compact save, but the model keeps no records")
+            raise Error(
+                "bad_snapshot", "the file is a compact save, but the model keeps no records"
+            )
         elif spec.chunks:
             self._uploads[session] = _Upload(None)
         else:
@@ -126,7 +130,11 @@ class Saves:
         return now if at is None else at
 
     def _offer(
-        self, session: Session, requester: Requester, about: dict[str, object], saved: Snapshot | Error
+        self,
+        session: Session,
+        requester: Requester,
+        about: dict[str, object],
+        saved: Snapshot | Error,
     ) -> None:
         if isinstance(saved, Error):
             self._hub.answer(requester, saved)

@@ -154,7 +154,9 @@ class Snapshots:
             export.snapshot = self.allocate(exported.snapshot_bytes, exported.next_index)
             self._loads.note_size(session, exported.snapshot_bytes)
             if exported.held_s:  # a suspended state is not copied
-                self._hub.costs.observe("snapshot", self._loads.state_bytes(session), exported.held_s)
+                self._hub.costs.observe(
+                    "snapshot", self._loads.state_bytes(session), exported.held_s
+                )
 
     def add_piece(self, session: Session, piece: client.Piece) -> None:
         export = self._exports.get(session)

@@ -5,7 +5,12 @@ from typing import Literal
 Path = Literal["snapshot", "channel", "pieces", "rebuild"]
 
 # Cautious guesses, which the first measurement replaces. A rebuild runs beside the stream.
-_GUESSED_S_PER_GB: dict[Path, float] = {"snapshot": 1.0, "channel": 1.0, "pieces": 5.0, "rebuild": 0}
+_GUESSED_S_PER_GB: dict[Path, float] = {
+    "snapshot": 1.0,
+    "channel": 1.0,
+    "pieces": 5.0,
+    "rebuild": 0,
+}
 _GAIN = 0.3
 
 

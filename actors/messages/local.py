@@ -92,8 +92,9 @@ class CopyOut(Message):
     transfer: int
     next_index: int
     group: str | None
-    nbytes: int
     suspect: str | None = None  # the session, if the call must be named to the hub
+    nbytes: int = 0  # the state's size, as last measured
+    buffer: Any = None  # from CopyPrepared
 
 
 class Free(Message):
@@ -180,6 +181,19 @@ class CopyFailed(Message):
 
 
 # From a session to its driver.
+
+
+class PrepareCopy(Message):
+    """Do what can be done before a large state is held for a CopyOut, and answer CopyPrepared."""
+
+    address: str
+    transfer: int
+    nbytes: int
+
+
+class CopyPrepared(Message):
+    transfer: int
+    buffer: Any = None  # whoever drops it gives it back
 
 
 class Stage(Message):

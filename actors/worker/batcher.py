@@ -4,7 +4,15 @@ import math
 from collections import deque
 
 from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
-from tempoact.actors.messages.cluster import Allowance, Call, CallName, Failed, Stats, Suspect, SuspectCall
+from tempoact.actors.messages.cluster import (
+    Allowance,
+    Call,
+    CallName,
+    Failed,
+    Stats,
+    Suspect,
+    SuspectCall,
+)
 from tempoact.actors.messages.local import (
     CopyOut,
     Dispatched,
@@ -151,7 +159,9 @@ class Batcher(Actor):
 
     def _start_batch(self) -> None:
         plan = self._plan()
-        batch, self._plan_at = self._rebuilds.plan(self.out.now, plan) if self._rebuilds.queue else plan
+        batch, self._plan_at = (
+            self._rebuilds.plan(self.out.now, plan) if self._rebuilds.queue else plan
+        )
         if stopped := [offer for offer in batch if self._backlog.stops(offer)]:
             for offer in stopped:
                 self._remove(offer.task.address)

@@ -113,7 +113,9 @@ class Executor:
         except Exception as error:
             self._device.check_after(error)
             _log.warning("the model's redo failed", exc_info=error)
-            failure = describe(error, "bad_snapshot" if isinstance(error, ValueError) else "model_error")
+            failure = describe(
+                error, "bad_snapshot" if isinstance(error, ValueError) else "model_error"
+            )
             # After a batch has failed, the hub has each state built again alone.
             failure = failure if len(tasks) == 1 else Error("lost", failure.message)
             for task in tasks:

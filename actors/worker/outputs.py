@@ -44,7 +44,9 @@ def compress(data: Payload) -> tuple[Payload, list[str]]:
     return pack(compressed, borrow_read_only=True), keys
 
 
-def _take(value: Any, name: str, device: Device, max_bytes: int) -> tuple[Payload, tuple[Wait, ...]]:
+def _take(
+    value: Any, name: str, device: Device, max_bytes: int
+) -> tuple[Payload, tuple[Wait, ...]]:
     value, wait = device.start_host_copies(value) if isinstance(value, dict) else (value, None)
     try:
         payload = pack(value, borrow_read_only=True)

@@ -15,7 +15,15 @@ from tempoact.actors.messages.cluster import (
     Place,
     Suspended,
 )
-from tempoact.actors.messages.local import Copied, CopiedOut, CopyFailed, CopyOut, Free, Stage, Staged
+from tempoact.actors.messages.local import (
+    Copied,
+    CopiedOut,
+    CopyFailed,
+    CopyOut,
+    Free,
+    Stage,
+    Staged,
+)
 from tempoact.actors.pieces import Snapshot
 from tempoact.transport.wire.payload import Payload
 
@@ -85,10 +93,12 @@ class Residency:
         """Act on `export` or `suspending`, if the state is in a place where that can be done."""
         export = self.export
         if export and (self.location is Location.HOST or not export.copy):
-            self._answer(CopiedOut(export.transfer, self._suspended * export.copy), at, at.next_index)
+            self._answer(
+                CopiedOut(export.transfer, self._suspended * export.copy), at, at.next_index
+            )
         elif self.location is Location.DEVICE:
             transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
-            job = CopyOut(self._address, transfer, at.next_index, group, self.nbytes, self._suspect)
+            job = CopyOut(self._address, transfer, at.next_index, group, self._suspect, self.nbytes)
             self._copy, self.is_held = _Copy(at.next_index, self._out.now), True
             self._out.send(BATCHER, job)
 

@@ -55,7 +55,9 @@ class AsyncClient:
     async def restore(
         self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
     ) -> "AsyncSession":
-        opening = operations.restore(self._actor, await asyncio.to_thread(saves.read, path), options)
+        opening = operations.restore(
+            self._actor, await asyncio.to_thread(saves.read, path), options
+        )
         return AsyncSession(self._connection, await self._run(opening, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -116,7 +118,14 @@ class AsyncSession(AsyncSessionBase):
         while chunk := await self._run(operations.next_chunk(self._actor, self._remote), wait_s):
             yield chunk
 
-    async def save(self, path: str | os.PathLike[str], *, at: int | None = None, compact: bool = False, timeout: float | None = None) -> None:
+    async def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        at: int | None = None,
+        compact: bool = False,
+        timeout: float | None = None,
+    ) -> None:
         saved = await self._run(operations.save(self._actor, self._remote, at, compact), timeout)
         await asyncio.to_thread(saves.write, path, saved)
 

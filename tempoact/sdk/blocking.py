@@ -137,6 +137,6 @@ class Session(BlockingSessionBase):
         saves.write(path, self._connection.run(saving, timeout))
 
     def fork(self, *, at: int | None = None, timeout: float | None = None) -> "Session":
-        """Open a session that starts from this one's state, as it is now or was before chunk `at`."""
+        """Open a session that starts from this one's state, as it is or was before chunk `at`."""
         forking = operations.fork(self._actor, self._remote, at)
         return Session(self._connection, self._connection.run(forking, timeout))

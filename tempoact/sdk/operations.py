@@ -23,7 +23,7 @@ from tempoact.sdk.remote import NOTHING, Action, MakePlayback, RemoteSession, Wa
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.saves import Saved
 from tempoact.transport.wire.codec import Message, Unreadable, transcode
-from tempoact.transport.wire.payload import Part, Payload, pack, unpack
+from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _QUIET_ENDS = ("closed", "end_of_stream")
 _LOADING_POLL_S = 0.2
