@@ -51,15 +51,16 @@ class Player:
                     self.session.report(index, credit_s)
 
     async def _send_events(self, page: Page) -> None:
+        told: Attachment | None = None  # the last attachment that this page was sent
         while True:
-            match await self.session.next_event():
+            match await self.session.next_event(told):
                 case Chunk() as chunk:
                     await self._send_chunk(page, chunk)
                 case Error() as refusal:
                     await page.send_error("refused", refusal)
-                case Attachment(None, queued, _):
+                case Attachment(None, queued, _) as told:
                     await page.send("queued" if queued else "opening")
-                case Attachment(assigned, _, True) if assigned:
+                case Attachment(assigned, _, True) as told if assigned:
                     await page.send(
                         "assigned",
                         session=assigned.session,
@@ -69,7 +70,7 @@ class Player:
                         cause=assigned.cause,
                         rate=assigned.rate,
                     )
-                case _:
+                case Attachment() as told:
                     await page.send("detached")
 
     async def _send_chunk(self, page: Page, chunk: Chunk) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tempoact.actors.messages.client import Assigned
 from tempoact.errors import Error
-from tempoact.sdk import operations
 from tempoact.sdk.connection import Connection
+from tempoact.sdk.operations import Operation, Wait, new_spec
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk
@@ -69,12 +69,11 @@ class RelayedSession:
     """Only `next_event` waits."""
 
     def __init__(self, connection: Connection, init: Any, seed: int) -> None:
-        spec = operations.new_spec(init, seed=seed, delivery="lossless", encoding="jpeg")
+        spec = new_spec(init, seed=seed, delivery="lossless", encoding="jpeg")
         self.id = spec.session
         self._connection = connection
         self._actor = connection.actor
         self._invoke = connection.invoke
-        self._told: Attachment | None = None
         self._remote = self._invoke(lambda: self._actor.open(spec, playback=_page_playback))
 
     @property
@@ -95,16 +94,15 @@ class RelayedSession:
 
     def start_over(self) -> None:
         """The page is back on a new socket, without what was on its way through the old one."""
-        self._told = None
         if self._remote.assigned:
             self.report(math.inf, 0.0)
 
     def close(self) -> None:
         self._invoke(lambda: self._actor.close(self._remote))
 
-    async def next_event(self) -> Attachment | Chunk | Error:
+    async def next_event(self, told: Attachment | None) -> Attachment | Chunk | Error:
         """An Error that is returned refused one input. One that is raised ended the session."""
-        return await self._connection.run_async(self._next_event(), math.inf)
+        return await self._connection.run_async(self._next_event(told), math.inf)
 
     def _check_started(self) -> PagePlayback:
         if not isinstance(self._remote.playback, PagePlayback):
@@ -118,19 +116,18 @@ class RelayedSession:
         playback.take_report(index, credit_s)
         self._remote.report(credit_s=playback.credit_s(self._actor.now))
 
-    def _next_event(self) -> operations.Operation[Attachment | Chunk | Error]:
+    def _next_event(self, told: Attachment | None) -> Operation[Attachment | Chunk | Error]:
         remote = self._remote
         while True:
             attachment = Attachment(remote.assigned, remote.queued, remote.attached)
-            if attachment != self._told and not remote.closed:
-                self._told = attachment
+            if attachment != told and not remote.closed:
                 return attachment
             if remote.errors:
                 return remote.errors.popleft()
             if remote.playback:
                 return remote.playback.take_chunk(self._actor.now)
             remote.check_open()
-            yield operations.Wait(remote.waiters)
+            yield Wait(remote.waiters)
 
 
 def _page_playback(session: RemoteSession) -> PagePlayback:
