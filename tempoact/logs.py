@@ -10,7 +10,7 @@ import msgspec
 import orjson
 
 from tempoact.errors import Error
-from tempoact.validation import parse_table
+from tempoact.validation import explain
 
 CLIENT_LOG = "tempoact.client"
 DISPATCH_LOG = "tempoact.dispatch"
@@ -93,21 +93,20 @@ def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row
 
     rows: list[Row] = []
     for number, line in enumerate(lines, start=1):
-        where = f"{path}, line {number}"
         try:
             row = orjson.loads(line)
         except orjson.JSONDecodeError:
             unfinished = bool(rows) and number == len(lines)
             if unfinished or not line.strip():
                 continue
-            raise Error("bad_log", f"{where}: not valid JSON") from None
-        if not isinstance(row, dict):
-            raise Error("bad_log", f"{where}: expected a JSON object")
-        row |= {key: _canonical(row[key]) for key in row.keys() & _COUNTS_AND_NAMES}
-        if rows:
-            parse_table(_ROWS[format_name], row, where, "bad_log", ignore_unknown=True)
-        elif fault := _header_fault(row, format_name):
-            raise Error("bad_log", f"{where}: {fault}")
+            raise Error("bad_log", f"{path}, line {number}: not valid JSON") from None
+        if isinstance(row, dict):
+            row |= {key: _canonical(row[key]) for key in row.keys() & _COUNTS_AND_NAMES}
+            fault = _row_fault(row, format_name) if rows else _header_fault(row, format_name)
+        else:
+            fault = "expected a JSON object"
+        if fault:
+            raise Error("bad_log", f"{path}, line {number}: {fault}")
         rows.append(row)
     if not rows:
         raise Error("bad_log", f"{path}, line 1: the file is empty")
@@ -120,6 +119,14 @@ def _canonical(value: Any) -> Any:
     if type(value) is float and value.is_integer():
         return int(value)
     return normalize("NFC", value) if type(value) is str else value
+
+
+def _row_fault(row: Row, format_name: str) -> str | None:
+    try:
+        msgspec.convert(row, _ROWS[format_name])
+    except msgspec.ValidationError as error:
+        return explain(error, _ROWS[format_name], row)
+    return None
 
 
 def _header_fault(header: Row, format_name: str) -> str | None:
