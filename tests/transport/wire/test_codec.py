@@ -155,3 +155,43 @@ def test_a_field_nested_to_msgpacks_limit_is_refused_like_any_other():
         msgpack.packb([1, LINK, 1, 0, "Close", {"session": None}])[:-1] + b"\x91" * 1015 + b"\0"
     )
     assert "'session' must be text" in CODEC.decode([header]).message.message
+
+
+def test_a_message_has_the_bytes_of_a_plain_map_with_all_of_its_fields():
+    value = pack(np.zeros(2))
+    frames = CODEC.encode(Packet(LINK, 3, 2, client.Input("s", 1, 7, "step", value)))
+    fields = {"session": "s", "epoch": 1, "id": 7, "mode": "step", "value": [value.header, 1]}
+    header = msgpack.packb([1, LINK, 3, 2, "Input", fields | {"received": 0}])
+    assert frames == [header, *value.parts]
+
+
+def test_numpys_floats_and_text_are_sent_as_plain_ones():
+    frames = CODEC.encode(Packet(LINK, 1, 0, client.Report(np.str_("s"), 0, 1, np.float64(0.5))))
+    assert CODEC.decode(frames).message == client.Report("s", 0, 1, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "named"),
+    [
+        ({"rate": float("nan")}, "bad_message", "'rate' must be a finite number"),
+        ({"rate": float("inf")}, "bad_message", "'rate' must be a finite number"),
+        ({"token": "dGV4dA=="}, "bad_message", "'token' must be bytes"),
+        ({"seed": True}, "bad_message", "'seed' must be a whole number"),
+        ({"delivery": "x" * 100_000}, "bad_message", "'delivery' must be one of latest, lossless"),
+        ({"init": [b"\xc0", 1]}, "bad_message", "'init' names 1 parts"),
+        ({"init": [bytes(70_000), 0]}, "too_large", "outside arrays"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_field_gets_a_short_answer_that_names_it(fields, code, named):
+    good = {"session": "s", "token": b"t", "init": [b"\xc0", 0]}
+    answer = CODEC.decode([msgpack.packb([1, LINK, 1, 0, "Open", good | fields])]).message
+    assert answer.code == code
+    assert named in answer.message
+    assert len(answer.message) < 1000
+
+
+@pytest.mark.parametrize("unknown", [[0] * 4097, dict.fromkeys(map(str, range(65)))], ids=range(2))
+def test_a_long_list_or_map_is_refused_even_in_an_unknown_field(unknown):
+    with pytest.raises(Error, match="exceeds"):
+        CODEC.decode([msgpack.packb([1, LINK, 1, 0, "Close", {"session": "s", "later": unknown}])])
