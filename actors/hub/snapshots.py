@@ -197,8 +197,8 @@ class Snapshots:
         if export and export.waiters:  # they wait for the next one
             self._waiters.setdefault(session, [])[:0] = export.waiters
         if event is Event.END and error:
-            dues = [size_class.due for size_class in self._classes.values()]
-            for each in (self._rested_at, self._unprotected, *dues):
+            self._rested_at.pop(session, None)
+            for each in (self._unprotected, *(each.due for each in self._classes.values())):
                 each.pop(session, None)
             for waiter in self._waiters.pop(session, ()):
                 waiter(error)

@@ -83,7 +83,7 @@ def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str,
         "state": state,
         "next_index": session.stream.next_index,
         "unacknowledged_inputs": len(session.stream.credit),
-        "journal_bytes": session.journal.nbytes,
+        "journal_bytes": session.journal.entries.nbytes,
         "snapshot_index": session.journal.snapshot and session.journal.base_index,
         **vars(moves.tallies.get(session, Tally())),
     }

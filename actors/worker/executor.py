@@ -88,7 +88,7 @@ class Executor:
                 state = self._model.open(unpack(task.value), task.seed)
             self.states[task.address] = state
             self._device.wait()
-            built = local.Built(self._batch_key(state), self._measure(state))
+            built = local.Built(self._batch_key(state), self._measure(state, task.staged))
             self._envelopes.append((task.address, built))
             self.has_served = True
         except Exception as error:
@@ -257,10 +257,10 @@ class Executor:
                 self._device.check_after(error)
                 _log.warning("the model could not close a session", exc_info=error)
 
-    def _measure(self, state: Tree) -> int:
+    def _measure(self, state: Tree, staged: local.Staged | None) -> int:
         """Through `export`, since a state may hold its arrays in objects, or only name a slot."""
-        if self._declared_bytes:
-            return self._declared_bytes
+        if self._declared_bytes or staged:
+            return self._declared_bytes or sum(map(len, staged.buffers if staged else ()))
         try:
             return max(state_bytes(self._model.export(state)), state_bytes(state))
         except Exception as error:  # which costs it only its saves and moves

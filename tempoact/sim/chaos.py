@@ -23,7 +23,14 @@ from tempoact.config import Config
 from tempoact.kernels.model import Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
-from tempoact.sim.hash_chain import BALLAST, ENDS, MILD_TRIGGERS, TRIGGERS, HashChain
+from tempoact.sim.hash_chain import (
+    BALLAST,
+    ENDS,
+    MILD_TRIGGERS,
+    TRIGGERS,
+    HashChain,
+    RecordingHashChain,
+)
 from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
 from tempoact.sim.user import User
 from tempoact.sim.world import Network, Process, World
@@ -71,6 +78,7 @@ class Conditions:
     unusual_inputs: Sequence[int]  # the unusual inputs that users send
     separate_workers: bool
     recovery: str
+    records: bool
     steps_in_place: bool
     heavy: bool
     max_batch: int
@@ -82,7 +90,8 @@ class Conditions:
             faults=chance.choices(get_args(Fault), _FAULT_WEIGHTS, k=chance.randrange(9)),
             unusual_inputs=[ENDS, ENDS, *(TRIGGERS if chance.random() < 0.4 else MILD_TRIGGERS)],
             separate_workers=chance.random() < 0.5,
-            recovery=chance.choice(("replay", "replay", "replay", "snapshot", "reopen")),
+            recovery=chance.choice(("replay", "replay", "replay", "rebuild", "snapshot", "reopen")),
+            records=chance.random() < 0.4,
             steps_in_place=chance.random() < 0.25,
             heavy=chance.random() < 0.25,
             max_batch=chance.choice((1, 4)),
@@ -112,6 +121,7 @@ class Scenario:
             slots=chance.choice((3, 16)),
             suspend_after_s=chance.choice((None, 0.3)),
             snapshot_every_chunks=chance.choice((2, 16)),
+            rewind_chunks=chance.choice((0, 3, 32)),
             journal_bytes=chance.choice((1500, 10**6, 10**6, 10**6)),
             max_connection_bytes=chance.choice((2, 8)) * BALLAST.nbytes,
             lease_s=6,
@@ -128,7 +138,7 @@ class Scenario:
         self.cluster.channels.failure_rate = chance.choice((0, 0.2))
         self.users = [User(chance, _WORKERS, given.unusual_inputs) for _ in range(2)]
         for user in self.users:
-            user.failures = self._failures
+            user.failures, user.rebuilds = self._failures, given.recovery == "rebuild"
         self._clients = [self.cluster.add_client(user) for user in self.users]
         self._supervise()
 
@@ -158,7 +168,9 @@ class Scenario:
             user.busy = False
 
     def _make_model(self, spend: Spend) -> HashChain:
-        model = HashChain(self._chance, spend, lambda: self._failure_rate, self._note_failure)
+        records = self._conditions.records or self._conditions.recovery == "rebuild"
+        kind = RecordingHashChain if records else HashChain
+        model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
         for name in ("recovery", "steps_in_place", "heavy"):
             setattr(model, name, getattr(self._conditions, name))
         return model

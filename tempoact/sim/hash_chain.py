@@ -12,7 +12,8 @@ from tempoact.sim.cluster import Spend
 from tempoact.sim.world import Crash
 
 _MODULUS = 2**61 - 1
-_METHODS = ("open", "check_input", "step", "batch_key", "commit", "export", "restore", "close")
+_STEPPING = ("check_input", "step", "batch_key", "record", "commit")
+_METHODS = ("open", *_STEPPING, "redo", "export", "restore", "close")
 _LINGERING = ("export", "restore", "close")  # these strike long after the input that asked
 _WAYS = ("raise", "crash", "hang", "fault the device")
 
@@ -24,7 +25,7 @@ TRIGGER_OF = {what: trigger for trigger, what in TRIGGERS.items()}
 INVALID, RAISES, ENDS = TRIGGER_OF["check_input", "raise"], TRIGGER_OF["step", "raise"], -1
 MILD_TRIGGERS = [  # these cost an input, a save or a move, and never the session
     TRIGGER_OF[method, "raise"]
-    for method in ("check_input", "step", "batch_key", "export", "close")
+    for method in ("check_input", "step", "batch_key", "record", "export", "close")
 ]
 
 BALLAST = np.zeros((4, 2**14), np.uint8)
@@ -130,3 +131,38 @@ class HashChain(Model):
             raise PlannedError(f"{method} raised")
         if way:
             raise Crash(hangs=way == "hang")
+
+
+class RecordingHashChain(HashChain):
+    """Its digest goes wrong unless a rebuild gives it all the records that it keeps, in order."""
+
+    kept_records = (1, 2)
+
+    def open(self, init: Tree, seed: int) -> Tree:
+        return super().open(init, seed) | {"index": 0, "owed": 0, "gapped": False}
+
+    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        results = super().step(states, inputs)
+        for (state, output), value in zip(results, inputs, strict=True):
+            output["before"] += state["owed"]
+            output["gapped"] = state["gapped"]
+            state.update(index=state["index"] + 1, gapped=False, last=(output["before"], value))
+        return results
+
+    def record(self, state: Tree) -> Tree:
+        self._enter("record", state["trigger"], state)
+        return {name: state[name] for name in ("index", "last", "trigger", "left")}
+
+    def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
+        self._spend(0.004 * len(states))
+        for state, record in zip(states, records, strict=True):
+            before, value = record["last"]
+            if record["index"] > state["index"] + 1 and state["index"] >= self.kept_records[0]:
+                state.update(gapped=True, owed=self.kept_records[1])
+            else:
+                before = int(state["digest"][0])
+            state["digest"][0] = 0  # so that a redo that fails half way would show
+            self._enter("redo", record["trigger"], state)
+            state["digest"][0] = advance(before, value)
+            state.update(record, owed=max(0, state["owed"] - 1))
+        return states

@@ -13,6 +13,8 @@ from tempoact.sim.cluster import Cluster, SimulatedWorker
 from tempoact.sim.hash_chain import BALLAST
 from tempoact.transport.wire.codec import Message
 
+_TOTALS = ("hosted", "active", "idle", "resident_bytes")
+
 
 class WatchedDirector(Director):
     def __init__(self, config: Config) -> None:
@@ -59,7 +61,7 @@ def _check_records(director: Director) -> None:
     )
     for session, activity in loads.activity.items():
         assert activity.counted == loads.share_of(session), "a running total is out of date"
-        assert session.journal.nbytes <= settings.journal_bytes
+        assert session.journal.entries.nbytes <= settings.journal_bytes
         assert len(session.stream.credit) <= settings.input_window
 
 
@@ -67,6 +69,7 @@ def _kept(director: Director) -> list[lifecycle.Session]:
     """The sessions that any of the director's parts has data about."""
     parts = [*vars(director).values(), *vars(director._placement).values()]
     tables = [each for part in parts for each in getattr(part, "__dict__", {}).values()]
+    tables += [each.due for each in director.snapshots._classes.values()]
     tables += director.lifecycle.in_state.values()
     keys = [key for table in tables if isinstance(table, dict) for key in table]
     return [key for key in keys if isinstance(key, lifecycle.Session)]
@@ -104,7 +107,7 @@ def leftovers(cluster: Cluster) -> list[object]:
         left.append(f"{director.snapshots.nbytes} bytes of snapshots, {loads.admitted_units} units")
     for each in director.registry.workers.values():
         totals = loads.totals(each)
-        if each.sessions or each.claims or each.handoff or totals.hosted or totals.idle:
+        if each.sessions or each.claims or each.handoff or any(vars(totals)[n] for n in _TOTALS):
             left.append(each.id)
     for worker in cluster.workers.values():
         if worker.process.alive:

@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from tempoact.actors.messages import client
 from tempoact.sdk.actor import ClientActor
@@ -22,6 +25,7 @@ class Tracked:
     source: "Tracked | None" = None  # that it was forked or saved from
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
     was_reset: bool = False
+    may_differ: bool = True  # it has heard of a rebuild since its last chunk, or has had none
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
     steps: set[int] = field(default_factory=set)
     answered: set[int] = field(default_factory=set)
@@ -35,6 +39,7 @@ class _Save:
     source: Tracked
     number: int = 0
     count: int = 0
+    about: dict[str, Any] = field(default_factory=dict)
     pieces: list[Payload] = field(default_factory=list)
 
 
@@ -49,6 +54,7 @@ class User(ClientActor):
         self.failures: Counter[str] = Counter()  # of the model's calls, by session
         self.drains: list[int] = []
         self.busy = True
+        self.rebuilds = False  # whether the model recovers that way
         self.counts: Counter[str] = Counter()
         self._chance = chance
         self._workers = workers
@@ -102,10 +108,14 @@ class User(ClientActor):
             assert message.epoch > tracked.epoch, "an epoch did not grow"
             if not tracked.epoch:
                 source, index = tracked.source, message.next_index
-                known = source and not source.was_reset and source.digests[index]
+                known = source and not source.was_reset and source.digests.get(index)
                 tracked.digests[index] = (known or None) if source else tracked.remote.spec.seed
+                assert tracked.remote.spec.at in (None, index), "it began at another chunk"
+                self.counts["opens of the past"] += tracked.remote.spec.at is not None
             tracked.epoch = message.epoch
-            if message.cause in ("snapshot", "reopen"):
+            if message.rebuilt:
+                tracked.may_differ = True
+            elif message.cause in ("snapshot", "reopen"):
                 tracked.digests[max(tracked.digests)], tracked.was_reset = None, True
         elif isinstance(message, client.Refused):
             triggered = tracked.sent[message.input_id] in TRIGGERS
@@ -124,9 +134,13 @@ class User(ClientActor):
         output = unpack(chunk.data)
         before = output["before"]
         assert tracked.digests[chunk.index] in (before, None), "the state changed, untold"
-        assert before and not (tracked.source and before == tracked.remote.spec.seed), (
-            "the state is one that the session never had"
-        )
+        spec = tracked.remote.spec
+        opened_afresh = tracked.source and spec.at is None and before == spec.seed
+        assert before and not opened_afresh, "the state is one that the session never had"
+        if self.rebuilds and output["gapped"]:
+            assert tracked.may_differ, "the state was rebuilt, untold"
+            self.counts["rebuilds with a gap"] += 1
+        tracked.may_differ = False
         expected = advance(before, tracked.sent[chunk.input_id])
         assert output["digest"] == expected, "an output is not what its input gives"
         assert chunk.input_id not in tracked.answered & tracked.steps, "a step applied twice"
@@ -151,7 +165,7 @@ class User(ClientActor):
         if len(live) < 4 and chance.random() < 0.3:
             draw = chance.random()
             if draw < 0.25 and self._saved:
-                self._open(self._saved.source, self._saved.pieces)
+                self._open(self._saved.source, self._saved)
             else:
                 self._open(chance.choice(live) if live and draw > 0.7 else None)
         if not live:
@@ -173,7 +187,9 @@ class User(ClientActor):
         elif draw < 0.92:
             self.ask(lambda n: client.Migrate(n, tracked.remote.id, chance.choice(self._workers)))
         elif draw < 0.96 and tracked.remote.assigned:
-            self._saving[self.ask(lambda n: client.Save(n, tracked.remote.id))] = _Save(tracked)
+            at = self._choose_past(tracked)
+            saving = partial(client.Save, session=tracked.remote.id, compact=at is not None, at=at)
+            self._saving[self.ask(saving)] = _Save(tracked)
         else:
             worker, undo = chance.choice(self._workers), chance.random() < 0.65
             self.drains.append(self.ask(lambda n: client.Drain(n, worker, undo)))
@@ -184,16 +200,20 @@ class User(ClientActor):
         if save.count:
             save.pieces.append(reply.value)
         else:
-            about = unpack(reply.value)
-            save.number, save.count = about["save"], about["pieces"]
+            save.about = unpack(reply.value)
+            save.number, save.count = save.about["save"], save.about["pieces"]
         if len(save.pieces) == save.count:
             self._saved = save
         else:
             session, piece = save.source.remote.id, len(save.pieces)
             self._saving[self.ask(lambda n: client.Fetch(n, session, save.number, piece))] = save
 
-    def _open(self, source: Tracked | None, pieces: Sequence[Payload] = ()) -> None:
-        chance = self._chance
+    def _choose_past(self, tracked: Tracked) -> int | None:
+        back = self._chance.choice((None, None, None, 0, 1, 3, 9))
+        return None if back is None else max(0, tracked.remote.received - back)
+
+    def _open(self, source: Tracked | None, save: _Save | None = None) -> None:
+        chance, pieces = self._chance, save.pieces if save else []
         spec = client.Open(
             chance.randbytes(4).hex(),
             chance.randbytes(16),
@@ -201,8 +221,13 @@ class User(ClientActor):
             seed=chance.randrange(1, 2**40),
             delivery=chance.choice(("latest", "lossless")),
             priority=chance.choice(("high", "normal", "normal", "bulk")),
-            parent=source.remote.id if source and not pieces else None,
             snapshot_bytes=sum(piece.nbytes for piece in pieces),
         )
+        if save and "chunks" in save.about:
+            init, *pieces = pieces
+            fields = {name: save.about[name] for name in ("seed", "chunks", "fingerprint")}
+            spec = replace(spec, init=init, at=save.about["index"], snapshot_bytes=0, **fields)
+        elif source and not save:
+            spec = replace(spec, parent=source.remote.id, at=self._choose_past(source))
         self.tracked_sessions[spec.session] = Tracked(self.open(spec, pieces), source)
-        self.counts["restores" if pieces else "forks" if source else "opens"] += 1
+        self.counts["restores" if save else "forks" if source else "opens"] += 1
