@@ -81,6 +81,7 @@ class Conditions:
     records: bool
     steps_in_place: bool
     heavy: bool
+    channels: bool
     max_batch: int
     jitter_s: float
 
@@ -94,6 +95,7 @@ class Conditions:
             records=chance.random() < 0.4,
             steps_in_place=chance.random() < 0.25,
             heavy=chance.random() < 0.25,
+            channels=chance.random() < 0.7,
             max_batch=chance.choice((1, 4)),
             jitter_s=chance.choice((0, 0.002, 0.03)),
         )
@@ -134,7 +136,8 @@ class Scenario:
         self.cluster = Cluster(world, self._config, _PROFILE, self._make_model, WatchedDirector)
         self.cluster.after_worker_turn = WorkerMonitor(self._config).check
         self.cluster.heartbeats = chance.random() < 0.3
-        self.cluster.channels.enabled = chance.random() < 0.7
+        self.cluster.channels.backend = "sim" if given.channels else None
+        self.cluster.channels.enabled = chance.random() < 0.8
         self.cluster.channels.failure_rate = chance.choice((0, 0.2))
         self.users = [User(chance, _WORKERS, given.unusual_inputs) for _ in range(2)]
         for user in self.users:

@@ -148,7 +148,7 @@ class SimulatedWorker:
             profile.free_bytes,
             "sim",
             profile.hardware,
-            channel_backend="sim",
+            channel_backend=home.channels.backend,
         )
         self.emit([(HOST, local.Loaded(ready, profile.batch_s, profile.open_s))])
 
@@ -249,7 +249,8 @@ class SimulatedChannels:
     world: World
     takes_s: float
     timeout_s: float
-    enabled: bool = True
+    backend: str | None = "sim"
+    enabled: bool = True  # whether they carry this model's states
     failure_rate: float = 0.0
     offered: dict[str, tuple[SimulatedWorker, list[Any]]] = field(default_factory=dict)
 

@@ -154,7 +154,7 @@ class RecordingHashChain(HashChain):
         return {name: state[name] for name in ("index", "last", "trigger", "left")}
 
     def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
-        self._spend(0.004 * len(states))
+        self._spend(self._chance.choice((0.004, 0.04)) * len(states))
         for state, record in zip(states, records, strict=True):
             before, value = record["last"]
             if record["index"] > state["index"] + 1 and state["index"] >= self.kept_records[0]:

@@ -132,7 +132,7 @@ def test_an_input_sent_while_a_session_moves_misses_no_chunk(mode):
 
 @pytest.mark.parametrize(
     ("part", "method"),
-    [(Relay, "input"), (Relay, "chunk"), (Moves, "_start_export"), (Moves, "_send_state")],
+    [(Relay, "input"), (Relay, "chunk"), (Moves, "_start_handoff"), (Moves, "_send_state")],
 )
 def test_an_exception_in_the_director_ends_only_the_session_that_met_it(monkeypatch, part, method):
     rig = Rig(workers=2, snapshot_every_chunks=2)
@@ -212,7 +212,7 @@ def test_the_hub_lets_go_of_a_vanished_clients_sessions_without_a_collection():
         rig.open()
     rig.run(5)
     snapshots = rig.cluster.director.snapshots
-    assert snapshots.nbytes and snapshots._due
+    assert snapshots.nbytes and any(each.due for each in snapshots._classes.values())
     records = [weakref.ref(each) for each in rig.cluster.director.lifecycle.sessions.values()]
     gc.disable()
     try:

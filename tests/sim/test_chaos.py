@@ -4,7 +4,9 @@ import pytest
 
 from tempoact.actors.hub import director, drains, journal, lifecycle
 from tempoact.actors.hub.blame import Blame
+from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.relay import Relay
+from tempoact.actors.hub.saves import Saves
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.stream import Stream
 from tempoact.actors.worker.backlog import Backlog
@@ -35,13 +37,31 @@ def owned_in_any_epoch(worker, session_id, epoch):
     return session if session and session.owner is worker else None
 
 
-def replay_all_but_the_last(self, next_index):
-    return list(self._inputs)[:-1]
+def replay_all_but_the_last(self):
+    return [index for span in self.spans for index in span][:-1]
 
 
-def rebuilds_without_a_base(self):
-    self.journal._from_init = True
-    return self.journal.can_rebuild(self.stream.next_index if self.epoch else None)
+def rebuilds_without_a_base(self, next_index, recipe=journal.Journal.recipe):
+    self.from_init = True
+    return recipe(self, next_index)
+
+
+def fork_the_present(self, session, at):
+    return session.stream.next_index
+
+
+def skip_the_oldest_of_the_latest(self):
+    first, latest = self.spans or ((), ())
+    return [*first, *(latest[1:] if first and latest and first.stop < latest.start else latest)]
+
+
+def hide_rebuilds(self, session, cause, pending=None, start=lifecycle.Lifecycle._start_epoch):
+    start(self, session, "handoff" if cause == "rebuild" else cause, pending)
+
+
+def commit_before_level(self, session):
+    if self._moves[session].pending:
+        self._commit(session)
 
 
 def keep_snapshots_in_a_cycle(self, nbytes, next_index=0, new=Snapshots.allocate):
@@ -87,7 +107,7 @@ BUGS = {
         None,
     ),
     "a short replay": (
-        (journal.Journal, "inputs_before", replay_all_but_the_last),
+        (journal.Recipe, "indices", property(replay_all_but_the_last)),
         {"recovery": "replay"},
         "untold",
     ),
@@ -109,8 +129,8 @@ BUGS = {
     ),
     # A wrong state, silently.
     "a fork rebuilt from open": (
-        (lifecycle.Session, "can_rebuild", property(rebuilds_without_a_base)),
-        RESTARTS,
+        (journal.Journal, "recipe", rebuilds_without_a_base),
+        RESTARTS | {"recovery": "reopen"},
         "untold|never had",
     ),
     "a spoilt state kept": (
@@ -122,6 +142,27 @@ BUGS = {
     "a reset that goes untold": (
         (lifecycle.Session, "reset_epoch", ALWAYS_0),
         RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},
+        "untold",
+    ),
+    # Records.
+    "a rebuild from too few records": (
+        (journal.Recipe, "indices", property(skip_the_oldest_of_the_latest)),
+        {"recovery": "rebuild"},
+        "untold|what its input gives",
+    ),
+    "a rebuild that goes untold": (
+        (lifecycle.Lifecycle, "_start_epoch", hide_rebuilds),
+        {"recovery": "rebuild"},
+        "rebuilt, untold",
+    ),
+    "a fork of the past that is of the present": (
+        (Saves, "_past_index", fork_the_present),
+        {"recovery": "rebuild"},
+        "another chunk",
+    ),
+    "a move that ends before its target has caught up": (
+        (Moves, "_commit_if_level", commit_before_level),
+        {"recovery": "rebuild", "channels": False, "jitter_s": 0.0},
         "untold",
     ),
     # Blame and progress.

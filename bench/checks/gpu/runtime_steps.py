@@ -15,7 +15,7 @@ from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform, record
 from tempoact.bench.scripting import status_of, time_handoff
 from tempoact.bench.traces.generate import generate_trace
-from tempoact.config import Config, load_config
+from tempoact.config import Config, load_config, merge
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client, Session, connect
 
@@ -35,11 +35,12 @@ Disruption = Callable[[Client, Session], Findings]
 
 
 def handoff(overrides: dict[str, Any]) -> Iterator[Findings]:
-    """Move a session, then kill its worker. Workers on one GPU send states by ZeroMQ, not NCCL."""
+    """Move a session, then kill its worker. Workers on one GPU move it by records, not NCCL."""
     pair = {"workers": 2, "max_batch": 1, "max_sessions": 1}
     snapshots = {"snapshot_every_chunks": _SNAPSHOT_AFTER, "snapshot_bytes_per_s": 1e10}
+    exact = merge(overrides, {"model_options": {"recovery": "replay"}})
     with (
-        start(_config(overrides | pair | snapshots)) as runtime,
+        start(_config(exact | pair | snapshots)) as runtime,
         connect(runtime.address, timeout=_TIMEOUT_S) as client,
     ):
         workers = client.status()["workers"]
