@@ -3,8 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tempoact.errors import Error
+from tempoact.kernels.state.leaves import host_buffer
 from tempoact.transport.wire.payload import Part, Payload
+
+_BLOCK_BYTES = 128 * 2**20
 
 
 def as_payloads(parts: Iterable[Part]) -> list[Payload]:
@@ -17,10 +22,14 @@ def as_parts(pieces: Iterable[Payload]) -> list[Part]:
 
 @dataclass(eq=False)
 class Snapshot:
+    """A large one is gathered in blocks of huge pages. In the small pages that it arrives in,
+    freeing it would stop the loop for about 0.1 s a gigabyte."""
+
     nbytes: int
     next_index: int = 0
     pieces: list[Payload] = field(default_factory=list)
     _arrived_bytes: int = 0
+    _unfilled: np.ndarray | None = None
 
     @property
     def complete(self) -> bool:
@@ -31,5 +40,14 @@ class Snapshot:
             raise Error("bad_snapshot", f"more than the announced {self.nbytes} bytes arrived")
         if len(self.pieces) > 4096 + self.nbytes // 4096:  # each piece has an overhead
             raise Error("bad_snapshot", "the snapshot comes in too many small pieces")
+        if self.nbytes >= _BLOCK_BYTES:
+            piece = Payload(piece.header, tuple(map(self._gather, piece.parts)))
         self.pieces.append(piece)
         self._arrived_bytes += piece.nbytes
+
+    def _gather(self, part: Part) -> Part:
+        if self._unfilled is None or self._unfilled.size < len(part):
+            self._unfilled = host_buffer(max(len(part), _BLOCK_BYTES))
+        target, self._unfilled = np.split(self._unfilled, [len(part)])
+        np.copyto(target, np.frombuffer(part, np.uint8))
+        return target.data.toreadonly()
