@@ -3,7 +3,7 @@ from collections import deque
 
 import pytest
 
-from tempoact.actors.messages.client import Close, Fetch, Piece, Reply
+from tempoact.actors.messages.client import Close, Fetch, Open, Piece, Reply
 from tempoact.transport.wire.link import MAX_BACKLOG_BYTES, REPLY_WINDOW_BYTES, Link
 from tempoact.transport.wire.payload import Payload
 
@@ -93,3 +93,16 @@ def test_a_cancelled_transfer_makes_way_for_the_next():
         arrived += right.receive(rightward.popleft()).session
         left.receive(leftward.popleft())
     assert arrived == "aaaabb"
+
+
+def test_sessions_take_turns_with_bulk_and_each_keeps_its_order():
+    (left, right), (rightward, leftward) = joined()
+    large = [Piece("large", number, Payload(b"")) for number in range(20)]
+    small = [Open("small", b"", Payload(b"", (bytes(2**20),))), Piece("small", 0, Payload(b""))]
+    for message in large + small:
+        left.send(message)
+    arrived = []
+    while rightward:
+        arrived.append(right.receive(rightward.popleft()))
+        left.receive(leftward.popleft())
+    assert arrived == [*large[:5], small[0], large[5], small[1], *large[6:]]
