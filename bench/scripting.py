@@ -29,6 +29,8 @@ def print_table(rows: list[dict[str, Any]]) -> None:
 
 
 def _show(cell: Any) -> str:
+    if isinstance(cell, list):
+        return ", ".join(map(_show, cell))
     text = "-" if cell is None else str(round(cell, 3) if isinstance(cell, float) else cell)
     return text if text.isprintable() else ascii(text)
 

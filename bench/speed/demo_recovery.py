@@ -1,0 +1,150 @@
+"""What a large handoff costs other demo streams, and how soon they return after a crash."""
+
+import os
+import signal
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import tempoact
+from tempoact.bench.scripting import status_of, time_handoff, wait_for
+from tempoact.bench.speed.viewer import Viewer
+from tempoact.config import load_config
+from tempoact.kernels.abot.model import AbotWorld, State
+from tempoact.kernels.model import Tree
+
+SESSIONS = 8
+LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
+
+_TIMEOUT_S = 120.0
+_PATHS = {"gloo": "tensors", "zeromq": "arrays"}  # a state without tensors goes through the hub
+
+Row = dict[str, Any]
+
+
+class PaddedWorld(AbotWorld):
+    """The demo, whose state can be padded to any size, and exported as NumPy arrays."""
+
+    def __init__(self) -> None:
+        super().__init__(**load_config("demo").model_options)
+        self._extra: dict[int, Tree] = {}  # by slot
+
+    def open(self, init: Tree, seed: int) -> State:
+        if not init or "padding_bytes" not in init:
+            return super().open(init, seed)
+        state = super().open(None, seed)
+        padding = np.full(init["padding_bytes"], 1, np.uint8)
+        self._extra[state.slot] = {"form": init["form"], "padding": padding}
+        return state
+
+    def export(self, state: State) -> Tree:
+        world, extra = super().export(state), self._extra.get(state.slot)
+        if extra and extra["form"] == "arrays":
+            world = _convert(world, torch.Tensor, torch.Tensor.numpy)
+        return {"world": world, "extra": extra}
+
+    def restore(self, exported: Tree) -> State:
+        state = super().restore(_convert(exported["world"], np.ndarray, torch.from_numpy))
+        self._extra[state.slot] = exported["extra"]
+        return state
+
+    def close(self, state: State) -> None:
+        self._extra.pop(state.slot, None)
+        super().close(state)
+
+
+def _convert(tree: Tree, kind: type, function: Callable[[Any], Any]) -> Tree:
+    if isinstance(tree, dict):
+        return {key: _convert(value, kind, function) for key, value in tree.items()}
+    return function(tree) if isinstance(tree, kind) else tree
+
+
+def measure_handoffs(padding_bytes: int, rounds: int) -> list[Row]:
+    model = "tempoact.bench.speed.demo_recovery:PaddedWorld"
+    with (
+        tempoact.serve("demo", model=model, workers=2, isolation="process") as runtime,
+        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
+    ):
+        others = []
+        for seed in range(SESSIONS):
+            others.append(_watch(client, seed))
+            time.sleep(others[0].chunk_s / SESSIONS)  # so that some deadline is always near
+        rows = []
+        for path, form in _PATHS.items():
+            padded = _watch(client, 0, {"padding_bytes": padding_bytes, "form": form})
+            rows.append(_move_back_and_forth(client, padded, others, rounds))
+            if rows[-1]["path"] != path:
+                raise RuntimeError(f"the state went over {rows[-1]['path']}, not {path}")
+            padded.close()
+        for viewer in others:
+            viewer.close()
+    return rows
+
+
+def _move_back_and_forth(
+    client: tempoact.Client, padded: Viewer, others: list[Viewer], rounds: int
+) -> Row:
+    session, chunk_s = padded.session, padded.chunk_s
+    time.sleep(2 * chunk_s)
+    since, times_s = time.monotonic(), []
+    for _ in range(rounds):
+        times_s.append(time_handoff(client, session))
+        time.sleep(0.6 * chunk_s)
+    time.sleep(chunk_s)
+    delays_s = [delay_s for viewer in others for delay_s in viewer.chunk_delays_s(since)]
+    return {
+        "path": status_of(client, "sessions", session.id)["handoff_path"],
+        "handoffs": rounds,
+        "median_s": statistics.median(times_s),
+        "others_chunks": len(delays_s),
+        "others_late": sum(delay_s > LATE_FRAMES / session.rate for delay_s in delays_s),
+        "others_worst_delay_s": max(delays_s),
+        "own_worst_delay_s": max(padded.chunk_delays_s(since)),
+    }
+
+
+def measure_recoveries(rounds: int, **overrides: Any) -> list[Row]:
+    """Each crash comes at the worst moment: just before the snapshots, with the most to replay."""
+    longest_journal = load_config("demo", overrides).snapshot_every_chunks - 1
+    with (
+        tempoact.serve("demo", workers=2, isolation="process", **overrides) as runtime,
+        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
+    ):
+        return [_crash(client, longest_journal) for _ in range(rounds)]
+
+
+def _crash(client: tempoact.Client, journal_chunks: int) -> Row:
+    wait_for("workers", lambda: all(w["state"] == "ready" for w in client.status()["workers"]))
+    viewers = [_watch(client, seed) for seed in range(SESSIONS)]
+    for viewer in viewers:
+        client.migrate(viewer.session.id, "w0")  # which also keeps it there
+    wait_for("long journals", lambda: min(_journal_lengths(client)) >= journal_chunks)
+    replays = sum(_journal_lengths(client))
+    epochs = {viewer: viewer.session.epoch for viewer in viewers}
+    pid = status_of(client, "workers", "w0")["pid"]
+    killed_at = time.monotonic()
+    os.kill(pid, signal.SIGKILL)
+    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
+    back_at = max(each.first_frame_after(epochs[each]) or 0 for each in viewers)
+    row = {
+        "sessions": sum(each["recoveries"] for each in client.status()["sessions"]),
+        "replayed_chunks": replays,
+        "streaming_again_s": back_at - killed_at,
+        "worst_freeze_s": max(max(viewer.chunk_delays_s(killed_at)) for viewer in viewers),
+    }
+    for viewer in viewers:
+        viewer.close()
+    return row
+
+
+def _journal_lengths(client: tempoact.Client) -> list[int]:
+    sessions = client.status()["sessions"]
+    return [each["next_index"] - (each["snapshot_index"] or 0) for each in sessions]
+
+
+def _watch(client: tempoact.Client, seed: int, init: Tree = None) -> Viewer:
+    return Viewer(client.open(init, seed=seed), {"keys": "W"})

@@ -1,0 +1,142 @@
+"""Three streams with full-size states on two workers: what snapshots and crashes cost them."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tempoact
+from tempoact.bench.scripting import status_of, time_handoff, wait_for
+from tempoact.bench.speed.full_size_world import FullSizeWorld, RecordingWorld
+from tempoact.bench.speed.viewer import Viewer
+from tempoact.errors import Error
+from tempoact.kernels.device.backends import available_host_bytes
+
+STREAMS = 3
+
+_TIMEOUT_S = 120.0
+_SETTLING_CHUNKS = 3
+
+Row = dict[str, Any]
+
+
+class _Scene(NamedTuple):
+    client: tempoact.Client
+    viewers: list[Viewer]
+    hub_pid: int
+
+
+def measure_snapshots(state_bytes: int, speedup: int, duration_s: float) -> Row:
+    """With no records and no fault, from the first frame of the last stream to start."""
+    # The states, a snapshot of each, both ends of the one on its way, and the next one's buffer.
+    _check_memory((2 * STREAMS + 3) * state_bytes)
+    with _streaming(FullSizeWorld, state_bytes, speedup) as (client, viewers, hub_pid):
+        since = time.monotonic()
+        time.sleep(duration_s)
+        freezes = [viewer.freezes(since, since + duration_s) for viewer in viewers]
+        status = client.status()
+        return {
+            "duration_s": duration_s,
+            "frozen_share": sum(each.total_s for each in freezes) / (STREAMS * duration_s),
+            "worst_freeze_s": max(each.longest_s for each in freezes),
+            "snapshots": status["counters"].get("snapshots", 0),
+            "streams_with_snapshots": sum(
+                each["snapshot_index"] is not None for each in status["sessions"]
+            ),
+            "handoffs": status["counters"].get("handoffs", 0),
+            "hub_peak_bytes": _peak_resident_bytes(hub_pid),
+        }
+
+
+def measure_rebuilds(state_bytes: int, speedup: int, kills: int) -> list[Row]:
+    """With records. The kills are spread evenly over the time of a chunk."""
+    _check_memory(2 * STREAMS * state_bytes)  # either worker has a slot for each stream
+    with _streaming(RecordingWorld, state_bytes, speedup) as scene:
+        frames = sum(RecordingWorld.kept_records) * RecordingWorld.chunk_items
+        wait_for("full journals", lambda: all(len(each.shown) > frames for each in scene.viewers))
+        return [_kill(scene, phase=number / kills) for number in range(kills)]
+
+
+def _kill(scene: _Scene, phase: float) -> Row:
+    """The freezes count until the worker has been replaced, since its loading could cause some."""
+    client, viewers, hub_pid = scene
+    move_s = None
+    if len({each.session.worker for each in viewers}) == 1:  # as the last kill left them
+        move_s = time_handoff(client, viewers[0].session)
+    time.sleep(_SETTLING_CHUNKS * viewers[0].chunk_s)
+    workers = [each.session.worker for each in viewers]
+    *displaced, bystander = sorted(viewers, key=lambda each: -workers.count(each.session.worker))
+    victim = displaced[0].session.worker
+    if bystander.session.worker == victim:
+        raise RuntimeError(f"all streams are on {victim}")
+    pid = status_of(client, "workers", victim)["pid"]
+    epochs = {each: each.session.epoch for each in displaced}
+
+    _sleep_until_phase(displaced[0], phase)
+    killed_at = time.monotonic()
+    os.kill(pid, signal.SIGKILL)
+    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in displaced))
+    time.sleep(_SETTLING_CHUNKS * bystander.chunk_s)
+    _wait_for_workers(client)
+    until = time.monotonic()
+    return {
+        "phase": phase,
+        "streaming_again_s": [
+            (each.first_frame_after(epochs[each]) or until) - killed_at for each in displaced
+        ],
+        "freeze_s": [each.freezes(killed_at, until).longest_s for each in displaced],
+        "bystander_freeze_s": bystander.freezes(killed_at, until).longest_s,
+        "move_before_s": move_s,
+        "hub_peak_bytes": _peak_resident_bytes(hub_pid),
+    }
+
+
+@contextmanager
+def _streaming(model: type[FullSizeWorld], state_bytes: int, speedup: int) -> Iterator[_Scene]:
+    with (
+        tempoact.serve(
+            model=model,
+            model_options={"state_bytes": state_bytes, "speedup": speedup},
+            workers=2,
+            isolation="process",
+            slots=STREAMS,
+            # Or a worker would count the other's slots against its own half of the host.
+            memory_bytes=(STREAMS + 2) * state_bytes,
+        ) as runtime,
+        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
+    ):
+        _wait_for_workers(client)
+        viewers = []
+        for session in [client.open(seed=seed) for seed in range(STREAMS)]:
+            viewers.append(Viewer(session, {}))
+            time.sleep(viewers[0].chunk_s / STREAMS)  # users do not start in step
+        wait_for("frames", lambda: all(each.shown for each in viewers))
+        yield _Scene(client, viewers, runtime._hub_pid)
+        for viewer in viewers:
+            viewer.close()
+
+
+def _wait_for_workers(client: tempoact.Client) -> None:
+    wait_for(
+        "workers", lambda: [each["state"] for each in client.status()["workers"]] == ["ready"] * 2
+    )
+
+
+def _sleep_until_phase(viewer: Viewer, phase: float) -> None:
+    began_at = next(each.at for each in reversed(viewer.shown[:]) if each.offset == 0)
+    time.sleep((began_at + phase * viewer.chunk_s - time.monotonic()) % viewer.chunk_s)
+
+
+def _check_memory(needed_bytes: int) -> None:
+    if needed_bytes > (free_bytes := available_host_bytes()):
+        text = f"this takes {needed_bytes} bytes of memory, but {free_bytes} are free"
+        raise Error("at_capacity", f"{text}; lower --stand-in-megabytes")
+
+
+def _peak_resident_bytes(pid: int) -> int:
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) * 1024

@@ -1,0 +1,45 @@
+import json
+import sys
+
+import pytest
+
+from tempoact.bench.speed import recovery_speed
+from tempoact.bench.speed.viewer import find_freezes
+
+RATE = 10
+
+
+def frames(start, end):
+    return [tick / RATE for tick in range(start * RATE, end * RATE)]
+
+
+@pytest.mark.parametrize(
+    ("shown_at", "total_s", "longest_s"),
+    [
+        (frames(0, 20), 0, 0),
+        (frames(0, 3) + frames(4, 6) + frames(8, 20), 3, 2),
+        (frames(0, 7), 3, 3),  # it never ends
+        (frames(0, 1) + frames(4, 20), 2, 3),  # it began before
+        ([], 8, 8),
+        ([at + 0.01 * (n % 2) for n, at in enumerate(frames(0, 20))], 0.01, 0.01),  # jitter
+    ],
+)
+def test_freezes_are_the_time_with_no_frame_showing(shown_at, total_s, longest_s):
+    assert find_freezes(shown_at, RATE, 2, 10) == pytest.approx((total_s, longest_s), abs=1e-9)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the hub's memory in /proc")
+def test_the_stand_in_runs_small(tmp_path):
+    small = "--stand-in-megabytes 20 --speedup 10 --seconds 3 --kills 2 --parts snapshots records"
+    status = recovery_speed.main(["--out", str(tmp_path), *small.split()])
+    report = json.loads((tmp_path / "recovery.json").read_text())
+    assert status == (not all(report["targets"].values())) and len(report["targets"]) == 5
+    assert 0 <= report["snapshots"]["frozen_share"] < 1
+    assert report["snapshots"]["streams_with_snapshots"] > 0
+    assert [len(row["streaming_again_s"]) for row in report["rebuilds"]] == [2, 2]
+
+
+def test_a_size_that_the_host_cannot_hold_is_not_tried(tmp_path, capsys):
+    huge = "--stand-in-megabytes 1000000000 --parts snapshots records"
+    assert recovery_speed.main(["--out", str(tmp_path), *huge.split()]) == 1
+    assert capsys.readouterr().err.count("lower --stand-in-megabytes") == 2
