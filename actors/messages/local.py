@@ -187,12 +187,10 @@ class PrepareCopy(Message):
     """Do what can be done before a large state is held for a CopyOut, and answer CopyPrepared."""
 
     address: str
-    transfer: int
     nbytes: int
 
 
 class CopyPrepared(Message):
-    transfer: int
     buffer: Any = None  # whoever drops it gives it back
 
 

@@ -20,11 +20,14 @@ from tempoact.actors.messages.local import (
     CopiedOut,
     CopyFailed,
     CopyOut,
+    CopyPrepared,
     Free,
+    PrepareCopy,
     Stage,
     Staged,
 )
 from tempoact.actors.pieces import Snapshot
+from tempoact.actors.worker.transfers import LARGE_BYTES
 from tempoact.transport.wire.payload import Payload
 
 _SUSPENSION = 0  # the transfer number of a copy that stays here
@@ -67,6 +70,8 @@ class Residency:
         self.nbytes = 0
         self.staged: Staged | None = None
         self._copy: _Copy | None = None
+        self._preparing = False
+        self._prepared: CopyPrepared | None = None
         self._arriving = Snapshot(place.snapshot_bytes) if place.snapshot_bytes else None
         self._suspended: list[Payload] = []
         self.location = (
@@ -87,7 +92,26 @@ class Residency:
     @property
     def wants_copy(self) -> bool:
         """One at a time, which bounds the memory that copies take."""
-        return bool(self.export or self.suspending) and self._copy is None
+        is_prepared = self._prepared is not None or not self._needs_buffer
+        return bool(self.export or self.suspending) and self._copy is None and is_prepared
+
+    @property
+    def _needs_buffer(self) -> bool:
+        """Making a large one takes longer than any credit lasts, so the session plays meanwhile."""
+        export = self.export
+        is_snapshot = export is not None and export.copy and not export.group
+        return is_snapshot and self.location is Location.DEVICE and self.nbytes >= LARGE_BYTES
+
+    def prepare_copy(self) -> None:
+        """Ask for the buffer that `export` needs, or give back one that it no longer needs."""
+        if not self._needs_buffer:
+            self._prepared = None
+        elif not (self._prepared or self._preparing or self._copy):
+            self._preparing = True
+            self._out.send(DRIVER, PrepareCopy(self._address, self.nbytes))
+
+    def take_prepared(self, prepared: CopyPrepared) -> None:
+        self._preparing, self._prepared = False, prepared
 
     def start_copy(self, at: Boundary) -> None:
         """Act on `export` or `suspending`, if the state is in a place where that can be done."""
@@ -99,6 +123,8 @@ class Residency:
         elif self.location is Location.DEVICE:
             transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
             job = CopyOut(self._address, transfer, at.next_index, group, self._suspect, self.nbytes)
+            if self._prepared:
+                job.buffer, self._prepared = self._prepared.buffer, None
             self._copy, self.is_held = _Copy(at.next_index, self._out.now), True
             self._out.send(BATCHER, job)
 

@@ -136,6 +136,8 @@ class Session(Actor):
                 self._activate(message)
             case cluster.Export():
                 self._residency.export, self._chunks_ahead = message, self._settings.buffer_chunks
+            case local.CopyPrepared():
+                self._residency.take_prepared(message)
             case local.Copied():
                 self._residency.release(message)
             case local.CopiedOut() | local.CopyFailed():
@@ -220,6 +222,7 @@ class Session(Actor):
         if self._working or residency.is_held:
             return
         offer = self._next_offer()
+        residency.prepare_copy()
         if residency.wants_copy:
             if offer and self._should_get_ahead(offer):
                 offer.eager = True

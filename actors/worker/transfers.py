@@ -126,7 +126,7 @@ def prepare_copy(job: local.PrepareCopy, driver: Driver) -> None:
             buffer = driver.buffers.prepare(job.nbytes)
         except (Error, OSError):  # the copy itself will try again, and report the cause
             buffer = None
-        return job.address, local.CopyPrepared(job.transfer, buffer)
+        return job.address, local.CopyPrepared(buffer)
 
     driver.offload("large states", prepare)
 

@@ -232,7 +232,7 @@ class SimulatedWorker:
         if isinstance(message, local.Stage):
             stage(message, self)
         elif isinstance(message, local.PrepareCopy):  # the size is the profile's, not the state's
-            self.emit([(message.address, local.CopyPrepared(message.transfer))])
+            self.emit([(message.address, local.CopyPrepared())])
         elif isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
         elif isinstance(message, cluster.Join) and self._home.heartbeats:

@@ -136,7 +136,7 @@ def test_a_snapshot_that_is_kept_is_never_overwritten_and_a_used_buffer_leaves_n
 @pytest.mark.parametrize(("nbytes", "fits"), [(LARGE, True), (3 * LARGE, False), (SMALL, False)])
 def test_a_prepared_buffer_is_used_if_the_state_still_fits_it(nbytes, fits):
     bench = Bench()
-    prepare_copy(local.PrepareCopy("a", 1, LARGE), bench)
+    prepare_copy(local.PrepareCopy("a", LARGE), bench)
     bench.run("large states")
     buffer = bench.heard["a"].pop().buffer
     bench.export("a", ones(nbytes), buffer)
@@ -148,7 +148,7 @@ def test_a_prepared_buffer_is_used_if_the_state_still_fits_it(nbytes, fits):
 def test_a_host_without_room_fails_the_export_and_says_why(monkeypatch):
     monkeypatch.setattr(buffers, "available_host_bytes", lambda: 0)
     bench = Bench()
-    prepare_copy(local.PrepareCopy("a", 1, LARGE), bench)
+    prepare_copy(local.PrepareCopy("a", LARGE), bench)
     bench.export("a", ones(LARGE))
     bench.run("large states", "large copies")
     prepared, failed = bench.heard["a"]
