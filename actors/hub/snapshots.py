@@ -93,13 +93,13 @@ class Snapshots:
             if session in self._waiters:  # a bug may have ended it with its parent
                 with self._lifecycle.guard(session):
                     self._start_export(session)
-        for size_class in self._classes.values():
+        for size_class in list(self._classes.values()):
             while size_class.due and self._out.now >= size_class.free_at:
                 session, _ = size_class.due.popitem(last=False)
                 if self._is_free(session):
                     self._rested_at[session] = self._out.now + _LEAST_INTERVAL_S
                     with self._lifecycle.guard(session):
-                        self._start_within_budget(session, size_class)
+                        self._start_within_budget(session)
 
     def tick(self) -> None:
         """An adopted or overflowed session may be idle, with no chunk to prompt its snapshot."""
@@ -127,15 +127,18 @@ class Snapshots:
         return last.nbytes if last else self._loads.state_bytes(session)
 
     def _make_due(self, session: Session, *, urgent: bool = False) -> None:
-        due = self._classes[self._expected_bytes(session).bit_length() // 4].due
+        # A model's declared size is only the most that a first snapshot can have.
+        nbytes = 0 if urgent and not session.journal.snapshot else self._expected_bytes(session)
+        due = self._classes[nbytes.bit_length() // 4].due
         due[session] = None
         if urgent:
             due.move_to_end(session, last=False)
 
-    def _start_within_budget(self, session: Session, size_class: _SizeClass) -> None:
+    def _start_within_budget(self, session: Session) -> None:
         nbytes = self._expected_bytes(session)
         if self.nbytes + nbytes <= self._settings.snapshot_store_bytes:
-            size_class.free_at = self._out.now + nbytes / self._settings.snapshot_bytes_per_s
+            busy_s = nbytes / self._settings.snapshot_bytes_per_s
+            self._classes[nbytes.bit_length() // 4].free_at = self._out.now + busy_s
             self._start_export(session)
         else:
             self._hub.counters["snapshots_skipped"] += 1

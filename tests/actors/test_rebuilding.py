@@ -132,8 +132,10 @@ class Plain(World):
     recovery, kept_records, record = "replay", None, Model.record
 
 
-def test_a_large_state_does_not_keep_a_small_one_from_its_snapshots():
-    rig = rig_without_channels("a", model=Plain, snapshot_bytes_per_s=1e4, journal_bytes=2000)
+@pytest.mark.parametrize("declared_bytes", [0, 10**6])
+def test_a_large_state_does_not_keep_a_small_one_from_its_snapshots(declared_bytes):
+    profile = replace(PROFILE, state_bytes=declared_bytes)
+    rig = Rig(profile, Plain, snapshot_bytes_per_s=1e4, journal_bytes=2000)
     rig.open(10**6)
     rig.run(8)
     small = rig.open(10)

@@ -163,7 +163,7 @@ BUGS = {
     "a move that ends before its target has caught up": (
         (Moves, "_commit_if_level", commit_before_level),
         {"recovery": "rebuild", "channels": False, "jitter_s": 0.0},
-        "untold",
+        None,
     ),
     # Blame and progress.
     "exports that nobody answers for": (
