@@ -133,8 +133,10 @@ class Scenario:
         )
         world = self.world = World(seed, encode=chance.random() < 0.05)
         world.network = Network(0.001, given.jitter_s, chance.choice((0, 0.01, 0.1)))
-        self.cluster = Cluster(world, self._config, _PROFILE, self._make_model, WatchedDirector)
-        self.cluster.after_worker_turn = WorkerMonitor(self._config).check
+        opens = Counter[str]()
+        make_director = partial(WatchedDirector, opens=opens)
+        self.cluster = Cluster(world, self._config, _PROFILE, self._make_model, make_director)
+        self.cluster.after_worker_turn = WorkerMonitor(self._config, opens).check
         self.cluster.heartbeats = chance.random() < 0.3
         self.cluster.channels.backend = "sim" if given.channels else None
         self.cluster.channels.enabled = chance.random() < 0.8

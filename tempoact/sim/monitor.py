@@ -17,8 +17,9 @@ _TOTALS = ("hosted", "active", "idle", "resident_bytes")
 
 
 class WatchedDirector(Director):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, opens: Counter[str]) -> None:
         super().__init__(config, BUILTIN[config.policy]())
+        self._opens = opens
         self._newest_ids: dict[str, int] = {}  # of the inputs that have reached the hub
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with
         self._steps: set[tuple[str, int]] = set()
@@ -32,6 +33,8 @@ class WatchedDirector(Director):
                 self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
             if message.mode == "step":
                 self._steps.add((message.session, message.id))
+        elif isinstance(message, client.Open):
+            self._opens[message.session] += 1
         effects = super().handle(message, sender, now)
         assert "internal_errors" not in hub.counters, "the director met an exception"
         for effect in effects:
@@ -76,9 +79,12 @@ def _kept(director: Director) -> list[lifecycle.Session]:
 
 
 class WorkerMonitor:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, opens: Counter[str]) -> None:
         self._config = config
-        self._owners: dict[tuple[str, int], Session] = {}  # by epoch, under every hub so far
+        # A client that has heard nothing on a link sends it all again, and so may open an id twice.
+        self._opens = opens
+        self._open_numbers: dict[Session, int] = {}
+        self._owners: dict[tuple[str, int, int], Session] = {}  # by epoch, under every hub so far
 
     def check(self, worker: SimulatedWorker) -> None:
         config, streamed = self._config, Counter[str]()
@@ -88,8 +94,9 @@ class WorkerMonitor:
             stream = session._stream
             assert len(session._mailbox.queue) <= config.input_window
             assert len(stream._unreceived) <= config.buffer_chunks
+            number = self._open_numbers.setdefault(session, self._opens[session.id])
             if session.role == "serving":
-                owner = self._owners.setdefault((session.id, session.epoch), session)
+                owner = self._owners.setdefault((session.id, number, session.epoch), session)
                 assert owner is session, "a session has two owners"
             if stream.backlog_bytes >= BALLAST.nbytes:
                 streamed[session._connection] += sum(s.duration_s > 0 for s in stream._unreceived)
