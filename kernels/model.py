@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 # Nested dicts and lists of arrays, tensors and scalars.
 Tree = Any
@@ -10,6 +10,13 @@ Tree = Any
 
 class Final(dict[str, Any]):
     """An output that ends its session's stream: return `Final(output)` in place of `output`."""
+
+
+class Form(NamedTuple):
+    """One way to make a chunk: its length, and a measure of its quality such as denoising steps."""
+
+    items: int
+    effort: int
 
 
 class GraphStats(Protocol):
@@ -31,6 +38,12 @@ class Model(ABC):
 
     chunk_items: int = 1
     """Items in a full chunk."""
+
+    forms: Sequence[Form] = ()
+    """The forms that a chunk can take. The first is the usual one: full length and most effort.
+
+    `step` is called with a third argument, `form`, for any other, which a first chunk never has.
+    """
 
     recovery: Literal["replay", "rebuild", "snapshot", "reopen"] = "replay"
     """After a crash: replay from the last snapshot, rebuild from the kept records alone, resume at

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tempoact.errors import Error
 from tempoact.errors import require as _require
-from tempoact.kernels.model import Final, Model
+from tempoact.kernels.model import Final, Form, Model
 
 if TYPE_CHECKING:
     from tempoact.kernels.device.graphs import GraphRunner as GraphRunner
@@ -28,6 +28,7 @@ __all__ = [
     "ControlLoop",
     "Error",
     "Final",
+    "Form",
     "Frame",
     "Model",
     "Runtime",
