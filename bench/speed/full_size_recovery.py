@@ -64,15 +64,13 @@ def measure_rebuilds(state_bytes: int, speedup: int, kills: int) -> list[Row]:
 def _kill(scene: _Scene, phase: float) -> Row:
     """The freezes count until the worker has been replaced, since its loading could cause some."""
     client, viewers, hub_pid = scene
-    move_s = None
+    _settle(scene)
     if len({each.session.worker for each in viewers}) == 1:  # as the last kill left them
-        move_s = time_handoff(client, viewers[0].session)
-    time.sleep(_SETTLING_CHUNKS * viewers[0].chunk_s)
+        time_handoff(client, viewers[0].session)
+        _settle(scene)
     workers = [each.session.worker for each in viewers]
     *displaced, bystander = sorted(viewers, key=lambda each: -workers.count(each.session.worker))
     victim = displaced[0].session.worker
-    if bystander.session.worker == victim:
-        raise RuntimeError(f"all streams are on {victim}")
     pid = status_of(client, "workers", victim)["pid"]
     epochs = {each: each.session.epoch for each in displaced}
 
@@ -90,7 +88,6 @@ def _kill(scene: _Scene, phase: float) -> Row:
         ],
         "freeze_s": [each.freezes(killed_at, until).longest_s for each in displaced],
         "bystander_freeze_s": bystander.freezes(killed_at, until).longest_s,
-        "move_before_s": move_s,
         "hub_peak_bytes": _peak_resident_bytes(hub_pid),
     }
 
@@ -118,6 +115,21 @@ def _streaming(model: type[FullSizeWorld], state_bytes: int, speedup: int) -> It
         yield _Scene(client, viewers, runtime._hub_pid)
         for viewer in viewers:
             viewer.close()
+
+
+def _settle(scene: _Scene) -> None:
+    """Wait until no stream has changed its worker for some chunks, or is about to."""
+
+    def places() -> list[tuple[int, bool]]:
+        sessions = scene.client.status()["sessions"]
+        return [(each["epoch"], each["state"] == "moving") for each in sessions]
+
+    def stays() -> bool:
+        before = places()
+        time.sleep(_SETTLING_CHUNKS * scene.viewers[0].chunk_s)
+        return places() == before and not any(is_moving for _, is_moving in before)
+
+    wait_for("the streams to settle", stays)
 
 
 def _wait_for_workers(client: tempoact.Client) -> None:

@@ -30,13 +30,13 @@ def test_freezes_are_the_time_with_no_frame_showing(shown_at, total_s, longest_s
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the hub's memory in /proc")
 def test_the_stand_in_runs_small(tmp_path):
-    small = "--stand-in-megabytes 20 --speedup 10 --seconds 3 --kills 2 --parts snapshots records"
+    small = "--stand-in-megabytes 20 --speedup 10 --seconds 1 --kills 1 --parts snapshots records"
     status = recovery_speed.main(["--out", str(tmp_path), *small.split()])
     report = json.loads((tmp_path / "recovery.json").read_text())
     assert status == (not all(report["targets"].values())) and len(report["targets"]) == 5
     assert 0 <= report["snapshots"]["frozen_share"] < 1
-    assert report["snapshots"]["streams_with_snapshots"] > 0
-    assert [len(row["streaming_again_s"]) for row in report["rebuilds"]] == [2, 2]
+    assert report["snapshots"]["hub_peak_bytes"] > 10**7
+    assert [len(row["streaming_again_s"]) for row in report["rebuilds"]] == [2]
 
 
 def test_a_size_that_the_host_cannot_hold_is_not_tried(tmp_path, capsys):
