@@ -148,3 +148,16 @@ def has_records(model: Model) -> bool:
     """A model that goes back in time after a crash has no use for them."""
     own = [getattr(type(model), name) is not getattr(Model, name) for name in ("record", "redo")]
     return all(own) and model.recovery in ("replay", "rebuild", None)
+
+
+def forms_of(model: Model) -> list[Form]:
+    """An older model may have an attribute of this name for a purpose of its own."""
+    forms = model.forms if isinstance(model.forms, list | tuple) else ()
+    return list(forms) if all(isinstance(form, Form) for form in forms) else []
+
+
+def step_in_form(
+    model: Model, states: list[Tree], inputs: list[Tree], position: int
+) -> Sequence[tuple[Tree, dict[str, Any]]]:
+    form = (model.forms[position],) if position else ()
+    return model.step(states, inputs, *form)

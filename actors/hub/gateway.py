@@ -126,7 +126,7 @@ class Gateway(Actor):
                 settings.buffer_chunks,
                 settings.max_message_bytes,
                 settings.lease_s,
-                rewinds=True,
+                client.REVISION,
             )
             self.out.send(sender, welcome)
         elif not isinstance(message, cluster.Join):

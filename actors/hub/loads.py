@@ -167,8 +167,8 @@ class Loads:
     def note_input(self, session: Session, mode: InputMode) -> None:
         activity = self.activity[session]
         now = activity.input_at = self._out.now
-        activity.streaming = mode == "hold"
-        if mode in ("once", "step"):
+        activity.streaming = mode == "hold" or (mode == "event" and activity.streaming)
+        if mode in ("once", "step") or (mode == "event" and not activity.streaming):
             activity.active_until = now + _ACTIVE_CHUNKS * self._hub.model.chunk_s / session.weight
             if activity.counted.demand_units and activity.expiring and session.weight <= 1:
                 return  # it counts as active already, and no capacity caps its demand

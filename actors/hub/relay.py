@@ -33,7 +33,7 @@ class Relay:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
         if message.epoch < session.epoch or session.owner is None:
-            session.stream.skip_input(message.id)  # the client resends it when it is next Assigned
+            session.stream.skip_input(message)  # the client resends it when it is next Assigned
         elif message.id > session.stream.credit.ack:  # else a repeat crossed its acknowledgement
             session.stream.take_input(message, self._out.now)
             self._placement.note_input(session, message.mode)

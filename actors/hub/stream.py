@@ -49,8 +49,9 @@ class Stream:
         self.credit.reset()
         return received, limit
 
-    def skip_input(self, input_id: int) -> None:
-        self._last_input_id = max(self._last_input_id, input_id)
+    def skip_input(self, message: client.Input) -> None:
+        if message.mode != "event":  # which is not sent again once it has been applied
+            self._last_input_id = max(self._last_input_id, message.id)
 
     def take_input(self, message: client.Input, now: float) -> None:
         if not self.credit.available:
@@ -58,12 +59,13 @@ class Stream:
             raise Error("busy", f"{window} inputs are unacknowledged; wait for a Grant")
         self._take_received(message.received)
         self.credit.spend(message.id)
-        self.skip_input(message.id)
+        self.skip_input(message)
         if message.mode in ("hold", "once"):
             self._unapplied.append((message.id, now))
 
     def take_refusal(self, input_id: int) -> None:
-        self._last_refused_id = max(self._last_refused_id, input_id)
+        if input_id <= self._last_input_id:
+            self._last_refused_id = max(self._last_refused_id, input_id)
 
     def take_report(self, report: client.Report, now: float) -> bool:
         """Return whether it says anything new. Passing on only those bounds their number."""

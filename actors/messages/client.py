@@ -10,14 +10,16 @@ from tempoact.transport.wire.payload import Payload
 from tempoact.validation import Finite
 
 _BULK_INIT_BYTES = 2**20
+EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within max_message_bytes
+REVISION = 1  # of what has been added to the protocol: the past, compact saves, forms and events
 
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg"]
 Priority = Literal["high", "normal", "bulk"]
 
 # hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
-# step: make one chunk now. pause: make no more.
-InputMode = Literal["hold", "once", "step", "pause"]
+# step: make one chunk now. pause: make no more. event: add this to exactly one chunk's input.
+InputMode = Literal["hold", "once", "step", "pause", "event"]
 
 # Why a session has a new epoch. After "snapshot" and "reopen" its state has gone back in time.
 Cause = Literal["open", "handoff", "resume", "replay", "snapshot", "reopen"]
@@ -48,6 +50,7 @@ class Open(Message):
     at: int | None = None  # fork as it was before this chunk, or go on there from a compact save
     chunks: list[int] = field(default_factory=list)  # whose records then follow, as Pieces
     fingerprint: str = ""  # of the model that made them
+    adaptive: bool = False  # the server may choose the form of each streamed chunk
 
     @property
     def bulk(self) -> bool:  # type: ignore[override]
@@ -80,6 +83,7 @@ class Input(Message):
     mode: InputMode
     value: Payload
     received: int = 0  # as in Report, which a lock-step client can then leave out
+    form: tuple[int, int] | None = None  # of a step's chunk: its items and its effort
 
 
 class Report(Message):
@@ -161,7 +165,7 @@ class Welcome(Message):
     buffer_chunks: int
     max_message_bytes: int
     lease_s: Finite
-    rewinds: bool = False  # an older hub would ignore `at` and `compact`
+    revision: int = 0  # an older hub would ignore newer fields
 
 
 class Queued(Message):
@@ -194,6 +198,8 @@ class Chunk(Message):
     batch_size: int
     final: bool = False
     jpeg: list[str] = field(default_factory=list)  # the keys of `data` that hold JPEG frames
+    form: tuple[int, int] | None = None
+    event_id: int = 0  # of the last event that it applied
 
     def chunk_bytes(self) -> int:
         return self.data.nbytes

@@ -22,6 +22,7 @@ class ModelInfo(Struct):
     about: Payload  # for clients: its examples, and the fields of `init`
     has_records: bool = False
     kept_records: tuple[int, int] | None = None
+    forms: list[tuple[int, int]] = field(default_factory=list)  # others name one by its position
 
     @property
     def has_journal(self) -> bool:
@@ -42,6 +43,7 @@ class Call(Struct):
     items: list[int]
     mode: str
     outcome: Literal["ok", "error"]
+    reduced: bool = False  # its form had less than the most effort
 
 
 class Pending(Struct):

@@ -31,6 +31,7 @@ class Task(Struct):
     output: Literal["raw", "jpeg", "discard"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
     staged: Staged | None = None
+    events: list[Payload] = field(default_factory=list)
 
 
 # Between a session and the batcher.
@@ -52,6 +53,9 @@ class Offer(Message):
     on_probation: bool = False
     connection: str = ""
     backlog_share: float | None = None  # of the connection's allowance, beyond which it must wait
+    form: int = 0  # its position among the model's forms
+    adaptive: bool = False  # the policy may give it another
+    wants_credit: bool = False  # to last through a copy of its state
 
     @property
     def is_rebuild(self) -> bool:
@@ -85,6 +89,7 @@ class Dispatched(Message):
 class Run(Message):
     work: Work
     tasks: list[Task]
+    form: int = 0
 
 
 class CopyOut(Message):
@@ -109,6 +114,7 @@ class Loaded(Message):
     ready: Ready
     batch_s: list[float]  # a prior for batches of 1, 2, ...; 0 where nothing is known
     open_s: float = 0.0
+    forms_batch_s: list[list[float]] = field(default_factory=list)  # of each form but the first
 
 
 class Finished(Message):
@@ -143,15 +149,15 @@ class Stepped(Message):
     compute_s: float
     batch_size: int
     jpeg: list[str] = field(default_factory=list)
-    record: Payload | None = None
+    entry: Payload | None = None  # for the journal, unless that is the input as it came
+    form: int = 0
     encode_s: float = 0.0
 
 
 class StepFailed(Message):
-    """The state is as it was, unless Broken follows."""
-
     code: Code
     message: str
+    spoilt: bool = False  # Broken follows. Otherwise the state is as it was
 
 
 class Broken(Message):

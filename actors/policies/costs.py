@@ -1,47 +1,80 @@
 """How long a batch takes: a prior, corrected by what has been observed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
 
-_COMMON_GAIN = 0.15  # a slow call says that the device is slow for every size...
+_COMMON_GAIN = 0.15  # a slow call says that the device is slow for every size and form...
 _OWN_GAIN = 0.05  # ...and a little about its own size
 _JITTER_GAIN = 0.05
 _MOST_SURPRISE = 3.0  # one stall must not rewrite the estimate
 _TINY_S = 1e-6
 
 
+@dataclass
+class _Device:
+    """What the costs of all forms have in common."""
+
+    max_batch: int
+    scale: float = 1.0
+    jitter: float = 0.025
+
+
 class Costs:
+    """Of one form of a chunk. The usual form's `forms` has the costs of all, its own first."""
+
     def __init__(self, max_batch: int, batch_s: Sequence[float] = ()) -> None:
-        self.max_batch = max_batch
+        self.forms = [self]
+        self.length = 1.0  # of this form's chunks, over the usual one's
+        self.effort = 0
+        self._device = _Device(max_batch)
         self._known_s = {size: s for size, s in enumerate(batch_s, start=1) if s > 0}
-        self._scale = 1.0
-        self._jitter = 0.025
         self._guesses_s: dict[int, float] = {}  # a plan asks for the same sizes again and again
+
+    @property
+    def max_batch(self) -> int:
+        return self._device.max_batch
+
+    @max_batch.setter
+    def max_batch(self, size: int) -> None:
+        self._device.max_batch = size
+
+    def add_forms(
+        self, forms: Sequence[tuple[int, int]], priors: Sequence[Sequence[float]]
+    ) -> None:
+        """`priors` are the `batch_s` of each form but the first, as far as they are known."""
+        (usual_items, self.effort), *others = forms
+        for (items, effort), batch_s in zip(others, chain(priors, repeat(())), strict=False):
+            costs = Costs(0, batch_s)
+            costs.length, costs.effort, costs._device = items / usual_items, effort, self._device
+            self.forms.append(costs)
 
     def observe(self, size: int, elapsed_s: float) -> None:
         self._learn(size, max(elapsed_s, _TINY_S))
         self._guesses_s.clear()
 
     def _learn(self, size: int, elapsed_s: float) -> None:
+        device = self._device
         if not self._known_s:
-            self._known_s[size] = elapsed_s
+            self._known_s[size] = elapsed_s / device.scale
             return
         expected_s = self.expected_s(size)
         error = min(elapsed_s / expected_s, _MOST_SURPRISE) - 1
         if size not in self._known_s:
-            self._known_s[size] = expected_s * (1 + error) / self._scale
+            self._known_s[size] = expected_s * (1 + error) / device.scale
             return
-        self._scale *= 1 + _COMMON_GAIN * error
+        device.scale *= 1 + _COMMON_GAIN * error
         self._known_s[size] *= 1 + _OWN_GAIN * error
-        self._jitter += _JITTER_GAIN * (abs(error) - self._jitter)
+        device.jitter += _JITTER_GAIN * (abs(error) - device.jitter)
 
     def expected_s(self, size: int) -> float:
         if size not in self._guesses_s:
-            self._guesses_s[size] = self._scale * (self._known_s.get(size) or self._guess_s(size))
-        return self._guesses_s[size]
+            self._guesses_s[size] = self._known_s.get(size) or self._guess_s(size)
+        return self._device.scale * self._guesses_s[size]
 
     def safe_s(self, size: int) -> float:
         """A time that few batches of this size exceed."""
-        return self.expected_s(size) * (1 + 2 * self._jitter)
+        return self.expected_s(size) * (1 + 2 * self._device.jitter)
 
     def batched_s(self, count: int) -> float:
         """A safe time for `count` chunks, in batches as large as allowed."""

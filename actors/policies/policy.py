@@ -60,5 +60,6 @@ def can_share(head: Offer, other: Offer) -> bool:
         head.work == other.work
         and head.work in ("step", "redo")
         and head.batch_key == other.batch_key
+        and head.form == other.form
         and not (head.on_probation or other.on_probation)
     )

@@ -53,6 +53,8 @@ class Batcher(Actor):
         self._policy = policy
         self._chunk_s = loaded.ready.model.chunk_s
         self._costs = Costs(settings.max_batch, loaded.batch_s)
+        if forms := loaded.ready.model.forms:
+            self._costs.add_forms(forms, loaded.forms_batch_s)
         self._open_s = loaded.open_s
         self._queues = [DeadlineQueue(), DeadlineQueue(), DeadlineQueue()]
         self._rebuilds = Rebuilds(self._costs)
@@ -171,7 +173,7 @@ class Batcher(Actor):
             self._plan_at = self._hold_until
         elif self._suspects.announce(_suspect_call(batch[0]) if batch else None) and batch:
             self._batch = list(batch)
-            self._start(Run(batch[0].work, [offer.task for offer in batch]))
+            self._start(Run(batch[0].work, [offer.task for offer in batch], batch[0].form))
             for offer in batch:
                 self._remove(offer.task.address)
                 self.out.send(offer.task.address, Dispatched())
@@ -190,7 +192,9 @@ class Batcher(Actor):
                 ahead_s = min((len(level) - len(queue)) * _OVERHEAD_S, self._chunk_s / 4)
                 batch, level_wake_at = self._policy.plan(now + ahead_s, queue, costs, self._open_s)
                 level_wake_at -= ahead_s
-                while len(batch) > 1 and now + costs.safe_s(len(batch)) > wake_at:
+                while (
+                    len(batch) > 1 and now + costs.forms[batch[0].form].safe_s(len(batch)) > wake_at
+                ):
                     batch = batch[:-1]
                 if batch and self._may_run_before(batch[0], wake_at):
                     return Plan(batch)
@@ -199,7 +203,7 @@ class Batcher(Actor):
 
     def _may_run_before(self, offer: Offer, wake_at: float) -> bool:
         """Work that fits no gap runs once it is overdue, and so delays others by one step."""
-        length_s = self._costs.safe_s(1) if offer.work == "step" else self._open_s
+        length_s = self._costs.forms[offer.form].safe_s(1) if offer.work == "step" else self._open_s
         return self.out.now + length_s <= wake_at or self.out.now > offer.deadline
 
     def _finish(self, finished: Finished) -> None:
@@ -219,7 +223,7 @@ class Batcher(Actor):
         self._fit_memory(len(batch), finished)
         for call in finished.calls:
             if call.outcome == "ok":
-                self._costs.observe(len(call.sessions), call.end - call.start)
+                self._costs.forms[batch[0].form].observe(len(call.sessions), call.end - call.start)
         for offer in batch:
             due_at = offer.deadline if offer.eager else offer.dry_at
             self._deadline_misses += self.out.now > due_at

@@ -15,15 +15,15 @@ from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
 from tempoact.actors.worker.driver import Driver, Envelope
-from tempoact.actors.worker.inputs import input_checker
+from tempoact.actors.worker.inputs import input_checker, read_input
 from tempoact.actors.worker.outputs import Output, compress, read_output, with_record
 from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
-from tempoact.kernels.model import Model, Tree, has_records
+from tempoact.kernels.model import Model, Tree, forms_of, has_records, step_in_form
 from tempoact.kernels.state.skeletons import state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.payload import unpack
+from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _log = logging.getLogger("tempoact.executor")
 _GAUGE_INTERVAL_S = 1.0
@@ -47,6 +47,10 @@ class Executor:
         self._gauges = local.Gauges()
         self._declared_bytes = int(model.state_bytes() or 0)
         self._has_records = has_records(model)
+        self._journals_inputs = model.recovery in ("replay", None) and not self._has_records
+        self._forms = forms_of(model)
+        self._form = 0  # of the job at hand
+        self._entries: dict[str, Payload] = {}  # its inputs, where the journal needs more of them
         self._batch_keys: dict[Hashable, str] = {}
         self._numbers = count()
         self._memory_read_at = -math.inf
@@ -55,7 +59,8 @@ class Executor:
         started_at = self._driver.now()
         self._calls, self._out_of_memory = [], False
         match job:
-            case local.Run("step", tasks):
+            case local.Run("step", tasks, form):
+                self._form, self._entries = form, {}
                 self._step(tasks)
             case local.Run("redo", tasks):
                 self._redo([task for task in tasks if task.address in self.states])
@@ -128,17 +133,26 @@ class Executor:
         inputs = {}
         # A session whose commit failed may be here again before it has heard so.
         for task in (each for each in tasks if each.address in self.states):
-            assert task.value is not None
             try:
-                if task.unchecked:
-                    self._check_input(task.value)
-                inputs[task.address] = unpack(task.value)
+                inputs[task.address] = self._read_input(task)
             except Error as error:
                 self._envelopes.append((task.address, local.StepFailed(*error.args)))
         tasks = [task for task in tasks if task.address in inputs]
         if tasks and not self._try_batch(tasks, list(inputs.values())):
             for task in tasks:  # outside the handler, whose traceback pins the batch's memory
                 self._step([task])
+
+    def _read_input(self, task: local.Task) -> Tree:
+        assert task.value is not None
+        if task.output == "discard":
+            return unpack(task.value)[1] if self._forms else unpack(task.value)
+        if task.unchecked:
+            self._check_input(task.value, task.events)
+        value = read_input(task.value, task.events)
+        if self._journals_inputs and (task.events or self._forms):
+            entry = [self._form, value] if self._forms else value
+            self._entries[task.address] = pack(entry, borrow_read_only=True)
+        return value
 
     def _try_batch(self, tasks: list[local.Task], inputs: list[Tree]) -> bool:
         """Return whether each session has its outcome, and so needs no retry."""
@@ -150,19 +164,23 @@ class Executor:
             self._note_call(tasks, started_at, [0] * len(tasks), "error")
             self._out_of_memory |= is_out_of_memory(error)
             failure = describe(error, "model_error")
+            spoilt = bool(self._model.steps_in_place)
             if len(tasks) == 1:
                 _log.warning("the model's step failed", exc_info=error)
-                self._envelopes.append((tasks[0].address, local.StepFailed(*failure.args)))
-            for task in tasks if self._model.steps_in_place else ():
+                self._envelopes.append(
+                    (tasks[0].address, local.StepFailed(failure.code, failure.message, spoilt))
+                )
+            for task in tasks if spoilt else ():
                 self._break(task, failure, guilty=False)  # rebuilt, each runs alone at first
-            return len(tasks) == 1 or bool(self._model.steps_in_place)
+            return len(tasks) == 1 or spoilt
         self._accept(tasks, results, started_at)
         return True
 
     def _call_model(
         self, tasks: list[local.Task], inputs: list[Tree]
     ) -> list[tuple[Tree, str, Output]]:
-        results = list(self._model.step([self.states[task.address] for task in tasks], inputs))
+        states = [self.states[task.address] for task in tasks]
+        results = list(step_in_form(self._model, states, inputs, self._form))
         if len(results) != len(tasks) or not all(
             isinstance(result, (tuple, list)) and len(result) == 2 for result in results
         ):
@@ -174,7 +192,8 @@ class Executor:
 
     def _read(self, state: Tree, output: Any, task: local.Task) -> Output:
         max_bytes = None if task.output == "discard" else self._max_output_bytes
-        read = read_output(output, self._device, int(self._model.chunk_items), max_bytes)
+        items = self._forms[self._form].items if self._form else int(self._model.chunk_items)
+        read = read_output(output, self._device, items, max_bytes)
         if self._has_records and max_bytes:
             return with_record(read, self._model.record(state), self._device, max_bytes)
         return read
@@ -202,6 +221,8 @@ class Executor:
     def _publish(
         self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int
     ) -> None:
+        entry, form = output.record or self._entries.pop(task.address, None), self._form
+
         def finish() -> Envelope:
             stepped = local.Stepped(
                 output.data, output.items, output.final, batch_key, started_at, 0, batch_size
@@ -216,7 +237,8 @@ class Executor:
             except Exception as error:  # too late to undo the step
                 self._device.check_after(error)
                 return task.address, local.Broken(*describe(error, "model_error").args)
-            stepped.record, stepped.compute_s = output.record, self._driver.now() - started_at
+            stepped.entry, stepped.form = entry, form
+            stepped.compute_s = self._driver.now() - started_at
             return task.address, stepped
 
         if output.copies or task.output == "jpeg":
@@ -233,7 +255,9 @@ class Executor:
     ) -> None:
         mode = self._model.graphs.mode if self._model.graphs else "eager"
         sessions = [task.session for task in tasks]
-        self._calls.append(Call(started_at, self._driver.now(), sessions, items, mode, outcome))
+        reduced = bool(self._form) and self._forms[self._form].effort < self._forms[0].effort
+        ended_at = self._driver.now()
+        self._calls.append(Call(started_at, ended_at, sessions, items, mode, outcome, reduced))
 
     def _batch_key(self, state: Tree) -> str:
         """Equal keys get one name, which can travel in a message."""

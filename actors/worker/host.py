@@ -1,6 +1,5 @@
 """The host joins its worker to the hub, spawns sessions and hands them their messages."""
 
-from collections.abc import Callable
 from itertools import count
 
 from msgspec.structs import replace
@@ -11,9 +10,9 @@ from tempoact.actors.node import LinkUp
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.batcher import Batcher
+from tempoact.actors.worker.inputs import CheckInput
 from tempoact.actors.worker.session import Session
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
-from tempoact.transport.wire.payload import Payload
 
 _ForSession = (
     client.Input
@@ -36,7 +35,7 @@ class Host(Actor):
         join: cluster.Join,
         settings: Settings,
         policy: Policy,
-        check_input: Callable[[Payload], None],
+        check_input: CheckInput,
     ) -> None:
         super().__init__()
         self._join = join

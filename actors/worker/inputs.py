@@ -1,17 +1,29 @@
-"""The model's verdict on an input."""
+"""An input as the model sees it, and the model's verdict on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from tempoact.errors import describe
-from tempoact.kernels.model import Model
+from tempoact.errors import Error, describe
+from tempoact.kernels.model import Model, Tree
 from tempoact.transport.wire.payload import Payload, unpack
 
+CheckInput = Callable[[Payload, Sequence[Payload]], None]  # an input, and the events beside it
 
-def input_checker(model: Model) -> Callable[[Payload], None]:
-    def check(value: Payload) -> None:
+
+def read_input(value: Payload, events: Sequence[Payload]) -> Tree:
+    given = unpack(value)
+    if not events:
+        return given
+    given = {} if given is None else given
+    if type(given) is not dict or type(own := given.get("events", [])) is not list:
+        raise Error("bad_input", 'events need an input that is a dict, with room for "events"')
+    return given | {"events": own + [unpack(event) for event in events]}
+
+
+def input_checker(model: Model) -> CheckInput:
+    def check(value: Payload, events: Sequence[Payload]) -> None:
         try:
-            model.check_input(unpack(value))
+            model.check_input(read_input(value, events))
         except Exception as error:
             raise describe(error, "bad_input") from None
 
-    return check if type(model).check_input is not Model.check_input else lambda _: None
+    return check if type(model).check_input is not Model.check_input else lambda *_: None

@@ -1,4 +1,4 @@
-"""The session actor: one session's pending input, credit and undelivered chunks.
+"""The session actor: what one session does next, given its inbox, its credit and its state.
 
 Its model state lives with the executor, under this actor's address. After every message the actor
 works out the one thing that it would do next, and offers that to the batcher.
@@ -9,7 +9,6 @@ works out the one thing that it would do next, and offers that to the batcher.
 """
 
 import math
-from collections.abc import Callable
 from typing import Literal, get_args
 
 from msgspec.structs import replace
@@ -19,12 +18,13 @@ from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.client import Input
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.history import History
+from tempoact.actors.worker.inbox import Inbox, Selection
+from tempoact.actors.worker.inputs import CheckInput
 from tempoact.actors.worker.residency import Boundary, Location, Residency
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
-from tempoact.transport.mailbox import Mailbox
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.payload import Payload
+from tempoact.transport.wire.payload import unpack
 
 _RANKS = get_args(client.Priority)
 _LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
@@ -37,7 +37,7 @@ class Session(Actor):
         place: cluster.Place,
         model: cluster.ModelInfo,
         settings: Settings,
-        check_input: Callable[[Payload], None],
+        check_input: CheckInput,
     ) -> None:
         super().__init__()
         self.id = place.session
@@ -47,14 +47,13 @@ class Session(Actor):
         self._address = address
         self._spec = place.spec
         self._settings = settings
-        self._check_input = check_input
+        self._forms = model.forms
+        self._is_new = not (place.snapshot_bytes or place.group or place.entries)  # just opened
         self._journals_inputs = model.has_journal and not model.has_records
         self._rate = place.spec.rate or model.rate
         self._chunk_s = model.chunk_items / self._rate
         self._suspected = place.suspected
         self._probation_chunks = place.probation_chunks
-        self._last_unchecked_id = 0
-        self._awaited_id = 0  # of an input that the client is about to send again
         self._reset_epoch = 0
         self._connection = ""
         self._unreported = local.Unreported("", 0)
@@ -66,14 +65,12 @@ class Session(Actor):
         self._chunks_ahead = 0  # that it may still make early, to last through a copy
         self._compute_s = 0.0  # of its last chunk
 
-        self._mailbox: Mailbox[Input] = Mailbox(settings.input_window)
-        self._ungranted = 0
-        self._refusals: list[client.Refused] = []
+        self._inbox = Inbox(self.out, self.id, settings, check_input)
         self._stream = Stream(settings.buffer_chunks)
         self._ended = False
 
         self._offer: local.Offer | None = None
-        self._offered_input: Input | None = None
+        self._selection: Selection | None = None
         self._working = False  # the executor has the state
         self._input_at = -math.inf  # when the input to be applied next arrived
         self._woken_at = -math.inf  # when the session last went from nothing to do to something
@@ -143,7 +140,7 @@ class Session(Actor):
             case local.CopiedOut() | local.CopyFailed():
                 self._residency.finish_copy(message, self._boundary())
             case client.Refused():  # by the hub, so the awaited input will not come
-                self._awaited_id = 0
+                self._inbox.awaited_id = 0
             case cluster.Suspend():
                 self._residency.suspending = True
             case cluster.SwapIn():
@@ -156,47 +153,14 @@ class Session(Actor):
     def _take_input(self, message: Input, *, check: bool) -> None:
         if message.epoch != self.epoch:
             return  # the client resends it when it hears of the new epoch
-        self._stream.acknowledge(message.received, self.out.now)
-        if not self._mailbox.is_repeat(message):
-            if self._mailbox.head is None:
-                self._woken_at = self.out.now
-            try:
-                self._file_input(message, check=check)
-            except Error as error:
-                self._mailbox.last_id = message.id
-                self._refuse(message, error)
-        self._ungranted += 1
-        if 2 * self._ungranted >= self._settings.input_window:
-            self._grant()
-
-    def _file_input(self, message: Input, *, check: bool) -> None:
-        if message.mode in ("pause", "step"):
-            self._mailbox.replace(None, message.id)
-        if message.mode == "pause":
-            return
-        if check:
-            self._check_input(message.value)
-        else:
-            self._last_unchecked_id = message.id
-        if not self._mailbox.queue:
-            self._input_at = self.out.now
-        if message.mode == "step":
-            self._mailbox.enqueue(message)
-        else:
-            self._mailbox.replace(message, message.id)
-
-    def _grant(self) -> None:
-        self._ungranted = 0
-        self.out.send(HUB, client.Grant(self.id, self.epoch, self._mailbox.ack))
-
-    def _refuse(self, refused: Input, error: Error) -> None:
-        stopped = self._mailbox.newest is None
-        refusal = client.Refused(
-            self.id, self.epoch, refused.id, error.code, error.message, stopped
-        )
-        self._refusals = [*self._refusals, refusal][-self._settings.input_window :]
-        self.out.send(HUB, refusal)
-        self._grant()
+        inbox, now = self._inbox, self.out.now
+        self._stream.acknowledge(message.received, now)
+        was_empty, head = inbox.is_empty, inbox.mailbox.head
+        if was_empty and not inbox.mailbox.is_repeat(message):
+            self._woken_at = now
+        inbox.take(message, check=check)
+        if was_empty or inbox.mailbox.head is not head:
+            self._input_at = now
 
     def _take_report(self, report: client.Report) -> None:
         stream = self._stream
@@ -225,7 +189,7 @@ class Session(Actor):
         residency.prepare_copy()
         if residency.wants_copy:
             if offer and self._should_get_ahead(offer):
-                offer.eager = True
+                offer.eager = offer.wants_credit = True
             else:
                 if residency.export and residency.export.freeze:
                     self.role = "frozen"
@@ -239,7 +203,11 @@ class Session(Actor):
 
     def _should_get_ahead(self, offer: local.Offer) -> bool:
         """Whether to make this chunk first, so that the client has enough to play during a copy."""
-        export, head, now = self._residency.export, self._offered_input, self.out.now
+        export, head, now = (
+            self._residency.export,
+            self._selection and self._selection.head,
+            self.out.now,
+        )
         if not export or export.hold_s <= self._settings.reserve_s or offer.work != "step":
             return False
         is_played = head and head.mode == "hold" and self._stream.hungry_for != offer.index
@@ -261,11 +229,33 @@ class Session(Actor):
             self._report_placed()
         if waiting := self._history.waiting:
             task = local.Task(self._address, self.id, waiting[0].value, output="discard")
-            return self._offer_setup("step" if self._journals_inputs else "redo", task)
+            offer = self._offer_setup("step" if self._journals_inputs else "redo", task)
+            if self._journals_inputs and self._forms:
+                offer.form = unpack(waiting[0].value)[0]
+            return offer
         if self.role != "serving" or self._ended:
             return None
-        self._offered_input = self._mailbox.head
-        return self._offer_chunk(self._offered_input) if self._offered_input else None
+        while selection := self._inbox.select():
+            try:
+                form = self._form_of(selection.head) if selection.head.form else 0
+            except Error as error:
+                self._inbox.fail(Selection(selection.head), error, can_retry=False)
+            else:
+                self._selection = selection
+                return self._offer_chunk(selection, form)
+        return None
+
+    @property
+    def _is_first(self) -> bool:
+        return self._is_new or not self._stream.next_index
+
+    def _form_of(self, step: Input) -> int:
+        if step.form is None or step.form not in self._forms:
+            known = ", ".join(map(str, self._forms)) or "none"
+            raise Error("bad_input", f"the model has no form {step.form}; its forms are: {known}")
+        if step.form != self._forms[0] and self._is_first:
+            raise Error("bad_input", f"a first chunk has the form {self._forms[0]}")
+        return self._forms.index(step.form)
 
     def _offer_setup(self, work: local.Work, task: local.Task) -> local.Offer:
         if self._offer is None:
@@ -281,19 +271,18 @@ class Session(Actor):
             on_probation=self._redo_alone if work == "redo" else self._suspected,
         )
 
-    def _offer_chunk(self, head: Input) -> local.Offer | None:
-        stream, chunk_s = self._stream, self._chunk_s
+    def _offer_chunk(self, selection: Selection, form: int) -> local.Offer | None:
+        stream, chunk_s, head = self._stream, self._chunk_s, selection.head
         lockstep = head.mode == "step"
-        outdated = self._mailbox.last_id < self._awaited_id
         if not stream.has_room or (
-            not lockstep and (stream.next_index >= stream.limit or outdated)
+            not lockstep and (stream.next_index >= stream.limit or self._inbox.is_outdated)
         ):
             return None
         rank = _RANKS.index(self._spec.priority)
         deadline = stream.dry_at - min(self._settings.reserve_s, chunk_s / 4)
         unpaced = lockstep or stream.hungry_for == stream.next_index
         # A stream that starts, or starts again, is given as long as a lock-step request.
-        starting = self._woken_at > self._made_at and head.mode == "hold"
+        starting = self._woken_at > self._made_at and head.mode in ("hold", "event")
         eager = unpaced or deadline <= (
             self._woken_at + chunk_s if starting else self._made_at - chunk_s
         )
@@ -301,14 +290,17 @@ class Session(Actor):
             deadline = max(self._woken_at, self._made_at) + chunk_s
         if unpaced and self._woken_at < self._made_at + chunk_s / 4:
             rank = max(rank, 1)  # a high priority covers real time, not all that the device has
-        unchecked = head.id <= self._last_unchecked_id
+        unchecked = self._inbox.is_unchecked(selection)
+        task = local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked)
+        if selection.events:
+            task.events = [event.value for event in selection.events]
         return local.Offer(
-            local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked),
+            task,
             "step",
             deadline,
             chunk_s,
             eager,
-            earliest=0 if eager else stream.dry_at - (self._settings.buffer_chunks - 0.5) * chunk_s,
+            earliest=0 if eager else stream.room_at(chunk_s),
             dry_at=max(stream.dry_at, self._woken_at),
             index=stream.next_index,
             batch_key=self._batch_key,
@@ -316,6 +308,8 @@ class Session(Actor):
             on_probation=self._probation_chunks > 0,
             connection=self._connection,
             backlog_share=stream.backlog_share(lockstep=lockstep),
+            form=form,
+            adaptive=self._spec.adaptive and not (lockstep or self._is_first) and bool(self._forms),
         )
 
     # Results.
@@ -328,19 +322,16 @@ class Session(Actor):
                 return False
             self._finish_entry(result.batch_key)
             return True
-        applied, mailbox = self._offered_input, self._mailbox
-        assert applied is not None
+        assert self._selection is not None
         failed = isinstance(result, local.StepFailed)
         if not failed or self._probation_chunks == 1:
             self._probation_chunks = max(0, self._probation_chunks - 1)
-        if applied.mode == "step":
-            mailbox.queue.popleft()
-        elif mailbox.newest is applied and (failed or applied.mode == "once"):
-            mailbox.newest = None
         if isinstance(result, local.StepFailed):
-            self._refuse(applied, Error(result.code, result.message))
+            error = Error(result.code, result.message)
+            self._inbox.fail(self._selection, error, can_retry=not result.spoilt)
         else:
-            self._emit(applied, result)
+            self._inbox.finish(self._selection)
+            self._emit(self._selection, result)
         return True
 
     def _finish_entry(self, batch_key: str) -> None:
@@ -353,7 +344,8 @@ class Session(Actor):
         self.role, nbytes = "placed", self._residency.nbytes
         self.out.send(HUB, cluster.Placed(self.id, self._transfer, self._stream.next_index, nbytes))
 
-    def _emit(self, applied: Input, result: local.Stepped) -> None:
+    def _emit(self, selection: Selection, result: local.Stepped) -> None:
+        applied, events = selection
         assert result.data is not None
         waited_since = max(self._made_at, min(self._input_at, result.started_at))
         chunk = client.Chunk(
@@ -361,7 +353,7 @@ class Session(Actor):
             self.epoch,
             self._stream.next_index,
             applied.id,
-            self._mailbox.ack,
+            self._inbox.mailbox.ack,
             result.items,
             result.data,
             max(0.0, result.started_at - waited_since),
@@ -369,17 +361,23 @@ class Session(Actor):
             result.batch_size,
             result.final,
             result.jpeg,
+            self._forms[result.form] if self._forms else None,
+            events[-1].id if events else 0,
         )
-        made = cluster.Made(chunk, applied.value if self._journals_inputs else result.record)
-        if result.record:
-            self._history.keep(chunk.index, result.record)
+        made = cluster.Made(
+            chunk, result.entry or (applied.value if self._journals_inputs else None)
+        )
+        if result.entry:
+            self._history.keep(chunk.index, result.entry)
         if result.encode_s:
             self.out.send(BATCHER, local.Encoded(result.encode_s))
         self._chunks_ahead, self._compute_s = self._chunks_ahead - 1, result.compute_s
         duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
+        if self._spec.adaptive and duration_s:
+            self._stream.note_length(duration_s, self._chunk_s)
         self._stream.emit(made, self.out.now, duration_s)
         self._batch_key, self._ended = result.batch_key, result.final
-        self._made_at, self._ungranted = self.out.now, 0
+        self._made_at, self._is_new = self.out.now, False
         self.out.send(HUB, made)
 
     # Ownership.
@@ -392,17 +390,16 @@ class Session(Actor):
             self._history.start_serving(order.next_index)
         self.epoch, self.role, self._residency.export = order.epoch, "serving", None
         self._connection, self._reset_epoch = order.connection, order.reset_epoch
-        self._woken_at, self._awaited_id = self.out.now, order.last_input_id
+        self._woken_at = self.out.now
         stream.acknowledge(order.received, self.out.now)
         stream.limit = order.limit
         if order.pending:
             stream.dry_at = self.out.now + order.pending.credit_s
             if held := order.pending.held:
-                self._mailbox.replace(held, held.id)
+                self._inbox.mailbox.replace(held, held.id)
                 self._input_at = self._made_at = self.out.now  # it is not starting afresh
+        self._inbox.start_epoch(order.epoch, order.last_input_id)
         # The hub discarded whatever was still on its way under the old epoch.
-        for refusal in self._refusals:
-            self.out.send(HUB, replace(refusal, epoch=self.epoch))
         for made in stream.since(order.next_index):
             self.out.send(HUB, replace(made, chunk=replace(made.chunk, epoch=self.epoch)))
 
@@ -436,10 +433,7 @@ class Session(Actor):
         self.out.effects.append(Retire())
 
     def _boundary(self) -> Boundary:
-        mailbox, stream = self._mailbox, self._stream
-        # Queued steps and unchecked inputs stay behind. The client resends them, and later ones.
-        held = mailbox.newest
-        if mailbox.queue or (held and held.id <= self._last_unchecked_id):
-            held = None
-        pending = cluster.Pending(held, max(0.0, stream.dry_at - self.out.now))
-        return Boundary(self.epoch, stream.next_index, pending, idle=mailbox.head is None)
+        pending = cluster.Pending(
+            self._inbox.portable, max(0.0, self._stream.dry_at - self.out.now)
+        )
+        return Boundary(self.epoch, self._stream.next_index, pending, idle=self._inbox.is_empty)

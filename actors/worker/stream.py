@@ -26,6 +26,7 @@ class Stream:
         self._received = 0
         self._buffer_chunks = buffer_chunks
         self._unreceived: list[_Sent] = []
+        self._durations_s: list[float] = []  # of the last chunks, if their lengths can differ
 
     @property
     def oldest_index(self) -> int:
@@ -34,6 +35,16 @@ class Stream:
     @property
     def has_room(self) -> bool:
         return self.next_index < self._received + self._buffer_chunks
+
+    def room_at(self, chunk_s: float) -> float:
+        """When the client's buffer will have room, with half a chunk to spare."""
+        if not self._durations_s:
+            return self.dry_at - (self._buffer_chunks - 0.5) * chunk_s
+        return self.dry_at - sum(self._durations_s) + self._durations_s[0] / 2
+
+    def note_length(self, duration_s: float, chunk_s: float) -> None:
+        known = self._durations_s or [chunk_s] * self._buffer_chunks
+        self._durations_s = [*known[1:], duration_s]
 
     def backlog_share(self, *, lockstep: bool) -> float | None:
         """How much of its connection's allowance may be in use as the next chunk is made.

@@ -13,7 +13,7 @@ from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.dry_run import find_export_error, spoils_states
-from tempoact.kernels.model import Model, has_records
+from tempoact.kernels.model import Model, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.transport.wire.payload import pack
 
@@ -95,12 +95,25 @@ def describe_model(model: Model) -> ModelInfo:
     except Error as error:
         raise Error(error.code, f"{name}'s examples cannot be sent: {error.message}") from None
     info = ModelInfo(str(model.fingerprint()), rate, chunk_items, recovery, packed)
+    info.forms = _check_forms(model)
     if has_records(model):
         info.has_records, info.kept_records = True, _kept_records(model)
     if recovery == "rebuild" and not info.kept_records:
         text = f'{name}.recovery is "rebuild", which needs `record`, `redo` and `kept_records`'
         raise Error("bad_config", text)
     return info
+
+
+def _check_forms(model: Model) -> list[tuple[int, int]]:
+    forms = [(int(items), int(effort)) for items, effort in forms_of(model)]
+    if forms and (
+        forms[0] != (model.chunk_items, max(effort for _, effort in forms))
+        or len(set(forms)) < len(forms)
+        or not all(0 < items <= model.chunk_items for items, _ in forms)
+    ):
+        text = "must differ, have 1 to chunk_items items, and begin with the most items and effort"
+        raise Error("bad_config", f"{type(model).__name__}.forms {text}")
+    return forms
 
 
 def _kept_records(model: Model) -> tuple[int, int] | None:

@@ -33,6 +33,7 @@ def dispatch_rows(called: Called, started_at: float) -> list[Row]:
             "items": call.items,
             "mode": call.mode,
             "outcome": call.outcome,
+            **({"reduced": True} if call.reduced else {}),
         }
         for call in called.calls
     ]

@@ -19,7 +19,7 @@ from tempoact.actors.node import Dialler, Handlers
 from tempoact.actors.worker.driver import Channels, Envelope, SideTask, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
-from tempoact.actors.worker.inputs import input_checker
+from tempoact.actors.worker.inputs import CheckInput, input_checker
 from tempoact.actors.worker.transfers import prepare_copy, stage
 from tempoact.config import Config
 from tempoact.errors import Error, describe
@@ -35,7 +35,6 @@ from tempoact.transport.curve import Keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Message
-from tempoact.transport.wire.payload import Payload
 
 _log = logging.getLogger("tempoact.worker")
 _CHANNEL_POLL_S = 0.001
@@ -71,7 +70,7 @@ class Worker:
         self._keys = keys
         self._heartbeat: Heartbeat | None = None
         self._make_model = make_model or (lambda: build_model(config))
-        self._check_input: Callable[[Payload], None] = lambda _: None  # until the model is loaded
+        self._check_input: CheckInput = lambda *_: None  # until the model is loaded
         self._executor: Executor | None = None
         self._state_channels = StateChannels()
         self.channels: Channels = self._state_channels
@@ -86,7 +85,7 @@ class Worker:
 
         join = cluster.Join(spec.id, spec.incarnation, os.getpid())
         host = Host(
-            join, config, build_policy(config.policy), lambda value: self._check_input(value)
+            join, config, build_policy(config.policy), lambda *given: self._check_input(*given)
         )
         handlers: Handlers = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
         self._node = Dialler(

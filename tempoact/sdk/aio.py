@@ -38,10 +38,17 @@ class AsyncClient:
         encoding: client.Encoding = "raw",
         priority: client.Priority = "normal",
         rate: float | None = None,
+        adaptive: bool = False,
         timeout: float | None = None,
     ) -> "AsyncSession":
         spec = operations.new_spec(
-            init, seed=seed, delivery=delivery, encoding=encoding, priority=priority, rate=rate
+            init,
+            seed=seed,
+            delivery=delivery,
+            encoding=encoding,
+            priority=priority,
+            rate=rate,
+            adaptive=adaptive,
         )
         opening = operations.open_session(self._actor, spec)
         return AsyncSession(self._connection, await self._run(opening, timeout))
@@ -99,11 +106,18 @@ class AsyncSession(AsyncSessionBase):
         super().__init__(connection, remote)
         self._run = connection.run_async
 
-    async def step(self, value: Any, *, timeout: float | None = None) -> Chunk:
-        return await self._run(operations.step(self._remote, pack(value)), timeout)
+    async def step(
+        self, value: Any, *, form: tuple[int, int] | None = None, timeout: float | None = None
+    ) -> Chunk:
+        return await self._run(
+            operations.step(self._actor, self._remote, pack(value), form), timeout
+        )
 
     async def send(self, value: Any, *, timeout: float | None = None) -> int:
         return await self._run(operations.send(self._remote, "hold", pack(value)), timeout)
+
+    async def emit(self, value: Any, *, timeout: float | None = None) -> int:
+        return await self._run(operations.emit(self._actor, self._remote, pack(value)), timeout)
 
     async def pause(self, *, timeout: float | None = None) -> None:
         await self._run(operations.send(self._remote, "pause", NOTHING), timeout)

@@ -41,11 +41,18 @@ class Client:
         encoding: client.Encoding = "raw",
         priority: client.Priority = "normal",
         rate: float | None = None,
+        adaptive: bool = False,
         timeout: float | None = None,
     ) -> "Session":
         """Open a session, waiting in the admission queue if the server has one."""
         spec = operations.new_spec(
-            init, seed=seed, delivery=delivery, encoding=encoding, priority=priority, rate=rate
+            init,
+            seed=seed,
+            delivery=delivery,
+            encoding=encoding,
+            priority=priority,
+            rate=rate,
+            adaptive=adaptive,
         )
         opening = operations.open_session(self._actor, spec)
         return Session(self._connection, self._run(opening, timeout))
@@ -91,12 +98,16 @@ class Client:
 class Session(BlockingSessionBase):
     """One model state on the server, with its inputs and its stream of chunks."""
 
-    def step(self, value: Any, *, timeout: float | None = None) -> Chunk:
+    def step(
+        self, value: Any, *, form: tuple[int, int] | None = None, timeout: float | None = None
+    ) -> Chunk:
         """Apply an input exactly once, and return its chunk. This ends any streaming.
 
         After a timeout the input still applies, and its chunk goes to `chunks()`.
         """
-        return self._connection.run(operations.step(self._remote, pack(value)), timeout)
+        return self._connection.run(
+            operations.step(self._actor, self._remote, pack(value), form), timeout
+        )
 
     def send(self, value: Any, *, timeout: float | None = None) -> int:
         """Stream with this input until it is replaced or paused, and return its id.
@@ -104,6 +115,15 @@ class Session(BlockingSessionBase):
         This waits only while the server has too many of the session's inputs unacknowledged.
         """
         return self._connection.run(operations.send(self._remote, "hold", pack(value)), timeout)
+
+    def emit(self, value: Any, *, timeout: float | None = None) -> int:
+        """Add an event to the list "events" of exactly one chunk's input, and return its id.
+
+        A paused session makes that chunk. This waits only while too many events are unapplied.
+        """
+        return self._connection.run(
+            operations.emit(self._actor, self._remote, pack(value)), timeout
+        )
 
     def pause(self, *, timeout: float | None = None) -> None:
         """Make no more chunks until the next input. Those already made still arrive."""

@@ -71,16 +71,23 @@ def _renamed(spec: client.Open) -> client.Open:
 
 
 def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
-    if unknown := options.keys() - {"delivery", "encoding", "priority", "rate"}:
+    if unknown := options.keys() - {"adaptive", "delivery", "encoding", "priority", "rate"}:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
-        _check_rewinds(actor)
+        _check_revision(actor, "`at` and compact saves")
     return open_session(actor, new_spec(**saved.fields, **options), saved.pieces)
 
 
-def _check_rewinds(actor: ClientActor) -> None:
-    if actor.limits and not actor.limits.rewinds:
-        raise Error("unsupported_version", "this server is too old for `at` and compact saves")
+def _check_revision(actor: ClientActor, features: str) -> None:
+    if actor.limits and actor.limits.revision < client.REVISION:
+        raise Error("unsupported_version", f"this server is too old for {features}")
+
+
+def _form(form: Any) -> tuple[int, int]:
+    numbers = list(map(arguments.whole, form)) if isinstance(form, list | tuple) else []
+    if len(numbers) != 2 or not all(type(each) is int and abs(each) < 2**53 for each in numbers):
+        raise Error("bad_input", f"a form is (items, effort), not {form!r:.60}")
+    return numbers[0], numbers[1]
 
 
 def _chunk_index(at: Any) -> int | None:
@@ -142,7 +149,7 @@ def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> 
         finally:
             actor.close(past)
     if compact:
-        _check_rewinds(actor)
+        _check_revision(actor, "`at` and compact saves")
     asking = partial(client.Save, session=session.id, compact=bool(compact), at=_chunk_index(at))
     about = yield from ask(actor, asking)
     pieces = []
@@ -186,7 +193,7 @@ def open_session(
 def fork(actor: ClientActor, session: RemoteSession, at: Any) -> Operation[RemoteSession]:
     session.check_open()
     if at is not None:
-        _check_rewinds(actor)
+        _check_revision(actor, "`at` and compact saves")
     spec = replace(_renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
     return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at)))
 
@@ -209,11 +216,23 @@ def send(session: RemoteSession, mode: client.InputMode, value: Payload) -> Oper
     return input_id
 
 
-def step(session: RemoteSession, value: Payload) -> Operation[Chunk]:
+def emit(actor: ClientActor, session: RemoteSession, value: Payload) -> Operation[int]:
+    """It raises no earlier input's error, so an error from here means that it was not sent."""
+    _check_revision(actor, "events")
+    while not session.can_queue_event(value):
+        session.check_open()
+        yield Wait(session.waiters)
+    return session.submit("event", value)
+
+
+def step(actor: ClientActor, session: RemoteSession, value: Payload, form: Any) -> Operation[Chunk]:
+    if form is not None:
+        _check_revision(actor, "forms")
+        form = _form(form)
     while not session.can_queue_step:
         session.check_open()
         yield Wait(session.waiters)
-    input_id = session.submit("step", value)
+    input_id = session.submit("step", value, form)
     session.answers[input_id] = None
     try:
         while (answer := session.answers[input_id]) is None:

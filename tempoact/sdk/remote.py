@@ -14,6 +14,7 @@ from tempoact.transport.mailbox import Credit
 from tempoact.transport.wire.payload import Payload, check_size, pack
 
 NOTHING = pack(None)
+_KEPT = ("step", "event")  # until they are answered, since no later input replaces them
 
 Action = Callable[[], object]
 MakePlayback = Callable[["RemoteSession"], Playback] | None  # called once the rate is known
@@ -58,11 +59,11 @@ class RemoteSession:
         self._make_playback = make_playback
         self._credit = Credit(limits.input_window)
         self._last_id = 0
-        # What a new owner would have to be told: unanswered steps, then the streamed inputs from
-        # the last acknowledged one on, since a newer one may yet be refused.
+        # What a new owner would have to be told: unanswered steps and events, and the streamed
+        # inputs from the last acknowledged one on, since a newer one may yet be refused.
         self._inputs: list[client.Input] = []
         self._sent_id = 0
-        self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window)
+        self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
         self._reported = (0, 0, False)
         self._reset: Reset | None = None
 
@@ -72,18 +73,28 @@ class RemoteSession:
         # Answers that nobody waited for stay in the buffer, which must not grow without end.
         return steps < self._limits.input_window and self.playback.room > -steps - 1
 
+    def can_queue_event(self, value: Payload) -> bool:
+        sizes = [each.value.nbytes for each in self._inputs if each.mode == "event"]
+        fits = sum(sizes) + value.nbytes <= self._limits.max_message_bytes
+        return not sizes or (fits and len(sizes) < client.EVENT_WINDOW)
+
     def is_sent(self, input_id: int) -> bool:
         return input_id <= self._sent_id
 
-    def submit(self, mode: client.InputMode, value: Payload = NOTHING) -> int:
+    def submit(
+        self, mode: client.InputMode, value: Payload = NOTHING, form: tuple[int, int] | None = None
+    ) -> int:
         """Never waits. A streamed input that is still waiting for credit is replaced."""
         self.check_open()
         check_size(value.nbytes, self._limits.max_message_bytes)
         self._last_id += 1
         final = mode in ("pause", "step")
-        kept_id = 0 if final else self._sent_id
-        self._inputs = [each for each in self._inputs if each.mode == "step" or each.id <= kept_id]
-        self._inputs.append(client.Input(self.id, self.epoch, self._last_id, mode, value))
+        if mode != "event":
+            kept_id = 0 if final else self._sent_id
+            self._inputs = [
+                each for each in self._inputs if each.mode in _KEPT or each.id <= kept_id
+            ]
+        self._inputs.append(client.Input(self.id, self.epoch, self._last_id, mode, value, 0, form))
         if not final:
             self.report()
         self._flush()
@@ -133,7 +144,7 @@ class RemoteSession:
         assert message.index == self.received, "the link delivers chunks once and in order"
         self.received += 1
         chunk, self._reset = Chunk(message, self._reset), None
-        lockstep = self._settle(message.input_id) == "step"
+        lockstep = self._settle(message) == "step"
         if message.input_id in self.answers:
             self.answers[message.input_id] = chunk
         else:
@@ -158,7 +169,7 @@ class RemoteSession:
             each
             for each in self._inputs
             if each.id > refused.input_id
-            or (each.id < refused.input_id and (each.mode == "step" or not refused.stopped))
+            or (each.id < refused.input_id and (each.mode in _KEPT or not refused.stopped))
         ]
         if refused.by_hub:
             self._credit.cancel(refused.input_id)
@@ -168,8 +179,9 @@ class RemoteSession:
         self._credit.refund(ack)
         if not self._inputs:
             return
-        in_force = max((each.id for each in self._inputs if each.id <= ack), default=0)
-        self._inputs = [each for each in self._inputs if each.mode == "step" or each.id >= in_force]
+        acked = (each.id for each in self._inputs if each.id <= ack and each.mode != "event")
+        in_force = max(acked, default=0)
+        self._inputs = [each for each in self._inputs if each.mode in _KEPT or each.id >= in_force]
         self._flush()
 
     def end(self, closed: client.Closed) -> None:
@@ -178,14 +190,17 @@ class RemoteSession:
         self._inputs.clear()
         self.waiters.wake()
 
-    def _settle(self, input_id: int) -> client.InputMode | None:
-        """Return the mode of the input that a chunk applied, and forget it if it is used up."""
-        for position, each in enumerate(self._inputs):
-            if each.id == input_id:
-                if each.mode != "hold":
-                    del self._inputs[: position + 1]
-                return each.mode
-        return None
+    def _settle(self, chunk: client.Chunk) -> client.InputMode | None:
+        """Forget what a chunk has used up, and return the mode of the input that it applied."""
+        mode = next((each.mode for each in self._inputs if each.id == chunk.input_id), None)
+        used_id = chunk.input_id if mode in ("once", "step") else 0
+        if used_id or chunk.event_id:
+            self._inputs = [
+                each
+                for each in self._inputs
+                if each.id > (chunk.event_id if each.mode == "event" else used_id)
+            ]
+        return mode
 
     def _flush(self) -> None:
         for each in self._inputs:

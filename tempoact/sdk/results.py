@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tempoact.actors.messages import client
+from tempoact.kernels.model import Form
 from tempoact.transport.wire import jpeg
 from tempoact.transport.wire.payload import unpack
 
@@ -36,6 +37,16 @@ class Chunk:
         """Decoded on first use, by the thread that wants it."""
         data: dict[str, Any] = unpack(self._message.data)
         return jpeg.decompress(data, self._message.jpeg) if self._message.jpeg else data
+
+    @property
+    def form(self) -> Form | None:
+        """None unless the model has forms."""
+        return self._message.form and Form(*self._message.form)
+
+    @property
+    def event_id(self) -> int:
+        """Of the last event that it applied, or 0 if it applied none."""
+        return self._message.event_id
 
     @property
     def timing(self) -> Timing:

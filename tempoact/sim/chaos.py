@@ -20,12 +20,13 @@ from typing import Any, Literal, get_args
 from tempoact.actors.actor import HUB
 from tempoact.actors.node import HangUp
 from tempoact.config import Config
-from tempoact.kernels.model import Tree
+from tempoact.kernels.model import Form, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
 from tempoact.sim.hash_chain import (
     BALLAST,
     ENDS,
+    FORMS,
     MILD_TRIGGERS,
     TRIGGERS,
     HashChain,
@@ -80,6 +81,7 @@ class Conditions:
     recovery: str
     records: bool
     steps_in_place: bool
+    forms: Sequence[Form]
     heavy: bool
     channels: bool
     max_batch: int
@@ -94,6 +96,7 @@ class Conditions:
             recovery=chance.choice(("replay", "replay", "replay", "rebuild", "snapshot", "reopen")),
             records=chance.random() < 0.4,
             steps_in_place=chance.random() < 0.25,
+            forms=chance.choice(((), FORMS)),
             heavy=chance.random() < 0.25,
             channels=chance.random() < 0.7,
             max_batch=chance.choice((1, 4)),
@@ -176,7 +179,7 @@ class Scenario:
         records = self._conditions.records or self._conditions.recovery == "rebuild"
         kind = RecordingHashChain if records else HashChain
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
-        for name in ("recovery", "steps_in_place", "heavy"):
+        for name in ("recovery", "steps_in_place", "forms", "heavy"):
             setattr(model, name, getattr(self._conditions, name))
         return model
 
@@ -272,6 +275,10 @@ class Scenario:
         self._expect_none(
             "unanswered steps",
             lambda user: [e.remote.id for e in user.live if e.epoch and e.steps - e.answered],
+        )
+        self._expect_none(
+            "unapplied events",
+            lambda user: [each.remote.id for each in user.live if each.epoch and each.events],
         )
         self._expect_none(
             "unanswered requests", lambda user: [n for n in user.replies if not user.replies[n]]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.kernels.model import Final, Model, Tree
+from tempoact.kernels.model import Final, Form, Model, Tree
 from tempoact.sim.cluster import Spend
 from tempoact.sim.world import Crash
 
@@ -32,8 +32,18 @@ BALLAST = np.zeros((4, 2**14), np.uint8)
 BALLAST.flags.writeable = False
 
 
-def advance(digest: int, value: int) -> int:
-    return (digest * 1_000_003 + value) % _MODULUS
+FORMS = (Form(4, 2), Form(2, 2), Form(2, 1))
+
+
+def advance(digest: int, values: Sequence[int], form: tuple[int, int]) -> int:
+    """`values` are an input's own, if it has one, and then its events."""
+    for value in (*values, *form):
+        digest = (digest * 1_000_003 + value) % _MODULUS
+    return digest
+
+
+def values_in(given: Tree) -> list[int]:
+    return [*([given["value"]] if "value" in given else []), *given.get("events", ())]
 
 
 class PlannedError(RuntimeError):
@@ -73,24 +83,30 @@ class HashChain(Model):
         return {"digest": np.array([seed]), "next": np.array([0]), "trigger": 0, "left": left}
 
     def check_input(self, value: Tree) -> None:
-        self._enter("check_input", value, None)
+        for each in values_in(value):
+            self._enter("check_input", each, None)
 
-    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
-        self._spend(self._chance.uniform(0.01, 0.02) * (1 + len(states)))
+    def step(
+        self, states: list[Tree], inputs: list[Tree], form: Form = FORMS[0]
+    ) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        share = form.items * form.effort / (FORMS[0].items * FORMS[0].effort)
+        self._spend(self._chance.uniform(0.01, 0.02) * (1 + share * len(states)))
         results = []
-        for state, value in zip(states, inputs, strict=True):
+        for state, values in zip(states, map(values_in, inputs), strict=True):
             before = int(state["digest"][0])
-            state["next"][0] = digest = advance(before, value)
+            state["next"][0] = digest = advance(before, values, form)
             if self.steps_in_place:
                 state["digest"][0] = digest
-            self._enter("step", value, state)
+            for value in values:
+                self._enter("step", value, state)
             if not state["left"]:
                 self._enter("fourth step", FATAL_INIT, state)
             lingers = state["trigger"] and TRIGGERS[state["trigger"]][0] in _LINGERING
-            trigger = value if value in TRIGGERS else state["trigger"] * lingers
-            output = {"before": before, "digest": digest} | ({"x": BALLAST} if self.heavy else {})
+            trigger = next((x for x in values if x in TRIGGERS), state["trigger"] * lingers)
+            output = {"before": before, "digest": digest, "values": values, "form": list(form)}
+            output |= {"x": BALLAST.reshape(form.items, -1)} if self.heavy else {}
             stepped = state | {"trigger": trigger, "left": state["left"] - 1}
-            results.append((stepped, Final(output) if value == ENDS else output))
+            results.append((stepped, Final(output) if ENDS in values else output))
         return results
 
     def batch_key(self, state: Tree) -> Hashable:
@@ -141,12 +157,15 @@ class RecordingHashChain(HashChain):
     def open(self, init: Tree, seed: int) -> Tree:
         return super().open(init, seed) | {"index": 0, "owed": 0, "gapped": False}
 
-    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
-        results = super().step(states, inputs)
-        for (state, output), value in zip(results, inputs, strict=True):
+    def step(
+        self, states: list[Tree], inputs: list[Tree], form: Form = FORMS[0]
+    ) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        results = super().step(states, inputs, form)
+        for state, output in results:
             output["before"] += state["owed"]
             output["gapped"] = state["gapped"]
-            state.update(index=state["index"] + 1, gapped=False, last=(output["before"], value))
+            last = [output[name] for name in ("before", "values", "form")]
+            state.update(index=state["index"] + 1, gapped=False, last=last)
         return results
 
     def record(self, state: Tree) -> Tree:
@@ -156,13 +175,13 @@ class RecordingHashChain(HashChain):
     def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
         self._spend(self._chance.choice((0.004, 0.04)) * len(states))
         for state, record in zip(states, records, strict=True):
-            before, value = record["last"]
+            before, values, form = record["last"]
             if record["index"] > state["index"] + 1 and state["index"] >= self.kept_records[0]:
                 state.update(gapped=True, owed=self.kept_records[1])
             else:
                 before = int(state["digest"][0])
             state["digest"][0] = 0  # so that a redo that fails half way would show
             self._enter("redo", record["trigger"], state)
-            state["digest"][0] = advance(before, value)
+            state["digest"][0] = advance(before, values, form)
             state.update(record, owed=max(0, state["owed"] - 1))
         return states

@@ -29,9 +29,9 @@ class WatchedDirector(Director):
         hub = self.registry
         if isinstance(message, client.Input):
             session = self.lifecycle.by_link.get(sender, {}).get(message.session)
-            if session:
+            if session and message.mode != "event":
                 self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
-            if message.mode == "step":
+            if message.mode in ("step", "event"):
                 self._steps.add((message.session, message.id))
         elif isinstance(message, client.Open):
             self._opens[message.session] += 1
@@ -92,7 +92,7 @@ class WorkerMonitor:
             if type(session) is not Session:
                 continue
             stream = session._stream
-            assert len(session._mailbox.queue) <= config.input_window
+            assert len(session._inbox.mailbox.queue) <= config.input_window
             assert len(stream._unreceived) <= config.buffer_chunks
             number = self._open_numbers.setdefault(session, self._opens[session.id])
             if session.role == "serving":

@@ -10,11 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from tempoact.actors.messages import client
+from tempoact.kernels.model import Form
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
-from tempoact.sim.hash_chain import TRIGGERS, advance
+from tempoact.sim.hash_chain import FORMS, TRIGGERS, advance
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload, pack, unpack
+
+_MODES: list[client.InputMode] = ["step", "step", "hold", "hold", "once", "event", "event"]
 
 
 @dataclass(eq=False)
@@ -28,6 +31,8 @@ class Tracked:
     may_differ: bool = True  # it has heard of a rebuild since its last chunk, or has had none
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
     steps: set[int] = field(default_factory=set)
+    forms: dict[int, Form] = field(default_factory=dict)  # that steps have named
+    events: list[int] = field(default_factory=list)  # the ids of those not yet applied or refused
     answered: set[int] = field(default_factory=set)
     held_id: int | None = None  # the input that it should be streaming with
     last_applied: int = 0
@@ -69,9 +74,16 @@ class User(ClientActor):
 
     def submit(self, tracked: Tracked, mode: client.InputMode, value: int) -> None:
         if mode != "step" or tracked.remote.can_queue_step:
-            input_id = tracked.remote.submit(mode, pack(value))
+            form = self._chance.choice((*FORMS, *[None] * 9)) if mode == "step" else None
+            given = value if mode == "event" else {"value": value}
+            input_id = tracked.remote.submit(mode, pack(given), form)
             tracked.sent[input_id] = value
-            tracked.held_id = input_id if mode == "hold" else None
+            if mode == "event":
+                tracked.events.append(input_id)
+            else:
+                tracked.held_id = input_id if mode == "hold" else None
+            if form:
+                tracked.forms[input_id] = form
             if mode == "step":
                 tracked.steps.add(input_id)
                 tracked.remote.answers[input_id] = None
@@ -119,9 +131,11 @@ class User(ClientActor):
                 tracked.digests[max(tracked.digests)], tracked.was_reset = None, True
         elif isinstance(message, client.Refused):
             triggered = tracked.sent[message.input_id] in TRIGGERS
-            assert (
-                triggered or self.failures[message.session] or "check_input" in message.message
-            ), message
+            misformed = message.input_id in tracked.forms and "form" in message.message
+            failed = self.failures[message.session] or "check_input" in message.message
+            assert triggered or misformed or failed, message
+            if message.input_id in tracked.events and message.epoch == tracked.epoch:
+                tracked.events.remove(message.input_id)
             tracked.answered.add(message.input_id)
             if message.input_id == tracked.held_id:
                 tracked.held_id = None
@@ -141,13 +155,26 @@ class User(ClientActor):
             assert tracked.may_differ, "the state was rebuilt, untold"
             self.counts["rebuilds with a gap"] += 1
         tracked.may_differ = False
-        expected = advance(before, tracked.sent[chunk.input_id])
+        form = tracked.forms.get(chunk.input_id, FORMS[0])
+        if spec.adaptive and chunk.input_id not in tracked.steps:
+            form = Form(*(chunk.form or form))
+        assert chunk.form in (None, form) and chunk.items == form.items, "a chunk has a wrong form"
+        events = [each for each in tracked.events if each <= chunk.event_id]
+        del tracked.events[: len(events)]
+        applied = [chunk.input_id] * (chunk.input_id not in events) + events
+        values = [tracked.sent[each] for each in applied]
+        assert output["values"] == values, "an event was lost, repeated or out of order"
+        expected = advance(before, values, form)
+        self.counts.update({"events": len(events), "other forms": int(form != FORMS[0])})
         assert output["digest"] == expected, "an output is not what its input gives"
         assert chunk.input_id not in tracked.answered & tracked.steps, "a step applied twice"
-        assert chunk.input_id >= tracked.last_applied, "inputs applied out of order"
+        if chunk.input_id not in events:
+            assert chunk.input_id >= tracked.last_applied, "inputs applied out of order"
+            tracked.last_applied = chunk.input_id
+        if chunk.input_id in tracked.steps:
+            assert all(each > chunk.input_id for each in tracked.events), "a step passed an event"
         tracked.digests[chunk.index + 1] = expected
         tracked.answered.add(chunk.input_id)
-        tracked.last_applied = chunk.input_id
         self.counts["chunks"] += 1
 
     def _consume(self) -> None:
@@ -177,7 +204,7 @@ class User(ClientActor):
             else chance.randrange(1000)
         )
         if draw < 0.68:
-            mode: client.InputMode = chance.choice(("step", "step", "hold", "hold", "once"))
+            mode = chance.choice(_MODES)
             for _ in range(chance.choice((1, 1, 1, 1, 1, 1, 1, 12))):
                 self.submit(tracked, mode, value)
         elif draw < 0.76:
@@ -221,6 +248,7 @@ class User(ClientActor):
             seed=chance.randrange(1, 2**40),
             delivery=chance.choice(("latest", "lossless")),
             priority=chance.choice(("high", "normal", "normal", "bulk")),
+            adaptive=chance.random() < 0.5,
             snapshot_bytes=sum(piece.nbytes for piece in pieces),
         )
         if save and "chunks" in save.about:

@@ -12,7 +12,7 @@ from tempoact.actors.hub.stream import Stream
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.executor import Executor
-from tempoact.actors.worker.session import Session
+from tempoact.actors.worker.inbox import Inbox
 from tempoact.errors import Error
 from tempoact.sim.chaos import Scenario
 from tempoact.sim.hash_chain import INVALID, RAISES, TRIGGER_OF
@@ -112,7 +112,7 @@ BUGS = {
         "untold",
     ),
     "credit that is never returned": (
-        (Session, "_grant", lambda _: None),
+        (Inbox, "_grant", lambda _: None),
         {"unusual_inputs": [INVALID]},
         "stall|unanswered",
     ),

@@ -1,0 +1,189 @@
+"""A session's inputs and events, from their arrival until they are applied or refused."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tempoact.actors.actor import HUB, Outbox
+from tempoact.actors.messages.client import EVENT_WINDOW, Grant, Input, Refused
+from tempoact.actors.settings import Settings
+from tempoact.actors.worker.inputs import CheckInput
+from tempoact.errors import Error
+from tempoact.transport.mailbox import Mailbox
+from tempoact.transport.wire.payload import MAX_HEADER_BYTES, MAX_PARTS, pack
+
+_NO_INPUT = pack({})
+_SPARE_HEADER_BYTES = 64  # for the key "events", and the form in a journal's entry
+
+
+class Selection(NamedTuple):
+    """What the next chunk would apply. If it has only events, `head` stands for the last one."""
+
+    head: Input
+    events: Sequence[Input] = ()
+
+
+class Inbox:
+    def __init__(self, out: Outbox, session: str, settings: Settings, check: CheckInput) -> None:
+        self.epoch = 0
+        self.mailbox: Mailbox[Input] = Mailbox(settings.input_window)
+        self.awaited_id = 0  # of an input that the client is about to send again
+        self._out = out
+        self._session = session
+        self._settings = settings
+        self._check = check
+        self._events: list[Input] = []
+        self._event_bytes = 0
+        self._most_events = EVENT_WINDOW  # fewer while it looks for the one that fails a step
+        self._proven_id = 0  # of the last input that a step took well
+        self._last_unchecked_id = 0
+        self._ungranted = 0
+        self._refusals: list[Refused] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return self.mailbox.head is None and not self._events
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.mailbox.last_id < self.awaited_id
+
+    @property
+    def portable(self) -> Input | None:
+        """The held input, if a new owner can take it. The client resends it and all else anyway."""
+        held = self.mailbox.newest
+        if self.mailbox.queue or self._events or (held and held.id <= self._last_unchecked_id):
+            return None
+        return held
+
+    def take(self, message: Input, *, check: bool) -> None:
+        if not self.mailbox.is_repeat(message):
+            if not check:
+                self._last_unchecked_id = message.id
+            try:
+                if message.mode == "event":
+                    self._file_event(message, check=check)
+                else:
+                    self._file_input(message, check=check)
+            except Error as error:
+                self._refuse(message, error)
+            self.mailbox.last_id = message.id
+        self._ungranted += 1
+        if 2 * self._ungranted >= self._settings.input_window:
+            self._grant()
+
+    def select(self) -> Selection | None:
+        head = self.mailbox.head
+        if not self._events:
+            return Selection(head) if head else None
+        earlier = self._events
+        if head and head.mode == "step":
+            earlier = [event for event in earlier if event.id < head.id]
+        if head and self._most_events < EVENT_WINDOW and head.id != self._proven_id:
+            # A step has failed, and either may be the cause. Only a held input can go first.
+            if head.mode == "hold" or not earlier:
+                return Selection(head)
+            head = None
+        events = _fitting(earlier[: self._most_events], head)
+        if (
+            head
+            and (head.mode == "hold" or len(events) == len(earlier))
+            and (events or not earlier)
+        ):
+            return Selection(head, events)
+        events = _fitting(earlier[: self._most_events], None)
+        return Selection(replace(events[-1], value=_NO_INPUT), events)
+
+    def is_unchecked(self, selection: Selection) -> bool:
+        first_id = selection.events[0].id if selection.events else selection.head.id
+        return min(first_id, selection.head.id) <= self._last_unchecked_id
+
+    def finish(self, applied: Selection) -> None:
+        self._proven_id, self._ungranted = applied.head.id, 0
+        if applied.events:
+            self._forget_events(len(applied.events))
+        if applied.head.mode != "hold":
+            self._forget(applied.head)
+
+    def fail(self, applied: Selection, error: Error, *, can_retry: bool) -> None:
+        """Refuse the input or the event that the step failed on, or narrow down which it is."""
+        head, events = applied
+        is_head_suspect = head.mode != "event" and head.id != self._proven_id
+        if can_retry and len(events) + is_head_suspect > 1:
+            self._most_events = max(1, len(events) // 2)
+            return
+        self._forget_events(len(events))
+        for event in events:
+            self._refuse(event, error)
+        if is_head_suspect or not events:
+            self._forget(head)
+            self._refuse(head, error)
+
+    def start_epoch(self, epoch: int, awaited_id: int) -> None:
+        """The hub has discarded the refusals that were still on their way."""
+        self.epoch, self.awaited_id = epoch, awaited_id
+        for refusal in self._refusals:
+            self._out.send(HUB, replace(refusal, epoch=epoch))
+
+    def _file_input(self, message: Input, *, check: bool) -> None:
+        mailbox = self.mailbox
+        if message.mode in ("pause", "step"):
+            mailbox.newest = None
+        if message.mode == "pause":
+            return
+        if check:
+            self._check(message.value, ())
+        if message.mode == "step":
+            mailbox.enqueue(message)
+        else:
+            mailbox.newest = message
+
+    def _file_event(self, event: Input, *, check: bool) -> None:
+        nbytes = self._event_bytes + event.value.nbytes
+        if len(self._events) >= EVENT_WINDOW or nbytes > self._settings.max_message_bytes:
+            raise Error("busy", f"{len(self._events)} events are already waiting")
+        if not _fitting([event], None):
+            raise Error("too_large", "the event leaves no room for an input around it")
+        if check:
+            held = self.mailbox.newest
+            self._check(held.value if held else _NO_INPUT, [event.value])
+        self._events.append(event)
+        self._event_bytes = nbytes
+
+    def _forget(self, head: Input) -> None:
+        if head.mode == "step":
+            self.mailbox.queue.popleft()
+        elif self.mailbox.newest is head:
+            self.mailbox.newest = None
+
+    def _forget_events(self, count: int) -> None:
+        self._event_bytes -= sum(event.value.nbytes for event in self._events[:count])
+        del self._events[:count]
+        self._most_events = EVENT_WINDOW
+
+    def _grant(self) -> None:
+        self._ungranted = 0
+        self._out.send(HUB, Grant(self._session, self.epoch, self.mailbox.ack))
+
+    def _refuse(self, refused: Input, error: Error) -> None:
+        self.mailbox.last_id = max(self.mailbox.last_id, refused.id)
+        stopped = self.mailbox.newest is None and refused.mode != "event"
+        refusal = Refused(self._session, self.epoch, refused.id, error.code, error.message, stopped)
+        most = self._settings.input_window + EVENT_WINDOW * (refused.mode == "event")
+        if len(self._refusals) >= most:
+            del self._refusals[0]
+        self._refusals.append(refusal)
+        self._out.send(HUB, refusal)
+        self._grant()
+
+
+def _fitting(events: Sequence[Input], head: Input | None) -> Sequence[Input]:
+    """As many of the first as make one input with `head`, within the limits of a message."""
+    value = head.value if head else _NO_INPUT
+    header_bytes, parts = len(value.header) + _SPARE_HEADER_BYTES, len(value.parts)
+    for count, event in enumerate(events):
+        header_bytes, parts = header_bytes + len(event.value.header), parts + len(event.value.parts)
+        if header_bytes > MAX_HEADER_BYTES or parts > MAX_PARTS:
+            return events[:count]
+    return events
