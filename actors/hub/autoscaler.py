@@ -36,7 +36,8 @@ class Autoscaler:
         own = [worker for worker in self._hub.workers.values() if worker.incarnation]
         if not self._hub.has_model or any(worker.retiring or not worker.ready for worker in own):
             return 0  # wait for the last change to take effect
-        loads, nbytes = self._loads.in_service(), self._loads.typical_bytes
+        loads = self._loads.in_service()
+        nbytes = max(map(self._loads.mean_bytes, self._hub.workers.values()), default=0)
         free_slots = self._loads.all_free_slots(nbytes)
         demand = sum(load.demand for load in loads)
         capacity = sum(load.capacity for load in loads)

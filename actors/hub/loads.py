@@ -79,8 +79,8 @@ class Loads:
         return free
 
     def slots(self, worker: Worker) -> int:
-        """Those in use, and those that typical states could still take."""
-        return self._used_slots(worker) + max(0, self.free_slots(worker, self.typical_bytes))
+        """Those in use, and those that states of its mean size could still take."""
+        return self._used_slots(worker) + max(0, self.free_slots(worker, self.mean_bytes(worker)))
 
     def has_room(self, worker: Worker, session: Session) -> bool:
         return self.free_slots(worker, self.state_bytes(session)) > 0
@@ -119,10 +119,9 @@ class Loads:
 
     # Sizes.
 
-    @property
-    def typical_bytes(self) -> int:
-        """Of the state that was opened last."""
-        return self._declared_bytes() or next(reversed(self._opened_bytes.values()), 0)
+    def mean_bytes(self, worker: Worker) -> int:
+        resident_bytes = self.totals(worker).resident_bytes
+        return self._declared_bytes() or resident_bytes // max(1, self._used_slots(worker))
 
     def state_bytes(self, session: Session) -> int:
         """As last measured, or else as is likely."""

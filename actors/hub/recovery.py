@@ -39,7 +39,7 @@ class Recovery:
         elif session.can_rebuild:
             self._lifecycle.lose(session, error.message)
         else:
-            text = f"{error.message}, and no snapshot covers the chunks missing from its journal"
+            text = f"{error.message}, and no snapshot covers the inputs missing from its journal"
             self._lifecycle.end(session, "lost", Error("lost", text))
 
     def _end_as_poisoned(self, session: Session, last: Error) -> None:

@@ -57,7 +57,7 @@ def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
         "sessions": totals.owned.total(),
         "active": totals.active,
         "slots": loads.slots(worker),
-        "state_bytes": max(sizes, default=loads.typical_bytes),
+        "state_bytes": max(sizes, default=loads.mean_bytes(worker)),
         "busy_s": worker.busy_s,
         "batch_sizes": {str(size): calls for size, calls in sorted(worker.batch_sizes.items())},
         "modes": dict(worker.modes),

@@ -21,7 +21,7 @@ from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.model import Model, Tree, has_records
-from tempoact.kernels.state.skeletons import state_bytes, unflatten
+from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
 
@@ -258,11 +258,14 @@ class Executor:
                 _log.warning("the model could not close a session", exc_info=error)
 
     def _measure(self, state: Tree, staged: local.Staged | None) -> int:
-        """Through `export`, since a state may hold its arrays in objects, or only name a slot."""
+        """A state that hides its arrays in objects, or is only a handle, shows them in `export`."""
         if self._declared_bytes or staged:
             return self._declared_bytes or sum(map(len, staged.buffers if staged else ()))
+        with suppress(Error):
+            if isinstance(state, dict | list | tuple):
+                return sum(leaf.nbytes for leaf in flatten(state)[1])
         try:
-            return max(state_bytes(self._model.export(state)), state_bytes(state))
+            return state_bytes(self._model.export(state))
         except Exception as error:  # which costs it only its saves and moves
             self._device.check_after(error)
             return state_bytes(state)
