@@ -33,13 +33,14 @@ class _Player:
 
 
 class LoadGenerator(ClientActor):
-    def __init__(self, trace: Trace, seed: int) -> None:
+    def __init__(self, trace: Trace, seed: int, *, adaptive: bool = False) -> None:
         super().__init__()
         self.rows: list[Row] = []
         self.names: dict[str, str] = {}  # the trace's name for each session id
         self.failures: list[Error] = []  # of sessions that the server ended or refused inputs of
         self.started_at = math.inf
         self._trace = trace
+        self._adaptive = adaptive
         self._chance = random.Random(seed)
         self._next_event = 0
         self._players: dict[str, _Player] = {}  # by name
@@ -83,7 +84,8 @@ class LoadGenerator(ClientActor):
 
     def _open(self, name: str) -> None:
         session_id, token = self._chance.randbytes(8).hex(), self._chance.randbytes(16)
-        spec = client.Open(session_id, token, self._init, self._chance.getrandbits(31))
+        seed = self._chance.getrandbits(31)
+        spec = client.Open(session_id, token, self._init, seed, adaptive=self._adaptive)
         self.names[session_id] = name
         chance = random.Random(self._chance.getrandbits(64))
         player = _Player(name, self.open(spec), chance, lambda: self._send_input(player))

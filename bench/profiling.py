@@ -7,7 +7,7 @@ from dataclasses import replace
 from tempoact.bench.scripting import time_handoff
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.kernels.profile import Profile, run_trial
+from tempoact.kernels.profile import FormCosts, Profile, Trial, run_trial
 from tempoact.kernels.state.skeletons import state_bytes
 from tempoact.runtime import children
 from tempoact.runtime.importing import build_model
@@ -16,6 +16,7 @@ from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
 
 _CHUNKS = 6
+_FORM_CHUNKS = 2
 _ROUNDS = 3
 _HANDOFFS = 5
 
@@ -35,7 +36,7 @@ def measure_profile(config: Config) -> Profile:
     model.warm_up(max_batch, config.cuda_graphs)
     # In rounds, so that a spell of noise falls on every size alike.
     sizes = list(range(1, max_batch + 1)) * _ROUNDS
-    trials = [run_trial(model, device, size, _CHUNKS) for size in sizes]
+    trials = [run_trial(model, device, size, _CHUNKS, _FORM_CHUNKS) for size in sizes]
     calls_s = [
         [s for trial in trials[at::max_batch] for s in trial.call_s] for at in range(max_batch)
     ]
@@ -52,6 +53,8 @@ def measure_profile(config: Config) -> Profile:
         rate=info.rate,
         chunk_items=info.chunk_items,
         batch_s=batch_s,
+        effort=info.forms[0][1] if info.forms else 0,
+        forms=_form_costs(info.forms[1:], [trials[at::max_batch] for at in range(max_batch)]),
         commit_share=sum(trials[0].commit_s) / sum(trials[0].call_s),
         spread=[1 - half_spread, 1 + half_spread],
         open_s=statistics.median(trial.open_s for trial in trials),
@@ -59,6 +62,17 @@ def measure_profile(config: Config) -> Profile:
         state_bytes=nbytes,
         free_bytes=budget_bytes,
     )
+
+
+def _form_costs(forms: list[tuple[int, int]], by_size: list[list[Trial]]) -> list[FormCosts]:
+    def median_s(trials: list[Trial], at: int) -> float:
+        """With so few calls, a cold one would spoil a mean."""
+        return statistics.median(s for trial in trials for s in trial.forms_s[at])
+
+    return [
+        FormCosts(items, effort, [median_s(trials, at) for trials in by_size])
+        for at, (items, effort) in enumerate(forms)
+    ]
 
 
 def _measure_handoff(config: Config) -> float:

@@ -44,6 +44,7 @@ class Run:
     clock: Literal["sim", "real"]
     policy: str
     seed: int = 0
+    adaptive: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Logs:
 
 def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
     config = replace(run.config, policy=POLICIES.get(run.policy, run.policy))
-    generator = LoadGenerator(run.trace, run.seed)
+    generator = LoadGenerator(run.trace, run.seed, adaptive=run.adaptive)
     if run.clock == "real":
         calls, rate, hardware = _run_for_real(config, generator, progress)
     else:
@@ -88,6 +89,7 @@ def record(run: Run, logs: Logs, directory: Path) -> Summary:
         "rate": logs.rate,
         "errors": len(logs.failures),  # a session that is lost leaves the other figures early
     }
+    facts |= {"adaptive": True} if run.adaptive else {}
     for name, kind, rows in (
         (metrics.CLIENT_FILE, CLIENT_LOG, logs.client),
         (metrics.DISPATCH_FILE, DISPATCH_LOG, logs.dispatch),

@@ -156,6 +156,13 @@ def forms_of(model: Model) -> list[Form]:
     return list(forms) if all(isinstance(form, Form) for form in forms) else []
 
 
+def are_valid_forms(forms: Sequence[tuple[int, int]]) -> bool:
+    """Whether they differ, and none has more items or more effort than the first."""
+    most_items, most_effort = forms[0]
+    within = all(0 < items <= most_items and effort <= most_effort for items, effort in forms)
+    return within and len(set(forms)) == len(forms)
+
+
 def step_in_form(
     model: Model, states: list[Tree], inputs: list[Tree], position: int
 ) -> Sequence[tuple[Tree, dict[str, Any]]]:

@@ -46,6 +46,7 @@ class _DispatchRow(msgspec.Struct):
     mode: str
     outcome: str
     items: list[int] | None = None
+    reduced: bool | None = None
 
     def __post_init__(self) -> None:
         if self.end < self.start:

@@ -55,7 +55,9 @@ class Offer(Message):
     backlog_share: float | None = None  # of the connection's allowance, beyond which it must wait
     form: int = 0  # its position among the model's forms
     adaptive: bool = False  # the policy may give it another
+    adapts_later: bool = False  # an adaptive stream's first chunk, which has the usual form
     wants_credit: bool = False  # to last through a copy of its state
+    lost_effort: float = 0.0  # what its recent chunks lacked of the most, on average
 
     @property
     def is_rebuild(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.deadline import plan_by_deadline
+from tempoact.actors.policies.forms import plan_with_forms
 from tempoact.actors.policies.policy import Load, Migration, Plan, Policy
 
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
@@ -19,6 +20,8 @@ Score = Callable[[Load, float], float]
 
 class Latency(Policy):
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
+        if _has_forms(queue):
+            return plan_with_forms(now, queue, costs, open_s, full_batches=False)
         # Running early ignores newer input, so a peer does so only as far as batching pays.
         window = max(costs.saving() / 2, _LEAST_WINDOW)
         # On a shared device, keep half a step in hand for the newcomer that may cut in.
@@ -39,6 +42,8 @@ class Throughput(Latency):
     """A stream starts where its first chunk comes soonest, and is then moved beside others."""
 
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
+        if _has_forms(queue):
+            return plan_with_forms(now, queue, costs, open_s, full_batches=True)
         # Time for a batch with a newcomer in it, and for the gap to that newcomer's deadline,
         # which is a quarter of a chunk on average.
         lead_s = costs.safe_s(min(len(queue) + 1, costs.max_batch)) + queue[0].chunk_s / 4
@@ -63,6 +68,10 @@ class Throughput(Latency):
 
 
 BUILTIN: dict[str, type[Policy]] = {"latency": Latency, "throughput": Throughput}
+
+
+def _has_forms(queue: Sequence[Offer]) -> bool:
+    return any(offer.adaptive or offer.form for offer in queue)
 
 
 def _utilisation(load: Load, demand: float) -> float:

@@ -28,6 +28,7 @@ class Costs:
         self.length = 1.0  # of this form's chunks, over the usual one's
         self.effort = 0
         self._device = _Device(max_batch)
+        self._usual = self
         self._known_s = {size: s for size, s in enumerate(batch_s, start=1) if s > 0}
         self._guesses_s: dict[int, float] = {}  # a plan asks for the same sizes again and again
 
@@ -47,18 +48,26 @@ class Costs:
         for (items, effort), batch_s in zip(others, chain(priors, repeat(())), strict=False):
             costs = Costs(0, batch_s)
             costs.length, costs.effort, costs._device = items / usual_items, effort, self._device
+            costs._usual = self
             self.forms.append(costs)
+
+    def cheapest_like(self, position: int) -> int:
+        """The position of the form that is as long as this one, and has the least effort."""
+        forms = self.forms
+        alike = (at for at, form in enumerate(forms) if form.length == forms[position].length)
+        return min(alike, key=lambda at: forms[at].effort)
 
     def observe(self, size: int, elapsed_s: float) -> None:
         self._learn(size, max(elapsed_s, _TINY_S))
-        self._guesses_s.clear()
+        for form in self.forms:  # whose guesses may rest on this one's
+            form._guesses_s.clear()
 
     def _learn(self, size: int, elapsed_s: float) -> None:
         device = self._device
-        if not self._known_s:
+        expected_s = self.expected_s(size)
+        if not (self._known_s or expected_s):
             self._known_s[size] = elapsed_s / device.scale
             return
-        expected_s = self.expected_s(size)
         error = min(elapsed_s / expected_s, _MOST_SURPRISE) - 1
         if size not in self._known_s:
             self._known_s[size] = expected_s * (1 + error) / device.scale
@@ -76,10 +85,11 @@ class Costs:
         """A time that few batches of this size exceed."""
         return self.expected_s(size) * (1 + 2 * self._device.jitter)
 
-    def batched_s(self, count: int) -> float:
-        """A safe time for `count` chunks, in batches as large as allowed."""
-        full, rest = divmod(count, self.max_batch)
-        return (full and full * self.safe_s(self.max_batch)) + (rest and self.safe_s(rest))
+    def batched_s(self, count: int, size: int = 0) -> float:
+        """A safe time for `count` chunks, in batches of `size` or else as large as allowed."""
+        size = size or self.max_batch
+        full, rest = divmod(count, size)
+        return (full and full * self.safe_s(size)) + (rest and self.safe_s(rest))
 
     def saving(self) -> float:
         """The share of device time that two sessions save by running together."""
@@ -97,7 +107,10 @@ class Costs:
         return max(rates) * chunk_s
 
     def _guess_s(self, size: int) -> float:
-        known = self._known_s
+        known, usual = self._known_s, self._usual
+        if not known and usual is not self:  # a hopeful guess, so that the form gets measured
+            work = self.length * max(1, self.effort) / max(1, usual.effort)
+            return work * usual.expected_s(size) / self._device.scale
         if not known:
             return 0.0
         low = max((other for other in known if other < size), default=None)

@@ -11,7 +11,7 @@ from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Plan, can_share
 
-_HARMLESS_SHARE = 0.01  # of a chunk's duration: a delay that the reserve absorbs
+HARMLESS_SHARE = 0.01  # of a chunk's duration: a delay that the reserve absorbs
 _NEGLIGIBLE_SHARE = 0.03  # a batch this short is not worth the search for a shorter one
 
 
@@ -36,7 +36,7 @@ def plan_by_deadline(
         return Plan(wake_at=next_release)
     eager = next((offer for offer in released if offer.eager), None)
     setup = next((offer for offer in released if offer.work != "step"), None)
-    if setup and open_s <= _HARMLESS_SHARE * setup.chunk_s:
+    if setup and open_s <= HARMLESS_SHARE * setup.chunk_s:
         return Plan([setup])
     if eager and (batch := _cut_in(now, eager, released, costs, open_s)):
         return Plan(batch)
@@ -56,7 +56,7 @@ def plan_by_deadline(
         return Plan(wake_at=min(start_at, next_release))
     # A timer is never punctual, which must not cost the batch that it was set for.
     wanted = sum(offer.deadline <= head.deadline + window * head.chunk_s for offer in peers)
-    return Plan(_shrink(now - _HARMLESS_SHARE * head.chunk_s, peers, released, costs, wanted))
+    return Plan(_shrink(now - HARMLESS_SHARE * head.chunk_s, peers, released, costs, wanted))
 
 
 def _cut_in(
@@ -67,7 +67,7 @@ def _cut_in(
     batch = [offer for offer in queue if offer.eager and can_share(eager, offer)][: costs.max_batch]
     if not urgent:
         return _shrink(now, batch, queue, costs, len(batch))
-    spare_s = max(_latest_start(urgent, costs)[0] - now, _HARMLESS_SHARE * eager.chunk_s)
+    spare_s = max(_latest_start(urgent, costs)[0] - now, HARMLESS_SHARE * eager.chunk_s)
     while batch and (costs.safe_s(len(batch)) if eager.work == "step" else open_s) > spare_s:
         batch.pop()
     return batch

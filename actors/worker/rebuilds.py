@@ -23,8 +23,8 @@ class Rebuilds:
         head, spare_s = offers[0], 0.0 if others.batch else others.wake_at - now
         has_turn = not self._ran_last and bool(others.batch) and others.batch[0].eager
         if has_turn:
-            spare_s = self._step_costs.safe_s(len(others.batch))
-        costs = (head.work == "redo" and self._redo_costs) or self._step_costs
+            spare_s = self._step_costs.forms[others.batch[0].form].safe_s(len(others.batch))
+        costs = (head.work == "redo" and self._redo_costs) or self._step_costs.forms[head.form]
         batch = [offer for offer in offers if can_share(head, offer)][: self._step_costs.max_batch]
         while batch and costs.safe_s(len(batch)) > spare_s:
             batch.pop()

@@ -27,6 +27,7 @@ from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
 
 _RANKS = get_args(client.Priority)
+_EFFORT_GAIN = 0.05  # so a newcomer soon counts as having had its share
 _LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
 
 
@@ -67,6 +68,7 @@ class Session(Actor):
 
         self._inbox = Inbox(self.out, self.id, settings, check_input)
         self._stream = Stream(settings.buffer_chunks)
+        self._lost_effort = 0.0
         self._ended = False
 
         self._offer: local.Offer | None = None
@@ -290,6 +292,7 @@ class Session(Actor):
             deadline = max(self._woken_at, self._made_at) + chunk_s
         if unpaced and self._woken_at < self._made_at + chunk_s / 4:
             rank = max(rank, 1)  # a high priority covers real time, not all that the device has
+        adaptive = self._spec.adaptive and not lockstep and bool(self._forms)
         unchecked = self._inbox.is_unchecked(selection)
         task = local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked)
         if selection.events:
@@ -309,7 +312,9 @@ class Session(Actor):
             connection=self._connection,
             backlog_share=stream.backlog_share(lockstep=lockstep),
             form=form,
-            adaptive=self._spec.adaptive and not (lockstep or self._is_first) and bool(self._forms),
+            adaptive=adaptive and not self._is_first,
+            adapts_later=adaptive and self._is_first,
+            lost_effort=self._lost_effort,
         )
 
     # Results.
@@ -373,8 +378,10 @@ class Session(Actor):
             self.out.send(BATCHER, local.Encoded(result.encode_s))
         self._chunks_ahead, self._compute_s = self._chunks_ahead - 1, result.compute_s
         duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
-        if self._spec.adaptive and duration_s:
+        if self._spec.adaptive and duration_s and self._forms:
             self._stream.note_length(duration_s, self._chunk_s)
+            lost = self._forms[0][1] - self._forms[result.form][1]
+            self._lost_effort += _EFFORT_GAIN * (lost - self._lost_effort)
         self._stream.emit(made, self.out.now, duration_s)
         self._batch_key, self._ended = result.batch_key, result.final
         self._made_at, self._is_new = self.out.now, False

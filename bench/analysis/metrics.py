@@ -47,6 +47,7 @@ FIGURES = (
     Figure("action_p50_s", "action p50", "{:.2f} s"),
     Figure("action_p95_s", "action p95", "{:.2f} s"),
     Figure("first_frame_p95_s", "first frame p95", "{:.2f} s"),
+    Figure("reduced_share", "reduced effort", "{:.1%}"),
     Figure("calls_saved", "calls saved", "{:.1%}"),
     Figure("device_seconds", "device time", "{:,.1f} s"),
     Figure("admitted", "admitted", "{:,}"),
@@ -85,13 +86,16 @@ def summarize_calls(calls: Sequence[Row]) -> Summary:
     succeeded = [call for call in calls if call["outcome"] == "ok"]
     chunks = sum(len(call["sessions"]) for call in succeeded)
     items: list[Any] = [call.get("items") for call in succeeded]
+    made = None if None in items else sum(map(sum, items))
+    reduced = made and sum(sum(call["items"]) for call in succeeded if call.get("reduced"))
     batch_sizes = Counter(len(call["sessions"]) for call in calls)
     return {
         "calls_saved": 1 - len(calls) / chunks if chunks else None,
         "batch_sizes": {str(size): batch_sizes[size] for size in sorted(batch_sizes)},
         "device_seconds": math.fsum(call["end"] - call["start"] for call in calls),
         "chunks": chunks,
-        "frames_made": None if None in items else sum(map(sum, items)),
+        "frames_made": made,
+        "reduced_share": reduced / made if reduced and made else 0.0,
         "handoffs": len(find_handoffs(calls)),
         "graph_fallbacks": sum(call["mode"] == "fallback" for call in calls),
     }

@@ -50,7 +50,7 @@ def demo(options: Options) -> None:
         print(f"serving {options.sessions} sessions for {options.seconds:g} s\n", flush=True)
         # The client closes first, which ends the walks if the demo is interrupted.
         with ThreadPoolExecutor(options.sessions) as pool, connect(runtime.address) as client:
-            sessions = [client.open(seed=seed) for seed in range(options.sessions)]
+            sessions = [client.open(seed=seed, adaptive=True) for seed in range(options.sessions)]
             seeds, durations_s = range(len(sessions)), [options.seconds] * len(sessions)
             walks = list(pool.map(_walk, sessions, seeds, durations_s))
             workers = client.status()["workers"]

@@ -35,6 +35,9 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument("trace", type=Path)
         parser.add_argument("--seed", type=arguments.whole, default=0)
         parser.add_argument("--until", type=positive, metavar="SECONDS", help="cut the trace short")
+        parser.add_argument(
+            "--adaptive", action="store_true", help="let the server choose each chunk's form"
+        )
         parser.add_argument("--profile", metavar="FILE", help="from tempoact profile")
         arguments.add_config(parser)
 
@@ -60,9 +63,8 @@ def bench(options: Options) -> None:
     directories = [options.out / name for name in policies] if policies[1:] else [options.out]
     summaries, failures = [], []
     for policy, directory in zip(policies, directories, strict=True):
-        run = Run(
-            trace, config, options.config or config.model, options.clock, policy, options.seed
-        )
+        name = options.config or config.model
+        run = Run(trace, config, name, options.clock, policy, options.seed, options.adaptive)
         with require("tqdm", "server").tqdm(
             desc=f"{policy:>10}, {'simulated' if run.clock == 'sim' else 'real time'}",
             total=round(trace.duration_s),
@@ -88,7 +90,8 @@ def plan(options: Options) -> None:
         raise Error("bad_config", "--stall-ratio is a share, from 0 to below 1")
     trace, config = _read_trace(options), arguments.read_config(options, "profile")
     policy = options.policy or config.policy
-    run = Run(trace, config, options.config or config.model, "sim", policy, options.seed)
+    name = options.config or config.model
+    run = Run(trace, config, name, "sim", policy, options.seed, options.adaptive)
 
     def show(workers: int, summary: metrics.Summary) -> None:
         stalls, rejected = summary["stall_ratio"] or 0, summary["rejected"]
@@ -114,6 +117,9 @@ def profile(options: Options) -> None:
     print(f"{measured.model} on {measured.hardware}")
     for size, call_s in enumerate(measured.batch_s, start=1):
         print(f"batch {size}: {call_s * 1000:.1f} ms")
+    for form in measured.forms:
+        times = ", ".join(f"{call_s * 1000:.1f}" for call_s in form.batch_s)
+        print(f"{form.items} items at effort {form.effort}: {times} ms")
     print(f"state: {measured.state_bytes:,} bytes; handoff: {measured.handoff_s * 1000:.1f} ms")
     print(f"profile: {options.out}")
 

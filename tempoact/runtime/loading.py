@@ -13,7 +13,7 @@ from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.dry_run import find_export_error, spoils_states
-from tempoact.kernels.model import Model, forms_of, has_records
+from tempoact.kernels.model import Model, are_valid_forms, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.transport.wire.payload import pack
 
@@ -64,12 +64,22 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
             _log.warning(text, type(model).__name__, exc_info=error)
     if profile:
         ready.handoff_s = profile.handoff_s
-        return Loaded(ready, profile.batch_s, profile.open_s)
-    batch_s, open_s = [0.0] * max_batch, 0.0
+        return Loaded(ready, profile.batch_s, profile.open_s, profile.forms_batch_s(info.forms))
+    return _measure_quickly(model, device, ready, max_batch)
+
+
+def _measure_quickly(model: Model, device: Device, ready: Ready, max_batch: int) -> Loaded:
+    """A size that is left at 0 is guessed from the others, and serving corrects them all."""
+    batch_s, *forms_batch_s = ([0.0] * max_batch for _ in ready.model.forms or [None])
+    open_s = 0.0
     for size in {1, min(2, max_batch), max_batch} if model.example_inputs else ():
-        trial = run_trial(model, device, size, chunks=2)
+        form_chunks = 2 if size == 1 else int(size == max_batch)
+        trial = run_trial(model, device, size, chunks=2, form_chunks=form_chunks)
         batch_s[size - 1], open_s = min(trial.call_s), trial.open_s
-    return Loaded(ready, batch_s, open_s)
+        for form_s, calls_s in zip(forms_batch_s, trial.forms_s, strict=True):
+            if calls_s:  # a form that seems slower than the usual one has met a cold start
+                form_s[size - 1] = min(*calls_s, batch_s[size - 1])
+    return Loaded(ready, batch_s, open_s, forms_batch_s)
 
 
 def describe_model(model: Model) -> ModelInfo:
@@ -106,11 +116,7 @@ def describe_model(model: Model) -> ModelInfo:
 
 def _check_forms(model: Model) -> list[tuple[int, int]]:
     forms = [(int(items), int(effort)) for items, effort in forms_of(model)]
-    if forms and (
-        forms[0] != (model.chunk_items, max(effort for _, effort in forms))
-        or len(set(forms)) < len(forms)
-        or not all(0 < items <= model.chunk_items for items, _ in forms)
-    ):
+    if forms and not (forms[0][0] == model.chunk_items and are_valid_forms(forms)):
         text = "must differ, have 1 to chunk_items items, and begin with the most items and effort"
         raise Error("bad_config", f"{type(model).__name__}.forms {text}")
     return forms

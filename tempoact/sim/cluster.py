@@ -150,7 +150,8 @@ class SimulatedWorker:
             profile.hardware,
             channel_backend=home.channels.backend,
         )
-        self.emit([(HOST, local.Loaded(ready, profile.batch_s, profile.open_s))])
+        forms_batch_s = profile.forms_batch_s(ready.model.forms)
+        self.emit([(HOST, local.Loaded(ready, profile.batch_s, profile.open_s, forms_batch_s))])
 
     def kill(self, cause: str = "it was killed") -> None:
         if self.process.alive and self.incarnation:

@@ -69,7 +69,7 @@ class RelayedSession:
     """Only `next_event` waits."""
 
     def __init__(self, connection: Connection, init: Any, seed: int) -> None:
-        spec = new_spec(init, seed=seed, delivery="lossless", encoding="jpeg")
+        spec = new_spec(init, seed=seed, delivery="lossless", encoding="jpeg", adaptive=True)
         self.id = spec.session
         self._connection = connection
         self._actor = connection.actor

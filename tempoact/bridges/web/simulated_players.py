@@ -10,7 +10,7 @@ from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncSession
 
 _log = logging.getLogger("tempoact.web")
-_CHANGE_CHANCE = 0.4  # of another input, at each chunk
+_CHANGE_CHANCE = 0.4  # of another input, in the time of a full chunk
 
 
 class SimulatedPlayers:
@@ -26,7 +26,7 @@ class SimulatedPlayers:
         about = await self._context.describe_model()
         for _ in range(count):
             seed = random.getrandbits(32)
-            session = await self._context.hub.open(about.example_init, seed=seed, encoding="jpeg")
+            session = await self._context.hub.open(about.example_init, seed=seed, encoding="jpeg", adaptive=True)
             inputs = about.example_inputs or [{"keys": "W"}]
             self._players[session] = asyncio.create_task(self._play(session, inputs))
 
@@ -43,7 +43,7 @@ class SimulatedPlayers:
             async for frame in session.frames():
                 if frame.offset == 0:
                     screen.play(pictures.jpeg_files(frame.chunk), session.rate)
-                    if random.random() < _CHANGE_CHANCE:
+                    if random.random() < _CHANGE_CHANCE * frame.chunk.items / session.chunk_items:
                         await session.send(random.choice(inputs))
         except Error as error:
             if error.code != "closed":

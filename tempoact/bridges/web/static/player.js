@@ -103,7 +103,7 @@ function onChunk(chunk) {
     show({ stalls: stalls === 1 ? "1 stall" : `${stalls} stalls` });
   }
   flowing = state === "playing";
-  chunkFrames = chunk.files.length;
+  chunkFrames = Math.max(chunkFrames, chunk.files.length); // lengths vary, and the scale must not
   show({ batch: `${Math.round(1000 * chunk.compute_s)} ms, in a batch of ${chunk.batch_size}` });
   keys.noteApplied(chunk.input);
   if (!keys.text && now > activeAt + IDLE_MS) pause();

@@ -1,0 +1,164 @@
+"""Choosing a chunk's form together with its batch, by playing the next calls through.
+
+The goal is the shortest form at full effort that the device can sustain for all its streams, or
+else the most efficient one. It runs just in time. If it would let a stream freeze, another form
+runs at once, and earns the credit that the goal needs. Only that one may have less effort.
+"""
+
+import math
+from bisect import insort
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tempoact.actors.messages.local import Offer
+from tempoact.actors.policies.costs import Costs
+from tempoact.actors.policies.deadline import HARMLESS_SHARE
+from tempoact.actors.policies.policy import Plan, can_share
+
+X = {}
+_ROUNDS = 2  # each stream's next chunk, and the one that this must leave time for
+_OVERLOAD_CHUNKS = 8  # how long an overload is taken to last
+
+
+class _Pace(NamedTuple):
+    """A way to serve all streams: batches of at most `size`, the adaptive ones in `form`."""
+
+    form: int
+    size: int
+    load: float  # the share of the device that it takes
+
+
+class _Outlook(NamedTuple):
+    """What a pace leads to, if its first batch starts now."""
+
+    frozen_s: float
+    start_at: float  # the last moment at which it meets every deadline
+    batch: list[Offer]
+    pace: _Pace
+
+
+def plan_with_forms(
+    now: float, queue: Sequence[Offer], costs: Costs, open_s: float, *, full_batches: bool
+) -> Plan:
+    released = [offer for offer in queue if offer.earliest <= now]
+    next_release = min((each.earliest for each in queue if each.earliest > now), default=math.inf)
+    if not released:
+        return Plan(wake_at=next_release)
+    setup = next((offer for offer in released if offer.work != "step"), None)
+    if setup and open_s <= HARMLESS_SHARE * setup.chunk_s:
+        return Plan([setup])
+
+    eager = [offer for offer in released if offer.eager][:1]
+    leaders = eager if released[0].eager else [*eager, released[0]]
+
+    def foresee(pace: _Pace) -> _Outlook:
+        """An eager offer goes first, unless that is worse for the others."""
+        outlooks = map(partial(_play_through, now, queue, costs, open_s, pace), leaders)
+        return min(outlooks, key=lambda each: (each.frozen_s, max(0.0, now - each.start_at)))
+
+    if not any(offer.wants_credit for offer in released):
+        goals = _goals(queue, costs)
+        best = min(
+            map(foresee, goals),
+            key=lambda each: (each.frozen_s, each.pace.load if full_batches else -each.start_at),
+        )
+        if not best.frozen_s:
+            waits = now < best.start_at and best.pace.load <= 1 and not eager
+            return Plan(wake_at=min(best.start_at, next_release)) if waits else Plan(best.batch)
+
+    def harm(outlook: _Outlook) -> tuple[float, int, float]:
+        form, _, load = outlook.pace
+        lost_s = (1 - 1 / max(1, load)) * len(queue) * X.get("H", _OVERLOAD_CHUNKS) * released[0].chunk_s
+        return outlook.frozen_s + lost_s, -costs.forms[form].effort, load * X.get("sign", 1)
+
+    return Plan(min(map(foresee, _paces(queue, costs, range(len(costs.forms)))), key=harm).batch)
+
+
+def _goals(queue: Sequence[Offer], costs: Costs) -> list[_Pace]:
+    best = [at for at, form in enumerate(costs.forms) if form.effort == costs.effort]
+    for form in sorted(best, key=lambda at: costs.forms[at].length):
+        paces = _paces(queue, costs, [form])
+        if sustainable := [pace for pace in paces if pace.load <= 1]:
+            return sustainable
+    return paces
+
+
+def _paces(queue: Sequence[Offer], costs: Costs, forms: Sequence[int]) -> list[_Pace]:
+    """Sizes double, which keeps their number small."""
+    kinds = Counter(
+        (None if offer.adaptive or offer.adapts_later else offer.form, offer.batch_key, offer.chunk_s)
+        for offer in queue
+        if offer.work == "step"
+    )
+    most = min(costs.max_batch, len(queue))
+    sizes = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+
+    def load(form: int, size: int) -> float:
+        chosen = costs.forms[form]
+        return sum(
+            chosen.batched_s(count, size) / (chosen.length * chunk_s)
+            if fixed is None
+            else costs.forms[fixed].batched_s(count, size) / chunk_s
+            for (fixed, _, chunk_s), count in kinds.items()
+        )
+
+    return [_Pace(form, size, load(form, size)) for form in forms for size in sizes]
+
+
+def _play_through(
+    now: float, queue: Sequence[Offer], costs: Costs, open_s: float, pace: _Pace, leader: Offer
+) -> _Outlook:
+    """Run the leader's batch, and then the earliest deadline again and again, without a pause.
+
+    Streams that have had more effort than the leader are expected to give theirs up first.
+    """
+    spare_form = costs.cheapest_like(pace.form)
+    waiting = [
+        replace(offer, form=pace.form) if offer.adaptive else offer
+        for offer in (leader, *(each for each in queue if each is not leader))
+        if offer.deadline < math.inf
+    ]
+    first: list[Offer] = []
+    spent_s, frozen_s, start_at, left = 0.0, 0.0, math.inf, X.get("R", _ROUNDS) * len(waiting)
+    while waiting and left > 0:
+        head = waiting[0]
+        batch = _take_batch(waiting, pace.size, costs, math.inf if first else now)
+        spared = head.adaptive and head.lost_effort < leader.lost_effort
+        form = costs.forms[spare_form if spared else head.form]
+        spent_s += form.safe_s(len(batch)) if head.work == "step" else open_s
+        first, left, done_at = first or batch, left - len(batch), now + spent_s
+        for offer in batch:
+            start_at = min(start_at, offer.deadline - spent_s)
+            frozen_s += max(0.0, done_at - max(now, offer.deadline, offer.dry_at))
+            if offer.work == "step":
+                following = _following(offer, done_at, pace.form, form.length)
+                insort(waiting, following, key=attrgetter("deadline"))
+    return _Outlook(frozen_s, start_at, first, pace)
+
+
+def _take_batch(waiting: list[Offer], size: int, costs: Costs, now: float) -> list[Offer]:
+    """A peer with a whole chunk more credit stays out, or it would keep that lag for ever."""
+    head = waiting[0]
+    joins_by = head.deadline + costs.forms[head.form].length * head.chunk_s * X.get("W", 1)
+    positions = [0]
+    for at, offer in enumerate(waiting):
+        if len(positions) == (costs.max_batch if head.eager and not head.adaptive and X.get("E", 0) else size):
+            break
+        is_due = offer.eager or offer.deadline < joins_by
+        if at and is_due and offer.earliest <= now and can_share(head, offer):
+            positions.append(at)
+    return [waiting.pop(at) for at in reversed(positions)][::-1]
+
+
+def _following(offer: Offer, done_at: float, form: int, length: float) -> Offer:
+    """What the session will offer after this chunk."""
+    dry_at = max(offer.dry_at, done_at) + offer.chunk_s * (length if offer.adaptive else 1)
+    deadline = dry_at - max(0.0, offer.dry_at - offer.deadline)
+    adaptive = offer.adaptive or offer.adapts_later
+    form = form if adaptive else offer.form
+    return replace(offer, deadline=deadline, dry_at=dry_at, eager=False, adaptive=adaptive, form=form)
