@@ -1,4 +1,4 @@
-"""Models with records, whose output shows every input that their state remembers."""
+"""Models with records or forms, whose output shows all that their state remembers."""
 
 import os
 import time
@@ -61,3 +61,28 @@ class ExactDiary(Diary):
 class OtherDiary(Diary):
     def fingerprint(self):
         return "another diary"
+
+
+class Logbook(tempoact.Model):
+    """Its output is all that it has been given, and in which forms."""
+
+    rate, chunk_items = 40, 4
+    forms = (tempoact.Form(4, 2), tempoact.Form(1, 2), tempoact.Form(1, 1))
+
+    def open(self, init, seed):
+        return {"numbers": [], "forms": []}
+
+    def check_input(self, value):
+        if isinstance(value, dict) and "invalid" in map(str, value.get("events", ())):
+            raise ValueError("that event is invalid")
+
+    def step(self, states, inputs, form=forms[0]):
+        results = []
+        for state, value in zip(states, inputs, strict=True):
+            events = value.get("events", []) if isinstance(value, dict) else []
+            if isinstance(value, dict) and "raises" in map(str, [*events, value.get("keys")]):
+                raise RuntimeError("it raised")
+            numbers = state["numbers"] + [each for each in events if isinstance(each, int)]
+            state = {"numbers": numbers, "forms": [*state["forms"][-8:], list(form)]}
+            results.append((state, {"input": value, **state}))
+        return results
