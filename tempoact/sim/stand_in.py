@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tempoact.actors.policies.costs import Costs
-from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.model import Form, Model, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sim.cluster import Spend
 
@@ -14,8 +14,13 @@ class StandIn(Model):
     def __init__(self, profile: Profile, chance: random.Random, spend: Spend) -> None:
         self.rate = profile.rate
         self.chunk_items = profile.chunk_items
+        if profile.forms:
+            self.forms = [Form(profile.chunk_items, profile.effort)]
+            self.forms += [Form(form.items, form.effort) for form in profile.forms]
         self._profile = profile
         self._costs = Costs(len(profile.batch_s), profile.batch_s)
+        if self.forms:
+            self._costs.add_forms(self.forms, profile.forms_batch_s(self.forms))
         self._chance = chance
         self._spend = spend
         self._commit_s = 0.0
@@ -27,10 +32,11 @@ class StandIn(Model):
         self._spend(self._profile.open_s)
         return {}
 
-    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
+    def step(self, states: list[Tree], inputs: list[Tree], form: Form | None = None) -> Sequence[tuple[Tree, dict[str, Any]]]:
         profile = self._profile
         factor = self._chance.uniform(min(profile.spread), max(profile.spread))
-        call_s = self._costs.expected_s(len(states)) * factor
+        costs = self._costs.forms[self.forms.index(form) if form else 0]
+        call_s = costs.expected_s(len(states)) * factor
         self._commit_s = call_s * profile.commit_share
         self._spend(call_s - self._commit_s)
         return [(state, {}) for state in states]

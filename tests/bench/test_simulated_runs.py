@@ -98,7 +98,7 @@ def test_a_version_1_profile_opens():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"format": "other"}, "not a tempoact profile"),
         ({"batch_s": []}, "'batch_s'"),
         ({"rate": "12"}, "'rate'"),
