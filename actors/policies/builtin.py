@@ -19,14 +19,19 @@ Score = Callable[[Load, float], float]
 
 
 class Latency(Policy):
+    _FULL_BATCHES = False
+
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
-        if _has_forms(queue):
-            return plan_with_forms(now, queue, costs, open_s, full_batches=False)
         # Running early ignores newer input, so a peer does so only as far as batching pays.
         window = max(costs.saving() / 2, _LEAST_WINDOW)
         # On a shared device, keep half a step in hand for the newcomer that may cut in.
         lead_s = 1.5 * costs.safe_s(1) if len(queue) > 1 else 0.0
         return plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
+
+    def plan_forms(
+        self, now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs, open_s: float
+    ) -> Plan:
+        return plan_with_forms(now, queue, others, costs, open_s, full_batches=self._FULL_BATCHES)
 
     def place(self, loads: Sequence[Load]) -> Load | None:
         return _best(loads, _utilisation)
@@ -41,9 +46,9 @@ class Latency(Policy):
 class Throughput(Latency):
     """A stream starts where its first chunk comes soonest, and is then moved beside others."""
 
+    _FULL_BATCHES = True
+
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
-        if _has_forms(queue):
-            return plan_with_forms(now, queue, costs, open_s, full_batches=True)
         # Time for a batch with a newcomer in it, and for the gap to that newcomer's deadline,
         # which is a quarter of a chunk on average.
         lead_s = costs.safe_s(min(len(queue) + 1, costs.max_batch)) + queue[0].chunk_s / 4
@@ -68,10 +73,6 @@ class Throughput(Latency):
 
 
 BUILTIN: dict[str, type[Policy]] = {"latency": Latency, "throughput": Throughput}
-
-
-def _has_forms(queue: Sequence[Offer]) -> bool:
-    return any(offer.adaptive or offer.form for offer in queue)
 
 
 def _utilisation(load: Load, demand: float) -> float:

@@ -40,6 +40,11 @@ class Costs:
     def max_batch(self, size: int) -> None:
         self._device.max_batch = size
 
+    @property
+    def margin(self) -> float:
+        """A safe time over an expected one."""
+        return 1 + 2 * self._device.jitter
+
     def add_forms(
         self, forms: Sequence[tuple[int, int]], priors: Sequence[Sequence[float]]
     ) -> None:
@@ -83,7 +88,7 @@ class Costs:
 
     def safe_s(self, size: int) -> float:
         """A time that few batches of this size exceed."""
-        return self.expected_s(size) * (1 + 2 * self._device.jitter)
+        return self.expected_s(size) * self.margin
 
     def batched_s(self, count: int, size: int = 0) -> float:
         """A safe time for `count` chunks, in batches of `size` or else as large as allowed."""

@@ -43,7 +43,7 @@ class _Outlook(NamedTuple):
 
 
 def plan_with_forms(
-    now: float, queue: Sequence[Offer], costs: Costs, open_s: float, *, full_batches: bool
+    now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs, open_s: float, *, full_batches: bool
 ) -> Plan:
     released = [offer for offer in queue if offer.earliest <= now]
     next_release = min((each.earliest for each in queue if each.earliest > now), default=math.inf)
@@ -53,6 +53,7 @@ def plan_with_forms(
     if setup and open_s <= HARMLESS_SHARE * setup.chunk_s:
         return Plan([setup])
 
+    streams = [*queue, *others]
     eager = [offer for offer in released if offer.eager][:1]
     leaders = eager if released[0].eager else [*eager, released[0]]
 
@@ -62,7 +63,7 @@ def plan_with_forms(
         return min(outlooks, key=lambda each: (each.frozen_s, max(0.0, now - each.start_at)))
 
     if not any(offer.wants_credit for offer in released):
-        goals = _goals(queue, costs)
+        goals = _goals(streams, costs)
         best = min(
             map(foresee, goals),
             key=lambda each: (each.frozen_s, each.pace.load if full_batches else -each.start_at),
@@ -73,41 +74,44 @@ def plan_with_forms(
 
     def harm(outlook: _Outlook) -> tuple[float, int, float]:
         form, _, load = outlook.pace
-        lost_s = (1 - 1 / max(1, load)) * len(queue) * X.get("H", _OVERLOAD_CHUNKS) * released[0].chunk_s
+        if costs.forms[form].effort == costs.effort:  # which gets the benefit of the doubt
+            load /= costs.margin
+        lost_s = (1 - 1 / max(1, load)) * len(streams) * X.get("H", _OVERLOAD_CHUNKS) * released[0].chunk_s
         return outlook.frozen_s + lost_s, -costs.forms[form].effort, load * X.get("sign", 1)
 
-    return Plan(min(map(foresee, _paces(queue, costs, range(len(costs.forms)))), key=harm).batch)
+    paces = [pace for form in range(len(costs.forms)) for pace in _paces(streams, costs, form)]
+    return Plan(min(map(foresee, paces), key=harm).batch)
 
 
 def _goals(queue: Sequence[Offer], costs: Costs) -> list[_Pace]:
     best = [at for at, form in enumerate(costs.forms) if form.effort == costs.effort]
     for form in sorted(best, key=lambda at: costs.forms[at].length):
-        paces = _paces(queue, costs, [form])
+        paces = _paces(queue, costs, form)
         if sustainable := [pace for pace in paces if pace.load <= 1]:
             return sustainable
     return paces
 
 
-def _paces(queue: Sequence[Offer], costs: Costs, forms: Sequence[int]) -> list[_Pace]:
+def _paces(queue: Sequence[Offer], costs: Costs, form: int) -> list[_Pace]:
     """Sizes double, which keeps their number small."""
+    length = costs.forms[form].length
     kinds = Counter(
-        (None if offer.adaptive or offer.adapts_later else offer.form, offer.batch_key, offer.chunk_s)
+        (form, length * offer.chunk_s, offer.batch_key)
+        if offer.adaptive or offer.adapts_later
+        else (offer.form, offer.chunk_s, offer.batch_key)
         for offer in queue
         if offer.work == "step"
     )
-    most = min(costs.max_batch, len(queue))
-    sizes = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
 
-    def load(form: int, size: int) -> float:
-        chosen = costs.forms[form]
+    def load(size: int) -> float:
         return sum(
-            chosen.batched_s(count, size) / (chosen.length * chunk_s)
-            if fixed is None
-            else costs.forms[fixed].batched_s(count, size) / chunk_s
-            for (fixed, _, chunk_s), count in kinds.items()
+            costs.forms[at].batched_s(count, size) / period_s
+            for (at, period_s, _), count in kinds.items()
         )
 
-    return [_Pace(form, size, load(form, size)) for form in forms for size in sizes]
+    most = min(costs.max_batch, len(queue))
+    sizes = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+    return [_Pace(form, size, load(size)) for size in sizes]
 
 
 def _play_through(
@@ -115,13 +119,12 @@ def _play_through(
 ) -> _Outlook:
     """Run the leader's batch, and then the earliest deadline again and again, without a pause.
 
-    Streams that have had more effort than the leader are expected to give theirs up first.
+    In an overload, streams that have had more effort than the leader give theirs up first.
     """
-    spare_form = costs.cheapest_like(pace.form)
+    spare_form = costs.cheapest_like(pace.form) if pace.load > 1 else pace.form
     waiting = [
         replace(offer, form=pace.form) if offer.adaptive else offer
         for offer in (leader, *(each for each in queue if each is not leader))
-        if offer.deadline < math.inf
     ]
     first: list[Offer] = []
     spent_s, frozen_s, start_at, left = 0.0, 0.0, math.inf, X.get("R", _ROUNDS) * len(waiting)
@@ -147,7 +150,7 @@ def _take_batch(waiting: list[Offer], size: int, costs: Costs, now: float) -> li
     joins_by = head.deadline + costs.forms[head.form].length * head.chunk_s * X.get("W", 1)
     positions = [0]
     for at, offer in enumerate(waiting):
-        if len(positions) == (costs.max_batch if head.eager and not head.adaptive and X.get("E", 0) else size):
+        if len(positions) == size:
             break
         is_due = offer.eager or offer.deadline < joins_by
         if at and is_due and offer.earliest <= now and can_share(head, offer):

@@ -41,6 +41,13 @@ class Policy(ABC):
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
         """Choose from a non-empty queue, sorted by deadline. Other work takes `open_s`."""
 
+    def plan_forms(
+        self, now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs, open_s: float
+    ) -> Plan:
+        """As `plan`, if an offer is adaptive or names a form. The batch may have copies of adaptive
+        offers in another form. `others` cannot run now, but need their share of the device."""
+        return self.plan(now, queue, costs, open_s)
+
     @abstractmethod
     def place(self, loads: Sequence[Load]) -> Load | None:
         """Choose a worker for a session that has none, from those with room."""

@@ -64,6 +64,7 @@ class Batcher(Actor):
         self._suspects = SuspectReporter(self.out)
         self._busy = False
         self._batch: list[Offer] = []  # that is running; none for a state job
+        self._returning: dict[str, Offer] = {}  # the last batch's streams, until they offer again
         self._watchdog_at = math.inf
         self._plan_at = math.inf
         self._hold_until = -math.inf
@@ -127,6 +128,7 @@ class Batcher(Actor):
             self._plan_at = self.out.now
 
     def _remove(self, address: str) -> Offer | None:
+        self._returning.pop(address, None)
         for level in (*self._queues, self._rebuilds.queue):
             if address in level:
                 return level.remove(address)
@@ -177,6 +179,7 @@ class Batcher(Actor):
             for offer in batch:
                 self._remove(offer.task.address)
                 self.out.send(offer.task.address, Dispatched())
+            self._returning = {offer.task.address: offer for offer in batch if offer.adaptive}
 
     def _start(self, job: Message) -> None:
         self._busy, self._watchdog_at = True, self.out.now + self._settings.step_timeout_s
@@ -185,12 +188,12 @@ class Batcher(Actor):
     def _plan(self) -> Plan:
         """A lower priority runs only while no higher one is due, and then in the time left."""
         now, costs, wake_at = self.out.now, self._costs, math.inf
-        for level in self._queues:
+        for rank, level in enumerate(self._queues):
             if level:
                 queue = level.front(max(_LOOKAHEAD, 2 * costs.max_batch))
                 # The offers out of sight may all be due at once, so plan that much ahead.
                 ahead_s = min((len(level) - len(queue)) * _OVERHEAD_S, self._chunk_s / 4)
-                batch, level_wake_at = self._policy.plan(now + ahead_s, queue, costs, self._open_s)
+                batch, level_wake_at = self._ask_policy(now + ahead_s, queue, rank)
                 level_wake_at -= ahead_s
                 while (
                     len(batch) > 1 and now + costs.forms[batch[0].form].safe_s(len(batch)) > wake_at
@@ -200,6 +203,14 @@ class Batcher(Actor):
                     return Plan(batch)
                 wake_at = min(wake_at, level_wake_at)
         return Plan(wake_at=wake_at)
+
+    def _ask_policy(self, now: float, queue: list[Offer], rank: int) -> Plan:
+        costs = self._costs
+        if len(costs.forms) == 1 or not any(offer.adaptive or offer.form for offer in queue):
+            return self._policy.plan(now, queue, costs, self._open_s)
+        others = [offer for level in self._queues[:rank] for offer in level.front(_LOOKAHEAD)]
+        others += [offer for offer in self._returning.values() if offer.rank <= rank]
+        return self._policy.plan_forms(now, queue, others, costs, self._open_s)
 
     def _may_run_before(self, offer: Offer, wake_at: float) -> bool:
         """Work that fits no gap runs once it is overdue, and so delays others by one step."""
