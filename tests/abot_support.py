@@ -100,7 +100,7 @@ def beside_plain(model, plain_class, chunks):
 
 
 def latest_latents(model, state):
-    return model.engine.arena["latents"][state.slot].clone()
+    return model.latents(state).clone()
 
 
 def assert_identical(got, expected):

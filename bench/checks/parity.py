@@ -15,9 +15,11 @@ from torch import Tensor
 
 from tempoact.errors import Error
 from tempoact.kernels.abot import checkpoint, taehv
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, PIXELS_PER_LATENT
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, KEYS, PIXELS_PER_LATENT
 from tempoact.kernels.abot.engine import Opening
 from tempoact.kernels.abot.model import AbotWorld, State
+from tempoact.kernels.abot.options import USUAL_FORM
+from tempoact.kernels.model import Form
 
 _SAME_NAMES = (
     "dim",
@@ -29,7 +31,6 @@ _SAME_NAMES = (
     "text_dim",
     "eps",
 )
-_IRIS_FILE = "expected_iris"
 _IRIS_EVENT_SHARE = 4  # of the text's rows, a quarter are the event's, as in the released model
 _SAMPLER = {
     "num_frame_per_block": CHUNK_LATENTS,
@@ -50,10 +51,11 @@ class Golden:
             raise Error("bad_checkpoint", f"{folder} was made with another sampler than {_SAMPLER}")
         self.tolerance: float = self.config["tolerance"]["float32"]
         self.inputs = self.tensors("inputs")
-        has_iris = (folder / f"{_IRIS_FILE}.safetensors").exists()
-        self._iris = self.tensors(_IRIS_FILE) if has_iris else {}
+        self._iris, self._plans = map(self._optional, ("expected_iris", "expected_plans"))
         iris_cases = [x.removesuffix(".latents") for x in self._iris if x.endswith(".latents")]
         self.cases = [*self.config["cases"], *(f"iris {case}" for case in iris_cases)]
+        # Cases such as "mixed.sinks", whose chunks take the forms that their plan lists.
+        self.planned_cases = [x for x in self._plans if x.partition(".")[2] in self.config["cases"]]
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         stored = checkpoint.read(self.folder / f"{name}.safetensors")
@@ -85,7 +87,18 @@ class Golden:
         if case.startswith("iris "):
             event_len = max(1, config["text_len"] // _IRIS_EVENT_SHARE)
             options |= {"version": "iris", "positions": "window", "event_len": event_len}
+        if case in self.planned_cases:
+            frames, steps = (
+                sorted(set(x)) for x in zip(USUAL_FORM, *self.forms(case), strict=True)
+            )
+            options |= {"chunk_frames": frames, "denoising_steps": steps}
         return options
+
+    def forms(self, case: str) -> list[Form]:
+        if case not in self.planned_cases:
+            return [USUAL_FORM] * len(self.inputs["keys"])
+        plan = self._plans[f"{case.partition('.')[0]}.plan"].int().tolist()
+        return [Form(length * FRAMES_PER_LATENT, steps) for length, steps in plan]
 
     def opening(self, case: str) -> Opening:
         mask = torch.tensor(self._settings(case)["ref_mask"] or [], device=self.device)
@@ -96,14 +109,22 @@ class Golden:
         """Each chunk's text embedding."""
         if case == "iris switch":
             return list(self._iris["switch.prompt_embeds"][self._iris["switch.prompt_index"].int()])
-        return [self.inputs["prompt_embeds"]] * len(self.inputs["keys"])
+        return [self.inputs["prompt_embeds"]] * len(self.forms(case))
 
-    def latents(self, case: str) -> Tensor:
+    def latents(self, case: str) -> list[Tensor]:
+        """Each chunk's."""
+        if case in self.planned_cases:
+            lengths = [form.items // FRAMES_PER_LATENT for form in self.forms(case)]
+            return list(self._plans[case].split_with_sizes(lengths))
         if case.startswith("iris "):
-            return self._iris[f"{case.removeprefix('iris ')}.latents"]
-        return self.tensors(f"expected_{case}")["latents"]
+            return list(self._iris[f"{case.removeprefix('iris ')}.latents"])
+        return list(self.tensors(f"expected_{case}")["latents"])
+
+    def _optional(self, name: str) -> dict[str, Tensor]:
+        return self.tensors(name) if (self.folder / f"{name}.safetensors").exists() else {}
 
     def _settings(self, case: str) -> Any:
+        case = case.partition(".")[2] if case in self.planned_cases else case
         return self.config["cases"]["refs" if case == "iris switch" else case.removeprefix("iris ")]
 
 
@@ -111,7 +132,7 @@ class _RecordedNoise(AbotWorld):
     recorded: Tensor
 
     def noise(self, state: State) -> Tensor:
-        return self.recorded[state.chunk % len(self.recorded)]  # the warm-up runs past the end
+        return self.recorded[state.chunk % len(self.recorded)]  # plans and the warm-up run past it
 
 
 def relative_error(got: Tensor, expected: Tensor) -> float:
@@ -143,13 +164,14 @@ def dit_errors(golden: Golden, case: str, graphs: bool = False, **overrides: Any
     model.conditioner.encode_text = encode
     state = model.begin(0, model.conditioner.prompt("scene 0"), golden.opening(case))
     errors = []
-    chunks = zip(golden.inputs["keys"].tolist(), golden.latents(case), strict=True)
-    for index, (keys, expected) in enumerate(chunks):
+    chunks = zip(golden.forms(case), golden.latents(case), strict=True)
+    for index, (form, expected) in enumerate(chunks):
+        keys = golden.inputs["keys"][index % len(golden.inputs["keys"])].tolist()
         pressed = "".join(key for key, is_down in zip(KEYS, keys, strict=True) if is_down)
         texts = {"prompt": f"scene {index}"} | ({"event": f"event {index}"} if is_iris else {})
-        [(state, _)] = model.step([state], [{"keys": pressed, **texts}])
+        [(state, _)] = model.step([state], [{"keys": pressed, **texts}], form)
         model.commit([state])
-        errors.append(relative_error(model.engine.arena["latents"][state.slot], expected))
+        errors.append(relative_error(model.latents(state), expected))
     if model.graphs.fallbacks:
         raise Error("model_error", f"case {case} was to run in graphs, but fell back to eager")
     return errors
@@ -171,7 +193,8 @@ def taehv_errors(golden: Golden) -> Iterator[tuple[str, float]]:
 
 
 def worst_errors(golden: Golden, graphs: bool = False) -> dict[str, float]:
-    worst = {case: max(dit_errors(golden, case, graphs)) for case in golden.cases}
+    cases = *golden.cases, *golden.planned_cases
+    worst = {case: max(dit_errors(golden, case, graphs)) for case in cases}
     with _without_tf32():
         for name, error in taehv_errors(golden):
             worst[f"taehv {name}"] = max(error, worst.get(f"taehv {name}", 0.0))

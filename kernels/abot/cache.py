@@ -2,6 +2,7 @@
 
 A slot's rows are [references | sinks | ring of recent frames], and fill from the front. A chunk
 writes over the frames that have just left its window, so repeating a pass does no harm.
+A shorter chunk would still have seen some of them, so a retry must not be shorter.
 
 Attention depends only on differences of position, so a key is rotated once, by its frame's number
 in the stream. References and sinks, together the anchors, are the exception: they keep their
@@ -106,11 +107,9 @@ class Cache:
         for layer in self.layers:
             self._rowwise.move(layer.anchors, sources, turns, rows, layer.keys)
 
-    def live_views(self, slot: int, end: int) -> dict[str, Tensor]:
-        """The rows that a whole chunk inherits from the `end` frames before it."""
-        settings = self._settings
-        oldest = max(settings.sinks, end + CHUNK_LATENTS - (settings.window - settings.sinks))
-        recent = self._ring_index(torch.arange(min(oldest, end), end)).sort().values.tolist()
+    def live_views(self, slot: int, end: int, length: int) -> dict[str, Tensor]:
+        """The rows that a chunk of `length` frames inherits from the `end` frames before it."""
+        settings, recent = self._settings, sorted(self._inherited(end, length))
         anchored = settings.rows(min(settings.sinks, end))
         views = {}
         for number, layer in enumerate(self.layers):
@@ -122,6 +121,23 @@ class Cache:
                 views[f"keys.{number}.{part}"] = layer.keys[rows]
                 views[f"values.{number}.{part}"] = layer.values[rows]
         return views
+
+    def fill_unsaved(self, slot: int, end: int, length: int) -> None:
+        """A copy of the oldest frame in `live_views` stands in for those that a shorter chunk sees.
+
+        Attention cannot skip a row, and rows of zeros would draw weight from all the others.
+        """
+        saved, rows = self._inherited(end, length), self._settings.rows
+        for place in set(self._inherited(end, 1)).difference(saved) if saved else ():
+            source, target = (self._rows(slot, rows(x), rows(x + 1)) for x in (saved[0], place))
+            for keys, values, _ in self.layers:
+                keys[target], values[target] = keys[source], values[source]
+
+    def _inherited(self, end: int, length: int) -> list[int]:
+        """Where in the ring the earlier frames are that a chunk sees, oldest first."""
+        window, sinks = self._settings.window, self._settings.sinks
+        oldest = max(sinks, end + length - (window - sinks))
+        return self._ring_index(torch.arange(min(oldest, end), end)).tolist()
 
     def _rows(self, slot: int, start: int, stop: int) -> slice:
         return slice(slot * self._capacity + start, slot * self._capacity + stop)

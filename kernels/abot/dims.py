@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 KEYS = "WASDIJKL"
-CHUNK_LATENTS = 3
+CHUNK_LATENTS = 3  # in a whole chunk
 FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 16
 PIXELS_PER_TOKEN = 32
@@ -12,6 +12,7 @@ PIXELS_PER_TOKEN = 32
 # The noise level of each denoising pass: 1, 3/4, 1/2 and 1/4, shifted by 5 towards noise.
 SIGMAS = tuple(5 * level / (1 + 4 * level) for level in (1, 0.75, 0.5, 0.25))
 TIMESTEPS_PER_SIGMA = 1000
+LEVELS = {4: (0, 1, 2, 3), 3: (0, 2, 3), 2: (0, 3)}  # the passes that so many steps run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,10 @@ class Settings:
     def rebase(self, base: int, end: int) -> int:
         """The frame at position 0 for a chunk that stops before frame `end`, if it was `base`."""
         return end - self.window if end - base > self.position_limit else base
+
+    def bases(self, end: int) -> range:
+        """All that `rebase` may have come to by frame `end`, after chunks of any lengths."""
+        return range(max(0, end - self.position_limit), max(0, end - self.window) + 1)
 
     def rows(self, frames: int) -> int:
         """The tokens of the references and of so many frames."""

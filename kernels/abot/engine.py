@@ -1,7 +1,8 @@
 """A chunk's work on the device: sample, decode, refresh.
 
 `step`, `recall` and `commit` take each session's slot, first frame and key state as tensors, and
-keep nothing on the host. So one CUDA Graph for each batch size serves sessions of any age.
+keep nothing on the host. So one CUDA Graph for each batch size and form serves sessions of any age,
+whatever the lengths of their earlier chunks. Only `step` depends on the number of steps.
 """
 
 import copy
@@ -15,7 +16,7 @@ from torch.nn import functional as F
 from tempoact.kernels.abot import taehv
 from tempoact.kernels.abot.attention import Spans
 from tempoact.kernels.abot.cache import Cache, cache_layout
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, SIGMAS, Dims, Settings
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, LEVELS, SIGMAS, Dims, Settings
 from tempoact.kernels.abot.dit import Context, Dit, from_patches, to_patches
 from tempoact.kernels.abot.paths import Paths
 from tempoact.kernels.abot.text import text_attention
@@ -62,6 +63,7 @@ class Engine:
         self.arena = arena
         self.cache = Cache(arena, dims, settings, paths.rowwise)
         self._settings = settings
+        self._latents = arena["latents"]
         self._full_slot: int | None = None
         layers = range(dims.num_layers)
         self._text = [(arena[f"text_keys.{i}"], arena[f"text_values.{i}"]) for i in layers]
@@ -75,6 +77,12 @@ class Engine:
         engine._full_slot = slot
         return engine
 
+    def for_length(self, length: int) -> "Engine":
+        """This engine, for chunks of fewer latent frames."""
+        engine = copy.copy(self)
+        engine._latents = self._latents[:, :length]
+        return engine
+
     def prefill(self, slots: Tensor, actions: Tensor, *opening: Tensor) -> None:
         """Put the references and the given frame in the cache, before Iris's first chunk."""
         context = self._context(slots, torch.zeros_like(slots), actions, 1, opening)
@@ -83,7 +91,10 @@ class Engine:
     def step(
         self, slots: Tensor, starts: Tensor, actions: Tensor, noise: Tensor, *opening: Tensor
     ) -> Tensor:
-        """Frames, uint8 [batch, n, height, width, 3]. First chunks also take an `Opening`."""
+        """Frames, uint8 [batch, 4n, height, width, 3], from noise [batch, steps, n, C, H, W].
+
+        First chunks also take an `Opening`.
+        """
         latents = self.denoise(slots, starts, actions, noise, *self._not_prefilled(opening))
         frames = self.decode(slots, self._with_prefilled(latents, opening))
         return frames[:, taehv.LEAD_IN_FRAMES :] if opening else frames
@@ -92,7 +103,7 @@ class Engine:
         self, slots: Tensor, starts: Tensor, actions: Tensor, latents: Tensor, *opening: Tensor
     ) -> None:
         """Leave for `commit` what the `step` did that made these latents."""
-        self.arena["latents"].index_copy_(0, slots, latents)
+        self._latents.index_copy_(0, slots, latents)
         memory = self._read_memory(slots)
         latents = self._with_prefilled(latents, opening).to(memory[0].dtype)
         self._leave_memory(slots, taehv.remember(self.decoder, latents, memory))
@@ -113,11 +124,11 @@ class Engine:
 
         draws = to_patches(noise).unbind(1)
         clean = draws[0]  # any value will do: the first level is pure noise
-        for level, (sigma, draw) in enumerate(zip(SIGMAS, draws, strict=True)):
-            x = pin(clean.lerp(draw, sigma))
-            clean = x.sub(self.dit.flow(x, level, context), alpha=sigma)
+        for level, draw in zip(LEVELS[len(draws)], draws, strict=True):
+            x = pin(clean.lerp(draw, SIGMAS[level]))
+            clean = x.sub(self.dit.flow(x, level, context), alpha=SIGMAS[level])
         latents = from_patches(pin(clean), self._settings.grid)
-        self.arena["latents"].index_copy_(0, slots, latents)
+        self._latents.index_copy_(0, slots, latents)
         return latents
 
     def decode(self, slots: Tensor, latents: Tensor) -> Tensor:
@@ -127,17 +138,17 @@ class Engine:
         return frames.movedim(2, -1).clamp_(0, 1).mul_(255).to(torch.uint8).contiguous()
 
     def refresh(self, slots: Tensor, starts: Tensor, actions: Tensor, *opening: Tensor) -> None:
-        latents = self.arena["latents"].index_select(0, slots)
+        latents = self._latents.index_select(0, slots)
         context = self._context(slots, starts, actions, latents.shape[1], opening)
         self.dit.refresh(to_patches(latents), context)
 
     def write_prompt(self, slot: int, embedding: Tensor) -> None:
         self.dit.write_text(embedding, [(keys[slot], values[slot]) for keys, values in self._text])
 
-    def live_views(self, slot: int, end: int) -> dict[str, Tensor]:
-        """All that a session of `end` frames needs from its slot, but for the prompt."""
+    def live_views(self, slot: int, end: int, length: int) -> dict[str, Tensor]:
+        """All but the prompt that a chunk of `length` frames or more needs from those before it."""
         memory = self.arena["decoder_memory"][slot]
-        return {**self.cache.live_views(slot, end), "decoder_memory": memory}
+        return {**self.cache.live_views(slot, end, length), "decoder_memory": memory}
 
     def _not_prefilled(self, opening: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """What of an opening joins the first chunk's passes."""

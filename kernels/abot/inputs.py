@@ -33,15 +33,32 @@ def check_fields(value: Any, what: str, allowed: Collection[str]) -> dict[str, A
 
 
 def parse_input(value: Any, settings: Settings) -> Input:
-    allowed = ("keys", "prompt", "event") if settings.event_len else ("keys", "prompt")
-    fields = check_fields(value, "an input", allowed)
-    keys = fields.get("keys")
-    if not isinstance(keys, str) or len(keys) > len(KEYS) or not set(keys) <= set(KEYS):
-        raise ValueError(f"keys must be a string of up to 8 letters from {KEYS}, not {keys!r:.40}")
-    action = sum(1 << bit for bit, key in enumerate(KEYS) if key in keys)
+    """A client's `events` are taps of keys. They have nothing to do with Iris's `event` text."""
+    texts = ("prompt", "event") if settings.event_len else ("prompt",)
+    fields = check_fields(value, "an input", ("keys", *texts, "events"))
+    held = _check_keys(fields.get("keys", "" if "events" in fields else None), "keys")
+    pressed = held + _tapped_keys(fields.get("events", []))
+    action = sum(1 << bit for bit, key in enumerate(KEYS) if key in pressed)
     prompt = check_text(fields["prompt"], "prompt") if "prompt" in fields else None
     event = fields.get("event")
     return Input(action, prompt, check_text("" if event is None else event, "event"))
+
+
+def _tapped_keys(events: Any) -> str:
+    if not isinstance(events, list | tuple):
+        raise ValueError(f"events must be a list, not {type(events).__name__}")
+    for tap in events:
+        if not isinstance(tap, dict) or set(tap) != {"keys"}:
+            raise ValueError(f'an event must be a tap, such as {{"keys": "J"}}, not {tap!r:.40}')
+    return "".join(_check_keys(tap["keys"], "a tap's keys") for tap in events)
+
+
+def _check_keys(keys: Any, what: str) -> str:
+    if not isinstance(keys, str) or len(keys) > len(KEYS) or not set(keys) <= set(KEYS):
+        raise ValueError(
+            f"{what} must be a string of up to 8 letters from {KEYS}, not {keys!r:.40}"
+        )
+    return keys
 
 
 def check_text(value: Any, what: str) -> str:

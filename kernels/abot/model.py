@@ -12,17 +12,17 @@ from torch import Tensor
 
 from tempoact.kernels.abot import checkpoint, paths, saved
 from tempoact.kernels.abot.conditioning import Conditioner, Prompt, init_fields
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, LEVELS
 from tempoact.kernels.abot.dit import Dit
 from tempoact.kernels.abot.engine import Engine, Opening, decoder_dtype, slot_layout
 from tempoact.kernels.abot.inputs import Input, parse_input
-from tempoact.kernels.abot.options import Options
+from tempoact.kernels.abot.options import USUAL_FORM, Options
 from tempoact.kernels.abot.records import Record, check_follows, count_kept, parse_record
 from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes
 from tempoact.kernels.device.arena import Arena, slot_bytes
 from tempoact.kernels.device.backends import capture_lock
 from tempoact.kernels.device.graphs import GraphRunner
-from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.model import Form, Model, Tree
 
 Result = TypeVar("Result")
 
@@ -44,6 +44,11 @@ class State:
     event: str = ""  # and its event
     noise: Tensor | None = None  # for the next one, if it has been drawn
 
+    @property
+    def length(self) -> int:
+        """The latest chunk's, in latent frames."""
+        return self.end - self.start
+
 
 @dataclass
 class _Contents:
@@ -58,7 +63,7 @@ class AbotWorld(Model):
     """Takes the keys of a config's [model_options]; the defaults are the released 5B model's."""
 
     rate = 12
-    chunk_items = CHUNK_LATENTS * FRAMES_PER_LATENT
+    chunk_items = USUAL_FORM.items
     steps_in_place = False  # `step` writes only what a retry would overwrite
     example_inputs = tuple({"keys": keys} for keys in ("W", "WJ", "WA", "L", "SD", "", "I", "WK"))
 
@@ -69,7 +74,9 @@ class AbotWorld(Model):
         self.options = Options.parse(options)
         self.init_fields = init_fields(self.options)
         self.recovery = self.options.recovery
-        self.kept_records = count_kept(self.options.settings)
+        self._forms, self._shortest = self.options.forms, min(self.options.lengths)
+        self.forms = self._forms if len(self._forms) > 1 else ()
+        self.kept_records = count_kept(self.options.settings, self._shortest)
         if self.options.image_encoder == "wan":
             # The runtime plans an opening's time and memory by this, and the encoder sets both.
             self.example_init = {"image": np.full((32, 32, 3), 128, np.uint8)}
@@ -109,13 +116,18 @@ class AbotWorld(Model):
         image = np.zeros((settings.height, settings.width, 3), np.uint8)
         samples = {"prompt": "", "image": image, "references": [image] * settings.references}
         self.close(self.open({field: samples[field] for field in self.init_fields}, 0))
-        slots = self.engine.arena.slots
+        slots, forms = self.engine.arena.slots, self._forms
+        if self.device.type == "cpu" and not cuda_graphs:  # where a new shape costs a few ms
+            forms = [USUAL_FORM]
+        singly = [form for form in forms if self._runs_singly(form.items // FRAMES_PER_LATENT)]
+        batched = [form for form in forms if form not in singly]
         # Slots with graphs of their own are all rehearsed, though their sessions run singly.
-        for batch in [slots] if self._slot_engines else range(min(max_batch, slots), 0, -1):
+        rehearsals = [(slots, singly), *((n, batched) for n in range(min(max_batch, slots), 0, -1))]
+        for rehearse in (partial(self._dry_run, n, chosen) for n, chosen in rehearsals if chosen):
             if cuda_graphs:
-                self.graphs.capture(partial(self._dry_run, batch))
+                self.graphs.capture(rehearse)
             else:
-                list(self._dry_run(batch, trial=0))
+                list(rehearse(trial=0))
 
     def state_bytes(self) -> int:
         return slot_bytes(self._layout)
@@ -143,22 +155,37 @@ class AbotWorld(Model):
 
     def batch_key(self, state: State) -> int:
         """A first chunk is unlike the rest. Sessions that run singly would only wait in a batch."""
-        return state.slot if self._slot_engines else state.chunk == 0
+        return state.slot if self._runs_singly(self._shortest) else state.chunk == 0
 
     @torch.inference_mode()
-    def step(self, states: list[State], inputs: list[Tree]) -> list[tuple[State, dict[str, Any]]]:
+    def step(
+        self, states: list[State], inputs: list[Tree], form: Form = USUAL_FORM
+    ) -> list[tuple[State, dict[str, Any]]]:
+        if form not in self._forms:
+            raise ValueError(f"{form} is not enabled by chunk_frames and denoising_steps")
+        length, levels = form.items // FRAMES_PER_LATENT, LEVELS[form.effort]
+        if length < CHUNK_LATENTS and any(state.opening for state in states):
+            raise ValueError("a session's first chunk cannot be a short one")
         parsed = [parse_input(value, self.options.settings) for value in inputs]
-        advanced = [self._advance(*pair) for pair in zip(states, parsed, strict=True)]
+        advanced = [self._advance(*pair, length) for pair in zip(states, parsed, strict=True)]
         noise = {s.slot: self.noise(s) if s.noise is None else s.noise for s in states}
         outputs: dict[int, dict[str, Any]] = {}
         for engine, batch in self._split(advanced):
-            frames = self._run(engine.step, batch, torch.stack([noise[s.slot] for s in batch]))
+            draws = torch.stack([noise[s.slot][level, :length] for s in batch for level in levels])
+            frames = self._run(engine.step, batch, torch.unflatten(draws, 0, (len(batch), -1)))
             outputs |= {state.slot: {"frames": x} for state, x in zip(batch, frames, strict=True)}
         return [(state, outputs[state.slot]) for state in advanced]
 
     def noise(self, state: State) -> Tensor:
-        """The next chunk's draws. They are made outside any graph, whose generator is shared."""
+        """The next chunk's draws, of which each form takes a part.
+
+        They are made outside any graph, whose generator is shared.
+        """
         return self.conditioner.noise(state.seed, state.chunk)
+
+    def latents(self, state: State) -> Tensor:
+        """The latest chunk's, until the next overwrites them."""
+        return self.engine.arena["latents"][state.slot, : state.length]
 
     @torch.inference_mode()
     def commit(self, states: list[State]) -> None:
@@ -172,21 +199,22 @@ class AbotWorld(Model):
         # The refresh rounds the latents to the model's type, but the decoder reads all their bits.
         dtype = torch.float32 if self.recovery == "replay" else self.dtype
         # They stay on the device, so that nothing here waits for the step.
-        latents = self.engine.arena["latents"][state.slot].to(dtype, copy=True)
+        latents = self.latents(state).to(dtype, copy=True)
         numbers = state.seed, state.chunk - 1, state.start, state.base, state.action
         return Record(*numbers, state.prompt.text, state.event, latents).to_plain()
 
     @torch.inference_mode()
     def redo(self, states: list[State], records: list[Tree]) -> list[State]:
-        dims, settings = self.options.dims, self.options.settings
-        checked = [parse_record(record, dims, settings) for record in records]
-        for state, record in zip(states, checked, strict=True):
-            check_follows(record, state.seed, state.chunk, settings)
+        checked = [parse_record(record, self.options) for record in records]
+        for s, record in zip(states, checked, strict=True):
+            check_follows(record, s.seed, s.chunk, s.end, s.base, self.options.settings)
         return self._redo(states, checked)
 
     def export(self, state: State) -> Tree:
-        views = self._live_views(state)
-        return saved.Saved(state.seed, state.chunk, *state.prompt, views)._asdict()
+        views = self._live_views(state, self._shortest)
+        position = saved.Position(state.end, state.base, self._shortest)
+        session = saved.Saved(state.seed, state.chunk, *state.prompt, views, position)
+        return session.to_plain(self.options.settings)
 
     @torch.inference_mode()
     def restore(self, exported: Tree) -> State:
@@ -195,9 +223,11 @@ class AbotWorld(Model):
         opening = None if session.chunk else self.conditioner.blank_opening()
         state = self.begin(session.seed, Prompt(session.prompt, embedding), opening)
         state.chunk = session.chunk
-        state.end, state.base = saved.position_after(state.chunk, self.options.settings)
+        state.end, state.base, shortest = session.position
         try:
-            saved.copy_tensors(session.tensors, self._live_views(state))
+            saved.copy_tensors(session.tensors, self._live_views(state, shortest))
+            if shortest > self._shortest:
+                self.engine.cache.fill_unsaved(state.slot, state.end, shortest)
         except BaseException:
             self.close(state)
             raise
@@ -209,6 +239,8 @@ class AbotWorld(Model):
         arena = Arena(self._layout, slots, self.device)
         dims, settings = self.options.dims, self.options.settings
         self.engine = Engine(self._dit, self._decoder, arena, dims, settings, self._paths)
+        short = {length: self.engine.for_length(length) for length in range(1, CHUNK_LATENTS)}
+        self._engines = short | {CHUNK_LATENTS: self.engine}
         own_graphs = range(slots if self._paths.attention.by_slot else 0)
         self._slot_engines = [self.engine.for_full_slot(slot) for slot in own_graphs]
         self.graphs = GraphRunner(self.device)
@@ -220,10 +252,11 @@ class AbotWorld(Model):
             # After a gap, the ring's stale frames stand in for the missing ones until evicted.
             skipped = replace(state, chunk=record.chunk, end=record.start, base=record.base)
             value = Input(record.action, record.prompt, record.event)
-            advanced.append(self._advance(skipped, value))
+            advanced.append(self._advance(skipped, value, len(record.latents)))
             latents[state.slot] = record.latents.float()
         for _, batch in self._split(advanced):  # it has no attention, so any slot's graph serves
-            self._run(self.engine.recall, batch, torch.stack([latents[s.slot] for s in batch]))
+            recall = self._engines[batch[0].length].recall
+            self._run(recall, batch, torch.stack([latents[s.slot] for s in batch]))
         self._refresh(advanced)
         return advanced
 
@@ -234,7 +267,7 @@ class AbotWorld(Model):
             self.engine.cache.keep_anchors(state.slot, state.start, state.end)
             state.opening = None
 
-    def _advance(self, state: State, value: Input) -> State:
+    def _advance(self, state: State, value: Input, length: int) -> State:
         """The state after the next chunk. This makes the slot ready for that chunk."""
         settings, contents = self.options.settings, self._contents[state.slot]
         action, text, event = value
@@ -251,7 +284,7 @@ class AbotWorld(Model):
             self.graphs.run_eagerly(self.engine.prefill, *numbers, *opening)
             self.engine.cache.keep_anchors(state.slot, 0, 1)
             contents.base = 0
-        end = state.end + CHUNK_LATENTS
+        end = state.end + length
         base = settings.rebase(state.base, end)
         if contents.base != base and settings.rows(settings.sinks):
             contents.base = None
@@ -262,14 +295,22 @@ class AbotWorld(Model):
         return moved
 
     def _split(self, states: list[State]) -> list[tuple[Engine, list[State]]]:
-        """The calls that serve a batch."""
-        if not self._slot_engines:
-            # In this order, a CPU's attention takes several sessions in one call.
-            return [(self.engine, sorted(states, key=lambda state: state.slot))]
-        window = self.options.settings.window
-        return [
-            (self._slot_engines[s.slot] if s.end >= window else self.engine, [s]) for s in states
-        ]
+        """The calls that serve a batch. Only in a redo can its chunks differ in length."""
+        calls, window = [], self.options.settings.window
+        # In this order, a CPU's attention takes several sessions in one call.
+        states = sorted(states, key=lambda state: state.slot)
+        for length, engine in self._engines.items():
+            batch = [state for state in states if state.length == length]
+            if self._runs_singly(length):
+                own = self._slot_engines
+                calls += [(own[s.slot] if s.end >= window else engine, [s]) for s in batch]
+            elif batch:
+                calls.append((engine, batch))
+        return calls
+
+    def _runs_singly(self, length: int) -> bool:
+        """A short chunk gains more from a batch than from its slot's own graphs."""
+        return bool(self._slot_engines) and length == CHUNK_LATENTS
 
     def _run(
         self, function: Callable[..., Result], states: Sequence[State], *more: Tensor
@@ -284,12 +325,12 @@ class AbotWorld(Model):
         stacked = (torch.stack(parts) for parts in zip(*openings, strict=True))
         return self.graphs.run_eagerly(function, *arguments, *stacked)
 
-    def _live_views(self, state: State) -> dict[str, Tensor]:
+    def _live_views(self, state: State, length: int) -> dict[str, Tensor]:
         if state.opening:
             return {name: x for name, x in state.opening._asdict().items() if x.numel()}
-        return self.engine.live_views(state.slot, state.end)
+        return self.engine.live_views(state.slot, state.end, length)
 
-    def _dry_run(self, batch: int, trial: int) -> Iterator[Tensor]:
+    def _dry_run(self, batch: int, forms: list[Form], trial: int) -> Iterator[Tensor]:
         """Play throwaway sessions, and yield their frames and a summary of their state."""
         states: list[State] = []
         limit = self.options.settings.position_limit
@@ -301,25 +342,28 @@ class AbotWorld(Model):
                 keys = [
                     self.example_inputs[(s.seed + turn) % len(self.example_inputs)] for s in states
                 ]
-                results = self.step(states, keys)
-                states = [state for state, _ in results]
-                self.commit(states)
-                yield from (output["frames"] for _, output in results)
+                # Each form starts from the same age, so that none misses the young sessions' path.
+                before = states
+                for form in forms if turn else [USUAL_FORM]:
+                    other = partial(AbotWorld.step, self, form=form)  # a subclass's may take none
+                    results = (self.step if form == USUAL_FORM else other)(before, keys)
+                    states = [state for state, _ in results]
+                    self.commit(states)
+                    yield from (output["frames"] for _, output in results)
                 # Skip ahead, so that ages differ, windows wrap and anchors move.
                 for index, state in enumerate(states):
                     state.end += (turn == young) * (limit + trial * (100 + index))
-            states = self._redo(states, [self._made_up_record(state) for state in states])
-            for state in states:
-                yield from (
-                    x.sum(-1, dtype=torch.float32) for x in self._live_views(state).values()
-                )
+            for length in dict.fromkeys(form.items // FRAMES_PER_LATENT for form in forms):
+                states = self._redo(states, [self._made_up_record(s, length) for s in states])
+                views = (x for s in states for x in self._live_views(s, self._shortest).values())
+                yield from (x.sum(-1, dtype=torch.float32) for x in views)
         finally:
             for state in states:  # the next trial gets other slots, which have been free longer
                 self.close(state)
 
-    def _made_up_record(self, state: State) -> Record:
+    def _made_up_record(self, state: State, length: int) -> Record:
         numbers = state.seed, state.chunk, state.end, state.base, state.action
-        return Record(*numbers, state.prompt.text, "", self.noise(state)[0])
+        return Record(*numbers, state.prompt.text, "", self.noise(state)[0, :length])
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

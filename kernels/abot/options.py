@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from itertools import product
 from typing import Any, Literal
 
-from tempoact.kernels.abot.dims import Dims, Settings
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, SIGMAS, Dims, Settings
+from tempoact.kernels.model import Form
 from tempoact.validation import as_plain, check_keys, parse_table
+
+USUAL_FORM = Form(CHUNK_LATENTS * FRAMES_PER_LATENT, len(SIGMAS))
 
 _WHERE = "model_options"
 _VERSION_NAMES = {"0": "0", "0.0": "0", "0.5": "iris", "iris": "iris"}
@@ -28,6 +32,9 @@ class Options:
     compile: bool = False
     attention: Literal["auto", "flash3", "flash4", "cudnn", "flash2", "sliced", "gathered"] = "auto"
     recovery: Literal["replay", "rebuild"] = "replay"
+    # Each pair of a length and a number of steps is a form.
+    chunk_frames: tuple[Literal[12, 8, 4], ...] = (12,)
+    denoising_steps: tuple[Literal[4, 3, 2], ...] = (4,)
     dims: Dims = field(default_factory=Dims)
     settings: Settings = field(default_factory=Settings)
 
@@ -36,6 +43,20 @@ class Options:
             raise ValueError("event_len must be less than text_len")
         if self.prompt_prefix and self.settings.version == "iris":
             raise ValueError('Iris takes no prefix: set prompt_prefix = ""')
+        for name, usual in zip(("chunk_frames", "denoising_steps"), USUAL_FORM, strict=True):
+            if usual not in getattr(self, name):
+                raise ValueError(f"{name} must include {usual}, which a first chunk has")
+
+    @property
+    def forms(self) -> list[Form]:
+        """Those that are enabled, from the usual one down."""
+        forms = {Form(*pair) for pair in product(self.chunk_frames, self.denoising_steps)}
+        return sorted(forms, reverse=True)
+
+    @property
+    def lengths(self) -> list[int]:
+        """The latent frames that a chunk may have, from the most down."""
+        return sorted({frames // FRAMES_PER_LATENT for frames in self.chunk_frames}, reverse=True)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -48,21 +48,23 @@ class Paths:
 
 
 def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
-    trial, is_fp8 = _Trial(options, device, dtype), options.dtype == "fp8"
+    trials = [_Trial(options, device, dtype, length) for length in options.lengths]
+    is_fp8 = options.dtype == "fp8"
     linear, product = str(dtype).removeprefix("torch."), None
     if is_fp8:
         products = {"fp8": fp8.scaled_product, "fp8-widened": fp8.widened_product}
-        linear, product = _first_right("linear maps", products, trial.product)
+        linear, product = _first_right("linear maps", products, [x.product for x in trials])
 
     ways = {"compiled": Fused(options.dims.eps, is_fp8)} if options.compile else {}
     eager = {"eager": Rowwise(options.dims.eps, is_fp8)}
-    elementwise, rowwise = _first_right("elementwise work", {**ways, **eager}, trial.rowwise)
+    checks = [x.rowwise for x in trials]
+    elementwise, rowwise = _first_right("elementwise work", {**ways, **eager}, checks)
 
     kernels = _from_first_choice(attention.preferred(device, dtype), options.attention)
     tokens = CHUNK_LATENTS * options.settings.frame_tokens
     if options.attention == "auto" and tokens < _TOKENS_THAT_FILL_A_GPU:
         kernels = {name: kernel for name, kernel in kernels.items() if not kernel.by_slot}
-    name, kernel = _first_right("attention", kernels, trial.attention)
+    name, kernel = _first_right("attention", kernels, [x.attention for x in trials])
     names = {"linear": linear, "elementwise": elementwise, "attention": name}
     return Paths(dtype, product, rowwise, kernel, names)
 
@@ -75,13 +77,13 @@ def _from_first_choice(kernels: dict[str, Choice], first: str) -> dict[str, Choi
 
 
 def _first_right(
-    job: str, choices: Mapping[str, Choice], compare: Callable[[Choice], Comparisons]
+    job: str, choices: Mapping[str, Choice], checks: Sequence[Callable[[Choice], Comparisons]]
 ) -> tuple[str, Choice]:
     """The last choice is the plain one, which has nothing behind it."""
     *fast, plain = choices.items()
     for name, choice in fast:
         try:
-            for comparison in compare(choice):
+            for comparison in itertools.chain.from_iterable(check(choice) for check in checks):
                 _require_close(*comparison)
         except Exception as error:
             log.warning("%s is not used for %s: %s: %.500s", name, job, type(error).__name__, error)
@@ -101,11 +103,13 @@ def _require_close(what: str, got: Operand, expected: Tensor) -> None:
 class _Trial:
     """Random operands with the sizes and layouts of a real chunk, and float32 as the oracle."""
 
-    def __init__(self, options: Options, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, options: Options, device: torch.device, dtype: torch.dtype, length: int
+    ) -> None:
         self._dims, self._settings = replace(options.dims, num_layers=1), options.settings
         self._fp8 = options.dtype == "fp8"
         self._device, self._dtype = device, dtype
-        self._tokens = CHUNK_LATENTS * options.settings.frame_tokens
+        self._tokens = length * options.settings.frame_tokens
         self._heads = options.dims.num_heads, options.dims.head_dim
         self._seeds = itertools.count()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tempoact.kernels.abot import rotary
-from tempoact.kernels.abot.dims import SIGMAS, TIMESTEPS_PER_SIGMA, Dims, Settings
+from tempoact.kernels.abot.dims import LEVELS, SIGMAS, TIMESTEPS_PER_SIGMA, Dims, Settings
 from tempoact.kernels.abot.weights import CHANNELS_PER_KEY, Weights
 
 KeysValues = tuple[Tensor, Tensor]  # each [B, tokens, dim]; keys are not yet rotated
@@ -54,7 +54,7 @@ class PlainWorld:
         return Stream(first_latent, tokens, self.text_keys(prompt), cache)
 
     def chunk(self, stream: Stream, keys: Tensor, noise: Tensor) -> tuple[Tensor, Stream]:
-        """Make latents [B, 3, C, H, W] from key states [B, 8] and noise [B, 4, 3, C, H, W]."""
+        """Make latents [B, n, C, H, W] from key states [B, 8] and noise [B, steps, n, C, H, W]."""
         action = self.action(keys)
         if self.settings.prefills and not stream.end:
             stream = replace(self.refresh(stream, stream.first_latent[:, None], action), chunk=0)
@@ -64,8 +64,9 @@ class PlainWorld:
 
     def denoise(self, stream: Stream, action: Tensor, noise: Tensor) -> Tensor:
         clean = torch.zeros_like(noise[:, 0])
-        for level, sigma in enumerate(SIGMAS):
-            x = (1 - sigma) * clean + sigma * noise[:, level]
+        for step, level in enumerate(LEVELS[noise.shape[1]]):
+            sigma = SIGMAS[level]
+            x = (1 - sigma) * clean + sigma * noise[:, step]
             clean = self.predict(stream, x, sigma, action)
         return clean
 

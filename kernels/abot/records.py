@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tempoact.kernels.abot import inputs, saved, taehv
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, Dims, Settings
+from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, Settings
+from tempoact.kernels.abot.options import Options
 
 _REBUILT_WINDOWS = 2  # each makes one more layer's keys exact, and brings the deeper ones closer
+_MOST_RECORDS = 32  # 14.4 MB at full size, which leaves a save of 25 MB room for its pictures
 
 
 class Record(NamedTuple):
@@ -33,15 +35,24 @@ class Record(NamedTuple):
         return self._asdict() | texts | {"latents": latents}
 
 
-def count_kept(settings: Settings) -> tuple[int, int]:
-    """How many of the first and of the latest records a rebuild needs."""
-    first = math.ceil((settings.sinks - settings.prefills) / CHUNK_LATENTS)
-    latest_frames = max(_REBUILT_WINDOWS * settings.window, taehv.REMEMBERED_LATENTS)
-    # Chunk 0 always counts: it uses up the opening, which has the references.
-    return max(first, 1), math.ceil(latest_frames / CHUNK_LATENTS)
+def count_kept(settings: Settings, shortest: int) -> tuple[int, int]:
+    """How many of the first and of the latest records a rebuild needs, if all chunks are short."""
+
+    def covering(frames: int, length: int) -> int:
+        return math.ceil(max(frames, taehv.REMEMBERED_LATENTS) / length)
+
+    # Chunk 0 is whole, and always counts: it uses up the opening, which has the references.
+    later_sinks = max(0, settings.sinks - settings.prefills - CHUNK_LATENTS)
+    first = 1 + math.ceil(later_sinks / shortest)
+    # Whole chunks pay for each record that short ones need, so those get no more than the ring.
+    ring = settings.window - settings.sinks
+    short = min(covering(_REBUILT_WINDOWS * ring, shortest), _MOST_RECORDS - first)
+    whole = covering(_REBUILT_WINDOWS * settings.window, CHUNK_LATENTS)
+    return first, max(whole, short, covering(ring, shortest))
 
 
-def parse_record(value: Any, dims: Dims, settings: Settings) -> Record:
+def parse_record(value: Any, options: Options) -> Record:
+    """`check_follows` checks its position."""
     fields = inputs.check_fields(value, "a record", Record._fields)
     if missing := [name for name in Record._fields if name not in fields]:
         raise ValueError(f"a record lacks the key {missing[0]!r}")
@@ -49,26 +60,36 @@ def parse_record(value: Any, dims: Dims, settings: Settings) -> Record:
     chunk = _integer(fields, "chunk", saved.MAX_CHUNKS - 1)
     action = _integer(fields, "action", 2 ** len(KEYS))
     prompt, event = _text(fields, "prompt"), _text(fields, "event")
-    if event and not settings.event_len:
+    if event and not options.settings.event_len:
         raise ValueError("a record has an event, which only Iris takes")
-    latents = _latents(fields["latents"], dims, settings)
-    # An export counts only chunks, so any other position would be lost in the next one.
-    end, base = saved.position_after(chunk + 1, settings)
-    start = end - len(latents)
-    for name, expected in (("start", start), ("base", base)):
-        if type(fields[name]) is not int or fields[name] != expected:
-            raise ValueError(f"the record of chunk {chunk} must have the {name} {expected}")
-    return Record(seed, chunk, start, base, action, prompt, event, latents)
+    frame = options.dims.latent_channels, *options.settings.latent_size
+    lengths = options.lengths if chunk else [CHUNK_LATENTS]
+    latents = _latents(fields["latents"], [[length, *frame] for length in lengths])
+    return Record(seed, chunk, fields["start"], fields["base"], action, prompt, event, latents)
 
 
-def check_follows(record: Record, seed: int, chunks: int, settings: Settings) -> None:
-    """Whether it may come next in a session that has this seed, and has made so many chunks."""
+def check_follows(
+    record: Record, seed: int, chunks: int, end: int, base: int, settings: Settings
+) -> None:
+    """Whether it may come next in a session with this seed, number of chunks and position."""
     if record.seed != seed:
         raise ValueError(f"a record has the seed {record.seed}, but its session has {seed}")
-    if record.chunk < chunks:
+    gap = record.chunk - chunks
+    if gap < 0:
         raise ValueError(f"the record of chunk {record.chunk} came after chunk {chunks - 1}")
-    if record.chunk > chunks and chunks < count_kept(settings)[0]:
+    if gap and (not chunks or end < settings.sinks):
         raise ValueError(f"the record of chunk {chunks} is missing, and a rebuild needs it")
+    _check_position(record, "start", range(end + gap, end + CHUNK_LATENTS * gap + 1))
+    end = record.start + len(record.latents)
+    base = settings.rebase(base, end)
+    _check_position(record, "base", settings.bases(end) if gap else range(base, base + 1))
+
+
+def _check_position(record: Record, name: str, possible: range) -> None:
+    value = getattr(record, name)
+    if type(value) is not int or value not in possible:
+        wanted = possible[0] if len(possible) == 1 else f"{possible[0]} to {possible[-1]}"
+        raise ValueError(f"the record of chunk {record.chunk} must have the {name} {wanted}")
 
 
 def _integer(fields: dict[str, Any], name: str, limit: int) -> int:
@@ -86,13 +107,11 @@ def _text(fields: dict[str, Any], name: str) -> str:
     return inputs.check_text(text, f"a record's {name}")
 
 
-def _latents(value: Any, dims: Dims, settings: Settings) -> Tensor:
-    shape = CHUNK_LATENTS, dims.latent_channels, *settings.latent_size
+def _latents(value: Any, shapes: list[list[int]]) -> Tensor:
     if not isinstance(value, np.ndarray) or value.dtype not in (np.float32, np.int16):
         raise ValueError("a record's latents must be an array of float32, or of bfloat16 as int16")
-    if value.shape != shape:
-        raise ValueError(
-            f"a record's latents must have the shape {list(shape)}, not {list(value.shape)}"
-        )
+    if (shape := list(value.shape)) not in shapes:
+        wanted = " or ".join(map(str, shapes))
+        raise ValueError(f"a record's latents must have the shape {wanted}, not {shape}")
     latents = torch.from_numpy(value.copy())  # torch takes no read-only array
     return latents.view(torch.bfloat16) if latents.dtype == torch.int16 else latents

@@ -13,21 +13,35 @@ SEEDS = 2**64
 MAX_CHUNKS = 2**40  # far inside the range in which positions are exact
 
 
+class Position(NamedTuple):
+    end: int  # the number of latent frames made
+    base: int  # the frame at position 0
+    shortest: int  # the cache is saved as far back as a next chunk of this length sees
+
+
 class Saved(NamedTuple):
     seed: int
     chunk: int
     prompt: str
     prompt_embedding: Tensor  # much smaller than the text keys that follow from it
     tensors: dict[str, Any]
+    position: Position
+
+    def to_plain(self, settings: Settings) -> dict[str, Any]:
+        """The first format has no position, and is kept wherever it says enough."""
+        plain = self._asdict() | {"position": self.position._asdict()}
+        if not self.chunk or self.position == _after_whole_chunks(self.chunk, settings):
+            del plain["position"]
+        return plain
 
 
 def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> Saved:
-    if not isinstance(exported, dict) or set(exported) != set(Saved._fields):
-        raise _bad(f"it must be a dict with the keys {', '.join(Saved._fields)}")
-    saved = Saved(**exported)
+    if not isinstance(exported, dict) or {*exported, "position"} != set(Saved._fields):
+        raise _bad(f"it must be a dict with the keys {', '.join(Saved._fields[:-1])}")
     for name, limit in (("seed", SEEDS), ("chunk", MAX_CHUNKS)):
         if type(exported[name]) is not int or not 0 <= exported[name] < limit:
             raise _bad(f"{name} must be an integer from 0 to {limit - 1}")
+    saved = Saved(**exported | {"position": _parse_position(exported, settings)})
     if not isinstance(saved.prompt, str) or len(saved.prompt) > MAX_PROMPT_CHARACTERS:
         raise _bad(f"prompt must be a string of up to {MAX_PROMPT_CHARACTERS} characters")
     if not isinstance(saved.tensors, dict):
@@ -39,13 +53,28 @@ def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> 
     return saved
 
 
-def position_after(chunks: int, settings: Settings) -> tuple[int, int]:
-    """The frames made and the frame at position 0. The format counts chunks, all of them whole."""
+def _parse_position(exported: dict[str, Any], settings: Settings) -> Position:
+    chunks = exported["chunk"]
+    whole = _after_whole_chunks(chunks, settings)
+    fields = exported.get("position", whole._asdict())
+    types = {name: type(x) for name, x in fields.items()} if isinstance(fields, dict) else None
+    if types != dict.fromkeys(Position._fields, int):
+        raise _bad(f"position must be a dict of the integers {', '.join(Position._fields)}")
+    end, base, shortest = position = Position(**fields)
+    earliest = whole.end - (CHUNK_LATENTS - 1) * max(0, chunks - 1)
+    is_reachable = earliest <= end <= whole.end and base in settings.bases(end)
+    if not (is_reachable and 1 <= shortest <= CHUNK_LATENTS):
+        raise _bad(f"its position is not one that {chunks} chunks can lead to")
+    return position
+
+
+def _after_whole_chunks(chunks: int, settings: Settings) -> Position:
     given, limit = int(settings.prefills), settings.position_limit
     first = (limit - given) // CHUNK_LATENTS + 1  # so many chunks pass the limit
     period = (limit - settings.window) // CHUNK_LATENTS + 1
     rebased_end = given + CHUNK_LATENTS * (chunks - (chunks - first) % period)
-    return given + CHUNK_LATENTS * chunks, rebased_end - settings.window if chunks >= first else 0
+    base = rebased_end - settings.window if chunks >= first else 0
+    return Position(given + CHUNK_LATENTS * chunks, base, CHUNK_LATENTS)
 
 
 def copy_tensors(tensors: dict[str, Any], targets: dict[str, Tensor]) -> None:

@@ -15,8 +15,8 @@ class GatedDemo(AbotWorld):
         super().__init__(**load_config("demo").model_options)
         self._gates = Path(gates)
 
-    def step(self, states, inputs):
-        results = super().step(states, inputs)
+    def step(self, states, inputs, *form):
+        results = super().step(states, inputs, *form)
         self._pass("step")
         return results
 

@@ -31,7 +31,7 @@ def golden(shared):
 
 def test_serving_code_matches_the_golden_data(golden, capsys):
     assert parity.main([str(golden)]) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 12
+    assert capsys.readouterr().out.count(" ok\n") == 17
 
 
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
