@@ -64,7 +64,6 @@ class AbotWorld(Model):
 
     rate = 12
     chunk_items = USUAL_FORM.items
-    steps_in_place = False  # `step` writes only what a retry would overwrite
     example_inputs = tuple({"keys": keys} for keys in ("W", "WJ", "WA", "L", "SD", "", "I", "WK"))
 
     graphs: GraphRunner
@@ -76,6 +75,8 @@ class AbotWorld(Model):
         self.recovery = self.options.recovery
         self._forms, self._shortest = self.options.forms, min(self.options.lengths)
         self.forms = self._forms if len(self._forms) > 1 else ()
+        # `step` writes only what a retry would overwrite, unless a shorter chunk may come next.
+        self.steps_in_place = len(self.options.lengths) > 1
         self.kept_records = count_kept(self.options.settings, self._shortest)
         if self.options.image_encoder == "wan":
             # The runtime plans an opening's time and memory by this, and the encoder sets both.
