@@ -14,6 +14,9 @@ from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 
 _LEAST_INTERVAL_S = 1.0  # between one session's snapshots, unless its journal is filling up
+# Snapshots that take more of the budget go one at a time, or a host that cannot keep up with it
+# would spend ever more memory and cores on them.
+_LONGEST_SHARED_S = 1.0
 _MOST_WAITERS = 64
 _INTERRUPTIONS = (Event.HAND_OFF, Event.RESUME, Event.LOSE, Event.END)  # these end an export
 
@@ -33,6 +36,7 @@ class _SizeClass:
 
     due: OrderedDict[Session, None] = field(default_factory=OrderedDict)
     free_at: float = -math.inf
+    alone: Session | None = None  # no other starts while this one's export lasts
 
 
 class Snapshots:
@@ -94,7 +98,7 @@ class Snapshots:
                 with self._lifecycle.guard(session):
                     self._start_export(session)
         for size_class in list(self._classes.values()):
-            while size_class.due and self._out.now >= size_class.free_at:
+            while size_class.due and self._may_start(size_class):
                 session, _ = size_class.due.popitem(last=False)
                 if self._is_free(session):
                     self._rested_at[session] = self._out.now + _LEAST_INTERVAL_S
@@ -110,6 +114,9 @@ class Snapshots:
                     del self._unprotected[session]
                 elif self._is_rested(session):
                     self._make_due(session)
+
+    def _may_start(self, size_class: _SizeClass) -> bool:
+        return self._out.now >= size_class.free_at and size_class.alone not in self._exports
 
     def _is_free(self, session: Session) -> bool:
         return bool(session.owner) and not session.target and session not in self._exports
@@ -138,7 +145,9 @@ class Snapshots:
         nbytes = self._expected_bytes(session)
         if self.nbytes + nbytes <= self._settings.snapshot_store_bytes:
             busy_s = nbytes / self._settings.snapshot_bytes_per_s
-            self._classes[nbytes.bit_length() // 4].free_at = self._out.now + busy_s
+            size_class = self._classes[nbytes.bit_length() // 4]
+            size_class.free_at = self._out.now + busy_s
+            size_class.alone = session if busy_s > _LONGEST_SHARED_S else None
             self._start_export(session)
         else:
             self._hub.counters["snapshots_skipped"] += 1
@@ -200,6 +209,9 @@ class Snapshots:
         if export and export.waiters:  # they wait for the next one
             self._waiters.setdefault(session, [])[:0] = export.waiters
         if event is Event.END and error:
+            for size_class in self._classes.values():
+                if size_class.alone is session:
+                    size_class.alone = None
             self._rested_at.pop(session, None)
             for each in (self._unprotected, *(each.due for each in self._classes.values())):
                 each.pop(session, None)

@@ -138,6 +138,7 @@ class Session(Actor):
                 self._residency.export, self._chunks_ahead = message, self._settings.buffer_chunks
             case local.CopyPrepared():
                 self._residency.take_prepared(message)
+                self._chunks_ahead = self._settings.buffer_chunks
             case local.Copied():
                 self._residency.release(message)
             case local.CopiedOut() | local.CopyFailed():
