@@ -34,6 +34,12 @@ class Entries:
         """No rebuild of the present, or of a past that is in reach, begins its run earlier."""
         return self.end - self.rewind_count - self.latest_count
 
+    @property
+    def has_room_for_kept(self) -> bool:
+        """Whether all the kept records will fit, if they are of the size of those so far."""
+        held, kept = len(self._first) + len(self._run), self.first_count + self.latest_count
+        return self.nbytes * kept <= self._limit_bytes * held
+
     def __getitem__(self, index: int) -> Payload:
         return (
             self._run[index - self.start] if self.start <= index < self.end else self._first[index]

@@ -41,6 +41,13 @@ class Journal:
         return self._snapshots[-1].next_index if self._snapshots else 0
 
     @property
+    def needs_snapshots(self) -> bool:
+        """Whether it takes periodic snapshots to keep it from having a gap."""
+        if self._model.recovery == "rebuild":
+            return not self.entries.has_room_for_kept
+        return self._model.recovery != "reopen"
+
+    @property
     def has_gap(self) -> bool:
         """Whether it has lost entries that only a new snapshot can make up for."""
         if self._model.recovery == "rebuild":
@@ -130,5 +137,5 @@ class Journal:
             entries.forget_before(min(entries.needed_from, old[0].next_index if old else 0))
         else:
             entries.forget_before(entries.needed_from)
-            if snapshots and self.compact_recipe(entries.end):
+            if snapshots and not self.needs_snapshots and self.compact_recipe(entries.end):
                 self._snapshots = []

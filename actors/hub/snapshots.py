@@ -79,12 +79,12 @@ class Snapshots:
 
     def consider(self, session: Session) -> None:
         """Called for every chunk, to bound the journal."""
-        journal, recovery, settings = session.journal, self._hub.model.recovery, self._settings
+        journal, settings = session.journal, self._settings
         if has_gap := journal.has_gap:
             self._unprotected[session] = None
-        elif recovery == "rebuild":
+        elif not journal.needs_snapshots:
             return
-        if session in self._exports or session.target or recovery == "reopen":
+        if session in self._exports or session.target:
             return
         aged = session.stream.next_index - journal.base_index >= settings.snapshot_every_chunks
         filling = not has_gap and 2 * journal.unsaved_bytes > settings.journal_bytes
@@ -194,7 +194,7 @@ class Snapshots:
 
     def _should_keep(self, session: Session, *, asked_for: bool) -> bool:
         """A save or a fork goes ahead in a full store, but must not stay there."""
-        if self._hub.model.recovery in ("reopen", "rebuild"):
+        if not session.journal.needs_snapshots:
             return not session.can_rebuild
         fits = self.nbytes <= self._settings.snapshot_store_bytes
         replaces = session.journal.snapshot is not None and not self._hub.model.has_records
