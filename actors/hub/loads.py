@@ -46,6 +46,7 @@ class _Share(NamedTuple):
 class Activity:
     input_at: float
     state_bytes: int
+    opened_bytes: int = 0  # its least size, since a snapshot may leave out a part of the state
     streaming: bool = False
     active_until: float = -math.inf
     expiring: bool = False  # it is in the heap
@@ -135,13 +136,15 @@ class Loads:
         return self._declared_bytes() or spec.snapshot_bytes or opened.get(_kind(spec), least_bytes)
 
     def note_size(self, session: Session, nbytes: int) -> None:
-        self.activity[session].state_bytes = self._declared_bytes() or nbytes
+        activity = self.activity[session]
+        activity.state_bytes = self._declared_bytes() or max(nbytes, activity.opened_bytes)
         self._recount(session)
 
     def note_open(self, session: Session, nbytes: int) -> bool:
         """Return whether the new state fits on its worker."""
         assert session.target is not None
         expected_bytes, opened = self.state_bytes(session), self._opened_bytes
+        self.activity[session].opened_bytes = nbytes
         self.note_size(session, nbytes)
         if session.spec.parent is None and not session.spec.snapshot_bytes:
             opened.pop(_kind(session.spec), None)

@@ -229,6 +229,13 @@ class Placed(Message):
     state_bytes: int
 
 
+class Grown(Message):
+    """The state is larger than it was last said to be."""
+
+    session: str
+    state_bytes: int
+
+
 class Made(Message):
     chunk: Chunk
     entry: Payload | None  # for the journal

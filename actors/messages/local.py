@@ -130,6 +130,10 @@ class Built(Message):
     state_bytes: int
 
 
+class Measured(Message):
+    state_bytes: int
+
+
 class Redone(Message):
     batch_key: str
 

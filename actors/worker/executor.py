@@ -47,6 +47,10 @@ class Executor:
         self._gauges = local.Gauges()
         self._declared_bytes = int(model.state_bytes() or 0)
         self._has_records = has_records(model)
+        # No snapshot shows such a state's size, which can grow until it has all its kept records.
+        is_unmeasured = model.recovery == "rebuild" and not self._declared_bytes
+        self._growing_chunks = sum(model.kept_records or ()) if is_unmeasured else 0
+        self._ages: dict[str, int] = {}  # in chunks, of the states that may still grow
         self._batch_keys: dict[Hashable, str] = {}
         self._numbers = count()
         self._memory_read_at = -math.inf
@@ -91,6 +95,8 @@ class Executor:
             built = local.Built(self._batch_key(state), self._measure(state, task.staged))
             self._envelopes.append((task.address, built))
             self.has_served = True
+            if self._growing_chunks:
+                self._ages[task.address] = 0
         except Exception as error:
             self._device.check_after(error)
             if not isinstance(error, ValueError | Error):
@@ -121,6 +127,7 @@ class Executor:
             for task in tasks:
                 self._break(task, failure, guilty=len(tasks) == 1)
         else:
+            self._measure_growth(tasks)
             for task, key in zip(tasks, keys, strict=True):
                 self._envelopes.append((task.address, local.Redone(key)))
 
@@ -198,6 +205,7 @@ class Executor:
             for task in tasks:
                 self._break(task, describe(error, "model_error"), guilty=len(tasks) == 1)
         self._note_call(tasks, started_at, [output.items for _, _, output in results], "ok")
+        self._measure_growth(tasks)
 
     def _publish(
         self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int
@@ -249,6 +257,7 @@ class Executor:
         self._envelopes.append((task.address, local.Broken(error.code, error.message, guilty)))
 
     def _free(self, address: str) -> None:
+        self._ages.pop(address, None)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))
@@ -259,8 +268,10 @@ class Executor:
 
     def _measure(self, state: Tree, staged: local.Staged | None) -> int:
         """A state that hides its arrays in objects, or is only a handle, shows them in `export`."""
-        if self._declared_bytes or staged:
-            return self._declared_bytes or sum(map(len, staged.buffers if staged else ()))
+        if self._declared_bytes:
+            return self._declared_bytes
+        if staged:
+            return max(sum(map(len, staged.buffers)), state_bytes(state))
         with suppress(Error):
             if isinstance(state, dict | list | tuple):
                 return sum(leaf.nbytes for leaf in flatten(state)[1])
@@ -269,6 +280,16 @@ class Executor:
         except Exception as error:  # which costs it only its saves and moves
             self._device.check_after(error)
             return state_bytes(state)
+
+    def _measure_growth(self, tasks: list[local.Task]) -> None:
+        """Only as an age doubles, and at the last, since an export may be slow."""
+        for address in [task.address for task in tasks if task.address in self._ages]:
+            age = self._ages.pop(address) + 1
+            if age < self._growing_chunks:
+                self._ages[address] = age
+            if age.bit_count() == 1 or age == self._growing_chunks:
+                measured = local.Measured(self._measure(self.states[address], None))
+                self._envelopes.append((address, measured))
 
     def _read_gauges(self) -> None:
         memory_bytes, now = self._gauges.memory_bytes, self._driver.now()

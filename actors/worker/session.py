@@ -132,6 +132,9 @@ class Session(Actor):
                 self._residency.location, self._residency.staged = Location.DEVICE, None
                 self._residency.nbytes = message.state_bytes
                 self._batch_key, self._working = message.batch_key, False
+            case local.Measured(nbytes) if nbytes > self._residency.nbytes:
+                self._residency.nbytes = nbytes
+                self.out.send(HUB, cluster.Grown(self.id, nbytes))
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
