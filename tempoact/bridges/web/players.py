@@ -67,7 +67,7 @@ class Player:
                         ticket=self.ticket,
                         worker=assigned.worker,
                         epoch=assigned.epoch,
-                        cause=assigned.cause,
+                        cause="rebuilt" if assigned.rebuilt else assigned.cause,
                         rate=assigned.rate,
                     )
                 case Attachment() as told:

@@ -391,6 +391,26 @@ def test_a_command_that_fails_is_explained():
         assert "no other worker has room" in operator.until("refused")["message"]
 
 
+def test_a_page_hears_that_its_world_was_rebuilt_and_not_that_it_went_back():
+    class Fragile(Dial):
+        recovery, kept_records, example_inputs = "rebuild", (0, 1), ()
+
+        def commit(self, states):
+            if states[0]["chunks"] == 2:
+                raise RuntimeError("this spoils the state")
+
+        def record(self, state):
+            return state
+
+        def redo(self, states, records):
+            return records
+
+    with tempoact.serve(model=Fragile(), web={}) as runtime, open_tab(runtime) as player:
+        player.open()
+        player.play()
+        assert player.until("assigned", lambda told: told["epoch"] > 1)["cause"] == "rebuilt"
+
+
 # Hosting.
 
 

@@ -22,6 +22,7 @@ const STATES = {
 const MOVES = {
   handoff: (from, to) => `Moved from ${from} to ${to}, state and all.`,
   replay: (from, to) => `Lost on ${from}, and rebuilt exactly on ${to}.`,
+  rebuilt: (_, to) => `Rebuilt on ${to} from its latest moments, so details may differ.`,
   snapshot: (from, to) => `Lost on ${from}, and restored on ${to} from a moment ago.`,
   reopen: (from, to) => `Lost on ${from}, and begun again on ${to}.`,
 };
