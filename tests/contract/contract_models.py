@@ -48,3 +48,16 @@ class Tally(tempoact.Model):
 
 class Forgetful(Tally):
     recovery = "reopen"
+
+
+class Rebuilding(Tally):
+    """Written after the release, and served to programs that know nothing of records."""
+
+    recovery = "rebuild"
+    kept_records = (0, 1)
+
+    def record(self, state):
+        return state["total"]
+
+    def redo(self, states, records):
+        return [state | {"total": total} for state, total in zip(states, records, strict=True)]

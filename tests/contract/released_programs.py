@@ -204,6 +204,18 @@ def worker_death_with_reopening(client):
         assert (chunk.index, chunk.reset, chunk.data["total"]) == (index, "reopen", fold(2, 1))
 
 
+def worker_death_with_rebuilding(client):
+    pids = workers(client)
+    with client.open(seed=2) as session:
+        total, index = advance(session, 2, 0)
+        os.kill(pids[session.worker], signal.SIGKILL)
+        chunk, total = session.step({"add": 1}), fold(total, 1)
+        reset = "snapshot" if "--released" in sys.argv else "rebuilt"
+        assert (chunk.index, chunk.reset, chunk.data["total"]) == (index, reset, total)
+        with session.fork() as branch:
+            advance(branch, total, index + 1)
+
+
 def notice_unreadable_messages():
     """The SDK would pass over a message, cause or code that it does not know."""
     from tempoact.transport import codec

@@ -41,7 +41,12 @@ def test_a_released_program_works(run, address, program):
 
 
 @pytest.mark.parametrize(
-    ("model", "program"), [("Tally", "worker_death"), ("Forgetful", "worker_death_with_reopening")]
+    ("model", "program"),
+    [
+        ("Tally", "worker_death"),
+        ("Forgetful", "worker_death_with_reopening"),
+        ("Rebuilding", "worker_death_with_rebuilding"),
+    ],
 )
 def test_a_released_program_outlives_a_worker(run, model, program):
     with serve(model, "process") as runtime:

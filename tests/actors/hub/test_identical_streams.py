@@ -126,6 +126,16 @@ def test_handoffs_of_a_running_stream(client):
     assert identical
 
 
+def test_a_fork_of_the_past_repeats_the_frames_that_were_shown(client, session, play):
+    play(session, 0, 6)
+    wait_for(lambda: record(client, session)["snapshot_index"])
+    play(session, 6, 9)
+    for at in (0, 2, 7):  # from the start, from records alone, and from a snapshot
+        with session.fork(at=at) as past:
+            play(past, at, at + 3)
+    play(session, 9, 10)
+
+
 def test_suspension_then_save_restart_and_restore(client, gates, play, tmp_path):
     with demo_server(gates, suspend_after_s=0.2) as first:
         session = first.open(seed=SEED)

@@ -50,6 +50,42 @@ def test_a_model_that_cannot_be_captured_is_served_and_its_fallbacks_are_counted
     np.testing.assert_array_equal(frames, served(model=AbotWorld(**TINY))[0])
 
 
+def test_the_demo_is_rebuilt_closely_after_a_kill_and_from_a_compact_save(tmp_path):
+    picture = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    settings = {"model_options": {"recovery": "rebuild"}, "isolation": "process", "max_batch": 1}
+
+    def walk(session, count):
+        return [session.step({"keys": "WJ"}) for _ in range(count)]
+
+    def error(chunk, expected):
+        return np.abs(chunk.data["frames"].astype(int) - expected.data["frames"]).mean()
+
+    with (
+        tempoact.serve("demo", **settings) as runtime,
+        tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
+    ):
+        wait_for(lambda: [x["state"] for x in client.status()["workers"]] == ["ready"] * 2)
+        session = client.open({"image": picture}, seed=3)
+        shown = walk(session, 10)  # twice as many as a rebuild uses
+        session.save(tmp_path / "compact", compact=True)
+        session.save(tmp_path / "full")
+        with session.fork() as undisturbed:
+            expected = walk(undisturbed, 2)
+        [owner] = (x for x in client.status()["workers"] if x["id"] == session.worker)
+        os.kill(owner["pid"], signal.SIGKILL)
+        rebuilt, restored = walk(session, 2), walk(client.restore(tmp_path / "compact"), 2)
+    assert [(chunk.index, chunk.reset) for chunk in rebuilt] == [(10, "rebuilt"), (11, None)]
+    assert [(chunk.index, chunk.reset) for chunk in restored] == [(10, None), (11, None)]
+    print(
+        "ERR",
+        list(map(error, rebuilt + restored, expected * 2)),
+        error(shown[-1], expected[0]),
+        [x.stat().st_size for x in tmp_path.iterdir()],
+    )
+    assert max(map(error, rebuilt + restored, expected * 2)) < 1 < error(shown[-1], expected[0])
+    assert (tmp_path / "compact").stat().st_size < (tmp_path / "full").stat().st_size
+
+
 def test_an_iris_session_in_fp8_is_the_same_after_a_fork_a_handoff_and_a_kill():
     options = TINY | VARIANTS["iris"] | {"dtype": "fp8"}
     picture = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)
