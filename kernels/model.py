@@ -133,5 +133,6 @@ class Model(ABC):
 
 def has_records(model: Model) -> bool:
     """A model that goes back in time after a crash has no use for them."""
-    own = [getattr(type(model), name) is not getattr(Model, name) for name in ("record", "redo")]
+    methods = {name: getattr(type(model), name) for name in ("record", "redo")}
+    own = [callable(each) and each is not getattr(Model, name) for name, each in methods.items()]
     return all(own) and model.recovery in ("replay", "rebuild", None)

@@ -209,12 +209,13 @@ class Director(Actor):
             spec = replace(spec, init=origin.init, seed=origin.seed)
             spec = replace(spec, snapshot_bytes=origin.snapshot_bytes)
         self._adoption.dismiss(spec.session)
-        session = lifecycle.create(spec, link)
+        # Workers need not hear these, which could overfill the header of a message to them.
+        session = lifecycle.create(replace(spec, chunks=[], fingerprint=""), link)
         try:
             if parent:
                 self._saves.fork(parent, session)
             elif spec.snapshot_bytes or spec.at is not None:
-                self._saves.expect_upload(session)
+                self._saves.expect_upload(session, spec)
             self._placement.admission.request(session)
         except Error as error:
             lifecycle.end(session, "refused", error)
@@ -270,6 +271,8 @@ class Director(Actor):
                 self._recovery.lose_copy(session, worker, error, guilty=message.guilty)
             case cluster.Entry() if is_owner and session.transfer == message.transfer:
                 session.journal.entries.add_older(message.index, message.value)
+            case cluster.Grown() if is_owner:
+                self.loads.note_size(session, message.state_bytes)
             case cluster.Suspended() if session.state is State.SUSPENDING:
                 self._placement.suspension.finish(session, done=message.done)
             case _ if not _owned(worker, session.id, getattr(message, "epoch", None)):

@@ -75,9 +75,7 @@ class Fleet:
         if not self._hub.has_model:
             self._hub.model, self._hub.has_model = ready.model, True
             self._hub.costs.profiled_handoff_s = ready.handoff_s
-        model = self._hub.model
-        if ready.model.fingerprint != model.fingerprint:
-            why = f"it runs {ready.model.fingerprint}, but the hub serves {model.fingerprint}"
+        if why := _mismatch(ready.model, self._hub.model):
             self._out.send(worker.link, cluster.Failed("bad_config", why))
             self.fail(worker, Error("bad_config", why))
             return
@@ -219,3 +217,13 @@ class Fleet:
         worker.link = worker.ready = None
         self._share_allowance()
         self._recovery.lose_worker(worker, why, crashed=crashed)
+
+
+def _mismatch(theirs: cluster.ModelInfo, ours: cluster.ModelInfo) -> str | None:
+    """Models with one fingerprint share their states, but may misread each other's journals."""
+    if theirs.fingerprint != ours.fingerprint:
+        return f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
+    for name in ("recovery", "has_records", "kept_records"):
+        if (its := getattr(theirs, name)) != (own := getattr(ours, name)):
+            return f"its model has {name} = {its!r}, but the hub's has {own!r}"
+    return None

@@ -1,7 +1,8 @@
 """Saves, forks and restores: how a state leaves for a client, or becomes a new session's."""
 
 import math
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from functools import partial
 
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
@@ -10,13 +11,14 @@ from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.messages import client
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
+from tempoact.transport.wire.codec import MAX_LIST_ITEMS
 from tempoact.transport.wire.payload import Payload, pack
 
 
 @dataclass
 class _Upload:
     snapshot: Snapshot | None  # None for a compact save, whose pieces are records
-    records: int = 0  # that have arrived
+    chunks: deque[int] = field(default_factory=deque)  # whose records have yet to arrive
     piece_at: float = -math.inf
 
 
@@ -40,10 +42,12 @@ class Saves:
             raise Error("bad_input", "a compact save needs a model with records and kept_records")
         at = self._past_index(session, request.at)
         if (recipe := journal.compact_recipe(at)) is None:
-            why = (
-                "journal_bytes had no room for" if journal.from_init else "a full save has none of"
-            )
-            raise Error("bad_input", f"no compact save is possible: {why} this session's records")
+            why = "a full save has none of this session's records"
+            why = _not_back_to(at) if journal.from_init else why
+            raise Error("bad_input", f"no compact save is possible: {why}")
+        if (count := len(recipe.indices)) > MAX_LIST_ITEMS:  # or no Open could restore it
+            text = f"a compact save holds at most {MAX_LIST_ITEMS} records"
+            raise Error("too_large", f"{text}, and the model's kept_records ask for {count}")
         pieces = [session.spec.init, *(journal.entries[index] for index in recipe.indices)]
         about = {
             "fingerprint": model.fingerprint,
@@ -70,15 +74,16 @@ class Saves:
             self._snapshots.want(parent, partial(self._fork_from, parent, child))
             return
         if not self._hub.model.has_records:
-            raise Error("bad_input", "only a model with `record` and `redo` can go back in time")
+            text = '`record` and `redo`, and the recovery "replay" or "rebuild"'
+            raise Error("bad_input", f"to go back in time, a model needs {text}")
         at = self._past_index(parent, child.spec.at)
         if parent.journal.recipe(at) is None:
-            raise Error("bad_input", f"the session's journal does not go back to chunk {at}")
+            raise Error("bad_input", _not_back_to(at))
         child.journal.inherit(parent.journal, at)
         child.stream.start_at(at)
 
-    def expect_upload(self, session: Session) -> None:
-        spec, model = session.spec, self._hub.model
+    def expect_upload(self, session: Session, spec: client.Open) -> None:
+        model = self._hub.model
         if spec.snapshot_bytes:
             self._uploads[session] = _Upload(self._snapshots.allocate(spec.snapshot_bytes))
         elif spec.fingerprint != model.fingerprint:
@@ -89,7 +94,7 @@ class Saves:
                 "bad_snapshot", "the file is a compact save, but the model keeps no records"
             )
         elif spec.chunks:
-            self._uploads[session] = _Upload(None)
+            self._uploads[session] = _Upload(None, deque(spec.chunks))
         else:
             self._finish_records(session)
 
@@ -104,9 +109,8 @@ class Saves:
                     session.journal.rebase(upload.snapshot)
                     self._start(session, 0)
             else:
-                session.journal.entries.append(session.spec.chunks[upload.records], piece.data)
-                upload.records += 1
-                if upload.records == len(session.spec.chunks):
+                session.journal.entries.append(upload.chunks.popleft(), piece.data)
+                if not upload.chunks:
                     self._finish_records(session)
         except Error as error:
             self._lifecycle.end(session, "refused", error)
@@ -173,3 +177,8 @@ class Saves:
         if event is Event.END:
             self._uploads.pop(session, None)
             self._downloads.pop(session, None)
+
+
+def _not_back_to(at: int) -> str:
+    why = "it begins at a restore or a hub's restart, and holds at most journal_bytes"
+    return f"the session's journal does not go back to chunk {at}; {why}"

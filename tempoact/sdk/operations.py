@@ -74,8 +74,22 @@ def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operat
     if unknown := options.keys() - {"delivery", "encoding", "priority", "rate"}:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
-        _check_rewinds(actor)
+        _check_compact(actor, saved)
     return open_session(actor, new_spec(**saved.fields, **options), saved.pieces)
+
+
+def _check_compact(actor: ClientActor, saved: Saved) -> None:
+    _check_rewinds(actor)
+    try:
+        new_spec(**saved.fields)
+    except Error as error:
+        text = f"the file is a corrupt compact save: {error.message}"
+        raise Error("bad_snapshot", text) from None
+    # The hub would hang up on a much larger piece, and the error would not say why.
+    largest_bytes = max((record.nbytes for record in saved.pieces), default=0)
+    if actor.limits and largest_bytes > (limit := actor.limits.max_message_bytes):
+        text = f"the file has a record of {largest_bytes} bytes"
+        raise Error("too_large", f"{text}; the server's max_message_bytes is {limit}")
 
 
 def _check_rewinds(actor: ClientActor) -> None:

@@ -4,6 +4,7 @@ import logging
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, HOST, HUB, Wake
 from tempoact.actors.messages import client
@@ -12,7 +13,7 @@ from tempoact.kernels.state import skeletons, snapshot
 from tempoact.sdk.actor import ClientActor
 from tempoact.sim.chaos import _PROFILE
 from tempoact.sim.cluster import Cluster, invoke
-from tempoact.sim.hash_chain import ENDS, INVALID, RAISES, HashChain
+from tempoact.sim.hash_chain import ENDS, INVALID, RAISES, HashChain, RecordingHashChain
 from tempoact.sim.monitor import leftovers
 from tempoact.sim.user import User
 from tempoact.sim.world import Network, World
@@ -126,8 +127,40 @@ class Babbler(ClientActor):
         return [spec, *(client.Piece(name, 0, Payload(b"", (part,))) for part in parts)]
 
 
-@pytest.mark.parametrize("seed", [*range(16), 17, 44, 82, 112, 135])
-def test_nonsense_costs_only_its_sender(seed, caplog):
+class Rewinder(Babbler):
+    """Also forks and saves the past, and uploads compact saves."""
+
+    def babble(self):
+        if self.chance.random() > 0.1:
+            return super().babble()
+        name = self.chance.choice(NAMES)
+        at = self.chance.choice((None, self.near(self.received.get(name, 0))))
+        return [client.Save(self.near(0), name, self.chance.random() < 0.9, at)]
+
+    def opening(self, name):
+        pick, near = self.chance.choice, self.near
+        spec, *pieces = super().opening(name)
+        if self.chance.random() < 0.3:
+            return [spec, *pieces]
+        if spec.parent:
+            return [replace(spec, at=near(self.received.get(spec.parent, 0))), *pieces]
+        at = pick((0, 1, 9, 2**53 - 1))
+        chunks = [near(index) for index in sorted({0, at - 2, at - 1}) if 0 <= index < at]
+        spec = replace(spec, at=near(at), chunks=chunks, fingerprint="Chain")
+        record = pack({"index": 1, "last": [0, 1], "trigger": 0, "left": -1})
+        records = [pick([*[record] * 9, pack(None), Payload(b"\xc1")]) for _ in chunks]
+        spec = replace(spec, snapshot_bytes=pick((0, 0, 0, spec.snapshot_bytes)))
+        return [spec, *(client.Piece(name, 0, each) for each in records)]
+
+
+@pytest.mark.parametrize(
+    ("seed", "recovery"),
+    [
+        *((seed, None) for seed in (*range(16), 17, 44, 82, 112, 135)),
+        *((seed, recovery) for seed in range(3) for recovery in ("replay", "rebuild")),
+    ],
+)
+def test_nonsense_costs_only_its_sender(seed, recovery, caplog):
     caplog.set_level(logging.ERROR, "tempoact")
     chance, world = random.Random(seed), World(seed, encode=True)
     world.network = Network(0.001, chance.choice((0, 0.02)))
@@ -142,9 +175,11 @@ def test_nonsense_costs_only_its_sender(seed, caplog):
         snapshot_bytes_per_s=chance.choice((1e3, 1e9)),
         lease_s=2,
     )
-    cluster = Cluster(world, config, _PROFILE, lambda spend: HashChain(chance, spend, lambda: 0))
+    kind = type("Chain", (RecordingHashChain,), {"recovery": recovery}) if recovery else HashChain
+    cluster = Cluster(world, config, _PROFILE, lambda spend: kind(chance, spend, lambda: 0))
     neighbour = User(chance, WORKERS, [INVALID, RAISES, ENDS])  # it checks its own chunks
-    clients = [neighbour, *(Babbler(chance) for _ in range(chance.choice((1, 2))))]
+    neighbour.rebuilds, babbler = recovery == "rebuild", Rewinder if recovery else Babbler
+    clients = [neighbour, *(babbler(chance) for _ in range(chance.choice((1, 2))))]
     processes = [cluster.add_client(each) for each in clients]
     world.run(5)
 

@@ -9,6 +9,8 @@ from simulated_rig import FAST, Rig
 
 from tempoact.actors.messages import client
 from tempoact.kernels.model import Model
+from tempoact.sdk.operations import new_spec
+from tempoact.transport.wire.codec import MAX_HEADER_BYTES, Codec, Packet
 
 STEP_S, REDO_S = 0.165, 0.033
 PROFILE = replace(FAST, batch_s=[STEP_S * size for size in (1, 2, 3)], handoff_s=0.001)
@@ -122,7 +124,9 @@ def test_a_new_hub_gets_the_records_back_and_needs_no_snapshot(moved):
 def test_records_that_do_not_fit_the_journal_give_way_to_snapshots():
     rig = rig_without_channels("a", "b", journal_bytes=2500)
     session = open_on(rig, "a")
-    rig.run(30)
+    for _ in range(120):
+        rig.run(0.25)
+        assert rig.cluster.director.lifecycle.sessions[session.id].can_rebuild
     rig.cluster.workers["a"].kill()
     rig.run(4)
     assert rig.hub.counters["snapshots"] and session.assigned.worker == "b" and not session.closed
@@ -161,3 +165,65 @@ def test_admission_goes_by_the_sum_of_the_sizes():
         "open",
     ]
     assert len(rig.cluster.workers["w0"].executor.states) == 4
+
+
+class Growing(World):
+    def step(self, states, inputs):
+        return [(self.grown(state), output) for state, output in super().step(states, inputs)]
+
+    def redo(self, states, records):
+        return list(map(self.grown, super().redo(states, records)))
+
+    def grown(self, state):
+        return state | {"pad": np.zeros(min(len(state["pad"]) + 300, 14 * 300), np.uint8)}
+
+
+def test_a_state_without_snapshots_is_measured_as_it_grows_and_as_it_is_rebuilt():
+    rig = Rig(replace(PROFILE, state_bytes=0, free_bytes=10_000), Growing)
+    parent = rig.open()
+    rig.run(20)
+    forks = []
+    for _ in range(2):
+        forks.append(rig.open(stream=False, parent=parent.id, at=parent.received))
+        rig.run(3)
+    assert forks[0].assigned and forks[1].closed.code == "at_capacity"
+    assert rig.cluster.director.loads.totals(rig.hub.workers["w0"]).resident_bytes == 2 * 14 * 300
+
+
+class Caching(Plain):
+    def export(self, state):
+        return state["index"]
+
+    def restore(self, exported):
+        return self.open(6000, 0) | {"index": exported}
+
+
+def test_what_a_snapshot_leaves_out_of_a_state_still_counts():
+    rig = Rig(replace(PROFILE, state_bytes=0, free_bytes=10_000), Caching, snapshot_every_chunks=2)
+    rig.open(6000)
+    rig.run(5)
+    second = rig.open(6000)
+    rig.run(1)
+    assert rig.hub.counters["snapshots"] and second.closed.code == "at_capacity"
+
+
+def test_an_open_that_fills_its_header_costs_no_worker():
+    rig = rig_without_channels("a")
+    packet = Packet(bytes(16), 0, 0, new_spec(fingerprint="x" * 2**16))
+    spare_bytes = MAX_HEADER_BYTES - len(Codec([]).encode(packet)[0])
+    session = rig.open(fingerprint="x" * (2**16 + spare_bytes))
+    rig.run(3)
+    assert session.received and "worker_failures" not in rig.hub.counters
+    assert not rig.cluster.director.lifecycle.sessions[session.id].spec.fingerprint
+
+
+@pytest.mark.parametrize(
+    "change", [{"recovery": "replay"}, {"kept_records": (2, 6)}], ids=lambda each: next(iter(each))
+)
+def test_a_worker_that_would_misread_the_journals_is_turned_away(change):
+    kinds = [World, type("World", (World,), change)]
+    rig = rig_without_channels("a", model=lambda *arguments: kinds[0](*arguments))
+    del kinds[0]
+    rig.start_workers("b")
+    assert [name for name, worker in rig.hub.workers.items() if worker.ready] == ["a"]
+    assert rig.hub.counters["worker_failures"]

@@ -17,6 +17,7 @@ LINK_TOKEN_BYTES = 16
 # A message holds at most two payloads: a chunk, and the input that it applied.
 MAX_HEADER_BYTES = 2 * payload.MAX_HEADER_BYTES + 16 * 1024
 MAX_FRAMES = 2 * payload.MAX_PARTS + 1
+MAX_LIST_ITEMS = 4096  # in a message's own fields
 
 
 class Message(msgspec.Struct):
@@ -146,7 +147,7 @@ def _read_envelope(header: Part) -> list[Any]:
     if len(header) > MAX_HEADER_BYTES:
         raise Error("too_large", f"a header of {len(header)} bytes is over {MAX_HEADER_BYTES}")
     try:  # msgspec has no such limits
-        envelope = msgpack.unpackb(header, max_array_len=4096, max_map_len=64)
+        envelope = msgpack.unpackb(header, max_array_len=MAX_LIST_ITEMS, max_map_len=64)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         cause = str(error) or repr(error)
         raise Error("bad_message", f"the header is not msgpack: {cause:.100}") from None

@@ -11,6 +11,9 @@ from recording_models import Diary, ExactDiary, OtherDiary
 from support import wait_for
 
 import tempoact
+from tempoact.kernels.state import snapshot
+from tempoact.kernels.state.skeletons import flatten
+from tempoact.sdk.saves import COMPACT
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +125,26 @@ def test_a_session_that_began_from_a_full_save_says_why_it_has_no_compact_one(cl
             restored.fork(at=8)
 
 
+def test_a_restored_compact_save_says_why_it_has_no_past(client, tmp_path):
+    with written(client, 9) as session:
+        session.save(tmp_path / "save", compact=True)
+    why = "does not go back to chunk 8; it begins at a restore"
+    with client.restore(tmp_path / "save") as restored, refused("bad_input", why):
+        restored.save(tmp_path / "past", at=8, compact=True)
+
+
+def test_a_compact_save_that_a_server_could_not_take_is_refused(client, tmp_path, monkeypatch):
+    with written(client, 2) as session:
+        session.step(np.zeros(5 * 2**20, np.uint8))
+        session.save(tmp_path / "large", compact=True)
+    with serving(Diary, max_message_bytes=2**20) as other:
+        with refused("too_large", "a record of .* max_message_bytes"):
+            other.restore(tmp_path / "large")
+        monkeypatch.setattr("tempoact.actors.hub.saves.MAX_LIST_ITEMS", 3)
+        with refused("too_large", "at most 3 records"):
+            written(other, 4).save(tmp_path / "many", compact=True)
+
+
 def test_a_bad_compact_save_is_refused(client, tmp_path):
     with written(client, 5) as session:
         session.save(path := tmp_path / "save", compact=True)
@@ -140,6 +163,17 @@ def test_a_bad_compact_save_is_refused(client, tmp_path):
         path.write_bytes(spoilt)
         with refused("bad_snapshot", why):
             client.restore(path)
+
+
+@pytest.mark.parametrize(
+    "change", [{"seed": 2**70}, {"init": {1: 2}}, {"fingerprint": "x" * 2**18}, {"chunks": [0]}]
+)
+def test_a_compact_save_with_impossible_values_is_called_corrupt(client, tmp_path, change):
+    tree = {"fingerprint": "diary", "seed": 0, "init": None, "chunks": [], "records": []}
+    parts = snapshot.encode(*flatten(tree | change), fingerprint=COMPACT, index=0)
+    snapshot.write_file(tmp_path / "save", parts)
+    with refused("bad_snapshot", "corrupt compact save"):
+        client.restore(tmp_path / "save")
 
 
 def test_the_first_compact_format_still_restores(client, request):
@@ -197,12 +231,10 @@ def test_a_rebuild_needs_to_know_which_records_to_keep(kept):
         tempoact.serve(model=type("Odd", (Diary,), {"kept_records": kept})())
 
 
-def test_a_released_model_may_have_an_attribute_called_record():
-    class Released(ExactDiary):
-        redo = tempoact.Model.redo
-        record = ("what", "it", "likes")
-
-    with serving(Released()) as client:
+@pytest.mark.parametrize("redo", [tempoact.Model.redo, ()])
+def test_a_released_model_may_have_an_attribute_called_record(redo):
+    released = type("Released", (ExactDiary,), {"record": ("what", "it", "likes"), "redo": redo})
+    with serving(released()) as client:
         assert next_seen(written(client, 1))[0] == 1
 
 
