@@ -5,12 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from tempoact.validation import (
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from tempoact.validation import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 @dataclass(frozen=True, kw_only=True)

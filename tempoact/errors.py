@@ -63,6 +63,14 @@ def explaining_descriptors(purpose: str) -> Iterator[None]:
         raise Error("start_failed", f"too many open files to {purpose}: {cure}") from None
 
 
+@contextmanager
+def explaining_os_errors(code: Code, purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(code, f"cannot {purpose}: {error.strerror}") from error
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import a module that needs an optional dependency, or say which extra provides it."""
     try:

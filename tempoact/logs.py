@@ -9,7 +9,7 @@ from unicodedata import normalize
 import msgspec
 import orjson
 
-from tempoact.errors import Error
+from tempoact.errors import Error, explaining_os_errors
 from tempoact.validation import explain
 
 CLIENT_LOG = "tempoact.client"
@@ -60,11 +60,9 @@ class LogWriter:
 
     def __init__(self, path: str | PathLike[str], format_name: str, **header: Any) -> None:
         path = Path(path)
-        try:
+        with explaining_os_errors("bad_log", f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("wb", buffering=_BUFFER_BYTES)
-        except OSError as error:
-            raise Error("bad_log", f"cannot write {path}: {error.strerror}") from error
         self.write({"format": format_name, "version": VERSION, **header})
         self.flush()  # the log is valid from the start, even if its server never makes a call
 
@@ -86,10 +84,8 @@ class LogWriter:
 
 def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row]]:
     """Return a log's header and rows. A last line that is still being written is left out."""
-    try:
+    with explaining_os_errors("bad_log", f"read {path}"):
         lines = Path(path).read_bytes().removeprefix(BOM_UTF8).split(b"\n")
-    except OSError as error:
-        raise Error("bad_log", f"cannot read {path}: {error.strerror}") from error
 
     rows: list[Row] = []
     for number, line in enumerate(lines, start=1):

@@ -27,6 +27,7 @@ PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
 NonNegativeInt = Annotated[int, msgspec.Meta(ge=0)]
 NonNegativeFloat = Annotated[float, msgspec.Meta(ge=0)]
 
+_hints = cache(get_type_hints)
 _NOT_FINITE = object()  # fits no annotation, whereas msgspec would take NaN as a float
 _NOUNS = {
     "array": "a list",
@@ -98,11 +99,6 @@ def as_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: as_plain(item) for key, item in value.items()}
     return list(map(as_plain, value)) if isinstance(value, list | tuple) else value
-
-
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
 
 
 def _normalise_numbers(value: Any) -> Any:

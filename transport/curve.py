@@ -12,7 +12,7 @@ import orjson
 import zmq
 from zmq.utils import z85
 
-from tempoact.errors import Error
+from tempoact.errors import Error, explaining_os_errors
 
 Role = Literal["client", "operator", "worker"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -115,10 +115,8 @@ def _checked(key: str) -> str:
 def _write_new_key(path: Path, hub: str | None) -> Keys:
     public, secret = (key.decode() for key in zmq.curve_keypair())
     keys = Keys(public, secret, hub or public)
-    try:
+    with explaining_os_errors("bad_config", f"create {path}"):
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except OSError as error:
-        raise Error("bad_config", f"cannot create {path}: {error.strerror}") from None
     with os.fdopen(descriptor, "wb") as file:
         file.write(orjson.dumps(_FORMAT | vars(keys), option=orjson.OPT_INDENT_2))
     return keys

@@ -6,6 +6,7 @@ Queries are [batch·tokens, heads, d], keys and values [slots·capacity, heads, 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from typing import NamedTuple, cast
@@ -76,14 +77,6 @@ def preferred(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
     return kernels | {"gathered": Kernel(gathered)}
 
 
-def flash3(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
-    return _packaged_flash("flash_attn_interface", queries, keys, values, spans)
-
-
-def flash4(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
-    return _packaged_flash("flash_attn.cute", queries, keys, values, spans)
-
-
 def _packaged_flash(
     module: str, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans
 ) -> Tensor:
@@ -99,6 +92,10 @@ def _packaged_flash(
         seqused_k=spans.lengths,
     )
     return cast(Tensor, mixed[0] if isinstance(mixed, tuple) else mixed).flatten(1)
+
+
+flash3 = partial(_packaged_flash, "flash_attn_interface")
+flash4 = partial(_packaged_flash, "flash_attn.cute")
 
 
 def cudnn(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:

@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 from zipfile import is_zipfile
 
 import torch
@@ -64,7 +65,7 @@ class Checkpoint:
             self.digests[name] = _digest(tensor)
             return tensor
 
-        return _Lazy(shapes, fetch)
+        return LazyWeights(shapes, fetch)
 
     def starts(self, shape: tuple[int, ...]) -> Tensor | None:
         """First-frame latents [n, *shape] for sessions that bring no image, if there are any."""
@@ -94,7 +95,7 @@ def read(path: Path, known_name: str | None = None) -> Weights:
         raise Error("bad_checkpoint", f"{path} holds several models: {', '.join(prefixes)}")
     prefix = "".join(prefixes)
     names = [name.removeprefix(prefix) for name in stored if name.startswith(prefix)]
-    return _Lazy(names, lambda name: stored[prefix + name])
+    return LazyWeights(names, lambda name: stored[prefix + name])
 
 
 def _map_safetensors(path: Path) -> Weights:
@@ -105,7 +106,7 @@ def _map_safetensors(path: Path) -> Weights:
             return cast(Tensor, file.get_tensor(name))
 
     with safe_open(path, "pt") as file:
-        return _Lazy(file.keys(), fetch)
+        return LazyWeights(file.keys(), fetch)
 
 
 def _map_torch(path: Path) -> Weights:
@@ -131,7 +132,7 @@ def _read_checked(path: Path, shapes: Shapes) -> Weights:
         grows = re.fullmatch(r"decoder\.\d+\.conv\.weight", name)
         return whole[name][-shapes[name][0] :] if grows else whole[name]
 
-    stored = _Lazy(whole, fetch)
+    stored = LazyWeights(whole, fetch)
     check_shapes(path, stored, shapes)
     if extra := [name for name in stored if name.startswith("blocks.") and name not in shapes]:
         raise Error("bad_checkpoint", f"{path} has {extra[0]}, which these dimensions do not use")
@@ -170,9 +171,8 @@ def _named_version(folder: Path) -> str | None:
 
 
 def _check_version(options: Options, folder: Path) -> None:
-    named = _named_version(folder.resolve() if folder.is_dir() else folder) or _named_version(
-        folder
-    )
+    real = folder.resolve() if folder.is_dir() else folder
+    named = _named_version(real) or _named_version(folder)
     if named != "bidirectional" and (folder / _IRIS_FOLDER).exists():
         named = "iris"
     if named in (None, options.settings.version):
@@ -195,21 +195,9 @@ def _digest(tensor: Tensor) -> bytes:
     return hashlib.sha256(sample.cpu().numpy().tobytes()).digest()
 
 
-class _Lazy(Mapping[str, Tensor]):
+class LazyWeights(UserDict[str, Any]):
     def __init__(self, names: Iterable[str], fetch: Callable[[str], Tensor]) -> None:
-        self._names = dict.fromkeys(names)
-        self._fetch = fetch
+        self.data = dict.fromkeys(names, fetch)
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._fetch(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    def __getitem__(self, name: str) -> Any:
+        return self.data[name](name)

@@ -28,39 +28,35 @@ OPTIONS: dict[str, Any] = {
 class Fused(Rowwise):
     def add_norm(self, x: Tensor, update: Tensor, modulation: Modulation) -> tuple[Tensor, Operand]:
         _vary_rows(x, update, *(part for part in modulation if part.dim() == 2))
-        y = _run(_add_norm, x, update, *modulation, self._eps, self._fp8)
+        y = _compiled(_add_norm)(x, update, *modulation, self._eps, self._fp8)
         return x, Quantised(*y) if self._fp8 else y[0]
 
     def quantise(self, x: Tensor) -> Quantised:
         _vary_rows(x)
-        return Quantised(*_run(_quantise, x))
+        return Quantised(*_compiled(_quantise)(x))
 
     def gelu_quantise(self, x: Tensor) -> Quantised:
         _vary_rows(x)
-        return Quantised(*_run(_gelu_quantise, x))
+        return Quantised(*_compiled(_gelu_quantise)(x))
 
     def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
         _vary_rows(x)
-        return _run(_rms_norm, x, norm.gain, norm.eps)[0]
+        return _compiled(_rms_norm)(x, norm.gain, norm.eps)[0]
 
     def store(
         self, qkv: Tensor, norm: RmsNorm, turns: Tensor, rows: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
         _vary_rows(qkv, turns, rows, keys, values)
-        return _run(_store, qkv, norm.gain, norm.eps, turns, rows, keys, values)[0]
+        return _compiled(_store)(qkv, norm.gain, norm.eps, turns, rows, keys, values)[0]
 
     def move(
         self, anchors: Tensor, sources: Tensor, turns: Tensor, rows: Tensor, keys: Tensor
     ) -> None:
         _vary_rows(anchors, sources, rows, keys)
-        _run(_move, anchors, sources, turns, rows, keys)
+        _compiled(_move)(anchors, sources, turns, rows, keys)
 
 
 Results = tuple[Tensor, ...]
-
-
-def _run(function: Callable[..., Results], *arguments: Any) -> Results:
-    return _compiled(function)(*arguments)
 
 
 @cache

@@ -142,16 +142,11 @@ class _Trial:
             for lengths, spacing in itertools.product(batches, (1, 2)):
                 numbers = torch.tensor([[*lengths], [*lengths.values()]], device=self._device)
                 spans = attention.Spans.of(numbers[0], numbers[1], tokens, capacity)
-                spans = spans.of_full_slot(
-                    2 if kernel.by_slot and len(lengths) == 1 else None, full
-                )
+                full_slot = 2 if kernel.by_slot and len(lengths) == 1 else None
+                spans = spans.of_full_slot(full_slot, full)
                 queries = self._random(len(lengths) * tokens, spacing, *self._heads)[:, 0]
-                expected = [
-                    _attend(q, keys[slot, :n], values[slot, :n])
-                    for q, (slot, n) in zip(
-                        queries.chunk(len(lengths)), lengths.items(), strict=True
-                    )
-                ]
+                each = zip(queries.chunk(len(lengths)), lengths.items(), strict=True)
+                expected = [_attend(q, keys[slot, :n], values[slot, :n]) for q, (slot, n) in each]
                 got = kernel.attend(queries, keys.flatten(0, 1), values.flatten(0, 1), spans)
                 yield f"a batch of {len(lengths)} with {full} keys", got, torch.cat(expected)
 

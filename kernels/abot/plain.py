@@ -143,14 +143,12 @@ class PlainWorld:
         queries = self._rotate(self._queries(f"{name}.self_attn", y), turns[-x.shape[1] :])
         x = x + m[2] * self._attend(f"{name}.self_attn", queries, self._rotate(keys, turns), values)
 
-        y = (
-            self._norm(x) * self.weights[f"{name}.norm3.weight"]
-            + self.weights[f"{name}.norm3.bias"]
-        )
+        gain, bias = self._parameters(f"{name}.norm3")
+        y = self._norm(x) * gain + bias
         queries = self._queries(f"{name}.cross_attn", y)
-        heard = self._attend(f"{name}.cross_attn", queries, *stream.text[layer])
-        deaf = stream.references.shape[1] if self.settings.version == "iris" else 0
-        x = x + (F.pad(heard[:, deaf:], (0, 0, deaf, 0)) if deaf else heard)
+        update = self._attend(f"{name}.cross_attn", queries, *stream.text[layer])
+        skipped = stream.references.shape[1] if self.settings.version == "iris" else 0
+        x = x + (F.pad(update[:, skipped:], (0, 0, skipped, 0)) if skipped else update)
 
         y = self._norm(x) * (1 + m[4]) + m[3]
         return x + m[5] * self._mlp(f"{name}.ffn", y), (keys, values)

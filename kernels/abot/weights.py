@@ -70,8 +70,8 @@ def encoder_shapes(dims: Dims) -> Shapes:
     return shapes | _layer("encoder.17", dims.latent_channels, width, 3, 3)
 
 
-def random_weights(shapes: Shapes, seed: int = 0) -> dict[str, Tensor]:
-    return {name: random_tensor(name, shape, seed) for name, shape in shapes.items()}
+def random_weights(shapes: Shapes) -> dict[str, Tensor]:
+    return {name: random_tensor(name, shape, seed=0) for name, shape in shapes.items()}
 
 
 def random_tensor(name: str, shape: tuple[int, ...], seed: int, device: str = "cpu") -> Tensor:

@@ -62,11 +62,10 @@ class LeafSpec(NamedTuple):
 
     def check(self) -> None:
         """Raise ValueError or TypeError unless such a leaf can exist."""
-        path, kind, dtype, shape, axes, on_accelerator = self
+        _, kind, dtype, shape, axes, _ = self
         if not (
-            (type(path), type(shape), type(axes), type(on_accelerator)) == (str, list, list, bool)
-            and len(shape) <= _MAX_AXES
-            and all(type(number) is int and number >= 0 for number in shape + axes)
+            len(shape) <= _MAX_AXES
+            and min(shape, default=0) >= 0
             and sorted(axes) == list(range(len(shape)))
             # Strides must not overflow, even where an empty axis makes the size zero.
             and 0 < math.prod(filter(None, shape)) * self.item_bytes < 2**62

@@ -16,6 +16,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -178,11 +179,11 @@ def _from_node(node: Any, depth: int, leaves: dict[int, Any]) -> Any:
 def _parse(skeleton: str) -> tuple[Any, list[LeafSpec]]:
     try:
         document = orjson.loads(skeleton)
-        specs = [LeafSpec(*fields) for fields in document["leaves"]]
+        specs = msgspec.convert(document["leaves"], list[LeafSpec])
         for spec in specs:
             spec.check()
         return document["tree"], specs
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise _malformed(error) from None
 
 

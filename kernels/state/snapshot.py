@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from tempoact.errors import Error
+from tempoact.errors import Error, explaining_os_errors
 from tempoact.kernels.state.leaves import ALIGNMENT_BYTES, Leaf, LeafSpec, copy_to_host, host_buffer
 from tempoact.kernels.state.skeletons import leaf_specs
 
@@ -134,7 +134,7 @@ def decode(pieces: Sequence[Piece], *, fingerprint: str) -> Decoded:
 
 def write_file(path: str | os.PathLike[str], pieces: Sequence[Piece]) -> None:
     """Replace `path` with the whole snapshot, readable by its owner alone, or leave it as it is."""
-    try:
+    with explaining_os_errors("bad_snapshot", f"write {path}"):
         descriptor, name = tempfile.mkstemp(prefix=".snapshot-", dir=Path(path).parent)
         temporary = Path(name)
         try:
@@ -146,18 +146,13 @@ def write_file(path: str | os.PathLike[str], pieces: Sequence[Piece]) -> None:
         except BaseException:
             temporary.unlink(missing_ok=True)
             raise
-    except OSError as error:
-        raise Error("bad_snapshot", f"cannot write {path}: {error.strerror}") from None
 
 
 def read_file(path: str | os.PathLike[str]) -> list[memoryview]:
     """Return a file as pieces. Only `decode` tells whether they are a snapshot."""
-    try:
-        with Path(path).open("rb") as file:
-            buffer = host_buffer(os.fstat(file.fileno()).st_size)
-            return _split(buffer[: file.readinto(buffer.data)])
-    except OSError as error:
-        raise Error("bad_snapshot", f"cannot read {path}: {error.strerror}") from None
+    with explaining_os_errors("bad_snapshot", f"read {path}"), Path(path).open("rb") as file:
+        buffer = host_buffer(os.fstat(file.fileno()).st_size)
+        return _split(buffer[: file.readinto(buffer.data)])
 
 
 class _Reader:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, closing
@@ -10,6 +9,7 @@ from typing import Protocol
 
 from tempoact.errors import Error, describe
 from tempoact.sdk.connection import Connection
+from tempoact.transport.threads import start_thread
 
 _log = logging.getLogger("tempoact.bridges")
 
@@ -42,11 +42,7 @@ class Bridge:
             hub.greet()
             hub.timeout_s = timeout_s
             cleanup.callback(hub.close)
-            serve = self._serve(frontend, hub)
-            thread = threading.Thread(
-                target=asyncio.run, args=[serve], name="tempoact-bridge", daemon=True
-            )
-            thread.start()
+            thread = start_thread("bridge", asyncio.run, self._serve(frontend, hub))
             cleanup.callback(thread.join)
             cleanup.callback(self._stopped.set_result, None)
             self.close: Callable[[], None] = cleanup.pop_all().close

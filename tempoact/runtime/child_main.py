@@ -4,7 +4,6 @@ import os
 import resource
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -18,6 +17,7 @@ from tempoact.runtime import children, signals
 from tempoact.runtime.hub import Hub
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
+from tempoact.transport.threads import start_thread
 
 
 def main(arguments: dict[str, Any]) -> NoReturn:
@@ -53,7 +53,7 @@ def run_worker(
             children.exit_now(status)
 
     signals.stop_on(stop_signals, worker.stop)
-    threading.Thread(target=serve, name="tempoact-worker", daemon=True).start()
+    start_thread("worker", serve)
     try:
         worker.execute()
     finally:

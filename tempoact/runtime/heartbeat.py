@@ -2,12 +2,12 @@
 
 import contextlib
 import secrets
-import threading
 
 import zmq
 
 from tempoact.actors.messages.cluster import Join
 from tempoact.transport.curve import Keys
+from tempoact.transport.threads import start_thread
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Packet
 
 
@@ -24,9 +24,7 @@ class Heartbeat:
         socket.connect(hub)
         greeting = Packet(secrets.token_bytes(LINK_TOKEN_BYTES), 1, 0, join)
         socket.send_multipart(Codec([Join]).encode(greeting))
-        threading.Thread(
-            target=_echo, args=[socket], name="tempoact-heartbeat", daemon=True
-        ).start()
+        start_thread("heartbeat", _echo, socket)
 
     def close(self) -> None:
         self._context.term()

@@ -1,10 +1,9 @@
 """Finding a model's or a policy's class by its name."""
 
-import importlib
-import importlib.util
 import sys
 import threading
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib import util
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -82,18 +81,13 @@ def _import(where: str) -> Any:
     name = _name_script(Path(where)) if is_path else where
     if name in sys.modules:
         return sys.modules[name]
-    spec: ModuleSpec | None
-    spec = (
-        importlib.util.spec_from_file_location(name, where)
-        if is_path
-        else importlib.util.find_spec(name)
-    )
+    spec = util.spec_from_file_location(name, where) if is_path else util.find_spec(name)
     if spec is None or spec.loader is None:
         raise ModuleNotFoundError(f"no module named {where!r}")
     if name in sys.modules:  # its package has imported it
         return sys.modules[name]
     # By hand, because an import that is cut short would discard the module.
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = util.module_from_spec(spec)
     _importing.active = True
     try:
         spec.loader.exec_module(module)

@@ -19,6 +19,7 @@ from tempoact.kernels.model import Model
 from tempoact.runtime import children, teardown
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
+from tempoact.transport.threads import start_thread
 
 _log = logging.getLogger("tempoact.worker")
 _GRACE_S = 3.0
@@ -46,8 +47,7 @@ class Launcher:
                 self._on_exit(WorkerExited(spec.id, spec.incarnation, *why))
 
         self._watchers = [thread for thread in self._watchers if thread.is_alive()]
-        self._watchers.append(threading.Thread(target=watch, name="tempoact-worker", daemon=True))
-        self._watchers[-1].start()
+        self._watchers.append(start_thread("worker", watch))
 
     def _join(self) -> None:
         deadline = time.monotonic() + _JOIN_TIMEOUT_S

@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 from tempoact.errors import Error
 from tempoact.runtime.metrics import Status
 from tempoact.transport.address import check_exposure, family_of, split_host_port
+from tempoact.transport.threads import start_thread
 
 _MOST_CONNECTIONS = 32  # any more are closed unanswered
 _SILENCE_TIMEOUT_S = 5.0
@@ -45,7 +46,7 @@ class MetricsServer(ThreadingTCPServer):
         self.url = f"http://{host}:{self.server_address[1]}"
         self.read_status = read_status
         self._connections: dict[threading.Thread, socket.socket] = {}
-        self._acceptor = _start_thread(self.serve_forever, _STOP_POLL_S)
+        self._acceptor = start_thread("metrics", self.serve_forever, _STOP_POLL_S)
 
     def close(self) -> None:
         self.shutdown()
@@ -61,7 +62,7 @@ class MetricsServer(ThreadingTCPServer):
             thread: each for thread, each in self._connections.items() if thread.is_alive()
         }
         if len(self._connections) < _MOST_CONNECTIONS:
-            thread = _start_thread(self.process_request_thread, request, client_address)
+            thread = start_thread("metrics", self.process_request_thread, request, client_address)
             self._connections[thread] = request
         else:
             self.shutdown_request(request)
@@ -98,9 +99,3 @@ class _Handler(MetricsHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-
-def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name="tempoact-metrics", daemon=True)
-    thread.start()
-    return thread

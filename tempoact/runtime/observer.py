@@ -2,7 +2,6 @@
 
 import logging
 import queue
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ from tempoact.actors.messages.local import Called, WorkerExited
 from tempoact.config import Config
 from tempoact.errors import Error, require
 from tempoact.logs import DISPATCH_LOG, LogWriter, Row
+from tempoact.transport.threads import start_thread
 from tempoact.transport.wire.codec import Message
 
 if TYPE_CHECKING:
@@ -99,8 +99,7 @@ class _DispatchLog:
         except Error as error:
             raise Error("bad_config", f"'dispatch_log': {error.message}") from None
         self._reports: queue.Queue[Called | None] = queue.Queue(_MOST_UNWRITTEN_REPORTS)
-        self._thread = threading.Thread(target=self._write, name="tempoact-log", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("log", self._write)
 
     def add(self, called: Called) -> None:
         try:

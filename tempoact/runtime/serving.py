@@ -25,6 +25,7 @@ from tempoact.runtime.importing import build_model, find_model_class, stop_if_im
 from tempoact.sdk.blocking import connect
 from tempoact.sdk.connection import SHORTCUTS
 from tempoact.transport.sockets import Context
+from tempoact.transport.threads import start_thread
 
 _READY_POLL_S = 0.01
 _HUB_GRACE_S = 15.0
@@ -99,8 +100,7 @@ class Runtime:
             factory = model or find_model_class(config.model)
             make_model = partial(build_model, config, factory)
         hub = Hub(config, make_model)
-        thread = threading.Thread(target=hub.run, name="tempoact-hub", daemon=True)
-        thread.start()
+        thread = start_thread("hub", hub.run)
         cleanup.callback(thread.join)
         cleanup.callback(hub.stop)
         self.addresses, self._private_address = hub.addresses, hub.private_address

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Collection
 from types import FrameType
 
+from tempoact.transport.threads import start_thread
+
 
 def handle(numbers: Collection[int], handler: Callable[[int, FrameType | None], object]) -> None:
     before = {number: signal.signal(number, handler) for number in numbers}
@@ -40,4 +42,4 @@ def stop_on(numbers: Collection[int], stop: Callable[[], None]) -> None:
             pass
         stop()
 
-    threading.Thread(target=watch, name="tempoact-signals", daemon=True).start()
+    start_thread("signals", watch)

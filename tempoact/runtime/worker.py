@@ -33,6 +33,7 @@ from tempoact.transport.address import is_loopback
 from tempoact.transport.curve import Keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
+from tempoact.transport.threads import start_thread
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Message
 from tempoact.transport.wire.payload import Payload
 
@@ -95,7 +96,7 @@ class Worker:
 
     def run(self) -> None:
         """Serve until `stop`, or until `failure`, with the executor on a new thread."""
-        threading.Thread(target=self.execute, name="tempoact-executor", daemon=True).start()
+        start_thread("executor", self.execute)
         self.serve()
 
     def serve(self) -> None:
@@ -134,10 +135,7 @@ class Worker:
     # Threads.
 
     def _start_thread(self, name: str, target: Callable[[], None]) -> None:
-        guarded = partial(self._guard, target)
-        thread = threading.Thread(target=guarded, name=f"tempoact-{name}", daemon=True)
-        self._threads.append(thread)
-        thread.start()
+        self._threads.append(start_thread(name, self._guard, target))
 
     def _guard(self, target: Callable[[], None]) -> None:
         try:

@@ -18,14 +18,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tempoact.transport.tensors.endpoints import (
-    RECEIVER,
-    SENDER,
-    Endpoint,
-    GlooEndpoint,
-    NcclEndpoint,
-    configure_nccl,
-)
+from tempoact.transport.tensors import endpoints
 from tempoact.transport.tensors.rendezvous import RelayStore
 
 Outcome = list[Tensor] | str  # the tensors, or why they did not move
@@ -55,7 +48,7 @@ class TensorChannels:
         if torch.device(device).type == "cuda":
             self._device = torch.device("cuda", torch.device(device).index or 0)
             self.backend = "nccl"
-            configure_nccl(host, timeout_s)
+            endpoints.configure_nccl(host, timeout_s)
         self._lock = threading.Lock()
         self._channels: dict[str, _Channel] = {}
         self._early_stores: dict[str, RelayStore] = {}
@@ -68,7 +61,7 @@ class TensorChannels:
         def report(outcome: Outcome) -> None:
             done(outcome if isinstance(outcome, str) else None)
 
-        self._start(name, SENDER, lambda: tensors, report)
+        self._start(name, endpoints.SENDER, lambda: tensors, report)
 
     def receive(self, name: str, sizes: list[int], done: Callable[[Outcome], None]) -> None:
         """Receive tensors onto this worker's device. `sizes` must be exactly the sender's."""
@@ -76,7 +69,7 @@ class TensorChannels:
         def allocate() -> list[Tensor]:
             return [torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes]
 
-        self._start(name, RECEIVER, allocate, done)
+        self._start(name, endpoints.RECEIVER, allocate, done)
 
     def deliver(self, name: str, key: str, value: bytes) -> None:
         """Take what the peer published, even before this end has heard of the channel."""
@@ -146,10 +139,10 @@ class TensorChannels:
             self._early_stores[name] = RelayStore(partial(self._publish, name))
         return self._early_stores[name]
 
-    def _new_endpoint(self, rank: int) -> Endpoint:
+    def _new_endpoint(self, rank: int) -> endpoints.Endpoint:
         if self.backend == "nccl":
-            return NcclEndpoint(rank, self._device, self._timeout_s)
-        return GlooEndpoint(rank, self._host, self._timeout_s)
+            return endpoints.NcclEndpoint(rank, self._device, self._timeout_s)
+        return endpoints.GlooEndpoint(rank, self._host, self._timeout_s)
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +160,9 @@ class _Transfer:
 class _Channel:
     """The thread that runs one channel's transfers, each against a deadline."""
 
-    def __init__(self, endpoint: Endpoint, store: RelayStore, end: Callable[[str], None]) -> None:
+    def __init__(
+        self, endpoint: endpoints.Endpoint, store: RelayStore, end: Callable[[str], None]
+    ) -> None:
         self.endpoint = endpoint
         self.store = store
         self.end = end

@@ -9,7 +9,7 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed
 
 from tempoact.bridges.web import pictures, wire
-from tempoact.bridges.web.context import About, Context
+from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.relay import Attachment, RelayedSession
 from tempoact.bridges.web.wire import Page
 from tempoact.errors import Error
@@ -92,12 +92,12 @@ class Players:
         self._decoder = decoder  # uploads wait their turn here, one for each connection at most
 
     async def serve(self, page: Page) -> None:
-        about = await self._context.describe_model()
-        example = about.example_init if isinstance(about.example_init, dict) else {}
+        about = await self._context.hub.describe()
+        example = about["example_init"] if isinstance(about["example_init"], dict) else {}
         prompt = example.get("prompt")
         await page.send(
             "welcome",
-            fields=about.init_fields,
+            fields=about["init_fields"],
             prompt=prompt if isinstance(prompt, str) else "",
             max_prompt_characters=MAX_PROMPT_CHARACTERS,
             max_image_side=pictures.MAX_IMAGE_SIDE,
@@ -116,12 +116,12 @@ class Players:
                 player.session.pause()
                 asyncio.get_running_loop().call_later(grace_s, self._release, player, page)
 
-    async def _find_or_open(self, request: wire.Open, about: About) -> Player:
+    async def _find_or_open(self, request: wire.Open, about: dict[str, Any]) -> Player:
         if player := self._players.get(request.ticket):
             return player
         init = await self._make_init(request, about)
         session = RelayedSession(self._context.connection, init, request.seed)
-        player = Player(session, takes_prompt="prompt" in about.init_fields)
+        player = Player(session, takes_prompt="prompt" in about["init_fields"])
         self._players[player.ticket] = player
         self._context.screens[session.id] = player.screen
         return player
@@ -131,14 +131,14 @@ class Players:
             del self._players[player.ticket], self._context.screens[player.session.id]
             player.session.close()
 
-    async def _make_init(self, request: wire.Open, about: About) -> Any:
+    async def _make_init(self, request: wire.Open, about: dict[str, Any]) -> Any:
         given: dict[str, Any] = {}
-        if request.prompt is not None and "prompt" in about.init_fields:
+        if request.prompt is not None and "prompt" in about["init_fields"]:
             given["prompt"] = _check_prompt(request.prompt)
-        if request.image is not None and "image" in about.init_fields:
+        if request.image is not None and "image" in about["init_fields"]:
             decoding = self._decoder.submit(pictures.decode_upload, request.image)
             given["image"] = await asyncio.wrap_future(decoding)
-        return (about.example_init or {}) | given if given else about.example_init
+        return (about["example_init"] or {}) | given if given else about["example_init"]
 
 
 def _check_prompt(prompt: str) -> str:

@@ -23,11 +23,13 @@ class SimulatedPlayers:
 
     async def add(self, count: int) -> None:
         """Stops with an Error when the server admits no more."""
-        about = await self._context.describe_model()
+        about = await self._context.hub.describe()
         for _ in range(count):
             seed = random.getrandbits(32)
-            session = await self._context.hub.open(about.example_init, seed=seed, encoding="jpeg")
-            inputs = about.example_inputs or [{"keys": "W"}]
+            session = await self._context.hub.open(
+                about["example_init"], seed=seed, encoding="jpeg"
+            )
+            inputs = about["example_inputs"] or [{"keys": "W"}]
             self._players[session] = asyncio.create_task(self._play(session, inputs))
 
     async def remove(self, count: int) -> None:
