@@ -1,12 +1,10 @@
 """One run of the benchmark, from a trace to the files that describe it."""
 
-import gc
 import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -29,7 +27,7 @@ from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import StandIn
-from tempoact.sim.world import World
+from tempoact.sim.world import World, without_collector
 
 Progress = Callable[[float], object]  # is told the seconds of the trace that have passed
 
@@ -64,7 +62,7 @@ def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
         if config.profile is None:
             raise Error("bad_config", "a simulation needs a 'profile': see tempoact profile")
         profile = read_profile(config.profile)
-        with _without_collector():
+        with without_collector():  # which would walk the growing logs again and again
             calls = _simulate(config, profile, generator, run, progress)
         rate, hardware = profile.rate, f"simulated {profile.hardware}"
     for call in calls:
@@ -99,18 +97,6 @@ def record(run: Run, logs: Logs, directory: Path) -> Summary:
     (directory / "summary.json").write_bytes(orjson.dumps(summary, option=orjson.OPT_INDENT_2))
     write_report([directory], directory / "report.html")
     return summary
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """A run makes few cycles, and the collector would walk its growing logs again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _simulate(

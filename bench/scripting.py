@@ -1,5 +1,6 @@
 """What the speed scripts, the checks and the command line share."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -13,6 +14,13 @@ from tempoact.errors import Error
 from tempoact.sdk.blocking import Client, Session
 
 _POLL_S = 0.05
+
+
+def make_parser(doc: str, out: str) -> argparse.ArgumentParser:
+    """For a script with this docstring, which writes its results to `out` by default."""
+    parser = argparse.ArgumentParser(description=doc.partition("\n")[0])
+    parser.add_argument("--out", type=Path, default=Path(out), help=f"default: {out}")
+    return parser
 
 
 def write_json(path: Path, report: object) -> None:

@@ -5,14 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tempoact.logs import Row
-
-Times = NDArray[np.float64]
 
 # A burst is not blamed for having no picture while its first chunk is being made.
 STALL_GRACE_S = 1.0
@@ -45,24 +41,8 @@ class History:
     admitted: bool = True
     rejected: bool = False
     dropped_chunks: int = 0
-    frames_s: Times = field(default_factory=lambda: np.empty(0))
+    frames_s: np.ndarray = field(default_factory=lambda: np.empty(0))
     first_shown_s: dict[int, float] = field(default_factory=dict)  # by the input a frame applied
-
-    def first_frame_latency_s(self) -> float | None:
-        if not self.bursts or not self.frames_s.size:
-            return None
-        return float(self.frames_s[0]) - self.bursts[0].start_s
-
-    def action_latencies_s(self) -> list[float]:
-        """For each answered input, the wait for a frame of it or of a later one in its burst."""
-        latencies_s = []
-        for burst in self.bursts:
-            shown_s = math.inf
-            for input_id, sent_s in reversed(burst.sent_s.items()):
-                shown_s = min(shown_s, self.first_shown_s.get(input_id, math.inf))
-                if shown_s < math.inf:
-                    latencies_s.append(shown_s - sent_s)
-        return latencies_s
 
     def stalls(self, rate: float) -> list[tuple[float, float]]:
         """The stretches of watched burst time with no frame showing."""
@@ -79,11 +59,22 @@ class History:
         return stalls
 
 
-class Handoff(NamedTuple):
-    t_s: float  # the start of the first call on the new worker
-    session: str
-    source: str
-    target: str
+def first_frame_latencies_s(sessions: Iterable[History]) -> list[float]:
+    shown = (each for each in sessions if each.bursts and each.frames_s.size)
+    return [float(each.frames_s[0]) - each.bursts[0].start_s for each in shown]
+
+
+def action_latencies_s(sessions: Iterable[History]) -> list[float]:
+    """For each answered input, the wait for a frame of it or of a later one in its burst."""
+    latencies_s = []
+    for session in sessions:
+        for burst in session.bursts:
+            shown_s = math.inf
+            for input_id, sent_s in reversed(burst.sent_s.items()):
+                shown_s = min(shown_s, session.first_shown_s.get(input_id, math.inf))
+                if shown_s < math.inf:
+                    latencies_s.append(shown_s - sent_s)
+    return latencies_s
 
 
 def session_histories(client_rows: Iterable[Row]) -> list[History]:
@@ -139,14 +130,13 @@ def histories_from_calls(dispatch_rows: Iterable[Row]) -> list[History]:
     return [History(name, own[0].start_s, own[-1].end_s, own) for name, own in calls.items()]
 
 
-def find_handoffs(dispatch_rows: Iterable[Row]) -> list[Handoff]:
-    """Each time that a session's consecutive calls ran on different workers."""
-    handoffs = []
+def find_handoffs(dispatch_rows: Iterable[Row]) -> defaultdict[str, list[float]]:
+    """For each session, the start of every call that ran on another worker than the last."""
+    handoffs_s = defaultdict(list)
     last_worker: dict[str, str] = {}
     for call in sorted(dispatch_rows, key=itemgetter("start")):
-        worker: str = call["worker"]
         for session in call["sessions"]:
-            if (source := last_worker.get(session, worker)) != worker:
-                handoffs.append(Handoff(call["start"], session, source, worker))
-            last_worker[session] = worker
-    return handoffs
+            if last_worker.get(session, call["worker"]) != call["worker"]:
+                handoffs_s[session].append(call["start"])
+            last_worker[session] = call["worker"]
+    return handoffs_s

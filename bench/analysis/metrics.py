@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tempoact.bench.analysis.history import History, find_handoffs, session_histories
+from tempoact.bench.analysis import history
+from tempoact.bench.analysis.history import History
 from tempoact.errors import Error
 from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, Row, read_log
 
@@ -61,7 +62,7 @@ FIGURES = (
 
 def summarize(client_rows: Sequence[Row], dispatch_rows: Sequence[Row], rate: float) -> Summary:
     """Every metric of a run that plays `rate` frames a second; None where there is no sample."""
-    return summarize_histories(session_histories(client_rows), dispatch_rows, rate)
+    return summarize_histories(history.session_histories(client_rows), dispatch_rows, rate)
 
 
 def summarize_histories(
@@ -92,7 +93,7 @@ def summarize_calls(calls: Sequence[Row]) -> Summary:
         "device_seconds": math.fsum(call["end"] - call["start"] for call in calls),
         "chunks": chunks,
         "frames_made": None if None in items else sum(map(sum, items)),
-        "handoffs": len(find_handoffs(calls)),
+        "handoffs": sum(map(len, history.find_handoffs(calls).values())),
         "graph_fallbacks": sum(call["mode"] == "fallback" for call in calls),
     }
 
@@ -180,11 +181,10 @@ def _whole_seconds(start_s: float, end_s: float) -> range:
 
 
 def _latency(sessions: Sequence[History]) -> Summary:
-    first_frames_s = [t for s in sessions if (t := s.first_frame_latency_s()) is not None]
-    actions_s = [t for session in sessions for t in session.action_latencies_s()]
+    actions_s = history.action_latencies_s(sessions)
     inputs = sum(len(burst.sent_s) for session in sessions for burst in session.bursts)
     return {
-        "first_frame_p95_s": percentile(first_frames_s, 95),
+        "first_frame_p95_s": percentile(history.first_frame_latencies_s(sessions), 95),
         "action_p50_s": percentile(actions_s, 50),
         "action_p95_s": percentile(actions_s, 95),
         "unanswered_inputs": inputs - len(actions_s),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tempoact.bench.analysis.history import Handoff, History
+from tempoact.bench.analysis.history import History, find_handoffs
 from tempoact.logs import Row
 
 ZOOMS = (1, 4, 16, 64)
@@ -106,13 +106,10 @@ def worker_timeline(calls: Sequence[Row], axis: TimeAxis) -> str:
 
 
 def session_timeline(
-    sessions: Sequence[History], handoffs: Sequence[Handoff], rate: float | None, axis: TimeAxis
+    sessions: Sequence[History], calls: Sequence[Row], rate: float | None, axis: TimeAxis
 ) -> str:
     """A bar for each session, on the first lane that is free. Without a rate, no stalls."""
-    moves: defaultdict[str, list[Handoff]] = defaultdict(list)
-    for handoff in handoffs:
-        moves[handoff.session].append(handoff)
-
+    handoffs_s = find_handoffs(calls)
     lanes = _pack(sessions)
     paths, tags = [], []
     for lane, occupants in enumerate(lanes):
@@ -120,12 +117,12 @@ def session_timeline(
         layers: defaultdict[str, list[_Span]] = defaultdict(list)
         for session in occupants:
             stalls = session.stalls(rate) if rate else []
-            own_moves = moves[session.name]
+            own_moves = handoffs_s[session.name]
             lifetime = (session.open_s, session.close_s)
             layers["rejected" if session.rejected else "idle"].append(lifetime)
             layers["active"] += [(burst.start_s, burst.end_s) for burst in session.bursts]
             layers["stall"] += stalls
-            layers["handoff"] += [(move.t_s, move.t_s) for move in own_moves]
+            layers["handoff"] += [(t_s, t_s) for t_s in own_moves]
             tags.append(_session_tag(session, stalls, len(own_moves), axis, top_px))
         for style in ("idle", "active", "rejected", "stall"):
             paths.append(axis.bars(style, layers[style], top_px + 11, 9))

@@ -8,15 +8,9 @@ from importlib.resources import files
 from os import PathLike
 from pathlib import Path
 
-from tempoact.bench.analysis import metrics, plots
-from tempoact.bench.analysis.history import (
-    History,
-    find_handoffs,
-    histories_from_calls,
-    session_histories,
-)
+from tempoact.bench.analysis import history, metrics, plots
 from tempoact.bench.analysis.metrics import FIGURES, Figure, Summary
-from tempoact.errors import Error
+from tempoact.errors import Error, explaining_os_errors
 from tempoact.logs import DISPATCH_LOG, Row, read_log
 
 _HEADLINES = {
@@ -36,7 +30,7 @@ class _Run:
     directory: Path
     summary: Summary
     calls: list[Row]
-    sessions: list[History]
+    sessions: list[history.History]
     rate: float | None  # None for a server's own log, which says nothing of playback
     label: str = ""
     style: str = ""
@@ -46,20 +40,11 @@ class _Run:
         modes = (call["mode"] for call in self.calls)
         return self.summary.get("clock") == "sim" or "simulated" in modes
 
-    def action_latencies_s(self) -> list[float]:
-        return [t for session in self.sessions for t in session.action_latencies_s()]
-
-    def first_frame_latencies_s(self) -> list[float]:
-        return [t for s in self.sessions if (t := s.first_frame_latency_s()) is not None]
-
-    def call_durations_s(self) -> list[float]:
-        return [call["end"] - call["start"] for call in self.calls]
-
 
 _DISTRIBUTIONS: dict[str, Callable[[_Run], list[float]]] = {
-    "Action latency": _Run.action_latencies_s,
-    "Time to first frame": _Run.first_frame_latencies_s,
-    "Model call time": _Run.call_durations_s,
+    "Action latency": lambda run: history.action_latencies_s(run.sessions),
+    "Time to first frame": lambda run: history.first_frame_latencies_s(run.sessions),
+    "Model call time": lambda run: [call["end"] - call["start"] for call in run.calls],
 }
 
 
@@ -72,20 +57,18 @@ def write_report(
         raise Error("bad_log", "a report needs at least one run directory")
     _label(runs)
     out_path = Path(out_path)
-    try:
+    with explaining_os_errors("bad_log", f"write {out_path}"):
         out_path.parent.mkdir(parents=True, exist_ok=True)
         out_path.write_text(_page(runs), encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise Error("bad_log", f"cannot write {out_path}: {error.strerror}") from error
 
 
 def _read_run(directory: Path) -> _Run:
     facts, calls = read_log(directory / metrics.DISPATCH_FILE, DISPATCH_LOG)
     if not (directory / metrics.CLIENT_FILE).exists():
         summary = facts | metrics.summarize_calls(calls)
-        return _Run(directory, summary, calls, histories_from_calls(calls), rate=None)
+        return _Run(directory, summary, calls, history.histories_from_calls(calls), rate=None)
     header, client_rows = metrics.read_client_log(directory)
-    sessions = session_histories(client_rows)
+    sessions = history.session_histories(client_rows)
     summary = facts | header | metrics.summarize_histories(sessions, calls, header["rate"])
     return _Run(directory, summary, calls, sessions, header["rate"])
 
@@ -186,7 +169,7 @@ def _zoomable(run: _Run, number: int) -> str:
     return (
         f'<span class="hint">Zoom</span>{zooms}<div class="scroller"><div class="timeline">'
         f"{plots.worker_timeline(run.calls, axis)}{axis.ruler()}"
-        f"{plots.session_timeline(run.sessions, find_handoffs(run.calls), run.rate, axis)}"
+        f"{plots.session_timeline(run.sessions, run.calls, run.rate, axis)}"
         f"{axis.ruler()}</div></div>"
     )
 

@@ -19,16 +19,7 @@ from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, PIXELS_PER_LATENT
 from tempoact.kernels.abot.engine import Opening
 from tempoact.kernels.abot.model import AbotWorld, State
 
-_SAME_NAMES = (
-    "dim",
-    "ffn_dim",
-    "num_heads",
-    "num_layers",
-    "freq_dim",
-    "text_len",
-    "text_dim",
-    "eps",
-)
+_SAME_NAMES = ("dim", "ffn_dim", "num_heads", "num_layers", "freq_dim", "text_len", "text_dim")
 _IRIS_FILE = "expected_iris"
 _IRIS_EVENT_SHARE = 4  # of the text's rows, a quarter are the event's, as in the released model
 _SAMPLER = {
@@ -68,6 +59,7 @@ class Golden:
             "text_encoder": "none",
             "image_encoder": "none",
             "dtype": "float32",
+            "eps": config["eps"],
             "latent_channels": config["in_dim"],
             "adapter_factor": config["downscale_factor_control_adapter"],
             "decoder_widths": config["taehv"]["decoder_widths"],

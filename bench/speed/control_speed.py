@@ -1,6 +1,5 @@
 """What a control loop's tick costs, and how many robots one server keeps on time."""
 
-import argparse
 import contextlib
 import os
 import resource
@@ -9,14 +8,13 @@ import threading
 import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import msgpack
 import numpy as np
 import zmq
 
-from tempoact.bench.scripting import print_table, python_process, read_line, write_json
+from tempoact.bench.scripting import make_parser, print_table, python_process, read_line, write_json
 from tempoact.kernels.model import Model
 from tempoact.kernels.wrap import wrap
 from tempoact.runtime.serving import serve
@@ -78,7 +76,8 @@ def time_ticks(isolation: str, rate: int, trouble: Trouble, seconds: float) -> d
     ):
         loop.prime(_OBSERVATION)
         if trouble == "killed worker":
-            _kill_worker(client, after_s=seconds / 4)
+            pid = client.status()["workers"][0]["pid"]
+            threading.Timer(seconds / 4, os.kill, (pid, signal.SIGKILL)).start()
         started_at = time.perf_counter()
         for step in range(count):
             due_at = max(started_at + step / rate, time.perf_counter())
@@ -106,11 +105,6 @@ def time_ticks(isolation: str, rate: int, trouble: Trouble, seconds: float) -> d
 def _sleeps_so_far() -> int:
     """Tells a tick that waited from one that the kernel preempted. Only Linux counts by thread."""
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
-
-
-def _kill_worker(client: Client, after_s: float) -> None:
-    pid = client.status()["workers"][0]["pid"]
-    threading.Timer(after_s, os.kill, (pid, signal.SIGKILL)).start()
 
 
 # A fleet.
@@ -277,8 +271,7 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("out"), help="a folder for control.json")
+    parser = make_parser(__doc__, "out")
     parser.add_argument("--seconds", type=float, default=3, help="the length of each case")
     args = parser.parse_args(argv)
     if not args.seconds >= 0.1:

@@ -3,17 +3,15 @@
 python -P -m tempoact.bench.kernel_speed [--out out/kernels.json]
 """
 
-import argparse
 import math
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import make_parser, write_json
 from tempoact.config import load_config
 from tempoact.kernels.abot.checkpoint import Checkpoint
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS
@@ -109,11 +107,7 @@ def serving(model: AbotWorld, batch: int) -> Workload:
     return _with_full_window(run, model)
 
 
-def mean_ms(
-    workloads: Mapping[str, tuple[Workload, int]],
-    rounds: int,
-    wait: Callable[[], None] = lambda: None,
-) -> dict[str, float]:
+def mean_ms(workloads: Mapping[str, tuple[Workload, int]], rounds: int) -> dict[str, float]:
     """The time of one call. In each round, each workload is called the given number of times.
 
     Taking turns lets a change in the machine's speed reach all workloads alike.
@@ -121,11 +115,9 @@ def mean_ms(
     totals_s = dict.fromkeys(workloads, 0.0)
     for _ in range(rounds):
         for name, (run, calls) in workloads.items():
-            wait()
             start_s = time.perf_counter()
             for _ in range(calls):
                 run()
-            wait()
             totals_s[name] += (time.perf_counter() - start_s) / calls
     return {name: round(1000 * total_s / rounds, 3) for name, total_s in totals_s.items()}
 
@@ -161,8 +153,7 @@ def _with_full_window(run: Workload, model: AbotWorld) -> Workload:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Time the serving step beside the plain one.")
-    parser.add_argument("--out", type=Path, default=Path("out/kernels.json"))
+    parser = make_parser(__doc__, "out/kernels.json")
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)

@@ -1,6 +1,5 @@
 """How the runtime and its simulator scale, and whether the simulator agrees with a real run."""
 
-import argparse
 import os
 import sys
 import time
@@ -13,7 +12,7 @@ from typing import Any
 from tempoact.bench.analysis.metrics import Summary, summarize
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import make_parser, write_json
 from tempoact.bench.speed.growth import hub_growth
 from tempoact.bench.traces.events import Trace
 from tempoact.bench.traces.generate import generate_trace
@@ -112,8 +111,7 @@ _CHECKS: list[Callable[[Path], Figures]] = [
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("out"))
+    parser = make_parser(__doc__, "out")
     parser.add_argument("--only", choices=[check.__name__ for check in _CHECKS])
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tempoact.bench.traces.events import Trace, TraceBuilder, TraceFault, fold
 
@@ -40,20 +39,12 @@ _NUMBER_BY_MARK = {
 }
 
 
-class _Record(NamedTuple):
-    row: int
-    offset_seconds: str
-    session: str
-    event: str
-    input_enabled: str
-
-
 def parse_csv(text: str, name: str) -> Trace:
     delimiter = _find_delimiter(text)
     records = list(_records(text, delimiter))
-    mark = _decimal_mark([record.offset_seconds for record in records], delimiter)
+    mark = _decimal_mark([cells[0] for _, cells in records], delimiter)
     builder = TraceBuilder()
-    for row, offset, session, event, enabled in records:
+    for row, (offset, session, event, enabled) in records:
         try:
             t_s = parse_number("offset_seconds", offset, mark)
             builder.add_recorded(t_s, session, event, parse_flag(enabled))
@@ -122,7 +113,8 @@ def _columns(cells: list[str]) -> list[str | None]:
     return [_COLUMN_BY_LABEL.get(fold(cell)) for cell in cells]
 
 
-def _records(text: str, delimiter: str) -> Iterator[_Record]:
+def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's number, and its cells in the order of COLUMNS."""
     rows = _rows(text, delimiter)
     # Whatever comes above the header is a title.
     row, header = next(((n, c) for n, c in rows if set(_columns(c)) >= set(COLUMNS)), (1, []))
@@ -143,7 +135,7 @@ def _records(text: str, delimiter: str) -> Iterator[_Record]:
                 f"quote any value that contains {delimiter!r}"
             )
         cells += [""] * (len(header) - len(cells))
-        yield _Record(row, *(cells[place] for place in places))
+        yield row, [cells[place] for place in places]
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -7,6 +7,7 @@ Tele-AI/TeleFuser. Every draw is a `Random.random()`, the one stream that Python
 
 import argparse
 import csv
+import io
 import math
 from collections.abc import Iterator, Sequence
 from os import PathLike
@@ -15,14 +16,8 @@ from random import Random
 from typing import Literal, get_args
 
 from tempoact.bench.traces.csv_format import COLUMNS
-from tempoact.bench.traces.events import (
-    EVENT_NAMES,
-    MAX_DURATION_S,
-    Kind,
-    Trace,
-    TraceBuilder,
-)
-from tempoact.errors import Error
+from tempoact.bench.traces.events import EVENT_NAMES, MAX_DURATION_S, Kind, Trace, TraceBuilder
+from tempoact.errors import Error, explaining_os_errors
 
 Shape = Literal["waves", "steady", "all-active"]
 _Life = list[tuple[float, Kind]]
@@ -86,11 +81,10 @@ def write_trace(trace: Trace, path: str | PathLike[str]) -> None:
         else:
             enabled = {"activate": "true", "close": ""}.get(kind, "false")
             rows.append([repr(t_s), session, EVENT_NAMES[kind], enabled])
-    try:
-        with Path(path).open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
-    except OSError as error:
-        raise Error("bad_trace", f"cannot write {path}: {error.strerror}") from error
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([COLUMNS, *rows])
+    with explaining_os_errors("bad_trace", f"write {path}"):
+        Path(path).write_bytes(text.getvalue().encode())
 
 
 def _crests(rng: Random, duration_s: float, peak_sessions: int) -> list[float]:

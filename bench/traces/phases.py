@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from random import Random
 
-from tempoact.bench.traces.events import Kind, Trace, TraceBuilder, TraceEvent
+from tempoact.bench.traces.events import Kind, Trace, TraceBuilder
 
 _Life = list[tuple[float, Kind]]
 
@@ -36,13 +36,11 @@ def expand_phases(name: str, phases: Sequence[Phase], habits: Habits | None, see
     if habits:
         lives = [list(_with_breaks(life, habits, Random(seed + i))) for i, life in enumerate(lives)]
     events = [
-        TraceEvent(round(t_s, 6), f"user-{i:03d}", kind)
-        for i, life in enumerate(lives)
-        for t_s, kind in life
+        (round(t_s, 6), f"user-{i:03d}", kind) for i, life in enumerate(lives) for t_s, kind in life
     ]
     builder = TraceBuilder()
     # The sort is stable, so a user who leaves makes room before a newer one arrives.
-    for event in sorted(events, key=lambda event: event.t_s):
+    for event in sorted(events, key=lambda event: event[0]):
         builder.add(*event)
     return builder.finish(name, round(duration_s, 6))
 

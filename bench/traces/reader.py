@@ -7,7 +7,7 @@ from pathlib import Path
 from tempoact.bench.traces.csv_format import parse_csv
 from tempoact.bench.traces.events import Trace, TraceFault
 from tempoact.bench.traces.json_format import parse_json
-from tempoact.errors import Error
+from tempoact.errors import Error, explaining_os_errors
 
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -15,14 +15,14 @@ _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 def read_trace(path: str | PathLike[str]) -> Trace:
     """Read a lifecycle CSV or either JSON form. The trace is named after the file."""
     path = Path(path)
+    with explaining_os_errors("bad_trace", f"read {path}"):
+        data = path.read_bytes()
     try:
-        text = _decode(path.read_bytes())
+        text = _decode(data)
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         trace = parse_json(text, path.stem) if is_json else parse_csv(text, path.stem)
         if not trace.events:
             raise TraceFault("the trace has no sessions")
-    except OSError as error:
-        raise Error("bad_trace", f"cannot read {path}: {error.strerror}") from error
     except TraceFault as fault:
         raise Error("bad_trace", f"{path}: {fault}") from None
     return trace

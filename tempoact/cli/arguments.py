@@ -22,8 +22,8 @@ def add_command(
     return parser
 
 
-def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    parser.add_argument("--config", default=default, help="a TOML file, or a built-in name")
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", help="a TOML file, or a built-in name")
     parser.add_argument("--model", help="a built-in name, or module:Class")
     parser.add_argument(
         "--set",

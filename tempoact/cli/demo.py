@@ -4,8 +4,8 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,13 +22,9 @@ _PICTURE_FRAMES = 96
 _PICTURE_COLUMNS = 4
 
 
-@dataclass
-class _Walk:
-    frames: int = 0
-    frames_per_s: float = 0.0
-    first_frame_s: float = 0.0
-    longest_gap_s: float = 0.0
-    pictures: list[np.ndarray] = field(default_factory=list)
+class _Walk(NamedTuple):
+    shown_s: list[float]  # each frame's time, from the first input
+    pictures: list[np.ndarray]
 
 
 def add_commands(commands: Commands) -> None:
@@ -54,20 +50,7 @@ def demo(options: Options) -> None:
             seeds, durations_s = range(len(sessions)), [options.seconds] * len(sessions)
             walks = list(pool.map(_walk, sessions, seeds, durations_s))
             workers = client.status()["workers"]
-    print_table(
-        [
-            {
-                "seed": seed,
-                "worker": session.worker,
-                "frames": walk.frames,
-                "frames/s": f"{walk.frames_per_s:.1f}",
-                "first frame": f"{walk.first_frame_s * 1000:.0f} ms",
-                "longest gap": f"{walk.longest_gap_s * 1000:.0f} ms",
-                "dropped chunks": session.dropped_chunks,
-            }
-            for seed, (session, walk) in enumerate(zip(sessions, walks, strict=True))
-        ]
-    )
+    print_table(list(map(_describe, seeds, sessions, walks)))
     print()
     for worker in workers:
         sizes = ", ".join(f"{calls} of {size}" for size, calls in worker["batch_sizes"].items())
@@ -78,25 +61,32 @@ def demo(options: Options) -> None:
 
 
 def _walk(session: Session, seed: int, duration_s: float) -> _Walk:
-    walk, chance = _Walk(), random.Random(seed)
-    started_at = shown_at = time.monotonic()
+    shown_s: list[float] = []
+    pictures, chance, started_at = [], random.Random(seed), time.monotonic()
     session.send({"keys": chance.choice(_MOVES)})
-    for frame in session.frames(timeout=30):
-        previous_at, shown_at = shown_at, time.monotonic()
-        if walk.frames:
-            walk.longest_gap_s = max(walk.longest_gap_s, shown_at - previous_at)
-            walk.frames_per_s = walk.frames / (shown_at - started_at - walk.first_frame_s)
-        else:
-            walk.first_frame_s = shown_at - started_at
-        walk.frames += 1
-        if walk.frames <= _PICTURE_FRAMES:
-            walk.pictures.append(frame["frames"])
-        if shown_at - started_at >= duration_s:
+    for count, frame in enumerate(session.frames(timeout=30), start=1):
+        shown_s.append(time.monotonic() - started_at)
+        if count <= _PICTURE_FRAMES:
+            pictures.append(frame["frames"])
+        if shown_s[-1] >= duration_s:
             session.pause()
             break
-        if walk.frames % _FRAMES_PER_MOVE == 0:
+        if count % _FRAMES_PER_MOVE == 0:
             session.send({"keys": chance.choice(_MOVES)})
-    return walk
+    return _Walk(shown_s, pictures)
+
+
+def _describe(seed: int, session: Session, walk: _Walk) -> dict[str, object]:
+    gaps_s = np.diff(walk.shown_s)
+    return {
+        "seed": seed,
+        "worker": session.worker,
+        "frames": len(walk.shown_s),
+        "frames/s": f"{1 / gaps_s.mean() if gaps_s.size else 0:.1f}",
+        "first frame": f"{min(walk.shown_s, default=0) * 1000:.0f} ms",
+        "longest gap": f"{gaps_s.max(initial=0) * 1000:.0f} ms",
+        "dropped chunks": session.dropped_chunks,
+    }
 
 
 def _save_picture(walks: list[_Walk], rate: float, path: Path) -> None:

@@ -15,7 +15,6 @@ from tempoact.bench.traces.events import Trace
 from tempoact.bench.traces.reader import read_trace
 from tempoact.cli import arguments
 from tempoact.cli.arguments import Commands, Options, add_command, positive
-from tempoact.config import Config
 from tempoact.errors import Error, require
 
 
@@ -55,14 +54,16 @@ def bench(options: Options) -> None:
         raise Error("bad_config", "the benchmark needs at least one worker")
     options.out.mkdir(parents=True, exist_ok=True)
     if options.clock == "sim" and config.profile is None:
-        config = _with_new_profile(config, options.out / "profile.json")
+        path = options.out / "profile.json"
+        print(f"the config has no profile, so one is measured into {path}", file=sys.stderr)
+        measure_profile(config).write(path)
+        config = replace(config, profile=str(path))
     policies = list(POLICIES) if options.policy == "all" else [options.policy or config.policy]
     directories = [options.out / name for name in policies] if policies[1:] else [options.out]
     summaries, failures = [], []
+    name = options.config or config.model
     for policy, directory in zip(policies, directories, strict=True):
-        run = Run(
-            trace, config, options.config or config.model, options.clock, policy, options.seed
-        )
+        run = Run(trace, config, name, options.clock, policy, options.seed)
         with require("tqdm", "server").tqdm(
             desc=f"{policy:>10}, {'simulated' if run.clock == 'sim' else 'real time'}",
             total=round(trace.duration_s),
@@ -121,9 +122,3 @@ def profile(options: Options) -> None:
 def _read_trace(options: Options) -> Trace:
     trace = read_trace(options.trace)
     return trace.until(options.until) if options.until else trace
-
-
-def _with_new_profile(config: Config, path: Path) -> Config:
-    print(f"the config has no profile, so one is measured into {path}", file=sys.stderr)
-    measure_profile(config).write(path)
-    return replace(config, profile=str(path))

@@ -5,7 +5,6 @@ python -m tempoact.sim.chaos --seed 1234     # again, exactly as it failed
 """
 
 import argparse
-import gc
 import logging
 import random
 import sys
@@ -26,7 +25,7 @@ from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
 from tempoact.sim.hash_chain import BALLAST, ENDS, MILD_TRIGGERS, TRIGGERS, HashChain
 from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
 from tempoact.sim.user import User
-from tempoact.sim.world import Network, Process, World
+from tempoact.sim.world import Network, Process, World, without_collector
 
 _FAULTS_S = 8.0
 _HEALING_S = 90.0
@@ -134,16 +133,11 @@ class Scenario:
 
     def run(self) -> Counter[str]:
         """Return counts of what happened. A broken promise raises AssertionError."""
-        was_collecting = gc.isenabled()
-        gc.disable()  # what the hub holds must be freed without it
-        try:
+        with without_collector():  # what the hub holds must be freed without it
             self._inject_faults()
             self._check_progress()
             self._check_release()
             self._check_ends()
-        finally:
-            if was_collecting:
-                gc.enable()
         return sum((user.counts for user in self.users), self.cluster.director.registry.counters)
 
     # Faults.

@@ -10,7 +10,6 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -54,15 +53,6 @@ _ANSWERS = {
 }
 
 
-@dataclass(frozen=True)
-class Build:
-    """What the assembler made of a kernel, in one of the shapes that Inductor may launch."""
-
-    warps: int
-    registers: int
-    spill_bytes: int
-
-
 class TritonKernel:
     """Stands in for one of Inductor's kernels: it is built, and reports each launch."""
 
@@ -89,7 +79,8 @@ class TritonKernel:
         assert elements, f"found no access to {name} in {self.name}"
         return elements * tensor.itemsize
 
-    def _build(self, config: Any) -> Build:
+    def _build(self, config: Any) -> dict[str, int]:
+        """What the assembler makes of one of the shapes that Inductor may launch."""
         triton = require("triton", "dev")
         meta = self._tuner._create_compile_meta(config)
         parts = self._tuner.fn, meta["signature"], meta["constants"], meta["configs"][0]
@@ -98,7 +89,8 @@ class TritonKernel:
             target=triton.backends.compiler.GPUTarget("cuda", 90, 32),
             options=self._tuner._create_compile_options(config, meta),
         )
-        return Build(config.num_warps, *assemble(built.asm["ptx"]))
+        registers, spill_bytes = assemble(built.asm["ptx"])
+        return {"warps": config.num_warps, "registers": registers, "spill_bytes": spill_bytes}
 
 
 def assemble(ptx: str) -> tuple[int, int]:

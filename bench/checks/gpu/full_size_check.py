@@ -5,17 +5,15 @@ python -P -m tempoact.bench.full_size_check [--out out/full-size.json]
 It needs 11 GB in the temporary folder, and runs one process at a time.
 """
 
-import argparse
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from tempoact.bench.checks.gpu import full_size_steps, runner
 from tempoact.bench.checks.gpu.runner import Findings, Step
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import make_parser, write_json
 from tempoact.bench.speed import kernel_speed
 
 MOST_RESIDENT_GB = 16
@@ -31,11 +29,11 @@ OPTIONS: dict[str, Any] = {
 _LIMIT_S = 7200.0
 
 
-def _steps(folder: str, overrides: Mapping[str, Any]) -> Iterator[Step]:
-    fp8, bfloat16 = (
-        {"folder": folder, "options": kernel_speed.config_options(config) | {**overrides, **more}}
-        for config, more in (("abot-h100-fp8", {}), ("abot-h100", {"dtype": "bfloat16"}))
-    )
+def _steps(folder: str, overrides: dict[str, Any]) -> Iterator[Step]:
+    def given(config: str, **more: str) -> dict[str, Any]:
+        return {"folder": folder, "options": kernel_speed.config_options(config) | overrides | more}
+
+    fp8, bfloat16 = given("abot-h100-fp8"), given("abot-h100", dtype="bfloat16")
     for name, function, arguments in (
         ("write", full_size_steps.write, fp8),
         ("bfloat16", full_size_steps.serve, bfloat16),
@@ -48,8 +46,7 @@ def _steps(folder: str, overrides: Mapping[str, Any]) -> Iterator[Step]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Load and check the full-size model on a CPU.")
-    parser.add_argument("--out", type=Path, default=Path("out/full-size.json"))
+    parser = make_parser(__doc__, "out/full-size.json")
     args = parser.parse_args(argv)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or page faults take most of the time

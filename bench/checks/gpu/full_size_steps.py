@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from tempoact.bench.checks.gpu import oracle, random_checkpoint
 from tempoact.bench.checks.gpu.runner import Findings
@@ -17,16 +16,6 @@ from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
 
 _CHUNKS = 2
-
-
-class _Widened(dict[str, Tensor]):
-    """Reads a tensor for each use and keeps none: in float32 they would fill 21 GB."""
-
-    def __init__(self, path: Path) -> None:
-        self._stored = checkpoint.read(path)
-
-    def __missing__(self, name: str) -> Tensor:
-        return self._stored[name].float()
 
 
 def write(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
@@ -43,7 +32,9 @@ def serve(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
 
 
 def compare(folder: str, options: dict[str, Any], quantised: bool) -> Iterator[Findings]:
-    parsed, weights = Options.parse(options), _Widened(Path(folder, checkpoint.DIT_FILE))
+    parsed, stored = Options.parse(options), checkpoint.read(Path(folder, checkpoint.DIT_FILE))
+    # Each is read again for each use: in float32 they would fill 21 GB.
+    weights = checkpoint.LazyWeights(stored, lambda name: stored[name].float())
     world = (PlainFp8World if quantised else PlainWorld)(weights, parsed.dims, parsed.settings)
     session = oracle.Session(**load_file(Path(folder, f"{parsed.dtype}.session")))
     yield oracle.judge(world, session, oracle.LATENT_TOLERANCES[parsed.dtype])

@@ -9,7 +9,7 @@ import argparse
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ import torch
 from tempoact.bench.checks.gpu import runner
 from tempoact.bench.checks.gpu.plan import CONFIGS, RUNTIME_STEPS, TUNED, Plan
 from tempoact.bench.checks.gpu.runner import Findings
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import make_parser, write_json
 from tempoact.errors import Error
 from tempoact.kernels.abot.checkpoint import Checkpoint
 from tempoact.kernels.abot.options import Options
@@ -28,13 +28,12 @@ _CPU_SLOWNESS = 20  # the limits are a GPU host's, and a CPU may be busy with ot
 
 
 def _make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Check and time ABot-World on a GPU.")
+    parser = make_parser(__doc__, "out/gpu-check")
     add = parser.add_argument
     add("golden", nargs="?", type=_absolute, help="a folder of golden data, used if it is there")
-    add("--out", type=Path, default=Path("out/gpu-check"), metavar="FOLDER")
     add("--device", help="default: cuda")
     add("--small", action="store_true", help="use a very small model")
-    add("--no-compile", action="store_true", help="skip torch.compile")
+    add("--no-compile", dest="compile", action="store_false", help="skip torch.compile")
     add("--attention", default="auto", metavar="KERNEL", help="the first kernel to try")
     add("--weights", metavar="FOLDER_OR_NAME", help="also check this checkpoint, and make a clip")
     add("--version", choices=CONFIGS, default="0", help="of that checkpoint")
@@ -86,12 +85,10 @@ def _make_plan(args: argparse.Namespace) -> Plan:
         raise Error("bad_config", "PyTorch sees no CUDA device")
     if args.picture and not (args.weights and Path(args.picture).is_file()):
         raise Error("bad_config", "--picture takes a file, and needs --weights")
-    given = ("device", "small", "attention", "golden", "version", "weights", "picture")
-    chosen = {name: getattr(args, name) for name in given}
-    plan = Plan(out=args.out.resolve(), compile=not args.no_compile, **chosen)
+    plan = Plan(**{field.name: getattr(args, field.name) for field in fields(Plan)})
     options = Options.parse(plan.options(CONFIGS[plan.version], plan.weights))
     folder = Checkpoint(options, torch.device("cpu")).folder
-    return replace(plan, weights=str(folder.resolve()) if folder else None)
+    return replace(plan, out=plan.out.resolve(), weights=str(folder.resolve()) if folder else None)
 
 
 def _describe(plan: Plan) -> dict[str, Any]:

@@ -3,13 +3,10 @@
 python -P -m tempoact.bench.gpu_count [--config NAME] [--out out/gpu-count.json]
 """
 
-import argparse
 import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from tempoact.bench.checks.gpu.fake_h100 import TritonKernel, fake_h100
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import make_parser, write_json
 from tempoact.bench.speed import kernel_speed
 from tempoact.kernels.abot import checkpoint, paths
 
@@ -135,7 +132,7 @@ def count(options: dict[str, Any]) -> dict[str, Any]:
         **later,
         "first_chunk": {key: value for key, value in first.items() if key != "by_kernel"},
         "fast_paths": dict(model.fast_paths),
-        "triton": [{"name": x.name, "builds": list(map(asdict, x.builds))} for x in kernels],
+        "triton": [{"name": x.name, "builds": x.builds} for x in kernels],
     }
 
 
@@ -152,10 +149,9 @@ def shortfalls(report: dict[str, Any], attention: str) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Count one chunk's work on a fake H100.")
+    parser = make_parser(__doc__, "out/gpu-count.json")
     parser.add_argument("--config", default=TUNED_CONFIG, help="a built-in config")
     parser.add_argument("--attention", default="cudnn", choices=("cudnn", "flash2", "gathered"))
-    parser.add_argument("--out", type=Path, default=Path("out/gpu-count.json"))
     args = parser.parse_args(argv)
     report = count(kernel_speed.config_options(args.config) | {"attention": args.attention})
     missed = shortfalls(report, args.attention) if args.config == TUNED_CONFIG else []
@@ -164,9 +160,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"Counted, not timed: one chunk of {args.config}, by {report['fast_paths']}")
     for key in ("launches", "elementwise_gb", "fp8_share", "tflop"):
         print(f"  {key:16}{report[key]}")
-    for target in report["missed"]:
+    for target in missed:
         print(f"MISSED: {target}")
-    return int(bool(report["missed"]))
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

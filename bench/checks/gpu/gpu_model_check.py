@@ -4,11 +4,8 @@ python -P -m tempoact.bench.gpu_model_check [GOLDEN_FOLDER] --out FOLDER
 """
 
 import sys
-from functools import partial
 
 from tempoact.bench.checks.gpu import gpu_check
 
-main = partial(gpu_check.main, half="model")
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(gpu_check.main(half="model"))

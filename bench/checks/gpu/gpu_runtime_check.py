@@ -6,11 +6,8 @@ Here `--small` also means the CPU. The step `tuned` comes first, since it sets t
 """
 
 import sys
-from functools import partial
 
 from tempoact.bench.checks.gpu import gpu_check
 
-main = partial(gpu_check.main, half="runtime")
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(gpu_check.main(half="runtime"))

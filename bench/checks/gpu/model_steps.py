@@ -77,9 +77,8 @@ def attention_speed(options: dict[str, Any], device: str) -> Iterator[Findings]:
 def beside_plain(options: dict[str, Any], device: str) -> Iterator[Findings]:
     """Compare one session with plain in float32, until its window has wrapped."""
     open_device(device)
-    model = kernel_speed.build(
-        options | {"text_encoder": "none", "image_encoder": "none"}, 1, device
-    )
+    no_encoders = {"text_encoder": "none", "image_encoder": "none"}
+    model = kernel_speed.build(options | no_encoders, 1, device)
     yield _paths_in_use(model)
     parsed, where = model.options, model.device
     session = oracle.play(model, oracle.chunks_to_wrap(parsed.settings))

@@ -18,7 +18,7 @@ from tempoact.kernels.abot import rotary
 from tempoact.kernels.abot.conditioning import Prompt
 from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, Settings
 from tempoact.kernels.abot.model import AbotWorld, State
-from tempoact.kernels.abot.plain import PlainWorld, Stream
+from tempoact.kernels.abot.plain import PlainWorld
 
 # About three times what 30 layers with bfloat16 tokens gave on a CPU. FP8's is wide even beside
 # its emulation, since the least difference in an operand flips some of its roundings.
@@ -99,7 +99,8 @@ def _errors(world: PlainWorld, session: Session) -> Iterator[tuple[float, float]
         slot, references = session.cached_keys[index], world.settings.reference_tokens
         rows = session.frame_rows[list(stream.frames)].flatten()
         keys = torch.cat([slot[:references], slot[rows]])
-        yield distance(latents, expected), distance(keys, _plain_keys(world, stream), axis=1)
+        plain_keys = world._rotate(stream.cache[0][0], world._turns(stream, 0))[0]
+        yield distance(latents, expected), distance(keys, plain_keys, axis=1)
 
 
 def _cached_keys(model: AbotWorld, state: State) -> Tensor:
@@ -108,7 +109,3 @@ def _cached_keys(model: AbotWorld, state: State) -> Tensor:
     keys = model.engine.arena["keys.0"][state.slot]
     copy = keys.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     return rotary.rotate(copy, turns).flatten(1)
-
-
-def _plain_keys(world: PlainWorld, stream: Stream) -> Tensor:
-    return world._rotate(stream.cache[0][0], world._turns(stream, 0))[0]

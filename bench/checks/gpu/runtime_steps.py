@@ -13,7 +13,7 @@ from typing import Any
 from tempoact.bench.checks.gpu.runner import Findings, expect
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform, record
-from tempoact.bench.scripting import status_of, time_handoff
+from tempoact.bench.scripting import status_of, time_handoff, wait_for
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.config import Config, load_config
 from tempoact.runtime.serving import start
@@ -117,16 +117,11 @@ def _move(client: Client, session: Session) -> Findings:
 
 def _kill(client: Client, session: Session) -> Findings:
     status = partial(status_of, client, "sessions", session.id)
-    while (before := status())["snapshot_index"] is None:
-        time.sleep(0.1)
+    wait_for("a snapshot", lambda: status()["snapshot_index"] is not None, _TIMEOUT_S)
+    before = status()
     pid = status_of(client, "workers", before["worker"])["pid"]
     started_at = time.perf_counter()
     os.kill(pid, signal.SIGKILL)
-    while not (after := status())["recoveries"] or not after["worker"]:
-        time.sleep(0.1)
-    took_s = round(time.perf_counter() - started_at, 3)
-    return {
-        "snapshot_index": before["snapshot_index"],
-        "recoveries": after["recoveries"],
-        "took_s": took_s,
-    }
+    wait_for("the recovery", lambda: (now := status())["recoveries"] and now["worker"], _TIMEOUT_S)
+    note = {"took_s": round(time.perf_counter() - started_at, 3)}
+    return note | {"snapshot_index": before["snapshot_index"], "recoveries": status()["recoveries"]}

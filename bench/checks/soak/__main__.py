@@ -1,17 +1,15 @@
 """Soak a server in each isolation. Fail on a wrong chunk, or if a process keeps growing."""
 
-import argparse
 import signal
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from tempoact.bench.checks.soak.rounds import Soak
 from tempoact.bench.checks.soak.usage import growth, start_and_end
 from tempoact.bench.checks.soak.users import SoakFailure
-from tempoact.bench.scripting import write_json
+from tempoact.bench.scripting import make_parser, write_json
 from tempoact.errors import Error
 
 _ISOLATIONS = ("process", "thread")
@@ -42,14 +40,13 @@ def soak(model: str, isolation: str, seconds: float, seed: int) -> dict[str, Any
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, "out")
     parser.add_argument("--seconds", type=float, default=600, help="shared by the isolations")
     parser.add_argument("--isolation", choices=_ISOLATIONS, help="default: each in turn")
     parser.add_argument(
         "--model", default="tempoact.bench.checks.soak.model:Chain", help="or a subclass"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for soak.json")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or a stopped viewer would stay
     options.out.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,6 @@ from tempoact.bench.checks.gpu import (
     encoder_steps,
     full_size_check,
     gpu_check,
-    gpu_model_check,
     model_steps,
     plan,
     random_checkpoint,
@@ -50,7 +49,7 @@ def test_every_step_passes_with_weights_and_no_golden_folder(tmp_path, monkeypat
     random_checkpoint.write_world(weights, dims, torch.bfloat16)
     random_checkpoint.write_encoders(weights, dims, **plan.SMALL_ENCODERS)
     random_checkpoint.write_tokenizer(weights)
-    assert gpu_model_check.main(["absent", *SMALL, "--weights=weights", "--out=."]) == 0
+    assert gpu_check.main(["absent", *SMALL, "--weights=weights", "--out=."], half="model") == 0
     steps = json.loads(Path("model.json").read_text())["steps"]
     assert "no golden data" in steps.pop("golden")["not_run"]
     assert Path("model.md").read_text().count("| ok |") == len(steps) == 8
