@@ -21,16 +21,7 @@ from tempoact.kernels.abot.model import AbotWorld, State
 from tempoact.kernels.abot.options import USUAL_FORM
 from tempoact.kernels.model import Form
 
-_SAME_NAMES = (
-    "dim",
-    "ffn_dim",
-    "num_heads",
-    "num_layers",
-    "freq_dim",
-    "text_len",
-    "text_dim",
-    "eps",
-)
+_SAME_NAMES = ("dim", "ffn_dim", "num_heads", "num_layers", "freq_dim", "text_len", "text_dim")
 _IRIS_EVENT_SHARE = 4  # of the text's rows, a quarter are the event's, as in the released model
 _SAMPLER = {
     "num_frame_per_block": CHUNK_LATENTS,
@@ -70,6 +61,7 @@ class Golden:
             "text_encoder": "none",
             "image_encoder": "none",
             "dtype": "float32",
+            "eps": config["eps"],
             "latent_channels": config["in_dim"],
             "adapter_factor": config["downscale_factor_control_adapter"],
             "decoder_widths": config["taehv"]["decoder_widths"],
