@@ -26,7 +26,7 @@ class Journal:
         self.entries = Entries(model, settings)
         self._model = model
         self._snapshots: list[Snapshot] = []  # oldest first
-        self._gap_end = 0  # if it began as a compact save, where that save's latest records begin
+        self._saved = range(0)  # if it began as a compact save, that save's latest records
 
     @property
     def snapshot(self) -> Snapshot | None:
@@ -52,7 +52,7 @@ class Journal:
         """Whether it has lost entries that only a new snapshot can make up for."""
         if self._model.recovery == "rebuild":
             return self.recipe(self.entries.end) is None
-        return self.entries.start > max(self.base_index, self._gap_end)
+        return self.entries.start > max(self.base_index, self._saved.start)
 
     @property
     def unsaved_bytes(self) -> float:
@@ -66,7 +66,7 @@ class Journal:
         if not self._model.has_journal:  # the state then goes back in time
             return Recipe(self.snapshot) if self.has_base else None
         rebuilds = self._model.recovery == "rebuild"
-        gap_end = next_index - self.entries.latest_count if rebuilds else self._gap_end
+        gap_end = next_index - self.entries.latest_count if rebuilds else 0
         earlier = [each for each in self._snapshots if each.next_index <= next_index]
         recipe = self._recipe_from(earlier[-1], gap_end, next_index) if earlier else None
         return recipe or self._recipe_from(None, gap_end, next_index)
@@ -90,14 +90,14 @@ class Journal:
 
     def inherit(self, parent: "Journal", next_index: int) -> None:
         """Begin as a fork that shares the history before that chunk."""
-        self.from_init, self._gap_end = parent.from_init, parent._gap_end
+        self.from_init, self._saved = parent.from_init, parent._saved
         self._snapshots = parent._snapshots.copy()
         self.entries.copy_from(parent.entries)
         self.end_at(next_index)
 
-    def begin_as_compact(self, next_index: int) -> None:
-        """A compact save's records have all been appended."""
-        self.from_init, self._gap_end = True, next_index - self.entries.latest_count
+    def begin_as_compact(self, latest: range) -> None:
+        """A save's records have all been appended. Another config may have kept fewer of them."""
+        self.from_init, self._saved = True, latest
 
     def end_at(self, next_index: int) -> None:
         """Forget that chunk and all later ones, which will now be made differently."""
@@ -115,10 +115,9 @@ class Journal:
     def _recipe_from(self, base: Snapshot | None, gap_end: int, next_index: int) -> Recipe | None:
         start, entries = base.next_index if base else 0, self.entries
         first = range(start, max(start, min(entries.first_count, next_index)))
-        latest = range(min(max(first.stop, gap_end), next_index), next_index)
-        if not (base or self.from_init) or (
-            first.stop < latest.start and len(latest) < entries.latest_count
-        ):
+        latest = range(min(max(first.stop, gap_end, self._saved.start), next_index), next_index)
+        least = min(entries.latest_count, len(self._saved) or entries.latest_count)
+        if not (base or self.from_init) or (first.stop < latest.start and len(latest) < least):
             return None
         return Recipe(base, (first, latest)) if all(map(entries.covers, (first, latest))) else None
 

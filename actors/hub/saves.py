@@ -4,6 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
 from tempoact.actors.hub.registry import Registry, Requester
@@ -19,6 +20,7 @@ from tempoact.transport.wire.payload import Payload, pack
 class _Upload:
     snapshot: Snapshot | None  # None for a compact save, whose pieces are records
     chunks: deque[int] = field(default_factory=deque)  # whose records have yet to arrive
+    latest_from: int = 0  # where their last unbroken run begins
     piece_at: float = -math.inf
 
 
@@ -94,9 +96,11 @@ class Saves:
                 "bad_snapshot", "the file is a compact save, but the model keeps no records"
             )
         elif spec.chunks:
-            self._uploads[session] = _Upload(None, deque(spec.chunks))
+            gap_ends = (chunk for before, chunk in pairwise(spec.chunks) if chunk != before + 1)
+            latest_from = max(0, spec.chunks[0], *gap_ends)
+            self._uploads[session] = _Upload(None, deque(spec.chunks), latest_from)
         else:
-            self._finish_records(session)
+            self._finish_records(session, 0)
 
     def add_upload(self, session: Session, piece: client.Piece) -> None:
         if (upload := self._uploads.get(session)) is None:
@@ -111,7 +115,7 @@ class Saves:
             else:
                 session.journal.entries.append(upload.chunks.popleft(), piece.data)
                 if not upload.chunks:
-                    self._finish_records(session)
+                    self._finish_records(session, upload.latest_from)
         except Error as error:
             self._lifecycle.end(session, "refused", error)
 
@@ -158,9 +162,9 @@ class Saves:
         child.journal.rebase(snapshot)
         self._start(child, snapshot.next_index)
 
-    def _finish_records(self, session: Session) -> None:
+    def _finish_records(self, session: Session, latest_from: int) -> None:
         at = session.spec.at or 0
-        session.journal.begin_as_compact(at)
+        session.journal.begin_as_compact(range(latest_from, at))
         if session.journal.compact_recipe(at) is None:
             text = "the file lacks records that the model needs, or they exceed journal_bytes"
             raise Error("bad_snapshot", text)

@@ -176,6 +176,16 @@ def test_a_compact_save_with_impossible_values_is_called_corrupt(client, tmp_pat
         client.restore(tmp_path / "save")
 
 
+def test_a_compact_save_restores_where_more_records_are_kept(client, tmp_path):
+    with written(client, 20) as session:
+        session.save(tmp_path / "save", compact=True)
+    with serving(type("Longer", (Diary,), {"kept_records": (1, 9)})()) as other:
+        restored = other.restore(tmp_path / "save")
+        assert next_seen(restored.fork(at=20)) == (20, [0, 18, 19, "next"], None)
+        with refused("bad_input", "does not go back"):
+            restored.fork(at=19)
+
+
 def test_the_first_compact_format_still_restores(client, request):
     with client.restore(
         request.config.rootpath / "tests/fixtures/compact-save-v1.safetensors"
