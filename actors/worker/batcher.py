@@ -114,6 +114,7 @@ class Batcher(Actor):
             offer.deadline += _OPEN_PATIENCE * self._open_s
         else:
             self._hold_until = -math.inf
+            offer.eager |= not self._costs.expected_s(1)  # "just in time" needs a step's length
         if offer.chunk_s < min(self._chunk_s, 2 * self._costs.expected_s(1)):
             # A rate of its own that would take most of the device earns only what others leave.
             offer.chunk_s, offer.eager, offer.rank = self._chunk_s, True, max(offer.rank, 1)

@@ -12,6 +12,7 @@ from tempoact.actors.messages.local import Offer, Task
 from tempoact.actors.pieces import as_payloads
 from tempoact.actors.policies.builtin import Latency, Throughput
 from tempoact.actors.policies.costs import Costs
+from tempoact.actors.worker import batcher
 from tempoact.sdk.operations import new_spec
 from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
@@ -190,3 +191,13 @@ def test_one_connection_cannot_take_every_link():
     for number in range(10):
         node.receive(b"greedy", None, Packet(bytes([number]) * 16, 0, 0, Beat()), 1)
     assert sum(isinstance(packet.message, Fault) for _, packet in node.outgoing) == 6
+
+
+def test_a_stream_is_on_time_on_a_worker_that_has_never_timed_a_step(monkeypatch):
+    monkeypatch.setattr(batcher, "Costs", lambda max_batch, prior: Costs(max_batch))
+    rig = Rig(workers=2)
+    session = rig.open()
+    rig.run(3.2)
+    rig.ask(client.Migrate(1, session.id, "w1"))
+    rig.run(4)
+    assert session.assigned.worker == "w1" and min(rig.credits_s(session)) > 0
