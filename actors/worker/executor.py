@@ -273,8 +273,8 @@ class Executor:
         if staged:
             return max(sum(map(len, staged.buffers)), state_bytes(state))
         with suppress(Error):
-            if isinstance(state, dict | list | tuple):
-                return sum(leaf.nbytes for leaf in flatten(state)[1])
+            if isinstance(state, dict | list | tuple) and (leaves := flatten(state)[1]):
+                return sum(leaf.nbytes for leaf in leaves)
         try:
             return state_bytes(self._model.export(state))
         except Exception as error:  # which costs it only its saves and moves

@@ -207,6 +207,20 @@ def test_what_a_snapshot_leaves_out_of_a_state_still_counts():
     assert rig.hub.counters["snapshots"] and second.closed.code == "at_capacity"
 
 
+def test_a_plain_state_that_only_names_its_memory_is_measured_through_export():
+    class Slotted(World):
+        def open(self, init, seed):
+            return {"index": 0, "slot": 1}
+
+        def export(self, state):
+            return state | {"pad": np.zeros(6000, np.uint8)}
+
+    rig = Rig(replace(PROFILE, state_bytes=0, free_bytes=10_000), Slotted)
+    first, second = rig.open(), rig.open()
+    rig.run(2)
+    assert first.assigned and second.closed.code == "at_capacity"
+
+
 def test_an_open_that_fills_its_header_costs_no_worker():
     rig = rig_without_channels("a")
     packet = Packet(bytes(16), 0, 0, new_spec(fingerprint="x" * 2**16))
