@@ -50,7 +50,7 @@ bench: $(SERVER)
 		--out out/bench
 	$(BIN)/tempoact bench bench/traces/short-peak8.csv --config demo --clock real --quiet \
 		--out out/bench/real
-	$(BIN)/tempoact report $(addprefix out/bench/,fifo reference latency throughput real) \
+	$(BIN)/tempoact report $(addprefix out/bench/,fifo reference rebalanced latency throughput real) \
 		--out out/bench/report.html
 
 bench-kernels: $(SERVER)

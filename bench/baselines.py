@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
-from tempoact.actors.policies.policy import Load, Plan, Policy, can_share
+from tempoact.actors.policies.policy import Load, Migration, Plan, Policy, can_share
 
 _MOST_CREDIT_CHUNKS = 3  # 36 frames of 12
 
@@ -78,10 +78,32 @@ class Reference(Policy):
         return alike and can_share(head, other)
 
 
+class Rebalanced(Reference):
+    """With a generous version of that rebalancer: its moves stop no device, and may make a fifth
+    session on a worker."""
+
+    rebalance_every_s = 5.0
+    _MOST_MOVES = 3
+
+    def rebalance(self, loads: Sequence[Load]) -> list[Migration]:
+        active = {load: load.sessions - load.idle for load in loads}
+        roomy = [load for load in loads if load.has_room]
+        migrations: list[Migration] = []
+        while roomy and len(migrations) < self._MOST_MOVES:
+            source, target = max(loads, key=active.__getitem__), min(roomy, key=active.__getitem__)
+            if active[source] - active[target] < 2:
+                break
+            active[source] -= 1
+            active[target] += 1
+            migrations.append(Migration(source, target, active=True))
+        return migrations
+
+
 # A policy's name on the command line, and its value for the config key `policy`.
 POLICIES = {
     "fifo": f"{__name__}:Fifo",
     "reference": f"{__name__}:Reference",
+    "rebalanced": f"{__name__}:Rebalanced",
     "latency": "latency",
     "throughput": "throughput",
 }

@@ -2,28 +2,40 @@
 
 import os
 import statistics
+import sys
+import time
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
-from tempoact.bench.scripting import time_handoff
+from tempoact.actors.worker.outputs import Output, with_record
+from tempoact.bench.scripting import status_of, time_handoff
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.kernels.profile import Profile, run_trial
-from tempoact.kernels.state.skeletons import state_bytes
+from tempoact.kernels.device.backends import Device
+from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.profile import HandoffPath, Profile, run_trial
+from tempoact.kernels.state.leaves import clone, host_buffer
+from tempoact.kernels.state.skeletons import flatten, state_bytes
+from tempoact.kernels.state.snapshot import Encoder
 from tempoact.runtime import children
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
+from tempoact.transport.wire.payload import unpack
 
 _CHUNKS = 6
 _ROUNDS = 3
 _HANDOFFS = 5
+_PATHS: dict[str, HandoffPath] = {"zeromq": "pieces", "records": "rebuild"}  # by the status's name
 
 
 def measure_profile(config: Config) -> Profile:
     config = replace(config, profile=None)
     # First, while this process has nothing on the device.
-    handoff_s = _measure_handoff(config)
+    handoff_s, handoff_path = _measure_handoff(config)
     for name, threads in children.thread_limits(config.max_workers or config.workers).items():
         os.environ.setdefault(name, threads)  # torch reads these as the model imports it
     device, model = choose_device(config, rank=0), build_model(config)
@@ -43,8 +55,9 @@ def measure_profile(config: Config) -> Profile:
     ratios = [s / mean_s for mean_s, some in zip(batch_s, calls_s, strict=True) for s in some]
     deciles = statistics.quantiles(ratios, n=10)
     half_spread = min(0.9, (deciles[-1] - deciles[0]) / 2)
-    state = model.open(model.example_init, 0)
+    state, records = _play(model, device, keep_records=info.has_records)
     nbytes = model.state_bytes() or state_bytes(state)
+    snapshot_s = _measure_snapshot(model, device, state)
     model.close(state)
     return Profile(
         model=info.fingerprint,
@@ -58,10 +71,66 @@ def measure_profile(config: Config) -> Profile:
         handoff_s=handoff_s,
         state_bytes=nbytes,
         free_bytes=budget_bytes,
+        snapshot_s=snapshot_s,
+        handoff_path=handoff_path,
+        recovery=info.recovery,
+        redo_share=_measure_redo(model, device, records) / batch_s[0] if records else None,
+        kept_records=info.kept_records,
     )
 
 
-def _measure_handoff(config: Config) -> float:
+def _play(model: Model, device: Device, *, keep_records: bool) -> tuple[Tree, list[Tree]]:
+    """A state that has made some chunks, and their records as `redo` would get them."""
+    state, records = model.open(model.example_init, 0), []
+    for _ in range(_CHUNKS):
+        ((state, _),) = model.step([state], [model.example_inputs[0]])
+        if keep_records:
+            output = with_record(Output(0, False), model.record(state), device, sys.maxsize)
+            for wait in output.copies:
+                wait()
+            assert output.record is not None
+            records.append(deepcopy(unpack(output.record)))
+        model.commit([state])
+    device.wait()
+    return state, records
+
+
+def _measure_snapshot(model: Model, device: Device, state: Tree) -> float:
+    """Copy it as a worker does: on the device if there is room, or else into a reused buffer."""
+    encoder = Encoder(flatten(model.export(state))[0], fingerprint="", index=0)
+    device_bytes = sum(spec.nbytes for spec in encoder.specs if spec.on_accelerator)
+    on_device = device_bytes > 0 and device.has_room_to_copy(device_bytes)
+    buffer = None if on_device else host_buffer(encoder.nbytes)
+
+    def copy() -> None:
+        _, leaves = flatten(model.export(state))
+        if buffer is None:
+            leaves[:] = map(clone, leaves)
+        else:
+            encoder.fill(buffer, leaves)
+
+    return statistics.median(_time_s(copy, device) for _ in range(_ROUNDS))
+
+
+def _measure_redo(model: Model, device: Device, records: list[Tree]) -> float:
+    states = [model.open(model.example_init, 0)]
+
+    def redo(record: Tree) -> None:
+        states[:] = model.redo(list(states), [record])
+
+    times_s = [_time_s(partial(redo, record), device) for record in records]
+    model.close(states[0])
+    return statistics.median(times_s)
+
+
+def _time_s(work: Callable[[], None], device: Device) -> float:
+    started_at = time.perf_counter()
+    work()
+    device.wait()
+    return time.perf_counter() - started_at
+
+
+def _measure_handoff(config: Config) -> tuple[float, HandoffPath]:
     """Move a session to and fro between two real workers."""
     pair = replace(config, workers=2, min_workers=None, max_workers=None, max_sessions=1)
     pair = replace(pair, max_batch=1, cuda_graphs=False)
@@ -73,4 +142,5 @@ def _measure_handoff(config: Config) -> float:
         session.step(about["example_inputs"][0])
         # The first in each direction also opens a channel.
         times_s = [time_handoff(client, session) for _ in range(2 + _HANDOFFS)]
-    return statistics.median(times_s[2:])
+        path = status_of(client, "sessions", session.id)["handoff_path"]
+    return statistics.median(times_s[2:]), _PATHS.get(path, "channel")

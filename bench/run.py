@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -26,7 +27,7 @@ from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
 from tempoact.sim.cluster import Cluster, invoke
-from tempoact.sim.stand_in import StandIn
+from tempoact.sim.stand_in import stand_in_for
 from tempoact.sim.world import World, without_collector
 
 Progress = Callable[[float], object]  # is told the seconds of the trace that have passed
@@ -103,7 +104,7 @@ def _simulate(
     config: Config, profile: Profile, generator: LoadGenerator, run: Run, progress: Progress
 ) -> list[Row]:
     world = World(run.seed)
-    cluster = Cluster(world, config, profile, lambda spend: StandIn(profile, world.random, spend))
+    cluster = Cluster(world, config, profile, partial(stand_in_for, profile, world.random))
     process = cluster.add_client(generator)
     world.run_until(lambda: cluster.is_ready() and generator.limits, within_s=10)
     started_at = world.now

@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import orjson
 from msgspec import Meta
@@ -17,6 +17,11 @@ from tempoact.validation import NonNegativeFloat, NonNegativeInt, PositiveInt, p
 
 FORMAT = "tempoact.profile"
 VERSION = 1
+
+_COPY_BYTES_PER_S = 5e9  # about what one core copies within host memory
+
+# Over a tensor channel, in pieces through the hub, or rebuilt from records on the target.
+HandoffPath = Literal["channel", "pieces", "rebuild"]
 
 _Positive = Annotated[float, Meta(ge=1e-9)]
 _Series = Annotated[list[_Positive], Meta(min_length=1)]
@@ -35,6 +40,19 @@ class Profile:
     handoff_s: NonNegativeFloat
     state_bytes: NonNegativeInt
     free_bytes: NonNegativeInt  # for states
+    # The first release wrote none of these, and ignores them.
+    snapshot_s: NonNegativeFloat | None = None  # for which a copy of the state holds its session
+    handoff_path: HandoffPath = "channel"
+    recovery: Literal["replay", "rebuild", "snapshot", "reopen"] = "replay"
+    redo_share: NonNegativeFloat | None = None  # of a call's time; None without records
+    kept_records: tuple[NonNegativeInt, PositiveInt] | None = None
+
+    @property
+    def copy_s(self) -> float:
+        """`snapshot_s`, or else a guess that is no longer than a handoff, which also copies."""
+        if self.snapshot_s is not None:
+            return self.snapshot_s
+        return min(self.handoff_s, self.state_bytes / _COPY_BYTES_PER_S)
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -53,6 +71,9 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
     if (version := document.get("version")) != VERSION:
         raise Error("bad_profile", f"{where}: it has version {version!r}, and this reads {VERSION}")
     profile = parse_table(Profile, document, where, "bad_profile", ignore_unknown=True)
+    if profile.recovery == "rebuild" and (profile.redo_share is None or not profile.kept_records):
+        text = "a 'recovery' of \"rebuild\" needs 'redo_share' and 'kept_records'"
+        raise Error("bad_profile", f"{where}: {text}")
     return dataclasses.replace(profile, rate=document["rate"])  # logs repeat it: 12 is not 12.0
 
 

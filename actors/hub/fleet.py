@@ -74,7 +74,7 @@ class Fleet:
         assert worker.link is not None
         if not self._hub.has_model:
             self._hub.model, self._hub.has_model = ready.model, True
-            self._hub.costs.profiled_handoff_s = ready.handoff_s
+            self._hub.costs.note_ready(ready)
         if why := _mismatch(ready.model, self._hub.model):
             self._out.send(worker.link, cluster.Failed("bad_config", why))
             self.fail(worker, Error("bad_config", why))

@@ -100,6 +100,7 @@ class Loads:
             capacity=worker.capacity,
             step_share=worker.stats.step_s / self._hub.model.chunk_s if worker.stats else 0.0,
             has_room=self.free_slots(worker, nbytes) > 0,
+            handoff_share=self._hub.costs.usual_handoff_s(nbytes) / self._hub.model.chunk_s,
         )
 
     def in_service(self, nbytes: int = 0, *, for_handoff: bool = False) -> list[Load]:

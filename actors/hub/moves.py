@@ -200,9 +200,9 @@ class Moves:
         cause: Cause = recovery if session.epoch else "open"
         if move.path:
             cause = "rebuild" if move.path == recovery == "rebuild" else "handoff"
-            path = {"channel": target.ready.channel_backend, "pieces": "zeromq"}
+            carrier = target.ready.channel_backend if move.group else "zeromq"
             self.tallies[session].handoffs += 1
-            self.tallies[session].handoff_path = path.get(move.path, "records")
+            self.tallies[session].handoff_path = "records" if move.path == "rebuild" else carrier
             self._hub.counters["handoffs"] += 1
             self._hub.costs.observe(
                 move.path, self._loads.state_bytes(session), now - move.frozen_at
@@ -235,16 +235,19 @@ class Moves:
 
     def _freeze(self, session: Session) -> None:
         move = self._moves[session]
-        assert move.path is not None
+        assert move.path is not None and session.owner is not None
         hold_s = self._hub.costs.hold_s(move.path, self._loads.state_bytes(session))
+        others = self._loads.of(session.owner)
+        if others.demand + session.weight > others.capacity:
+            hold_s = 0.0  # it could get ahead only by making the others late
         order = cluster.Export(session.id, session.epoch, move.transfer, hold_s, True, move.group)
         self._hub.tell(session.owner, replace(order, copy=move.path != "rebuild"))
 
     def _send_state(self, session: Session, recipe: Recipe, skeleton: str = "") -> None:
         move, snapshot, indices = self._moves[session], recipe.snapshot, recipe.indices
         move.sent_from = recipe.spans[-1].start if recipe.spans else session.stream.next_index
-        if move.group and not skeleton:  # the channel cannot carry this state
-            move.group, move.path = None, "pieces"
+        if not skeleton:  # no channel carried this state, but its cost counts for the path asked
+            move.group = None
         place = cluster.Place(
             session.id,
             move.transfer,

@@ -2,8 +2,10 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from tempoact.actors.hub.admission import Admission
 from tempoact.actors.hub.drains import Drains
@@ -14,7 +16,9 @@ from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.suspension import Suspension
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages.client import InputMode
+from tempoact.actors.policies.policy import Activity, Handoff, Load, Migration
 from tempoact.errors import Error
+from tempoact.transport.wire.link import TICK_S
 
 _SETTLE_CHUNKS = 4  # the rebalancer's hysteresis: a moved session stays for this long
 _PINNED_S = 60.0  # and one that an operator placed, for this long
@@ -44,6 +48,14 @@ class Placement:
         self._moves = moves
         self._requests = OrderedDict[Session, _Request]()
         self._pinned_until: dict[Session, float] = {}  # the rebalancer leaves these alone
+        # A user's policy need not derive from `Policy`, and may then lack these two.
+        self._rebalance_every_s: float = getattr(registry.policy, "rebalance_every_s", 0.0)
+        self._policy_pays: Callable[[Handoff], bool] = getattr(
+            registry.policy, "pays", lambda _: True
+        )
+        self._rebalance_at = -math.inf
+        self._migrations: list[Migration] = []  # that wait for another handoff to end
+        self._lost_s = WeakKeyDictionary[Worker, float]()  # of play, in its present overload
         lifecycle.listeners.append(self._hear)
 
     def migrate(self, session: Session, target: Worker, requester: Requester) -> None:
@@ -86,6 +98,7 @@ class Placement:
                 text = f"no worker had room for it within {limit_s:g} s"
                 self._lifecycle.end(session, "lost", Error("lost", text))
         if len(self._hub.workers) > 1 and self._lifecycle.sessions:
+            self._count_lost_play()
             self._rebalance()
         self.settle(most=None)
 
@@ -112,8 +125,9 @@ class Placement:
             return  # there is nowhere to go, or nobody to get away from
         all_loads = loads.in_service(loads.state_bytes(session), for_handoff=True)
         others = [load for load in all_loads if load.worker != owner.id]
-        if target := self._hub.policy.place_on_resume(here, others):
-            self._moves.hand_off(session, self._hub.workers[target.worker])
+        there = self._hub.policy.place_on_resume(here, others)
+        if there and self._pays(session, here, there, "resuming"):
+            self._moves.hand_off(session, self._hub.workers[there.worker])
 
     def _serve(self, session: Session, request: _Request) -> None:
         name, requester, deadline = request
@@ -134,24 +148,54 @@ class Placement:
         del self._requests[session]
         self._pinned_until[session] = self._out.now + _PINNED_S
 
+    def _count_lost_play(self) -> None:
+        for worker in self._hub.workers.values():
+            load = self._loads.of(worker)
+            if (excess := load.demand - load.capacity) > 0:
+                self._lost_s[worker] = self._lost_s.get(worker, 0.0) + excess * TICK_S
+            else:
+                self._lost_s.pop(worker, None)
+
     def _rebalance(self) -> None:
+        policy, workers, now = self._hub.policy, self._hub.workers, self._out.now
+        if now >= self._rebalance_at:
+            self._rebalance_at = now + self._rebalance_every_s
+            self._migrations = policy.rebalance(self._loads.in_service(for_handoff=True))
+        migrations, self._migrations = self._migrations, []
+        for migration in migrations:
+            ends = [workers.get(load.worker) for load in (migration.source, migration.target)]
+            if any(worker and worker.handoff for worker in ends):
+                self._migrations.append(migration)
+            elif all(worker and worker.in_service for worker in ends):
+                self._start_migration(migration)
+
+    def _start_migration(self, migration: Migration) -> None:
         hub, loads, now = self._hub, self._loads, self._out.now
-        for here, there, active in hub.policy.rebalance(loads.in_service(for_handoff=True)):
-            source, target = hub.workers[here.worker], hub.workers[there.worker]
-            movable = [
-                session
-                for session in (source.sessions.values() if active else loads.totals(source).idle)
-                if (loads.activity[session].streaming or not active)
-                and not (self._is_pinned(session) or session.stream.is_unread(now))
-                and self._moves.can_hand_off(session, target)
-                and loads.has_room(target, session)
-            ]
-            # The one with the most credit to last through the move, or the likeliest to resume.
-            if session := max(movable, key=lambda each: each.stream.dry_at, default=None):
-                if active:
-                    self._pinned_until[session] = now + _SETTLE_CHUNKS * hub.model.chunk_s
-                with self._lifecycle.guard(session):
-                    self._moves.hand_off(session, target)
+        here, there, active = migration
+        source, target = hub.workers[here.worker], hub.workers[there.worker]
+        movable = [
+            session
+            for session in (source.sessions.values() if active else loads.totals(source).idle)
+            if (loads.activity[session].streaming or not active)
+            and not (self._is_pinned(session) or session.stream.is_unread(now))
+            and self._moves.can_hand_off(session, target)
+            and loads.has_room(target, session)
+            and self._pays(session, here, there, "playing" if active else "idle")
+        ]
+        # The one with the most credit to last through the move, or the likeliest to resume.
+        if session := max(movable, key=lambda each: each.stream.dry_at, default=None):
+            if active:
+                self._pinned_until[session] = now + _SETTLE_CHUNKS * hub.model.chunk_s
+                self._lost_s.pop(source, None)
+            with self._lifecycle.guard(session):
+                self._moves.hand_off(session, target)
+
+    def _pays(self, session: Session, here: Load, there: Load, activity: Activity) -> bool:
+        hub = self._hub
+        hold_s = self._moves.hold_s(session, hub.workers[there.worker])
+        chunk_s = hub.model.chunk_s / session.weight
+        lost_s = self._lost_s.get(hub.workers[here.worker], 0.0)
+        return self._policy_pays(Handoff(here, there, activity, hold_s, chunk_s, lost_s))
 
     def _is_pinned(self, session: Session) -> bool:
         return self._out.now < self._pinned_until.get(session, -math.inf)

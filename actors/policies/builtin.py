@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.deadline import plan_by_deadline
-from tempoact.actors.policies.policy import Load, Migration, Plan, Policy
+from tempoact.actors.policies.policy import Handoff, Load, Migration, Plan, Policy
 
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
 _NOTICEABLE_SHARE = 0.1
+
+# Nothing tells whether an idle session will be active some seconds from now, so it counts half.
+_RESUMING_SHARE = 0.5
 
 _LEAST_WINDOW = 0.02  # of a chunk: nobody notices it, and any batch spares the runtime work
 
@@ -26,13 +29,29 @@ class Latency(Policy):
         return plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
 
     def place(self, loads: Sequence[Load]) -> Load | None:
-        return _best(loads, _utilisation)
+        return min((load for load in loads if load.has_room), key=_outlook, default=None)
 
     def place_on_resume(self, source: Load, others: Sequence[Load]) -> Load | None:
         return _better(source, source.demand, others, _utilisation)
 
     def rebalance(self, loads: Sequence[Load]) -> list[Migration]:
         return _move_active(loads, _utilisation)
+
+    def pays(self, handoff: Handoff) -> bool:
+        source, target, activity, hold_s, chunk_s, lost_s = handoff
+        makes_room = _is_full(source, source.demand) and not _is_full(target, target.demand)
+        if activity == "resuming" and not makes_room:
+            # It has no credit, so it waits either for the handoff or for its neighbours' chunks.
+            relief = _utilisation(source, source.demand) - _utilisation(target, target.demand)
+            return hold_s <= relief * chunk_s
+        # A stream soon earns one chunk of credit, an idle session seldom resumes within a chunk,
+        # and on a full device a first chunk would take that long too.
+        if hold_s <= chunk_s:
+            return True
+        # Nobody knows how long an overload will last. To wait until it has cost as much as the
+        # move would is at worst twice as bad as the better choice.
+        helps = activity == "playing" and target.demand < target.capacity
+        return helps and hold_s - chunk_s <= lost_s
 
 
 class Throughput(Latency):
@@ -68,6 +87,13 @@ BUILTIN: dict[str, type[Policy]] = {"latency": Latency, "throughput": Throughput
 def _utilisation(load: Load, demand: float) -> float:
     """The share of the device that others take."""
     return demand / load.capacity
+
+
+def _outlook(load: Load) -> tuple[bool, float, float]:
+    """A new session goes where it fits now, and then where it is least likely to need a move."""
+    # An idle session can be moved away as it resumes, as far as handoffs are cheap.
+    expected = load.demand + _RESUMING_SHARE * load.idle * min(1.0, load.handoff_share)
+    return _is_full(load, load.demand), _utilisation(load, expected), load.sessions
 
 
 def _packing_cost(load: Load, demand: float) -> float:

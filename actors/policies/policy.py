@@ -3,10 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
+
+Activity = Literal["idle", "resuming", "playing"]
 
 
 class Plan(NamedTuple):
@@ -26,6 +28,7 @@ class Load(NamedTuple):
     capacity: float
     step_share: float  # of a chunk's duration, that a batch of one takes
     has_room: bool
+    handoff_share: float = 0.0  # of a chunk's duration, that a handoff of such a state takes
 
 
 class Migration(NamedTuple):
@@ -36,7 +39,21 @@ class Migration(NamedTuple):
     active: bool
 
 
+class Handoff(NamedTuple):
+    """A move that the policy has proposed, with what it would cost the session chosen for it."""
+
+    source: Load
+    target: Load
+    activity: Activity
+    hold_s: float  # in which it makes no chunk, as measured for such a state on that path
+    chunk_s: float
+    lost_s: float  # of play, by all of the source's streams, since its overload began
+
+
 class Policy(ABC):
+    rebalance_every_s = 0.0
+    """The least time between two calls of `rebalance`. Its moves may wait this long for a turn."""
+
     @abstractmethod
     def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
         """Choose from a non-empty queue, sorted by deadline. Other work takes `open_s`."""
@@ -52,6 +69,10 @@ class Policy(ABC):
     def rebalance(self, loads: Sequence[Load]) -> list[Migration]:
         """Name the workers that should each give a session to another."""
         return []
+
+    def pays(self, handoff: Handoff) -> bool:
+        """Whether a move that `place_on_resume` or `rebalance` proposed is worth its cost."""
+        return True
 
 
 def can_share(head: Offer, other: Offer) -> bool:

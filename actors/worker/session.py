@@ -28,6 +28,7 @@ from tempoact.transport.wire.payload import Payload
 
 _RANKS = get_args(client.Priority)
 _LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
+_MOST_CHUNKS_AHEAD = 16  # so that a copy cannot be put off for ever
 
 
 class Session(Actor):
@@ -138,10 +139,10 @@ class Session(Actor):
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
-                self._residency.export, self._chunks_ahead = message, self._settings.buffer_chunks
+                self._residency.export, self._chunks_ahead = message, _MOST_CHUNKS_AHEAD
             case local.CopyPrepared():
                 self._residency.take_prepared(message)
-                self._chunks_ahead = self._settings.buffer_chunks
+                self._chunks_ahead = _MOST_CHUNKS_AHEAD
             case local.Copied():
                 self._residency.release(message)
             case local.CopiedOut() | local.CopyFailed():
@@ -379,7 +380,10 @@ class Session(Actor):
             self._history.keep(chunk.index, result.record)
         if result.encode_s:
             self.out.send(BATCHER, local.Encoded(result.encode_s))
-        self._chunks_ahead, self._compute_s = self._chunks_ahead - 1, result.compute_s
+        # A device that makes its early chunks no faster than they play has no credit to give.
+        since = result.started_at if self._chunks_ahead == _MOST_CHUNKS_AHEAD else self._made_at
+        self._chunks_ahead = self._chunks_ahead - 1 if self.out.now - since < self._chunk_s else 0
+        self._compute_s = result.compute_s
         duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
         self._stream.emit(made, self.out.now, duration_s)
         self._batch_key, self._ended = result.batch_key, result.final

@@ -116,6 +116,9 @@ def profile(options: Options) -> None:
     for size, call_s in enumerate(measured.batch_s, start=1):
         print(f"batch {size}: {call_s * 1000:.1f} ms")
     print(f"state: {measured.state_bytes:,} bytes; handoff: {measured.handoff_s * 1000:.1f} ms")
+    print(f"a snapshot holds its session for {measured.copy_s * 1000:.1f} ms")
+    if measured.redo_share is not None:
+        print(f"a redo takes {measured.redo_share:.0%} of a call")
     print(f"profile: {options.out}")
 
 

@@ -1,5 +1,6 @@
 """A hub, its workers and its clients in a simulated world."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -61,6 +62,8 @@ class Cluster:
         self.workers: dict[str, SimulatedWorker] = {}
         self.calls: list[local.Called] = []
         self.channels = SimulatedChannels(world, profile.handoff_s, config.transfer_timeout_s)
+        self.channels.backend = None if profile.handoff_path == "rebuild" else "sim"
+        self.channels.enabled = profile.handoff_path == "channel"
         self.start_hub()
 
     def start_hub(self) -> None:
@@ -123,6 +126,7 @@ class SimulatedWorker:
         self._sessions: dict[str, str] = {}  # by address
         self._busy = False
         self._job_clock: float | None = None
+        self.executor_free_at = -math.inf  # when its last job ends
         self._threads_free_at: dict[SideThread, float] = {}
 
         model = home.make_model(self._spend)
@@ -149,6 +153,7 @@ class SimulatedWorker:
             "sim",
             profile.hardware,
             channel_backend=home.channels.backend,
+            handoff_s=profile.handoff_s,
         )
         self.emit([(HOST, local.Loaded(ready, profile.batch_s, profile.open_s))])
 
@@ -187,7 +192,13 @@ class SimulatedWorker:
         self.process.later(self.now(), lambda: self._deliver(envelopes))
 
     def offload(self, side_thread: SideThread, task: SideTask) -> None:
-        takes_s = self._home.profile.handoff_s if side_thread == "small states" else 0.0
+        """Every state here is small, so the profile says how long it takes to copy or read one."""
+        profile, takes_s = self._home.profile, 0.0
+        if isinstance(self._job, local.CopyOut):
+            takes_s = profile.copy_s
+        elif side_thread == "small states":  # a state arrives through the hub
+            included_s = profile.copy_s if profile.handoff_path == "pieces" else 0.0
+            takes_s = max(0.0, profile.handoff_s - included_s)
         done_at = max(self.now(), self._threads_free_at.get(side_thread, 0.0)) + takes_s
         self._threads_free_at[side_thread] = done_at
         self.process.later(done_at, lambda: self.emit([result] if (result := task()) else []))
@@ -220,6 +231,7 @@ class SimulatedWorker:
                     self.process.later(self._job_clock, lambda: self.kill("the model crashed it"))
             except DeviceFailure:
                 self.emit([(HOST, cluster.Failed("start_failed", "its device failed"))])
+            self.executor_free_at = self._job_clock
             self._job = self._job_clock = self._home.executing = None
 
     def _crash_loop(self, crash: Crash) -> None:
@@ -244,7 +256,11 @@ class SimulatedWorker:
 
 @dataclass
 class SimulatedChannels:
-    """A transfer completes if both ends stay alive and reachable, and else times out."""
+    """A transfer completes if both ends stay alive and reachable, and else times out.
+
+    As with NCCL, each end starts its part between two jobs of its executor. The restore that
+    follows is a job too, and so waits for a call that began during the transfer.
+    """
 
     world: World
     takes_s: float
@@ -284,4 +300,4 @@ class _ChannelEnd:
             else:
                 process.later(world.now + channels.timeout_s, lambda: done("it timed out"))
 
-        process.later(self._worker.now() + channels.takes_s, finish)
+        process.later(max(world.now, self._worker.executor_free_at) + channels.takes_s, finish)

@@ -28,12 +28,31 @@ class StandIn(Model):
         return {}
 
     def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
-        profile = self._profile
-        factor = self._chance.uniform(min(profile.spread), max(profile.spread))
-        call_s = self._costs.expected_s(len(states)) * factor
-        self._commit_s = call_s * profile.commit_share
+        call_s = self._draw_call_s(len(states))
+        self._commit_s = call_s * self._profile.commit_share
         self._spend(call_s - self._commit_s)
         return [(state, {}) for state in states]
 
     def commit(self, states: list[Tree]) -> None:
         self._spend(self._commit_s)
+
+    def _draw_call_s(self, size: int) -> float:
+        spread = self._profile.spread
+        return self._costs.expected_s(size) * self._chance.uniform(min(spread), max(spread))
+
+
+class RecordingStandIn(StandIn):
+    def record(self, state: Tree) -> Tree:
+        return {}
+
+    def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
+        assert self._profile.redo_share is not None
+        self._spend(self._draw_call_s(len(states)) * self._profile.redo_share)
+        return states
+
+
+def stand_in_for(profile: Profile, chance: random.Random, spend: Spend) -> StandIn:
+    """One that also recovers as the profile's model does."""
+    model = (StandIn if profile.redo_share is None else RecordingStandIn)(profile, chance, spend)
+    model.recovery, model.kept_records = profile.recovery, profile.kept_records
+    return model

@@ -1,6 +1,7 @@
 """The benchmark under the virtual clock, whose figures depend on nothing but the seed."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,14 @@ def test_the_public_trace(shared, policy, slo, stalls, action_s, saved):
     assert saved[0] <= summary["calls_saved"] <= saved[1]
 
 
+@pytest.mark.parametrize(("handoff_s", "stalls"), [(0.5, 0.009), (8, 0.02)])
+def test_the_public_trace_with_slow_handoffs(shared, tmp_path, handoff_s, stalls):
+    published = read_profile(load_config("h100-published").profile)
+    replace(published, handoff_s=handoff_s).write(path := tmp_path / "slow.json")
+    trace = read_trace(shared / "traces/public-peak16.csv")
+    assert simulate(trace, "latency", profile=str(path))["stall_ratio"] <= stalls
+
+
 def assert_no_worse_than_reference(trace, **overrides):
     reference, latency, throughput = (
         simulate(trace, policy, **overrides) for policy in ("reference", "latency", "throughput")
@@ -93,6 +102,9 @@ def test_plan_finds_the_fewest_workers():
 def test_a_version_1_profile_opens():
     profile = read_profile(PROFILE_V1)
     assert (profile.batch_s, profile.handoff_s) == ([0.25, 0.4], 0.05)
+    assert (profile.recovery, profile.redo_share) == ("replay", None)
+    assert replace(profile, state_bytes=10**9).copy_s == 0.05
+    assert replace(profile, state_bytes=10**9, handoff_s=8).copy_s == 0.2
 
 
 @pytest.mark.parametrize(
@@ -102,6 +114,10 @@ def test_a_version_1_profile_opens():
         ({"format": "other"}, "not a tempoact profile"),
         ({"batch_s": []}, "'batch_s'"),
         ({"rate": "12"}, "'rate'"),
+        ({"recovery": "rebuild"}, "needs 'redo_share' and 'kept_records'"),
+        ({"kept_records": [2]}, "'kept_records'"),
+        ({"snapshot_s": -1}, "'snapshot_s'"),
+        ({"handoff_path": "post"}, "'handoff_path'"),
     ],
 )
 def test_a_bad_profile_names_its_fault(tmp_path, change, named):

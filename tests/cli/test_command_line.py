@@ -137,6 +137,7 @@ def test_a_profile_is_measured_then_simulated_and_served_but_only_for_its_model(
     profile = json.loads(path.read_text())
     assert (len(profile["batch_s"]), profile["state_bytes"]) == (8, 8)
     assert profile["handoff_s"] > 0
+    assert (profile["handoff_path"], profile["redo_share"]) == ("pieces", None)
     planned = run("plan", trace, "--model", "support:Measurable", "--profile", path, "--until", 3)
     assert planned.stdout.splitlines()[-1].startswith("1 workers")
     with tempoact.serve(model="support:Measurable", profile=path):
