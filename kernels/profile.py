@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import orjson
 from msgspec import Meta
@@ -18,6 +18,11 @@ from tempoact.validation import NonNegativeFloat, NonNegativeInt, PositiveInt, p
 
 FORMAT = "tempoact.profile"
 VERSION = 2
+
+_COPY_BYTES_PER_S = 5e9  # about what one core copies within host memory
+
+# Over a tensor channel, in pieces through the hub, or rebuilt from records on the target.
+HandoffPath = Literal["channel", "pieces", "rebuild"]
 
 _Positive = Annotated[float, Meta(ge=1e-9)]
 _Series = Annotated[list[_Positive], Meta(min_length=1)]
@@ -45,9 +50,22 @@ class Profile:
     handoff_s: NonNegativeFloat
     state_bytes: NonNegativeInt
     free_bytes: NonNegativeInt  # for states
+    # The first release wrote none of these.
+    snapshot_s: NonNegativeFloat | None = None  # for which a copy of the state holds its session
+    handoff_path: HandoffPath = "channel"
+    recovery: Literal["replay", "rebuild", "snapshot", "reopen"] = "replay"
+    redo_share: NonNegativeFloat | None = None  # of a call's time; None without records
+    kept_records: tuple[NonNegativeInt, PositiveInt] | None = None
+
+    @property
+    def copy_s(self) -> float:
+        """`snapshot_s`, or else a guess that is no longer than a handoff, which also copies."""
+        if self.snapshot_s is not None:
+            return self.snapshot_s
+        return min(self.handoff_s, self.state_bytes / _COPY_BYTES_PER_S)
 
     def forms_batch_s(self, forms: Sequence[tuple[int, int]]) -> list[list[float]]:
-        """The times of each of a model's forms but the first; none for one that was not measured."""
+        """The times of each of a model's forms but the first, as far as they were measured."""
         measured = {(form.items, form.effort): form.batch_s for form in self.forms}
         return [measured.get((items, effort), []) for items, effort in forms[1:]]
 
@@ -74,6 +92,9 @@ def read_profile(path: str | os.PathLike[str]) -> Profile:
     forms = [(form.items, form.effort) for form in profile.forms]
     if not are_valid_forms([(profile.chunk_items, profile.effort), *forms]):
         text = "its 'forms' must differ, and have no more than its 'chunk_items' and its 'effort'"
+        raise Error("bad_profile", f"{where}: {text}")
+    if profile.recovery == "rebuild" and (profile.redo_share is None or not profile.kept_records):
+        text = "a 'recovery' of \"rebuild\" needs 'redo_share' and 'kept_records'"
         raise Error("bad_profile", f"{where}: {text}")
     return dataclasses.replace(profile, rate=document["rate"])  # logs repeat it: 12 is not 12.0
 

@@ -43,7 +43,13 @@ class _Outlook(NamedTuple):
 
 
 def plan_with_forms(
-    now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs, open_s: float, *, full_batches: bool
+    now: float,
+    queue: Sequence[Offer],
+    others: Sequence[Offer],
+    costs: Costs,
+    open_s: float,
+    *,
+    full_batches: bool,
 ) -> Plan:
     released = [offer for offer in queue if offer.earliest <= now]
     next_release = min((each.earliest for each in queue if each.earliest > now), default=math.inf)
@@ -76,7 +82,12 @@ def plan_with_forms(
         form, _, load = outlook.pace
         if costs.forms[form].effort == costs.effort:  # which gets the benefit of the doubt
             load /= costs.margin
-        lost_s = (1 - 1 / max(1, load)) * len(streams) * X.get("H", _OVERLOAD_CHUNKS) * released[0].chunk_s
+        lost_s = (
+            (1 - 1 / max(1, load))
+            * len(streams)
+            * X.get("H", _OVERLOAD_CHUNKS)
+            * released[0].chunk_s
+        )
         return outlook.frozen_s + lost_s, -costs.forms[form].effort, load * X.get("sign", 1)
 
     paces = [pace for form in range(len(costs.forms)) for pace in _paces(streams, costs, form)]
@@ -164,4 +175,6 @@ def _following(offer: Offer, done_at: float, form: int, length: float) -> Offer:
     deadline = dry_at - max(0.0, offer.dry_at - offer.deadline)
     adaptive = offer.adaptive or offer.adapts_later
     form = form if adaptive else offer.form
-    return replace(offer, deadline=deadline, dry_at=dry_at, eager=False, adaptive=adaptive, form=form)
+    return replace(
+        offer, deadline=deadline, dry_at=dry_at, eager=False, adaptive=adaptive, form=form
+    )
