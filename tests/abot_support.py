@@ -5,6 +5,7 @@ import torch
 from tempoact.kernels.abot.conditioning import Prompt
 from tempoact.kernels.abot.dims import KEYS as KEY_NAMES
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.abot.options import USUAL_FORM
 from tempoact.kernels.abot.weights import dit_shapes, random_weights
 
 torch.set_num_threads(1)
@@ -38,6 +39,8 @@ VARIANTS = {
     "iris sinks": {"version": "iris", "references": 0, "event_len": 1, "window": 8, "sinks": 3},
 }
 
+EVERY_FORM = {"chunk_frames": [12, 8, 4], "denoising_steps": [4, 3, 2]}
+
 KEYS = ["W", "", "AJ", "SDL", "IK", "WASDIJKL", "D"]
 
 
@@ -52,9 +55,9 @@ def input_for(state):
     return {"keys": KEYS[(state.seed + state.chunk) % len(KEYS)]}
 
 
-def advance(model, states, inputs=None):
+def advance(model, states, inputs=None, form=USUAL_FORM):
     """Step and commit, update `states` in place, and return each session's frames."""
-    results = model.step(states, inputs or [input_for(state) for state in states])
+    results = model.step(states, inputs or [input_for(state) for state in states], form)
     states[:] = [state for state, _ in results]
     model.commit(states)
     return [output["frames"] for _, output in results]

@@ -1,6 +1,7 @@
 """Measure a demo checkpoint against the renderer, through the model that serves it."""
 
 import argparse
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from scenery import render
 from tempoact.kernels.abot.checkpoint import STARTS_FILE
 from tempoact.kernels.abot.dims import FRAMES_PER_LATENT, KEYS
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.abot.options import USUAL_FORM, Options
+from tempoact.kernels.model import Form
 
 MOVES = ("W", "A", "S", "D", "I", "J", "K", "L", "WJ", "WL", "SA", "WDI")
 HELD_OUT_SEED = 100  # training draws its poses from other seeds
@@ -36,9 +39,14 @@ class Players:
         self._model.reserve(len(poses))
         self._states = [self._model.open(None, seed) for seed in range(len(poses))]
 
-    def press(self, moves: Sequence[str]) -> Tensor:
+    def hold(self, moves: Sequence[str], form: Form) -> Tensor:
+        """As many frames as a whole chunk has, from chunks of this form."""
+        chunks = [self.press(moves, form) for _ in range(math.ceil(USUAL_FORM.items / form.items))]
+        return torch.cat(chunks, 1)[:, : USUAL_FORM.items]
+
+    def press(self, moves: Sequence[str], form: Form = USUAL_FORM) -> Tensor:
         """The next chunk of each session: [B, frames, 3, H, W] in [0, 1]."""
-        results = self._model.step(self._states, [{"keys": move} for move in moves])
+        results = self._model.step(self._states, [{"keys": move} for move in moves], form)
         self._states = [state for state, _ in results]
         frames = torch.stack([torch.as_tensor(output["frames"]) for _, output in results])
         self._model.commit(self._states)
@@ -54,8 +62,10 @@ class Closeness:
     wrong_keys_db: float
 
 
-def next_chunk_closeness(folder: Path, starts: int, **options: Any) -> Closeness:
-    """Play one chunk from each held-out start, and score the one after."""
+def next_chunk_closeness(
+    folder: Path, starts: int, form: Form = USUAL_FORM, **options: Any
+) -> Closeness:
+    """Play one chunk from each held-out start, and score the 12 frames after it."""
     poses = held_out_poses(starts)
     opening, moves = random_moves(starts, seed=0), random_moves(starts, seed=1)
     wrong_moves = [
@@ -68,7 +78,7 @@ def next_chunk_closeness(folder: Path, starts: int, **options: Any) -> Closeness
     players, misled = Players(folder, poses, **options), Players(folder, poses, **options)
     last_frame = players.press(opening)[:, -1:]
     misled.press(opening)
-    chunks = players.press(moves), last_frame, misled.press(wrong_moves)
+    chunks = players.hold(moves, form), last_frame, misled.hold(wrong_moves, form)
     return Closeness(*(psnr_db(chunk, truth) for chunk in chunks))
 
 
@@ -146,6 +156,9 @@ def main() -> None:
     print(f"wrong keys:          {closeness.wrong_keys_db:.1f} dB")
     for move, slides in late_slides_px(arguments.weights, starts=16).items():
         print(f"after 60 chunks, {move or 'no key'} slides by {min(slides)} to {max(slides)} px")
+    for form in Options.parse(MODEL_OPTIONS).forms[1:]:
+        model_db = next_chunk_closeness(arguments.weights, starts=128, form=form).model_db
+        print(f"{form.items:2} frames in {form.effort} steps: {model_db:.1f} dB")
     if arguments.picture:
         save_picture(arguments.weights, arguments.picture)
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tempoact.bench.checks import parity
 from tempoact.kernels.abot import attention, layers, taehv
 from tempoact.kernels.abot.conditioning import Conditioner, Prompt
-from tempoact.kernels.abot.dims import KEYS
+from tempoact.kernels.abot.dims import KEYS, LEVELS
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.plain import PlainWorld
@@ -43,10 +43,23 @@ def test_parity_fails_on_one_wrong_chunk(golden, tmp_path, capsys, factor):
     expected = load_file(golden / "expected_sinks.safetensors")
     expected["latents"][20] *= factor
     folder.chmod(0o700)
-    (folder / "expected_iris.safetensors").unlink()  # a folder need not have it
+    for optional in ("iris", "plans"):
+        (folder / f"expected_{optional}.safetensors").unlink()
     save_file(expected, folder / "expected_sinks.safetensors")
     assert parity.main([str(folder)]) == 1
     assert capsys.readouterr().out.count("FAILED") == 1
+
+
+def test_parity_fails_on_one_wrong_frame_of_a_plan(golden, tmp_path):
+    folder = shutil.copytree(golden, tmp_path / "golden", copy_function=shutil.copyfile)
+    plans = load_file(golden / "expected_plans.safetensors")
+    plans = {"brief.plan": plans["mixed.plan"][:3], "brief.refs": plans["mixed.refs"][:6].clone()}
+    plans["brief.refs"][3] *= 1.001
+    folder.chmod(0o700)
+    save_file(plans, folder / "expected_plans.safetensors")
+    data = parity.Golden(folder)
+    assert data.planned_cases == ["brief.refs"]
+    assert [x > data.tolerance for x in parity.dit_errors(data, "brief.refs")] == [0, 1, 0]
 
 
 def test_parity_names_a_missing_folder(tmp_path, capsys):
@@ -63,15 +76,20 @@ def test_parity_fails_if_iris_keeps_its_first_text(golden, monkeypatch):
 CASES = ["no_refs", "refs", "blank_refs", "sinks"]
 
 
-@pytest.mark.parametrize("case", [*CASES, *(f"iris {x}" for x in [*CASES, "switch"])])
+@pytest.mark.parametrize(
+    "case", [*CASES, *(f"iris {x}" for x in [*CASES, "switch"]), "mixed.refs", "mixed.sinks"]
+)
 def test_plain_implementation_matches_the_golden_data(golden, case):
     data = parity.Golden(golden)
     options = Options.parse(data.options(case))
     world = PlainWorld(data.tensors("diffusion_pytorch_model"), options.dims, options.settings)
     stream = world.start(*(x[None] for x in (data.inputs["prompt_embeds"], *data.opening(case))))
-    for chunk, expected in enumerate(data.latents(case)):
+    for chunk, (form, expected) in enumerate(
+        zip(data.forms(case), data.latents(case), strict=True)
+    ):
         stream = replace(stream, text=world.text_keys(data.prompts(case)[chunk][None]))
-        keys, noise = data.inputs["keys"][chunk], data.inputs["noise"][chunk]
+        keys, noise = data.inputs["keys"][chunk % 22], data.inputs["noise"][chunk % 22]
+        noise = noise[list(LEVELS[form.effort]), : len(expected)]
         latents, stream = world.chunk(stream, keys[None], noise[None])
         assert parity.relative_error(latents[0], expected) <= data.tolerance
 

@@ -8,6 +8,7 @@ from abot_support import TINY, VARIANTS
 from support import PATIENCE_S, wait_for
 
 import tempoact
+from tempoact.bench.speed.kernel_speed import config_options
 from tempoact.kernels.abot.model import AbotWorld
 
 CHUNKS = 4
@@ -35,7 +36,9 @@ def served(*config, **overrides):
 
 
 def test_the_demo_runs_in_graphs_after_its_first_chunk_and_changes_no_bit():
-    frames, worker = served("demo", cuda_graphs=True)
+    # Emulated graphs are slow to record, so this leaves out the forms that no call here has.
+    usual = config_options("demo") | {"chunk_frames": [12], "denoising_steps": [4]}
+    frames, worker = served("demo", cuda_graphs=True, model_options=usual)
     assert (worker["modes"], worker["graph_fallbacks"]) == ({"eager": 1, "graph": CHUNKS - 1}, 0)
     expected, worker = served("demo")
     assert (worker["modes"], worker["graph_fallbacks"]) == ({"eager": CHUNKS}, 0)

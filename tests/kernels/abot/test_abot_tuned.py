@@ -9,7 +9,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from abot_support import TINY, VARIANTS, advance, assert_identical, beside_plain, build, play, solo
+from abot_support import (
+    EVERY_FORM,
+    TINY,
+    VARIANTS,
+    advance,
+    assert_identical,
+    beside_plain,
+    build,
+    play,
+    solo,
+)
 from torch.nn import functional as F
 
 from tempoact.kernels.abot import attention, fp8, fused, paths
@@ -17,6 +27,7 @@ from tempoact.kernels.abot.options import Options
 from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
 from tempoact.kernels.abot.rowwise import Rowwise
 from tempoact.kernels.abot.weights import dit_shapes, random_weights
+from tempoact.kernels.model import Form
 from tempoact.transport.wire.payload import pack, unpack
 
 pytestmark = pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
@@ -100,9 +111,15 @@ def test_rows_of_any_size_survive_quantising_and_spoil_no_other(product, rowwise
 
 @pytest.mark.parametrize("options", ["sinks", "iris"])
 def test_nothing_is_compiled_after_loading(options):
-    model = build(**VARIANTS[options] | TUNED)
+    model = build(**VARIANTS[options] | TUNED | EVERY_FORM)
     with torch.compiler.set_stance("fail_on_recompile"):
         model.warm_up(3, cuda_graphs=False)
+        batch = [model.open(None, seed) for seed in range(3)]
+        for form in model.forms:
+            advance(model, batch, form=form)
+        for state in batch:
+            advance(model, [state], form=Form(4, 2))
+            model.close(state)
         model.reserve(1)
         states = [model.open(None, 0)]
         play(model, states, 5)
@@ -274,6 +291,25 @@ def test_with_cudnn_a_redo_is_exact_and_has_its_graphs(hopper):
         twins = model.redo(twins, [record])
     assert (model.graphs.mode, model.graphs.fallbacks) == ("graph", 0)
     assert_identical(play(model, twins, 2), play(model, states, 2))
+
+
+def test_with_cudnn_short_chunks_share_a_batch_and_whole_ones_keep_their_slots_graphs(hopper):
+    def stream(model):
+        batch, frames = [model.open(None, seed) for seed in range(2)], []
+        for items in (12, 4, 12, 4, 12, 4):
+            frames += advance(model, batch, form=Form(items, 4))
+        assert model.batch_key(batch[0]) == model.batch_key(batch[1])
+        return torch.cat(frames)
+
+    eager, graphed = (build(slots=2, chunk_frames=[12, 4]) for _ in range(2))
+    calls, run = [], eager.graphs.run
+    eager.graphs.run = lambda call, *x: calls.append(len(x[0])) or run(call, *x)
+    hopper.dense_calls = 0
+    expected = stream(eager)
+    assert calls == [2, 2, *[1, 1, 1, 1, 2, 2] * 2] and hopper.dense_calls
+    graphed.warm_up(2, cuda_graphs=True)
+    assert_identical(stream(graphed), expected)
+    assert (graphed.graphs.mode, graphed.graphs.fallbacks) == ("graph", 0)
 
 
 def test_the_fp8_step_can_be_captured():

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.model import Form
 
 sys.path.append(str(Path(__file__).resolve().parents[3] / "training"))
 
@@ -58,6 +59,11 @@ def test_the_next_chunk_beats_a_repeated_frame_by_6_db(closeness):
 
 def test_the_next_chunk_beats_wrong_keys_by_6_db(closeness):
     assert closeness.model_db >= closeness.wrong_keys_db + 6
+
+
+def test_the_shortest_chunks_in_the_fewest_steps_beat_both_by_6_db():
+    least = evaluate.next_chunk_closeness(WEIGHTS_FOLDER, starts=8, form=Form(4, 2))
+    assert least.model_db >= max(least.repeated_frame_db, least.wrong_keys_db) + 6
 
 
 @pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
