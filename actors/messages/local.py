@@ -136,6 +136,10 @@ class Built(Message):
     state_bytes: int
 
 
+class Measured(Message):
+    state_bytes: int
+
+
 class Redone(Message):
     batch_key: str
 

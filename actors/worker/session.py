@@ -129,12 +129,16 @@ class Session(Actor):
                 self._residency.location, self._residency.staged = Location.DEVICE, None
                 self._residency.nbytes = message.state_bytes
                 self._batch_key, self._working = message.batch_key, False
+            case local.Measured(nbytes) if nbytes > self._residency.nbytes:
+                self._residency.nbytes = nbytes
+                self.out.send(HUB, cluster.Grown(self.id, nbytes))
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
                 self._residency.export, self._chunks_ahead = message, self._settings.buffer_chunks
             case local.CopyPrepared():
                 self._residency.take_prepared(message)
+                self._chunks_ahead = self._settings.buffer_chunks
             case local.Copied():
                 self._residency.release(message)
             case local.CopiedOut() | local.CopyFailed():
