@@ -20,7 +20,6 @@ from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.deadline import HARMLESS_SHARE
 from tempoact.actors.policies.policy import Plan, can_share
 
-X = {}
 _ROUNDS = 2  # each stream's next chunk, and the one that this must leave time for
 _OVERLOAD_CHUNKS = 8  # how long an overload is taken to last
 
@@ -82,13 +81,9 @@ def plan_with_forms(
         form, _, load = outlook.pace
         if costs.forms[form].effort == costs.effort:  # which gets the benefit of the doubt
             load /= costs.margin
-        lost_s = (
-            (1 - 1 / max(1, load))
-            * len(streams)
-            * X.get("H", _OVERLOAD_CHUNKS)
-            * released[0].chunk_s
-        )
-        return outlook.frozen_s + lost_s, -costs.forms[form].effort, load * X.get("sign", 1)
+        unserved = (1 - 1 / max(1, load)) * len(streams)
+        lost_s = unserved * _OVERLOAD_CHUNKS * released[0].chunk_s
+        return outlook.frozen_s + lost_s, -costs.forms[form].effort, load
 
     paces = [pace for form in range(len(costs.forms)) for pace in _paces(streams, costs, form)]
     return Plan(min(map(foresee, paces), key=harm).batch)
@@ -138,7 +133,7 @@ def _play_through(
         for offer in (leader, *(each for each in queue if each is not leader))
     ]
     first: list[Offer] = []
-    spent_s, frozen_s, start_at, left = 0.0, 0.0, math.inf, X.get("R", _ROUNDS) * len(waiting)
+    spent_s, frozen_s, start_at, left = 0.0, 0.0, math.inf, _ROUNDS * len(waiting)
     while waiting and left > 0:
         head = waiting[0]
         batch = _take_batch(waiting, pace.size, costs, math.inf if first else now)
@@ -158,7 +153,7 @@ def _play_through(
 def _take_batch(waiting: list[Offer], size: int, costs: Costs, now: float) -> list[Offer]:
     """A peer with a whole chunk more credit stays out, or it would keep that lag for ever."""
     head = waiting[0]
-    joins_by = head.deadline + costs.forms[head.form].length * head.chunk_s * X.get("W", 1)
+    joins_by = head.deadline + costs.forms[head.form].length * head.chunk_s
     positions = [0]
     for at, offer in enumerate(waiting):
         if len(positions) == size:
