@@ -13,7 +13,9 @@ SERVER := .venv/.server
 ABOT := .venv/.abot
 DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
+INTEGRATIONS := .venv-integrations/.installed
 
+.PHONY: test-integrations
 .PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
 	bench-recovery bench-scale soak gpu-check gpu-count train-demo lock
 
@@ -25,6 +27,9 @@ play: $(SERVER)
 
 test: $(DEV) $(OPENPI)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-integrations: $(INTEGRATIONS)
+	.venv-integrations/bin/pytest tests/integrations
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -102,4 +107,14 @@ $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 $(OPENPI): tests/requirements-openpi.txt
 	$(PYTHON) -m venv .venv-openpi
 	.venv-openpi/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+# LeRobot needs Python 3.12 and torchvision, which only conda-forge builds for the CPU alone.
+.venv-integrations/bin/python:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-integrations" --override-channels \
+		--channel conda-forge python=3.12 pip 'pytorch=2.13=cpu*' 'torchvision=*=cpu*'
+
+$(INTEGRATIONS): pyproject.toml tests/integrations/requirements.txt | .venv-integrations/bin/python
+	.venv-integrations/bin/pip install --quiet --requirement tests/integrations/requirements.txt \
+		--editable '.[lerobot]'
 	touch $@
