@@ -53,10 +53,12 @@ check-install: $(DEV)
 bench: $(SERVER)
 	$(BIN)/tempoact bench "$(TRACE)" --config h100-published --clock sim --policy all --quiet \
 		--out out/bench
-	$(BIN)/tempoact bench bench/traces/short-peak8.csv --config demo --clock real --quiet \
+	$(BIN)/tempoact bench "$(TRACE)" --config h100-adaptive --clock sim --adaptive --quiet \
+		--out out/bench/adaptive
+	$(BIN)/tempoact bench bench/traces/short-peak8.csv --config demo --clock real --adaptive --quiet \
 		--out out/bench/real
-	$(BIN)/tempoact report $(addprefix out/bench/,fifo reference rebalanced latency throughput real) \
-		--out out/bench/report.html
+	$(BIN)/tempoact report --out out/bench/report.html \
+		$(addprefix out/bench/,fifo reference rebalanced latency throughput adaptive real)
 
 bench-kernels: $(SERVER)
 	$(RUN) tempoact.bench.kernel_speed --out out/kernels.json

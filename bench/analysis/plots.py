@@ -20,6 +20,7 @@ ZOOMS = (1, 4, 16, 64)
 _GRID = 64_000
 _WORKER_LANE_PX = 28
 _SESSION_LANE_PX = 22
+_REDUCED_PX = 3
 _TICK_STEPS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800)
 _BATCH_CLASSES = ((1, "1"), (2, "2"), (3, "3"), (4, "4"), (8, "5-8"), (math.inf, "9+"))
 _CHARACTERS_ACROSS = 200
@@ -82,25 +83,37 @@ def legend(entries: Iterable[tuple[str, str]]) -> str:
 
 
 def worker_timeline(calls: Sequence[Row], axis: TimeAxis) -> str:
-    """A lane for each worker, with its calls coloured by batch size."""
-    lanes: defaultdict[str, defaultdict[str, list[_Span]]] = defaultdict(lambda: defaultdict(list))
+    """A lane for each worker. A call's colour is its batch size, and its height its length."""
+    full_px = _WORKER_LANE_PX - 6
+    longest = max(map(_call_items, calls), default=1)
+    lanes: defaultdict[str, list[Row]] = defaultdict(list)
     for call in calls:
-        lanes[call["worker"]][_call_style(call)].append((call["start"], call["end"]))
+        lanes[call["worker"]].append(call)
 
-    labels, paths = [], []
+    labels, paths, used = [], [], set()
     for lane, worker in enumerate(sorted(lanes, key=lambda name: (len(name), name))):
-        busy_s = sum(end - start for spans in lanes[worker].values() for start, end in spans)
+        busy_s = sum(call["end"] - call["start"] for call in lanes[worker])
         labels.append(
             f'<div style="height:{_WORKER_LANE_PX}px"><b>{escape(worker)}</b>'
             f"{busy_s / axis.length_s:.0%} busy</div>"
         )
-        bands = {"track": [(axis.start_s, axis.end_s)], **dict(sorted(lanes[worker].items()))}
-        for style, spans in bands.items():
-            paths.append(axis.bars(style, spans, lane * _WORKER_LANE_PX + 3, _WORKER_LANE_PX - 6))
+        bands: defaultdict[tuple[str, int], list[_Span]] = defaultdict(list)
+        for call in lanes[worker]:
+            span = call["start"], call["end"]
+            bands[_call_style(call), math.ceil(full_px * _call_items(call) / longest)].append(span)
+            if call.get("reduced"):
+                bands["reduced", _REDUCED_PX].append(span)
+        floor_px = lane * _WORKER_LANE_PX + 3 + full_px
+        paths.append(axis.bars("track", [(axis.start_s, axis.end_s)], floor_px - full_px, full_px))
+        for (style, bar_px), spans in sorted(bands.items()):
+            paths.append(axis.bars(style, spans, floor_px - bar_px, bar_px))
+            used.add(style)
 
-    used = {style for lane in lanes.values() for style in lane}
     keys = [(f"batch{i}", f"batch {label}") for i, (_, label) in enumerate(_BATCH_CLASSES)]
-    keys = [key for key in [*keys, ("failed", "failed call")] if key[0] in used]
+    keys += [("reduced", "less effort"), ("failed", "failed call")]
+    keys = [key for key in keys if key[0] in used]
+    if len({_call_items(call) for call in calls}) > 1:
+        keys.append(("track", f"full height: {longest} items a chunk"))
     height_px = len(lanes) * _WORKER_LANE_PX
     return _strip("Workers", legend(keys), "".join(labels), _stretched(paths, height_px), height_px)
 
@@ -168,6 +181,10 @@ def distribution(series: Sequence[Series]) -> str:
         tip = f"<title>{escape(label)}: {len(values):,} samples</title>"
         parts.append(f'<polyline class="{style}" points="{points}">{tip}</polyline>')
     return f'<svg class="curves" viewBox="0 0 360 192" role="img">{"".join(parts)}</svg>'
+
+
+def _call_items(call: Row) -> int:
+    return max([1, *(call.get("items") or [])])
 
 
 def _call_style(call: Row) -> str:

@@ -1,6 +1,7 @@
 """The benchmark under the virtual clock, whose figures depend on nothing but the seed."""
 
 import json
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,10 +19,8 @@ from tempoact.kernels.profile import read_profile
 PROFILE_V1 = Path(__file__).parents[1] / "fixtures/profile-v1.json"
 
 
-def run_of(trace, policy, seed=0, **overrides):
-    return Run(
-        trace, load_config("h100-published", overrides), "h100-published", "sim", policy, seed
-    )
+def run_of(trace, policy, seed=0, config="h100-published", adaptive=False, **overrides):
+    return Run(trace, load_config(config, overrides), config, "sim", policy, seed, adaptive)
 
 
 def simulate(*arguments, **overrides):
@@ -55,6 +54,56 @@ def test_the_public_trace_with_slow_handoffs(shared, tmp_path, handoff_s, stalls
     replace(published, handoff_s=handoff_s).write(path := tmp_path / "slow.json")
     trace = read_trace(shared / "traces/public-peak16.csv")
     assert simulate(trace, "latency", profile=str(path))["stall_ratio"] <= stalls
+
+
+@pytest.mark.parametrize(
+    ("config", "bounds"),
+    [
+        ("h100-adaptive", {"action_p50_s": 0.6, "action_p95_s": 1.6, "stall_ratio": 0.007}),
+        ("h100-goal", {"action_p95_s": 0.5, "stall_ratio": 0.002, "reduced_share": 0.01}),
+    ],
+)
+def test_the_public_trace_with_forms(shared, config, bounds):
+    trace = read_trace(shared / "traces/public-peak16.csv").until(600)
+    summary = simulate(trace, "latency", config=config, adaptive=True)
+    for key, most in ({"reduced_share": 0.1} | bounds).items():
+        assert summary[key] <= most, key
+
+
+def test_an_overload_costs_effort_in_place_of_frames(shared):
+    trace = read_trace(shared / "traces/all-active-peak16.json")
+    summary = simulate(trace, "latency", config="h100-adaptive", adaptive=True)
+    assert summary["stall_ratio"] <= 0.03 and summary["reduced_share"] > 0
+
+
+def frames_by_form(streams, *, adaptive=True):
+    """What each of so many streams on one H100 gets once they have all started."""
+    trace = generate_trace(0, 90, streams, shape="all-active")
+    run = run_of(trace, "latency", config="h100-adaptive", adaptive=adaptive, workers=1)
+    frames = defaultdict(Counter)
+    for call in perform(run).dispatch:
+        for session, items in zip(call["sessions"], call["items"], strict=True):
+            if 30 < call["start"] < 80:
+                frames[session][items, call.get("reduced", False)] += items
+    assert len(frames) == streams
+    return list(frames.values())
+
+
+@pytest.mark.parametrize(
+    ("streams", "adaptive", "items"), [(1, True, 4), (1, False, 12), (4, False, 12)]
+)
+def test_only_adaptive_streams_get_short_chunks(streams, adaptive, items):
+    assert all(
+        list(each) == [(items, False)] for each in frames_by_form(streams, adaptive=adaptive)
+    )
+
+
+def test_less_effort_is_shared_fairly():
+    shares = [
+        sum(count for (_, reduced), count in each.items() if reduced) / each.total()
+        for each in frames_by_form(4)
+    ]
+    assert min(shares) > 0 and max(shares) - min(shares) < 0.15
 
 
 def assert_no_worse_than_reference(trace, **overrides):
@@ -102,9 +151,15 @@ def test_plan_finds_the_fewest_workers():
 def test_a_version_1_profile_opens():
     profile = read_profile(PROFILE_V1)
     assert (profile.batch_s, profile.handoff_s) == ([0.25, 0.4], 0.05)
-    assert (profile.recovery, profile.redo_share) == ("replay", None)
+    assert (profile.recovery, profile.redo_share, profile.forms) == ("replay", None, [])
     assert replace(profile, state_bytes=10**9).copy_s == 0.05
     assert replace(profile, state_bytes=10**9, handoff_s=8).copy_s == 0.2
+
+
+def test_a_version_2_profile_opens():
+    profile = read_profile(PROFILE_V1.with_name("profile-v2.json"))
+    times_s = profile.forms_batch_s([(12, 4), (12, 2), (8, 4), (4, 4)])
+    assert times_s == [[0.18, 0.28], [], [0.1, 0.15]]
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,15 @@ def write_run(directory, calls=CALLS, client_rows=CLIENT_ROWS, **facts):
     return directory
 
 
+def test_a_call_is_as_high_as_its_chunks_are_long_and_less_effort_is_marked(report, tmp_path):
+    calls = [CALLS[0] | {"items": [1], "reduced": True}, *CALLS[1:]]
+    page = report(write_run(tmp_path / "run", calls))
+    heights = {a["class"]: re.search(r"v(\d+)", a["d"]) for _, a in page.elements if "d" in a}
+    assert (heights["batch0"][1], heights["batch1"][1]) == ("11", "22")
+    assert page.spans_s("reduced") == [(0, 0.5)]
+    assert not report(V1).spans_s("reduced")
+
+
 def test_calls_stalls_and_handoffs_are_drawn_when_they_happened(report):
     page = report(V1)
     assert page.spans_s("batch0") == [(0, 0.5)]
