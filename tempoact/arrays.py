@@ -5,7 +5,7 @@ its meaning.
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -79,3 +79,9 @@ def acts_as_plain_array(value: Any) -> bool:
         return False
     shared = dir(np.ndarray) if isinstance(value, np.ndarray) else ("dtype", "ndim", "shape")
     return all(name.startswith("_") for name in set(dir(value)).difference(shared))
+
+
+def is_named(path: Sequence[object], names: Collection[str]) -> bool:
+    """Whether a leaf lies below one of `names`: each a key at any depth, or a dotted path."""
+    keys = [key for key in path if isinstance(key, str)]
+    return any(key in names or ".".join(keys[: i + 1]) in names for i, key in enumerate(keys))

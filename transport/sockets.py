@@ -23,6 +23,7 @@ _PEER_QUEUE_BYTES = 512 * 2**20
 _IPC_BUFFER_BYTES = 2**20
 _ZERO_COPY_BYTES = 64 * 1024
 _STALLED_TCP_MS = 10_000  # then the connection and its queue go; a live link carries on by the next
+_CONNECT_TIMEOUT_MS = 2500  # time for one lost SYN, and then the next attempt
 # Plain ints: arithmetic on pyzmq's enums costs more than the send itself.
 _DONTWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _POLLIN = int(zmq.POLLIN)
@@ -71,9 +72,11 @@ class Socket:
         self._socket.sndhwm = _SEND_QUEUE_MESSAGES
         self._socket.rcvhwm = _RECEIVE_QUEUE_MESSAGES
         self._socket.tcp_keepalive = 1
+        # After a drop-out, TCP's own retries would be up to minutes apart.
+        self._socket.tcp_maxrt = _STALLED_TCP_MS
+        self._socket.connect_timeout = _CONNECT_TIMEOUT_MS
         if listens:
             self._socket.router_mandatory = 1
-            self._socket.tcp_maxrt = _STALLED_TCP_MS
 
     def bind(self, address: str, max_frame_bytes: int, keys: Keys | None = None) -> str:
         """Return the address with its port filled in. A larger frame costs its connection.

@@ -48,6 +48,7 @@ _UNREAD_MESSAGES = 16
 _MOST_CREDIT_S = 1e9
 _MOST_CHUNKS = 2**53
 _RATES = (1e-3, 1e6)
+_WEIGHTS = (0.01, 100)
 
 
 @dataclass
@@ -159,6 +160,8 @@ class Gateway(Actor):
                 raise Error("bad_message", "a session's token has 16 to 64 bytes")
             if message.rate is not None and not _RATES[0] <= message.rate <= _RATES[1]:
                 raise Error("bad_input", f"rate must lie between {_RATES[0]:g} and {_RATES[1]:g}")
+            if message.control:
+                _check_control(message.control)
             if message.snapshot_bytes < 0:
                 raise Error("bad_message", "snapshot_bytes is negative")
             if not 0 <= (message.at or 0) < _MOST_CHUNKS:
@@ -183,6 +186,13 @@ def refusal(message: Message, error: Error) -> Message:
         case client.Request():
             return client.Reply(message.request, None, *error.args)
     return Fault(*error.args)
+
+
+def _check_control(control: client.Control) -> None:
+    if control.horizon is not None and control.horizon < 1:
+        raise Error("bad_input", f"horizon must be at least 1, not {control.horizon}")
+    if not _WEIGHTS[0] <= control.weight <= _WEIGHTS[1]:
+        raise Error("bad_input", f"weight must lie between {_WEIGHTS[0]:g} and {_WEIGHTS[1]:g}")
 
 
 def _check_name(name: str, what: str) -> None:

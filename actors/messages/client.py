@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from msgspec import field
+from msgspec import Struct, field
 
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
@@ -11,7 +11,7 @@ from tempoact.validation import Finite
 
 _BULK_INIT_BYTES = 2**20
 EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within max_message_bytes
-REVISION = 1  # of what has been added to the protocol: the past, compact saves, forms and events
+REVISION = 2  # of what has been added to the protocol; docs/protocol.md lists each
 
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg"]
@@ -36,6 +36,23 @@ class Hello(Message):
     pass
 
 
+class Control(Struct):
+    """Marks a session as a control loop's. Each of its inputs gets a Grant as it arrives."""
+
+    horizon: int | None = None  # how many of a chunk's actions the robot plays; None is all
+    weight: Finite = 1.0  # what its starved ticks count for, beside other robots'
+    waits: bool = False  # its step stands still while it starves
+
+
+class Observed(Struct):
+    """When a control loop made an observation."""
+
+    at_s: Finite  # by the clock of Report.clock_s
+    step: int
+    left: int  # actions from that step on, in the chunks below the input's `received`
+    stale_s: Finite | None = None  # at a greater age on arrival, it is not worth running
+
+
 class Open(Message):
     session: str
     token: bytes  # the secret that Resume must show
@@ -51,6 +68,7 @@ class Open(Message):
     chunks: list[int] = field(default_factory=list)  # whose records then follow, as Pieces
     fingerprint: str = ""  # of the model that made them
     adaptive: bool = False  # the server may choose the form of each streamed chunk
+    control: Control | None = None
 
     @property
     def bulk(self) -> bool:  # type: ignore[override]
@@ -84,6 +102,7 @@ class Input(Message):
     value: Payload
     received: int = 0  # as in Report, which a lock-step client can then leave out
     form: tuple[int, int] | None = None  # of a step's chunk: its items and its effort
+    observed: Observed | None = None
 
 
 class Report(Message):
@@ -92,6 +111,7 @@ class Report(Message):
     limit: int  # there is room for streamed chunks below this index
     credit_s: Finite | None = None  # how long the buffer would play, as the last chunk arrived
     hungry: bool = False  # an unpaced consumer is waiting for the next chunk
+    clock_s: Finite | None = None  # a control loop's steady clock, as it sends this
 
 
 class Close(Message):
@@ -221,6 +241,7 @@ class Refused(Message):
     message: str
     stopped: bool = False  # no earlier input holds in its place
     by_hub: bool = False  # it never reached the session, so no Grant will cover it
+    stale: bool = False  # it took longer to arrive than its Observed allows
 
 
 class Closed(Message):

@@ -152,7 +152,7 @@ class Executor:
     def _read_input(self, task: local.Task) -> Tree:
         assert task.value is not None
         if task.output == "discard":
-            return unpack(task.value)[1] if self._forms else unpack(task.value)
+            return unpack(task.value)[1] if self._forms else read_input(task.value, ())
         if task.unchecked:
             self._check_input(task.value, task.events)
         value = read_input(task.value, task.events)

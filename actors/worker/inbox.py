@@ -25,7 +25,9 @@ class Selection(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, out: Outbox, session: str, settings: Settings, check: CheckInput) -> None:
+    def __init__(
+        self, out: Outbox, session: str, settings: Settings, check: CheckInput, *, confirms: bool
+    ) -> None:
         self.epoch = 0
         self.mailbox: Mailbox[Input] = Mailbox(settings.input_window)
         self.awaited_id = 0  # of an input that the client is about to send again
@@ -33,6 +35,7 @@ class Inbox:
         self._session = session
         self._settings = settings
         self._check = check
+        self._inputs_per_grant = 1 if confirms else settings.input_window / 2
         self._events: list[Input] = []
         self._event_bytes = 0
         self._most_events = EVENT_WINDOW  # fewer while it looks for the one that fails a step
@@ -70,8 +73,13 @@ class Inbox:
                 self._refuse(message, error)
             self.mailbox.last_id = message.id
         self._ungranted += 1
-        if 2 * self._ungranted >= self._settings.input_window:
+        if self._ungranted >= self._inputs_per_grant:
             self._grant()
+
+    def refuse_stale(self, message: Input) -> None:
+        self.mailbox.newest = None  # which is older still
+        error = Error("timeout", "the observation went stale on its way")
+        self._refuse(message, error, stale=True)
 
     def select(self) -> Selection | None:
         head = self.mailbox.head
@@ -166,10 +174,11 @@ class Inbox:
         self._ungranted = 0
         self._out.send(HUB, Grant(self._session, self.epoch, self.mailbox.ack))
 
-    def _refuse(self, refused: Input, error: Error) -> None:
+    def _refuse(self, refused: Input, error: Error, *, stale: bool = False) -> None:
         self.mailbox.last_id = max(self.mailbox.last_id, refused.id)
         stopped = self.mailbox.newest is None and refused.mode != "event"
         refusal = Refused(self._session, self.epoch, refused.id, error.code, error.message, stopped)
+        refusal.stale = stale
         most = self._settings.input_window + EVENT_WINDOW * (refused.mode == "event")
         if len(self._refusals) >= most:
             del self._refusals[0]

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 
 from tempoact.errors import Error, describe
 from tempoact.kernels.model import Model, Tree
+from tempoact.transport.wire.cameras import Decoder
 from tempoact.transport.wire.payload import Payload, unpack
 
 CheckInput = Callable[[Payload, Sequence[Payload]], None]  # an input, and the events beside it
 
 
 def read_input(value: Payload, events: Sequence[Payload]) -> Tree:
-    given = unpack(value)
+    given = unpack(value, Decoder())
     if not events:
         return given
     given = {} if given is None else given

@@ -21,6 +21,7 @@ from tempoact.actors.worker.history import History
 from tempoact.actors.worker.inbox import Inbox, Selection
 from tempoact.actors.worker.inputs import CheckInput
 from tempoact.actors.worker.residency import Boundary, Location, Residency
+from tempoact.actors.worker.robot import Robot
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
@@ -67,7 +68,9 @@ class Session(Actor):
         self._chunks_ahead = 0  # that it may still make early, to last through a copy
         self._compute_s = 0.0  # of its last chunk
 
-        self._inbox = Inbox(self.out, self.id, settings, check_input)
+        confirms = place.spec.control is not None
+        self._inbox = Inbox(self.out, self.id, settings, check_input, confirms=confirms)
+        self._robot = Robot()
         self._stream = Stream(settings.buffer_chunks)
         self._lost_effort = 0.0
         self._ended = False
@@ -76,6 +79,7 @@ class Session(Actor):
         self._selection: Selection | None = None
         self._working = False  # the executor has the state
         self._input_at = -math.inf  # when the input to be applied next arrived
+        self._running_input_at = -math.inf  # and the one that the executor has
         self._woken_at = -math.inf  # when the session last went from nothing to do to something
         self._made_at = -math.inf
 
@@ -88,6 +92,7 @@ class Session(Actor):
                 self._take_input(message.input, check=False)
             case local.Dispatched():
                 self._offer, self._working = None, True
+                self._running_input_at = self._input_at
                 return
             case local.Stepped() | local.StepFailed():
                 self._working = False
@@ -162,6 +167,9 @@ class Session(Actor):
             return  # the client resends it when it hears of the new epoch
         inbox, now = self._inbox, self.out.now
         self._stream.acknowledge(message.received, now)
+        if not inbox.mailbox.is_repeat(message) and self._robot.is_stale(message, now):
+            inbox.refuse_stale(message)
+            return
         was_empty, head = inbox.is_empty, inbox.mailbox.head
         if was_empty and not inbox.mailbox.is_repeat(message):
             self._woken_at = now
@@ -170,6 +178,8 @@ class Session(Actor):
             self._input_at = now
 
     def _take_report(self, report: client.Report) -> None:
+        if report.clock_s is not None:
+            self._robot.note_clock(report.clock_s, self.out.now)
         stream = self._stream
         blocked = not stream.has_room or stream.next_index >= stream.limit
         stream.acknowledge(report.received, self.out.now, report.credit_s)
@@ -358,6 +368,8 @@ class Session(Actor):
         applied, events = selection
         assert result.data is not None
         waited_since = max(self._made_at, min(self._input_at, result.started_at))
+        if self._spec.control:  # a loop takes the rest of its delay for the network's
+            waited_since = self._running_input_at
         chunk = client.Chunk(
             self.id,
             self.epoch,

@@ -3,7 +3,8 @@
 import math
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final
 
@@ -19,7 +20,7 @@ MAX_HEADER_BYTES = 64 * 1024
 
 Part = bytes | memoryview
 
-_ARRAY, _BYTES = 1, 2  # msgpack extension codes; each takes the next part
+_ARRAY, _BYTES, _IMAGES = 1, 2, 3  # msgpack extension codes; each takes the next part
 _INLINE_BYTES = 4096
 _DTYPES = {
     np.dtype(name).str: np.dtype(name)
@@ -42,6 +43,15 @@ class Payload:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Payload and (self.header, self.parts) == (other.header, other.parts)
+
+
+@dataclass(frozen=True)
+class Images:
+    """An array of this shape as JPEG files, end to end. Only an input may hold one."""
+
+    shape: list[int]
+    sizes: list[int]
+    files: Part
 
 
 def pack(value: Any, *, borrow_read_only: bool = False) -> Payload:
@@ -74,16 +84,19 @@ def check_limits(payload: Payload) -> None:
         raise Error("too_large", f"{len(payload.parts)} arrays; the limit is {MAX_PARTS}")
 
 
-def unpack(payload: Payload) -> Any:
+def unpack(payload: Payload, decode: Callable[[Images], np.ndarray] | None = None) -> Any:
     """Rebuild a value. Its arrays are read-only views of the payload."""
     remaining = list(reversed(payload.parts))
 
     def take_part(code: int, description: bytes) -> Any:
-        if code not in (_ARRAY, _BYTES):
+        if code not in (_ARRAY, _BYTES) and not (code == _IMAGES and decode):
             raise ValueError(f"unknown extension type {code}")
         if not remaining:
             raise ValueError("the header names more parts than came with it")
         part = remaining.pop()
+        if code == _IMAGES and decode:
+            shape, sizes = msgpack.unpackb(description)
+            return decode(Images(shape, sizes, part))
         return bytes(part) if code == _BYTES else _view_array(description, part)
 
     try:
@@ -121,6 +134,9 @@ def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, .
         return msgpack.ExtType(_BYTES, b"")
     if isinstance(value, int | float | str):
         return value
+    if isinstance(value, Images):
+        parts.append(value.files)
+        return msgpack.ExtType(_IMAGES, msgpack.packb((value.shape, value.sizes)))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     try:
