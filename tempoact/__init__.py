@@ -10,13 +10,16 @@ from tempoact.errors import require as _require
 from tempoact.kernels.model import Final, Form, Model
 
 if TYPE_CHECKING:
+    from tempoact.kernels.controls import Controls
     from tempoact.kernels.device.graphs import GraphRunner as GraphRunner
     from tempoact.kernels.wrap import wrap
     from tempoact.runtime.serving import Runtime, serve
     from tempoact.sdk.aio import AsyncClient, AsyncSession, connect_async
     from tempoact.sdk.blocking import Client, Session, connect
     from tempoact.sdk.control.loop import AsyncControlLoop, ControlLoop, Tick
+    from tempoact.sdk.mp4 import write_mp4
     from tempoact.sdk.results import Chunk, Frame, Timing
+    from tempoact.transport.wire.video import Video
 
 # GraphRunner is left out, so that `import *` works without torch.
 __all__ = [
@@ -26,6 +29,7 @@ __all__ = [
     "Chunk",
     "Client",
     "ControlLoop",
+    "Controls",
     "Error",
     "Final",
     "Form",
@@ -35,21 +39,26 @@ __all__ = [
     "Session",
     "Tick",
     "Timing",
+    "Video",
     "connect",
     "connect_async",
     "serve",
     "wrap",
+    "write_mp4",
 ]
 
 # Imported on first use: a model needs no ZeroMQ, and a client no torch.
 _HOMES = {
+    "kernels.controls": ("Controls",),
     "kernels.device.graphs": ("GraphRunner",),
     "kernels.wrap": ("wrap",),
     "runtime.serving": ("Runtime", "serve"),
     "sdk.aio": ("AsyncClient", "AsyncSession", "connect_async"),
     "sdk.blocking": ("Client", "Session", "connect"),
     "sdk.control.loop": ("AsyncControlLoop", "ControlLoop", "Tick"),
+    "sdk.mp4": ("write_mp4",),
     "sdk.results": ("Chunk", "Frame", "Timing"),
+    "transport.wire.video": ("Video",),
 }
 
 

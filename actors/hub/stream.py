@@ -16,7 +16,7 @@ class Stream:
         self.dry_at = -math.inf  # when the client will have played all that it has reported
         self.credit = Credit(settings.input_window)
         self._settings = settings
-        self._last_report = (0, 0, False)
+        self._last_report = (0, 0, False, False)
         self._last_input_id = 0
         self._last_refused_id = 0
         self._unapplied: deque[tuple[int, float]] = deque(maxlen=4)  # inputs' ids and arrivals
@@ -37,15 +37,15 @@ class Stream:
 
     def start_at(self, index: int) -> None:
         self.next_index = self.retained_from = index
-        self._last_report = (index, 0, False)
+        self._last_report = (index, 0, False, False)
 
     def change_owner(self) -> None:
         self.retained_from = self.next_index
 
     def start_epoch(self) -> tuple[int, int]:
         """Return the chunks received and the limit, as last reported."""
-        received, limit, _ = self._last_report
-        self._last_report = (received, -1, False)  # so that the client's next report is passed on
+        received, limit, _, _ = self._last_report
+        self._last_report = (received, -1, False, False)  # so that the next report is passed on
         self.credit.reset()
         return received, limit
 
@@ -71,7 +71,7 @@ class Stream:
         """Return whether it says anything new. Passing on only those bounds their number."""
         self._take_received(report.received)
         most = report.received + self._settings.buffer_chunks
-        news = (report.received, max(0, min(report.limit, most)), report.hungry)
+        news = (report.received, max(0, min(report.limit, most)), report.wants_key, report.hungry)
         if news <= self._last_report:
             return False
         self._last_report = news

@@ -1,8 +1,8 @@
 """What a client and the hub say to each other. This is public: see docs/protocol.md."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
@@ -14,7 +14,8 @@ EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within
 REVISION = 2  # of what has been added to the protocol; docs/protocol.md lists each
 
 Delivery = Literal["latest", "lossless"]
-Encoding = Literal["raw", "jpeg"]
+Encoding = Literal["raw", "jpeg", "h264"]
+Quality = Annotated[int, Meta(ge=1, le=100)]
 Priority = Literal["high", "normal", "bulk"]
 
 # hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
@@ -68,6 +69,7 @@ class Open(Message):
     chunks: list[int] = field(default_factory=list)  # whose records then follow, as Pieces
     fingerprint: str = ""  # of the model that made them
     adaptive: bool = False  # the server may choose the form of each streamed chunk
+    quality: Quality | None = None  # of JPEG or H.264
     control: Control | None = None
 
     @property
@@ -111,6 +113,7 @@ class Report(Message):
     limit: int  # there is room for streamed chunks below this index
     credit_s: Finite | None = None  # how long the buffer would play, as the last chunk arrived
     hungry: bool = False  # an unpaced consumer is waiting for the next chunk
+    wants_key: bool = False  # chunk `received`, or one soon after it, should be a key chunk
     clock_s: Finite | None = None  # a control loop's steady clock, as it sends this
 
 
@@ -220,6 +223,8 @@ class Chunk(Message):
     jpeg: list[str] = field(default_factory=list)  # the keys of `data` that hold JPEG frames
     form: tuple[int, int] | None = None
     event_id: int = 0  # of the last event that it applied
+    h264: list[str] = field(default_factory=list)  # the keys of `data` that hold H.264
+    delta: bool = False  # those need the chunk before. Otherwise this is a key chunk
 
     def chunk_bytes(self) -> int:
         return self.data.nbytes

@@ -1,5 +1,6 @@
 """What actors say within one node, and to its driver."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -28,10 +29,11 @@ class Task(Struct):
     session: str
     value: Payload | None = None  # the input, the record, or `init`
     seed: int = 0
-    output: Literal["raw", "jpeg", "discard"] = "raw"
+    output: Literal["raw", "jpeg", "h264", "discard"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
     staged: Staged | None = None
     events: list[Payload] = field(default_factory=list)
+    compress: Callable[["Stepped"], None] | None = None  # puts the output in its encoding
 
 
 # Between a session and the batcher.
@@ -158,6 +160,8 @@ class Stepped(Message):
     entry: Payload | None = None  # for the journal, unless that is the input as it came
     form: int = 0
     encode_s: float = 0.0
+    h264: list[str] = field(default_factory=list)
+    delta: bool = False
 
 
 class StepFailed(Message):

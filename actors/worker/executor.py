@@ -16,7 +16,7 @@ from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
 from tempoact.actors.worker.driver import Driver, Envelope
 from tempoact.actors.worker.inputs import input_checker, read_input
-from tempoact.actors.worker.outputs import Output, compress, read_output, with_record
+from tempoact.actors.worker.outputs import Output, check_encoding, read_output, with_record
 from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
@@ -88,6 +88,7 @@ class Executor:
 
     def _build(self, work: local.Work, task: local.Task) -> None:
         try:
+            check_encoding(task.output)
             if staged := task.staged:
                 state = self._model.restore(
                     unflatten(staged.skeleton, staged.buffers, self._device.name)
@@ -238,9 +239,9 @@ class Executor:
             try:
                 for wait in output.copies:
                     wait()
-                if task.output == "jpeg" and output.data:
+                if task.compress:
                     copied_at = self._driver.now()
-                    stepped.data, stepped.jpeg = compress(output.data)
+                    task.compress(stepped)
                     stepped.encode_s = self._driver.now() - copied_at
             except Exception as error:  # too late to undo the step
                 self._device.check_after(error)
@@ -249,7 +250,7 @@ class Executor:
             stepped.compute_s = self._driver.now() - started_at
             return task.address, stepped
 
-        if output.copies or task.output == "jpeg":
+        if output.copies or task.compress:
             self._driver.offload("outputs", finish)
         else:
             self._envelopes.append(finish())

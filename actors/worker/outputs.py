@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from tempoact.actors.messages import client, local
 from tempoact.arrays import with_plain_arrays
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device, Wait
 from tempoact.kernels.model import Final
-from tempoact.transport.wire import jpeg
+from tempoact.transport.wire import h264, jpeg
 from tempoact.transport.wire.payload import Payload, pack, unpack
+from tempoact.transport.wire.video import DEFAULT_QUALITY
 
 
 class Output(NamedTuple):
@@ -38,10 +40,28 @@ def with_record(output: Output, record: Any, device: Device, max_bytes: int) -> 
     return output._replace(record=packed, copies=output.copies + copies)
 
 
-def compress(data: Payload) -> tuple[Payload, list[str]]:
-    """Return the data with its video as JPEG, and the keys that hold that."""
-    compressed, keys = jpeg.compress(unpack(data))
-    return pack(compressed, borrow_read_only=True), keys
+class Compressor:
+    """Compresses one session's video. The session holds it, and the outputs' thread runs it."""
+
+    def __init__(self, spec: client.Open, rate: float) -> None:
+        self._quality = spec.quality or DEFAULT_QUALITY
+        self._encoder = h264.Encoder(rate, self._quality) if spec.encoding == "h264" else None
+
+    def compress(self, stepped: local.Stepped, *, key: bool) -> None:
+        assert stepped.data is not None
+        data = unpack(stepped.data)
+        if self._encoder:
+            data, stepped.h264, key = self._encoder.compress(data, key=key)
+            stepped.delta = not key
+        else:
+            data, stepped.jpeg = jpeg.compress(data, self._quality)
+        stepped.data = pack(data, borrow_read_only=True)
+
+
+def check_encoding(encoding: str) -> None:
+    if encoding == "h264" and not h264.is_available():
+        cure = "install tempoact there with its 'video' extra"
+        raise Error("missing_extra", f"the server's worker has no av, which H.264 needs; {cure}")
 
 
 def _take(

@@ -9,6 +9,7 @@ works out the one thing that it would do next, and offers that to the batcher.
 """
 
 import math
+from functools import partial
 from typing import Literal, get_args
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from tempoact.actors.settings import Settings
 from tempoact.actors.worker.history import History
 from tempoact.actors.worker.inbox import Inbox, Selection
 from tempoact.actors.worker.inputs import CheckInput
+from tempoact.actors.worker.outputs import Compressor
 from tempoact.actors.worker.residency import Boundary, Location, Residency
 from tempoact.actors.worker.robot import Robot
 from tempoact.actors.worker.stream import Stream
@@ -72,6 +74,8 @@ class Session(Actor):
         self._inbox = Inbox(self.out, self.id, settings, check_input, confirms=confirms)
         self._robot = Robot()
         self._stream = Stream(settings.buffer_chunks)
+        self._compressor = Compressor(self._spec, self._rate)
+        self._encode_s = 0.0  # of its last chunk, and the rest of that batch
         self._lost_effort = 0.0
         self._ended = False
 
@@ -155,6 +159,7 @@ class Session(Actor):
                 self._inbox.awaited_id = 0
             case cluster.Suspend():
                 self._residency.suspending = True
+                self._compressor = Compressor(self._spec, self._rate)  # an encoder holds megabytes
             case cluster.SwapIn():
                 self._residency.swap_in()
             case local.Reconnected():
@@ -184,6 +189,8 @@ class Session(Actor):
         blocked = not stream.has_room or stream.next_index >= stream.limit
         stream.acknowledge(report.received, self.out.now, report.credit_s)
         stream.limit = max(stream.limit, report.limit)
+        if report.wants_key:
+            stream.want_key(report.received)
         if report.hungry:
             stream.hungry_for = report.received
         if blocked or report.hungry:  # time that the client cost itself buys no urgency
@@ -234,11 +241,12 @@ class Session(Actor):
 
     def _next_offer(self) -> local.Offer | None:
         residency = self._residency
+        encoding = self._spec.encoding
         if residency.location is Location.UNOPENED:
-            task = local.Task(self._address, self.id, self._spec.init, self._spec.seed)
+            task = local.Task(self._address, self.id, self._spec.init, self._spec.seed, encoding)
             return self._offer_setup("open", task)
         if residency.location is Location.STAGED:
-            task = local.Task(self._address, self.id, staged=residency.staged)
+            task = local.Task(self._address, self.id, output=encoding, staged=residency.staged)
             return self._offer_setup("restore", task)
         if residency.location is not Location.DEVICE:
             return None
@@ -297,6 +305,7 @@ class Session(Actor):
             return None
         rank = _RANKS.index(self._spec.priority)
         deadline = stream.dry_at - min(self._settings.reserve_s, chunk_s / 4)
+        deadline -= min(self._encode_s, chunk_s / 2)
         unpaced = lockstep or stream.hungry_for == stream.next_index
         # A stream that starts, or starts again, is given as long as a lock-step request.
         starting = self._woken_at > self._made_at and head.mode in ("hold", "event")
@@ -312,6 +321,9 @@ class Session(Actor):
         task = local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked)
         if selection.events:
             task.events = [event.value for event in selection.events]
+        if self._spec.encoding != "raw":
+            key = stream.needs_key(lockstep=lockstep)
+            task.compress = partial(self._compressor.compress, key=key)
         return local.Offer(
             task,
             "step",
@@ -385,6 +397,8 @@ class Session(Actor):
             result.jpeg,
             self._forms[result.form] if self._forms else None,
             events[-1].id if events else 0,
+            h264=result.h264,
+            delta=result.delta,
         )
         made = cluster.Made(
             chunk, result.entry or (applied.value if self._journals_inputs else None)
@@ -392,6 +406,7 @@ class Session(Actor):
         if result.entry:
             self._history.keep(chunk.index, result.entry)
         if result.encode_s:
+            self._encode_s = result.encode_s * result.batch_size
             self.out.send(BATCHER, local.Encoded(result.encode_s))
         # A device that makes its early chunks no faster than they play has no credit to give.
         since = result.started_at if self._chunks_ahead == _MOST_CHUNKS_AHEAD else self._made_at
@@ -420,6 +435,7 @@ class Session(Actor):
         self._woken_at = self.out.now
         stream.acknowledge(order.received, self.out.now)
         stream.limit = order.limit
+        stream.want_key(stream.next_index)
         if order.pending:
             stream.dry_at = self.out.now + order.pending.credit_s
             if held := order.pending.held:

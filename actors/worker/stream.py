@@ -27,6 +27,9 @@ class Stream:
         self._buffer_chunks = buffer_chunks
         self._unreceived: list[_Sent] = []
         self._durations_s: list[float] = []  # of the last chunks, if their lengths can differ
+        self._key_index = -1  # of the last chunk that can be decoded alone
+        self._key_wanted_from = 0
+        self._was_lockstep = False
 
     @property
     def oldest_index(self) -> int:
@@ -46,6 +49,14 @@ class Stream:
         known = self._durations_s or [chunk_s] * self._buffer_chunks
         self._durations_s = [*known[1:], duration_s]
 
+    def want_key(self, index: int) -> None:
+        """See that this chunk or a later one is a key chunk."""
+        self._key_wanted_from = max(self._key_wanted_from, index)
+
+    def needs_key(self, *, lockstep: bool) -> bool:
+        """A client takes the answers to steps apart from its stream, so neither needs the other."""
+        return self._key_index < self._key_wanted_from or lockstep != self._was_lockstep
+
     def backlog_share(self, *, lockstep: bool) -> float | None:
         """How much of its connection's allowance may be in use as the next chunk is made.
 
@@ -62,6 +73,9 @@ class Stream:
             nbytes = 0
         self._unreceived.append(_Sent(made, now, duration_s, nbytes))
         self.backlog_bytes += nbytes
+        if not made.chunk.delta:
+            self._key_index = self.next_index
+        self._was_lockstep = not duration_s
         self.next_index += 1
         self.dry_at = max(self.dry_at, now) + duration_s
 

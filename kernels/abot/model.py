@@ -19,6 +19,7 @@ from tempoact.kernels.abot.inputs import Input, parse_input
 from tempoact.kernels.abot.options import USUAL_FORM, Options
 from tempoact.kernels.abot.records import Record, check_follows, count_kept, parse_record
 from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes
+from tempoact.kernels.controls import WASD
 from tempoact.kernels.device.arena import Arena, slot_bytes
 from tempoact.kernels.device.backends import capture_lock
 from tempoact.kernels.device.graphs import GraphRunner
@@ -72,6 +73,8 @@ class AbotWorld(Model):
     def __init__(self, **options: Any) -> None:
         self.options = Options.parse(options)
         self.init_fields = init_fields(self.options)
+        event = {"field": "event", "label": "Event"} if self.options.settings.event_len else None
+        self.controls = replace(WASD, text=event)
         self.recovery = self.options.recovery
         self._forms, self._shortest = self.options.forms, min(self.options.lengths)
         self.forms = self._forms if len(self._forms) > 1 else ()
