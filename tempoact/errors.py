@@ -32,6 +32,7 @@ Code = Literal[
     "start_failed",
     "timeout",
     "too_large",
+    "unknown_model",
     "unknown_session",
     "unknown_type",
     "unknown_worker",

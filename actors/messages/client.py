@@ -71,6 +71,8 @@ class Open(Message):
     adaptive: bool = False  # the server may choose the form of each streamed chunk
     quality: Quality | None = None  # of JPEG or H.264
     control: Control | None = None
+    model: str | None = None  # the name of a pool; None is the first
+    reopen: bool = False  # the hub may start it afresh, also on another version of the model
 
     @property
     def bulk(self) -> bool:  # type: ignore[override]
@@ -136,6 +138,7 @@ class Describe(Request):
     """Ask for the model's example `init` and inputs, and the fields that its `init` takes."""
 
     large_reply: ClassVar[bool] = True
+    model: str | None = None
 
 
 class Migrate(Request):
@@ -174,6 +177,8 @@ class Configure(Request):
     """Ask for the config that a worker needs in order to join."""
 
     large_reply: ClassVar[bool] = True
+    model: str | None = None
+    release: str = "0.1.0"  # of the worker's tempoact; that one does not say
 
 
 class Goodbye(Request):
@@ -206,6 +211,8 @@ class Assigned(Message):
     rate: Finite
     chunk_items: int
     rebuilt: bool = False  # with the cause "snapshot": from records, and so close to what it was
+    model: str = ""  # the name of its pool
+    version: str = ""  # the fingerprint of the model that serves this epoch
 
 
 class Chunk(Message):
