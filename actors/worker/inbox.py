@@ -40,6 +40,7 @@ class Inbox:
         self._event_bytes = 0
         self._most_events = EVENT_WINDOW  # fewer while it looks for the one that fails a step
         self._proven_id = 0  # of the last input that a step took well
+        self._cleared: Input | None = None  # a held input that the search has found innocent
         self._last_unchecked_id = 0
         self._ungranted = 0
         self._refusals: list[Refused] = []
@@ -90,9 +91,12 @@ class Inbox:
             earlier = [event for event in earlier if event.id < head.id]
         if head and self._most_events < EVENT_WINDOW and head.id != self._proven_id:
             # A step has failed, and either may be the cause. Only a held input can go first.
-            if head.mode == "hold" or not earlier:
+            if head.mode == "hold" and self._cleared:
+                head = self._cleared  # or a new input for each chunk would keep the events out
+            elif head.mode == "hold" or not earlier:
                 return Selection(head)
-            head = None
+            else:
+                head = None
         events = _fitting(earlier[: self._most_events], head)
         if (
             head
@@ -109,6 +113,8 @@ class Inbox:
 
     def finish(self, applied: Selection) -> None:
         self._proven_id, self._ungranted = applied.head.id, 0
+        is_cleared = self._most_events < EVENT_WINDOW and applied.head.mode == "hold"
+        self._cleared = applied.head if is_cleared else None
         if applied.events:
             self._forget_events(len(applied.events))
         if applied.head.mode != "hold":
@@ -168,7 +174,7 @@ class Inbox:
     def _forget_events(self, count: int) -> None:
         self._event_bytes -= sum(event.value.nbytes for event in self._events[:count])
         del self._events[:count]
-        self._most_events = EVENT_WINDOW
+        self._most_events, self._cleared = EVENT_WINDOW, None
 
     def _grant(self) -> None:
         self._ungranted = 0
@@ -176,10 +182,12 @@ class Inbox:
 
     def _refuse(self, refused: Input, error: Error, *, stale: bool = False) -> None:
         self.mailbox.last_id = max(self.mailbox.last_id, refused.id)
-        stopped = self.mailbox.newest is None and refused.mode != "event"
-        refusal = Refused(self._session, self.epoch, refused.id, error.code, error.message, stopped)
+        is_event = refused.mode == "event"
+        stopped = self.mailbox.newest is None and not is_event
+        text = f"event {refused.id} was refused: {error.message}" if is_event else error.message
+        refusal = Refused(self._session, self.epoch, refused.id, error.code, text, stopped)
         refusal.stale = stale
-        most = self._settings.input_window + EVENT_WINDOW * (refused.mode == "event")
+        most = self._settings.input_window + EVENT_WINDOW * is_event
         if len(self._refusals) >= most:
             del self._refusals[0]
         self._refusals.append(refusal)
