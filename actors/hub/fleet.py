@@ -223,7 +223,7 @@ def _mismatch(theirs: cluster.ModelInfo, ours: cluster.ModelInfo) -> str | None:
     """Models with one fingerprint share their states, but may misread each other's journals."""
     if theirs.fingerprint != ours.fingerprint:
         return f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
-    for name in ("recovery", "has_records", "kept_records"):
+    for name in ("recovery", "has_records", "kept_records", "forms"):
         if (its := getattr(theirs, name)) != (own := getattr(ours, name)):
             return f"its model has {name} = {its!r}, but the hub's has {own!r}"
     return None

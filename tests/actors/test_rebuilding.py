@@ -8,7 +8,7 @@ import pytest
 from simulated_rig import FAST, Rig
 
 from tempoact.actors.messages import client
-from tempoact.kernels.model import Model
+from tempoact.kernels.model import Form, Model
 from tempoact.sdk.operations import new_spec
 from tempoact.transport.wire.codec import MAX_HEADER_BYTES, Codec, Packet
 
@@ -232,7 +232,9 @@ def test_an_open_that_fills_its_header_costs_no_worker():
 
 
 @pytest.mark.parametrize(
-    "change", [{"recovery": "replay"}, {"kept_records": (2, 6)}], ids=lambda each: next(iter(each))
+    "change",
+    [{"recovery": "replay"}, {"kept_records": (2, 6)}, {"forms": [Form(12, 4)]}],
+    ids=lambda each: next(iter(each)),
 )
 def test_a_worker_that_would_misread_the_journals_is_turned_away(change):
     kinds = [World, type("World", (World,), change)]
