@@ -1,5 +1,6 @@
 """The contract between the runtime and a model."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -152,9 +153,16 @@ def has_records(model: Model) -> bool:
 
 
 def forms_of(model: Model) -> list[Form]:
-    """An older model may have an attribute of this name for a purpose of its own."""
+    """An older model may have an attribute of this name for a purpose of its own, or inherit
+    forms that its own `step` knows nothing of."""
     forms = model.forms if isinstance(model.forms, list | tuple) else ()
-    return list(forms) if all(isinstance(form, Form) for form in forms) else []
+    if not forms or not all(isinstance(form, Form) for form in forms):
+        return []
+    try:
+        inspect.signature(model.step).bind([], [], *forms[1:2])
+    except TypeError:
+        return []
+    return list(forms)
 
 
 def are_valid_forms(forms: Sequence[tuple[int, int]]) -> bool:

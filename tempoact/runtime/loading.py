@@ -13,7 +13,7 @@ from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.dry_run import find_export_error, spoils_states
-from tempoact.kernels.model import Model, are_valid_forms, forms_of, has_records
+from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.transport.wire.payload import pack
 
@@ -115,10 +115,21 @@ def describe_model(model: Model) -> ModelInfo:
 
 
 def _check_forms(model: Model) -> list[tuple[int, int]]:
-    forms = [(int(items), int(effort)) for items, effort in forms_of(model)]
-    if forms and not (forms[0][0] == model.chunk_items and are_valid_forms(forms)):
+    name, given = type(model).__name__, forms_of(model)
+    if not given:
+        if not isinstance(model.forms, list | tuple | None) or model.forms:
+            text = "%s.forms is ignored: it must be a list of tempoact.Form, and step must take one"
+            _log.warning(text, name)
+        return []
+    forms = []
+    with suppress(TypeError, ValueError, OverflowError):
+        forms = [(int(items), int(effort)) for items, effort in given]
+    if forms != given:
+        raise Error("bad_config", f"{name}.forms must have whole numbers for items and effort")
+    if not (forms[0][0] == model.chunk_items and are_valid_forms(forms)):
         text = "must differ, have 1 to chunk_items items, and begin with the most items and effort"
-        raise Error("bad_config", f"{type(model).__name__}.forms {text}")
+        raise Error("bad_config", f"{name}.forms {text}")
+    vars(model)["forms"] = [Form(*form) for form in forms]
     return forms
 
 

@@ -147,12 +147,42 @@ def test_a_session_that_does_not_ask_keeps_the_usual_form(session):
 
 
 @pytest.mark.parametrize(
-    "forms", [[(1, 2), (4, 2)], [(4, 1), (4, 2)], [(4, 2), (4, 2)], [(4, 2), (5, 2)]]
+    "forms",
+    [
+        [(1, 2), (4, 2)],
+        [(4, 1), (4, 2)],
+        [(4, 2), (4, 2)],
+        [(4, 2), (5, 2)],
+        [(4, 1), (4, 0.5)],
+        [(4, "high"), (4, "low")],
+    ],
 )
 def test_forms_are_checked_as_a_worker_starts(forms):
     model = type("Odd", (Logbook,), {"forms": [tempoact.Form(*each) for each in forms]})
     with refused("bad_config", "Odd.forms"):
         tempoact.serve(model=model())
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"forms": [(4, 2), (1, 2)]},
+        {"step": lambda self, states, inputs: Logbook.step(self, states, inputs)},
+    ],
+    ids=["plain pairs", "a subclass whose step takes no form"],
+)
+def test_forms_that_cannot_be_used_are_ignored_with_a_warning(members, caplog):
+    model = type("Odd", (Logbook,), {"example_inputs": [{}], **members})
+    with serving(model()) as client, client.open(adaptive=True) as session:
+        session.send({})
+        assert {frame.chunk.form for frame in islice(session.frames(), 8)} == {None}
+    assert "Odd.forms is ignored" in caplog.text
+
+
+def test_a_form_may_be_written_with_floats():
+    model = type("Odd", (Logbook,), {"forms": [tempoact.Form(4.0, 2), tempoact.Form(4 / 2, 2)]})
+    with serving(model()) as client, client.open() as session:
+        assert [session.step({}, form=form).items for form in (None, (2, 2))] == [4, 2]
 
 
 def test_a_model_without_forms_takes_adaptive_sessions_and_events_by_asyncio():
