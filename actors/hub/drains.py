@@ -1,4 +1,11 @@
-"""Drains: a worker takes no new sessions, and hands its own to others, one at a time."""
+"""Drains: a worker takes no new sessions, and hands its own to others, one at a time.
+
+An operator's drain fails if it cannot finish. A worker that is leaving has no way back, so its
+drain is tried again until the worker goes.
+"""
+
+import math
+from weakref import WeakKeyDictionary
 
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
@@ -8,6 +15,7 @@ from tempoact.actors.hub.workers import Worker
 from tempoact.errors import Error
 
 _ATTEMPTS = 3  # for each session
+_RETRY_S = 0.25  # so that a drain that is stuck does not cost every message a search
 
 
 class Drains:
@@ -18,6 +26,7 @@ class Drains:
         self._moves = moves
         self._requesters: dict[Worker, list[Requester]] = {}
         self._failures: dict[Session, list[str]] = {}  # of its moves in this drain
+        self._retry_at: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()
         lifecycle.listeners.append(self._hear)
 
     def start(self, worker: Worker, requester: Requester) -> None:
@@ -25,7 +34,13 @@ class Drains:
         self._forgive(worker)
         self._requesters.setdefault(worker, []).append(requester)
 
+    def leave(self, worker: Worker) -> None:
+        worker.draining = worker.leaving = True
+        self._forgive(worker)
+
     def undo(self, worker: Worker, requester: Requester) -> None:
+        if worker.leaving:
+            raise Error("busy", f"worker {worker.id} has been told to stop, and is leaving")
         self._give_up(worker, Error("handoff_failed", "the drain was undone"))
         self._hub.answer(requester)
 
@@ -33,7 +48,8 @@ class Drains:
         for worker in [each for each in self._requesters if not each.sessions]:  # or it died
             self._answer(worker)
         for worker in self._hub.workers.values():
-            if worker.draining and worker.sessions and not worker.handoff:
+            is_due = worker.draining and self._hub.out.now >= self._retry_at.get(worker, -math.inf)
+            if is_due and worker.sessions and not worker.handoff:
                 self._move_one(worker)
 
     def _move_one(self, worker: Worker) -> None:
@@ -57,8 +73,11 @@ class Drains:
             self._give_up(worker, Error("handoff_failed", text))
 
     def _give_up(self, worker: Worker, error: Error) -> None:
-        worker.draining = False
-        self._forgive(worker)
+        if worker.leaving:
+            self._retry_at[worker] = self._hub.out.now + _RETRY_S
+        else:
+            worker.draining = False
+            self._forgive(worker)
         self._answer(worker, error)
 
     def _answer(self, worker: Worker, error: Error | None = None) -> None:

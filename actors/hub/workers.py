@@ -27,6 +27,7 @@ class Worker:
     contested_since: float = -math.inf  # another worker has been asking for this id
     contested_at: float = -math.inf
     draining: bool = False  # an operator's drain sets this too
+    leaving: bool = False  # it drains itself, and will stop
     retiring: bool = False  # stop it once it is drained
     stats: cluster.Stats | None = None
     clock_offset_s: float = math.inf

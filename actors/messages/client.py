@@ -16,6 +16,7 @@ REVISION = 2  # of what has been added to the protocol; docs/protocol.md lists e
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg", "h264"]
 Quality = Annotated[int, Meta(ge=1, le=100)]
+Label = Annotated[str, Meta(max_length=128)]  # any text, so quote it wherever it is shown
 Priority = Literal["high", "normal", "bulk"]
 
 # hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
@@ -73,6 +74,7 @@ class Open(Message):
     control: Control | None = None
     model: str | None = None  # the name of a pool; None is the first
     reopen: bool = False  # the hub may start it afresh, also on another version of the model
+    label: Label = ""  # by which an operator knows it
 
     @property
     def bulk(self) -> bool:  # type: ignore[override]
@@ -132,6 +134,7 @@ class Request(Message):
 class Status(Request):
     large_reply: ClassVar[bool] = True
     own_sessions_only: bool = False
+    late_chunks_of: Label | None = None  # add those of the sessions with this id or label
 
 
 class Describe(Request):

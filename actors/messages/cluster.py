@@ -102,6 +102,12 @@ class Failed(Message):
     message: str
 
 
+class Leave(Message):
+    """From a worker's driver to its host, and on to the hub: take my sessions within this time."""
+
+    grace_s: Finite
+
+
 class Stats(Message):
     sent_at: Finite
     calls: list[Call]  # since the last Stats
@@ -241,6 +247,7 @@ class Grown(Message):
 class Made(Message):
     chunk: Chunk
     entry: Payload | None  # for the journal
+    encode_s: Finite = 0.0  # of its `compute_s`, with the wait for the encoder
 
 
 class Exported(Message):

@@ -243,6 +243,12 @@ class SendReady(Message):
     """The host's note to itself, which arrives after its sessions have made their claims."""
 
 
+class Left(Message):
+    """To the driver: a leaving worker has no more sessions, or no more time."""
+
+    sessions: int  # that it still has
+
+
 class Retired(Message):
     session: str
 

@@ -1,10 +1,11 @@
 """The host joins its worker to the hub, spawns sessions and hands them their messages."""
 
+import math
 from itertools import count
 
 from msgspec.structs import replace
 
-from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn
+from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn, Wake
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import LinkUp
 from tempoact.actors.policies.policy import Policy
@@ -47,6 +48,17 @@ class Host(Actor):
         self._addresses: dict[str, str] = {}
         self._numbers = count()
         self._suspect_named = False
+        self._is_accepted = False  # by the hub at the other end of this link
+        self._leave_by = math.inf
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the hub would give it no session."""
+        if self._leave_by < math.inf:
+            return "it is leaving"
+        if self._ready is None:
+            return "it is loading its model"
+        return None if self._is_accepted else "the hub has not accepted it"
 
     def receive(self, message: Message, sender: str) -> None:
         if isinstance(message, _ForSession):
@@ -61,7 +73,18 @@ class Host(Actor):
                 self._spawn(message)
             case local.Retired(session) if self._addresses.get(session) == sender:
                 del self._addresses[session]
-            case cluster.Suspect() | cluster.Allowance():
+                self._leave_if_done()
+            case cluster.Leave(grace_s):
+                self._leave_by = min(self._leave_by, self.out.now + grace_s)
+                self.out.send(HUB, message)
+                self.out.wake_at(self._leave_by)
+                self._leave_if_done()
+            case Wake():
+                self._leave_if_done()
+            case cluster.Allowance():
+                self._is_accepted = True
+                self.out.send(BATCHER, message)
+            case cluster.Suspect():
                 self.out.send(BATCHER, message)
             case local.SuspectNamed():
                 self._suspect_named = message.active
@@ -70,7 +93,10 @@ class Host(Actor):
             case cluster.ChannelKey() | cluster.ForgetChannel():
                 self.out.send(DRIVER, message)
             case LinkUp():
+                self._is_accepted = False
                 self.out.send(HUB, self._join)
+                if self._leave_by < math.inf:
+                    self.out.send(HUB, cluster.Leave(self._leave_by - self.out.now))
                 for address in self._addresses.values():
                     self.out.send(address, local.Reconnected())
                 self.out.send(HOST, local.SendReady())
@@ -85,6 +111,11 @@ class Host(Actor):
             case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):
                 self.out.send(HUB, cluster.Failed(code, text))
                 self.out.send(DRIVER, cluster.Failed(code, text))
+
+    def _leave_if_done(self) -> None:
+        """It need not ask: if a session is on its way here, the hub will find it another place."""
+        if self._leave_by < math.inf and (not self._addresses or self.out.now >= self._leave_by):
+            self.out.send(DRIVER, local.Left(len(self._addresses)))
 
     def _spawn(self, place: cluster.Place) -> None:
         assert self._ready is not None

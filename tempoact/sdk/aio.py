@@ -39,6 +39,7 @@ class AsyncClient:
         priority: client.Priority = "normal",
         rate: float | None = None,
         adaptive: bool = False,
+        label: str = "",
         timeout: float | None = None,
     ) -> "AsyncSession":
         spec = operations.new_spec(
@@ -49,6 +50,7 @@ class AsyncClient:
             priority=priority,
             rate=rate,
             adaptive=adaptive,
+            label=label,
         )
         opening = operations.open_session(self._actor, spec)
         return AsyncSession(self._connection, await self._run(opening, timeout))
@@ -67,8 +69,10 @@ class AsyncClient:
         )
         return AsyncSession(self._connection, await self._run(opening, timeout))
 
-    async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._run(operations.status(self._actor), timeout)
+    async def status(
+        self, *, session: str | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        return await self._run(operations.status(self._actor, session), timeout)
 
     async def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
         return await self._run(operations.ask(self._actor, client.Describe), timeout)

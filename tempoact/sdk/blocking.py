@@ -42,6 +42,7 @@ class Client:
         priority: client.Priority = "normal",
         rate: float | None = None,
         adaptive: bool = False,
+        label: str = "",
         timeout: float | None = None,
     ) -> "Session":
         """Open a session, waiting in the admission queue if the server has one."""
@@ -53,6 +54,7 @@ class Client:
             priority=priority,
             rate=rate,
             adaptive=adaptive,
+            label=label,
         )
         opening = operations.open_session(self._actor, spec)
         return Session(self._connection, self._run(opening, timeout))
@@ -70,8 +72,8 @@ class Client:
         opening = operations.restore(self._actor, saves.read(path), options)
         return Session(self._connection, self._run(opening, timeout))
 
-    def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return self._run(operations.status(self._actor), timeout)
+    def status(self, *, session: str | None = None, timeout: float | None = None) -> dict[str, Any]:
+        return self._run(operations.status(self._actor, session), timeout)
 
     def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The served model's `example_init`, `example_inputs` and `init_fields`."""

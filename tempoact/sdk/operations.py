@@ -71,7 +71,8 @@ def _renamed(spec: client.Open) -> client.Open:
 
 
 def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
-    if unknown := options.keys() - {"adaptive", "delivery", "encoding", "priority", "rate"}:
+    known = {"adaptive", "delivery", "encoding", "label", "priority", "rate"}
+    if unknown := options.keys() - known:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
         _check_compact(actor, saved)
@@ -141,8 +142,11 @@ def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[
     return answer
 
 
-def status(actor: ClientActor) -> Operation[dict[str, Any]]:
-    document: dict[str, Any] = orjson.loads(unpack((yield from request(actor, client.Status))))
+def status(actor: ClientActor, session: str | None = None) -> Operation[dict[str, Any]]:
+    asking = partial(client.Status, late_chunks_of=session)
+    document: dict[str, Any] = orjson.loads(unpack((yield from request(actor, asking))))
+    if session is not None and "late_chunks" not in document:
+        raise Error("unsupported_version", "this server is too old to list late chunks")
     return document
 
 

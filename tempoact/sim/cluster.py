@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.actors.actor import CLIENT, DIRECTOR, DRIVER, EXECUTOR, GATEWAY, HOST, OBSERVER
+from tempoact.actors.actor import CLIENT, DIRECTOR, DRIVER, EXECUTOR, GATEWAY, HOST, HUB, OBSERVER
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import cluster, local
@@ -164,6 +164,10 @@ class SimulatedWorker:
             hub.later(self._world.now + 0.001, lambda: hub.node.tell(DIRECTOR, exit))
         self.stop()
 
+    def terminate(self, grace_s: float) -> None:
+        """What SIGTERM does to a joined worker."""
+        self.emit([(HOST, cluster.Leave(grace_s))])
+
     def stop(self) -> None:
         for process in self.processes:
             process.alive = False
@@ -248,6 +252,9 @@ class SimulatedWorker:
             self.emit([(message.address, local.CopyPrepared())])
         elif isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
+        elif isinstance(message, local.Left):
+            self.process.node.tell(HUB, cluster.Failed("closed", "it was asked to stop"))
+            self.process.later(self._world.now, lambda: self.kill("it has left"))
         elif isinstance(message, cluster.Join) and self._home.heartbeats:
             if self.heartbeat:
                 self.heartbeat.alive = False
