@@ -41,7 +41,8 @@ def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> 
     for name, limit in (("seed", SEEDS), ("chunk", MAX_CHUNKS)):
         if type(exported[name]) is not int or not 0 <= exported[name] < limit:
             raise _bad(f"{name} must be an integer from 0 to {limit - 1}")
-    saved = Saved(**exported | {"position": _parse_position(exported, settings)})
+    fields: dict[str, Any] = {**exported, "position": _parse_position(exported, settings)}
+    saved = Saved(**fields)
     if not isinstance(saved.prompt, str) or len(saved.prompt) > MAX_PROMPT_CHARACTERS:
         raise _bad(f"prompt must be a string of up to {MAX_PROMPT_CHARACTERS} characters")
     if not isinstance(saved.tensors, dict):
