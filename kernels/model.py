@@ -3,7 +3,10 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from tempoact.kernels.controls import Controls
 
 # Nested dicts and lists of arrays, tensors and scalars.
 Tree = Any
@@ -62,6 +65,9 @@ class Model(ABC):
 
     init_fields: Sequence[str] = ()
     """The keys that `init` may have. The web page asks for "prompt" and "image" if listed."""
+
+    controls: "Controls | None" = None
+    """The keys, axes and text that a page offers its player. None: WASD and IJKL."""
 
     graphs: GraphStats | None = None
     """The model's graph runner, if it has one."""

@@ -11,6 +11,7 @@ from tempoact.actors.messages.cluster import ModelInfo, Ready, Recovery
 from tempoact.actors.messages.local import Loaded
 from tempoact.config import Config
 from tempoact.errors import Error, describe, require
+from tempoact.kernels.controls import Controls
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.dry_run import find_export_error, spoils_states
 from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
@@ -100,6 +101,8 @@ def describe_model(model: Model) -> ModelInfo:
         "init_fields": _as_list(fields),
     }
     vars(model).update(about, chunk_items=chunk_items)
+    if isinstance(model.controls, Controls):  # an older model may use the name for something else
+        about["controls"] = model.controls.to_plain(f"{name}.controls")
     try:
         packed = pack(about)
     except Error as error:

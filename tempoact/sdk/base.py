@@ -49,6 +49,10 @@ class SessionBase:
     def close_reason(self) -> client.CloseReason | None:
         return self._remote.closed.reason if self._remote.closed else None
 
+    def request_key_frame(self) -> None:
+        """Have an H.264 session make a key chunk soon, at which a new viewer can start."""
+        self._connection.invoke(self._remote.request_key_frame)
+
     @property
     def _assigned(self) -> client.Assigned:
         assert self._remote.assigned is not None

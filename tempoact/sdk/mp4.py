@@ -4,11 +4,14 @@ import io
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from fractions import Fraction
 from itertools import chain, dropwhile
+from pathlib import Path
 from typing import BinaryIO
 
 from tempoact.errors import Error, explaining_os_errors, require
+from tempoact.sdk import arguments
 from tempoact.transport.wire.video import Video
 
 _TICKS_PER_S = 90_000
@@ -19,16 +22,19 @@ def write_mp4(file: str | os.PathLike[str] | BinaryIO, videos: Iterable[Video], 
 
     The file is finished, and plays, even if `videos` raises or is interrupted.
     """
-    av = require("av", "video")
+    av, rate = require("av", "video"), arguments.plain(rate)
     if not (isinstance(rate, int | float) and 0 < rate <= _TICKS_PER_S):
         raise Error("bad_input", f"rate must be a number of frames a second, not {rate!r:.60}")
     playable = dropwhile(lambda video: not video.key, _checked(videos))
     if (first := next(playable, None)) is None:
         raise Error("bad_input", "none of the videos is a key one, so none can be decoded")
-    target = os.fspath(file) if isinstance(file, os.PathLike) else file
     count = 0
     with (
-        explaining_os_errors("bad_input", f"write {target}"),
+        explaining_os_errors("bad_input", f"write {file}"),
+        # PyAV would take some names for addresses.
+        Path(file).open("wb")
+        if isinstance(file, str | os.PathLike)
+        else nullcontext(file) as target,
         av.open(io.BytesIO(first.frames[0]), format="h264") as sample,
         av.open(target, "w", format="mp4") as mp4,
     ):

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from itertools import islice
 
 from tempoact.actors.messages.client import Delivery
 from tempoact.sdk.results import Chunk, Frame, Reset
@@ -28,6 +29,11 @@ class Playback:
         return self._buffer_chunks - (len(self._chunks) if self._lossless else 0)
 
     @property
+    def is_overfull(self) -> bool:
+        """Whether it holds chunks that it would drop, if only a key chunk followed them."""
+        return not self._lossless and len(self._chunks) - bool(self._played) > self._buffer_chunks
+
+    @property
     def due_at(self) -> float:
         """When the next item should be shown."""
         return max(self._free_at, self._chunks[0][1]) if self._chunks else math.inf
@@ -37,9 +43,10 @@ class Playback:
         self._chunks.append((chunk, now))
         self._live_until = max(self._live_until, now) + max(1, chunk.items) * self.period_s
         oldest_whole = int(self._played > 0)
-        if not self._lossless and len(self._chunks) - oldest_whole > self._buffer_chunks:
-            self._discard(oldest_whole)
-            self.dropped_chunks += 1
+        while self.is_overfull and (count := self._count_until_key(oldest_whole)):
+            for _ in range(count):
+                self._discard(oldest_whole)
+            self.dropped_chunks += count
 
     def credit_s(self, now: float) -> float:
         """A `latest` stream is live, and goes on at its rate however slow the consumer is."""
@@ -79,6 +86,11 @@ class Playback:
         if not self._chunks or self._chunks[0][0] is not chunk:
             self._chunks.appendleft((chunk, 0.0))
         self._played = offset
+
+    def _count_until_key(self, position: int) -> int:
+        """How many chunks from here on can go without harm to those that stay."""
+        later = islice(self._chunks, position + 1, None)
+        return next((n for n, (chunk, _) in enumerate(later, 1) if chunk.key), 0)
 
     def _discard(self, position: int) -> None:
         """The reader must still hear that the state went back, so the next chunk says it."""

@@ -9,7 +9,7 @@ from tempoact.actors.actor import HUB, Outbox
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk.playback import Playback
-from tempoact.sdk.results import Chunk, Reset
+from tempoact.sdk.results import Chunk, Reset, Runs
 from tempoact.transport.mailbox import Credit
 from tempoact.transport.wire.payload import Payload, check_size, pack
 
@@ -64,7 +64,9 @@ class RemoteSession:
         self._inputs: list[client.Input] = []
         self._sent_id = 0
         self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
-        self._reported = (0, 0, False)
+        self._reported = (0, 0, False, False)
+        self._wants_key = False
+        self._runs = Runs()
         self._reset: Reset | None = None
 
     @property
@@ -106,16 +108,26 @@ class RemoteSession:
             self.errors.append(answer)
         elif answer:
             self.playback.add(answer, self._out.now)
+            self.request_key_frame()  # the next step's caller will not have seen this one
 
     def check_open(self) -> None:
         if self.closed:
             raise Error(self.closed.code, self.closed.message)
 
     def report(self, *, credit_s: float | None = None, hungry: bool = False) -> None:
-        report = (self.received, self.received + self.playback.room, hungry)
+        limit = self.received + self.playback.room
+        wants_key = self._wants_key or self.playback.is_overfull
+        report = (self.received, limit, wants_key, hungry)
         if self.attached and (report > self._reported or credit_s is not None):
             self._reported = report
-            self._out.send(HUB, client.Report(self.id, report[0], report[1], credit_s, hungry))
+            self._out.send(
+                HUB, client.Report(self.id, self.received, limit, credit_s, hungry, wants_key)
+            )
+
+    def request_key_frame(self) -> None:
+        if self.spec.encoding == "h264":
+            self._wants_key = True
+            self.report()
 
     def note_taken(self) -> None:
         """Tell the server of new room only if it may be about to run out."""
@@ -143,12 +155,15 @@ class RemoteSession:
         """Return whether the hub is still owed a report of it."""
         assert message.index == self.received, "the link delivers chunks once and in order"
         self.received += 1
-        chunk, self._reset = Chunk(message, self._reset), None
+        chunk, self._reset = Chunk(message, self._reset, self._runs), None
+        self._wants_key &= message.delta
         lockstep = self._settle(message) == "step"
         if message.input_id in self.answers:
             self.answers[message.input_id] = chunk
         else:
             self.playback.add(chunk, self._out.now)
+            if lockstep:  # the next step's caller will not have seen this one
+                self.request_key_frame()
         self.acknowledge(message.ack)
         if not lockstep:
             self.report(credit_s=self.playback.credit_s(self._out.now))
@@ -188,6 +203,7 @@ class RemoteSession:
         self.closed = self.closed or closed
         self.attached = False
         self._inputs.clear()
+        self._runs = Runs()
         self.waiters.wake()
 
     def _settle(self, chunk: client.Chunk) -> client.InputMode | None:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tempoact.actors.messages import client
 from tempoact.kernels.model import Form
-from tempoact.transport.wire import jpeg
+from tempoact.transport.wire import h264, jpeg, video
 from tempoact.transport.wire.payload import unpack
 
 Reset = Literal["rebuilt", "snapshot", "reopen"]
@@ -21,22 +21,60 @@ class Timing:
     batch_size: int
 
 
+class _Run(NamedTuple):
+    decoder: h264.Decoder
+    videos: tuple[video.Video, ...]
+
+
+class Runs:
+    """Each of a session's H.264 outputs since the last key chunk, with its decoder.
+
+    A chunk keeps its run, so it can be decoded whichever others are dropped or never read.
+    """
+
+    def __init__(self) -> None:
+        self._runs: dict[str, _Run] = {}
+
+    def extend(self, chunk: client.Chunk) -> dict[str, _Run]:
+        data = unpack(chunk.data) if chunk.h264 else {}
+        earlier, self._runs = self._runs if chunk.delta else {}, {}
+        for name in chunk.h264:
+            decoder, videos = earlier.get(name) or (h264.Decoder(), ())
+            latest = video.from_wire(data[name], key=not chunk.delta)
+            self._runs[name] = _Run(decoder, (*videos, latest))
+        return self._runs
+
+
 class Chunk:
     """One step's output. Its arrays are read-only, and their first axis counts its items."""
 
-    def __init__(self, message: client.Chunk, reset: Reset | None) -> None:
+    def __init__(
+        self, message: client.Chunk, reset: Reset | None, runs: Runs | None = None
+    ) -> None:
         self.index = message.index
         self.input_id = message.input_id
         self.items = message.items
         self.final = message.final
+        self.key = not message.delta  # a viewer of its `videos` can start here
         self.reset = reset  # how a recovery changed the state just before this chunk, if it did
         self._message = message
+        self._runs = runs.extend(message) if runs else {}
 
     @cached_property
     def data(self) -> dict[str, Any]:
         """Decoded on first use, by the thread that wants it."""
         data: dict[str, Any] = unpack(self._message.data)
+        for name, run in self._runs.items():
+            data[name] = run.decoder.decode(run.videos)
         return jpeg.decompress(data, self._message.jpeg) if self._message.jpeg else data
+
+    @property
+    def videos(self) -> dict[str, video.Video]:
+        """The outputs that came as JPEG or H.264, still compressed."""
+        if not self._message.jpeg:
+            return {name: run.videos[-1] for name, run in self._runs.items()}
+        data = unpack(self._message.data)
+        return {name: video.from_wire(data[name], key=True) for name in self._message.jpeg}
 
     @property
     def form(self) -> Form | None:
