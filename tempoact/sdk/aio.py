@@ -39,6 +39,7 @@ class AsyncClient:
         priority: client.Priority = "normal",
         rate: float | None = None,
         adaptive: bool = False,
+        quality: int | None = None,
         label: str = "",
         timeout: float | None = None,
     ) -> "AsyncSession":
@@ -50,6 +51,7 @@ class AsyncClient:
             priority=priority,
             rate=rate,
             adaptive=adaptive,
+            quality=quality,
             label=label,
         )
         opening = operations.open_session(self._actor, spec)

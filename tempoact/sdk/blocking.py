@@ -42,6 +42,7 @@ class Client:
         priority: client.Priority = "normal",
         rate: float | None = None,
         adaptive: bool = False,
+        quality: int | None = None,
         label: str = "",
         timeout: float | None = None,
     ) -> "Session":
@@ -54,6 +55,7 @@ class Client:
             priority=priority,
             rate=rate,
             adaptive=adaptive,
+            quality=quality,
             label=label,
         )
         opening = operations.open_session(self._actor, spec)
@@ -76,7 +78,7 @@ class Client:
         return self._run(operations.status(self._actor, session), timeout)
 
     def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """The served model's `example_init`, `example_inputs` and `init_fields`."""
+        """The served model's `example_init`, `example_inputs`, `init_fields` and any `controls`."""
         return self._run(operations.ask(self._actor, client.Describe), timeout)
 
     def migrate(self, session_id: str, worker_id: str, *, timeout: float | None = None) -> None:

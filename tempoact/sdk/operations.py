@@ -63,6 +63,7 @@ def checked(message: _Checked) -> _Checked:
 def new_spec(init: Any = None, **options: Any) -> client.Open:
     plain = {key: arguments.plain(each) for key, each in options.items()}
     plain["seed"] = arguments.whole(plain.get("seed", 0))
+    plain["quality"] = arguments.whole(plain.get("quality"))
     return checked(_renamed(client.Open("", b"", pack(init), **plain)))
 
 
@@ -71,7 +72,7 @@ def _renamed(spec: client.Open) -> client.Open:
 
 
 def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
-    known = {"adaptive", "delivery", "encoding", "label", "priority", "rate"}
+    known = {"adaptive", "delivery", "encoding", "label", "priority", "quality", "rate"}
     if unknown := options.keys() - known:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
@@ -184,6 +185,8 @@ def open_session(
     playback: MakePlayback = None,
 ) -> Operation[RemoteSession]:
     """Ask again while the server is loading. If time runs out first, that is the error."""
+    if spec.encoding == "h264" or spec.quality:
+        _check_revision(actor, "H.264 and `quality`")
     loading = ""
     while True:
         session = actor.open(spec, pieces, playback)

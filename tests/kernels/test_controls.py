@@ -22,7 +22,7 @@ def test_a_client_reads_the_controls_with_every_field_filled_in():
         text={"field": "event"},
     )
     with (
-        tempoact.serve(declaring(controls)) as runtime,
+        tempoact.serve(model=declaring(controls)) as runtime,
         tempoact.connect(runtime.address) as client,
     ):
         assert client.describe()["controls"] == {
