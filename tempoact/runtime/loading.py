@@ -71,7 +71,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
 
 def _measure_quickly(model: Model, device: Device, ready: Ready, max_batch: int) -> Loaded:
     """A size that is left at 0 is guessed from the others, and serving corrects them all."""
-    batch_s, *forms_batch_s = ([0.0] * max_batch for _ in ready.model.forms or [None])
+    batch_s, *forms_batch_s = ([0.0] * max_batch for _ in range(len(ready.model.forms) or 1))
     open_s = 0.0
     for size in {1, min(2, max_batch), max_batch} if model.example_inputs else ():
         form_chunks = 2 if size == 1 else int(size == max_batch)
