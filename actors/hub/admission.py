@@ -36,6 +36,9 @@ class Admission:
 
     def request(self, newcomer: Session) -> None:
         """Let it in, leave it in the queue, or raise the reason for refusing it."""
+        if self._vacate_for(newcomer):
+            self.admit(newcomer)
+            return
         obstacle = "others are waiting" if len(self._queue) > 1 else self.obstacle(newcomer)
         if obstacle is None:
             self.admit(newcomer)
@@ -65,3 +68,17 @@ class Admission:
             if demand > sum(math.floor(load.capacity) for load in loads.in_service()):
                 return "another session would make those admitted late"
         return None
+
+    def _vacate_for(self, newcomer: Session) -> bool:
+        """End the session that it replaces, and return whether that one had been admitted."""
+        spec = newcomer.spec
+        replaced = self._lifecycle.by_link[newcomer.link].get(spec.replaces or "")
+        if replaced is None or replaced is newcomer:
+            return False
+        if newcomer.weight > replaced.weight:
+            raise Error("bad_input", "a session cannot replace one with a lower rate")
+        if spec.parent == replaced.id and spec.at is None:
+            raise Error("bad_input", "a fork can replace its parent only with `at`")
+        was_admitted = replaced.state is not State.QUEUED
+        self._lifecycle.end(replaced, "closed", Error("closed", "another session has replaced it"))
+        return was_admitted

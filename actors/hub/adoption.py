@@ -5,6 +5,8 @@ from hmac import compare_digest
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from tempoact.actors.hub.lifecycle import Cause, Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.registry import Registry
@@ -62,7 +64,7 @@ class Adoption:
             if self._out.now < self._resumed_at.get(session, -math.inf) + TICK_S:  # each resends
                 raise Error("rate_limited", "this session has only just been resumed")
             self._resumed_at[session] = self._out.now
-            self._reattach(session, link, resume)
+            self._reattach(session, link, _skipping_to(session.stream.next_index, resume))
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
         elif closed := self._closed(resume.session):
@@ -111,13 +113,15 @@ class Adoption:
             return
         worker, claim, _ = self._claims[session_id]
         waiting = self._resumes.get((session_id, claim.spec.token))
-        if worker.ready and waiting and _continues(claim, waiting.resume):
+        if not (worker.ready and waiting):
+            return
+        if _continues(claim, resume := _skipping_to(claim.next_index, waiting.resume)):
             del self._claims[session_id]
             worker.claims -= 1
             self._forget_resume(session_id, claim.spec.token)
             session = self._lifecycle.create(claim.spec, waiting.link)
             with self._lifecycle.guard(session):
-                self._adopt(session, worker, claim, waiting.resume)
+                self._adopt(session, worker, claim, resume)
 
     def _adopt(
         self, session: Session, worker: Worker, claim: cluster.Claim, resume: client.Resume
@@ -158,6 +162,10 @@ class Adoption:
 
     def _expiry(self) -> float:
         return self._out.now + self._hub.settings.lease_s
+
+
+def _skipping_to(index: int, resume: client.Resume) -> client.Resume:
+    return replace(resume, received=index) if resume.may_skip else resume
 
 
 def _continues(claim: cluster.Claim, resume: client.Resume) -> bool:

@@ -75,6 +75,7 @@ class Open(Message):
     model: str | None = None  # the name of a pool; None is the first
     reopen: bool = False  # the hub may start it afresh, also on another version of the model
     label: Label = ""  # by which an operator knows it
+    replaces: str | None = None  # a session of this link, which ends and leaves it its place
 
     @property
     def bulk(self) -> bool:  # type: ignore[override]
@@ -98,6 +99,7 @@ class Resume(Message):
     token: bytes
     epoch: int
     received: int
+    may_skip: bool = False  # go on from the session's next chunk, whatever `received` says
 
 
 class Input(Message):

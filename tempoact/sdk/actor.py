@@ -74,6 +74,17 @@ class ClientActor(Actor):
             self.out.send(HUB, client.Piece(spec.session, 0, piece))
         return session
 
+    def adopt(self, spec: client.Open, playback: MakePlayback, last_input_id: int) -> RemoteSession:
+        """Take over a session from a client that has gone, whose ids were at most this one."""
+        assert self.limits is not None
+        if spec.session in self.sessions:
+            raise Error("busy", "this client already has that session")
+        session = RemoteSession(self.out, Waiters(self._ready), spec, self.limits, playback)
+        session._last_id = last_input_id
+        self.sessions[spec.session] = session
+        self.out.send(HUB, client.Resume(spec.session, spec.token, 0, 0, may_skip=True))
+        return session
+
     def close(self, session: RemoteSession) -> None:
         """The session ends here at once, and leaves `sessions` when the hub confirms."""
         if not session.closed:

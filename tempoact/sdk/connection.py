@@ -131,6 +131,10 @@ class Connection:
         if timeout_s := self.close_timeout_s:
             with contextlib.suppress(Error):
                 self.run(operations.leave(self.actor), timeout_s)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Go without a goodbye, so that the sessions can be resumed within their lease."""
         self.loop.stop()
         self._thread.join()
 

@@ -76,11 +76,11 @@ def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operat
     if unknown := options.keys() - known:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
-        _check_compact(actor, saved)
+        check_compact(actor, saved)
     return open_session(actor, new_spec(**saved.fields, **options), saved.pieces)
 
 
-def _check_compact(actor: ClientActor, saved: Saved) -> None:
+def check_compact(actor: ClientActor, saved: Saved) -> None:
     _check_revision(actor, "`at` and compact saves")
     try:
         new_spec(**saved.fields)

@@ -39,23 +39,32 @@ class _Compact(Struct):
 
 
 def write(path: Path, saved: Saved) -> None:
-    fields, pieces = saved
-    if "chunks" not in fields:
-        snapshot.write_file(path, as_parts(pieces))
-        return
-    init, *records = map(unpack, pieces)
-    tree = {name: fields[name] for name in ("fingerprint", "seed", "chunks")}
-    skeleton, leaves = flatten(tree | {"init": init, "records": records})
-    parts = snapshot.encode(skeleton, leaves, fingerprint=COMPACT, index=fields["index"])
-    snapshot.write_file(path, parts)
+    snapshot.write_file(path, encode(saved))
 
 
 def read(path: Path) -> Saved:
     parts = snapshot.read_file(path)
     if not any(parts):
         raise Error("bad_snapshot", f"{path} is empty")
-    kind = snapshot.read_fingerprint(parts)
-    if not kind.startswith(_COMPACT):
+    return decode(parts)
+
+
+def is_compact(fingerprint: str) -> bool:
+    return fingerprint.startswith(_COMPACT)
+
+
+def encode(saved: Saved) -> Sequence[snapshot.Piece]:
+    fields, pieces = saved
+    if "chunks" not in fields:
+        return as_parts(pieces)
+    init, *records = map(unpack, pieces)
+    tree = {name: fields[name] for name in ("fingerprint", "seed", "chunks")}
+    skeleton, leaves = flatten(tree | {"init": init, "records": records})
+    return snapshot.encode(skeleton, leaves, fingerprint=COMPACT, index=fields["index"])
+
+
+def decode(parts: Sequence[snapshot.Piece]) -> Saved:
+    if not is_compact(kind := snapshot.read_fingerprint(parts)):
         return Saved({"snapshot_bytes": sum(map(len, parts))}, as_payloads(parts))
     if kind != COMPACT:
         raise Error("bad_snapshot", f"the file is a {kind:.60}, and this tempoact reads {COMPACT}")
