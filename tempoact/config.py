@@ -49,6 +49,7 @@ class Config(Settings):
 
     dispatch_log: str | None = None
     metrics_bind: str | None = None
+    probe_bind: str | None = None
 
     # A bridge runs if its table is present, and checks that table itself.
     groot: dict[str, Any] | None = None
@@ -57,7 +58,8 @@ class Config(Settings):
 
     def for_measurement(self) -> "Config":
         """The same server for a measurement: on a port of its own, and with no other listeners."""
-        closed: dict[str, Any] = dict.fromkeys(("keys", "dispatch_log", "metrics_bind", *BRIDGES))
+        listeners = ("metrics_bind", "probe_bind", *BRIDGES)
+        closed: dict[str, Any] = dict.fromkeys(("keys", "dispatch_log", *listeners))
         return replace(self, bind=Config.bind, **closed)
 
 

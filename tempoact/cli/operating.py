@@ -1,5 +1,7 @@
 """The commands that run a server, join one or operate one."""
 
+import argparse
+import json
 import os
 import signal
 import socket
@@ -9,16 +11,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from tempoact.actors.messages import client
 from tempoact.bench.scripting import print_table
-from tempoact.cli import arguments
+from tempoact.cli import arguments, log_output
 from tempoact.cli.arguments import DEFAULT_ADDRESS, Commands, Options, add_command
 from tempoact.config import load_config
 from tempoact.errors import Error
 from tempoact.runtime import children, signals, teardown
 from tempoact.runtime.child_main import run_worker
+from tempoact.runtime.joined import Joined
+from tempoact.runtime.probes import ProbeServer
 from tempoact.runtime.serving import Runtime
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.sdk import operations
@@ -31,6 +33,7 @@ _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots"
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
 _AGREED_WITH_HUB = ("buffer_chunks", "input_window", "max_message_bytes")
 _DRAIN_TIMEOUT_S = 600.0
+_GRACE_S = 25.0  # Kubernetes and Slurm kill a process 30 s after SIGTERM, by default
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -45,18 +48,28 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--web", nargs="?", const="", metavar="HOST:PORT", help="serve the page too"
     )
+    _add_supervision(parser)
 
     parser = add_command(commands, "worker", work)
     parser.add_argument("--join", required=True, metavar="ADDRESS")
     parser.add_argument("--id", help="default: the host's name and the process id")
     parser.add_argument("--device", help="default: the hub's; cuda means cuda:$LOCAL_RANK")
+    parser.add_argument(
+        "--grace",
+        type=arguments.positive,
+        default=_GRACE_S,
+        metavar="SECONDS",
+        help=f"to hand its sessions over after SIGTERM; default: {_GRACE_S:g}",
+    )
     arguments.add_config(parser)
     arguments.add_access(parser)
+    _add_supervision(parser)
     parser.set_defaults(timeout=60.0)
 
     parser = add_command(commands, "status", show_status)
     parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--session", metavar="ID_OR_LABEL", help="show its late chunks, and why")
     arguments.add_access(parser)
 
     parser = add_command(commands, "drain", drain)
@@ -71,6 +84,11 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--name", help="default: the role")
 
 
+def _add_supervision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--probe-bind", metavar="HOST:PORT", help="serve /healthz and /readyz")
+    log_output.add_arguments(parser)
+
+
 def serve(options: Options) -> None:
     """Run a server until Ctrl-C or SIGTERM."""
     options.config = options.config or options.named_config
@@ -78,11 +96,15 @@ def serve(options: Options) -> None:
         raise Error("bad_config", "say what to serve, as in --config demo or --model module:Class")
     if options.web is not None:
         options.web = {"bind": options.web} if options.web else {}
-    flags = ("workers", "bind", "keys", "insecure", "web")
+    flags = ("workers", "bind", "keys", "insecure", "web", "probe_bind")
     config = arguments.read_config(options, *flags, bind=DEFAULT_ADDRESS)
     signals.handle(_STOP_SIGNALS, signal.default_int_handler)
     try:
-        with teardown.ending_descendants(), Runtime(config) as runtime:
+        with (
+            log_output.writing(options, "server"),
+            teardown.ending_descendants(),
+            Runtime(config) as runtime,
+        ):
             print(f"listening on {runtime.address}", flush=True)
             runtime._wait_until_ready()
             for name, address in runtime.addresses.items():
@@ -98,6 +120,26 @@ def serve(options: Options) -> None:
 
 def work(options: Options) -> None:
     """Join a running hub as a worker, with the hub's config unless given another."""
+    worker_id = options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}"
+    with ExitStack() as cleanup:
+        joined = Joined(options.grace)
+        cleanup.enter_context(log_output.writing(options, worker_id))
+        if options.probe_bind is not None:
+            probes = ProbeServer(options.probe_bind, joined.find_obstacle)
+            print(f"probes on {probes.url}", flush=True)
+        worker = joined.worker = _build_worker(worker_id, options)
+        print(f"worker {worker_id} is joining {options.join}", flush=True)
+        cleanup.enter_context(teardown.ending_descendants())
+
+        def finish() -> None:
+            cleanup.close()
+            if worker.failure:
+                print(f"tempoact: {worker.failure}", file=sys.stderr)
+
+        run_worker(worker, finish)
+
+
+def _build_worker(worker_id: str, options: Options) -> Worker:
     with _connect(options.join, options) as hub:
         shared = hub._run(operations.ask(hub._actor, client.Configure), None)
     overrides = arguments.read_overrides(options, "device")
@@ -109,36 +151,31 @@ def work(options: Options) -> None:
     for name, threads in children.thread_limits(neighbours).items():
         os.environ.setdefault(name, threads)
     spec = WorkerSpec(
-        options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}",
+        worker_id,
         with_scheme(options.join),
         rank=_from_launcher("LOCAL_RANK", least=0),
         link_host=config.link_host or host_towards(options.join),
     )
-    worker = Worker(config, spec, Context(), curve.read_keys(options.key) if options.key else None)
-    print(f"worker {spec.id} is joining {options.join}", flush=True)
-    descendants = ExitStack()
-    descendants.enter_context(teardown.ending_descendants())
-
-    def finish() -> None:
-        if worker.failure:
-            print(f"tempoact: {worker.failure}", file=sys.stderr)
-        descendants.close()
-
-    run_worker(worker, _STOP_SIGNALS, finish)
+    return Worker(config, spec, Context(), curve.read_keys(options.key) if options.key else None)
 
 
 def show_status(options: Options) -> None:
     """Show a server's workers and sessions."""
     with _connect(options.address, options) as server:
-        status = server.status()
+        status = server.status(session=options.session)
     if options.json:
-        print(orjson.dumps(status, option=orjson.OPT_INDENT_2).decode())
-        return
+        print(json.dumps(status, indent=2))  # in ASCII, so that no label can steer a terminal
+    elif options.session is not None:
+        _print_late_chunks(options.session, status["late_chunks"])
+    else:
+        _print_overview(options.address, status)
+
+
+def _print_overview(address: str, status: dict[str, Any]) -> None:
     workers, sessions = status["workers"], status["sessions"]
-    print(
-        f"{options.address} is {status['state']}: {len(workers)} workers, {len(sessions)} sessions"
-    )
-    for rows, columns in ((workers, _WORKER_COLUMNS), (sessions, _SESSION_COLUMNS)):
+    print(f"{address} is {status['state']}: {len(workers)} workers, {len(sessions)} sessions")
+    labelled = ("label",) if any(each.get("label") for each in sessions) else ()
+    for rows, columns in ((workers, _WORKER_COLUMNS), (sessions, _SESSION_COLUMNS + labelled)):
         if rows:
             print()
             print_table([{column: row[column] for column in columns} for row in rows])
@@ -148,6 +185,20 @@ def show_status(options: Options) -> None:
         print_table(
             [{"id": name} | {k: used.get(k) for k in kinds} for name, used in paths.items()]
         )
+
+
+def _print_late_chunks(name: str, sessions: list[dict[str, Any]]) -> None:
+    if not sessions:
+        raise Error("unknown_session", f"no open or recent session has the id or label {name!r}")
+    for number, session in enumerate(sessions):
+        label = f" {session['label']!r}" if session["label"] else ""
+        causes = ", ".join(f"{cause} {count}" for cause, count in session["causes"].items())
+        print(
+            "\n" * bool(number) + f"session {session['id']}{label}",
+            "has ended." if session["ended"] else "is open.",
+            f"Late chunks: {causes or 'none'}.",
+        )
+        print_table(session["recent"])
 
 
 def drain(options: Options) -> None:

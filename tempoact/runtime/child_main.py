@@ -3,9 +3,10 @@
 import os
 import resource
 import signal
+import socket
 import sys
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ import orjson
 
 from tempoact.config import Config, parse_config
 from tempoact.errors import Error, explaining_descriptors
-from tempoact.runtime import children, signals
+from tempoact.runtime import children, log_relay, signals
 from tempoact.runtime.hub import Hub
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
@@ -21,6 +22,15 @@ from tempoact.transport.threads import start_thread
 
 
 def main(arguments: dict[str, Any]) -> NoReturn:
+    source = arguments["spec"]["id"] if "spec" in arguments else arguments["role"]
+    with (
+        socket.socket(fileno=arguments["log_fd"]) as end,
+        log_relay.sending(end, source, arguments["log_level"]),
+    ):
+        _run(arguments)
+
+
+def _run(arguments: dict[str, Any]) -> NoReturn:
     config = parse_config(arguments["config"])
     if arguments["role"] == "hub":
         _run_hub(config, arguments)
@@ -33,12 +43,12 @@ def main(arguments: dict[str, Any]) -> NoReturn:
         if worker.failure:
             os.write(arguments["answer_fd"], orjson.dumps(worker.failure.args))
 
-    run_worker(worker, [signal.SIGTERM], report)
+    # The hub is ending it, or the whole server is being stopped, so there is nowhere to drain to.
+    signals.watch([signal.SIGTERM], lambda _: worker.stop())
+    run_worker(worker, report)
 
 
-def run_worker(
-    worker: Worker, stop_signals: Collection[int], before_exit: Callable[[], object]
-) -> NoReturn:
+def run_worker(worker: Worker, before_exit: Callable[[], object]) -> NoReturn:
     """The model gets the main thread, which its script may need, as for `signal.signal`."""
 
     def serve() -> None:
@@ -52,7 +62,6 @@ def run_worker(
         finally:
             children.exit_now(status)
 
-    signals.stop_on(stop_signals, worker.stop)
     start_thread("worker", serve)
     try:
         worker.execute()

@@ -9,9 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from tempoact.kernels.device.backends import usable_cores
+from tempoact.runtime import log_relay
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.1
@@ -29,23 +31,25 @@ _BOOTSTRAP = (
 def spawn(
     role: str,
     arguments: Mapping[str, Any],
+    cleanup: ExitStack,
     *,
     pass_fds: Sequence[int] = (),
     environment: Mapping[str, str] = {},
 ) -> subprocess.Popen[bytes]:
-    """`environment` only fills in what the user has not set."""
+    """Its log is heard until `cleanup`. `environment` only fills in what the user has not set."""
+    logs = cleanup.enter_context(log_relay.for_children())
     path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
     child = subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, f"tempoact-{role}"],
         stdin=subprocess.PIPE,
-        pass_fds=pass_fds,
+        pass_fds=[*pass_fds, logs["log_fd"]],
         env={**_MALLOC, **environment, **os.environ},
         start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it cleanly
     )
     assert child.stdin is not None
     with child.stdin:
         ours = {"role": role, "path": path, "argv": sys.argv, "parent": os.getpid()}
-        child.stdin.write(json.dumps({**arguments, **ours}).encode())
+        child.stdin.write(json.dumps({**arguments, **logs, **ours}).encode())
     return child
 
 

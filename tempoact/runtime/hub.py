@@ -27,7 +27,16 @@ from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import Codec, Message
 
 # What only makes sense on the hub's host is not passed on to workers that join.
-_HUB_ONLY = ("bind", "dispatch_log", "keys", "link_host", "metrics_bind", "profile", *BRIDGES)
+_HUB_ONLY = (
+    "bind",
+    "dispatch_log",
+    "keys",
+    "link_host",
+    "metrics_bind",
+    "probe_bind",
+    "profile",
+    *BRIDGES,
+)
 _LEAST_FRAME_LIMIT_BYTES = 4 * 2**20  # a snapshot's pieces must pass
 
 

@@ -117,7 +117,11 @@ class ProcessLauncher(Launcher):
                 failure_file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 fd = failure_file.fileno()
                 process = children.spawn(
-                    "worker", arguments | {"answer_fd": fd}, pass_fds=[fd], environment=limits
+                    "worker",
+                    arguments | {"answer_fd": fd},
+                    cleanup,
+                    pass_fds=[fd],
+                    environment=limits,
                 )
                 cleanup.callback(children.stop, process, 0)
                 cleanup.enter_context(teardown.ending_group(process.pid))

@@ -1,4 +1,4 @@
-"""What the hub lets others see: warnings, metrics and the dispatch log."""
+"""What the hub lets others see: warnings, probes, metrics and the dispatch log."""
 
 import logging
 import queue
@@ -13,6 +13,7 @@ from tempoact.actors.messages.local import Called, WorkerExited
 from tempoact.config import Config
 from tempoact.errors import Error, require
 from tempoact.logs import DISPATCH_LOG, LogWriter, Row
+from tempoact.runtime.probes import ProbeServer
 from tempoact.transport.threads import start_thread
 from tempoact.transport.wire.codec import Message
 
@@ -49,6 +50,15 @@ class Observer:
     def start(self, read_status: Callable[[], dict[str, Any]]) -> dict[str, str]:
         """Return the addresses, by name, of what it serves. Any thread may call `read_status`."""
         config, addresses = self._config, {}
+
+        def find_obstacle() -> str | None:
+            is_ready = any(worker["state"] == "ready" for worker in read_status()["workers"])
+            return None if is_ready else "no worker is ready"
+
+        if config.probe_bind is not None:
+            probes = ProbeServer(config.probe_bind, find_obstacle)
+            self._cleanup.callback(probes.close)
+            addresses["probes"] = probes.url
         if config.metrics_bind is not None:
             require("prometheus_client", "server")
             from tempoact.runtime.metrics import Metrics
@@ -56,7 +66,7 @@ class Observer:
 
             self._metrics = Metrics(read_status)
             server = MetricsServer(
-                config.metrics_bind, self._metrics.registry, read_status, insecure=config.insecure
+                config.metrics_bind, self._metrics.registry, find_obstacle, insecure=config.insecure
             )
             self._cleanup.callback(server.close)
             addresses["metrics"] = server.url
@@ -73,7 +83,8 @@ class Observer:
         if self._dispatch_log and isinstance(message, Called):
             self._dispatch_log.add(message)
         elif isinstance(message, WorkerExited):
-            _log.warning("worker %s failed: %r", message.worker, message.cause)
+            extra = {"event": "worker_failed", "worker": message.worker}
+            _log.warning("worker %s failed: %r", message.worker, message.cause, extra=extra)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -60,7 +60,7 @@ class Runtime:
     """A running server. Closing it ends its sessions, threads and processes."""
 
     addresses: dict[str, str]
-    """Where it listens: "hub", and "metrics" and the bridges if they are configured."""
+    """Where it listens: "hub", and "metrics", "probes" and the bridges if they are configured."""
 
     def __init__(self, config: Config, model: Model | type[Model] | None = None) -> None:
         self._config = config
@@ -119,7 +119,8 @@ class Runtime:
         reader, writer = os.pipe()
         with os.fdopen(reader, "rb") as answers:
             try:
-                hub = children.spawn("hub", arguments | {"answer_fd": writer}, pass_fds=[writer])
+                arguments["answer_fd"] = writer
+                hub = children.spawn("hub", arguments, cleanup, pass_fds=[writer])
             finally:
                 os.close(writer)
             afterwards = cleanup.enter_context(ExitStack())

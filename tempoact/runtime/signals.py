@@ -3,10 +3,13 @@
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection
 from types import FrameType
 
 from tempoact.transport.threads import start_thread
+
+_FROM_HANDLER = 0x80  # above every signal's number
 
 
 def handle(numbers: Collection[int], handler: Callable[[int, FrameType | None], object]) -> None:
@@ -30,16 +33,24 @@ def handle(numbers: Collection[int], handler: Callable[[int, FrameType | None], 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=put_back)
 
 
-def stop_on(numbers: Collection[int], stop: Callable[[], None]) -> None:
-    """Also while the main thread is in native code, or after a script has set its own handler."""
+def watch(numbers: Collection[int], on_signal: Callable[[int], None]) -> None:
+    """Call `on_signal` once for each signal, on a thread of its own.
+
+    The wakeup descriptor tells of one while the main thread is in native code, or after a script
+    has set its own handler. Our handler tells of one after asyncio has taken that descriptor.
+    """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    handle(numbers, lambda *_: stop())
+    handle(numbers, lambda number, _: os.write(writer, bytes([number | _FROM_HANDLER])))
 
-    def watch() -> None:
-        while os.read(reader, 1)[0] not in numbers:
-            pass
-        stop()
+    def listen() -> None:
+        heard = Counter[int]()
+        while True:
+            [byte] = os.read(reader, 1)
+            heard[byte] += 1
+            number = byte & ~_FROM_HANDLER
+            if number in numbers and heard[byte] > heard[byte ^ _FROM_HANDLER]:
+                on_signal(number)
 
-    start_thread("signals", watch)
+    start_thread("signals", listen)

@@ -85,7 +85,7 @@ class Worker:
         self._executed = threading.Event()
 
         join = cluster.Join(spec.id, spec.incarnation, os.getpid())
-        host = Host(
+        host = self._host = Host(
             join, config, build_policy(config.policy), lambda *given: self._check_input(*given)
         )
         handlers: Handlers = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
@@ -120,6 +120,17 @@ class Worker:
 
     def stop(self) -> None:
         self._loop.stop()
+
+    def leave(self, grace_s: float) -> None:
+        """Stop once the hub has moved all sessions elsewhere, or else after `grace_s`."""
+        with self._loop:
+            self._node.tell(HOST, cluster.Leave(grace_s))
+
+    def find_obstacle(self) -> str | None:
+        """Why it is not ready for sessions."""
+        with self._loop:
+            is_cut_off = self._node.silent_s >= self._config.worker_timeout_s
+            return self._host.obstacle or ("the hub does not answer" if is_cut_off else None)
 
     # The executor's driver.
 
@@ -237,6 +248,10 @@ class Worker:
                 channels.forget(message.group)
             case cluster.Join():
                 self._replace_heartbeat(message)
+            case local.Left(sessions):
+                if sessions:
+                    _log.warning("its time is up, with %d sessions left to recover", sessions)
+                self.stop()
             case cluster.Failed():
                 self.failure = self.failure or Error(message.code, message.message)
                 self.stop()

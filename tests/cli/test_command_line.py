@@ -47,7 +47,8 @@ def hub_of(process, worker):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_child_outlives_the_server(number):
-    with server("--model", "support:Adder", "--workers", "2") as (process, address):
+    arguments = ("--model", "support:Adder", "--workers", "2", "--log-level", "warning")
+    with server(*arguments) as (process, address):
         assert process.stdout.readline().startswith("ready")
         workers = [w["pid"] for w in json.loads(run("status", address, "--json").stdout)["workers"]]
         children = [*workers, hub_of(process, workers[0])]

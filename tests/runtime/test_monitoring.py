@@ -236,7 +236,7 @@ def test_health_is_not_reported_while_the_hub_is_stuck():
 
 
 def test_connections_are_bounded_and_end_with_the_server(monkeypatch):
-    monkeypatch.setattr("tempoact.runtime.metrics_http._MOST_CONNECTIONS", 2)
+    monkeypatch.setattr("tempoact.runtime.probes._MOST_CONNECTIONS", 2)
     monkeypatch.setattr("tempoact.runtime.metrics_http._Handler.timeout", None)
     with ExitStack() as cleanup:
         with serving() as (url, _):

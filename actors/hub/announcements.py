@@ -1,0 +1,57 @@
+"""The log of what happens to sessions."""
+
+import logging
+
+from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
+from tempoact.errors import Error
+
+_log = logging.getLogger("tempoact.hub")
+_ORDINARY_ENDS = ("closed", "end_of_stream", "refused", "shutdown")
+
+
+class Announcements:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
+        self._owners: dict[Session, str | None] = {}  # as they were before the event
+        lifecycle.listeners.append(self._hear)
+
+    def _hear(self, session: Session, event: Event, error: Error | None) -> None:
+        former = self._owners.pop(session, None)
+        owner = session.owner.id if session.owner else None
+        if event is not Event.END:
+            self._owners[session] = owner
+        why = error and error.message
+        match event:
+            case Event.COMMIT if not session.epoch:
+                _say(session, "opened", owner, f"opened on {owner}")
+            case Event.COMMIT if former:
+                _say(session, "moved", owner, f"moved from {former} to {owner}")
+            case Event.COMMIT:
+                _say(session, "recovered", owner, f"recovered on {owner}")
+            case Event.ABORT:
+                _say(session, "move_failed", owner, f"stays on {owner}: {why!r}", logging.WARNING)
+            case Event.LOSE if former:
+                _say(session, "recovering", former, f"is recovering: {why!r}", logging.WARNING)
+            case Event.ADOPT | Event.ADOPT_SUSPENDED:
+                _say(session, "adopted", owner, f"was taken over from an earlier hub, on {owner}")
+            case Event.RESUME:
+                _say(session, "resumed", owner, "has its client back")
+            case Event.END:
+                reason = self._lifecycle.closed[-1].reason
+                level = logging.INFO if reason in _ORDINARY_ENDS else logging.WARNING
+                _say(session, "closed", former, f"ended as {reason}: {why!r}", level, reason=reason)
+
+
+def _say(
+    session: Session,
+    event: str,
+    worker: str | None,
+    text: str,
+    level: int = logging.INFO,
+    **more: str,
+) -> None:
+    """Users' text is quoted in the message, so it is safe with any program's handler."""
+    label = session.spec.label
+    extra = {"event": event, "session": session.id, "label": label, "worker": worker, **more}
+    name = f"{session.id} {label!r}" if label else session.id
+    _log.log(level, "session %s %s", name, text, extra=extra)
