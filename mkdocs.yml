@@ -23,6 +23,7 @@ nav:
       - Writing a model: models.md
       - The SDK: sdk.md
       - Robots: robots.md
+      - Wrapping a policy: wrap.md
       - GR00T and openpi bridges: bridges.md
       - The web page: web.md
       - The wire protocol: protocol.md

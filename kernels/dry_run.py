@@ -1,4 +1,4 @@
-"""What a model's examples show of how it treats a state."""
+"""What a model's examples show of its shapes, and of how it treats a state."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +28,20 @@ def find_export_error(model: Model, device: Device) -> Exception | None:
     return None
 
 
+def first_output(model: Model) -> dict[str, Any]:
+    with _opened(model) as states:
+        ((states[0], output),) = model.step(list(states), [model.example_inputs[0]])
+        model.commit(list(states))
+    return output if isinstance(output, dict) else {}  # serving will say what is wrong with it
+
+
+def array_shapes(tree: Tree, name: str) -> dict[str, list[int]]:
+    if isinstance(tree, Mapping):
+        parts = (array_shapes(each, f"{name}[{key!r}]") for key, each in tree.items())
+        return {path: shape for part in parts for path, shape in part.items()}
+    return {name: list(tree.shape)} if hasattr(type(tree), "ndim") else {}
+
+
 def spoils_states(model: Model, device: Device) -> bool:
     """Whether a step changes the state that it is given in a way that a retry would notice.
 
@@ -53,8 +67,8 @@ def spoils_states(model: Model, device: Device) -> bool:
                     device.check_after(error)
                     return True
                 tries.append((_state_digest(model, states[0]), _digest(output)))
-            (once, first_output), retry = tries
-            if retry != tries[0] and (once != before or first_output == twins_output):
+            (once, first_try), retry = tries
+            if retry != tries[0] and (once != before or first_try == twins_output):
                 return True
             states[0] = stepped
             model.commit(list(states))

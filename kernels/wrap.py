@@ -1,97 +1,186 @@
 """A plain batched function, or a torch module, as a model."""
 
+import logging
 import math
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from tempoact.arrays import as_array
 from tempoact.errors import Error
+from tempoact.kernels.example import Example, field, map_leaves, stack, to_arrays
 from tempoact.kernels.model import Model, Tree
+
+_log = logging.getLogger("tempoact.worker")
 
 # What the policy is told of an input that comes from no control loop.
 _NO_CONTROL = {"episode": 0, "step": 0, "delay": 0}
+_CONTROL = Example(_NO_CONTROL)
 
 
 def wrap(
-    policy: Callable[..., Any], example: Tree, *, rate: float, with_control: bool = False
+    policy: Callable[..., Any],
+    example: Tree,
+    *,
+    rate: float,
+    with_control: bool = False,
+    with_device: bool = False,
+    with_seed: bool = False,
+    allow_nonfinite: Collection[str] = (),
+    version: str | int | None = None,
 ) -> Model:
     """Make a model of a policy that maps a batch of observations to a batch of action chunks.
 
     `example` is one observation: an array, or nested dicts of arrays, numbers and text. Inputs
-    must have its keys and shapes. The policy gets them stacked, as tensors if it is a
-    `torch.nn.Module`, and returns a `[batch, horizon, ...]` array or a dict of such arrays.
-    `with_control` adds a second argument, with what real-time chunking needs.
+    must have its keys and shapes, and be finite outside the keys in `allow_nonfinite`. The policy
+    gets them stacked, as tensors if it is a `torch.nn.Module`, and returns a
+    `[batch, horizon, ...]` array or a dict of such arrays.
+
+    `with_control` adds a second argument, with what real-time chunking needs. `with_device` and
+    `with_seed` add the keywords `device` and `seed`. Workers and snapshots of another `version`
+    are of another model.
     """
     if not callable(policy):
         raise Error("bad_config", f"a policy must be callable, not a {type(policy).__name__}")
     if not (isinstance(rate, int | float | np.integer | np.floating) and 0 < rate < math.inf):
         raise Error("bad_config", f"rate must be a positive number, not {rate!r:.60}")
+    if not isinstance(version, str | int | np.integer | None):
+        raise Error("bad_config", f"version must be text or a whole number, not {version!r:.60}")
+    keys = [allow_nonfinite] if isinstance(allow_nonfinite, str) else allow_nonfinite
+    if not (isinstance(keys, Collection) and all(isinstance(key, str) for key in keys)):
+        raise Error("bad_config", f"allow_nonfinite must be a list of keys, not {keys!r:.60}")
+    try:
+        checked = Example(example, keys)
+    except ValueError as error:
+        raise Error("bad_config", f"the example is no observation: {error}") from None
+    if checked.is_dict and "control" in checked.value:
+        text = "the example has the key 'control', which control loops reserve: rename it"
+        if with_control:
+            raise Error("bad_config", text)
+        _log.warning(text)
     torch = sys.modules.get("torch")
     kind = _WrappedModule if torch and isinstance(policy, torch.nn.Module) else _Wrapped
-    return kind(policy, example, float(rate), with_control)
+    return kind(policy, checked, float(rate), version, with_control, with_device, with_seed)
 
 
 class _Wrapped(Model):
     recovery = "reopen"  # old observations are of no use to a robot
 
-    def __init__(self, policy: Any, example: Tree, rate: float, with_control: bool) -> None:
-        try:
-            self._template = _to_arrays(example, "example")
-            self.example_inputs = [_conform(self._template, self._template, "example")]
-        except ValueError as error:
-            raise Error("bad_config", f"the example is no observation: {error}") from None
+    def __init__(
+        self,
+        policy: Any,
+        example: Example,
+        rate: float,
+        version: str | int | None,
+        with_control: bool,
+        with_device: bool,
+        with_seed: bool,
+    ) -> None:
         self.rate = rate
+        self.example_inputs = [example.value]
         self._policy = policy
+        self._example = example
+        self._name = getattr(policy, "__qualname__", type(policy).__qualname__)
+        self._version = version
         self._with_control = with_control
+        self._with_device = with_device
+        self._with_seed = with_seed
+        self._device = "cpu"
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of the example's chunk
+        self._warm_batch = 0
 
     def load(self, device: str) -> None:
-        [(_, output)] = self.step([self.open(None, 0)], list(self.example_inputs))
-        self.chunk_items = len(next(iter(output.values())))
+        self._device, self._warm_batch = device, 0
+        [(_, output)] = self._rehearse([self.open(None, 0)], step=0)
+        self._shapes, self.chunk_items = _shapes_of(output), _check_chunk(output)
+        if self._with_control:
+            self._try_previous_chunks()
+        chunk_s = self.chunk_items / self.rate
+        if all(self._time_a_call() > chunk_s for _ in range(2)):
+            text = (
+                "a call of %s takes longer than its %d actions last at rate=%g: loops will starve"
+            )
+            _log.warning(text, self._name, self.chunk_items, self.rate)
+
+    def warm_up(self, max_batch: int, cuda_graphs: bool) -> None:
+        """A policy may compile for each new size, as `jax.jit` and `torch.compile` do."""
+        for size in range(self._warm_batch + 1, max_batch + 1):
+            [(_, output), *_] = self._rehearse([self.open(None, 0)] * size, step=0)
+            if (shapes := _shapes_of(output)) != self._shapes:
+                text = f"{self._shapes} alone, but {shapes} in a batch of {size}"
+                raise Error("model_error", f"the policy's chunk has the shapes {text}")
+            self._warm_batch = size
 
     def open(self, init: Tree, seed: int) -> Tree:
-        return {"episode": 0, "step": 0, "chunk": None}
+        return {"episode": 0, "step": 0, "chunk": None, "seed": seed, "index": 0}
+
+    def restore(self, exported: Tree) -> Tree:
+        if exported["chunk"] is not None and self._with_control and self._shapes:
+            shapes = _shapes_of(_as_output(exported["chunk"]))
+            if _action_shapes(shapes) != _action_shapes(self._shapes):
+                raise ValueError(f"its chunk has the shapes {shapes}, not {self._shapes}")
+        return self.open(None, 0) | exported  # an older snapshot has no seed
 
     def check_input(self, value: Tree) -> None:
         self._read(value)
 
     def step(self, states: list[Tree], inputs: list[Tree]) -> list[tuple[Tree, dict[str, Any]]]:
         observations, controls = zip(*map(self._read, inputs), strict=True)
-        arguments = [_stack(observations)]
+        arguments, keywords = [stack(observations)], dict[str, Any]()
         if self._with_control:
             previous = list(map(_remaining_actions, states, controls))
-            arguments.append({**_stack(controls), "previous": previous})
-        chunks = _split(self._call(arguments), len(inputs))
+            arguments.append({**stack(controls), "previous": previous})
+        if self._with_device:
+            keywords["device"] = self._device
+        if self._with_seed:
+            keywords["seed"] = np.array(list(map(_chunk_seed, states)), np.int64)
+        chunks = _split(self._call(arguments, keywords), len(inputs))
         return [
-            (self._remember(control, chunk), _as_output(chunk))
-            for control, chunk in zip(controls, chunks, strict=True)
+            (_remember(state, control, chunk), _as_output(chunk))
+            for state, control, chunk in zip(states, controls, chunks, strict=True)
         ]
 
     def fingerprint(self) -> str:
-        return getattr(self._policy, "__qualname__", type(self._policy).__qualname__)
+        return self._name if self._version is None else f"{self._name}@{self._version}"
 
-    def _call(self, arguments: list[Tree]) -> Tree:
-        return self._policy(*arguments)
-
-    def _remember(self, control: Tree, chunk: Tree) -> Tree:
-        played = control is not _NO_CONTROL and all(
-            np.isfinite(array).all() for array in _as_output(chunk).values()
-        )
-        chunk = chunk if played else None
-        return {"episode": control["episode"], "step": control["step"], "chunk": chunk}
+    def _call(self, arguments: list[Tree], keywords: dict[str, Any]) -> Tree:
+        return self._policy(*arguments, **keywords)
 
     def _read(self, value: Tree) -> tuple[Tree, Tree]:
         """Split an input into its observation, in the example's form, and its control values."""
         control = _NO_CONTROL
         if isinstance(value, dict):
             if "control" in value and self._with_control:
-                control = _conform(value["control"], _CONTROL_TEMPLATE, "control")
-            if not isinstance(self._template, dict):
-                value = _field(value, "observation", "the input")
-        return _conform(value, self._template, "observation"), control
+                control = _CONTROL.conform(value["control"], "control")
+            if not self._example.is_dict:
+                value = field(value, "observation", "the input")
+        return self._example.conform(value, "observation"), control
+
+    def _rehearse(self, states: list[Tree], step: int) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        """Step on the example, as a control loop would send it."""
+        example = self._example
+        value = example.value if example.is_dict else {"observation": example.value}
+        control = {"control": _NO_CONTROL | {"step": step}}
+        return self.step(states, [control | value] * len(states))
+
+    def _try_previous_chunks(self) -> None:
+        """Loops bring the rest of a chunk, which has no rows once they have starved."""
+        [(state, _)] = self._rehearse([self.open(None, 0)], step=0)
+        for rows in (self.chunk_items - 1, 0):
+            try:
+                self._rehearse([state], step=self.chunk_items - rows)
+            except Exception as error:
+                text = "%s fails if control['previous'] has %d rows, as it will in a control loop"
+                _log.warning(text, self._name, rows, exc_info=error)
+
+    def _time_a_call(self) -> float:
+        started_at = time.perf_counter()
+        self._rehearse([self.open(None, 0)], step=0)
+        return time.perf_counter() - started_at
 
 
 class _WrappedModule(_Wrapped):
@@ -99,13 +188,14 @@ class _WrappedModule(_Wrapped):
         self._policy.eval()
         if device != "cpu":  # the default, which must not pull a host's module off its GPU
             self._policy.to(device)
-        weights = (each for each in self._policy.parameters() if each.is_floating_point())
+        tensors = chain(self._policy.parameters(), self._policy.buffers())
+        weights = (each for each in tensors if each.is_floating_point())
         self._like = next(weights, sys.modules["torch"].zeros((), device=device))
-        super().load(device)
+        super().load(str(self._like.device))
 
-    def _call(self, arguments: list[Tree]) -> Tree:
+    def _call(self, arguments: list[Tree], keywords: dict[str, Any]) -> Tree:
         with sys.modules["torch"].inference_mode():
-            return self._policy(*map(self._as_tensors, arguments))
+            return self._policy(*self._as_tensors(arguments), **self._as_tensors(keywords))
 
     def _as_tensors(self, value: Tree) -> Tree:
         if isinstance(value, dict):
@@ -118,97 +208,73 @@ class _WrappedModule(_Wrapped):
         return sys.modules["torch"].from_numpy(value).to(self._like.device, dtype)
 
 
-def _map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    if isinstance(tree, dict):
-        return {key: _map_leaves(function, each) for key, each in tree.items()}
-    return function(tree)
-
-
-def _to_arrays(tree: Tree, name: str) -> Tree:
-    """Copy each leaf into a plain array."""
-    if isinstance(tree, Mapping):
-        return {key: _to_arrays(each, f"{name}[{key!r}]") for key, each in tree.items()}
-    try:
-        array = as_array(tree)
-    except ValueError as error:
-        raise ValueError(f"{name} {error}") from None
-    if array is None:
-        raise ValueError(f"{name} must hold numbers or text, not a {type(tree).__name__}")
-    return np.array(array)
-
-
-_CONTROL_TEMPLATE = _to_arrays(_NO_CONTROL, "control")
-
-
-def _field(value: dict[str, Any], key: str, name: str) -> Any:
-    if key not in value:
-        raise ValueError(f"{name} lacks the key {key!r}")
-    return value[key]
-
-
-def _conform(value: Tree, template: Tree, name: str) -> Tree:
-    """Give a value the template's keys and dtypes, or say why it cannot have them."""
-    if isinstance(template, dict):
-        if not isinstance(value, dict):
-            raise ValueError(f"{name} must be a dict with the keys {list(template)}")
-        return {
-            key: _conform(_field(value, key, name), each, f"{name}[{key!r}]")
-            for key, each in template.items()
-        }
-    try:
-        # As a dtype of text, every item would be padded to the size of the longest.
-        array = np.asarray(value, object if _has_text(value) else None)
-    except ValueError:
-        raise ValueError(f"{name} has rows of different lengths") from None
-    if array.shape != template.shape:
-        raise ValueError(f"{name} must have the shape {template.shape}, not {array.shape}")
-    if template.dtype.kind != "U":
-        return _cast(array, template.dtype, name)
-    if not all(isinstance(each, str) for each in array.flat):
-        raise ValueError(f"{name} must hold text")
-    return array.tolist()
-
-
-def _has_text(value: Any) -> bool:
-    return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str | bytes)
-
-
-def _cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    if dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold numbers or text, not {array.dtype.name}")
-    if not np.can_cast(array.dtype, dtype, "same_kind"):
-        raise ValueError(f"{name} must hold {dtype}, not {array.dtype.name}")
-    with np.errstate(over="ignore"):
-        cast = array.astype(dtype, copy=False)
-    if dtype.kind == "f" and not np.isfinite(cast).all():
-        raise ValueError(f"{name} has a value that is NaN or infinite as {dtype}")
-    if dtype.kind != "f" and cast is not array and (cast != array).any():
-        raise ValueError(f"{name} has a value that does not fit {dtype}")
-    return cast
-
-
-def _stack(values: Any) -> Tree:
-    if isinstance(values[0], dict):
-        return {key: _stack([each[key] for each in values]) for key in values[0]}
-    return np.stack(values) if isinstance(values[0], np.ndarray) else list(values)
-
-
 def _split(result: Tree, size: int) -> list[Tree]:
     """One chunk for each session.
 
     A non-finite chunk is left for its own loop to refuse. To raise here would have the batch
     retried one by one, and make every other robot late.
     """
-    result = _to_arrays(result, "the policy's result")
+    result = to_arrays(result, "the policy's result")
     for name, array in _as_output(result).items():
         if np.ndim(array) < 2 or len(array) != size:
             text = f"must have the shape [{size}, horizon, ...], not {list(np.shape(array))}"
             raise Error("model_error", f"the policy's {name!r} {text}")
-    return [_map_leaves(itemgetter(index), result) for index in range(size)]
+    return [map_leaves(itemgetter(index), result) for index in range(size)]
+
+
+def _check_chunk(output: dict[str, np.ndarray]) -> int:
+    """Refuse the example's chunk or warn of it, and return its horizon."""
+    shapes = _shapes_of(output)
+    horizons = {shape[0] for shape in shapes.values()}
+    if len(horizons) != 1 or not all(map(math.prod, shapes.values())):
+        text = f"must have one horizon and hold actions, but a chunk has the shapes {shapes}"
+        raise Error("model_error", f"the policy's arrays {text}")
+    for name, array in output.items():
+        if array.dtype.kind not in "biufcU":
+            raise Error("model_error", f"the policy's {name!r} cannot be sent as {array.dtype}")
+        if not _is_playable(array):
+            text = "for the example, the policy's %r has text, NaN or infinity, which loops refuse"
+            _log.warning(text, name)
+    [horizon] = horizons
+    if all(len(shape) == 1 for shape in shapes.values()):
+        _log.warning(
+            "the policy returns [batch, %d], which is taken as that many steps of one number. If it"
+            " is one action, it lacks the horizon axis: return [batch, 1, %d]. If not, return"
+            " [batch, %d, 1]",
+            *[horizon] * 3,
+        )
+    return horizon
+
+
+def _is_playable(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biufc" and bool(np.isfinite(array).all())
 
 
 def _as_output(chunk: Tree) -> dict[str, Any]:
     return chunk if isinstance(chunk, dict) else {"actions": chunk}
+
+
+def _shapes_of(output: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: np.shape(array) for name, array in output.items()}
+
+
+def _action_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    return {name: shape[1:] for name, shape in shapes.items()}
+
+
+def _chunk_seed(state: Tree) -> int:
+    """32 bits, which every library takes, and the same whatever else is in the batch."""
+    return int(np.random.SeedSequence([state["seed"] % 2**64, state["index"]]).generate_state(1)[0])
+
+
+def _remember(state: Tree, control: Tree, chunk: Tree) -> Tree:
+    played = control is not _NO_CONTROL and all(map(_is_playable, _as_output(chunk).values()))
+    return state | {
+        "episode": control["episode"],
+        "step": control["step"],
+        "chunk": chunk if played else None,
+        "index": state["index"] + 1,
+    }
 
 
 def _remaining_actions(state: Tree, control: Tree) -> Tree:
@@ -216,4 +282,4 @@ def _remaining_actions(state: Tree, control: Tree) -> Tree:
     passed = int(control["step"] - state["step"])
     if state["chunk"] is None or control["episode"] != state["episode"] or passed < 0:
         return None
-    return _map_leaves(lambda array: array[passed:].copy(), state["chunk"])
+    return map_leaves(lambda array: array[passed:].copy(), state["chunk"])

@@ -23,6 +23,7 @@ class ModelInfo(Struct):
     has_records: bool = False
     kept_records: tuple[int, int] | None = None
     forms: list[tuple[int, int]] = field(default_factory=list)  # others name one by its position
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of its example and its output
 
     @property
     def has_journal(self) -> bool:

@@ -13,9 +13,10 @@ from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.device.backends import Device, open_device
-from tempoact.kernels.dry_run import find_export_error, spoils_states
+from tempoact.kernels.dry_run import array_shapes, find_export_error, first_output, spoils_states
 from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
+from tempoact.kernels.state.skeletons import state_bytes as count_bytes
 from tempoact.transport.wire.payload import pack
 
 _log = logging.getLogger("tempoact.worker")
@@ -56,7 +57,9 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     model.warm_up(max_batch, config.cuda_graphs)
     ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
     ready.fast_paths = {str(name): str(path) for name, path in dict(model.fast_paths or {}).items()}
+    _fit_examples(model, info, config.max_message_bytes)
     if model.example_inputs:
+        info.shapes = _learn_shapes(model, config.max_message_bytes)
         try:
             _dry_run(model, device)
         except Exception as error:
@@ -156,6 +159,26 @@ def _attribute(model: Model, name: str) -> Any:
 def _as_list(value: Any) -> list[Any]:
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     return list(value) if several else [value]
+
+
+def _fit_examples(model: Model, info: ModelInfo, limit_bytes: int) -> None:
+    """The hub would hang up on a worker whose description is too large for a message."""
+    if info.about.nbytes > limit_bytes:
+        text = "%s's examples have %d bytes, but max_message_bytes is %d, so they cannot be sent"
+        _log.warning(text, info.fingerprint, info.about.nbytes, limit_bytes)
+        info.about = pack(
+            {"example_init": None, "example_inputs": [], "init_fields": model.init_fields}
+        )
+
+
+def _learn_shapes(model: Model, limit_bytes: int) -> dict[str, list[int]]:
+    """An output's first axis is left out, since the number of its items may vary."""
+    output = array_shapes(first := first_output(model), "output")
+    if output and (nbytes := count_bytes(dict(first))) > limit_bytes:
+        text = "%s's output for its example has %d bytes, but max_message_bytes is %d"
+        _log.warning(text, model.fingerprint(), nbytes, limit_bytes)
+    items = {f"an item of {name}": shape[1:] for name, shape in output.items() if shape}
+    return array_shapes(model.example_inputs[0], "input") | items
 
 
 def _dry_run(model: Model, device: Device) -> None:

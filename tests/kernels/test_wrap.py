@@ -1,4 +1,5 @@
 import math
+import time
 import tracemalloc
 
 import numpy as np
@@ -7,12 +8,23 @@ import torch
 from robot_support import connected, tick_until
 
 import tempoact
+from tempoact.config import Config
+from tempoact.kernels.device.backends import Device
+from tempoact.runtime.loading import bring_up
 
 EXAMPLE = {"arm": {"q": np.zeros(2, "f4")}, "image": np.zeros((2, 2), "u1"), "prompt": "wave"}
 
 
 def repeat_q(batch):
     return np.repeat(batch["arm"]["q"][:, None], 10, axis=1)
+
+
+def chunks(batch, width=7, horizon=10):
+    return np.zeros((len(batch), horizon, width))
+
+
+def start(model, device=None, **config):
+    return bring_up(model, device or Device(), Config(model="", **config), None).ready
 
 
 def observation(q, **others):
@@ -77,7 +89,8 @@ def test_a_module_is_served_without_gradients_or_dropout():
         (observation([0, math.nan]), "NaN or infinite"),
         (observation([0, 1e300]), "NaN or infinite as float32"),
         (observation(["a", "b"]), "must hold float32"),
-        (observation([0, 0], image=np.ones((2, 2))), "must hold uint8, not float64"),
+        (observation([0, 0], image=np.full((2, 2), 0.5)), "does not fit uint8"),
+        (observation([0, 0], image=[[0, 1], [2, -1]]), "does not fit uint8"),
         (observation([0, 0], image=np.full((2, 2), 256, "u2")), "does not fit uint8"),
         (observation([0, 0], prompt=3), "observation['prompt'] must hold text"),
         (observation([0, 0], arm=3), "observation['arm'] must be a dict"),
@@ -142,9 +155,127 @@ def test_a_wrapped_state_survives_a_handoff():
         (abs, 0.0, 0, "rate must be a positive number"),
         (abs, {"q": None}, 50, r"example\['q'\] must hold numbers or text"),
         (abs, [math.nan], 50, "NaN"),
+        (abs, {0: 1.0}, 50, "keys must be text"),
+        (abs, {"task": ["wave", 3]}, 50, r"example\['task'\] must hold text"),
+        (lambda batch: {}, 0.0, 50, "hold actions"),
+        (lambda batch: np.zeros((len(batch), 0, 7)), 0.0, 50, "hold actions"),
+        (lambda batch: {"a": chunks(batch), "b": chunks(batch)[:, 1:]}, 0.0, 50, "one horizon"),
+        (lambda batch: chunks(batch).astype(object), 0.0, 50, "cannot be sent as object"),
+        (lambda batch: chunks(batch, 7 + (len(batch) == 5)), 0.0, 50, "in a batch of 5"),
         (abs, 0.0, 50, r"must have the shape \[1, horizon, ...\], not \[1\]"),
     ],
 )
 def test_a_policy_that_cannot_work_does_not_start(policy, example, rate, words):
     with pytest.raises(tempoact.Error, match=words):
         tempoact.serve(model=tempoact.wrap(policy, example, rate=rate))
+
+
+def takes_a_first_row(batch, control):
+    return chunks([each if each is None else each[0] for each in control["previous"]])
+
+
+@pytest.mark.parametrize(
+    ("policy", "example", "options", "words"),
+    [
+        (lambda batch: batch, np.zeros(7), {}, "lacks the horizon axis: return [batch, 1, 7]"),
+        (lambda batch: {"arm": batch}, np.zeros(7), {}, "lacks the horizon axis"),
+        (lambda batch: chunks(batch) + np.nan, 0.0, {}, "NaN or infinity"),
+        (lambda batch: time.sleep(0.002) or chunks(batch), 0.0, {"rate": 1e4}, "will starve"),
+        (lambda batch: chunks(batch["control"]), {"control": 0.0}, {}, "control loops reserve"),
+        (takes_a_first_row, 0.0, {"with_control": True}, "has 0 rows"),
+        (chunks, np.zeros(2000), {}, "examples have 16"),
+        (lambda batch: chunks(batch, 200), 0.0, {}, "output for its example has 16"),
+        (lambda batch: {"arm": chunks(batch), "grip": chunks(batch)[..., 0]}, 0.0, {}, None),
+    ],
+)
+def test_what_would_fail_in_traffic_is_warned_of_at_start(policy, example, options, words, caplog):
+    start(tempoact.wrap(policy, example, **{"rate": 0.1} | options), max_message_bytes=10_000)
+    assert words in caplog.text if words else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "words"),
+    [
+        ({"control": 0.0}, {"with_control": True}, "control loops reserve"),
+        ({"depth": 0.0}, {"allow_nonfinite": ["detph"]}, r"names 'detph', but it has \['depth'\]"),
+        (0.0, {"allow_nonfinite": True}, "must be a list of keys"),
+        (0.0, {"version": 1.10}, "version must be text"),
+    ],
+)
+def test_a_bad_option_is_named(example, options, words):
+    with pytest.raises(tempoact.Error, match=words):
+        tempoact.wrap(chunks, example, rate=50, **options)
+
+
+def test_every_batch_size_is_called_at_start():
+    sizes = set()
+    start(tempoact.wrap(lambda x: sizes.add(len(x)) or chunks(x), 0.0, rate=1), max_batch=6)
+    assert sizes == {1, 2, 3, 4, 5, 6}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given"),
+    [("u1", [0, 255]), ("u1", [1.0, 2.0]), ("?", [0, 1]), ("i4", np.array([1, 2], "u8"))],
+)
+def test_a_value_that_fits_is_cast(dtype, given):
+    model = tempoact.wrap(lambda batch: batch[:, None], np.zeros(2, dtype), rate=50)
+    [(_, output)] = model.step([model.open(None, 0)], [given])
+    assert (output["actions"].dtype, output["actions"][0].tolist()) == (dtype, list(given))
+
+
+def test_only_named_keys_may_hold_nan_and_infinity():
+    holes = np.array([np.nan, np.inf])
+    example = {"sensors": {"depth": {"wrist": holes}}, "q": np.zeros(2)}
+    model = tempoact.wrap(len, example, rate=50, allow_nonfinite=["depth"])
+    model.check_input(example)
+    with pytest.raises(ValueError, match=r"observation\['q'\] has a value that is NaN"):
+        model.check_input(example | {"q": holes})
+    tempoact.wrap(len, holes, rate=50, allow_nonfinite="observation").check_input(holes)
+
+
+def test_a_policy_gets_its_device_and_a_seed_for_each_chunk():
+    devices = set()
+
+    def policy(batch, *, device, seed):
+        devices.add(device)
+        return seed[:, None, None]
+
+    def seeds(*states):
+        results = model.step(list(states), [0.0] * len(states))
+        return [state for state, _ in results], [out["actions"].item() for _, out in results]
+
+    model = tempoact.wrap(policy, 0.0, rate=0.1, with_device=True, with_seed=True)
+    model.load("cuda:3")
+    states, first = seeds(model.open(None, 1), model.open(None, -1))
+    _, second = seeds(*states)
+    assert devices == {"cuda:3"} and len({*first, *second}) == 4
+    assert seeds(model.restore(states[1]))[1] == second[1:]  # whatever its batch
+
+
+def test_a_released_state_restores_unless_its_actions_are_of_another_width():
+    previous = []
+
+    def policy(batch, control, seed):
+        previous[:] = control["previous"]
+        return chunks(batch)
+
+    model = tempoact.wrap(policy, 0.0, rate=0.1, with_control=True, with_seed=True)
+    model.load("cpu")
+    released = {"episode": np.array(0), "step": np.array(0), "chunk": np.ones((10, 7))}
+    control = {"episode": 0, "step": 4, "delay": 0}
+    model.step([model.restore(released)], [{"observation": 0.0, "control": control}])
+    assert previous[0].tolist() == [[1] * 7] * 6
+    with pytest.raises(ValueError, match=r"\(10, 6\)"):
+        model.restore(released | {"chunk": np.ones((10, 6))})
+
+
+def test_only_a_version_changes_the_fingerprint():
+    models = (tempoact.wrap(chunks, 0.0, rate=50, version=each) for each in (None, 2, "v3"))
+    assert [model.fingerprint() for model in models] == ["chunks", "chunks@2", "chunks@v3"]
+
+
+def test_a_worker_reports_its_shapes_and_leaves_out_examples_that_the_hub_would_not_take():
+    model = tempoact.wrap(lambda batch: chunks(batch["q"]), {"q": np.zeros(2000)}, rate=0.1)
+    info = start(model, max_message_bytes=10_000).model
+    assert info.shapes == {"input['q']": [2000], "an item of output['actions']": [7]}
+    assert info.about.nbytes < 10_000
