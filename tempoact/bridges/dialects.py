@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
 import msgpack
@@ -16,7 +17,7 @@ Dialect = Literal["npy", "msgpack-numpy", "openpi"]
 # A byte of MessagePack can become 70 in memory, so a limit on bytes is not enough.
 _MAX_ITEMS = 4096  # in one list, map or array of text
 _MAX_VALUES = 65_536  # in a whole message
-_PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcSU]\d{1,6}")
+_DTYPE_NAME = re.compile(r"[<>|=]?[\w?]{1,16}")  # leaves out all that NumPy would parse as fields
 
 
 def parse(frame: bytes | memoryview) -> dict[Any, Any]:
@@ -105,17 +106,20 @@ def _envelope(array: np.ndarray, dialect: Dialect) -> dict[Any, Any]:
 
 def _read_npy(envelope: dict[Any, Any]) -> Any:
     # np.load would allocate whatever the header claims, before it looks at the data.
-    file = io.BytesIO(envelope["as_npy"])
+    content = envelope.get(b"as_npy") or envelope["as_npy"]
+    file = io.BytesIO(content)
     if np.lib.format.read_magic(file) == (1, 0):
         shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
     else:
         shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
-    data = memoryview(envelope["as_npy"])[file.tell() :]
+    data = memoryview(content)[file.tell() :]
     return _view(data, dtype.str, shape, "F" if fortran_order else "C")
 
 
 def _read_msgpack_numpy(envelope: dict[Any, Any]) -> Any:
-    dtype = envelope.get(b"kind") or envelope[b"type"]  # only "O" and "V" have a kind
+    # msgpack-numpy gives a kind only for these two, and vllm-omni for every dtype.
+    kind = envelope.get(b"kind")
+    dtype = kind if kind in (b"O", b"V", "O", "V") else envelope[b"type"]
     if envelope[b"nd"]:
         return _view(envelope[b"data"], dtype, envelope[b"shape"])
     return np.asarray(_view(envelope[b"data"], dtype, ())).item()
@@ -136,24 +140,33 @@ def _read_openpi_scalar(envelope: dict[Any, Any]) -> Any:
 
 
 def _view(data: bytes | memoryview, name: Any, shape: Any, order: Literal["C", "F"] = "C") -> Any:
-    if not isinstance(name, str) or not _PLAIN_DTYPE.fullmatch(name):
-        text = f"its dtype is {name!r:.40}; object and structured arrays are never decoded"
-        raise Error("bad_input", text)
+    dtype = _read_dtype(name)
     if len(shape) > MAX_DEPTH or not all(type(side) is int and side >= 0 for side in shape):
         raise Error("bad_input", f"{shape!r:.80} is not a shape")
-    dtype = np.dtype(name)
     if math.prod(shape) * dtype.itemsize != len(data):
         raise Error("bad_input", f"{len(data)} bytes do not make {dtype} of shape {shape!r:.80}")
     array = np.frombuffer(data, dtype).reshape(shape, order=order)
     if dtype.kind not in "SU":
         return array
-    if not 0 < array.size <= _MAX_ITEMS:  # the shape (2**40, 0) would become that many lists
-        raise Error("bad_input", f"an array of text must have 1 to {_MAX_ITEMS} items")
+    if math.prod(side or 1 for side in shape) > _MAX_ITEMS:  # (2**40, 0) is that many lists
+        raise Error("bad_input", f"an array of text may have at most {_MAX_ITEMS} items")
     return array.tolist()
+
+
+def _read_dtype(name: Any) -> np.dtype:
+    """Any of NumPy's names for a type of number or text, such as "<f4", "float32" or "f"."""
+    name = name.decode(errors="replace") if isinstance(name, bytes) else name
+    if isinstance(name, str) and _DTYPE_NAME.fullmatch(name):
+        with suppress(TypeError):
+            if (dtype := np.dtype(name)).kind in "biufcSU":
+                return dtype
+    known = "NumPy's types of number and text; all others, such as objects, are never decoded"
+    raise Error("bad_input", f"its dtype {name!r:.40} is not among {known}")
 
 
 _ENVELOPES: dict[str | bytes, tuple[Dialect, Any]] = {
     "__ndarray_class__": ("npy", _read_npy),
+    b"__ndarray_class__": ("npy", _read_npy),
     b"nd": ("msgpack-numpy", _read_msgpack_numpy),
     b"complex": ("msgpack-numpy", _read_complex),
     b"__ndarray__": ("openpi", _read_openpi_array),

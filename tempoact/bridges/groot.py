@@ -2,9 +2,10 @@
 
 from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import orjson
+from msgspec import Meta
 
 from tempoact.bridges import dialects, groot_layout
 from tempoact.bridges.bridge import Bridge, explain
@@ -19,6 +20,8 @@ from tempoact.validation import parse_table
 
 _TABLE = "[groot]"
 _ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an archive
+# ZeroMQ answers a larger frame by hanging up, after which a REQ socket waits for ever.
+_ANSWERED_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,7 @@ class _ActionConfig:
 
 @dataclass(frozen=True)
 class _Modality:
-    delta_indices: list[int]
+    delta_indices: list[Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]]  # as in MessagePack
     modality_keys: list[str]
     sin_cos_embedding_keys: list[str] | None = None
     mean_std_embedding_keys: list[str] | None = None
@@ -63,8 +66,8 @@ class _Frontend:
             for name, table in options.modalities.items()
         }
         host, port = options.host_and_port("tcp", config, _TABLE)
-        # Twice the limit, so that most oversized requests get an answer, not a hang-up.
-        self._router = Router(host, port, 2 * config.max_message_bytes, options.max_connections)
+        max_frame_bytes = max(_ANSWERED_BYTES, 2 * config.max_message_bytes)
+        self._router = Router(host, port, max_frame_bytes, options.max_connections)
         self.address = self._router.address
 
     def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
@@ -109,6 +112,8 @@ class _Frontend:
                 reply = {"status": "ok", "message": "Server is running"}
             case "get_modality_config":
                 reply = self._modalities
+            case "get_metadata" | "get_identity":  # as for a policy that has none
+                reply = {}
             case _:
                 name = endpoint[:200] if isinstance(endpoint, str) else type(endpoint).__name__
                 return _failure(f"Unknown endpoint: {name}")
@@ -161,12 +166,18 @@ def _failure(text: str) -> bytes:
 
 def _modality_envelope(name: str, table: Any, generation: str) -> dict[str, Any]:
     where = f"[groot.modalities.{name}]"
-    if not isinstance(table, dict) or name == "error":
+    if not (isinstance(table, dict) and isinstance(name, str)) or name == "error":
         raise Error("bad_config", f"{where} must be a table, named after a modality")
     fields = asdict(parse_table(_Modality, table, where))
     if generation == "B":
         known = {key: fields[key] for key in ("delta_indices", "modality_keys")}
         return {"__ModalityConfig_class__": True, "as_json": orjson.dumps(known).decode()}
     given = {key: value for key, value in fields.items() if value is not None}
+    # Clients raise on either, as they read the reply.
+    if not (keys := given["modality_keys"]):
+        raise Error("bad_config", f"{where}: 'modality_keys' must not be empty")
+    if (count := len(given.get("action_configs", keys))) != len(keys):
+        text = f"has {count} entries, but needs one for each of the {len(keys)} 'modality_keys'"
+        raise Error("bad_config", f"{where}: 'action_configs' {text}")
     # C looks for the first marker and D for the second.
     return {"__ModalityConfig_class__": True, "__ModalityConfig__": True, "as_json": given}

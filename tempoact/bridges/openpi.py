@@ -1,14 +1,17 @@
 """openpi's WebSocket protocol. See docs/bridges.md."""
 
 import asyncio
+import re
 import time
 from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import parse_qs
 
+import msgpack
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
@@ -21,17 +24,32 @@ from tempoact.bridges.robot_sessions import RobotSessions, checked_id
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
+from tempoact.transport.address import as_ip
 from tempoact.transport.wire.payload import check_size
 from tempoact.validation import parse_table
 
 _TABLE = "[openpi]"
 _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for telling robots why not
+_HEADER_VALUE = re.compile(r"[\t -~\xa0-\xff]*[!-~\xa0-\xff]")  # Latin-1, and no space at its end
+_HOST_NAME = re.compile(r"[\w.-]+")
+_PORT = re.compile(r":\d+$")
+_RESET_REPLY = msgpack.packb({"status": "reset successful"})  # text would pass for an error
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpenpiOptions(Options):
     bind: str = "127.0.0.1:8000"
     metadata: dict[Any, Any] = field(default_factory=dict)
+    hosts: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.token and not _HEADER_VALUE.fullmatch(normalize("NFC", self.token)):
+            text = "must be one line of Latin-1 text, with no space at its end"
+            raise ValueError(f"'token' goes in an HTTP header, so it {text}")
+        for host in self.hosts:
+            if not _HOST_NAME.fullmatch(host):
+                raise ValueError(f"'hosts' takes bare host names, not {host!r}")
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
@@ -48,10 +66,12 @@ class _Frontend:
         self._handlers: set[asyncio.Task[Any]] = set()
         try:
             self._metadata = dialects.encode(options.metadata, "openpi")
+            msgpack.unpackb(self._metadata)  # as the client will, which takes only text for a key
         except (TypeError, ValueError, OverflowError) as error:
             raise Error("bad_config", f"{_TABLE}: in 'metadata', {error}") from None
         host, port = options.host_and_port("ws", config, _TABLE)
         self._listener = Listener(host, port, options.max_connections + _SPARE_SOCKETS)
+        self._host_names = {name.lower() for name in ("localhost", host, *options.hosts)}
         self.address = f"ws://{host}:{self._listener.port}"
 
     def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
@@ -59,7 +79,8 @@ class _Frontend:
         return self._listener.serving(
             self._handle_socket,
             process_request=self._handle_http,
-            origins=[None],  # or any page in a browser could reach a bridge on loopback
+            # Some clients answer a ping only while they wait for a reply.
+            ping_timeout=self._options.expire_s + self._options.timeout_s,
             # Twice the limit, so that most oversized requests get an answer, not a hang-up.
             max_size=2 * self._config.max_message_bytes,
         )
@@ -73,9 +94,10 @@ class _Frontend:
             if await self._sessions.can_serve():
                 return connection.respond(HTTPStatus.OK, "OK\n")
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "No worker is ready\n")
-        scheme, _, key = "".join(request.headers.get_all("Authorization")).partition(" ")
-        if not self._options.admits(key if scheme == "Api-Key" else None):
+        if not self._options.admits(_api_key(request)):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Invalid API key\n")
+        if why := self._origin_refusal(request):
+            return connection.respond(HTTPStatus.FORBIDDEN, f"{why}\n")
         try:
             _session_id(request)
         except Error as error:
@@ -87,6 +109,19 @@ class _Frontend:
         self._handlers.add(handler)
         handler.add_done_callback(self._handlers.discard)
         return None
+
+    def _origin_refusal(self, request: Request) -> str | None:
+        """Keep out web pages. Some clients send the bridge's own origin, which serves none."""
+        origin, authority = _header(request, "Origin").lower(), _header(request, "Host").lower()
+        if "Origin" not in request.headers:
+            return None
+        if origin not in (f"http://{authority}", f"https://{authority}"):
+            return "Pages from other origins may not connect"
+        # A page can point its own name at this address, but it can send no API key.
+        host = _PORT.sub("", authority)
+        if self._options.token or as_ip(host) or host in self._host_names:
+            return None
+        return f"This host name is not among 'hosts' in {_TABLE}"
 
     async def _handle_socket(self, connection: ServerConnection) -> None:
         assert connection.request is not None
@@ -111,6 +146,9 @@ class _Frontend:
                 raise Error("bad_message", "a request must be binary, not text")
             check_size(len(request), self._config.max_message_bytes)
             observation, dialect = dialects.decode(dialects.parse(request))
+            if isinstance(endpoint := observation.get("endpoint"), str) and endpoint == "reset":
+                await self._sessions.reset(key)
+                return _RESET_REPLY
             (chunk,) = await self._sessions.step(key, [observation])
             timings = {
                 "policy_timing": {"infer_ms": 1000 * chunk.timing.compute_s},
@@ -119,6 +157,22 @@ class _Frontend:
             return dialects.encode(timings | chunk.data, dialect or "openpi")
         except Exception as error:
             return explain(error)
+
+
+def _header(request: Request, name: str) -> str:
+    return ",".join(request.headers.get_all(name))
+
+
+def _api_key(request: Request) -> str | None:
+    """Clients write it as UTF-8 or as Latin-1, depending on their version of `websockets`."""
+    scheme, _, key = _header(request, "Authorization").partition(" ")
+    if scheme != "Api-Key":
+        return None
+    raw = key.encode("latin-1", "surrogateescape")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("latin-1")
 
 
 def _session_id(request: Request) -> str | None:

@@ -21,6 +21,7 @@ class Options:
     token: str | None = field(default=None, repr=False)
     init: dict[Any, Any] = field(default_factory=dict)
     priority: Priority = "normal"
+    allow_nonfinite: list[str] = field(default_factory=list)
     expire_s: PositiveFloat = 300.0
     timeout_s: PositiveFloat = 60.0
     max_connections: PositiveInt = 256

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncIterator, Collection, Hashable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,8 +52,8 @@ class RobotSessions:
 
     async def step(self, key: Hashable, observations: Sequence[dict[str, Any]]) -> list[Chunk]:
         """Step one session for each observation. If their number changes, so does the episode."""
-        for observation in observations:
-            _check_finite(observation, "bad_input", "the observation's")
+        for each in observations:
+            _check_finite(each, "bad_input", "the observation's", self._options.allow_nonfinite)
         async with self._locked(key) as robot:
             if len(robot.sessions) != len(observations):
                 await self._begin_episode(robot, len(observations))
@@ -133,10 +133,13 @@ def _raise_first_error(results: Sequence[object]) -> None:
             raise result
 
 
-def _check_finite(value: Any, code: Code, whose: str, path: tuple[Any, ...] = ()) -> None:
+def _check_finite(
+    value: Any, code: Code, whose: str, exempt: Collection[str] = (), path: tuple[Any, ...] = ()
+) -> None:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_finite(item, code, whose, (*path, key))
+            if key not in exempt:
+                _check_finite(item, code, whose, exempt, (*path, key))
     elif isinstance(value, float | np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "fc" and not np.isfinite(array).all():

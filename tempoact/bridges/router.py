@@ -42,6 +42,7 @@ class Handler(Protocol):
 
 class Router:
     def __init__(self, host: str, port: int, max_frame_bytes: int, max_connections: int) -> None:
+        self._max_frame_bytes = max_frame_bytes
         self._max_connections = max_connections
         self._descriptors: set[int] = set()
         self._peers: dict[bytes, Peer] = {}
@@ -110,6 +111,8 @@ class Router:
                 self._descriptors.add(descriptor)
                 continue
             self._descriptors.discard(descriptor)
+            # ZeroMQ does not say which of the two it was.
+            _log.info("a robot hung up, or sent a frame of over %d bytes", self._max_frame_bytes)
             for route, peer in list(self._peers.items()):
                 if peer.descriptor == descriptor:
                     self._spawn(handler.on_disconnect(self._peers.pop(route)))

@@ -77,6 +77,25 @@ def test_arrays_of_text_become_lists(write):
     assert read(msgpack.packb(np.array(text), default=write))[0] == text
 
 
+@pytest.mark.parametrize(
+    "envelope",
+    [
+        *(openpi(PAIR) | {b"dtype": name} for name in ("float32", "single", "f", "=f4", b"<f4")),
+        *(msgpack_numpy(PAIR) | {b"kind": kind} for kind in ("f", b"f", "", None)),
+        msgpack_numpy(PAIR) | {b"type": "float32"},
+        {key.encode(): value for key, value in npy(PAIR).items()},
+    ],
+)
+def test_an_array_decodes_in_every_spelling(envelope):
+    array, _ = read(msgpack.packb(envelope))
+    assert (array.tolist(), array.dtype) == ([[1, 2]], np.float32)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_an_empty_array_of_text_is_an_empty_list(write):
+    assert read(msgpack.packb(np.array([], str), default=write))[0] == []
+
+
 def test_a_complex_number_decodes():
     assert read(msgpack.packb({b"complex": True, b"data": "(1+2j)"}))[0] == 1 + 2j
 
@@ -89,10 +108,13 @@ def test_a_complex_number_decodes():
         (msgpack_numpy(PAIR) | {b"type": "|O", b"shape": [1]}, "never decoded"),
         (openpi(PAIR) | {b"dtype": "O", b"shape": [1]}, "never decoded"),
         (openpi(PAIR) | {b"dtype": "f4,f4", b"shape": [1]}, "never decoded"),
+        (openpi(PAIR) | {b"dtype": "object", b"shape": [1]}, "never decoded"),
+        (openpi(PAIR) | {b"dtype": "V8", b"shape": [1]}, "never decoded"),
+        (openpi(PAIR) | {b"dtype": "float33"}, "'float33' is not among"),
         (npy_header("|O", (1,)), "never decoded"),
         (npy(np.zeros(2, "f4,i4")), "never decoded"),
         (npy_header("<f8", (2**40,)), "0 bytes do not make"),
-        (npy_header("<U4", (2**40, 0)), "1 to 4096 items"),
+        (npy_header("<U4", (2**40, 0)), "at most 4096 items"),
         (openpi(PAIR) | {b"shape": [3]}, "8 bytes do not make"),
         (openpi(PAIR) | {b"shape": [-1, -2]}, "not a shape"),
         ({b"__npgeneric__": True, b"data": [1]}, "one number"),

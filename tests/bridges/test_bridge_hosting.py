@@ -19,6 +19,11 @@ import tempoact
 
 ANY_PORT = {"bind": "127.0.0.1:0"}
 BOTH = pytest.mark.parametrize("bridge", ["groot", "openpi"])
+JOINTS = {"rep": "RELATIVE", "type": "NON_EEF", "format": "DEFAULT"}
+
+
+def action(**fields):
+    return {"modalities": {"action": {"delta_indices": [0], "modality_keys": ["arm"], **fields}}}
 
 
 def resources():
@@ -50,6 +55,14 @@ def test_an_address_not_known_as_loopback_needs_insecure_even_with_a_token(bridg
         ("groot", {"bind": "127.0.0.1"}, "must be HOST:PORT"),
         ("groot", {"modalities": {"video": [0]}}, "must be a table"),
         ("groot", {"modalities": {"video": {"delta_indices": [0]}}}, "'modality_keys' is missing"),
+        ("groot", action(modality_keys=[]), "'modality_keys' must not be empty"),
+        ("groot", action(action_configs=[]), "'action_configs' has 0 entries"),
+        ("groot", action(action_configs=[JOINTS] * 2), "'action_configs' has 2 entries"),
+        ("groot", action(delta_indices=[2**64]), "'delta_indices' must be"),
+        ("openpi", {"metadata": {"cameras": {0: "wrist"}}}, "in 'metadata'.*key"),
+        ("openpi", {"token": "sesame\n"}, "HTTP header"),
+        ("openpi", {"token": "芝麻"}, "HTTP header"),
+        ("openpi", {"hosts": ["http://lab"]}, "bare host names"),
         ("openpi", {"bind": "127.0.0.1:70000"}, "must be HOST:PORT"),
         ("openpi", {"expire_s": 0}, "'expire_s' must be positive"),
         ("openpi", {"init": {"day": datetime.date.min}}, "in 'init'"),

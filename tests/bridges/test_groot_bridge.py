@@ -269,6 +269,7 @@ def test_a_bad_request_gets_its_reason_and_leaves_the_state_alone(lab):
     ]:
         assert reason in robot.act(observation, options)["error"]
     assert "'option' is not an argument" in robot.call("reset", {"option": None})["error"]
+    assert robot.call("get_metadata") == {}
     assert robot.call("dance") == {"error": "Unknown endpoint: dance"}
     for junk in (b"", b"\xc1", b"\x80\x04N.", b"\x01"):
         robot.socket.send(junk)
@@ -327,7 +328,22 @@ def test_surplus_connections_and_huge_frames_cost_only_their_sender(lab):
     robot, greedy = lab.robot(), lab.robot()
     assert (robot.move(1), greedy.move(1)) == ([1], [1])
     assert lab.robot().monitor.poll(1000 * PATIENCE_S)
-    greedy.socket.send(bytes(30_000))
-    assert greedy.monitor.poll(1000 * PATIENCE_S)
-    wait_for_sessions(lab.runtime, 1)
-    assert robot.move(1) == [2]
+    greedy.socket.send(bytes(3_000_000))
+    assert "[too_large]" in greedy.receive()["error"]
+    assert (robot.move(1), greedy.move(1)) == ([2], [2])
+
+
+def test_a_frame_too_large_to_answer_is_logged(lab, monkeypatch, caplog):
+    monkeypatch.setattr("tempoact.bridges.groot._ANSWERED_BYTES", 0)
+    caplog.set_level("INFO", "tempoact.bridges")
+    lab.serve(max_message_bytes=10_000)
+    lab.robot().socket.send(bytes(30_000))
+    wait_until(lambda: "a frame of over 20000 bytes" in caplog.text)
+
+
+def test_named_keys_may_hold_nan_and_infinity(lab):
+    lab.serve({"allow_nonfinite": ["depth"]})
+    robot, holes = lab.robot(), np.array([[np.nan, np.inf]])
+    assert robot.act(nested(1) | {"sensors": {"depth": {"wrist": holes}}})[1] == {"total": [1]}
+    np.testing.assert_equal(lab.model.seen[0]["sensors"]["depth"]["wrist"], holes[0])
+    assert "'lidar' holds NaN" in robot.act(nested(1) | {"lidar": holes})["error"]

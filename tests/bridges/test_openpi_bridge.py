@@ -54,6 +54,15 @@ class Server:
         assert isinstance(msgpack.unpackb(robot.recv(PATIENCE_S)), dict)
         return robot
 
+    def status_by_name(self, host, **options):
+        """As a client that reached loopback under this name, and gives it as its origin."""
+        plain, authority = socket.create_connection(("127.0.0.1", self.port)), f"{host}:{self.port}"
+        try:
+            with connect(f"ws://{authority}", sock=plain, origin=f"http://{authority}", **options):
+                return 101
+        except InvalidStatus as refusal:
+            return refusal.response.status_code
+
     def status_of_dialling(self, path="", **options):
         try:
             return self.dial(path, **options).response.status_code
@@ -197,6 +206,34 @@ def test_strangers_and_browsers_are_refused(server):
     assert server.status_of_dialling(additional_headers=key, origin="http://localhost") == 403
     assert server.status_of_dialling(additional_headers=key) == 101
     assert server.health()[0] == 200
+
+
+def test_the_bridges_own_origin_is_let_in_unless_a_page_could_have_rebound_it(server):
+    server.start({"hosts": ["Lab.test"]})
+    for host in ("127.0.0.1", "[::1]", "localhost", "lab.test"):
+        assert server.status_by_name(host) == 101
+    for host in ("rebound.test", "127.0.0.1.rebound.test", "localhost.rebound.test"):
+        assert server.status_by_name(host) == 403
+    for origin in ("null", "http://127.0.0.1:1", f"http://rebound.test:{server.port}"):
+        assert server.status_of_dialling(origin=origin) == 403
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_key_is_read_in_either_encoding_and_admits_any_name(server, encoding):
+    server.start({"token": "sésame"})
+    key = {"Authorization": "Api-Key sésame".encode(encoding).decode("latin-1")}
+    assert server.status_by_name("lab.test", additional_headers=key) == 101
+
+
+@pytest.mark.parametrize("path", ["", "/?session_id=arm-7"])
+def test_a_reset_message_ends_the_episode_and_is_no_observation(server, path):
+    server.start()
+    robot = server.dial(path)
+    send(robot, 5, endpoint="infer")
+    assert total(robot) == 5
+    robot.send(msgpack.packb({"endpoint": "reset", "session_id": "episode-1"}))
+    assert msgpack.unpackb(robot.recv(PATIENCE_S)) == {"status": "reset successful"}
+    assert (move(robot, 1), len(server.model.seen)) == (1, 2)
 
 
 def test_connections_are_bounded_before_and_after_the_handshake(server):
