@@ -1,7 +1,7 @@
 """What actors say within one node, and to its driver."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -39,6 +39,17 @@ class Task(Struct):
 # Between a session and the batcher.
 
 
+class Need(NamedTuple):
+    """What a control loop's next chunk is worth depends on these."""
+
+    horizon_s: float
+    weight: float
+    waits: bool
+    observed_at: float
+    left_s: float  # of actions, from that observation on
+    starved_at: float  # by when its last chunk must have run out
+
+
 class Offer(Message):
     """What a session would run next, and by when. It replaces that session's last offer."""
 
@@ -60,6 +71,7 @@ class Offer(Message):
     adapts_later: bool = False  # an adaptive stream's first chunk, which has the usual form
     wants_credit: bool = False  # to last through a copy of its state
     lost_effort: float = 0.0  # what its recent chunks lacked of the most, on average
+    need: Need | None = None  # of a control loop
 
     @property
     def is_rebuild(self) -> bool:

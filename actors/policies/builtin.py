@@ -8,6 +8,7 @@ from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.deadline import plan_by_deadline
 from tempoact.actors.policies.forms import plan_with_forms
 from tempoact.actors.policies.policy import Handoff, Load, Migration, Plan, Policy
+from tempoact.actors.policies.robots import plan_for_robots
 
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
 _NOTICEABLE_SHARE = 0.1
@@ -29,7 +30,8 @@ class Latency(Policy):
         window = max(costs.saving() / 2, _LEAST_WINDOW)
         # On a shared device, keep half a step in hand for the newcomer that may cut in.
         lead_s = 1.5 * costs.safe_s(1) if len(queue) > 1 else 0.0
-        return plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
+        plan = plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
+        return plan_for_robots(now, queue, costs, plan)
 
     def plan_forms(
         self,
@@ -76,7 +78,8 @@ class Throughput(Latency):
         # Time for a batch with a newcomer in it, and for the gap to that newcomer's deadline,
         # which is a quarter of a chunk on average.
         lead_s = costs.safe_s(min(len(queue) + 1, costs.max_batch)) + queue[0].chunk_s / 4
-        return plan_by_deadline(now, queue, costs, open_s, window=1, lead_s=lead_s)
+        plan = plan_by_deadline(now, queue, costs, open_s, window=1, lead_s=lead_s)
+        return plan_for_robots(now, queue, costs, plan)
 
     def place_on_resume(self, source: Load, others: Sequence[Load]) -> Load | None:
         return super().place_on_resume(source, others) if _is_full(source, source.demand) else None

@@ -21,6 +21,7 @@ from tempoact.actors.settings import Settings
 from tempoact.actors.worker.history import History
 from tempoact.actors.worker.inbox import Inbox, Selection
 from tempoact.actors.worker.inputs import CheckInput
+from tempoact.actors.worker.needs import Needs
 from tempoact.actors.worker.outputs import Compressor
 from tempoact.actors.worker.residency import Boundary, Location, Residency
 from tempoact.actors.worker.robot import Robot
@@ -73,6 +74,8 @@ class Session(Actor):
         confirms = place.spec.control is not None
         self._inbox = Inbox(self.out, self.id, settings, check_input, confirms=confirms)
         self._robot = Robot()
+        control = place.spec.control
+        self._needs = Needs(control, model.chunk_items, self._rate) if control else None
         self._stream = Stream(settings.buffer_chunks)
         self._compressor = Compressor(self._spec, self._rate)
         self._encode_s = 0.0  # of its last chunk, and the rest of that batch
@@ -342,7 +345,16 @@ class Session(Actor):
             adaptive=adaptive and not self._is_first,
             adapts_later=adaptive and self._is_first,
             lost_effort=self._lost_effort,
+            need=self._need(head) if self._needs else None,
         )
+
+    def _need(self, head: Input) -> local.Need | None:
+        if not (self._needs and head.observed):
+            return None
+        at = min(self._robot.observed_at(head) or self._input_at, self.out.now)
+        index = self._stream.next_index
+        crossed = head.received < index != self._stream.hungry_for
+        return self._needs.read(head.observed, at, self._woken_at, crossed=crossed)
 
     # Results.
 
@@ -413,6 +425,9 @@ class Session(Actor):
         self._chunks_ahead = self._chunks_ahead - 1 if self.out.now - since < self._chunk_s else 0
         self._compute_s = result.compute_s
         duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
+        if self._needs:
+            self._needs.note_chunk(applied.observed, self.out.now)
+            duration_s = min(duration_s, self._needs.horizon / self._rate)
         if self._spec.adaptive and duration_s and self._forms:
             self._stream.note_length(duration_s, self._chunk_s)
             lost = self._forms[0][1] - self._forms[result.form][1]

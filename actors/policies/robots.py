@@ -1,0 +1,46 @@
+"""Which robots to serve: those whose chunks buy the most actions for the device's time.
+
+A chunk replaces what its robot has left, so it is worth only the difference. A larger batch costs
+less for each chunk, but it has to take robots that have more left, and it keeps all of them waiting
+for longer. Under overload, the best batch is therefore often not the largest.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tempoact.actors.messages.local import Need, Offer
+from tempoact.actors.policies.costs import Costs
+from tempoact.actors.policies.policy import Plan, can_share
+
+
+def plan_for_robots(now: float, queue: Sequence[Offer], costs: Costs, plan: Plan) -> Plan:
+    """Deadlines have decided that a batch runs now. If it is for a robot, choose its members."""
+    if not (plan.batch and plan.batch[0].need and costs.expected_s(1)):
+        return plan
+    peers = [each for each in queue if each.earliest <= now and can_share(plan.batch[0], each)]
+    robots = [offer for offer in peers if offer.need]
+    if len(robots) == 1:
+        return plan
+    calls_s = [costs.expected_s(size + 1) for size in range(min(len(robots), costs.max_batch))]
+    chosen = best_batch(now, [offer.need for offer in robots if offer.need], calls_s)
+    return Plan([robots[index] for index in chosen])
+
+
+def best_batch(now: float, needs: Sequence[Need], calls_s: Sequence[float]) -> list[int]:
+    """Return indices into `needs`, given the time of a call for each batch size up to their number.
+
+    A batch scores the seconds of actions that it adds, less the seconds that anyone starves while
+    it runs, both by weight, for each second of the device. Ties go to the earlier need.
+    """
+    horizon_s, weight, waits, observed_at, left_s, starved_at = np.array(needs, float).T
+    call_s = np.array(calls_s)
+    done_at = now + call_s[:, None]  # from here on, a row is a batch size and a column a robot
+    # A robot that does not wait also loses the actions whose ticks have passed.
+    spent_s = np.where(waits, left_s, np.maximum(left_s, done_at - observed_at))
+    added = weight * np.maximum(horizon_s - spent_s, 0)
+    starved = weight * np.maximum(done_at - np.maximum(now, observed_at + left_s), 0)
+    # Time spent starving moves a robot forward, so that even one that gains little gets its turn.
+    order = np.argsort(-(added[0] + weight * np.maximum(now - starved_at, 0)), kind="stable")
+    score = (added[:, order].cumsum(axis=1).diagonal() - starved.sum(axis=1)) / call_s
+    return [int(index) for index in order[: score.argmax() + 1]]
