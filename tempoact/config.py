@@ -22,8 +22,9 @@ else:
     import tomli as tomllib
 
 BUILTIN_FOLDER = Path(__file__).parent / "configs"
-BRIDGES = ("groot", "openpi", "web")
+BRIDGES = ("groot", "lerobot", "openpi", "web")
 
+_WITH_WEIGHTS = ("abot-world", "lerobot")
 _PATH_KEYS = ("dispatch_log", "keys", "profile")  # in a file, these are relative to that file
 
 
@@ -53,6 +54,7 @@ class Config(Settings):
 
     # A bridge runs if its table is present, and checks that table itself.
     groot: dict[str, Any] | None = None
+    lerobot: dict[str, Any] | None = None
     openpi: dict[str, Any] | None = None
     web: dict[str, Any] | None = None
 
@@ -149,7 +151,7 @@ def _read(path: Path) -> dict[str, Any]:
     for key in _PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())
-    if values.get("model") == "abot-world" and isinstance(values.get("model_options"), dict):
+    if values.get("model") in _WITH_WEIGHTS and isinstance(values.get("model_options"), dict):
         _find_weights_beside(path, values["model_options"])
     return values
 

@@ -35,6 +35,7 @@ class Bridge:
 
     def __init__(self, frontend: Frontend, hub_address: str, timeout_s: float) -> None:
         self.address = frontend.address
+        self.check: Callable[[], None] = lambda: None  # raises if the loaded model does not fit
         self._stopped: Future[None] = Future()
         with ExitStack() as cleanup:
             cleanup.enter_context(closing(frontend))

@@ -14,7 +14,10 @@ from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.model import Model
 
-_BUILTIN_MODELS = {"abot-world": ("tempoact.kernels.abot.model", "AbotWorld")}
+_BUILTIN_MODELS = {
+    "abot-world": ("tempoact.kernels.abot.model", "AbotWorld"),
+    "lerobot": ("tempoact.kernels.lerobot.model", "LeRobot"),
+}
 
 _importing = threading.local()
 _import_lock = threading.RLock()

@@ -65,6 +65,7 @@ class Runtime:
     def __init__(self, config: Config, model: Model | type[Model] | None = None) -> None:
         self._config = config
         self._closing = threading.Lock()
+        self._bridge_checks: list[Callable[[], None]] = []
         with explaining_descriptors("start a server"), ExitStack() as cleanup:
             if config.isolation == "thread":
                 self._start_threads(cleanup, model)
@@ -154,6 +155,7 @@ class Runtime:
                 module = require(f"tempoact.bridges.{name}", "server")
                 bridge = module.start(options, self._private_address, self._config)
                 cleanup.callback(bridge.close)
+                self._bridge_checks.append(bridge.check)
                 self.addresses[name] = bridge.address
 
     def _wait_until_ready(self) -> None:
@@ -165,7 +167,9 @@ class Runtime:
                     raise Error(status["error"]["code"], status["error"]["message"])
                 ready = sum(worker["state"] == "ready" for worker in status["workers"])
                 if ready >= self._config.workers:
-                    return
+                    break
+        for check in self._bridge_checks:
+            check()
 
 
 def _importable(name: str, model: Model | type[Model] | None) -> str:

@@ -1,0 +1,1 @@
+"""Policies saved by LeRobot. Only `policy` and `chunking` import it."""

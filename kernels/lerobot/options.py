@@ -1,0 +1,72 @@
+"""The keys of a config's [model_options], and the checkpoint that they name."""
+
+import hashlib
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import orjson
+
+from tempoact.errors import Error, explaining_os_errors, require
+from tempoact.validation import PositiveFloat, PositiveInt
+
+_TRAINING_SUBFOLDER = "pretrained_model"
+_NEEDED = ("config.json", "policy_preprocessor.json", "policy_postprocessor.json")
+# Weights, configs and tokenizers. A repository's pickles are never fetched.
+_FETCHED = ("*.safetensors", "*.json", "*.model", "*.txt", "*.jinja")
+_READ_BYTES = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/lerobot.md explains each."""
+
+    weights: str
+    revision: str | None = None
+    rate: PositiveFloat = 30.0
+    action_steps: PositiveInt | None = None
+    cameras: dict[str, tuple[PositiveInt, PositiveInt]] = field(default_factory=dict)
+    robot_type: str = ""
+    rtc: Literal["auto", "guided", "trained", "off"] = "auto"
+    rtc_horizon: PositiveInt | None = None
+
+
+def find_checkpoint(options: Options) -> Path:
+    folder = Path(options.weights).expanduser()
+    if not folder.is_dir():
+        folder = _download(options)
+    if (folder / _TRAINING_SUBFOLDER).is_dir():
+        folder /= _TRAINING_SUBFOLDER
+    missing = [name for name in _NEEDED if not (folder / name).is_file()]
+    if not any(folder.glob("model*.safetensors")):
+        missing.append("model.safetensors")
+    if missing:
+        text = f"{folder} is no LeRobot policy with its processors: it lacks {', '.join(missing)}"
+        raise Error("bad_checkpoint", text)
+    return folder
+
+
+def fingerprint(folder: Path, options: Options) -> str:
+    """It follows all that decides the actions, and not where the files lie."""
+    settings = asdict(options) | {"weights": None, "revision": None}
+    digest = hashlib.sha256(orjson.dumps(settings, option=orjson.OPT_SORT_KEYS))
+    paths = [folder / "config.json", *folder.glob("model*.safetensors"), *folder.glob("policy_*")]
+    for path in sorted(filter(Path.is_file, paths)):
+        digest.update(f"{path.name} {path.stat().st_size}".encode())
+        with explaining_os_errors("bad_checkpoint", f"read {path}"), path.open("rb") as file:
+            while block := file.read(_READ_BYTES):
+                digest.update(block)
+    return f"lerobot-{digest.hexdigest()[:32]}"
+
+
+def _download(options: Options) -> Path:
+    name = options.weights
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise Error("bad_checkpoint", f"weights = {name!r}: there is no such folder")
+    fetch = require("huggingface_hub", "lerobot").snapshot_download
+    try:
+        return Path(fetch(name, revision=options.revision, allow_patterns=list(_FETCHED)))
+    except Exception as error:
+        text = f"{name} is not a folder, and fetching it from Hugging Face failed: {error}"
+        raise Error("bad_checkpoint", text) from error

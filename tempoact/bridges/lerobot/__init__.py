@@ -1,0 +1,19 @@
+"""The protocol of LeRobot 0.7's remote client, for many robots. See docs/lerobot.md."""
+
+from typing import Any
+
+from tempoact.bridges.bridge import Bridge
+from tempoact.bridges.lerobot.contract import TABLE, LeRobotOptions
+from tempoact.config import Config
+from tempoact.errors import require
+from tempoact.validation import parse_table
+
+
+def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
+    table = parse_table(LeRobotOptions, options, TABLE)
+    host, port = table.host_and_port("tcp", config, TABLE)
+    module = require("tempoact.bridges.lerobot.endpoint", "lerobot")
+    endpoint = module.Endpoint(host, port, table, config)
+    bridge = Bridge(endpoint, hub_address, table.timeout_s)
+    bridge.check = endpoint.check
+    return bridge

@@ -1,0 +1,138 @@
+"""Real LeRobot policies, small and with random weights, and the way that LeRobot runs them."""
+
+import numpy as np
+import torch
+from lerobot.configs import FeatureType, PolicyFeature, PreTrainedConfig
+from lerobot.inference import FeatureSpec
+from lerobot.policies import (
+    get_policy_class,
+    make_policy_config,
+    make_pre_post_processors,
+    prepare_observation_for_inference,
+)
+from lerobot.processor import AbsoluteActionsProcessorStep, RelativeActionsProcessorStep
+from lerobot.remote_inference import ExecutionConfig, ModelConfig, ServerConfig, load_deployment
+
+JOINTS = ["shoulder.pos", "elbow.pos", "gripper.pos"]
+STATE = "observation.state"
+CAMERAS = ["observation.images.front", "observation.images.wrist"]
+SIZE = (64, 96)
+
+_NO_BACKBONE = {"pretrained_backbone_weights": None}
+_ACT = _NO_BACKBONE | {"dim_model": 32, "n_heads": 2, "dim_feedforward": 64, "n_encoder_layers": 1}
+_DIFFUSION = {"horizon": 8, "n_action_steps": 4, "down_dims": (16, 32), "num_inference_steps": 4}
+_VQBET = {"n_obs_steps": 2, "gpt_n_layer": 1, "bet_softmax_temperature": 1e-6, "crop_shape": None}
+_SMOLVLA = {
+    "chunk_size": 30,
+    "n_action_steps": 20,
+    "num_steps": 3,
+    "num_vlm_layers": 2,
+    "resize_imgs_with_padding": (64, 64),
+    "load_vlm_weights": False,
+}
+_POLICIES = {
+    "act": ("act", _ACT | {"chunk_size": 40, "n_action_steps": 30}),
+    "act-vga": ("act", _ACT | {"chunk_size": 40, "n_action_steps": 30}),
+    "act-ensemble": ("act", _ACT | {"n_action_steps": 1, "temporal_ensemble_coeff": 0.01}),
+    "diffusion": ("diffusion", _NO_BACKBONE | _DIFFUSION),
+    "vqbet": ("vqbet", _NO_BACKBONE | _VQBET),
+    "smolvla": ("smolvla", _SMOLVLA),
+    "smolvla-relative": ("smolvla", _SMOLVLA | {"max_action_dim": len(JOINTS)}),
+}
+
+
+def save(name, folder, seed=0):
+    kind, options = _POLICIES[name]
+    if kind == "smolvla":
+        options = options | {"vlm_model_name": _save_vlm(folder.with_name(f"{folder.name}-vlm"))}
+    joints, size = (len(JOINTS),), (480, 640) if name == "act-vga" else SIZE
+    cameras = CAMERAS[:1] if kind == "vqbet" else CAMERAS
+    inputs = {camera: PolicyFeature(FeatureType.VISUAL, (3, *size)) for camera in cameras}
+    config = make_policy_config(
+        kind,
+        input_features={STATE: PolicyFeature(FeatureType.STATE, joints), **inputs},
+        output_features={"action": PolicyFeature(FeatureType.ACTION, joints)},
+        device="cpu",
+        **options,
+    )
+    torch.manual_seed(seed)
+    get_policy_class(kind)(config).save_pretrained(folder)
+    # Far from the identity, so that a missing processor shows.
+    statistics = {key: _statistics(joints) for key in (STATE, "action")}
+    statistics |= {camera: _statistics((3, 1, 1)) for camera in cameras}
+    before, after = make_pre_post_processors(config, dataset_stats=statistics)
+    if name.endswith("relative"):
+        relative = RelativeActionsProcessorStep(True, ["gripper"], JOINTS)
+        before.steps = [*before.steps[:-1], relative, before.steps[-1]]
+        after.steps = [*after.steps, AbsoluteActionsProcessorStep(True, relative)]
+    before.save_pretrained(folder)
+    after.save_pretrained(folder)
+    return folder
+
+
+def observe(seed, size=SIZE):
+    random = np.random.default_rng(seed)
+    images = {camera: random.integers(0, 256, (*size, 3), np.uint8) for camera in CAMERAS}
+    return {STATE: random.normal(size=len(JOINTS)).astype(np.float32), **images}
+
+
+def select_actions(folder, observations, *, seed=0, task=""):
+    """What a robot that runs the policy itself does at each of these steps."""
+    config = PreTrainedConfig.from_pretrained(folder)
+    policy = get_policy_class(config.type).from_pretrained(folder)
+    before, after = make_pre_post_processors(config, folder)
+    torch.manual_seed(seed)
+    actions = []
+    for observation in observations:
+        batch = prepare_observation_for_inference(dict(observation), torch.device("cpu"), task)
+        actions.append(after(policy.select_action(before(batch)))[0].numpy())
+    return np.stack(actions)
+
+
+def lerobots_own_runner(folder):
+    features = [FeatureSpec(STATE, (3,), "float32", names=JOINTS, semantics="s")]
+    features += [FeatureSpec(name, (*SIZE, 3), "uint8", "rgb", semantics="s") for name in CAMERAS]
+    config = ServerConfig(
+        deployment="arm",
+        semantics="s",
+        model=ModelConfig(str(folder), device="cpu"),
+        execution=ExecutionConfig(supported_modes=["rtc_guided"], warmup_calls=1),
+        features=features,
+        action_feature=FeatureSpec("action", (3,), "float32", names=JOINTS, semantics="s"),
+    )
+    return load_deployment(config)[0]
+
+
+def _statistics(shape):
+    mean = torch.rand(shape)
+    return {"mean": mean, "std": mean + 0.5, "min": mean - 3, "max": mean + 2}
+
+
+def _save_vlm(folder):
+    """SmolVLA builds its backbone from a vision-language model's config and processor."""
+    import tokenizers
+    import transformers
+
+    special = {
+        "image_token": "<image>",
+        "fake_image_token": "<fake_token_around_image>",
+        "global_image_token": "<global-img>",
+        "end_of_utterance_token": "<end_of_utterance>",
+    }
+    words = ["<pad>", "<unk>", *special.values(), "pick", "drop", "the", "cube"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, pad_token="<pad>", extra_special_tokens=special
+    )
+    transformers.SmolVLMProcessor(
+        transformers.SmolVLMImageProcessor(), tokenizer, transformers.SmolVLMVideoProcessor()
+    ).save_pretrained(folder)
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    text = small | {"num_hidden_layers": 2, "vocab_size": len(words), "pad_token_id": 0}
+    vision = small | {"num_hidden_layers": 1, "image_size": 64, "patch_size": 16}
+    transformers.SmolVLMConfig(
+        text_config=text | {"initializer_range": 0.2}, vision_config=vision, pad_token_id=0
+    ).save_pretrained(folder)
+    return str(folder)
