@@ -172,6 +172,7 @@ class Stepped(Message):
     entry: Payload | None = None  # for the journal, unless that is the input as it came
     form: int = 0
     encode_s: float = 0.0
+    encoder_wait_s: float = 0.0  # behind other chunks
     h264: list[str] = field(default_factory=list)
     delta: bool = False
 

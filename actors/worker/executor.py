@@ -231,11 +231,14 @@ class Executor:
         self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int
     ) -> None:
         entry, form = output.record or self._entries.pop(task.address, None), self._form
+        published_at = self._driver.now()
 
         def finish() -> Envelope:
             stepped = local.Stepped(
                 output.data, output.items, output.final, batch_key, started_at, 0, batch_size
             )
+            if task.compress:
+                stepped.encoder_wait_s = self._driver.now() - published_at
             try:
                 for wait in output.copies:
                     wait()

@@ -413,7 +413,9 @@ class Session(Actor):
             delta=result.delta,
         )
         made = cluster.Made(
-            chunk, result.entry or (applied.value if self._journals_inputs else None)
+            chunk,
+            result.entry or (applied.value if self._journals_inputs else None),
+            result.encoder_wait_s + result.encode_s,
         )
         if result.entry:
             self._history.keep(chunk.index, result.entry)
