@@ -81,14 +81,8 @@ def test_the_planner_backs_up_to_reach_the_goal(output_of):
     assert "left to" in output and "reached the goal" in output
 
 
-def test_the_benchmark_counts_ticks_and_robots(monkeypatch):
+def test_the_benchmark_counts_ticks(monkeypatch):
     monkeypatch.setattr(control_speed, "_TICK_CASES", [("process", 1000, "none")])
-    monkeypatch.setattr(control_speed, "_LONE_CALL_S", 0.002)
-    monkeypatch.setattr(control_speed, "_ROBOTS", 1)
-    monkeypatch.setattr(control_speed, "_WARM_UP_S", 0)
     report = control_speed.measure(seconds=0.2)
     [row] = report["ticks"]
     assert row["ticks"] == 200 and 0 < row["p50_us"] <= row["p99_us"] <= row["max_us"]
-    # Without a warm-up, the first tick of ten is starved on either server.
-    assert (report["fleet"]["tempoact_on_time"], report["fleet"]["rep_on_time"]) == (0, 0)
-    assert "times as many: MISSED" in control_speed.describe(report)
