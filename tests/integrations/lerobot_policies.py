@@ -12,6 +12,7 @@ from lerobot.policies import (
 )
 from lerobot.processor import AbsoluteActionsProcessorStep, RelativeActionsProcessorStep
 from lerobot.remote_inference import ExecutionConfig, ModelConfig, ServerConfig, load_deployment
+from lerobot.transport import ZenohConfig
 
 JOINTS = ["shoulder.pos", "elbow.pos", "gripper.pos"]
 STATE = "observation.state"
@@ -97,6 +98,7 @@ def lerobots_own_runner(folder):
         semantics="s",
         model=ModelConfig(str(folder), device="cpu"),
         execution=ExecutionConfig(supported_modes=["rtc_guided"], warmup_calls=1),
+        zenoh=ZenohConfig(listen_endpoints=["tcp/127.0.0.1:0"]),  # required, but never opened
         features=features,
         action_feature=FeatureSpec("action", (3,), "float32", names=JOINTS, semantics="s"),
     )

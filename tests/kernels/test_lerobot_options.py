@@ -1,0 +1,94 @@
+"""What `model = "lerobot"` does before it needs LeRobot. tests/integrations has the rest."""
+
+import shutil
+import sys
+from dataclasses import replace
+
+import huggingface_hub
+import pytest
+
+import tempoact
+from tempoact.config import load_config
+from tempoact.kernels.lerobot.options import Options, find_checkpoint, fingerprint
+
+FILES = [
+    "config.json",
+    "model.safetensors",
+    "policy_postprocessor.json",
+    "policy_preprocessor.json",
+    "policy_preprocessor_step_3_normalizer_processor.safetensors",
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "last" / "pretrained_model"
+    folder.mkdir(parents=True)
+    for name in FILES:
+        (folder / name).write_text("a")
+    return folder
+
+
+def refusal(**options):
+    with pytest.raises(tempoact.Error) as caught:
+        tempoact.serve(model="lerobot", model_options=options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({}, "'weights' is missing"),
+        ({"weight": "x"}, "did you mean 'weights'"),
+        ({"weights": "x", "rate": 0}, "'rate' must be positive"),
+        ({"weights": "x", "rtc": True}, "one of auto, guided, trained, off"),
+        ({"weights": "x", "cameras": {"front": [480, 640, 3]}}, "'cameras'"),
+        ({"weights": "no such folder"}, "there is no such folder [bad_checkpoint]"),
+    ],
+)
+def test_bad_options_are_named(options, reason):
+    assert reason in refusal(**options)
+
+
+def test_a_missing_extra_is_named(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # the first of its imports
+    assert "its 'lerobot' extra [missing_extra]" in refusal(weights=folder)
+
+
+@pytest.mark.parametrize("name", FILES[:4])
+def test_a_missing_file_is_named_and_no_pickle_stands_in(folder, name):
+    (folder / name).rename(folder / "pytorch_model.bin")
+    assert f"it lacks {name} [bad_checkpoint]" in refusal(weights=folder)
+
+
+def test_weights_may_name_a_training_checkpoint_beside_the_config(folder, tmp_path):
+    path = tmp_path / "arm.toml"
+    path.write_text('model = "lerobot"\n[model_options]\nweights = "last"\n')
+    assert find_checkpoint(Options(**load_config(path).model_options)) == folder
+
+
+def test_no_pickle_is_fetched_from_hugging_face(folder, monkeypatch):
+    def download(name, revision, allow_patterns):
+        assert (name, revision) == ("someone/arm", "v2")
+        offered = [*FILES, "pytorch_model.bin", "optimizer.pt", "stats.pkl", "modeling.py"]
+        wanted = huggingface_hub.utils.filter_repo_objects(offered, allow_patterns=allow_patterns)
+        assert list(wanted) == FILES
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert find_checkpoint(Options(weights="someone/arm", revision="v2")) == folder
+
+
+def test_the_fingerprint_follows_the_files_and_options_but_not_their_place(folder, tmp_path):
+    options = Options(weights=str(folder))
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "README.md").write_text("a model card")
+    seen = [fingerprint(folder, options)]
+    assert fingerprint(copy, Options(weights=str(copy))) == seen[0]
+    seen += [
+        fingerprint(folder, replace(options, **each)) for each in ({"rate": 10}, {"rtc": "off"})
+    ]
+    for name in FILES:
+        (folder / name).write_text("b")
+        seen.append(fingerprint(folder, options))
+    assert len(set(seen)) == len(seen)
