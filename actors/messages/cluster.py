@@ -120,6 +120,7 @@ class Stats(Message):
     deadline_misses: int
     graph_fallbacks: int
     memory_bytes: int
+    new_misses: int = 0  # since the last Stats, for a total that outlives workers
 
 
 class Suspect(Message):

@@ -72,7 +72,7 @@ class Batcher(Actor):
         self._calls: list[Call] = []
         self._unreported_chunks = 0
         self._gauges = Gauges()
-        self._deadline_misses = 0
+        self._deadline_misses = self._reported_misses = 0
         self._stats_at = -math.inf
 
     def receive(self, message: Message, sender: str) -> None:
@@ -273,7 +273,9 @@ class Batcher(Actor):
             deadline_misses=self._deadline_misses,
             graph_fallbacks=self._gauges.graph_fallbacks,
             memory_bytes=self._gauges.memory_bytes,
+            new_misses=self._deadline_misses - self._reported_misses,
         )
+        self._reported_misses = self._deadline_misses
         self.out.send(HUB, stats)
         self._calls, self._unreported_chunks, self._stats_at = [], 0, math.inf
 

@@ -3,7 +3,10 @@
 import asyncio
 import math
 import time
+from functools import partial
 from typing import Any
+
+from msgspec import Struct
 
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.context import Context
@@ -13,8 +16,22 @@ from tempoact.errors import Error
 
 _PERIOD_S = 1 / 6
 _MAX_COMMANDS = 16  # under way at once; one more is refused
-_WORKER_FIELDS = ("id", "device", "state", "max_batch", "busy_s", "batch_sizes", "deadline_misses")
+_MOST_PREVIEWS, _PREVIEWS_S = 16, 0.01  # for one status. They share a thread with the players
+_WORKER_FIELDS = ("id", "device", "state", "max_batch", "busy_s", "batch_sizes")
 _SESSION_FIELDS = ("id", "worker", "epoch", "state", "next_index")
+
+
+class Seen(Struct, frozen=True):
+    """The page has shown the last status."""
+
+
+class _Viewer:
+    def __init__(self, page: Page, operator: bool) -> None:
+        self.page = page
+        self.operator = operator
+        self.has_seen = asyncio.Event()
+        self.commands = 0  # that have arrived, so that the page can tell if one was lost
+        self.previews = 0  # that it has had, so that sessions take turns
 
 
 class Console:
@@ -36,22 +53,39 @@ class Console:
             isolation=config.isolation,
             max_sessions=config.max_sessions,
         )
-        await wire.race(self._receive_commands(page, operator), self._send_status(page, operator))
+        viewer = _Viewer(page, operator)
+        await wire.race(self._receive_commands(viewer), self._send_status(viewer))
 
-    async def _send_status(self, page: Page, operator: bool) -> None:
-        """A page that reads slowly gets fewer of them: nothing queues."""
+    async def _send_status(self, viewer: _Viewer) -> None:
+        """One at a time, or they would queue in a slow page's browser, where we cannot see it."""
+        worker_fields = (*_WORKER_FIELDS, "pid") if viewer.operator else _WORKER_FIELDS
         while True:
             status = await self._fresh_status()
-            worker_fields = (*_WORKER_FIELDS, "pid") if operator else _WORKER_FIELDS
-            await page.send(
+            previews = self._next_previews(viewer) if viewer.operator else {}
+            viewer.has_seen.clear()
+            await viewer.page.send(
                 "status",
                 time_s=self._status_at,
                 counters=status["counters"],
+                commands=viewer.commands,
                 simulated=len(self._simulated),
+                waiting=min(self._simulated.waiting, self._context.config.max_sessions),
                 workers=[{key: each[key] for key in worker_fields} for each in status["workers"]],
-                sessions=[self._describe(each, operator) for each in status["sessions"]],
+                sessions=[self._describe(each, previews) for each in status["sessions"]],
             )
             await asyncio.sleep(_PERIOD_S)
+            await viewer.has_seen.wait()
+
+    def _next_previews(self, viewer: _Viewer) -> dict[str, str | None]:
+        screens, until = list(self._context.screens.items()), time.monotonic() + _PREVIEWS_S
+        previews: dict[str, str | None] = {}
+        for _ in screens[:_MOST_PREVIEWS]:
+            session_id, screen = screens[viewer.previews % len(screens)]
+            previews[session_id] = screen.preview()
+            viewer.previews += 1
+            if time.monotonic() > until:
+                break
+        return previews
 
     async def _fresh_status(self) -> dict[str, Any]:
         """However many pages watch, the hub is asked once a period."""
@@ -61,17 +95,22 @@ class Console:
                 self._status_at = time.monotonic()
             return self._status
 
-    def _describe(self, session: dict[str, Any], operator: bool) -> dict[str, Any]:
+    def _describe(self, session: dict[str, Any], previews: dict[str, str | None]) -> dict[str, Any]:
         screen = self._context.screens.get(session["id"])
         return {key: session[key] for key in _SESSION_FIELDS} | {
             "player": screen.player if screen else "client",
-            "preview": screen.preview() if screen and operator else None,
+            "preview": previews.get(session["id"]),
         }
 
-    async def _receive_commands(self, page: Page, operator: bool) -> None:
+    async def _receive_commands(self, viewer: _Viewer) -> None:
+        page = viewer.page
         while True:
-            command = await page.receive(wire.Simulate, wire.Migrate, wire.Drain)
-            if not operator:
+            command = await page.receive(Seen, wire.Simulate, wire.Migrate, wire.Drain)
+            if isinstance(command, Seen):
+                viewer.has_seen.set()
+                continue
+            viewer.commands += 1
+            if not viewer.operator:
                 await page.send_error("refused", Error("forbidden", "only operators may do that"))
             elif len(self._commands) >= _MAX_COMMANDS:
                 await page.send_error("refused", Error("busy", "earlier commands are under way"))
@@ -86,7 +125,7 @@ class Console:
         try:
             match command:
                 case wire.Simulate(change) if change > 0:
-                    await self._simulated.add(change)
+                    self._simulated.add(change, partial(page.send_error, "refused"))
                 case wire.Simulate(change):
                     await self._simulated.remove(-change)
                 case wire.Migrate(session, worker):

@@ -1,6 +1,6 @@
 """What all of a bridge's pages share."""
 
-from tempoact.bridges.web.pictures import Screen
+from tempoact.bridges.web.previews import Screen
 from tempoact.config import Config
 from tempoact.sdk.aio import AsyncClient
 from tempoact.sdk.connection import Connection

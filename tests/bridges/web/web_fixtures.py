@@ -73,7 +73,9 @@ class Tab:
     def receive(self):
         data = self.socket.recv(PATIENCE_S)
         if isinstance(data, str):
-            return json.loads(data)
+            if (message := json.loads(data))["type"] == "status":
+                self.send("seen")
+            return message
         file = io.BytesIO(data)
         chunk = json.loads(file.read(int.from_bytes(file.read(4), "big")))
         return chunk | {"files": [file.read(size) for size in chunk["sizes"]]}

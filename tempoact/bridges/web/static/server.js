@@ -6,37 +6,75 @@ import { Link } from "./link.js";
 
 const WORKER_TONES = { ready: "good", loading: "wait", draining: "wait", down: "bad" };
 const GLIDE_MS = matchMedia("(prefers-reduced-motion: reduce)").matches ? 0 : 500;
+const MOST_AGE_MS = 2000; // of what the page calls live
 
 const cards = new Map(); // by worker: { element, batches }
 const tiles = new Map(); // by session: { element }
 let welcome;
 let selected; // the session that "Move here" moves
 let failures;
+let askedAt; // when the last status was seen, which asks for the next
+let ageing;
+let commands = { sent: 0, arrived: 0 }; // on this socket
 
 showState("connecting", "wait");
 const link = new Link("watch", {
   welcome: onWelcome,
   status: onStatus,
   refused: ({ message }) => notify(message, "bad"),
-  loading: () => showState("loading", "wait"),
-  reconnecting: () => showState("reconnecting", "wait"),
-  ended({ message }) {
-    showState("ended", "bad");
-    show({ hint: `Ended: ${message}.` });
+  loading: () => onOffline("loading", "wait"),
+  reconnecting: () => onOffline("reconnecting", "wait"),
+  ended({ code, message }) {
+    onOffline("ended", "bad");
+    const forbidden = code === "forbidden";
+    show({ problem: forbidden ? "This page needs a token" : "This page has stopped", cause: message });
+    byId("ended").hidden = false;
+    byId("sign-in").hidden = !forbidden;
   },
 });
 
 for (const button of document.querySelectorAll("[data-change]")) {
-  button.onclick = () => link.send("simulate", { change: Number(button.dataset.change) });
+  button.onclick = () => command("simulate", { change: Number(button.dataset.change) });
+}
+
+byId("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  location.hash = new URLSearchParams({ token: byId("token").value.trim() });
+};
+
+function command(type, fields) {
+  if (link.send(type, fields)) commands.sent++;
+  else notify("That was not sent, because the page is not connected.", "bad");
+}
+
+function onOffline(state, tone) {
+  clearTimeout(ageing);
+  showState(state, tone);
+  if (commands.sent > commands.arrived) {
+    notify("The connection broke, and your last command may not have arrived.", "bad");
+  }
+  commands = { sent: 0, arrived: 0 };
 }
 
 function onWelcome(message) {
   welcome = message;
-  showState("live", "good");
+  askedAt = performance.now();
   show({ about: `${welcome.model} · ${welcome.policy} policy`, capacity: welcome.max_sessions });
 }
 
-function onStatus({ time_s, workers, sessions, counters, simulated }) {
+/** A status is no older than the request for it, so no clocks need to agree. */
+function onStatus(status) {
+  const freshMs = askedAt + MOST_AGE_MS - performance.now();
+  if (freshMs > 0) showState("live", "good");
+  clearTimeout(ageing);
+  ageing = setTimeout(() => showState("delayed", "wait"), freshMs);
+  commands.arrived = status.commands;
+  showStatus(status);
+  askedAt = performance.now();
+  link.send("seen");
+}
+
+function showStatus({ time_s, workers, sessions, counters, simulated, waiting }) {
   keepOnly(cards, workers, newCard);
   keepOnly(tiles, sessions, newTile);
   const choice = sessions.find((session) => session.id === selected);
@@ -55,12 +93,16 @@ function onStatus({ time_s, workers, sessions, counters, simulated }) {
     sessions: sessions.length,
     active: sessions.filter((session) => session.state === "active").length,
     "chunk-rate": chunksPerS.toFixed(0),
-    misses: sum(workers.map((worker) => worker.deadline_misses)),
+    misses: counters.deadline_misses ?? 0,
     handoffs: counters.handoffs ?? 0,
     recoveries: counters.recoveries ?? 0,
-    simulated,
+    simulated: count(simulated, "simulated player") + (waiting ? `, ${waiting} waiting` : ""),
     hint: hint(workers, sessions, choice),
   });
+}
+
+function count(number, noun) {
+  return `${number} ${noun}${number === 1 ? "" : "s"}`;
 }
 
 function hint(workers, sessions, choice) {
@@ -94,7 +136,7 @@ function newCard(id) {
   const element = byId("workers").appendChild(instantiate("worker-template", id));
   setText(element.querySelector("h2"), `Worker ${id}`);
   element.querySelector(".move").onclick = () => {
-    link.send("migrate", { session: selected, worker: id });
+    command("migrate", { session: selected, worker: id });
     selected = undefined;
   };
   return { element, batches: new Batches() };
@@ -120,19 +162,21 @@ function showWorker(worker, timeS, choice) {
   part(".pill").dataset.tone = WORKER_TONES[worker.state] ?? "idle";
   const undo = worker.state === "draining" || worker.state === "drained";
   setText(part(".drain"), undo ? "Undo drain" : "Drain");
-  part(".drain").onclick = () => link.send("drain", { worker: worker.id, undo });
+  part(".drain").onclick = () => command("drain", { worker: worker.id, undo });
   part(".move").hidden = !choice || choice.worker === worker.id || worker.state !== "ready";
 }
 
 function showSession({ id, worker, state, player, preview, epoch, next_index }) {
   const { element } = tiles.get(id);
   Object.assign(element.dataset, { state, player });
-  element.title = `${id}: ${player}, ${state}, epoch ${epoch}, ${next_index} chunks`;
+  element.title = `${id}: ${player}, ${state}, epoch ${epoch}, ${count(next_index, "chunk")}`;
   element.ariaPressed = id === selected;
   setText(element.querySelector("small"), state === "active" ? player : state);
-  const image = element.querySelector("img");
-  image.hidden = !preview;
-  if (preview) image.src = `data:image/jpeg;base64,${preview}`;
+  if (preview) {
+    // Sessions take turns to have one, so a tile keeps its last.
+    const src = `data:image/jpeg;base64,${preview}`;
+    Object.assign(element.querySelector("img"), { src, hidden: false });
+  }
   const home = (cards.get(worker)?.element ?? byId("unplaced")).querySelector(".tiles");
   if (element.parentElement !== home) glide(element, home);
 }
