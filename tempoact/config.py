@@ -140,7 +140,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     return Path(source)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -148,6 +148,11 @@ def _read(path: Path) -> dict[str, Any]:
         values: dict[str, Any] = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise Error("bad_config", f"cannot read {path}: {error}") from None
+    return values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = read_toml(path)
     for key in _PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())
