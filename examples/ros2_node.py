@@ -28,11 +28,13 @@ class PolicyNode(Node):
         self.cameras = [name for name in self.parameter("cameras", [""]) if name]
         self.sensor_timeout_s = self.parameter("sensor_timeout_s", 0.5)
         self.readings: dict[str, tuple[float, object]] = {}  # by name: when it came, and its value
+        self.was_blind = False
 
         address = self.parameter("address", "tcp://127.0.0.1:5870")
         self.client = tempoact.connect(address, key=self.parameter("key", "") or None)
         self.task = self.parameter("task", "")
         self.loop = self.client.control(
+            model=self.parameter("model", "") or None,
             encoding=self.parameter("encoding", "jpeg"),
             history=self.parameter("history", 0) or None,
             reopen=True,
@@ -69,8 +71,11 @@ class PolicyNode(Node):
         fresh = {name: value for name, (at, value) in self.readings.items() if at > oldest}
         if silent := [name for name in (*self.joints, *self.cameras) if name not in fresh]:
             self.warn(f"waiting for {', '.join(silent)}")
-            self.loop.reset()  # the plan is for a world that may have changed since
+            self.was_blind = True
             return
+        if self.was_blind:
+            self.loop.reset()  # its plan is for a world that may have changed since
+            self.was_blind = False
         observation = {f"observation.images.{name}": fresh[name] for name in self.cameras}
         observation["observation.state"] = np.float32([fresh[name] for name in self.joints])
         observation["task"] = self.task
