@@ -24,6 +24,8 @@ nav:
       - The SDK: sdk.md
       - Robots: robots.md
       - Wrapping a policy: wrap.md
+      - LeRobot: lerobot.md
+      - ROS 2: ros2.md
       - GR00T and openpi bridges: bridges.md
       - The web page: web.md
       - The wire protocol: protocol.md
