@@ -114,7 +114,7 @@ def _simulate(
     for second in range(1, math.ceil(run.trace.duration_s) + 1):
         world.run(started_at + second)
         progress(second)
-    workers = cluster.director.registry.workers.values()
+    workers = cluster.director.pools.first.registry.workers.values()
     world.run_until(
         lambda: generator.done and not any(each.stats and each.stats.states for each in workers),
         _WIND_DOWN_S,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from unicodedata import normalize
 
 from msgspec import Meta
 
@@ -26,13 +27,23 @@ BRIDGES = ("groot", "lerobot", "openpi", "web")
 
 _WITH_WEIGHTS = ("abot-world", "lerobot")
 _PATH_KEYS = ("dispatch_log", "keys", "profile")  # in a file, these are relative to that file
+_OF_ONE_MODEL = ("model", "model_options", "profile")
+# A pool cannot have its own: the hub has one of each, or tells a client before it names a model.
+_HUB_WIDE = (
+    *("models", "isolation", "bind", "keys", "insecure", "link_host"),
+    *("lease_s", "buffer_chunks", "input_window"),
+    *("max_message_bytes", "max_connection_bytes", "max_messages_per_s"),
+    *("dispatch_log", "metrics_bind", "probe_bind", *BRIDGES),
+)
+_LONGEST_NAME = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Settings):
     """The actors' settings, and those of their drivers. docs/configuration.md explains each."""
 
-    model: str
+    model: str = ""
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
     model_options: dict[str, Any] = field(default_factory=dict)
     isolation: Literal["thread", "process"] = "thread"
     device: str = "cpu"
@@ -58,8 +69,15 @@ class Config(Settings):
     openpi: dict[str, Any] | None = None
     web: dict[str, Any] | None = None
 
+    def pools(self) -> dict[str, "Config"]:
+        """Each model's own config, by its name."""
+        tables = self.models or {"default": {}}
+        return {name: replace(self, models={}, **table) for name, table in tables.items()}
+
     def for_measurement(self) -> "Config":
         """The same server for a measurement: on a port of its own, and with no other listeners."""
+        if self.models:
+            raise Error("bad_config", "a measurement is of one `model`, and this has `models`")
         listeners = ("metrics_bind", "probe_bind", *BRIDGES)
         closed: dict[str, Any] = dict.fromkeys(("keys", "dispatch_log", *listeners))
         return replace(self, bind=Config.bind, **closed)
@@ -69,17 +87,54 @@ def load_config(
     source: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] = {},
     defaults: Mapping[str, Any] = {},
+    *,
+    pool: str | None = None,
 ) -> Config:
-    """Read a TOML path or a built-in config's name."""
+    """Read a TOML path or a built-in config's name. With `pool`, only that one of its `models`."""
     in_file = _read(_locate(source)) if source is not None else {}
-    values = {**defaults, **in_file}
-    if "model" in overrides and overrides["model"] != values.get("model"):
-        for key in ("model_options", "profile"):  # they describe the model that was replaced
-            values.pop(key, None)
-    return parse_config(merge(values, overrides), f"config {source}" if in_file else "config")
+    if pool is not None and isinstance(tables := in_file.pop("models", None), dict):
+        in_file.update(_tables_by_name(tables, f"config {source}").get(normalize("NFC", pool), {}))
+    values = merge(_without_replaced({**defaults, **in_file}, overrides), overrides)
+    return parse_config(values, f"config {source}" if in_file else "config")
 
 
 def parse_config(values: Mapping[str, Any], where: str = "config") -> Config:
+    shared = {key: value for key, value in values.items() if key != "models"}
+    tables = _tables_by_name(values.get("models", {}), where)
+    if not tables:
+        if "model" not in values:
+            raise Error("bad_config", f"{where}: 'model' is missing")
+        return _parse_one(shared, where)
+    if misplaced := [key for key in _OF_ONE_MODEL if values.get(key)]:
+        raise Error("bad_config", f"{where}: with 'models', '{misplaced[0]}' goes in their tables")
+    config, models = _parse_one(shared, where), {}
+    for name, table in tables.items():
+        here = f"{where}, models.{name}"
+        if misplaced := [key for key in table if key in _HUB_WIDE]:
+            raise Error("bad_config", f"{here}: '{misplaced[0]}' is for the whole hub")
+        pool = _parse_one({**shared, **table}, here)
+        if not pool.model:
+            raise Error("bad_config", f"{here}: 'model' is missing")
+        models[name] = {key: getattr(pool, key) for key in table}
+    return replace(config, models=models)
+
+
+def _tables_by_name(models: Any, where: str) -> dict[str, Mapping[str, Any]]:
+    if not isinstance(models, Mapping):
+        raise Error("bad_config", f"{where}: 'models' must be a table with a table for each name")
+    tables: dict[str, Mapping[str, Any]] = {}
+    for name, table in models.items():
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+            text = f"a model's name has 1 to {_LONGEST_NAME} printable characters"
+            raise Error("bad_config", f"{where}: {text}, unlike {name!r:.80}")
+        if not isinstance(table, Mapping):
+            raise Error("bad_config", f"{where}: 'models.{name}' must be a table")
+        if tables.setdefault(normalize("NFC", name), table) is not table:
+            raise Error("bad_config", f"{where}: 'models' has {name!r} twice")
+    return tables
+
+
+def _parse_one(values: Mapping[str, Any], where: str) -> Config:
     plain = {key: as_plain(value) for key, value in values.items() if key != "model_options"}
     options = values.get("model_options", {})
     # A user's own class gets the very objects, unless they must go to another process.
@@ -103,17 +158,38 @@ def parse_assignment(assignment: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError:
         value = text
     table, _, inner = key.strip().partition(".")
+    if table == "models" and (found := re.fullmatch(r'("?)(.+?)\1\.(.+)', inner)):
+        return {table: {found[2]: parse_assignment(f"{found[3]}={text}")}}
     return {table: {inner: value} if inner else value}
 
 
 def merge(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables are merged key by key."""
+    """Tables are merged key by key, and so is each of those in `models`."""
     merged = dict(values)
     for key, value in overrides.items():
-        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
-            value = {**merged[key], **value}
+        old = merged.get(key)
+        if isinstance(value, Mapping) and isinstance(old, Mapping):
+            both = _common_tables(old, value) if key == "models" else ()
+            value = {**old, **value, **{name: merge(old[name], value[name]) for name in both}}
         merged[key] = value
     return merged
+
+
+def _without_replaced(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what describes a model that the overrides replace."""
+    stale: tuple[str, ...] = _OF_ONE_MODEL if overrides.get("models") else ()
+    if "model" in overrides and overrides["model"] != values.get("model"):
+        stale = (*_OF_ONE_MODEL, "models")
+    kept = {key: value for key, value in values.items() if key not in stale}
+    old, new = kept.get("models"), overrides.get("models")
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        both = _common_tables(old, new)
+        kept["models"] = {**old, **{name: _without_replaced(old[name], new[name]) for name in both}}
+    return kept
+
+
+def _common_tables(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [key for key in new if all(isinstance(each.get(key), Mapping) for each in (old, new))]
 
 
 def _find_fault(config: Config) -> str | None:
@@ -153,12 +229,19 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     values = read_toml(path)
+    models = values.get("models")
+    for table in (values, *(models.values() if isinstance(models, dict) else ())):
+        if isinstance(table, dict):
+            _resolve_paths(path, table)
+    return values
+
+
+def _resolve_paths(path: Path, values: dict[str, Any]) -> None:
     for key in _PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())
     if values.get("model") in _WITH_WEIGHTS and isinstance(values.get("model_options"), dict):
         _find_weights_beside(path, values["model_options"])
-    return values
 
 
 def _find_weights_beside(path: Path, options: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
 from tempoact.actors.hub.loads import UNIT, Loads
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.suspension import Suspension
+from tempoact.actors.hub.versions import Version
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 
@@ -21,9 +22,8 @@ class Admission:
         self._queue = lifecycle.in_state[State.QUEUED]
 
     @property
-    def unplaced(self) -> int:
-        in_state = self._lifecycle.in_state
-        return len(in_state[State.PREPARING]) + len(in_state[State.UNPLACED])
+    def queued(self) -> int:
+        return len(self._queue)
 
     @property
     def has_waiters(self) -> bool:
@@ -34,38 +34,68 @@ class Admission:
         admitted = len(self._lifecycle.sessions) - len(self._queue)
         return admitted >= self._hub.settings.max_sessions
 
+    def unplaced(self, version: Version) -> int:
+        admitted = self._loads.version_totals(version).admitted
+        return admitted[State.PREPARING] + admitted[State.UNPLACED]
+
     def request(self, newcomer: Session) -> None:
         """Let it in, leave it in the queue, or raise the reason for refusing it."""
         if self._vacate_for(newcomer):
-            self.admit(newcomer)
+            self._admit(newcomer)
             return
-        obstacle = "others are waiting" if len(self._queue) > 1 else self.obstacle(newcomer)
+        behind = len(self._queue) > 1 and self._may_wait(newcomer)
+        obstacle = "others are waiting" if behind else self._obstacle(newcomer)
         if obstacle is None:
-            self.admit(newcomer)
+            self._admit(newcomer)
+        elif not self._may_wait(newcomer):
+            self._refuse_replaced(newcomer, obstacle)
         elif len(self._queue) > (most := self._hub.settings.admission_queue):
             self._hub.counters["rejected"] += 1
             raise Error("at_capacity", obstacle + bool(most) * ", and the admission queue is full")
         else:
             self._hub.out.send(newcomer.link, client.Queued(newcomer.id))
 
-    def admit(self, session: Session) -> None:
+    def advance(self, first: Session) -> bool:
+        """Return whether the first in the queue has left it."""
+        if (obstacle := self._obstacle(first)) is None:
+            self._admit(first)
+        elif not self._may_wait(first):
+            self._refuse_replaced(first, obstacle)
+        return first.state is not State.QUEUED
+
+    def _may_wait(self, newcomer: Session) -> bool:
+        """A copy for a replaced version might never get in, and would hold up all behind it."""
+        return self._loads.version_for(newcomer) is self._hub.current
+
+    def _refuse_replaced(self, newcomer: Session, obstacle: str) -> None:
+        self._hub.counters["rejected"] += 1
+        text = f"it needs the replaced version {newcomer.model.fingerprint:.200}, and {obstacle}"
+        self._lifecycle.end(newcomer, "refused", Error("at_capacity", text))
+
+    def _admit(self, session: Session) -> None:
+        if (version := self._loads.version_for(session)) is not session.version:
+            self._lifecycle.start_afresh(session, version)
         self._hub.counters["admitted"] += 1
         self._lifecycle.apply(session, Event.ADMIT)
         if session.journal.has_base:
             self._lifecycle.apply(session, Event.PREPARED)
 
-    def obstacle(self, newcomer: Session) -> str | None:
-        settings, loads = self._hub.settings, self._loads
+    def _obstacle(self, newcomer: Session) -> str | None:
         if self.is_full:
-            return f"the server has its limit of {settings.max_sessions} sessions"
-        promised_slots = self.unplaced + len(self._suspension.wanted)
-        free_slots = loads.all_free_slots(loads.state_bytes(newcomer))
+            return f"the server has its limit of {self._hub.settings.max_sessions} sessions"
+        return self._lack_of_room(newcomer)
+
+    def _lack_of_room(self, newcomer: Session) -> str | None:
+        settings, loads = self._hub.settings, self._loads
+        version = loads.version_for(newcomer)
+        promised_slots = self.unplaced(version) + len(self._suspension.wanted)
+        free_slots = loads.all_free_slots(version, loads.state_bytes(newcomer, version))
         if free_slots <= promised_slots or not loads.best_worker(newcomer):
             return "no worker has room for another session"
         if settings.admit_by_compute:
             # Idle sessions count too: all of them may resume at once.
-            demand = newcomer.weight + loads.admitted_units / UNIT
-            if demand > sum(math.floor(load.capacity) for load in loads.in_service()):
+            demand = newcomer.weight + loads.version_totals(version).admitted_units / UNIT
+            if demand > sum(math.floor(load.capacity) for load in loads.in_service(version)):
                 return "another session would make those admitted late"
         return None
 
@@ -79,6 +109,9 @@ class Admission:
             raise Error("bad_input", "a session cannot replace one with a lower rate")
         if spec.parent == replaced.id and spec.at is None:
             raise Error("bad_input", "a fork can replace its parent only with `at`")
+        moves_over = self._loads.version_for(newcomer) is not replaced.version
+        if moves_over and (lack := self._lack_of_room(newcomer)):  # that one's slot is of no use
+            raise Error("at_capacity", lack)
         was_admitted = replaced.state is not State.QUEUED
         self._lifecycle.end(replaced, "closed", Error("closed", "another session has replaced it"))
         return was_admitted

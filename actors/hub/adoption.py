@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.lifecycle import Cause, Lifecycle, Session
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.pool import Pools
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
@@ -29,11 +29,12 @@ class _Resume(NamedTuple):
 
 
 class Adoption:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads) -> None:
-        self._hub = registry
-        self._out = registry.out
-        self._lifecycle = lifecycle
-        self._loads = loads
+    def __init__(self, pools: Pools, out: Outbox) -> None:
+        """It serves all pools, since a client does not say which its session was in."""
+        self._pools = pools
+        self._out = out
+        self._lease_s = pools.first.registry.settings.lease_s
+        self._most_resumes = 2 * sum(pool.registry.settings.max_sessions for pool in pools.values())
         self._claims: dict[str, _Claim] = {}
         self._resumes: dict[tuple[str, bytes], _Resume] = {}
         self._tokens: dict[str, dict[str, bytes]] = {}  # of the resumes, by link and session
@@ -43,11 +44,11 @@ class Adoption:
         session_id = claim.spec.session
         rival = self._claims.get(session_id)
         if (
-            session_id in self._lifecycle.sessions
+            self._pools.session(session_id)
             or self._closed(session_id)
             or (rival and rival.worker.link and rival.claim.epoch >= claim.epoch)
         ):
-            self._hub.tell(worker, cluster.Drop(session_id))
+            self._drop(worker, session_id)
             return
         self.dismiss(session_id)
         self._claims[session_id] = _Claim(worker, claim, self._expiry())
@@ -59,17 +60,19 @@ class Adoption:
             self._pair(session_id)
 
     def resume(self, link: str, resume: client.Resume) -> None:
-        session = self._lifecycle.sessions.get(resume.session)
+        lifecycle = self._pools.of_session(resume.session).lifecycle
+        session = lifecycle.sessions.get(resume.session)
         if session and compare_digest(session.spec.token, resume.token):
             if self._out.now < self._resumed_at.get(session, -math.inf) + TICK_S:  # each resends
                 raise Error("rate_limited", "this session has only just been resumed")
             self._resumed_at[session] = self._out.now
-            self._reattach(session, link, _skipping_to(session.stream.next_index, resume))
+            resume = _skipping_to(session.stream.next_index, resume)
+            self._reattach(lifecycle, session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
         elif closed := self._closed(resume.session):
             self._out.send(link, closed)
-        elif len(self._resumes) >= 2 * self._hub.settings.max_sessions:
+        elif len(self._resumes) >= self._most_resumes:
             raise Error("busy", "too many sessions are waiting for their workers")
         else:
             self.forget_client(link, resume.session)
@@ -83,7 +86,7 @@ class Adoption:
         if waiting and claimant in (None, waiting.worker):
             del self._claims[session_id]
             waiting.worker.claims -= 1
-            self._hub.tell(waiting.worker, cluster.Drop(session_id))
+            self._drop(waiting.worker, session_id)
 
     def forget_client(self, link: str, session_id: str | None = None) -> None:
         tokens = self._tokens.get(link, {})
@@ -113,55 +116,69 @@ class Adoption:
             return
         worker, claim, _ = self._claims[session_id]
         waiting = self._resumes.get((session_id, claim.spec.token))
-        if not (worker.ready and waiting):
+        if not (worker.ready and worker.version and waiting):
             return
         if _continues(claim, resume := _skipping_to(claim.next_index, waiting.resume)):
             del self._claims[session_id]
             worker.claims -= 1
             self._forget_resume(session_id, claim.spec.token)
-            session = self._lifecycle.create(claim.spec, waiting.link)
-            with self._lifecycle.guard(session):
+            lifecycle = self._pools[worker.pool].lifecycle
+            spec = replace(claim.spec, model=worker.pool)
+            session = lifecycle.create(spec, waiting.link, worker.version)
+            with lifecycle.guard(session):
                 self._adopt(session, worker, claim, resume)
 
     def _adopt(
         self, session: Session, worker: Worker, claim: cluster.Claim, resume: client.Resume
     ) -> None:
+        pool = self._pools[worker.pool]
         session.stream.start_at(resume.received)
         session.journal.end_at(resume.received)
-        self._lifecycle.adopt(session, worker, claim)
-        self._loads.note_size(session, claim.state_bytes)
-        self._hub.counters["adopted"] += 1
-        self._reattach(session, session.link, resume)
-        if self._hub.model.has_records:  # a fork has its parent's, and a compact save its own
+        pool.lifecycle.adopt(session, worker, claim)
+        pool.loads.note_size(session, claim.state_bytes)
+        self._pools.counters["adopted"] += 1
+        self._reattach(pool.lifecycle, session, session.link, resume)
+        if session.model.has_records:  # a fork has its parent's, and a compact save its own
             session.journal.from_init = not claim.spec.snapshot_bytes
-            self._hub.tell(worker, cluster.SendEntries(session.id, resume.received))
+            pool.registry.tell(worker, cluster.SendEntries(session.id, resume.received))
 
-    def _reattach(self, session: Session, link: str, resume: client.Resume) -> None:
+    def _reattach(
+        self, lifecycle: Lifecycle, session: Session, link: str, resume: client.Resume
+    ) -> None:
         """What the old link had not delivered is gone, so the owner emits it again."""
         stream = session.stream
         if session.link != link:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
-            self._lifecycle.relink(session, link)
+            lifecycle.relink(session, link)
         oldest_index = stream.retained_from if session.owner else stream.next_index
         if not oldest_index <= resume.received <= stream.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
-            self._lifecycle.end(session, "lost", Error("lost", text))
+            lifecycle.end(session, "lost", Error("lost", text))
             return
         stream.start_at(resume.received)
         # The news that its state went back in time may have gone down with the old link.
         untold = resume.epoch < session.reset_epoch
-        cause: Cause = self._hub.model.recovery if untold else "resume"
+        reset: Cause = "reopen" if session.spec.reopen else session.model.recovery
+        cause = reset if untold else "resume"
         if session.owner and session.target:
-            self._lifecycle.abort(session, "the client reconnected", cause)
+            lifecycle.abort(session, "the client reconnected", cause)
         elif session.owner:
-            self._lifecycle.resume(session, cause)
+            lifecycle.resume(session, cause)
+        elif cause == "reopen" and session.spec.reopen:  # a replay would not tell it
+            if session.target:
+                lifecycle.lose(session, "the client reconnected")
+            lifecycle.start_afresh(session, session.version)
+
+    def _drop(self, worker: Worker, session_id: str) -> None:
+        self._pools[worker.pool].registry.tell(worker, cluster.Drop(session_id))
 
     def _closed(self, session_id: str) -> client.Closed | None:
-        return next((each for each in self._lifecycle.closed if each.session == session_id), None)
+        closes = (each for pool in self._pools.values() for each in pool.lifecycle.closed)
+        return next((each for each in closes if each.session == session_id), None)
 
     def _expiry(self) -> float:
-        return self._out.now + self._hub.settings.lease_s
+        return self._out.now + self._lease_s
 
 
 def _skipping_to(index: int, resume: client.Resume) -> client.Resume:

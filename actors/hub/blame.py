@@ -48,7 +48,7 @@ class Blame:
         for session in (*worker.sessions.values(), self._sessions.get(worker.last_released)):
             if session:
                 self.suspects.setdefault(session, Suspicion())
-                goes_back = not self._hub.model.has_journal and session.owner is worker
+                goes_back = not session.model.has_journal and session.owner is worker
                 if goes_back and not self._extend_probation(session):
                     at_a_new_age.add(session)
         named = self.calls.pop(worker, None)

@@ -1,7 +1,8 @@
 """Drains: a worker takes no new sessions, and hands its own to others, one at a time.
 
 An operator's drain fails if it cannot finish. A worker that is leaving has no way back, so its
-drain is tried again until the worker goes.
+drain is tried again until the worker goes. So is that of a version that has been replaced, whose
+sessions reopen on the new one if they may, and otherwise stay until they end.
 """
 
 import math
@@ -53,21 +54,26 @@ class Drains:
                 self._move_one(worker)
 
     def _move_one(self, worker: Worker) -> None:
-        stuck = []
+        stuck, staying = [], False
         for session in worker.sessions.values():
+            version = self._loads.successor(session)
             if len(self._failures.get(session, ())) >= _ATTEMPTS:
                 stuck.append(session)
-            elif self._loads.best_worker(session) is None:
+            elif self._loads.best_worker(session, version) is None:
+                if staying := worker.version is not self._hub.current:
+                    continue
                 text = f"no other worker has room for the {len(worker.sessions)} sessions left"
                 self._give_up(worker, Error("at_capacity", text))
                 return
-            elif (target := self._loads.best_worker(session, for_handoff=True)) is None:
+            elif (target := self._loads.best_worker(session, version, for_handoff=True)) is None:
                 return
             elif self._moves.can_hand_off(session, target):
                 with self._lifecycle.guard(session):
                     self._moves.hand_off(session, target)
                 return
-        if len(stuck) == len(worker.sessions):
+        if staying:
+            self._retry_at[worker] = self._hub.out.now + _RETRY_S
+        elif len(stuck) == len(worker.sessions):
             names, why = ", ".join(each.id for each in stuck), self._failures[stuck[0]][-1]
             text = f"{len(stuck)} sessions could not be moved ({names:.1000}); the first: {why}"
             self._give_up(worker, Error("handoff_failed", text))

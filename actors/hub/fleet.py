@@ -4,11 +4,10 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from tempoact.actors.actor import DRIVER, OBSERVER
-from tempoact.actors.hub.autoscaler import Autoscaler
-from tempoact.actors.hub.lifecycle import Lifecycle
-from tempoact.actors.hub.recovery import Recovery
+from tempoact.actors.actor import DRIVER, OBSERVER, Outbox
+from tempoact.actors.hub.pool import Pool, Pools
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.versions import Version, mismatch
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Expect, HangUp
@@ -23,38 +22,37 @@ _CLOCK_DRIFT_S = 1e-4  # allowed between two reports
 
 
 class Fleet:
-    def __init__(
-        self,
-        registry: Registry,
-        lifecycle: Lifecycle,
-        recovery: Recovery,
-        autoscaler: Autoscaler,
-        *,
-        fence_own_workers: bool,
-    ) -> None:
+    def __init__(self, pools: Pools, out: Outbox, *, fence_own_workers: bool) -> None:
         self.by_link: dict[str, Worker] = {}
         self.by_heartbeat: dict[str, Worker] = {}
-        self._hub = registry
-        self._out = registry.out
-        self._settings = registry.settings
-        self._lifecycle = lifecycle
-        self._recovery = recovery
-        self._autoscaler = autoscaler
+        self._pools = pools
+        self._out = out
         self._fence_own_workers = fence_own_workers
-        self._first_workers = max(registry.settings.workers, registry.settings.min_workers or 0)
+        self._first_workers = 0
         self._incarnations = count(1)
 
     def start(self) -> None:
-        for _ in range(self._first_workers):
-            self._add()
+        for pool in self._pools.values():
+            settings = pool.registry.settings
+            for _ in range(max(settings.workers, settings.min_workers or 0)):
+                self._first_workers += 1
+                self._add(pool)
 
     def join(self, link: str, join: cluster.Join) -> None:
         if join.heartbeat_of is not None:
             self._take_heartbeat(link, self.by_link.get(join.heartbeat_of), join)
             return
-        worker = self._hub.workers.get(join.worker)
-        if worker is None and not join.incarnation:
-            worker = self._hub.workers[join.worker] = Worker(join.worker)
+        try:
+            check_release(f"worker {join.worker}", join.release)
+            pool = None if join.incarnation else self._pools.to_join(join.pool)
+        except Error as error:
+            self._out.send(OBSERVER, local.WorkerExited(join.worker, 0, error.message))
+            self._out.send(link, cluster.Failed(*error.args))
+            self._out.send(link, HangUp(error.message))
+            return
+        worker = self._pools.worker(join.worker)
+        if worker is None and pool:
+            worker = pool.registry.workers[join.worker] = Worker(join.worker, pool.name)
         if worker is None or worker.link or worker.incarnation != join.incarnation:
             self._turn_away(link, join, worker)
             return
@@ -71,15 +69,21 @@ class Fleet:
             self._out.send(worker.link, cluster.WantHeartbeat(worker.link))
 
     def ready(self, worker: Worker, ready: cluster.Ready) -> None:
-        assert worker.link is not None
-        if not self._hub.has_model:
-            self._hub.model, self._hub.has_model = ready.model, True
-            self._hub.costs.note_ready(ready)
-        if why := _mismatch(ready.model, self._hub.model):
-            self._out.send(worker.link, cluster.Failed("bad_config", why))
-            self.fail(worker, Error("bad_config", why))
-            return
-        worker.ready, worker.ready_at = ready, self._out.now
+        assert worker.link is not None and worker.join is not None
+        hub, since = self._registry(worker), self._out.now - (ready.served_s or 0.0)
+        known = (each for each in hub.versions if not mismatch(ready.model, each.model))
+        if (version := next(known, None)) is None:
+            if not self._may_add_version(worker, ready):
+                why = f"{mismatch(ready.model, hub.current.model)}"
+                why += "" if worker.incarnation else "; to replace that, join with --upgrade"
+                self._out.send(worker.link, cluster.Failed("bad_config", why))
+                self.fail(worker, Error("bad_config", why))
+                return
+            hub.versions.append(version := Version(ready.model, since))
+            version.costs.note_ready(ready)
+        if worker.join.upgrade:
+            version.upgraded_at = max(version.upgraded_at, since)
+        worker.version, worker.ready, worker.ready_at = version, ready, self._out.now
         self._listen(worker)
         self._share_allowance()
 
@@ -101,18 +105,23 @@ class Fleet:
             self._out.send(OBSERVER, local.Called(worker.id, calls))
 
     def exited(self, exit: local.WorkerExited) -> None:
-        worker = self._hub.workers.get(exit.worker)
+        worker = self._pools.worker(exit.worker)
         if worker and worker.incarnation == exit.incarnation:
             self.fail(worker, Error(exit.code, exit.cause))
 
     def fail(self, worker: Worker, error: Error, *, crashed: bool = True) -> None:
         """Fence a worker: nothing that it says from now on is heard."""
-        now = self._out.now
-        self._hub.counters["worker_failures"] += 1
-        self._out.send(OBSERVER, local.WorkerExited(worker.id, worker.incarnation, error.message))
+        hub, now = self._registry(worker), self._out.now
+        has_left = error.code == "closed" or (worker.leaving and not worker.sessions)
+        if has_left and not worker.incarnation:
+            hub.counters["worker_exits"] += 1
+        else:
+            hub.counters["worker_failures"] += 1
+            exit = local.WorkerExited(worker.id, worker.incarnation, error.message)
+            self._out.send(OBSERVER, exit)
         if worker.incarnation and worker.incarnation <= self._first_workers and not worker.ready:
             text = f"worker {worker.id} could not start: {error.message}"
-            self._hub.start_failure = self._hub.start_failure or Error(error.code, text)
+            hub.start_failure = hub.start_failure or Error(error.code, text)
         # A thread's successor would find the same process, such as one with a dead CUDA context.
         if self._is_thread(worker) and error.code == "bad_config":
             self._give_up(worker, error)
@@ -121,30 +130,60 @@ class Fleet:
         if worker.incarnation and not worker.retiring:
             healthy = now - worker.ready_at >= _HEALTHY_AFTER_S
             failures = 0 if healthy else min(worker.failures_in_a_row + 1, 20)
-            self._hub.workers[worker.id] = Worker(
+            hub.workers[worker.id] = Worker(
                 worker.id,
+                worker.pool,
                 next(self._incarnations),
+                version=worker.version,
                 restart_at=now + min(_FIRST_BACKOFF_S * 2**failures, _LONGEST_BACKOFF_S),
                 failures_in_a_row=failures,
                 draining=worker.draining,
             )
         else:
-            del self._hub.workers[worker.id]
+            del hub.workers[worker.id]
 
     def tick(self) -> None:
-        for worker in list(self._hub.workers.values()):
+        for worker in list(self._pools.workers()):
             if worker.restart_at is not None and self._out.now >= worker.restart_at:
                 worker.restart_at = None
-                self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation))
+                self._out.send(
+                    DRIVER, local.StartWorker(worker.id, worker.incarnation, worker.pool)
+                )
             elif worker.retiring and not worker.draining:  # its sessions found no other place
                 worker.retiring = False
             elif worker.retiring and not worker.sessions:
                 self._remove(worker, "it is no longer needed")
-                del self._hub.workers[worker.id]
-        if (change := self._autoscaler.change_due()) > 0:
-            self._add()
+                del self._registry(worker).workers[worker.id]
+        for pool in self._pools.values():
+            self._forget_versions(pool)
+            self._scale(pool)
+
+    def _registry(self, worker: Worker) -> Registry:
+        return self._pools[worker.pool].registry
+
+    def _may_add_version(self, worker: Worker, ready: cluster.Ready) -> bool:
+        """A hub that restarts during an upgrade meets both versions again, in either order."""
+        assert worker.join is not None
+        hub = self._registry(worker)
+        own = [each for each in hub.workers.values() if each.incarnation]
+        is_first_own = worker in own and not any(each.version for each in own)
+        return worker.join.upgrade or not hub.is_ready or ready.served_s is not None or is_first_own
+
+    def _forget_versions(self, pool: Pool) -> None:
+        hub = pool.registry
+        if len(hub.versions) > 1:
+            used = {hub.current, *(worker.version for worker in hub.workers.values())}
+            hub.versions = [
+                each
+                for each in hub.versions
+                if each in used or pool.loads.version_totals(each).admitted.total()
+            ]
+
+    def _scale(self, pool: Pool) -> None:
+        if (change := pool.autoscaler.change_due()) > 0:
+            self._add(pool)
         elif change < 0:
-            own = [each for each in self._hub.workers.values() if each.incarnation]
+            own = [each for each in pool.registry.workers.values() if each.incarnation]
             serving = [each for each in reversed(own) if each.in_service]
             emptiest = min(serving, key=lambda each: len(each.sessions))
             emptiest.draining = emptiest.retiring = True
@@ -158,7 +197,7 @@ class Fleet:
             return
         self._drop_heartbeat(worker)
         worker.heartbeat, self.by_heartbeat[link] = link, worker
-        self._out.send(link, Expect(self._settings.worker_timeout_s))
+        self._out.send(link, Expect(self._registry(worker).settings.worker_timeout_s))
         self._listen(worker)
 
     def _drop_heartbeat(self, worker: Worker) -> None:
@@ -170,7 +209,8 @@ class Fleet:
     def _listen(self, worker: Worker) -> None:
         """A worker that is known to be there may be silent for as long as a call may take."""
         assert worker.link is not None
-        settings, is_there = self._settings, bool(worker.heartbeat) or self._is_thread(worker)
+        settings = self._registry(worker).settings
+        is_there = bool(worker.heartbeat) or self._is_thread(worker)
         timeout_s: float | None = settings.worker_timeout_s
         if not worker.ready:
             timeout_s = None if worker.incarnation or is_there else _LOADING_SILENCE_S
@@ -179,24 +219,26 @@ class Fleet:
         self._out.send(worker.link, Expect(timeout_s))
 
     def _share_allowance(self) -> None:
-        ready = [worker for worker in self._hub.workers.values() if worker.ready]
+        ready = [worker for worker in self._pools.workers() if worker.ready]
         for worker in ready:
-            share_bytes = max(1, self._settings.max_connection_bytes // len(ready))
-            self._hub.tell(worker, cluster.Allowance(share_bytes))
+            hub = self._registry(worker)
+            share_bytes = max(1, hub.settings.max_connection_bytes // len(ready))
+            hub.tell(worker, cluster.Allowance(share_bytes))
 
     def _give_up(self, worker: Worker, error: Error) -> None:
-        hub, text = self._hub, f"worker {worker.id} cannot be replaced: {error.message}"
+        hub, lifecycle = self._registry(worker), self._pools[worker.pool].lifecycle
+        text = f"worker {worker.id} cannot be replaced: {error.message}"
         hub.start_failure = hub.start_failure or Error(error.code, text)
         self._remove(worker, error.message, crashed=False)
         del hub.workers[worker.id]
-        for session in [] if hub.workers else list(self._lifecycle.sessions.values()):
-            self._lifecycle.end(session, "lost", Error("lost", text))
+        for session in [] if hub.workers else list(lifecycle.sessions.values()):
+            lifecycle.end(session, "lost", Error("lost", text))
 
     def _turn_away(self, link: str, join: cluster.Join, holder: Worker | None) -> None:
         """The holder may be its dead predecessor, so it is refused for good only after a while."""
         why = f"the id {join.worker} is taken by another worker"
         if holder and holder.ready and not join.incarnation:
-            now, patience_s = self._out.now, 2 * self._settings.worker_timeout_s
+            now, patience_s = self._out.now, 2 * self._registry(holder).settings.worker_timeout_s
             if now > holder.contested_at + patience_s:
                 holder.contested_since = now
             holder.contested_at = now
@@ -204,10 +246,11 @@ class Fleet:
                 self._out.send(link, cluster.Failed("bad_config", why))
         self._out.send(link, HangUp(why))
 
-    def _add(self) -> None:
-        worker_id = next(name for n in count() if (name := f"w{n}") not in self._hub.workers)
-        worker = self._hub.workers[worker_id] = Worker(worker_id, next(self._incarnations))
-        self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation))
+    def _add(self, pool: Pool) -> None:
+        worker_id = next(name for n in count() if not self._pools.worker(name := f"w{n}"))
+        worker = Worker(worker_id, pool.name, next(self._incarnations))
+        pool.registry.workers[worker_id] = worker
+        self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation, worker.pool))
 
     def _remove(self, worker: Worker, why: str, *, crashed: bool = True) -> None:
         if worker.link:
@@ -218,14 +261,11 @@ class Fleet:
         self._drop_heartbeat(worker)
         worker.link = worker.ready = None
         self._share_allowance()
-        self._recovery.lose_worker(worker, why, crashed=crashed)
+        self._pools[worker.pool].recovery.lose_worker(worker, why, crashed=crashed)
 
 
-def _mismatch(theirs: cluster.ModelInfo, ours: cluster.ModelInfo) -> str | None:
-    """Models with one fingerprint share their states, but may misread each other's journals."""
-    if theirs.fingerprint != ours.fingerprint:
-        return f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
-    for name in ("recovery", "has_records", "kept_records", "forms"):
-        if (its := getattr(theirs, name)) != (own := getattr(ours, name)):
-            return f"its model has {name} = {its!r}, but the hub's has {own!r}"
-    return None
+def check_release(who: str, release: str) -> None:
+    """What a hub and its workers say to each other changes with every minor release."""
+    if release.split(".")[:2] != cluster.RELEASE.split(".")[:2]:
+        text = f"{who} runs tempoact {release:.40}, which cannot work with the hub's"
+        raise Error("unsupported_version", f"{text} {cluster.RELEASE}")

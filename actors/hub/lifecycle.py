@@ -1,4 +1,4 @@
-"""A session's states, and the only code that changes its state, its owner or its epoch.
+"""A session's states, and the only code that changes its state, owner, epoch or version.
 
 The owner is the one worker whose chunks count. A move builds a second copy of the state on a
 target, and nothing changes hands until COMMIT. A worker that is no longer the owner or the target
@@ -24,6 +24,7 @@ from typing import Literal
 from tempoact.actors.hub.journal import Journal
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.stream import Stream
+from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.node import CancelBulk
@@ -115,7 +116,7 @@ class Session:
 
     spec: client.Open
     link: str  # to its client
-    weight: float  # its rate over the model's
+    version: Version  # that made its state
     journal: Journal
     stream: Stream
     state: State = State.QUEUED
@@ -132,8 +133,25 @@ class Session:
         return self.spec.session
 
     @property
+    def model(self) -> cluster.ModelInfo:
+        return self.version.model
+
+    @property
+    def weight(self) -> float:
+        """Its rate over the model's."""
+        return self.spec.rate / self.model.rate if self.spec.rate else 1.0
+
+    @property
+    def is_new(self) -> bool:
+        """It has yet to open, and from its `init` alone, so any version will do."""
+        return not self.epoch and not self.spec.is_copy
+
+    @property
     def can_rebuild(self) -> bool:
         return self.journal.recipe(self.stream.next_index) is not None
+
+    def may_reopen_on(self, version: Version) -> bool:
+        return self.spec.reopen and version.can_take_over(self.version)
 
 
 # It hears each event after the change, and the cause of an ABORT, a LOSE or an END.
@@ -161,15 +179,22 @@ class Lifecycle:
     def first(self, state: State) -> Session | None:
         return next(iter(self.in_state[state]), None)
 
-    def create(self, spec: client.Open, link: str) -> Session:
-        model, settings = self._hub.model, self._hub.settings
-        from_init = spec.parent is None and spec.at is None and not spec.snapshot_bytes
-        journal = Journal(model, settings, from_init=from_init)
-        weight = spec.rate / model.rate if spec.rate else 1.0
-        session = Session(spec, link, weight, journal, Stream(settings))
+    def create(self, spec: client.Open, link: str, version: Version) -> Session:
+        settings = self._hub.settings
+        journal = Journal(version.model, settings, from_init=not spec.is_copy)
+        session = Session(spec, link, version, journal, Stream(settings))
         self.sessions[session.id] = self.by_link.setdefault(link, {})[session.id] = session
         self.in_state[session.state][session] = None
         return session
+
+    def start_afresh(self, session: Session, version: Version) -> None:
+        """The only way to another version: all that could bring the old state back is dropped."""
+        assert session.is_new or session.may_reopen_on(version)
+        index = session.stream.next_index
+        from_init = not (index and version.model.has_journal)  # entries count from chunk 0
+        session.version = version
+        session.journal = Journal(version.model, self._hub.settings, from_init=from_init)
+        session.journal.end_at(index)
 
     def relink(self, session: Session, link: str) -> None:
         self._unlink(session)
@@ -188,6 +213,7 @@ class Lifecycle:
     def commit(
         self, session: Session, transfer: int, cause: Cause, pending: cluster.Pending | None
     ) -> None:
+        assert session.target and session.target.version is session.version
         session.transfer = transfer
         if cause in _RESETS:
             session.reset_index = session.stream.next_index
@@ -267,7 +293,7 @@ class Lifecycle:
     def _start_epoch(
         self, session: Session, cause: Cause, pending: cluster.Pending | None = None
     ) -> None:
-        owner, model, stream = session.owner, self._hub.model, session.stream
+        owner, model, stream = session.owner, session.model, session.stream
         assert owner is not None
         session.epoch += 1
         if cause in _RESETS:
@@ -295,6 +321,8 @@ class Lifecycle:
             rate,
             model.chunk_items,
             rebuilt=cause == "rebuild",
+            model=session.spec.model or "",
+            version=model.fingerprint,
         )
         self._out.send(session.link, assigned)
 

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
 from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages.client import InputMode, Open
 from tempoact.actors.policies.policy import Load
@@ -30,10 +31,20 @@ class Totals:
     idle: OrderedDict[Session, None] = field(default_factory=OrderedDict)  # longest first
 
 
+@dataclass
+class VersionTotals:
+    admitted: Counter[State] = field(default_factory=Counter)
+    admitted_units: int = 0
+    unplaced: OrderedDict[Session, None] = field(default_factory=OrderedDict)  # longest first
+    # The sizes of new states, by the kind of `init`, newest last.
+    opened_bytes: dict[tuple[int, int], int] = field(default_factory=dict)
+
+
 class _Share(NamedTuple):
     """What one session adds to the totals."""
 
     state: State = State.QUEUED
+    version: Version | None = None
     admitted_units: int = 0
     host: Worker | None = None  # where it is, or is going
     demand_units: int = 0
@@ -55,24 +66,27 @@ class Activity:
 
 class Loads:
     def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
-        self.admitted_units = 0
         self.activity: dict[Session, Activity] = {}  # of admitted sessions
         self._hub = registry
         self._out = registry.out
         self._sessions = lifecycle.sessions
         self._totals = WeakKeyDictionary[Worker, Totals]()
+        self._version_totals = WeakKeyDictionary[Version, VersionTotals]()
         self._expiries: list[tuple[float, str]] = []  # a heap, of when sessions stop being active
-        self._opened_bytes: dict[tuple[int, int], int] = {}  # by the kind of `init`, newest last
         lifecycle.listeners.append(self._hear)
 
     def totals(self, worker: Worker) -> Totals:
         return self._totals.get(worker) or self._totals.setdefault(worker, Totals())
 
+    def version_totals(self, version: Version) -> VersionTotals:
+        known = self._version_totals
+        return known.get(version) or known.setdefault(version, VersionTotals())
+
     def free_slots(self, worker: Worker, nbytes: int) -> int:
         """How many more states of this size it can take. An empty worker tries any."""
         if worker.ready is None:
             return 0
-        totals, used = self.totals(worker), self._used_slots(worker)
+        totals, used = self.totals(worker), self.used_slots(worker)
         free = worker.ready.slots - used
         if nbytes:
             fitting = (worker.ready.budget_bytes - totals.resident_bytes) // nbytes
@@ -81,41 +95,56 @@ class Loads:
 
     def slots(self, worker: Worker) -> int:
         """Those in use, and those that states of its mean size could still take."""
-        return self._used_slots(worker) + max(0, self.free_slots(worker, self.mean_bytes(worker)))
+        return self.used_slots(worker) + max(0, self.free_slots(worker, self.mean_bytes(worker)))
 
     def has_room(self, worker: Worker, session: Session) -> bool:
-        return self.free_slots(worker, self.state_bytes(session)) > 0
+        return self.free_slots(worker, self.state_bytes(session, worker.version)) > 0
 
-    def all_free_slots(self, nbytes: int) -> int:
-        workers = self._hub.workers.values()
-        return sum(self.free_slots(worker, nbytes) for worker in workers if worker.in_service)
+    def all_free_slots(self, version: Version, nbytes: int) -> int:
+        return sum(self.free_slots(worker, nbytes) for worker in self._hub.in_service(version))
 
     def of(self, worker: Worker, nbytes: int = 0) -> Load:
-        totals = self.totals(worker)
+        assert worker.version is not None
+        totals, chunk_s = self.totals(worker), worker.version.model.chunk_s
         return Load(
             worker.id,
             sessions=totals.hosted,
             idle=totals.hosted - totals.active,
             demand=totals.demand_units / UNIT,
             capacity=worker.capacity,
-            step_share=worker.stats.step_s / self._hub.model.chunk_s if worker.stats else 0.0,
+            step_share=worker.stats.step_s / chunk_s if worker.stats else 0.0,
             has_room=self.free_slots(worker, nbytes) > 0,
-            handoff_share=self._hub.costs.usual_handoff_s(nbytes) / self._hub.model.chunk_s,
+            handoff_share=worker.version.costs.usual_handoff_s(nbytes) / chunk_s,
         )
 
-    def in_service(self, nbytes: int = 0, *, for_handoff: bool = False) -> list[Load]:
+    def in_service(
+        self, version: Version, nbytes: int = 0, *, for_handoff: bool = False
+    ) -> list[Load]:
         return [
             self.of(worker, nbytes)
-            for worker in self._hub.workers.values()
-            if worker.in_service and not (for_handoff and worker.handoff)
+            for worker in self._hub.in_service(version)
+            if not (for_handoff and worker.handoff)
         ]
 
-    def best_worker(self, session: Session, *, for_handoff: bool = False) -> Worker | None:
-        loads = self.in_service(self.state_bytes(session), for_handoff=for_handoff)
-        load = self._hub.policy.place(loads)
+    def version_for(self, session: Session) -> Version:
+        return self._hub.current if session.is_new else session.version
+
+    def best_worker(
+        self, session: Session, version: Version | None = None, *, for_handoff: bool = False
+    ) -> Worker | None:
+        """Of the session's own version, unless another is given."""
+        version = version or self.version_for(session)
+        nbytes = self.state_bytes(session, version)
+        load = self._hub.policy.place(self.in_service(version, nbytes, for_handoff=for_handoff))
         return load and self._hub.workers[load.worker]
 
-    def _used_slots(self, worker: Worker) -> int:
+    def successor(self, session: Session) -> Version | None:
+        """The current version, if it is another that the session may reopen on, and has room."""
+        current = self._hub.current
+        may_move = current is not session.version and session.may_reopen_on(current)
+        return current if may_move and self.best_worker(session, current) else None
+
+    def used_slots(self, worker: Worker) -> int:
         owned = self.totals(worker).owned
         return worker.claims + len(worker.sessions) - sum(owned[each] for each in _SUSPENDED)
 
@@ -123,28 +152,33 @@ class Loads:
 
     def mean_bytes(self, worker: Worker) -> int:
         resident_bytes = self.totals(worker).resident_bytes
-        return self._declared_bytes() or resident_bytes // max(1, self._used_slots(worker))
+        declared_bytes = self._declared_bytes(worker.version)
+        return declared_bytes or resident_bytes // max(1, self.used_slots(worker))
 
-    def state_bytes(self, session: Session) -> int:
+    def state_bytes(self, session: Session, version: Version | None = None) -> int:
         """As last measured, or else as is likely."""
-        if session in self.activity:
+        version = version or session.version
+        if session in self.activity and version is session.version:
             return self.activity[session].state_bytes
-        spec, opened = session.spec, self._opened_bytes
+        spec, opened = session.spec, self.version_totals(version).opened_bytes
         if (parent := self._sessions.get(spec.parent or "")) in self.activity:
             return self.activity[parent].state_bytes
         # One large state says little of the next. A guess that is too low is caught as it opens.
         least_bytes = min(opened.values()) if len(opened) > 1 else 0
-        return self._declared_bytes() or spec.snapshot_bytes or opened.get(_kind(spec), least_bytes)
+        likely_bytes = spec.snapshot_bytes or opened.get(_kind(spec), least_bytes)
+        return self._declared_bytes(version) or likely_bytes
 
     def note_size(self, session: Session, nbytes: int) -> None:
         activity = self.activity[session]
-        activity.state_bytes = self._declared_bytes() or max(nbytes, activity.opened_bytes)
+        declared_bytes = self._declared_bytes(session.version)
+        activity.state_bytes = declared_bytes or max(nbytes, activity.opened_bytes)
         self._recount(session)
 
     def note_open(self, session: Session, nbytes: int) -> bool:
         """Return whether the new state fits on its worker."""
         assert session.target is not None
-        expected_bytes, opened = self.state_bytes(session), self._opened_bytes
+        expected_bytes = self.state_bytes(session)
+        opened = self.version_totals(session.version).opened_bytes
         self.activity[session].opened_bytes = nbytes
         self.note_size(session, nbytes)
         if session.spec.parent is None and not session.spec.snapshot_bytes:
@@ -156,10 +190,9 @@ class Loads:
         budget_bytes = session.target.ready.budget_bytes if session.target.ready else 0
         return nbytes <= expected_bytes or not others_bytes or others_bytes + nbytes <= budget_bytes
 
-    def _declared_bytes(self) -> int:
-        return next(
-            (each.ready.state_bytes for each in self._hub.workers.values() if each.ready), 0
-        )
+    def _declared_bytes(self, version: Version | None) -> int:
+        workers = (each for each in self._hub.workers.values() if each.version is version)
+        return next((each.ready.state_bytes for each in workers if each.ready), 0)
 
     # Activity.
 
@@ -172,7 +205,7 @@ class Loads:
         now = activity.input_at = self._out.now
         activity.streaming = mode == "hold" or (mode == "event" and activity.streaming)
         if mode in ("once", "step") or (mode == "event" and not activity.streaming):
-            activity.active_until = now + _ACTIVE_CHUNKS * self._hub.model.chunk_s / session.weight
+            activity.active_until = now + _ACTIVE_CHUNKS * session.model.chunk_s / session.weight
             if activity.counted.demand_units and activity.expiring and session.weight <= 1:
                 return  # it counts as active already, and no capacity caps its demand
         self._recount(session)
@@ -203,9 +236,8 @@ class Loads:
             most = max(1.0, host.capacity)  # no session takes more than its device
             demand_units = max(1, round(min(session.weight, most) * UNIT))
         units, nbytes = round(session.weight * UNIT), self.activity[session].state_bytes
-        return _Share(
-            session.state, units, host, demand_units, session.owner, session.target, nbytes
-        )
+        state, owner, target = session.state, session.owner, session.target
+        return _Share(state, session.version, units, host, demand_units, owner, target, nbytes)
 
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if session not in self.activity:
@@ -225,7 +257,12 @@ class Loads:
             heappush(self._expiries, (activity.active_until, session.id))
 
     def _add(self, session: Session, share: _Share, sign: Literal[1, -1]) -> None:
-        self.admitted_units += sign * share.admitted_units
+        if share.version:
+            overall = self.version_totals(share.version)
+            overall.admitted[share.state] += sign
+            overall.admitted_units += sign * share.admitted_units
+            if share.state is State.UNPLACED:
+                _enter(overall.unplaced, session, sign)
         if share.host:
             totals = self.totals(share.host)
             totals.hosted += sign
@@ -238,10 +275,14 @@ class Loads:
             totals.resident_bytes += sign * share.nbytes * (share.state not in _SUSPENDED)
             totals.owned[share.state] += sign
             if share.state is State.RUNNING and not share.demand_units:
-                if sign > 0:
-                    totals.idle[session] = None
-                else:
-                    del totals.idle[session]
+                _enter(totals.idle, session, sign)
+
+
+def _enter(queue: OrderedDict[Session, None], session: Session, sign: int) -> None:
+    if sign > 0:
+        queue[session] = None
+    else:
+        del queue[session]
 
 
 def _kind(spec: Open) -> tuple[int, int]:

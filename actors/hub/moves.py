@@ -4,7 +4,8 @@
     handoff:      Export(freeze) -> Exported -> Place -> Placed -> COMMIT
     handoff by records:  Place -> Placed -> Export(freeze, no copy) -> Exported -> COMMIT
 
-In the last, the source plays on while the target rebuilds, and each new record is passed on.
+In the last, the source plays on while the target rebuilds, and each new record is passed on. A
+session reopens on another version by the same steps, but the target starts from `init` alone.
 
 Until the commit the source is still the owner, so an abort only has to activate it again.
 """
@@ -30,12 +31,15 @@ from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 from tempoact.transport.wire.payload import Payload
 
+_BESIDE_THE_STREAM = ("rebuild", "reopen")  # the source is frozen last, and copies nothing
+
 
 @dataclass
 class _Move:
     path: Path | None = None  # None if there is no source
     deadline: float = math.inf
     requester: Requester | None = None
+    reopens: bool = False
     group: str | None = None  # the tensor channel that is being tried
     transfer: int = 0
     exported: Snapshot | None = None  # as it arrives from the source
@@ -74,19 +78,22 @@ class Moves:
         lifecycle.listeners.append(self._hear)
 
     def place(self, session: Session, target: Worker) -> None:
-        """Build a session that has no owner from its journal."""
-        session.journal.end_at(session.stream.next_index)
-        recipe = session.journal.recipe(session.stream.next_index)
-        assert recipe is not None
+        """Build a session that has no owner from its journal, or else reopen it."""
+        assert target.version is not None
+        if session.is_new and target.version is not session.version:
+            self._lifecycle.start_afresh(session, target.version)
+        index = session.stream.next_index
+        session.journal.end_at(index)
+        recipe = session.journal.recipe(index) if target.version is session.version else None
         self._lifecycle.apply(session, Event.PLACE, target)
-        self._moves[session] = _Move(transfer=next(self._hub.transfers))
-        self._send_state(session, recipe)
+        self._moves[session] = _Move(reopens=recipe is None, transfer=next(self._hub.transfers))
+        self._send_state(session, recipe or Recipe(None))
 
     def hold_s(self, session: Session, target: Worker) -> float:
         """How long a handoff would keep the session from making chunks."""
         assert session.owner is not None
         path = self._path(session, has_channel=can_connect(session.owner, target))
-        return self._hub.costs.hold_s(path, self._loads.state_bytes(session))
+        return session.version.costs.hold_s(path, self._loads.state_bytes(session))
 
     def can_hand_off(self, session: Session, target: Worker) -> bool:
         return (
@@ -101,9 +108,10 @@ class Moves:
     ) -> None:
         assert session.owner is not None and self.can_hand_off(session, target)
         deadline = self._out.now + 2 * self._hub.settings.transfer_timeout_s  # two paths to try
-        group = self.channels.between(session.owner, target)
+        reopens = target.version is not session.version
+        group = None if reopens else self.channels.between(session.owner, target)
         self._lifecycle.apply(session, Event.HAND_OFF, target)
-        self._moves[session] = _Move(None, deadline, requester, group)
+        self._moves[session] = _Move(None, deadline, requester, reopens, group)
         self._start_handoff(session)
 
     def pass_on(self, session: Session, index: int, entry: Payload) -> None:
@@ -128,7 +136,7 @@ class Moves:
             return
         move.pending, move.exported_at = exported.pending, self._out.now
         move.frozen_at = self._out.now - exported.held_s
-        if move.path == "rebuild":
+        if move.path in _BESIDE_THE_STREAM:
             self._commit_if_level(session)
         elif exported.skeleton:
             self._send_state(session, Recipe(None), exported.skeleton)
@@ -165,7 +173,7 @@ class Moves:
     def take_placed(self, session: Session, placed: cluster.Placed) -> None:
         move = self._moves[session]
         first, move.placed = move.placed is None, placed
-        if move.path == "rebuild":
+        if move.path in _BESIDE_THE_STREAM:
             if first:
                 self._freeze(session)
             self._commit_if_level(session)
@@ -190,21 +198,25 @@ class Moves:
 
     def _commit_if_level(self, session: Session) -> None:
         move = self._moves[session]
-        if move.pending and move.placed and move.placed.next_index == session.stream.next_index:
+        is_level = move.placed and move.placed.next_index == session.stream.next_index
+        if move.pending and (is_level or move.reopens):
             self._commit(session)
 
     def _commit(self, session: Session) -> None:
         move, target, now = self._moves.pop(session), session.target, self._out.now
         assert target is not None and target.ready is not None and move.sent_from is not None
-        recovery = self._hub.model.recovery
+        recovery = session.model.recovery
         cause: Cause = recovery if session.epoch else "open"
-        if move.path:
+        if move.reopens:
+            cause = "reopen"
+            self._reopen(session, move)
+        elif move.path:
             cause = "rebuild" if move.path == recovery == "rebuild" else "handoff"
             carrier = target.ready.channel_backend if move.group else "zeromq"
             self.tallies[session].handoffs += 1
             self.tallies[session].handoff_path = "records" if move.path == "rebuild" else carrier
             self._hub.counters["handoffs"] += 1
-            self._hub.costs.observe(
+            session.version.costs.observe(
                 move.path, self._loads.state_bytes(session), now - move.frozen_at
             )
         elif session.epoch:
@@ -215,20 +227,33 @@ class Moves:
             pending = replace(pending, credit_s=pending.credit_s - now + move.exported_at)
         self._lifecycle.commit(session, move.transfer, cause, pending)
         self._hub.answer(move.requester)
-        if self._hub.model.has_records:  # so that the new owner can give them to the next hub
+        if session.model.has_records:  # so that the new owner can give them to the next hub
             older = session.journal.entries.newest_first(move.sent_from)
             self._send_entries(session, target, move.transfer, older)
+
+    def _reopen(self, session: Session, move: _Move) -> None:
+        assert session.target and session.target.version and move.placed
+        self._lifecycle.start_afresh(session, session.target.version)
+        self._loads.note_open(session, move.placed.state_bytes)
+        self._hub.counters["reopens"] += 1
+        if move.pending:  # the client sends its input again, and the new model checks it
+            move.pending = replace(move.pending, held=None)
 
     def _path(self, session: Session, *, has_channel: bool) -> Path:
         if has_channel:
             return "channel"
-        return "rebuild" if self._hub.model.has_records and session.can_rebuild else "pieces"
+        return "rebuild" if session.model.has_records and session.can_rebuild else "pieces"
 
     def _start_handoff(self, session: Session) -> None:
         move = self._moves[session]
         move.transfer = next(self._hub.transfers)
-        move.path = self._path(session, has_channel=move.group is not None)
-        if move.path == "rebuild" and (recipe := session.journal.recipe(session.stream.next_index)):
+        has_channel = move.group is not None
+        move.path = "reopen" if move.reopens else self._path(session, has_channel=has_channel)
+        if move.reopens:
+            self._send_state(session, Recipe(None))
+        elif move.path == "rebuild" and (
+            recipe := session.journal.recipe(session.stream.next_index)
+        ):
             self._send_state(session, recipe)
         else:
             self._freeze(session)
@@ -236,12 +261,12 @@ class Moves:
     def _freeze(self, session: Session) -> None:
         move = self._moves[session]
         assert move.path is not None and session.owner is not None
-        hold_s = self._hub.costs.hold_s(move.path, self._loads.state_bytes(session))
+        hold_s = session.version.costs.hold_s(move.path, self._loads.state_bytes(session))
         others = self._loads.of(session.owner)
         if others.demand + session.weight > others.capacity:
             hold_s = 0.0  # it could get ahead only by making the others late
         order = cluster.Export(session.id, session.epoch, move.transfer, hold_s, True, move.group)
-        self._hub.tell(session.owner, replace(order, copy=move.path != "rebuild"))
+        self._hub.tell(session.owner, replace(order, copy=move.path not in _BESIDE_THE_STREAM))
 
     def _send_state(self, session: Session, recipe: Recipe, skeleton: str = "") -> None:
         move, snapshot, indices = self._moves[session], recipe.snapshot, recipe.indices

@@ -14,6 +14,7 @@ from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.suspension import Suspension
+from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages.client import InputMode
 from tempoact.actors.policies.policy import Activity, Handoff, Load, Migration
@@ -85,9 +86,8 @@ class Placement:
         self.drains.advance()
         while first := self._lifecycle.first(State.QUEUED):
             with guard(first):
-                if self.admission.obstacle(first):
+                if not self.admission.advance(first):
                     break
-                self.admission.admit(first)
             self._place_waiting()
 
     def tick(self) -> None:
@@ -97,6 +97,9 @@ class Placement:
             if self._out.now >= session.since + limit_s:
                 text = f"no worker had room for it within {limit_s:g} s"
                 self._lifecycle.end(session, "lost", Error("lost", text))
+            elif session.version is not self._hub.current:  # those before it may be stuck for good
+                with self._lifecycle.guard(session):
+                    self._place(session)
         if len(self._hub.workers) > 1 and self._lifecycle.sessions:
             self._count_lost_play()
             self._rebalance()
@@ -104,15 +107,22 @@ class Placement:
 
     def _place_waiting(self) -> None:
         """Smaller states go past a few that fit nowhere."""
-        waiting, passed = self._lifecycle.in_state[State.UNPLACED], 0
-        while passed < _PASS_LIMIT and (session := next(islice(waiting, passed, None), None)):
-            with self._lifecycle.guard(session):
-                if target := self._loads.best_worker(session):
-                    self._moves.place(session, target)
-                else:
-                    passed += 1
-        if passed:
-            self.suspension.make_room(list(self._hub.workers.values()))
+        for version in self._hub.versions:
+            waiting, passed = self._loads.version_totals(version).unplaced, 0
+            while passed < _PASS_LIMIT and (session := next(islice(waiting, passed, None), None)):
+                with self._lifecycle.guard(session):
+                    passed += not self._place(session)
+            if passed:
+                workers = self._hub.workers.values()
+                self.suspension.make_room([each for each in workers if each.version is version])
+
+    def _place(self, session: Session) -> bool:
+        """It keeps its state if it can, and reopens on the current version only otherwise."""
+        loads = self._loads
+        target = loads.best_worker(session) if session.can_rebuild else None
+        if target := target or loads.best_worker(session, loads.successor(session)):
+            self._moves.place(session, target)
+        return target is not None
 
     def _place_on_resume(self, session: Session) -> None:
         """Called as an idle session resumes, before it counts as active."""
@@ -123,7 +133,7 @@ class Placement:
             return
         if len(self._hub.workers) == 1 or not (here := loads.of(owner)).demand:
             return  # there is nowhere to go, or nobody to get away from
-        all_loads = loads.in_service(loads.state_bytes(session), for_handoff=True)
+        all_loads = loads.in_service(session.version, loads.state_bytes(session), for_handoff=True)
         others = [load for load in all_loads if load.worker != owner.id]
         there = self._hub.policy.place_on_resume(here, others)
         if there and self._pays(session, here, there, "resuming"):
@@ -136,6 +146,8 @@ class Placement:
             answer(requester, Error("handoff_failed", f"worker {name} is out of service"))
         elif session.owner is target and session.target is None:
             answer(requester)
+        elif target.ready and not _may_go_to(session, target.version):
+            answer(requester, Error("handoff_failed", f"worker {name} runs another version"))
         elif target.ready and self._moves.can_hand_off(session, target):
             if self._loads.has_room(target, session):
                 self._moves.hand_off(session, target, requester)
@@ -149,7 +161,7 @@ class Placement:
         self._pinned_until[session] = self._out.now + _PINNED_S
 
     def _count_lost_play(self) -> None:
-        for worker in self._hub.workers.values():
+        for worker in [each for each in self._hub.workers.values() if each.ready]:
             load = self._loads.of(worker)
             if (excess := load.demand - load.capacity) > 0:
                 self._lost_s[worker] = self._lost_s.get(worker, 0.0) + excess * TICK_S
@@ -160,7 +172,11 @@ class Placement:
         policy, workers, now = self._hub.policy, self._hub.workers, self._out.now
         if now >= self._rebalance_at:
             self._rebalance_at = now + self._rebalance_every_s
-            self._migrations = policy.rebalance(self._loads.in_service(for_handoff=True))
+            self._migrations = [
+                migration
+                for version in self._hub.versions
+                for migration in policy.rebalance(self._loads.in_service(version, for_handoff=True))
+            ]
         migrations, self._migrations = self._migrations, []
         for migration in migrations:
             ends = [workers.get(load.worker) for load in (migration.source, migration.target)]
@@ -178,6 +194,7 @@ class Placement:
             for session in (source.sessions.values() if active else loads.totals(source).idle)
             if (loads.activity[session].streaming or not active)
             and not (self._is_pinned(session) or session.stream.is_unread(now))
+            and session.version is target.version
             and self._moves.can_hand_off(session, target)
             and loads.has_room(target, session)
             and self._pays(session, here, there, "playing" if active else "idle")
@@ -185,7 +202,7 @@ class Placement:
         # The one with the most credit to last through the move, or the likeliest to resume.
         if session := max(movable, key=lambda each: each.stream.dry_at, default=None):
             if active:
-                self._pinned_until[session] = now + _SETTLE_CHUNKS * hub.model.chunk_s
+                self._pinned_until[session] = now + _SETTLE_CHUNKS * session.model.chunk_s
                 self._lost_s.pop(source, None)
             with self._lifecycle.guard(session):
                 self._moves.hand_off(session, target)
@@ -193,7 +210,7 @@ class Placement:
     def _pays(self, session: Session, here: Load, there: Load, activity: Activity) -> bool:
         hub = self._hub
         hold_s = self._moves.hold_s(session, hub.workers[there.worker])
-        chunk_s = hub.model.chunk_s / session.weight
+        chunk_s = session.model.chunk_s / session.weight
         lost_s = self._lost_s.get(hub.workers[here.worker], 0.0)
         return self._policy_pays(Handoff(here, there, activity, hold_s, chunk_s, lost_s))
 
@@ -207,3 +224,7 @@ class Placement:
             self._pinned_until.pop(session, None)
             if request := self._requests.pop(session, None):
                 self._hub.answer(request.requester, error)
+
+
+def _may_go_to(session: Session, version: Version | None) -> bool:
+    return version is session.version or bool(version and session.may_reopen_on(version))

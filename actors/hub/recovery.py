@@ -36,7 +36,7 @@ class Recovery:
             self._lifecycle.end(session, "refused", error)
         elif guilty and self._blame.judge_loss(session):
             self._end_as_poisoned(session, error)
-        elif session.can_rebuild:
+        elif session.can_rebuild or session.spec.reopen:
             self._lifecycle.lose(session, error.message)
         else:
             text = f"{error.message}, and no snapshot covers the inputs missing from its journal"

@@ -1,13 +1,13 @@
-"""What all of the director's parts need: the settings, the model, the workers and the outbox."""
+"""What all of a pool's parts need: its settings, its versions, its workers and the outbox."""
 
 from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
 from tempoact.actors.actor import Outbox
-from tempoact.actors.hub.transfer_costs import TransferCosts
+from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
-from tempoact.actors.messages import client, cluster
+from tempoact.actors.messages import client
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
@@ -23,24 +23,34 @@ class Requester(NamedTuple):
 
 
 class Registry:
-    model: cluster.ModelInfo  # once `has_model`, which is before there is any session
-
-    def __init__(self, settings: Settings, policy: Policy, out: Outbox) -> None:
+    def __init__(
+        self, settings: Settings, policy: Policy, out: Outbox, counters: Counter[str]
+    ) -> None:
         self.settings = settings
         self.policy = policy
         self.out = out
-        self.has_model = False
+        self.versions: list[Version] = []  # empty only until the first worker is ready
         self.start_failure: Error | None = None
         self.workers: dict[str, Worker] = {}
-        self.counters: Counter[str] = Counter()
+        self.counters = counters
         self.transfers = count(1)
-        self.costs = TransferCosts()
 
-    def worker_named(self, worker_id: str) -> Worker:
-        if worker_id not in self.workers:
-            known = ", ".join(self.workers) or "none"
-            raise Error("unknown_worker", f"no worker {worker_id!r:.80}; there are: {known:.500}")
-        return self.workers[worker_id]
+    @property
+    def is_ready(self) -> bool:
+        return any(worker.ready for worker in self.workers.values())
+
+    @property
+    def current(self) -> Version:
+        """The version for new sessions: the latest of those that have a worker in service."""
+        return max(self.versions, key=self._rank) if len(self.versions) > 1 else self.versions[0]
+
+    def version_of(self, fingerprint: str) -> Version | None:
+        matching = (each for each in self.versions if each.model.fingerprint == fingerprint)
+        return max(matching, key=self._rank, default=None)
+
+    def in_service(self, version: Version) -> list[Worker]:
+        workers = self.workers.values()
+        return [worker for worker in workers if worker.version is version and worker.in_service]
 
     def tell(self, worker: Worker | None, message: Message) -> None:
         if worker and worker.link:
@@ -51,3 +61,6 @@ class Registry:
             self.out.send(requester.link, client.Reply(requester.request, None, *outcome.args))
         elif requester and not isinstance(outcome, Error):
             self.out.send(requester.link, client.Reply(requester.request, outcome))
+
+    def _rank(self, version: Version) -> tuple[bool, float, float]:
+        return bool(self.in_service(version)), version.upgraded_at, version.started_at

@@ -82,6 +82,6 @@ class Relay:
     def _observe_delivery(self, session: Session, index: int, credit_s: float) -> None:
         if index in session.stream.unreported:
             items, age_s = session.stream.unreported.pop(index)
-            before_s = max(0.0, credit_s - items / (self._hub.model.rate * session.weight))
+            before_s = max(0.0, credit_s - items / (session.model.rate * session.weight))
             action_s = None if age_s is None else age_s + before_s
             self._out.send(OBSERVER, local.Delivered(before_s, action_s))

@@ -15,6 +15,9 @@ from tempoact.errors import Error
 from tempoact.transport.wire.codec import MAX_LIST_ITEMS
 from tempoact.transport.wire.payload import Payload, pack
 
+# Its version could change between the request and the copy.
+_MAY_REOPEN = "a session that may reopen cannot be saved, forked or restored"
+
 
 @dataclass
 class _Upload:
@@ -33,13 +36,21 @@ class Saves:
         self._downloads: dict[Session, tuple[int, Snapshot]] = {}
         lifecycle.listeners.append(self._hear)
 
+    def check_copy(self, spec: client.Open, parent: Session | None) -> None:
+        if (spec.reopen and spec.is_copy) or (parent and parent.spec.reopen):
+            raise Error("bad_input", _MAY_REOPEN)
+        if spec.snapshot_bytes:
+            self._snapshots.check_room(spec.snapshot_bytes)
+
     def save(self, session: Session, request: client.Save, requester: Requester) -> None:
+        if session.spec.reopen:
+            raise Error("bad_input", _MAY_REOPEN)
         if not request.compact:
             if request.at is not None:
                 raise Error("bad_message", "only a compact save takes `at`; fork there instead")
             self._snapshots.want(session, partial(self._offer, session, requester, {}))
             return
-        model, journal = self._hub.model, session.journal
+        model, journal = session.model, session.journal
         if not model.kept_records:
             raise Error("bad_input", "a compact save needs a model with records and kept_records")
         at = self._past_index(session, request.at)
@@ -75,7 +86,7 @@ class Saves:
         if child.spec.at is None:
             self._snapshots.want(parent, partial(self._fork_from, parent, child))
             return
-        if not self._hub.model.has_records:
+        if not parent.model.has_records:
             text = '`record` and `redo`, and the recovery "replay" or "rebuild"'
             raise Error("bad_input", f"to go back in time, a model needs {text}")
         at = self._past_index(parent, child.spec.at)
@@ -85,7 +96,7 @@ class Saves:
         child.stream.start_at(at)
 
     def expect_upload(self, session: Session, spec: client.Open) -> None:
-        model = self._hub.model
+        model = session.model
         if spec.snapshot_bytes:
             self._uploads[session] = _Upload(self._snapshots.allocate(spec.snapshot_bytes))
         elif spec.fingerprint != model.fingerprint:
@@ -157,7 +168,7 @@ class Saves:
         if isinstance(snapshot, Error):
             self._lifecycle.end(child, "refused", snapshot)
             return
-        if self._hub.model.has_records:
+        if parent.model.has_records:
             child.journal.inherit(parent.journal, snapshot.next_index)
         child.journal.rebase(snapshot)
         self._start(child, snapshot.next_index)

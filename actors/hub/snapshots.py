@@ -125,7 +125,7 @@ class Snapshots:
         return self._out.now >= self._rested_at.get(session, -math.inf)
 
     def _is_protected(self, session: Session) -> bool:
-        if self._hub.model.recovery == "snapshot" and session.stream.next_index:
+        if session.model.recovery == "snapshot" and session.stream.next_index:
             return session.journal.snapshot is not None
         return session.can_rebuild
 
@@ -134,6 +134,8 @@ class Snapshots:
         return last.nbytes if last else self._loads.state_bytes(session)
 
     def _make_due(self, session: Session, *, urgent: bool = False) -> None:
+        if session.spec.reopen and session.model.recovery == "rebuild":
+            return  # once it has reopened, no rebuild would know which records were its first
         # A model's declared size is only the most that a first snapshot can have.
         nbytes = 0 if urgent and not session.journal.snapshot else self._expected_bytes(session)
         due = self._classes[nbytes.bit_length() // 4].due
@@ -155,7 +157,7 @@ class Snapshots:
     def _start_export(self, session: Session) -> None:
         transfer = next(self._hub.transfers)
         self._exports[session] = _Export(transfer, self._waiters.pop(session, []))
-        hold_s = self._hub.costs.hold_s("snapshot", self._loads.state_bytes(session))
+        hold_s = session.version.costs.hold_s("snapshot", self._loads.state_bytes(session))
         self._hub.tell(session.owner, cluster.Export(session.id, session.epoch, transfer, hold_s))
 
     # From the session's owner.
@@ -166,7 +168,7 @@ class Snapshots:
             export.snapshot = self.allocate(exported.snapshot_bytes, exported.next_index)
             self._loads.note_size(session, exported.snapshot_bytes)
             if exported.held_s:  # a suspended state is not copied
-                self._hub.costs.observe(
+                session.version.costs.observe(
                     "snapshot", self._loads.state_bytes(session), exported.held_s
                 )
 
@@ -197,13 +199,13 @@ class Snapshots:
         if not session.journal.needs_snapshots:
             return not session.can_rebuild
         fits = self.nbytes <= self._settings.snapshot_store_bytes
-        replaces = session.journal.snapshot is not None and not self._hub.model.has_records
+        replaces = session.journal.snapshot is not None and not session.model.has_records
         return not asked_for or fits or replaces or not session.can_rebuild
 
     def _hear(self, session: Session, event: Event, error: Error | None) -> None:
         if event in (Event.ADOPT, Event.ADOPT_SUSPENDED):
             self._unprotected[session] = None
-            if self._hub.model.has_records:  # those are on their way, and may be enough
+            if session.model.has_records:  # those are on their way, and may be enough
                 self._rested_at[session] = self._out.now + _LEAST_INTERVAL_S
         export = self._exports.pop(session, None) if event in _INTERRUPTIONS else None
         if export and export.waiters:  # they wait for the next one

@@ -1,40 +1,67 @@
 """The plain document that `client.status()` returns."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves, Tally
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.pool import Pool, Pools
 from tempoact.actors.hub.workers import Worker
+from tempoact.actors.messages.cluster import ModelInfo
 
 _GAUGES = ("capacity", "max_batch", "waiting", "states", "memory_bytes")
 _COUNTS = ("deadline_misses", "graph_fallbacks")
 
 
-def describe_server(
-    hub: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves, only_link: str | None
-) -> dict[str, Any]:
+def describe_server(pools: Pools, only_link: str | None) -> dict[str, Any]:
     """With `only_link`, leave out other clients' sessions."""
-    model, failure = hub.model if hub.has_model else None, hub.start_failure
-    serving = any(worker.ready for worker in hub.workers.values())
-    sessions = (lifecycle.by_link.get(only_link, {}) if only_link else lifecycle.sessions).values()
+    first, hubs = pools.first.registry, [pool.registry for pool in pools.values()]
+    failure = next((hub.start_failure for hub in hubs if hub.start_failure), None)
     return {
-        "state": "ready" if serving else "loading",
+        "state": "ready" if any(hub.is_ready for hub in hubs) else "loading",
         "error": failure and {"code": failure.code, "message": failure.message},
-        "model": model
-        and {
-            "fingerprint": model.fingerprint,
-            "rate": model.rate,
-            "chunk_items": model.chunk_items,
-        },
-        "workers": [_describe_worker(each, loads) for each in hub.workers.values()],
-        "sessions": [_describe_session(each, loads, moves) for each in sessions],
+        "model": _describe_model(first.current.model) if first.versions else None,
+        "models": {name: _describe_pool(pool) for name, pool in pools.items()},
+        "workers": [_describe_worker(each, pools[each.pool].loads) for each in pools.workers()],
+        "sessions": [
+            _describe_session(each, pool.loads, pool.moves)
+            for pool in pools.values()
+            for each in _sessions(pool.lifecycle, only_link)
+        ],
         "closed": [
             {"id": each.session, "reason": each.reason, "message": each.message}
-            for each in (() if only_link else lifecycle.closed)
+            for pool in (() if only_link else pools.values())
+            for each in pool.lifecycle.closed
         ],
-        "counters": dict(hub.counters),
+        "counters": dict(pools.counters),
+    }
+
+
+def _sessions(lifecycle: Lifecycle, only_link: str | None) -> Iterable[Session]:
+    return (lifecycle.by_link.get(only_link, {}) if only_link else lifecycle.sessions).values()
+
+
+def _describe_model(model: ModelInfo) -> dict[str, Any]:
+    return {"fingerprint": model.fingerprint, "rate": model.rate, "chunk_items": model.chunk_items}
+
+
+def _describe_pool(pool: Pool) -> dict[str, Any]:
+    hub = pool.registry
+    ready = Counter(worker.version for worker in hub.workers.values() if worker.ready)
+    return {
+        "state": "ready" if hub.is_ready else "loading",
+        "demand_workers": pool.autoscaler.demand_workers(),
+        "versions": [
+            {
+                **_describe_model(version.model),
+                "current": version is hub.current,
+                "workers": ready[version],
+                "sessions": pool.loads.version_totals(version).admitted.total(),
+            }
+            for version in hub.versions
+        ],
     }
 
 
@@ -49,6 +76,9 @@ def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
         state = "ready"
     return {
         "id": worker.id,
+        "model": worker.pool,
+        "version": worker.ready and worker.ready.model.fingerprint,
+        "release": worker.join and worker.join.release,
         "pid": worker.join and worker.join.pid,
         "device": worker.ready and worker.ready.device,
         "hardware": worker.ready and worker.ready.hardware,
@@ -78,6 +108,8 @@ def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str,
         state = "active" if loads.is_active(session) else "idle"
     return {
         "id": session.id,
+        "model": session.spec.model,
+        "version": session.model.fingerprint,
         "worker": session.owner and session.owner.id,
         "epoch": session.epoch,
         "state": state,

@@ -4,14 +4,15 @@ from typing import Literal
 
 from tempoact.actors.messages.cluster import Ready
 
-Path = Literal["snapshot", "channel", "pieces", "rebuild"]
+Path = Literal["snapshot", "channel", "pieces", "rebuild", "reopen"]
 
-# Cautious guesses, which the first measurement replaces. A rebuild runs beside the stream.
+# Cautious guesses, which the first measurement replaces. The last two run beside the stream.
 _GUESSED_S_PER_GB: dict[Path, float] = {
     "snapshot": 1.0,
     "channel": 1.0,
     "pieces": 5.0,
     "rebuild": 0,
+    "reopen": 0,
 }
 _GAIN = 0.3
 

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from tempoact.actors.hub.versions import Version
 from tempoact.actors.messages import cluster
 
 if TYPE_CHECKING:
@@ -16,11 +17,13 @@ class Worker:
     """`Fleet` keeps these fields, but for the last four."""
 
     id: str
+    pool: str
     incarnation: int = 0  # 0 if the hub did not start it, and so cannot restart it
     link: str | None = None
     heartbeat: str | None = None  # the link that echoes beats even while a step holds the GIL
     join: cluster.Join | None = None
     ready: cluster.Ready | None = None
+    version: Version | None = None  # until it is ready, that of its predecessor
     restart_at: float | None = None
     failures_in_a_row: int = 0
     ready_at: float = math.inf

@@ -78,6 +78,11 @@ class Open(Message):
     replaces: str | None = None  # a session of this link, which ends and leaves it its place
 
     @property
+    def is_copy(self) -> bool:
+        """Whether it is a fork or a restore."""
+        return self.parent is not None or self.at is not None or bool(self.snapshot_bytes)
+
+    @property
     def bulk(self) -> bool:  # type: ignore[override]
         """Or many at once would hold up the link's beats, and its other sessions."""
         return self.init.nbytes >= _BULK_INIT_BYTES

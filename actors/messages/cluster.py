@@ -10,6 +10,8 @@ from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
 from tempoact.validation import Finite
 
+RELEASE = "0.2.0"  # as in pyproject.toml. A worker and its hub may differ only in the last number
+
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
 
@@ -69,6 +71,9 @@ class Join(Message):
     incarnation: int  # 0 for a worker that the hub did not start
     pid: int
     heartbeat_of: str | None = None  # this link only echoes beats, for the worker on that one
+    pool: str | None = None
+    upgrade: bool = False  # its version replaces the pool's
+    release: str = "0.1.0"  # that one does not say
 
 
 class WantHeartbeat(Message):
@@ -94,6 +99,7 @@ class Ready(Message):
     channel_on_loopback: bool = True
     fast_paths: dict[str, str] = field(default_factory=dict)
     handoff_s: Finite | None = None  # by its profile
+    served_s: Finite | None = None  # since a hub first accepted it
 
 
 class Failed(Message):

@@ -272,6 +272,7 @@ class Retired(Message):
 class StartWorker(Message):
     worker: str
     incarnation: int
+    pool: str
 
 
 class StopWorker(Message):

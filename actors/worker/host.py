@@ -49,6 +49,7 @@ class Host(Actor):
         self._numbers = count()
         self._suspect_named = False
         self._is_accepted = False  # by the hub at the other end of this link
+        self._first_accepted_at = math.inf
         self._leave_by = math.inf
 
     @property
@@ -83,6 +84,7 @@ class Host(Actor):
                 self._leave_if_done()
             case cluster.Allowance():
                 self._is_accepted = True
+                self._first_accepted_at = min(self._first_accepted_at, self.out.now)
                 self.out.send(BATCHER, message)
             case cluster.Suspect():
                 self.out.send(BATCHER, message)
@@ -106,7 +108,9 @@ class Host(Actor):
                 self.out.effects.append(Spawn(BATCHER, batcher))
                 self.out.send(HUB, self._ready)
             case local.SendReady() if self._ready:
-                self.out.send(HUB, self._ready)
+                served_s = self.out.now - self._first_accepted_at
+                ready = replace(self._ready, served_s=served_s if served_s >= 0 else None)
+                self.out.send(HUB, ready)
                 self.out.send(BATCHER, LinkUp())
             case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):
                 self.out.send(HUB, cluster.Failed(code, text))

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tempoact.actors.messages import client
+from tempoact.actors.messages import cluster
 from tempoact.bench.scripting import print_table
 from tempoact.cli import arguments, log_output
 from tempoact.cli.arguments import DEFAULT_ADDRESS, Commands, Options, add_command
@@ -53,6 +53,8 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "worker", work)
     parser.add_argument("--join", required=True, metavar="ADDRESS")
     parser.add_argument("--id", help="default: the host's name and the process id")
+    parser.add_argument("--pool", metavar="NAME", help="which of the hub's models it serves")
+    parser.add_argument("--upgrade", action="store_true", help="replace that model's version")
     parser.add_argument("--device", help="default: the hub's; cuda means cuda:$LOCAL_RANK")
     parser.add_argument(
         "--grace",
@@ -110,7 +112,7 @@ def serve(options: Options) -> None:
             for name, address in runtime.addresses.items():
                 if name != "hub":
                     print(f"{name} on {address}")
-            print(f"ready, with {config.workers} workers; Ctrl-C stops", flush=True)
+            print(f"ready, with {runtime._first_workers} workers; Ctrl-C stops", flush=True)
             while runtime._is_alive():
                 time.sleep(0.2)
             raise Error("lost", "the hub has died")
@@ -141,13 +143,13 @@ def work(options: Options) -> None:
 
 def _build_worker(worker_id: str, options: Options) -> Worker:
     with _connect(options.join, options) as hub:
-        shared = hub._run(operations.ask(hub._actor, client.Configure), None)
+        shared = hub._run(operations.configure(hub._actor, options.pool, cluster.RELEASE), None)
     overrides = arguments.read_overrides(options, "device")
     # This host's workers share its memory and its GPUs.
     neighbours = _from_launcher("LOCAL_WORLD_SIZE", least=1)
     local: dict[str, Any] = {"workers": neighbours, "min_workers": None, "max_workers": None}
     agreed = {key: shared[key] for key in _AGREED_WITH_HUB}
-    config = load_config(options.config, overrides | local | agreed, shared)
+    config = load_config(options.config, overrides | local | agreed, shared, pool=options.pool)
     for name, threads in children.thread_limits(neighbours).items():
         os.environ.setdefault(name, threads)
     spec = WorkerSpec(
@@ -155,6 +157,8 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
         with_scheme(options.join),
         rank=_from_launcher("LOCAL_RANK", least=0),
         link_host=config.link_host or host_towards(options.join),
+        pool=options.pool,
+        upgrade=options.upgrade,
     )
     return Worker(config, spec, Context(), curve.read_keys(options.key) if options.key else None)
 

@@ -1,9 +1,8 @@
 """The hub's driver: its socket, its loop and its own workers."""
 
-import dataclasses
 import secrets
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,12 @@ from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Listener
-from tempoact.config import BRIDGES, Config
+from tempoact.config import Config
 from tempoact.kernels.model import Model
 from tempoact.runtime import teardown
-from tempoact.runtime.importing import build_policy
 from tempoact.runtime.launchers import ProcessLauncher, ThreadLauncher
 from tempoact.runtime.observer import Observer
+from tempoact.runtime.pools import own_worker_configs, pool_specs
 from tempoact.runtime.worker import WorkerSpec
 from tempoact.transport import curve, descriptors
 from tempoact.transport.address import check_exposure, host_towards, with_scheme
@@ -26,53 +25,40 @@ from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import Codec, Message
 
-# What only makes sense on the hub's host is not passed on to workers that join.
-_HUB_ONLY = (
-    "bind",
-    "dispatch_log",
-    "keys",
-    "link_host",
-    "metrics_bind",
-    "probe_bind",
-    "profile",
-    *BRIDGES,
-)
 _LEAST_FRAME_LIMIT_BYTES = 4 * 2**20  # a snapshot's pieces must pass
 
 
 class Hub:
-    def __init__(self, config: Config, make_model: Callable[[], Model] | None = None) -> None:
+    def __init__(self, config: Config, make_models: Mapping[str, Callable[[], Model]] = {}) -> None:
         remedy = "set keys (see tempoact keygen), or allow anyone in plain text with insecure"
         protected = config.keys is not None or config.insecure
         check_exposure(with_scheme(config.bind), protected=protected, remedy=remedy)
         keys = curve.read_keys(Path(config.keys, "hub.key")) if config.keys else None
         roles = curve.read_allow_list(Path(config.keys)) if config.keys else {}
         self._config = config
+        self._ranks: dict[str, dict[str, int]] = {}  # of its own workers, by device and id
         self.context = Context()
 
         with ExitStack() as cleanup:
             self.context.hold()
             cleanup.callback(self.context.release)
-            shared = {k: v for k, v in dataclasses.asdict(config).items() if k not in _HUB_ONLY}
-            director = Director(
-                config,
-                build_policy(config.policy),
-                shared,
-                fence_own_workers=config.isolation == "process",
-            )
+            fence = config.isolation == "process"
+            director = Director(pool_specs(config), fence_own_workers=fence)
             self._director = director
             observer = Observer(config)
             actors = {GATEWAY: Gateway(config, roles, descriptors.have_spare), DIRECTOR: director}
             self._node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: observer.see})
 
             self.private_address = self._make_private_address(cleanup)
-            self._launcher = (
-                ProcessLauncher(config, self._tell_director)
+            self._launchers = {
+                name: ProcessLauncher(pool, self._tell_director)
                 if config.isolation == "process"
-                else ThreadLauncher(config, self._tell_director, self.context, make_model)
-            )
+                else ThreadLauncher(pool, self._tell_director, self.context, make_models.get(name))
+                for name, pool in own_worker_configs(config).items()
+            }
             # After the loop has closed, so that the director does not see its workers go.
-            cleanup.callback(self._launcher.close)
+            for launcher in self._launchers.values():
+                cleanup.callback(launcher.close)
 
             socket = Socket(self.context, listens=True)
             codec = Codec(kinds_in(client, cluster))
@@ -121,10 +107,12 @@ class Hub:
     def _obey(self, message: Message) -> None:
         if isinstance(message, local.StartWorker):
             link_host = self._config.link_host or host_towards(self.address)
-            rank = int(message.worker.removeprefix("w"))
+            ranks = self._ranks.setdefault(self._config.pools()[message.pool].device, {})
+            rank = ranks.setdefault(message.worker, len(ranks))
             spec = WorkerSpec(
                 message.worker, self.private_address, message.incarnation, rank, link_host
             )
-            self._launcher.start(spec)
+            self._launchers[message.pool].start(spec)
         elif isinstance(message, local.StopWorker):
-            self._launcher.stop(message.worker)
+            for launcher in self._launchers.values():
+                launcher.stop(message.worker)

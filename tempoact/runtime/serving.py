@@ -7,11 +7,12 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import orjson
 
@@ -30,22 +31,38 @@ from tempoact.transport.threads import start_thread
 _READY_POLL_S = 0.01
 _HUB_GRACE_S = 15.0
 
+_Given = Model | type[Model] | None  # a model that the caller passed as an object, not by name
+_Models = _Given | Mapping[str, _Given]  # with `models`, by the pool's name
+
 
 def serve(config: str | os.PathLike[str] | None = None, **overrides: Any) -> "Runtime":
     """Start a server from a TOML path or a built-in config's name, and return when it is ready.
 
     Any config key can be overridden. `model` may also be a Model's class, or an instance that
-    the workers, which must then be threads, share.
+    the workers, which must then be threads, share. So may the `model` in each table of `models`.
     """
     stop_if_importing()
-    model = overrides.get("model")
-    if isinstance(model, Model | type):
-        kind = model if isinstance(model, type) else type(model)
-        overrides["model"] = f"{kind.__module__}:{kind.__qualname__}"
-    return start(load_config(config, overrides), None if isinstance(model, str) else model)
+    given: _Models = _take_model(overrides)
+    if isinstance(tables := overrides.get("models"), Mapping) and tables:
+        overrides["models"], given = dict(tables), {}
+        for name, table in tables.items():
+            if isinstance(table, Mapping):
+                overrides["models"][name] = own_table = dict(table)
+                given[normalize("NFC", str(name))] = _take_model(own_table)
+    return start(load_config(config, overrides), given)
 
 
-def start(config: Config, model: Model | type[Model] | None = None) -> "Runtime":
+def _take_model(table: dict[str, Any]) -> _Given:
+    """Put a class's or an instance's name in its place."""
+    model = table.get("model")
+    if not isinstance(model, Model | type):
+        return None
+    kind = model if isinstance(model, type) else type(model)
+    table["model"] = f"{kind.__module__}:{kind.__qualname__}"
+    return model
+
+
+def start(config: Config, model: _Models = None) -> "Runtime":
     """Return a server whose workers are ready."""
     runtime = Runtime(config, model)
     try:
@@ -62,15 +79,17 @@ class Runtime:
     addresses: dict[str, str]
     """Where it listens: "hub", and "metrics", "probes" and the bridges if they are configured."""
 
-    def __init__(self, config: Config, model: Model | type[Model] | None = None) -> None:
+    def __init__(self, config: Config, model: _Models = None) -> None:
         self._config = config
+        self._first_workers = sum(pool.workers for pool in config.pools().values())
+        models = model if isinstance(model, Mapping) else dict.fromkeys(config.pools(), model)
         self._closing = threading.Lock()
         self._bridge_checks: list[Callable[[], None]] = []
         with explaining_descriptors("start a server"), ExitStack() as cleanup:
             if config.isolation == "thread":
-                self._start_threads(cleanup, model)
+                self._start_threads(cleanup, models)
             else:
-                self._start_processes(cleanup, model)
+                self._start_processes(cleanup, models)
             self._start_bridges(cleanup)
             self._cleanup = cleanup.pop_all()
         self._pid = os.getpid()
@@ -93,14 +112,14 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start_threads(self, cleanup: ExitStack, model: Model | type[Model] | None) -> None:
-        config = self._config
-        make_model: Callable[[], Model] | None = None
-        if model or config.workers or config.max_workers:
-            # Here, because the caller may be in the middle of importing the model's module.
-            factory = model or find_model_class(config.model)
-            make_model = partial(build_model, config, factory)
-        hub = Hub(config, make_model)
+    def _start_threads(self, cleanup: ExitStack, models: Mapping[str, _Given]) -> None:
+        make_models: dict[str, Callable[[], Model]] = {}
+        for name, pool in self._config.pools().items():
+            if pool.workers or pool.max_workers:
+                # Here, because the caller may be in the middle of importing the model's module.
+                factory = models.get(name) or find_model_class(pool.model)
+                make_models[name] = partial(build_model, pool, factory)
+        hub = Hub(self._config, make_models)
         thread = start_thread("hub", hub.run)
         cleanup.callback(thread.join)
         cleanup.callback(hub.stop)
@@ -109,8 +128,8 @@ class Runtime:
         self._hub_pid = os.getpid()
         self._offer_shortcut(cleanup, hub.context)
 
-    def _start_processes(self, cleanup: ExitStack, model: Model | type[Model] | None) -> None:
-        config = dataclasses.replace(self._config, model=_importable(self._config.model, model))
+    def _start_processes(self, cleanup: ExitStack, models: Mapping[str, _Given]) -> None:
+        config = _with_importable_models(self._config, models)
         if config.bind.startswith("inproc://"):
             raise Error("bad_config", "'bind' can be inproc:// only with isolation = \"thread\"")
         try:
@@ -141,7 +160,7 @@ class Runtime:
         addresses = {self._private_address}
         # A key must be checked even here. A hub with no workers of its own may be restarted, and
         # its clients must then find the next.
-        unguarded = self._config.keys is None and self._config.workers > 0
+        unguarded = self._config.keys is None and self._first_workers > 0
         if unguarded or self.address.startswith("inproc://"):
             addresses.add(self.address)
         for address in addresses:
@@ -166,13 +185,22 @@ class Runtime:
                 if status["error"]:
                     raise Error(status["error"]["code"], status["error"]["message"])
                 ready = sum(worker["state"] == "ready" for worker in status["workers"])
-                if ready >= self._config.workers:
+                if ready >= self._first_workers:
                     break
         for check in self._bridge_checks:
             check()
 
 
-def _importable(name: str, model: Model | type[Model] | None) -> str:
+def _with_importable_models(config: Config, models: Mapping[str, _Given]) -> Config:
+    pools = config.pools().items()
+    names = {name: _importable(pool.model, models.get(name)) for name, pool in pools}
+    if not config.models:
+        return dataclasses.replace(config, model=names.popitem()[1])
+    tables = {name: table | {"model": names[name]} for name, table in config.models.items()}
+    return dataclasses.replace(config, models=tables)
+
+
+def _importable(name: str, model: _Given) -> str:
     """The name by which another process can find the model's class."""
     module, _, attribute = name.partition(":")
     script = getattr(sys.modules["__main__"], "__file__", None)

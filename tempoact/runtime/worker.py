@@ -54,6 +54,8 @@ class WorkerSpec:
     incarnation: int = 0
     rank: int = 0  # among the workers of its host
     link_host: str | None = None  # None: no tensor channels
+    pool: str | None = None
+    upgrade: bool = False
 
 
 class Worker:
@@ -84,7 +86,9 @@ class Worker:
         self._threads: list[threading.Thread] = []
         self._executed = threading.Event()
 
-        join = cluster.Join(spec.id, spec.incarnation, os.getpid())
+        join = cluster.Join(
+            spec.id, spec.incarnation, os.getpid(), None, spec.pool, spec.upgrade, cluster.RELEASE
+        )
         host = self._host = Host(
             join, config, build_policy(config.policy), lambda *given: self._check_input(*given)
         )

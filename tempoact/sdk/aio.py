@@ -33,6 +33,7 @@ class AsyncClient:
         self,
         init: Any = None,
         *,
+        model: str | None = None,
         seed: int = 0,
         delivery: client.Delivery = "latest",
         encoding: client.Encoding = "raw",
@@ -41,10 +42,12 @@ class AsyncClient:
         adaptive: bool = False,
         quality: int | None = None,
         label: str = "",
+        reopen: bool = False,
         timeout: float | None = None,
     ) -> "AsyncSession":
         spec = operations.new_spec(
             init,
+            model=model,
             seed=seed,
             delivery=delivery,
             encoding=encoding,
@@ -53,6 +56,7 @@ class AsyncClient:
             adaptive=adaptive,
             quality=quality,
             label=label,
+            reopen=reopen,
         )
         opening = operations.open_session(self._actor, spec)
         return AsyncSession(self._connection, await self._run(opening, timeout))
@@ -76,8 +80,10 @@ class AsyncClient:
     ) -> dict[str, Any]:
         return await self._run(operations.status(self._actor, session), timeout)
 
-    async def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._run(operations.ask(self._actor, client.Describe), timeout)
+    async def describe(
+        self, *, model: str | None = None, timeout: float | None = None
+    ) -> dict[str, Any]:
+        return await self._run(operations.describe(self._actor, model), timeout)
 
     async def migrate(
         self, session_id: str, worker_id: str, *, timeout: float | None = None

@@ -28,6 +28,16 @@ class SessionBase:
         return self._assigned.worker
 
     @property
+    def model(self) -> str:
+        """The name under which the server offers the session's model."""
+        return self._assigned.model
+
+    @property
+    def version(self) -> str:
+        """The fingerprint of the model that serves the session, as last heard."""
+        return self._assigned.version
+
+    @property
     def epoch(self) -> int:
         """Grows with every change of owner."""
         return self._assigned.epoch

@@ -36,6 +36,7 @@ class Client:
         self,
         init: Any = None,
         *,
+        model: str | None = None,
         seed: int = 0,
         delivery: client.Delivery = "latest",
         encoding: client.Encoding = "raw",
@@ -44,11 +45,13 @@ class Client:
         adaptive: bool = False,
         quality: int | None = None,
         label: str = "",
+        reopen: bool = False,
         timeout: float | None = None,
     ) -> "Session":
         """Open a session, waiting in the admission queue if the server has one."""
         spec = operations.new_spec(
             init,
+            model=model,
             seed=seed,
             delivery=delivery,
             encoding=encoding,
@@ -57,6 +60,7 @@ class Client:
             adaptive=adaptive,
             quality=quality,
             label=label,
+            reopen=reopen,
         )
         opening = operations.open_session(self._actor, spec)
         return Session(self._connection, self._run(opening, timeout))
@@ -77,9 +81,9 @@ class Client:
     def status(self, *, session: str | None = None, timeout: float | None = None) -> dict[str, Any]:
         return self._run(operations.status(self._actor, session), timeout)
 
-    def describe(self, *, timeout: float | None = None) -> dict[str, Any]:
+    def describe(self, *, model: str | None = None, timeout: float | None = None) -> dict[str, Any]:
         """The served model's `example_init`, `example_inputs`, `init_fields` and any `controls`."""
-        return self._run(operations.ask(self._actor, client.Describe), timeout)
+        return self._run(operations.describe(self._actor, model), timeout)
 
     def migrate(self, session_id: str, worker_id: str, *, timeout: float | None = None) -> None:
         """Move a session to a worker. Returns once the move is committed."""

@@ -72,7 +72,7 @@ def _renamed(spec: client.Open) -> client.Open:
 
 
 def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
-    known = {"adaptive", "delivery", "encoding", "label", "priority", "quality", "rate"}
+    known = {"adaptive", "delivery", "encoding", "label", "model", "priority", "quality", "rate"}
     if unknown := options.keys() - known:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
@@ -143,6 +143,17 @@ def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[
     return answer
 
 
+def describe(actor: ClientActor, model: str | None) -> Operation[dict[str, Any]]:
+    if model is not None:
+        _check_revision(actor, "`model`")
+    return (yield from ask(actor, partial(client.Describe, model=arguments.plain(model))))
+
+
+def configure(actor: ClientActor, model: str | None, release: str) -> Operation[dict[str, Any]]:
+    _check_revision(actor, f"a worker with tempoact {release}")
+    return (yield from ask(actor, partial(client.Configure, model=model, release=release)))
+
+
 def status(actor: ClientActor, session: str | None = None) -> Operation[dict[str, Any]]:
     asking = partial(client.Status, late_chunks_of=session)
     document: dict[str, Any] = orjson.loads(unpack((yield from request(actor, asking))))
@@ -187,6 +198,8 @@ def open_session(
     """Ask again while the server is loading. If time runs out first, that is the error."""
     if spec.encoding == "h264" or spec.quality:
         _check_revision(actor, "H.264 and `quality`")
+    if spec.model is not None:
+        _check_revision(actor, "`model`")
     loading = ""
     while True:
         session = actor.open(spec, pieces, playback)

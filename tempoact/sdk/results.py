@@ -49,7 +49,11 @@ class Chunk:
     """One step's output. Its arrays are read-only, and their first axis counts its items."""
 
     def __init__(
-        self, message: client.Chunk, reset: Reset | None, runs: Runs | None = None
+        self,
+        message: client.Chunk,
+        reset: Reset | None,
+        runs: Runs | None = None,
+        version: str = "",
     ) -> None:
         self.index = message.index
         self.input_id = message.input_id
@@ -57,6 +61,7 @@ class Chunk:
         self.final = message.final
         self.key = not message.delta  # a viewer of its `videos` can start here
         self.reset = reset  # how a recovery changed the state just before this chunk, if it did
+        self.version = version  # the fingerprint of the model that made it
         self._message = message
         self._runs = runs.extend(message) if runs else {}
 

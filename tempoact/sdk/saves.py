@@ -19,6 +19,7 @@ from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _COMPACT = "tempoact.compact-save/"
 COMPACT = _COMPACT + "1"
+_LONGEST_HINT = 4096
 
 Path = str | os.PathLike[str]
 
@@ -65,7 +66,9 @@ def encode(saved: Saved) -> Sequence[snapshot.Piece]:
 
 def decode(parts: Sequence[snapshot.Piece]) -> Saved:
     if not is_compact(kind := snapshot.read_fingerprint(parts)):
-        return Saved({"snapshot_bytes": sum(map(len, parts))}, as_payloads(parts))
+        # The fingerprint only leads to the right workers, which check the file's own.
+        fields = {"snapshot_bytes": sum(map(len, parts)), "fingerprint": kind[:_LONGEST_HINT]}
+        return Saved(fields, as_payloads(parts))
     if kind != COMPACT:
         raise Error("bad_snapshot", f"the file is a {kind:.60}, and this tempoact reads {COMPACT}")
     decoded = snapshot.decode(parts, fingerprint=COMPACT)

@@ -156,7 +156,10 @@ class Scenario:
             self._check_progress()
             self._check_release()
             self._check_ends()
-        return sum((user.counts for user in self.users), self.cluster.director.registry.counters)
+        return sum(
+            (user.counts for user in self.users),
+            self.cluster.director.pools.first.registry.counters,
+        )
 
     # Faults.
 
@@ -216,8 +219,8 @@ class Scenario:
 
     def _strike_worker(self, worker: SimulatedWorker, fault: Fault) -> None:
         """Two faults in the same call of one session look like its doing, to any hub."""
-        record = self.cluster.director.registry.workers.get(worker.id)
-        suspects = self.cluster.director.blame.suspects
+        record = self.cluster.director.pools.first.registry.workers.get(worker.id)
+        suspects = self.cluster.director.pools.first.blame.suspects
         struck = [each for each in suspects if suspects[each].strikes]
         if record and any(record in (each.owner, each.target) for each in struck):
             return

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,16 +25,18 @@ from tempoact.kernels.profile import Profile
 from tempoact.kernels.state.buffers import BufferPool
 from tempoact.runtime.importing import build_policy
 from tempoact.runtime.loading import count_slots, describe_model
+from tempoact.runtime.pools import pool_specs
 from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.remote import Action
 from tempoact.sim.world import Crash, Echo, Process, World
 from tempoact.transport.wire.codec import Message, Packet
 
 Spend = Callable[[float], None]  # how a simulated model takes time
+MakeModel = Callable[[Spend], Model]
 
 
 def _plain_director(config: Config) -> Director:
-    return Director(config, build_policy(config.policy))
+    return Director(pool_specs(config))
 
 
 def invoke(client: Process[Dialler], action: Action) -> None:
@@ -48,13 +50,17 @@ class Cluster:
         world: World,
         config: Config,
         profile: Profile,
-        make_model: Callable[[Spend], Model],
+        make_model: MakeModel | Mapping[str, MakeModel],
         make_director: Callable[[Config], Director] = _plain_director,
     ) -> None:
         self.world = world
         self.config = config
         self.profile = profile
-        self.make_model = make_model
+        self.make_models = (
+            make_model
+            if isinstance(make_model, Mapping)
+            else dict.fromkeys(config.pools(), make_model)
+        )
         self.make_director = make_director
         self.heartbeats = False  # which only a run with a GIL to hold has any use for
         self.after_worker_turn: Callable[[SimulatedWorker], None] | None = None
@@ -78,10 +84,19 @@ class Cluster:
             if worker.incarnation:
                 worker.stop()
 
-    def start_worker(self, worker_id: str, incarnation: int = 0) -> None:
+    def start_worker(
+        self,
+        worker_id: str,
+        incarnation: int = 0,
+        pool: str = "default",
+        make_model: MakeModel | None = None,
+        *,
+        upgrade: bool = False,
+    ) -> None:
         if (last := self.workers.get(worker_id)) and not last.process.alive:
             last.stop()
-        self.workers[worker_id] = SimulatedWorker(self, worker_id, incarnation)
+        join = cluster.Join(worker_id, incarnation, 0, None, pool, upgrade, cluster.RELEASE)
+        self.workers[worker_id] = SimulatedWorker(self, join, make_model or self.make_models[pool])
 
     def add_client(self, actor: ClientActor) -> Process[Dialler]:
         node = Dialler({CLIENT: actor}, CLIENT, {}, self.world.new_token)
@@ -90,12 +105,12 @@ class Cluster:
         return process
 
     def is_ready(self) -> bool:
-        known = self.director.registry.workers.values()
+        known = list(self.director.pools.workers())
         return bool(known) and all(worker.stats for worker in known)
 
     def _obey(self, message: Message) -> None:
         if isinstance(message, local.StartWorker):
-            self.start_worker(message.worker, message.incarnation)
+            self.start_worker(message.worker, message.incarnation, message.pool)
         elif isinstance(message, local.StopWorker) and message.worker in self.workers:
             self.workers[message.worker].stop()
 
@@ -112,10 +127,10 @@ class _SimulatedDevice(Device):
 class SimulatedWorker:
     """Its executor runs each job at once, on a private clock that the model moves forward."""
 
-    def __init__(self, home: Cluster, worker_id: str, incarnation: int) -> None:
-        config, profile = home.config, home.profile
-        self.id = worker_id
-        self.incarnation = incarnation
+    def __init__(self, home: Cluster, join: cluster.Join, make_model: MakeModel) -> None:
+        config, profile = home.config.pools()[join.pool or "default"], home.profile
+        self.id = join.worker
+        self.incarnation = join.incarnation
         self.channels: Channels = _ChannelEnd(home.channels, self)
         self.buffers = BufferPool()
         self.heartbeat: Process[Echo] | None = None
@@ -129,13 +144,12 @@ class SimulatedWorker:
         self.executor_free_at = -math.inf  # when its last job ends
         self._threads_free_at: dict[SideThread, float] = {}
 
-        model = home.make_model(self._spend)
+        model = self.model = make_model(self._spend)
         self.executor = Executor(model, _SimulatedDevice(), self, config.max_message_bytes)
-        join = cluster.Join(worker_id, incarnation, pid=0)
         host = Host(join, config, build_policy(config.policy), input_checker(model))
         handlers: Handlers = {EXECUTOR: self._take_job, DRIVER: self._obey}
         node = Dialler({HOST: host}, HOST, handlers, self._world.new_token)
-        self.process = Process(self._world, worker_id, node)
+        self.process = Process(self._world, self.id, node)
         self.process.on_crash = self._crash_loop
         if check := home.after_worker_turn:
             self.process.after_turn = lambda: check(self)

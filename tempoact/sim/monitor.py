@@ -5,10 +5,11 @@ from collections import Counter
 from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
 from tempoact.actors.hub import lifecycle
 from tempoact.actors.hub.director import Director
+from tempoact.actors.hub.pool import Pool
 from tempoact.actors.messages import client
-from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.worker.session import Session
 from tempoact.config import Config
+from tempoact.runtime.pools import pool_specs
 from tempoact.sim.cluster import Cluster, SimulatedWorker
 from tempoact.sim.hash_chain import BALLAST
 from tempoact.transport.wire.codec import Message
@@ -18,7 +19,7 @@ _TOTALS = ("hosted", "active", "idle", "resident_bytes")
 
 class WatchedDirector(Director):
     def __init__(self, config: Config, opens: Counter[str]) -> None:
-        super().__init__(config, BUILTIN[config.policy]())
+        super().__init__(pool_specs(config))
         self._opens = opens
         self._newest_ids: dict[str, int] = {}  # of the inputs that have reached the hub
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with
@@ -26,22 +27,22 @@ class WatchedDirector(Director):
         self._refusals: set[tuple[str, int]] = set()
 
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:
-        hub = self.registry
         if isinstance(message, client.Input):
-            session = self.lifecycle.by_link.get(sender, {}).get(message.session)
-            if session and message.mode != "event":
+            session = self.pools.session(message.session)
+            if session and session.link == sender and message.mode != "event":
                 self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
             if message.mode in ("step", "event"):
                 self._steps.add((message.session, message.id))
         elif isinstance(message, client.Open):
             self._opens[message.session] += 1
         effects = super().handle(message, sender, now)
-        assert "internal_errors" not in hub.counters, "the director met an exception"
+        assert "internal_errors" not in self.pools.counters, "the director met an exception"
         for effect in effects:
             if isinstance(effect, Send):
                 self._check_freshness(effect.message)
         if isinstance(message, Wake):
-            _check_records(self)
+            for pool in self.pools.values():
+                _check_records(pool)
         return effects
 
     def _check_freshness(self, sent: Message) -> None:
@@ -56,10 +57,10 @@ class WatchedDirector(Director):
             self._least_ids[sent.session] = moved * self._newest_ids.get(sent.session, 0)
 
 
-def _check_records(director: Director) -> None:
-    settings, loads = director.registry.settings, director.loads
-    assert len(director.lifecycle.in_state[lifecycle.State.QUEUED]) <= settings.admission_queue
-    assert all(each.state is not lifecycle.State.ENDED for each in _kept(director)), (
+def _check_records(pool: Pool) -> None:
+    settings, loads = pool.registry.settings, pool.loads
+    assert len(pool.lifecycle.in_state[lifecycle.State.QUEUED]) <= settings.admission_queue
+    assert all(each.state is not lifecycle.State.ENDED for each in _kept(pool)), (
         "the hub keeps a session that has ended"
     )
     for session, activity in loads.activity.items():
@@ -68,12 +69,13 @@ def _check_records(director: Director) -> None:
         assert len(session.stream.credit) <= settings.input_window
 
 
-def _kept(director: Director) -> list[lifecycle.Session]:
-    """The sessions that any of the director's parts has data about."""
-    parts = [*vars(director).values(), *vars(director._placement).values()]
+def _kept(pool: Pool) -> list[lifecycle.Session]:
+    """The sessions that any of a pool's parts has data about."""
+    parts = [*vars(pool).values(), *vars(pool.placement).values()]
     tables = [each for part in parts for each in getattr(part, "__dict__", {}).values()]
-    tables += [each.due for each in director.snapshots._classes.values()]
-    tables += director.lifecycle.in_state.values()
+    tables += [each.due for each in pool.snapshots._classes.values()]
+    tables += [pool.loads.version_totals(each).unplaced for each in pool.registry.versions]
+    tables += pool.lifecycle.in_state.values()
     keys = [key for table in tables if isinstance(table, dict) for key in table]
     return [key for key in keys if isinstance(key, lifecycle.Session)]
 
@@ -107,17 +109,22 @@ class WorkerMonitor:
 
 def leftovers(cluster: Cluster) -> list[object]:
     """All that is still held, without the help of a garbage collection."""
-    director, loads = cluster.director, cluster.director.loads
-    left: list[object] = [*director.lifecycle.sessions, *director.lifecycle.by_link]
-    left += [session.id for session in _kept(director)]
-    if director.snapshots.nbytes or loads.admitted_units:
-        left.append(f"{director.snapshots.nbytes} bytes of snapshots, {loads.admitted_units} units")
-    for each in director.registry.workers.values():
-        totals = loads.totals(each)
-        if each.sessions or each.claims or each.handoff or any(vars(totals)[n] for n in _TOTALS):
-            left.append(each.id)
+    left = [each for pool in cluster.director.pools.values() for each in _left_in(pool)]
     for worker in cluster.workers.values():
         if worker.process.alive:
             left += worker.process.node.actors.keys() - {HOST, BATCHER}
             left += worker.executor.states
+    return left
+
+
+def _left_in(pool: Pool) -> list[object]:
+    left: list[object] = [*pool.lifecycle.sessions, *pool.lifecycle.by_link]
+    left += [session.id for session in _kept(pool)]
+    units = [pool.loads.version_totals(each).admitted_units for each in pool.registry.versions]
+    if pool.snapshots.nbytes or any(units):
+        left.append(f"{pool.snapshots.nbytes} bytes of snapshots, {units} units")
+    for each in pool.registry.workers.values():
+        totals = pool.loads.totals(each)
+        if each.sessions or each.claims or each.handoff or any(vars(totals)[n] for n in _TOTALS):
+            left.append(each.id)
     return left

@@ -68,7 +68,7 @@ class Rig:
 
     @property
     def hub(self):
-        return self.cluster.director.registry
+        return self.cluster.director.pools.first.registry
 
     def ask(self, request):
         """The reply appears in `actor.replies`."""

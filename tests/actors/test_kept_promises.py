@@ -103,7 +103,7 @@ def test_a_new_hub_repeats_no_epoch_that_a_cut_off_worker_still_serves():
     a, b = (rig.cluster.workers[name].process.name for name in "ab")
     rig.world.cut = {a, rig.process.name}
     rig.run(3)
-    record = rig.cluster.director.lifecycle.sessions[session.id]
+    record = rig.cluster.director.pools.first.lifecycle.sessions[session.id]
     assert (record.owner.id, record.epoch, session.epoch) == ("b", 2, 1)
     rig.world.cut = {b}
     rig.restart_hub()
@@ -164,7 +164,7 @@ def test_kills_far_apart_do_not_add_up_against_an_innocent_session():
         rig.run(5)
         kill_owner(rig, session)
         rig.run(0.5)
-        (rebuilding,) = rig.cluster.director.blame.calls
+        (rebuilding,) = rig.cluster.director.pools.first.blame.calls
         rig.cluster.workers[rebuilding.id].kill()
     rig.run(5)
     assert (session.closed, rig.hub.counters["recoveries"]) == (None, 3)
@@ -198,7 +198,9 @@ def test_a_stream_goes_on_if_the_input_that_its_new_owner_awaits_is_turned_away(
     rig.run(0.1)
     gateway = rig.cluster.hub.node.actors["gateway"]
     gateway._settings = replace(gateway._settings, max_messages_per_s=1e-3)
-    gateway._peers[rig.cluster.director.lifecycle.sessions[session.id].link].allowance = 0
+    gateway._peers[
+        rig.cluster.director.pools.first.lifecycle.sessions[session.id].link
+    ].allowance = 0
     rig.run(5)
     assert (session.assigned.worker, session.errors[-1].code) == ("w1", "rate_limited")
     received = session.received
@@ -211,9 +213,11 @@ def test_the_hub_lets_go_of_a_vanished_clients_sessions_without_a_collection():
     for _ in range(3):
         rig.open()
     rig.run(5)
-    snapshots = rig.cluster.director.snapshots
+    snapshots = rig.cluster.director.pools.first.snapshots
     assert snapshots.nbytes and any(each.due for each in snapshots._classes.values())
-    records = [weakref.ref(each) for each in rig.cluster.director.lifecycle.sessions.values()]
+    records = [
+        weakref.ref(each) for each in rig.cluster.director.pools.first.lifecycle.sessions.values()
+    ]
     gc.disable()
     try:
         rig.process.alive = False

@@ -41,7 +41,9 @@ def test_a_worker_dies_while_a_suspended_session_is_drained(victim, states):
     rig.start_workers("b")
     rig.run(7)
     seen = []
-    rig.cluster.director.lifecycle.listeners.append(lambda each, *_: seen.append(each.state))
+    rig.cluster.director.pools.first.lifecycle.listeners.append(
+        lambda each, *_: seen.append(each.state)
+    )
     rig.ask(client.Drain(1, "a"))
     rig.run(0.1)
     rig.cluster.workers[victim].kill()

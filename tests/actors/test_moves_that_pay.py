@@ -81,9 +81,9 @@ def test_the_hub_learns_what_a_handoff_costs_even_if_no_channel_carries_the_stat
     rig.cluster.profile = replace(FAST, handoff_s=3, handoff_path="pieces")
     session = rig.open(stream=False)
     rig.run(1)
-    assert rig.hub.costs.hold_s("channel", FAST.state_bytes) == FAST.handoff_s
+    assert rig.hub.current.costs.hold_s("channel", FAST.state_bytes) == FAST.handoff_s
     time_migration(rig, session, "w1")
-    assert rig.hub.costs.hold_s("channel", FAST.state_bytes) == pytest.approx(3, abs=0.02)
+    assert rig.hub.current.costs.hold_s("channel", FAST.state_bytes) == pytest.approx(3, abs=0.02)
 
 
 @pytest.mark.parametrize(("snapshot_s", "held_s"), [(1.5, 1.5), (None, 2.78 / 5)])
@@ -92,7 +92,9 @@ def test_a_snapshot_holds_its_stream_which_earns_that_time_first(snapshot_s, hel
     session = rig.open()
     rig.run(60)
     assert rig.hub.counters["snapshots"] == 3
-    assert rig.hub.costs.hold_s("snapshot", H100.state_bytes) == pytest.approx(held_s, abs=0.02)
+    assert rig.hub.current.costs.hold_s("snapshot", H100.state_bytes) == pytest.approx(
+        held_s, abs=0.02
+    )
     assert min(rig.credits_s(session)) > 0
 
 

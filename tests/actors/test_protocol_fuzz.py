@@ -53,8 +53,8 @@ def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms,
     say([], 0.1)
     say(restoring(saved_state(1000), piece_bytes), delay_ms / 1000)
     say([client.Close("a"), *restoring(saved_state(0), 4096)], 1)
-    say([client.Input("a", 1, 1, "step", pack(1))], 0.2)
-    assert cluster.director.lifecycle.sessions["a"].stream.next_index == 1
+    say([client.Input("a", 1, 1, "step", pack({"value": 1}))], 0.2)
+    assert cluster.director.pools.first.lifecycle.sessions["a"].stream.next_index == 1
 
 
 class Babbler(ClientActor):
@@ -193,7 +193,7 @@ def test_nonsense_costs_only_its_sender(seed, recovery, caplog):
         process.alive = False
     world.run(world.now + 2 * config.lease_s)
 
-    hub = cluster.director.registry
+    hub = cluster.director.pools.first.registry
     assert not hub.counters["worker_failures"]
     assert not hub.counters["internal_errors"]
     assert not leftovers(cluster)

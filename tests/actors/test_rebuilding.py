@@ -126,7 +126,7 @@ def test_records_that_do_not_fit_the_journal_give_way_to_snapshots():
     session = open_on(rig, "a")
     for _ in range(120):
         rig.run(0.25)
-        assert rig.cluster.director.lifecycle.sessions[session.id].can_rebuild
+        assert rig.cluster.director.pools.first.lifecycle.sessions[session.id].can_rebuild
     rig.cluster.workers["a"].kill()
     rig.run(4)
     assert rig.hub.counters["snapshots"] and session.assigned.worker == "b" and not session.closed
@@ -145,7 +145,7 @@ def test_a_large_state_does_not_keep_a_small_one_from_its_snapshots(declared_byt
     small = rig.open(10)
     for _ in range(30):
         rig.run(1)
-        assert rig.cluster.director.lifecycle.sessions[small.id].can_rebuild
+        assert rig.cluster.director.pools.first.lifecycle.sessions[small.id].can_rebuild
 
 
 def test_admission_goes_by_the_sum_of_the_sizes():
@@ -187,7 +187,10 @@ def test_a_state_without_snapshots_is_measured_as_it_grows_and_as_it_is_rebuilt(
         forks.append(rig.open(stream=False, parent=parent.id, at=parent.received))
         rig.run(3)
     assert forks[0].assigned and forks[1].closed.code == "at_capacity"
-    assert rig.cluster.director.loads.totals(rig.hub.workers["w0"]).resident_bytes == 2 * 14 * 300
+    assert (
+        rig.cluster.director.pools.first.loads.totals(rig.hub.workers["w0"]).resident_bytes
+        == 2 * 14 * 300
+    )
 
 
 class Caching(Plain):
@@ -228,7 +231,7 @@ def test_an_open_that_fills_its_header_costs_no_worker():
     session = rig.open(fingerprint="x" * (2**16 + spare_bytes))
     rig.run(3)
     assert session.received and "worker_failures" not in rig.hub.counters
-    assert not rig.cluster.director.lifecycle.sessions[session.id].spec.fingerprint
+    assert not rig.cluster.director.pools.first.lifecycle.sessions[session.id].spec.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_an_init_that_kills_workers_ends_only_its_own_session(caplog):
     killer = rig.open("deadly")
     rig.run(30)
     assert (killer.closed.reason, neighbour.closed) == ("poisoned", None)
-    assert rig.cluster.director.registry.counters["worker_failures"] == 3
+    assert rig.cluster.director.pools.first.registry.counters["worker_failures"] == 3
 
 
 def test_a_second_worker_with_a_live_workers_id_is_refused_but_a_successor_is_not():
@@ -144,7 +144,7 @@ def test_a_second_worker_with_a_live_workers_id_is_refused_but_a_successor_is_no
     successor = start()
     rig.run(5)
     assert successor.alive
-    assert rig.cluster.director.registry.workers["twin"].ready
+    assert rig.cluster.director.pools.first.registry.workers["twin"].ready
 
 
 def test_an_upload_may_be_slow_but_not_stall():
@@ -183,7 +183,7 @@ def test_a_client_that_never_acknowledges_its_link_is_dropped():
         route, key, structs.replace(packet, ack=2) if route == rig.process.name else packet, now
     )
     rig.run(5)
-    assert "acknowledging" in rig.cluster.director.lifecycle.closed[0].message
+    assert "acknowledging" in rig.cluster.director.pools.first.lifecycle.closed[0].message
 
 
 def test_one_connection_cannot_take_every_link():

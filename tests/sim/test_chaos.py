@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from tempoact.actors.hub import director, drains, journal, lifecycle
+from tempoact.actors.hub import drains, journal, lifecycle, pool
 from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.relay import Relay
@@ -102,7 +102,7 @@ ALWAYS_0 = property(lambda _: 0, lambda *_: None)
 # What to replace with what, the conditions in which that soon shows, and how it shows.
 BUGS = {
     "a missing epoch check": (
-        (director, "_owned", owned_in_any_epoch),
+        (pool, "_owned", owned_in_any_epoch),
         {"jitter_s": 0.03, "faults": ["redial"] * 8},
         None,
     ),

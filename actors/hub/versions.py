@@ -1,0 +1,39 @@
+"""The versions of a pool's model. A state belongs to one, and only its workers ever hold it."""
+
+import math
+from dataclasses import dataclass, field
+
+from tempoact.actors.hub.transfer_costs import TransferCosts
+from tempoact.actors.messages.cluster import ModelInfo
+
+# Models with one fingerprint share their states, but may differ in what a journal or a client sees.
+_SEEN_BY_CLIENTS = ("rate", "chunk_items", "shapes")
+_AGREED = ("recovery", "has_records", "kept_records", "forms", *_SEEN_BY_CLIENTS)
+
+
+@dataclass(eq=False)
+class Version:
+    """Its times are by the workers' account, so that a restarted hub finds the same order."""
+
+    model: ModelInfo
+    started_at: float
+    upgraded_at: float = -math.inf  # when the last of its workers with `upgrade` began to serve
+    costs: TransferCosts = field(default_factory=TransferCosts)
+
+    def can_take_over(self, other: "Version") -> bool:
+        """Whether a client could go on with this one, without being set up again."""
+        return not _difference(self.model, other.model, _SEEN_BY_CLIENTS)
+
+
+def mismatch(theirs: ModelInfo, ours: ModelInfo) -> str | None:
+    """Why a worker with `theirs` is not of the version `ours`."""
+    if theirs.fingerprint != ours.fingerprint:
+        return f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
+    return _difference(theirs, ours, _AGREED)
+
+
+def _difference(theirs: ModelInfo, ours: ModelInfo, names: tuple[str, ...]) -> str | None:
+    for name in names:
+        if (its := getattr(theirs, name)) != (own := getattr(ours, name)):
+            return f"its model has {name} = {its!r:.500}, but the hub's has {own!r:.500}"
+    return None
