@@ -11,6 +11,7 @@ from tempoact.kernels.model import Model, Tree
 from tempoact.validation import as_plain, parse_table
 
 if TYPE_CHECKING:
+    from tempoact.kernels.lerobot.chunking import Request
     from tempoact.kernels.lerobot.policy import Policy
 
 _MAX_TASK_CHARACTERS = 4096
@@ -63,7 +64,7 @@ class LeRobot(Model):
 
     def step(self, states: list[Tree], inputs: list[Tree]) -> list[tuple[Tree, dict[str, Any]]]:
         controls = list(map(_control, inputs))
-        requests = [
+        requests: list[Request] = [
             {
                 "observation": self._observation(value),
                 "task": _task(value) or state["task"],

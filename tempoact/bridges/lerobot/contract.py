@@ -92,7 +92,7 @@ class Contract:
 
     def find_difference(self, wish: dict[str, Any]) -> str | None:
         """Why a robot that asks for this cannot be served."""
-        offer = self.capabilities | {"semantics": self._options.semantics}
+        offer: dict[str, Any] = self.capabilities | {"semantics": self._options.semantics}
         for key in ("features", "action_feature", "semantics"):
             if wish.get(key) != offer[key]:
                 return f"its {key} must be {offer[key]}"
@@ -133,7 +133,7 @@ class Contract:
 
     def _describe(self, name: str, array: Any, usual_names: list[str] | None) -> dict[str, Any]:
         shape = array.shape if isinstance(array, np.ndarray) else ()
-        is_image = len(shape) == 3 and shape[2] == 3 and array.dtype == np.uint8
+        is_image = shape[2:] == (3,) and array.dtype == np.uint8
         if not (is_image or len(shape) == 1):
             text = f"the model's {name!r} has the shape {shape}, but LeRobot's client sends only"
             raise _unfit(f"{text} vectors and RGB images of one step, with no history")
