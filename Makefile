@@ -16,6 +16,7 @@ OPENPI := .venv-openpi/.installed
 INTEGRATIONS := .venv-integrations/.installed
 
 .PHONY: test-integrations
+.PHONY: bench-video
 .PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
 	bench-recovery bench-scale soak gpu-check gpu-count train-demo lock
 
@@ -69,6 +70,9 @@ bench-latency: $(SERVER)
 
 bench-recovery: $(SERVER)
 	$(RUN) tempoact.bench.recovery_speed --out out
+
+bench-video: $(DEV)
+	$(RUN) tempoact.bench.speed.video_speed --out out
 
 bench-scale: $(SERVER)
 	$(RUN) tempoact.bench.scale --out out

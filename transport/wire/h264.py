@@ -19,7 +19,7 @@ KEY_INTERVAL_FRAMES = 120  # bounds what a client keeps, and decodes to reach on
 
 _SPS = b"\0\0\1\x67"  # a start code, and the header of a sequence parameter set
 # Constrained Baseline is the profile that every browser decodes, and it never reorders frames.
-_X264_OPTIONS = {"preset": "veryfast", "tune": "zerolatency", "profile": "baseline"}
+_X264_OPTIONS = {"preset": "veryfast", "tune": "zerolatency,psnr", "profile": "baseline"}
 # Key frames come only where we ask. A browser guesses colours that the stream does not name.
 _X264_PARAMS = (
     "keyint=infinite:scenecut=0:range=tv:colormatrix=bt709:colorprim=bt709:transfer=iec61966-2-1"
@@ -69,7 +69,7 @@ class _Track:
         context.framerate = Fraction(min(max(round(rate), 1), 120))  # it only sets the level
         context.time_base = 1 / context.framerate
         context.thread_count = 1
-        crf = 51 - 0.35 * quality  # so that a quality looks much as it does in JPEG
+        crf = 51 - 0.37 * quality  # so that the default loses about as much as it does in JPEG
         context.options = _X264_OPTIONS | {"crf": f"{crf:.2f}", "x264-params": _X264_PARAMS}
         self._reformatter = self._av.video.reformatter.VideoReformatter()
         self._count = 0

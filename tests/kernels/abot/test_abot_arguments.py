@@ -90,6 +90,16 @@ def test_a_bad_init_is_named_and_takes_no_slot(init, named):
     assert model.engine.arena.taken == 0
 
 
+@pytest.mark.parametrize(("version", "texts"), [("0", []), ("iris", ["event"])])
+def test_the_model_takes_all_that_its_controls_offer(version, texts):
+    model = AbotWorld(version=version)
+    controls = model.controls.to_plain()
+    assert sorted(each["key"] for each in controls["keys"]) == sorted("WASDIJKL")
+    assert [each["field"] for each in [controls["text"]] if each] == texts
+    for each in controls["keys"]:
+        model.check_input({"keys": each["key"], **dict.fromkeys(texts, "it starts to rain")})
+
+
 def test_init_fields_are_those_that_have_an_effect():
     assert AbotWorld(references=5).init_fields == ("prompt", "image", "references")
     assert AbotWorld(**TINY).init_fields == ("image",)
