@@ -31,8 +31,8 @@ class LeRobot(Model):
         self.rate = self._options.rate
 
     def load(self, device: str) -> None:
-        folder = find_checkpoint(self._options)
         module = require("tempoact.kernels.lerobot.policy", "lerobot")
+        folder = find_checkpoint(self._options)
         self._policy = module.Policy(folder, self._options, device)
         self._fingerprint = fingerprint(folder, self._options)
         self._example = Example(self._policy.example)
@@ -43,7 +43,7 @@ class LeRobot(Model):
 
     def warm_up(self, max_batch: int, cuda_graphs: bool) -> None:
         """cuDNN plans, and a compiled policy compiles, anew for each batch size."""
-        if self._policy.device.type != "cpu":
+        if self._policy.device.type != "cpu" or self._policy.is_compiled:
             for size in range(1, max_batch + 1):
                 self.step([self.open(None, 0)] * size, list(self.example_inputs) * size)
 

@@ -42,11 +42,14 @@ class Policy:
         self._robot_type = options.robot_type
         try:
             self._policy, self._before, self._after = _load(folder, options, device)
+        except ImportError as error:  # LeRobot's text names the extra of its own that is missing
+            raise Error("missing_extra", f"cannot load {folder}: {error}") from error
         except Exception as error:
             cause = describe(error, "bad_checkpoint").message
             raise Error("bad_checkpoint", f"cannot load {folder}: {cause}") from error
         self._config = self._policy.config
         self.history: int = self._config.n_obs_steps
+        self.is_compiled: bool = getattr(self._config, "compile_model", False)
         self.action_names = list(getattr(self._config, "action_feature_names", None) or ())
         self.chunking: Chunking | None = None
         self._rows: int | None = None  # of a prediction, those that make the chunk

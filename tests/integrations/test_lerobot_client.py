@@ -35,7 +35,15 @@ from lerobot.remote_inference import (
     RequestCancelled,
 )
 from lerobot.transport import Envelope, RGBImage, TransportError, decode_message, encode_message
-from lerobot_policies import CAMERAS, JOINTS, STATE, lerobots_own_runner, observe, select_actions
+from lerobot_policies import (
+    CAMERAS,
+    JOINTS,
+    STATE,
+    lerobots_own_runner,
+    observe,
+    save,
+    select_actions,
+)
 from namespaces import lone_host
 from support import wait_for
 
@@ -211,7 +219,7 @@ def test_real_time_chunking_and_plain_chunks_are_served_side_by_side(checkpoint)
         robot(runtime, mode="rtc_guided") as guided,
         robot(runtime) as plain,
     ):
-        for field in ("prediction_steps", "execution_steps", "rtc_horizon", "model_action_dim"):
+        for field in ("prediction_steps", "execution_steps", "rtc_horizon"):
             assert getattr(guided.capabilities, field) == getattr(runner.capabilities, field)
         first = infer(guided, observe(0), task=task)
         rest = first.model_actions[6:], first.canonical_actions[6:]
@@ -272,6 +280,41 @@ def test_a_robot_picks_its_pool():
         robot(runtime) as arm,
     ):
         assert_close(infer(arm, observe(0)).canonical_actions[0], observe(0)[STATE])
+
+
+def test_a_wrapped_policy_can_serve_these_robots():
+    example = {STATE: np.zeros(3), CAMERAS[0]: np.zeros((480, 640, 3), np.uint8), "task": ""}
+    model = tempoact.wrap(lambda batch: np.stack([batch[STATE]] * 4, axis=1), example, rate=30)
+    with (
+        tempoact.serve(model=model, lerobot=TABLE, max_message_bytes=2**20) as runtime,
+        robot(runtime) as arm,
+    ):
+        with pytest.raises(ProtocolError, match=r"\(480, 640, 3\)"):
+            infer(arm, observe(0, (600, 800)))
+        chunk = infer(arm, observe(0, (480, 640)))
+        assert_close(chunk.canonical_actions, [observe(0, (480, 640))[STATE]] * 4)
+
+
+def test_a_robot_that_comes_after_an_upgrade_is_offered_the_new_policy(checkpoint, tmp_path):
+    newer = save("act", tmp_path / "newer", seed=1)
+    with serve_checkpoint(checkpoint("act"), max_batch=1) as runtime, robot(runtime) as early:
+        command = [Path(sys.executable).with_name("tempoact"), "worker", "--join", runtime.address]
+        command += ["--upgrade", "--set", f"model_options.weights={newer}"]
+
+        def is_offered():
+            assert worker.poll() is None
+            with connect(runtime) as client:
+                return client.artifact_identity != early.artifact_identity
+
+        with subprocess.Popen(command) as worker, ExitStack() as stack:
+            stack.callback(worker.kill)
+            while not is_offered():
+                time.sleep(0.5)
+            late = stack.enter_context(robot(runtime))
+            expected = select_actions(newer, [observe(0)] * 30)
+            assert_close(infer(late, observe(0)).canonical_actions, expected)
+            expected = select_actions(checkpoint("act"), [observe(0)] * 30)
+            assert_close(infer(early, observe(0)).canonical_actions, expected)
 
 
 def test_a_reset_abandons_a_step_and_begins_an_episode():

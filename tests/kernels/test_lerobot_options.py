@@ -43,7 +43,6 @@ def refusal(**options):
         ({"weights": "x", "rate": 0}, "'rate' must be positive"),
         ({"weights": "x", "rtc": True}, "one of auto, guided, trained, off"),
         ({"weights": "x", "cameras": {"front": [480, 640, 3]}}, "'cameras'"),
-        ({"weights": "no such folder"}, "there is no such folder [bad_checkpoint]"),
     ],
 )
 def test_bad_options_are_named(options, reason):
@@ -58,7 +57,13 @@ def test_a_missing_extra_is_named(folder, monkeypatch):
 @pytest.mark.parametrize("name", FILES[:4])
 def test_a_missing_file_is_named_and_no_pickle_stands_in(folder, name):
     (folder / name).rename(folder / "pytorch_model.bin")
-    assert f"it lacks {name} [bad_checkpoint]" in refusal(weights=folder)
+    with pytest.raises(tempoact.Error, match=rf"it lacks {name} \[bad_checkpoint"):
+        find_checkpoint(Options(weights=str(folder)))
+
+
+def test_a_missing_folder_is_not_looked_for_on_hugging_face(tmp_path):
+    with pytest.raises(tempoact.Error, match=r"no such folder \[bad_checkpoint"):
+        find_checkpoint(Options(weights=str(tmp_path / "typo")))
 
 
 def test_weights_may_name_a_training_checkpoint_beside_the_config(folder, tmp_path):

@@ -39,6 +39,7 @@ class LeRobotOptions(Options):
     deployment: str
     semantics: str
     bind: str = "127.0.0.1:7447"
+    model: str | None = None
     joints: list[str] = field(default_factory=list)
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     expire_s: PositiveFloat = 30.0
@@ -47,7 +48,7 @@ class LeRobotOptions(Options):
         super().__post_init__()
         if self.token is not None:
             raise ValueError("LeRobot's client cannot give a 'token'")
-        if getattr(self, "allow_nonfinite", None):
+        if self.allow_nonfinite:
             raise ValueError("LeRobot's client sends no NaN, so 'allow_nonfinite' has no use")
         if not re.fullmatch(_SEGMENT, self.deployment):
             raise ValueError("'deployment' must be up to 128 ASCII letters, digits, _, . and -")
