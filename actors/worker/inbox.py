@@ -66,6 +66,8 @@ class Inbox:
             if not check:
                 self._last_unchecked_id = message.id
             try:
+                if message.form and message.mode != "step":
+                    raise Error("bad_input", "only a lock-step input can name a form")
                 if message.mode == "event":
                     self._file_event(message, check=check)
                 else:
