@@ -45,6 +45,7 @@ def test_a_small_run_worked_out_on_paper():
         "action_p95_s": 1.25,
         "unanswered_inputs": 1,  # ann's third; the rejected session has none
         "calls_saved": 0.0,  # three calls, one of them failed, for three chunks
+        "reduced_share": 0.0,
         "batch_sizes": {"1": 2, "2": 1},
         "device_seconds": 1.5,
         "chunks": 3,

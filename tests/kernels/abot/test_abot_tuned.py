@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -79,7 +80,7 @@ def test_every_linear_map_agrees_with_the_emulation_to_rounding(compile):
 
 
 def test_the_start_up_checks_accept_right_kernels_in_bfloat16(monkeypatch):
-    monkeypatch.setattr(fused, "_run", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(fused, "_compiled", lambda function: function)
     options = Options.parse(TINY | WIDE | TUNED)
     with torch.inference_mode():
         chosen = paths.choose(options, torch.device("cpu"), torch.bfloat16)
@@ -180,7 +181,7 @@ FUSED = ["_add_norm", "_quantise", "_gelu_quantise", "_rms_norm", "_store", "_mo
 
 @pytest.mark.parametrize("run", [missing, *map(spoil, FUSED)], ids=["no compiler", *FUSED])
 def test_compiled_code_that_is_missing_or_wrong_is_not_used(monkeypatch, caplog, run):
-    monkeypatch.setattr(fused, "_run", run)
+    monkeypatch.setattr(fused, "_compiled", lambda function: partial(run, function))
     model = build(**VARIANTS["sinks"] | TUNED)
     assert model.fast_paths["elementwise"] == "eager"
     assert "compiled is not used" in caplog.text

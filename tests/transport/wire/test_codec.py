@@ -161,7 +161,8 @@ def test_a_message_has_the_bytes_of_a_plain_map_with_all_of_its_fields():
     value = pack(np.zeros(2))
     frames = CODEC.encode(Packet(LINK, 3, 2, client.Input("s", 1, 7, "step", value)))
     fields = {"session": "s", "epoch": 1, "id": 7, "mode": "step", "value": [value.header, 1]}
-    header = msgpack.packb([1, LINK, 3, 2, "Input", fields | {"received": 0}])
+    defaults = {"received": 0, "form": None, "observed": None}
+    header = msgpack.packb([1, LINK, 3, 2, "Input", fields | defaults])
     assert frames == [header, *value.parts]
 
 
