@@ -13,7 +13,7 @@ from tempoact.kernels.state import skeletons, snapshot
 from tempoact.sdk.actor import ClientActor
 from tempoact.sim.chaos import _PROFILE
 from tempoact.sim.cluster import Cluster, invoke
-from tempoact.sim.hash_chain import ENDS, INVALID, RAISES, HashChain, RecordingHashChain
+from tempoact.sim.hash_chain import ENDS, FORMS, INVALID, RAISES, HashChain, RecordingHashChain
 from tempoact.sim.monitor import leftovers
 from tempoact.sim.user import User
 from tempoact.sim.world import Network, World
@@ -90,11 +90,14 @@ class Babbler(ClientActor):
         name = pick(NAMES)
         epoch, received = near(self.epochs.get(name, 1)), near(self.received.get(name, 0))
         self.last_id += 1
-        value = pick([*[pack(1)] * 12, pack(INVALID), pack(RAISES), pack(ENDS), Payload(b"\xc1")])
-        mode = pick(("hold", "once", "step", "step", "pause"))
+        mode = pick(("hold", "once", "step", "step", "event", "pause"))
+        number = pick([*[1] * 12, INVALID, RAISES, ENDS])
+        fitting = pack(number if mode == "event" else {"value": number})
+        value = pick([*[fitting] * 14, pack("text"), Payload(b"\xc1")])
+        form = pick((*[None] * 8, tuple(FORMS[-1]), (near(0), near(0))))
         credit_s = pick((None, 0.0, 0.3, -1.0, 1e308, -1e308))
         kinds = [
-            *[client.Input(name, epoch, near(self.last_id), mode, value, received)] * 6,
+            *[client.Input(name, epoch, near(self.last_id), mode, value, received, form=form)] * 6,
             *[client.Report(name, received, near(4 + self.received.get(name, 0)), credit_s)] * 2,
             client.Report(name, received, near(0), None, hungry=True),
             client.Resume(name, TOKEN, epoch, received),
