@@ -230,7 +230,7 @@ def _check_chunk(output: dict[str, np.ndarray]) -> int:
         text = f"must have one horizon and hold actions, but a chunk has the shapes {shapes}"
         raise Error("model_error", f"the policy's arrays {text}")
     for name, array in output.items():
-        if array.dtype.kind not in "biufcU":
+        if array.dtype.kind not in "biufcU" or array.dtype.char in "gG":  # long doubles
             raise Error("model_error", f"the policy's {name!r} cannot be sent as {array.dtype}")
         if not _is_playable(array):
             text = "for the example, the policy's %r has text, NaN or infinity, which loops refuse"

@@ -161,6 +161,7 @@ def test_a_wrapped_state_survives_a_handoff():
         (lambda batch: np.zeros((len(batch), 0, 7)), 0.0, 50, "hold actions"),
         (lambda batch: {"a": chunks(batch), "b": chunks(batch)[:, 1:]}, 0.0, 50, "one horizon"),
         (lambda batch: chunks(batch).astype(object), 0.0, 50, "cannot be sent as object"),
+        (lambda batch: chunks(batch).astype(np.longdouble), 0.0, 50, "cannot be sent as float"),
         (lambda batch: chunks(batch, 7 + (len(batch) == 5)), 0.0, 50, "in a batch of 5"),
         (abs, 0.0, 50, r"must have the shape \[1, horizon, ...\], not \[1\]"),
     ],
