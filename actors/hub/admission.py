@@ -94,7 +94,7 @@ class Admission:
             return "no worker has room for another session"
         if settings.admit_by_compute:
             # Idle sessions count too: all of them may resume at once.
-            demand = newcomer.weight + loads.version_totals(version).admitted_units / UNIT
+            demand = newcomer.demand + loads.version_totals(version).admitted_units / UNIT
             if demand > sum(math.floor(load.capacity) for load in loads.in_service(version)):
                 return "another session would make those admitted late"
         return None
@@ -105,8 +105,8 @@ class Admission:
         replaced = self._lifecycle.by_link[newcomer.link].get(spec.replaces or "")
         if replaced is None or replaced is newcomer:
             return False
-        if newcomer.weight > replaced.weight:
-            raise Error("bad_input", "a session cannot replace one with a lower rate")
+        if newcomer.demand > replaced.demand:
+            raise Error("bad_input", "a session cannot replace one that needs fewer chunks")
         if spec.parent == replaced.id and spec.at is None:
             raise Error("bad_input", "a fork can replace its parent only with `at`")
         moves_over = self._loads.version_for(newcomer) is not replaced.version

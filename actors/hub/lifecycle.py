@@ -142,6 +142,13 @@ class Session:
         return self.spec.rate / self.model.rate if self.spec.rate else 1.0
 
     @property
+    def demand(self) -> float:
+        """Its chunks for each of a plain stream's. A robot with a short horizon needs more."""
+        items, control = self.model.chunk_items, self.spec.control
+        horizon = control.horizon if control else None
+        return self.weight * items / min(horizon or items, items)
+
+    @property
     def is_new(self) -> bool:
         """It has yet to open, and from its `init` alone, so any version will do."""
         return not self.epoch and not self.spec.is_copy

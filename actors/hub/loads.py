@@ -206,7 +206,7 @@ class Loads:
         activity.streaming = mode == "hold" or (mode == "event" and activity.streaming)
         if mode in ("once", "step") or (mode == "event" and not activity.streaming):
             activity.active_until = now + _ACTIVE_CHUNKS * session.model.chunk_s / session.weight
-            if activity.counted.demand_units and activity.expiring and session.weight <= 1:
+            if activity.counted.demand_units and activity.expiring and session.demand <= 1:
                 return  # it counts as active already, and no capacity caps its demand
         self._recount(session)
 
@@ -234,8 +234,8 @@ class Loads:
         host, demand_units = session.target or session.owner, 0
         if host and self.is_active(session):
             most = max(1.0, host.capacity)  # no session takes more than its device
-            demand_units = max(1, round(min(session.weight, most) * UNIT))
-        units, nbytes = round(session.weight * UNIT), self.activity[session].state_bytes
+            demand_units = max(1, round(min(session.demand, most) * UNIT))
+        units, nbytes = round(session.demand * UNIT), self.activity[session].state_bytes
         state, owner, target = session.state, session.owner, session.target
         return _Share(state, session.version, units, host, demand_units, owner, target, nbytes)
 

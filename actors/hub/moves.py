@@ -263,7 +263,7 @@ class Moves:
         assert move.path is not None and session.owner is not None
         hold_s = session.version.costs.hold_s(move.path, self._loads.state_bytes(session))
         others = self._loads.of(session.owner)
-        if others.demand + session.weight > others.capacity:
+        if others.demand + session.demand > others.capacity:
             hold_s = 0.0  # it could get ahead only by making the others late
         order = cluster.Export(session.id, session.epoch, move.transfer, hold_s, True, move.group)
         self._hub.tell(session.owner, replace(order, copy=move.path not in _BESIDE_THE_STREAM))
