@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from tempoact.runtime.serving import Runtime, serve
     from tempoact.sdk.aio import AsyncClient, AsyncSession, connect_async
     from tempoact.sdk.blocking import Client, Session, connect
-    from tempoact.sdk.control.loop import AsyncControlLoop, ControlLoop, Tick
+    from tempoact.sdk.control.controller import Tick
+    from tempoact.sdk.control.loop import AsyncControlLoop, ControlLoop
     from tempoact.sdk.mp4 import write_mp4
     from tempoact.sdk.results import Chunk, Frame, Timing
     from tempoact.transport.wire.video import Video
@@ -55,7 +56,8 @@ _HOMES = {
     "runtime.serving": ("Runtime", "serve"),
     "sdk.aio": ("AsyncClient", "AsyncSession", "connect_async"),
     "sdk.blocking": ("Client", "Session", "connect"),
-    "sdk.control.loop": ("AsyncControlLoop", "ControlLoop", "Tick"),
+    "sdk.control.controller": ("Tick",),
+    "sdk.control.loop": ("AsyncControlLoop", "ControlLoop"),
     "sdk.mp4": ("write_mp4",),
     "sdk.results": ("Chunk", "Frame", "Timing"),
     "transport.wire.video": ("Video",),

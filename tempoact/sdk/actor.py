@@ -117,7 +117,7 @@ class ClientActor(Actor):
             self._ready.popleft()()
 
     def _fire_timers(self) -> None:
-        while self.timers:
+        while self.timers and self._has_link:
             action = min(self.timers, key=self.timers.__getitem__)
             if self.timers[action] > self.now:
                 self.out.wake_at(self.timers[action])
@@ -138,6 +138,7 @@ class ClientActor(Actor):
                 for each in self.sessions.values():
                     resume = client.Resume(each.id, each.spec.token, each.epoch, each.received)
                     self.out.send(HUB, resume)
+                self._fire_timers()
             case LinkDown():
                 self._lose_link(message)
             case Fault() | Unreadable():

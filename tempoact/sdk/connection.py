@@ -112,6 +112,10 @@ class Connection:
 
         return self.run(operation())
 
+    def silent_s(self) -> float:
+        """How long ago the hub was last heard. Call it in the actor's turn."""
+        return self._node.silent_s
+
     @property
     def close_timeout_s(self) -> float:
         """How long it is worth waiting for the server to confirm a close."""

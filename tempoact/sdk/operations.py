@@ -64,10 +64,10 @@ def new_spec(init: Any = None, **options: Any) -> client.Open:
     plain = {key: arguments.plain(each) for key, each in options.items()}
     plain["seed"] = arguments.whole(plain.get("seed", 0))
     plain["quality"] = arguments.whole(plain.get("quality"))
-    return checked(_renamed(client.Open("", b"", pack(init), **plain)))
+    return checked(renamed(client.Open("", b"", pack(init), **plain)))
 
 
-def _renamed(spec: client.Open) -> client.Open:
+def renamed(spec: client.Open) -> client.Open:
     return replace(spec, session=secrets.token_hex(8), token=secrets.token_bytes(16))
 
 
@@ -217,7 +217,7 @@ def open_session(
             if loading and getattr(error, "code", None) == "timeout" and not session.queued:
                 raise Error("loading", loading) from None
             raise
-        spec = _renamed(spec)
+        spec = renamed(spec)
     if not session.assigned:
         session.check_open()
     yield Undo(session.waiters, partial(actor.close, session))
@@ -228,7 +228,7 @@ def fork(actor: ClientActor, session: RemoteSession, at: Any) -> Operation[Remot
     session.check_open()
     if at is not None:
         _check_revision(actor, "`at` and compact saves")
-    spec = replace(_renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
+    spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
     return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at)))
 
 

@@ -54,6 +54,7 @@ class RemoteSession:
         self.waiters = waiters
         self.answers: dict[int, Chunk | Error | None] = {}  # to the steps that callers wait for
         self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
+        self.stale_inputs = 0  # observations that were refused as too old, which is no error
         self._out = out
         self._limits = limits
         self._make_playback = make_playback
@@ -75,6 +76,11 @@ class RemoteSession:
         # Answers that nobody waited for stay in the buffer, which must not grow without end.
         return steps < self._limits.input_window and self.playback.room > -steps - 1
 
+    @property
+    def has_delivered_all(self) -> bool:
+        """Whether the session's owner has confirmed every input."""
+        return self.attached and not self._credit and all(self.is_sent(x.id) for x in self._inputs)
+
     def can_queue_event(self, value: Payload) -> bool:
         sizes = [each.value.nbytes for each in self._inputs if each.mode == "event"]
         fits = sum(sizes) + value.nbytes <= self._limits.max_message_bytes
@@ -84,7 +90,11 @@ class RemoteSession:
         return input_id <= self._sent_id
 
     def submit(
-        self, mode: client.InputMode, value: Payload = NOTHING, form: tuple[int, int] | None = None
+        self,
+        mode: client.InputMode,
+        value: Payload = NOTHING,
+        form: tuple[int, int] | None = None,
+        observed: client.Observed | None = None,
     ) -> int:
         """Never waits. A streamed input that is still waiting for credit is replaced."""
         self.check_open()
@@ -96,7 +106,8 @@ class RemoteSession:
             self._inputs = [
                 each for each in self._inputs if each.mode in _KEPT or each.id <= kept_id
             ]
-        self._inputs.append(client.Input(self.id, self.epoch, self._last_id, mode, value, 0, form))
+        message = client.Input(self.id, self.epoch, self._last_id, mode, value, 0, form, observed)
+        self._inputs.append(message)
         if not final:
             self.report()
         self._flush()
@@ -120,9 +131,9 @@ class RemoteSession:
         report = (self.received, limit, wants_key, hungry)
         if self.attached and (report > self._reported or credit_s is not None):
             self._reported = report
-            self._out.send(
-                HUB, client.Report(self.id, self.received, limit, credit_s, hungry, wants_key)
-            )
+            message = client.Report(self.id, self.received, limit, credit_s, hungry, wants_key)
+            message.clock_s = self._out.now if self.spec.control else None
+            self._out.send(HUB, message)
 
     def request_key_frame(self) -> None:
         if self.spec.encoding == "h264":
@@ -155,7 +166,8 @@ class RemoteSession:
         """Return whether the hub is still owed a report of it."""
         assert message.index == self.received, "the link delivers chunks once and in order"
         self.received += 1
-        chunk, self._reset = Chunk(message, self._reset, self._runs), None
+        assert self.assigned is not None
+        chunk, self._reset = Chunk(message, self._reset, self._runs, self.assigned.version), None
         self._wants_key &= message.delta
         lockstep = self._settle(message) == "step"
         if message.input_id in self.answers:
@@ -178,6 +190,8 @@ class RemoteSession:
         error = Error(refused.code, refused.message)
         if refused.input_id in self.answers:
             self.answers[refused.input_id] = error
+        elif refused.stale:
+            self.stale_inputs += 1
         else:
             self.errors.append(error)
         self._inputs = [

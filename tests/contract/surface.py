@@ -18,7 +18,8 @@ from tempoact.actors.messages import client
 from tempoact.bridges import groot, openpi
 from tempoact.bridges.web import access
 from tempoact.kernels.abot import dims, options
-from tempoact.sdk.control.plan import ControlOptions, Counters
+from tempoact.sdk.control.buffer import Counters
+from tempoact.sdk.control.options import ControlOptions
 
 # The other classes come only from the library's own functions.
 CONSTRUCTED = ("Error", "Frame", "GraphRunner", "Tick", "Timing")

@@ -1,0 +1,78 @@
+"""What a control loop's thread and the client's I/O thread share, without a lock.
+
+Each attribute has one writer, a plan is replaced whole, and a deque's ends are atomic.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tempoact.sdk.control.options import Cadence, ControlOptions
+from tempoact.sdk.control.plan import Plan
+
+_WAITING_OBSERVATIONS = 64  # beyond these the oldest, which would not be sent, goes unchecked
+
+Recent = tuple[tuple[int, Any], ...]  # steps with their frozen observations, the newest last
+
+
+@dataclass(slots=True)
+class Counters:
+    ticks: int = 0
+    late: int = 0  # ticks that drew on the prefetched actions, because a chunk was overdue
+    starved: int = 0  # ticks that got the fallback
+    skipped: int = 0  # actions whose ticks had passed when they arrived
+    chunks: int = 0
+    state_losses: int = 0  # recoveries that took the model's state back in time
+    stale: int = 0  # observations that took too long on their way to be run
+
+
+@dataclass(slots=True)
+class Episode:
+    """A reset replaces this object, so a chunk in flight lands where no tick looks."""
+
+    number: int
+    next_tick: int = 0
+    plan: Plan = field(default_factory=Plan)
+    recent: Recent = ()
+
+
+class Moment(NamedTuple):
+    """When an observation was made."""
+
+    episode: Episode
+    step: int
+    at: float
+
+
+class ActionBuffer:
+    """It holds one plan, and no queue of actions."""
+
+    def __init__(self, options: ControlOptions, cadence: Cadence) -> None:
+        self.options = options
+        self.cadence = cadence
+        self.counters = Counters()
+        self.episode = Episode(0)
+        self._older_steps = options.history_steps - 1
+        # From the ticks to the I/O thread.
+        self.observed: deque[tuple[Episode, float, Recent]] = deque(maxlen=_WAITING_OBSERVATIONS)
+        self.passed_over_at = -math.inf  # when a tick last left its observation uncopied
+        # And back. A tick copies its observation from this time on, if the plan is this short.
+        self.copy_at = -math.inf
+        self.copy_below_s = math.inf
+        self.connected = True
+
+    def observe(self, episode: Episode, step: int, now: float, frozen: Any) -> None:
+        recent: Recent = ((step, frozen),)
+        if self._older_steps:
+            oldest = step - self._older_steps
+            older = [each for each in episode.recent if oldest <= each[0] < step]
+            recent = episode.recent = (*older, *recent)
+        self.observed.append((episode, now, recent))
+
+    def left_s(self, now: float) -> float:
+        """How long the plan will last."""
+        episode = self.episode
+        plan = episode.plan
+        ticks = plan.first_tick + len(plan.actions) - episode.next_tick
+        return max(0.0, min(ticks * self.cadence.tick_s, plan.expires_at - now))
