@@ -33,7 +33,7 @@ _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for tellin
 _HEADER_VALUE = re.compile(r"[\t -~\xa0-\xff]*[!-~\xa0-\xff]")  # Latin-1, and no space at its end
 _HOST_NAME = re.compile(r"[\w.-]+")
 _PORT = re.compile(r":\d+$")
-_RESET_REPLY = msgpack.packb({"status": "reset successful"})  # text would pass for an error
+_RESET_REPLY: bytes = msgpack.packb({"status": "reset successful"})  # text would mean an error
 
 
 @dataclass(frozen=True, kw_only=True)
