@@ -4,14 +4,18 @@ import re
 import socket
 from dataclasses import dataclass, field
 from secrets import compare_digest
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
+from tempoact.bridges.web.tickets import MIN_SECRET_CHARACTERS, Visitor, read_ticket
 from tempoact.errors import Error
 from tempoact.transport.address import as_ip, check_exposure, is_loopback, split_host_port
-from tempoact.validation import PositiveInt, parse_table
+from tempoact.validation import NonNegativeInt, PositiveInt, parse_table
 
 _TOKEN = r"[A-Za-z0-9_.~-]{16,256}"  # too long to guess, and the same inside a URL
 _AUTHORITY = re.compile(r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:(?P<port>[0-9]{1,5}|\*))?")
+_ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:[0-9]{1,5})?")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class Options:
     operator_token: str | None = field(default=None, repr=False)
     hosts: list[str] = field(default_factory=list)
     max_connections: PositiveInt = 128
+    ticket_secret: str | None = field(default=None, repr=False)
+    origins: list[str] = field(default_factory=list)
+    max_watchers: NonNegativeInt = 16
+    max_save_bytes: NonNegativeInt = 32 * 2**20
+    encoding: Literal["h264", "jpeg"] | None = None
+    quality: Annotated[int, Meta(ge=1, le=100)] | None = None
 
     def __post_init__(self) -> None:
         for key in ("token", "operator_token"):
@@ -31,39 +41,72 @@ class Options:
             match = _AUTHORITY.fullmatch(host.lower())
             if not match or match["port"]:
                 raise ValueError(f"'hosts' takes bare host names, not {host!r}")
+        if self.ticket_secret is not None and len(self.ticket_secret) < MIN_SECRET_CHARACTERS:
+            raise ValueError(f"'ticket_secret' needs at least {MIN_SECRET_CHARACTERS} characters")
+        for origin in self.origins:
+            if not _ORIGIN.fullmatch(_as_browsers_send(origin)):
+                raise ValueError(
+                    f"'origins' takes the likes of https://example.org, not {origin!r}"
+                )
 
 
 class Access:
     def __init__(self, table: dict[str, Any], *, hub_has_keys: bool) -> None:
         options = self.options = parse_table(Options, table, "[web]")
         self.host, self.port = split_host_port(options.bind.lower(), "[web]: 'bind'")
+        self.origins = list(map(_as_browsers_send, options.origins))
+        self._protected = bool(options.token or options.ticket_secret)
         for host in (self.host, *options.hosts):
-            remedy = "set 'token' in [web]"
-            check_exposure(f"{host}:{self.port}", protected=bool(options.token), remedy=remedy)
+            remedy = "set 'token' or 'ticket_secret' in [web]"
+            check_exposure(f"{host}:{self.port}", protected=self._protected, remedy=remedy)
         self._names = {name.lower() for name in (self.host, socket.gethostname(), *options.hosts)}
         # The bridge's way into the hub needs no key, so it must not hand out what keys withhold.
-        self._all_operate = not (options.token or options.operator_token or hub_has_keys)
+        self._all_operate = not (self._protected or options.operator_token or hub_has_keys)
 
-    def check_request(self, authority: str, origin: str | None) -> None:
+    def check_request(self, authority: str, origin: str | None, *, for_sites: bool = False) -> None:
         """Checking Host stops DNS rebinding, and checking Origin stops other sites' pages."""
         match = _AUTHORITY.fullmatch(authority.lower())
         if not (match and self._answers_to(match["host"])):
             raise Error("forbidden", "this host name is not among 'hosts' in [web]")
-        if origin not in (None, f"http://{authority}", f"https://{authority}"):
+        if origin in (None, f"http://{authority}", f"https://{authority}"):
+            return
+        if not for_sites:
             raise Error("forbidden", "pages from other origins may not connect")
+        if origin not in self.origins:
+            raise Error("forbidden", f"{origin!r:.200} is not among 'origins' in [web]")
 
     def admit(self, token: str) -> bool:
-        """Return whether the bearer is an operator, or raise if they may not even play."""
+        """Return whether the bearer is an operator, or raise if they may not even look."""
         if _matches(token, self.options.operator_token):
             return True
-        if self.options.token and not _matches(token, self.options.token):
+        if self._protected and not _matches(token, self.options.token):
             raise Error("forbidden", "the token is wrong" if token else "this server needs a token")
         return self._all_operate
+
+    def identify(self, token: str, ticket: str, *, watches: bool) -> Visitor:
+        """Who has come to play, or to watch a player."""
+        secret = self.options.ticket_secret
+        if secret and ticket:
+            return read_ticket(ticket, secret)
+        if secret and not token:
+            raise Error("forbidden", "this server needs a ticket")
+        if ticket and self._protected and not token:
+            raise Error("forbidden", "this server takes no tickets: [web] has no 'ticket_secret'")
+        if watches and not secret:  # the link is enough, or sharing it would share the token
+            return Visitor(right="watch")
+        self.admit(token)
+        return Visitor()
 
     def _answers_to(self, host: str) -> bool:
         if is_loopback(f"{host}:{self.port}"):
             return True
-        return bool(self.options.token) and (host in self._names or bool(as_ip(host)))
+        return self._protected and (host in self._names or bool(as_ip(host)))
+
+
+def _as_browsers_send(origin: str) -> str:
+    """People copy an origin from the address bar."""
+    origin = origin.strip().lower().removesuffix("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _matches(given: str, expected: str | None) -> bool:

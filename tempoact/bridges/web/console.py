@@ -48,10 +48,10 @@ class Console:
         await page.send(
             "welcome",
             operator=operator,
-            model=config.model,
+            model=", ".join(config.models) or config.model,
             policy=config.policy,
             isolation=config.isolation,
-            max_sessions=config.max_sessions,
+            max_sessions=sum(pool.max_sessions for pool in self._context.pools.values()),
         )
         viewer = _Viewer(page, operator)
         await wire.race(self._receive_commands(viewer), self._send_status(viewer))

@@ -11,4 +11,5 @@ class Context:
         self.connection = connection
         self.hub = AsyncClient(connection)
         self.config = config
+        self.pools = config.pools()  # the first is for those who name no model
         self.screens: dict[str, Screen] = {}  # by session id

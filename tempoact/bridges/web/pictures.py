@@ -1,29 +1,29 @@
 """Pictures on their way in from a page, and out to one."""
 
-import base64
 import io
-import time
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from typing import IO
 
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
 from tempoact.errors import Error
-from tempoact.sdk.results import Chunk
-from tempoact.transport.wire import jpeg
-from tempoact.transport.wire.payload import unpack
+from tempoact.sdk.mp4 import write_mp4
+from tempoact.transport.wire import h264, jpeg
+from tempoact.transport.wire.video import DEFAULT_QUALITY, Video, from_wire
 
 MAX_IMAGE_SIDE = 2048
-_MAX_PREVIEW_BYTES = 32 * 2**10  # a status carries one for each session, several times a second
+MAX_IMAGE_BYTES = 4 * 2**20
 
 
-def decode_upload(encoded: str) -> NDArray[np.uint8]:
+def decode_upload(file: IO[bytes]) -> NDArray[np.uint8]:
     """A small file can describe a huge picture, so its size is checked before it is decoded."""
+    if file.seek(0, io.SEEK_END) > MAX_IMAGE_BYTES:
+        raise Error("too_large", f"the image may have {MAX_IMAGE_BYTES} bytes at most")
     too_large = Error("too_large", f"the image's sides may have {MAX_IMAGE_SIDE} pixels at most")
     try:
-        file = io.BytesIO(base64.b64decode(encoded, validate=True))
         with Image.open(file, formats=("JPEG", "PNG")) as image:
             if max(image.size) > MAX_IMAGE_SIDE:
                 raise too_large
@@ -34,28 +34,26 @@ def decode_upload(encoded: str) -> NDArray[np.uint8]:
         raise Error("bad_input", "the image is not a readable JPEG or PNG file") from None
 
 
-def jpeg_files(chunk: Chunk) -> list[bytes]:
-    """The frames of the chunk's first video, as the worker compressed them."""
-    message = chunk._message
-    if not message.jpeg:
-        raise Error("model_error", "the model's output has no uint8 array [n, height, width, 3]")
-    return [file.tobytes() for file in jpeg.split_files(unpack(message.data)[message.jpeg[0]])]
+def as_jpeg(decoder: h264.Decoder, run: Sequence[Video], count: int) -> list[bytes]:
+    """The last frames of a run of H.264, for a page that cannot decode it."""
+    if not count:
+        return []
+    compressed, _ = jpeg.compress({"frames": decoder.decode(run)[-count:]}, DEFAULT_QUALITY)
+    return from_wire(compressed["frames"], key=True).frames
 
 
-@dataclass
-class Screen:
-    """Roughly what one of this bridge's sessions is showing, for operators to see."""
+def make_clip(videos: Sequence[Video], rate: float) -> bytes:
+    """An MP4 file. Few programs play JPEG frames in one, so those are encoded again."""
+    if not videos:
+        raise Error("bad_input", "this world has shown nothing yet")
+    if videos[0].codec == "jpeg":
+        encoder = h264.Encoder(rate, DEFAULT_QUALITY)
+        videos = [_as_h264(encoder, video) for video in videos]
+    write_mp4(file := io.BytesIO(), videos, rate)
+    return file.getvalue()
 
-    player: Literal["browser", "simulated"]
-    _files: list[bytes] = field(default_factory=list)
-    _rate: float = 0.0
-    _since: float = 0.0
 
-    def play(self, files: list[bytes], rate: float) -> None:
-        self._files, self._rate, self._since = files, rate, time.monotonic()
-
-    def preview(self) -> str | None:
-        shown = self._files[: 1 + int((time.monotonic() - self._since) * self._rate)]
-        if not shown or len(shown[-1]) > _MAX_PREVIEW_BYTES:
-            return None
-        return base64.b64encode(shown[-1]).decode()
+def _as_h264(encoder: h264.Encoder, video: Video) -> Video:
+    frames = np.stack([simplejpeg.decode_jpeg(file, "RGB") for file in video.frames])
+    compressed, _, key = encoder.compress({"frames": frames}, key=False)
+    return from_wire(compressed["frames"], key=key)

@@ -4,19 +4,23 @@ The SDK's sessions either pace frames themselves or take chunks as fast as they 
 does the pacing, so the session's playback only keeps track of the page's buffer.
 """
 
+import asyncio
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
-from tempoact.actors.messages.client import Assigned
+from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
-from tempoact.sdk.operations import Operation, Wait, new_spec
 from tempoact.sdk.playback import Playback
-from tempoact.sdk.remote import RemoteSession
+from tempoact.sdk.remote import MakePlayback, RemoteSession
 from tempoact.sdk.results import Chunk
-from tempoact.transport.wire.payload import pack
+from tempoact.transport.wire.payload import Payload
 
+_REMEMBERED_INPUTS = 1024  # a chunk that applied an older one names no input
 _MAX_LEAD_S = 3.0  # how far ahead of real time a page can get by understating its credit
 
 
@@ -60,74 +64,92 @@ class PagePlayback(Playback):
 
 
 class Attachment(NamedTuple):
-    assigned: Assigned | None
-    queued: bool
-    attached: bool
+    assigned: client.Assigned | None = None
+    queued: bool = False
+    attached: bool = False
+    closed: client.Closed | None = None
+
+
+class Played(NamedTuple):
+    chunk: Chunk
+    page_input_id: int
+
+
+Event = Attachment | Played | Error  # an Error refused one input
 
 
 class RelayedSession:
-    """Only `next_event` waits."""
+    """It lives in the client actor's turns, and the bridge's event loop never waits for it."""
 
-    def __init__(self, connection: Connection, init: Any, seed: int) -> None:
-        spec = new_spec(init, seed=seed, delivery="lossless", encoding="jpeg", adaptive=True)
-        self.id = spec.session
-        self._connection = connection
+    def __init__(
+        self,
+        connection: Connection,
+        start: Callable[[MakePlayback], RemoteSession],
+        listener: Callable[["RelayedSession", Event], None],
+    ) -> None:
         self._actor = connection.actor
-        self._invoke = connection.invoke
-        self._remote = self._invoke(lambda: self._actor.open(spec, playback=_page_playback))
+        self._post = connection._post
+        self._loop = asyncio.get_running_loop()
+        self._listener = listener
+        self._told = Attachment()
+        self._page_ids: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_INPUTS)
+        self.remote = connection.invoke(lambda: start(_page_playback))
+        self.id = self.remote.id
+        self._post(self._pass_events_on)
 
-    @property
-    def rate(self) -> float:
-        return self._remote.rate
-
-    def send(self, value: Any) -> int | None:
-        """Return the input's id, or None if the session has ended, which an event will say."""
-        self._check_started()
-        remote = self._remote
-        return self._invoke(lambda: None if remote.closed else remote.submit("hold", pack(value)))
+    def send(self, page_id: int, value: Payload, events: Sequence[Payload]) -> None:
+        self._post(partial(self._send, page_id, value, events))
 
     def pause(self) -> None:
-        self._invoke(lambda: None if self._remote.closed else self._remote.submit("pause"))
+        self._post(lambda: None if self.remote.closed else self.remote.submit("pause"))
 
     def report(self, index: float, credit_s: float) -> None:
-        self._invoke(lambda: self._report(index, credit_s))
-
-    def start_over(self) -> None:
-        """The page is back on a new socket, without what was on its way through the old one."""
-        if self._remote.assigned:
-            self.report(math.inf, 0.0)
+        self._post(partial(self._report, index, credit_s))
 
     def close(self) -> None:
-        self._invoke(lambda: self._actor.close(self._remote))
-
-    async def next_event(self, told: Attachment | None) -> Attachment | Chunk | Error:
-        """An Error that is returned refused one input. One that is raised ended the session."""
-        return await self._connection.run_async(self._next_event(told), math.inf)
-
-    def _check_started(self) -> PagePlayback:
-        if not isinstance(self._remote.playback, PagePlayback):
-            raise Error("bad_message", "the session has not started yet")
-        return self._remote.playback
+        self._post(partial(self._actor.close, self.remote))
 
     # In the actor's turn.
 
-    def _report(self, index: float, credit_s: float) -> None:
-        playback = self._check_started()
-        playback.take_report(index, credit_s)
-        self._remote.report(credit_s=playback.credit_s(self._actor.now))
+    def _send(self, page_id: int, value: Payload, events: Sequence[Payload]) -> None:
+        remote = self.remote
+        if remote.closed:
+            return
+        try:
+            # The held input goes first, or an event could make a chunk that has none.
+            self._page_ids.append((remote.submit("hold", value), page_id))
+            for event in events:
+                if not remote.can_queue_event(event):
+                    raise Error("busy", "too many events are waiting for a chunk")
+                remote.submit("event", event)
+        except Error as error:
+            self._emit(error)
 
-    def _next_event(self, told: Attachment | None) -> Operation[Attachment | Chunk | Error]:
-        remote = self._remote
-        while True:
-            attachment = Attachment(remote.assigned, remote.queued, remote.attached)
-            if attachment != told and not remote.closed:
-                return attachment
-            if remote.errors:
-                return remote.errors.popleft()
-            if remote.playback:
-                return remote.playback.take_chunk(self._actor.now)
-            remote.check_open()
-            yield Wait(remote.waiters)
+    def _report(self, index: float, credit_s: float) -> None:
+        if isinstance(playback := self.remote.playback, PagePlayback):
+            playback.take_report(index, credit_s)
+            self.remote.report(credit_s=playback.credit_s(self._actor.now))
+
+    def _pass_events_on(self) -> None:
+        remote = self.remote
+        attachment = Attachment(remote.assigned, remote.queued, remote.attached)
+        if attachment != self._told:
+            self._told = attachment
+            self._emit(attachment)
+        while remote.errors:
+            self._emit(remote.errors.popleft())
+        while remote.playback:
+            chunk = remote.playback.take_chunk(self._actor.now)
+            ids = (page_id for own, page_id in reversed(self._page_ids) if own == chunk.input_id)
+            self._emit(Played(chunk, next(ids, 0)))
+        if remote.closed:
+            self._emit(attachment._replace(closed=remote.closed))
+        else:
+            remote.waiters.add(self._pass_events_on)
+
+    def _emit(self, event: Event) -> None:
+        with suppress(RuntimeError):  # the bridge's event loop has closed
+            self._loop.call_soon_threadsafe(self._listener, self, event)
 
 
 def _page_playback(session: RemoteSession) -> PagePlayback:

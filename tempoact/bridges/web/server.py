@@ -1,8 +1,9 @@
 """The bridge's port, which serves both the files and the WebSockets."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -18,21 +19,27 @@ from tempoact.bridges.web import wire
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.console import Console
 from tempoact.bridges.web.context import Context
-from tempoact.bridges.web.players import Players
+from tempoact.bridges.web.seats import Seats
+from tempoact.bridges.web.visits import Lobby, Visit
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
 
 _STATIC = Path(__file__).parent / "static"
 _VIEWS = {"/": "/player.html", "/server": "/server.html"}
-_PLAY, _WATCH = "/play", "/watch"
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_PLAY, _CONSOLE, _PING = "/play", "/watch", "/ping"
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".ts": "application/typescript",
+}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; frame-ancestors "
+)
 _HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
-    ),
+    "Access-Control-Allow-Origin": "*",  # the files are public, and a refusal should be readable
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
@@ -52,58 +59,74 @@ class _Frontend:
         self._access = access
         self._config = config
         self._files = {
-            f"/{path.name}": (_TYPES[path.suffix], path.read_text("utf-8"))
-            for path in _STATIC.iterdir()
+            f"/{path.relative_to(_STATIC)}": (_TYPES[path.suffix], path.read_text("utf-8"))
+            for path in _STATIC.rglob("*")
             if path.suffix in _TYPES
         }
         self._listener = Listener(access.host, access.port, access.options.max_connections)
-        self._decoder = ThreadPoolExecutor(1, "tempoact-web-uploads")
+        self._file_worker = ThreadPoolExecutor(1, "tempoact-web-files")
+        self._transcoder = ThreadPoolExecutor(1, "tempoact-web-transcoder")
         host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(access.host, access.host)
         self.address = f"http://{host}:{self._listener.port}/"
 
-    def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
-        context = Context(hub, self._config)
-        return self._listener.serving(
-            partial(self._handle_socket, Players(context, self._decoder), Console(context)),
+    @asynccontextmanager
+    async def serving(self, hub: Connection) -> AsyncIterator[None]:
+        context, options = Context(hub, self._config), self._access.options
+        seats = Seats(context, options.max_watchers)
+        lobby = Lobby(context, options, seats, self._file_worker, self._transcoder)
+        async with self._listener.serving(
+            partial(self._handle_socket, lobby, Console(context)),
             process_request=self._handle_http,
             open_timeout=_GREETING_TIMEOUT_S,
             ping_interval=self._config.lease_s / 2,
             ping_timeout=self._config.lease_s,
             close_timeout=_CLOSE_TIMEOUT_S,
-            max_size=wire.MAX_UPLOAD_BYTES,
-        )
+            max_size=wire.PIECE_BYTES,
+        ):
+            yield
+        hub.abandon()  # so that joined workers keep the players' worlds for the next hub
 
     def close(self) -> None:
-        self._decoder.shutdown()
+        self._file_worker.shutdown()
+        self._transcoder.shutdown()
         self._listener.close()
 
     def _handle_http(self, connection: ServerConnection, request: Request) -> Response | None:
         """Return a file or a refusal, or None to go on to a WebSocket."""
-        hosts, origins = request.headers.get_all("Host"), request.headers.get_all("Origin")
-        try:
-            self._access.check_request(",".join(hosts), ",".join(origins) if origins else None)
-        except Error as error:
-            return _respond(connection, HTTPStatus.FORBIDDEN, "text/plain", f"{error}\n")
-        if request.path in (_PLAY, _WATCH):
-            return None
         path = request.path.partition("?")[0]
-        if file := self._files.get(_VIEWS.get(path, path)):
-            return _respond(connection, HTTPStatus.OK, *file)
+        hosts, origins = request.headers.get_all("Host"), request.headers.get_all("Origin")
+        # Any site may import the client, which can then tell its author why it may not connect.
+        origin = ",".join(origins) if origins and path in (_PLAY, _CONSOLE, _PING) else None
+        try:
+            self._access.check_request(",".join(hosts), origin, for_sites=path != _CONSOLE)
+        except Error as error:
+            return _respond(connection, HTTPStatus.FORBIDDEN, "text/plain", f"{error.message}\n")
+        if path in (_PLAY, _CONSOLE):
+            return None
+        if path == _PING:
+            return _respond(connection, HTTPStatus.OK, "text/plain", "ok\n")
+        if path == "/server/":  # its links are relative
+            response = _respond(connection, HTTPStatus.FOUND, "text/plain", "see /server\n")
+            response.headers["Location"] = "../server"
+            return response
+        if file := self._files.get(name := _VIEWS.get(path, path)):
+            framers = self._access.origins if name == _VIEWS["/"] else []
+            return _respond(connection, HTTPStatus.OK, *file, framers=" ".join(framers))
         return _respond(connection, HTTPStatus.NOT_FOUND, "text/plain", "no such page\n")
 
     async def _handle_socket(
-        self, players: Players, console: Console, socket: ServerConnection
+        self, lobby: Lobby, console: Console, socket: ServerConnection
     ) -> None:
         """A page is told why its connection ends, unless it has closed the connection itself."""
         assert socket.request is not None
         page = wire.Page(socket, self._config.lease_s)
         try:
             hello = await asyncio.wait_for(page.receive(wire.Hello), _GREETING_TIMEOUT_S)
-            operator = self._access.admit(hello.token)
-            if socket.request.path == _PLAY:
-                await players.serve(page)
+            if socket.request.path.startswith(_PLAY):
+                visitor = self._access.identify(hello.token, hello.ticket, watches=hello.watches)
+                await Visit(lobby, page, hello, visitor).serve()
             else:
-                await console.serve(page, operator=operator)
+                await console.serve(page, operator=self._access.admit(hello.token))
         except ConnectionClosed:
             pass
         except asyncio.TimeoutError:
@@ -112,8 +135,11 @@ class _Frontend:
             await page.send_error("ended", error)
 
 
-def _respond(connection: ServerConnection, status: HTTPStatus, kind: str, text: str) -> Response:
+def _respond(
+    connection: ServerConnection, status: HTTPStatus, kind: str, text: str, framers: str = ""
+) -> Response:
     response = connection.respond(status, text)
     del response.headers["Content-Type"]
     response.headers.update({"Content-Type": f"{kind}; charset=utf-8", **_HEADERS})
+    response.headers["Content-Security-Policy"] = _POLICY + (framers or "'none'")
     return response

@@ -1,14 +1,15 @@
 """What a page may say, and the socket that checks it.
 
-Both sides send JSON objects with a "type". Only a chunk is binary: the length of its JSON as four
-big-endian bytes, that JSON, and then its frames' JPEG files end to end.
+Both sides send JSON objects with a "type". A binary message from the bridge is the length of its
+JSON as four big-endian bytes, that JSON, and then its parts end to end: a chunk's frames, or a
+piece of a file. A binary message from a page is a piece of the file that its next request uses.
 """
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import orjson
 from msgspec import Struct
@@ -16,10 +17,10 @@ from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 
 from tempoact.errors import Error
-from tempoact.validation import parse_table
+from tempoact.validation import PositiveFloat, parse_table
 
-MAX_UPLOAD_BYTES = 4 * 2**20  # an Open, with its picture
-MAX_MESSAGE_BYTES = 16 * 2**10  # any other
+PIECE_BYTES = 256 * 2**10  # of a file, so that keys and chunks can pass between its pieces
+MAX_MESSAGE_BYTES = 16 * 2**10  # of any other message
 _MESSAGES_PER_S = 100
 
 Expected = TypeVar("Expected")
@@ -28,22 +29,58 @@ Result = TypeVar("Result")
 
 class Hello(Struct, frozen=True):
     token: str = ""
+    ticket: str = ""
+    model: str | None = None
+    watches: bool = False
+    h264: bool = False  # the browser can decode it
 
 
-# From a player.
+# From a player or a watcher. A request is answered by one "reply", before the next is sent.
 
 
-class Open(Struct, frozen=True):
+class Request(Struct, frozen=True):
+    pass
+
+
+class Open(Request, frozen=True):
+    """An uploaded file is the world's first picture."""
+
     seed: int
     prompt: str | None = None
-    image: str | None = None  # a picture's file, in base 64
-    ticket: str = ""  # take this session back instead, if it is still there
+
+
+class Restore(Request, frozen=True):
+    """The uploaded file is a save."""
+
+
+class Resume(Request, frozen=True):
+    key: str
+
+
+class Watch(Request, frozen=True):
+    id: str
+
+
+class Rewind(Request, frozen=True):
+    seconds: PositiveFloat
+
+
+class Save(Request, frozen=True):
+    pass
+
+
+class Clip(Request, frozen=True):
+    pass
+
+
+class Piece(Struct, frozen=True):
+    data: bytes
 
 
 class Input(Struct, frozen=True):
     id: int  # chunks name the input that they applied
-    keys: str
-    prompt: str | None = None
+    value: dict[str, Any]
+    events: list[Any] = []
 
 
 class Pause(Struct, frozen=True):
@@ -51,7 +88,7 @@ class Pause(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    index: int
+    number: int
     credit_s: float  # how long the page's buffer would play, as that chunk arrived
 
 
@@ -84,11 +121,13 @@ class Page:
         now = time.monotonic()
         self._next_read_at = max(self._next_read_at, now - 1) + 1 / _MESSAGES_PER_S
         await asyncio.sleep(self._next_read_at - now)
-        text = await self._socket.recv(decode=False)
-        limit_bytes = MAX_UPLOAD_BYTES if kinds == (Open,) else MAX_MESSAGE_BYTES
-        if len(text) > limit_bytes:
-            raise Error("too_large", f"a message has {len(text)} bytes; the limit is {limit_bytes}")
-        return _parse(text, {kind.__name__.lower(): kind for kind in kinds})
+        data = await self._socket.recv()
+        if isinstance(data, bytes) and Piece in kinds:
+            return cast(Expected, Piece(data))
+        if len(data) > MAX_MESSAGE_BYTES:
+            text = f"a message has {len(data)} bytes; the limit is {MAX_MESSAGE_BYTES}"
+            raise Error("too_large", text)
+        return _parse(data, {kind.__name__.lower(): kind for kind in kinds if kind is not Piece})
 
     async def send(self, kind: str, **fields: Any) -> None:
         await self._write(orjson.dumps({"type": kind, **fields}), text=True)
@@ -98,9 +137,13 @@ class Page:
         with contextlib.suppress(ConnectionClosed):
             await self.send(kind, code=error.code, message=error.message)
 
-    async def send_chunk(self, files: Sequence[bytes], **fields: Any) -> None:
-        header = orjson.dumps({"type": "chunk", "sizes": list(map(len, files)), **fields})
-        await self._write(b"".join([len(header).to_bytes(4, "big"), header, *files]), text=False)
+    async def send_parts(self, kind: str, parts: Sequence[bytes], **fields: Any) -> None:
+        header = orjson.dumps({"type": kind, "sizes": list(map(len, parts)), **fields})
+        await self._write(b"".join([len(header).to_bytes(4, "big"), header, *parts]), text=False)
+
+    async def send_file(self, file: bytes) -> None:
+        for start in range(0, len(file), PIECE_BYTES):
+            await self.send_parts("piece", [file[start : start + PIECE_BYTES]])
 
     def hang_up(self) -> None:
         self._socket.transport.abort()
@@ -126,7 +169,7 @@ async def race(*coroutines: Coroutine[Any, Any, Result]) -> Result:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _parse(text: bytes, kinds: dict[str, type[Expected]]) -> Expected:
+def _parse(text: str | bytes, kinds: dict[str, type[Expected]]) -> Expected:
     try:
         fields = orjson.loads(text)
     except orjson.JSONDecodeError as error:

@@ -8,18 +8,18 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import numpy as np
 import pytest
 from PIL import Image
 from support import wait_for
-from web_fixtures import LEVEL, Dial, open_tab, sessions, upload
+from web_fixtures import LEVEL, Dial, image_file, open_tab, refused, sessions
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import tempoact
 from tempoact.actors.messages import client
-from tempoact.bridges.web import wire
+from tempoact.bridges.web import pictures, wire
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.relay import PagePlayback
 from tempoact.sdk.results import Chunk
@@ -68,6 +68,14 @@ def test_no_other_file_is_served(runtime, path):
     assert get(runtime, path)[0] == 404
 
 
+def test_the_servers_view_is_found_with_a_slash_too(runtime):
+    status, headers, _ = get(runtime, "/server/")
+    assert (status, urljoin("http://host/under/server/", headers["Location"])) == (
+        302,
+        "http://host/under/server",
+    )
+
+
 def test_a_foreign_host_name_is_refused(runtime):
     assert get(runtime, "/", Host="localhost:9000")[0] == 200  # as through an SSH tunnel
     assert get(runtime, "/", Host="rebound.example")[0] == 403
@@ -91,6 +99,11 @@ def test_a_foreign_origin_is_refused(runtime, origin):
         ({"bind": "8000"}, "127.0.0.1:8000"),
         ({"bind": "127.0.0.1:99999"}, "127.0.0.1:8000"),
         ({"max_connections": 0}, "positive"),
+        ({"ticket_secret": "short"}, "at least 32"),
+        ({"origins": ["example.org"]}, "https://example.org"),
+        ({"origins": ["https://example.org/play"]}, "https://example.org"),
+        ({"origins": ["*"]}, "https://example.org"),
+        ({"quality": 0}, "positive"),
         ({"tokn": PLAYER}, "did you mean 'token'"),
     ],
 )
@@ -140,29 +153,29 @@ def test_tokens_separate_strangers_players_and_operators():
 
 def test_the_prompt_and_image_reach_the_model_and_its_frames_the_page(runtime, model):
     with open_tab(runtime) as tab:
-        tab.open(seed=41, prompt="a fjord", image=upload((30, 20)))
-        tab.send("input", id=77, keys="L", prompt="a fjord at night")
+        tab.open(seed=41, prompt="a fjord", image=image_file((30, 20)))
+        tab.steer("L", id=77, prompt="a fjord at night")
         chunk = tab.until("chunk")
     init = next(init for init, seed in model.opened if seed == 41)
     assert init["prompt"] == "a fjord"
     assert (init["image"].shape, init["image"].dtype) == ((20, 30, 3), np.uint8)
     assert {"keys": "L", "prompt": "a fjord at night"} in model.inputs
-    assert (chunk["index"], chunk["input"], len(chunk["files"])) == (0, 77, 4)
-    colour = Image.open(io.BytesIO(chunk["files"][-1])).getpixel((0, 0))
+    assert (chunk["index"], chunk["input"], len(chunk["parts"])) == (0, 77, 4)
+    colour = Image.open(io.BytesIO(chunk["parts"][-1])).getpixel((0, 0))
     np.testing.assert_allclose(colour, (LEVEL, 9 * LEVEL, 200), atol=4)
 
 
 def test_the_pages_credit_decides_when_the_next_chunk_is_made(runtime):
     with open_tab(runtime) as rich, open_tab(runtime) as poor:
         session = rich.open()["session"]
-        rich.send("input", id=1, keys="")
+        rich.steer()
         wait_for(lambda: sessions(runtime)[session]["next_index"] == BUFFER_CHUNKS)
         rich.until("chunk", lambda chunk: chunk["index"] == BUFFER_CHUNKS - 1)
-        rich.send("report", index=0, credit_s=1000)  # there is room now, but no need
+        rich.send("report", number=0, credit_s=1000)  # there is room now, but no need
         poor.open()
         assert poor.play(8)["index"] == 7
         assert sessions(runtime)[session]["next_index"] == BUFFER_CHUNKS
-        rich.send("report", index=1, credit_s=0)
+        rich.send("report", number=1, credit_s=0)
         assert rich.until("chunk")["index"] == BUFFER_CHUNKS
 
 
@@ -200,10 +213,10 @@ def test_a_page_that_stops_reading_is_held_back_and_then_dropped():
     ):
         model.forget()
         tab.open()
-        tab.send("input", id=1, keys="")
+        tab.steer()
 
         def report_blindly():
-            tab.send("report", index=10**9, credit_s=0)
+            tab.send("report", number=10**9, credit_s=0)
 
         with pytest.raises(ConnectionClosed):
             wait_for(report_blindly)
@@ -220,37 +233,27 @@ def test_a_closed_socket_frees_its_session(runtime):
 
 
 @pytest.mark.parametrize("noticed", [True, False])
-def test_a_ticket_takes_the_session_back_after_a_network_failure(runtime, noticed):
+def test_a_key_takes_the_session_back_after_a_network_failure(runtime, noticed):
     with open_tab(runtime) as first, open_tab(runtime) as second:
         assigned = first.open()
         last = first.play(2)["index"]
         if noticed:
             first.socket.socket.shutdown(socket.SHUT_RDWR)
             wait_for(lambda: sessions(runtime)[assigned["session"]]["state"] == "idle")
-        assert second.open(ticket=assigned["ticket"])["session"] == assigned["session"]
-        assert second.play(2 * BUFFER_CHUNKS)["index"] >= last + 2 * BUFFER_CHUNKS
-
-
-def test_a_full_server_queues_then_refuses():
-    with tempoact.serve(model=Dial(), max_sessions=1, admission_queue=1, web={}) as runtime:
-        with open_tab(runtime) as first, open_tab(runtime) as second, open_tab(runtime) as third:
-            first.open()
-            second.send("open", seed=0)
-            second.until("queued")
-            third.send("open", seed=0)
-            assert third.until("ended")["code"] == "at_capacity"
-            first.socket.close()
-            second.until("assigned")
-            assert second.play()["index"] == 0
-        wait_for(lambda: not sessions(runtime))
+        else:
+            first.report()
+        assert second.change("resume", key=assigned["key"])["session"] == assigned["session"]
+        assert second.play(2 * BUFFER_CHUNKS)["index"] >= last + 2 * BUFFER_CHUNKS - 1
+        if not noticed:
+            assert "another tab" in first.until("ended")["message"]
 
 
 def test_a_stream_that_ends_says_so_after_its_last_chunk():
     with tempoact.serve(model=Dial(chunks=2), web={}) as runtime, open_tab(runtime) as tab:
         tab.open()
-        tab.send("input", id=1, keys="")
+        tab.steer()
         assert [tab.until("chunk")["index"] for _ in range(2)] == [0, 1]
-        assert "ended the stream" in tab.until("ended")["message"]
+        assert "ended the stream" in tab.reach("ended")["message"]
 
 
 def test_empty_chunks_are_passed_over():
@@ -271,8 +274,8 @@ def test_a_model_without_video_is_explained():
 
     with tempoact.serve(model=Blind(), web={}) as runtime, open_tab(runtime) as tab:
         tab.open()
-        tab.send("input", id=1, keys="")
-        assert "no uint8 array" in tab.until("ended")["message"]
+        tab.steer()
+        assert "no uint8 array" in tab.reach("ended")["message"]
 
 
 # Bad input.
@@ -292,15 +295,14 @@ def bystander(runtime):
 @pytest.mark.parametrize(
     ("junk", "code"),
     [
-        (b"\xff\x00", "bad_message"),
+        ("\0", "bad_message"),
         ("[]", "bad_message"),
         ("[" * 5000, "bad_message"),
         ('{"type": ["input"]}', "bad_message"),
-        ('{"type": "input", "id": 1, "keys": 5}', "bad_message"),
-        ('{"type": "report", "index": 0, "credit_s": 1e999}', "bad_message"),
+        ('{"type": "input", "id": 1, "value": 5}', "bad_message"),
+        ('{"type": "report", "number": 0, "credit_s": 1e999}', "bad_message"),
         ('{"type": "drain", "worker": "w0"}', "bad_message"),
-        ('{"type": "open", "seed": 0}', "bad_message"),
-        ('{"type": "input", "id": 1, "keys": "", "prompt": "%s"}' % ("x" * 2001), "too_large"),
+        ('{"type": "piece", "data": ""}', "bad_message"),
         (" " * (wire.MAX_MESSAGE_BYTES + 1), "too_large"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -315,30 +317,49 @@ def test_junk_ends_only_its_own_page(runtime, bystander, junk, code):
 @pytest.mark.parametrize(
     ("image", "code"),
     [
-        (upload((4096, 8)), "too_large"),
-        (upload((8, 8), "BMP"), "bad_input"),
-        (upload((64, 64))[:80], "bad_input"),
-        ("not base 64, é", "bad_input"),
+        (image_file((4096, 8)), "too_large"),
+        (image_file((8, 8), "BMP"), "bad_input"),
+        (image_file((64, 64))[:60], "bad_input"),
+        (b"\xff\xd8" + bytes(pictures.MAX_IMAGE_BYTES), "too_large"),
     ],
-    ids=["many pixels", "another format", "cut short", "junk"],
+    ids=["many pixels", "another format", "cut short", "many bytes"],
 )
-def test_a_bad_image_ends_only_its_own_page(runtime, bystander, image, code):
+def test_a_bad_image_is_refused_and_the_world_goes_on(runtime, bystander, image, code):
     with open_tab(runtime) as tab:
-        tab.send("open", seed=0, image=image)
-        assert tab.until("ended")["code"] == code
+        tab.open()
+        with refused(code):
+            tab.open(image)
+        assert tab.play()["index"] == 0
 
 
-def test_an_oversized_upload_ends_only_its_own_page(runtime, bystander):
+def test_an_oversized_message_ends_only_its_own_page(runtime, bystander):
     with open_tab(runtime) as tab, pytest.raises(ConnectionClosed):
         tab.until("welcome")
-        tab.send("open", seed=0, image="A" * wire.MAX_UPLOAD_BYTES)
-        tab.receive()
+        tab.socket.send(bytes(wire.PIECE_BYTES + 1))
+        tab.until("reply")
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"prompt": "x" * 2001}, "2000 characters"),
+        ({"prompt": 5}, "must be text"),
+        ({"keys": ["W"]}, "must be text"),
+        ({"path": "/etc"}, "declares no controls"),
+        ({"events": [{"keys": "W"}]}, "declares no controls"),
+    ],
+)
+def test_a_model_without_controls_gets_only_keys_and_a_prompt(runtime, given, cause):
+    with open_tab(runtime) as tab:
+        tab.open()
+        tab.steer(**given)
+        assert cause in tab.until("refused")["message"]
 
 
 def test_a_refused_input_ends_nothing(runtime):
     with open_tab(runtime) as tab:
         tab.open()
-        tab.send("input", id=1, keys="Q")
+        tab.steer("Q")
         assert "no such keys: Q" in tab.until("refused")["message"]
         assert tab.play()["index"] == 0
 
@@ -347,9 +368,9 @@ def test_a_flood_of_inputs_is_read_to_its_end(runtime, bystander):
     with open_tab(runtime) as tab:
         tab.open()
         for number in range(1, 151):
-            tab.send("input", id=number, keys="W")
-        while (chunk := tab.until("chunk"))["input"] != 150:
-            tab.send("report", index=chunk["index"], credit_s=0.2)
+            tab.steer("W", id=number)
+        while tab.until("chunk")["input"] != 150:
+            tab.report(0.2)
 
 
 def test_connections_beyond_the_limit_are_hung_up_on():
@@ -408,7 +429,7 @@ def test_a_page_hears_that_its_world_was_rebuilt_and_not_that_it_went_back():
     with tempoact.serve(model=Fragile(), web={}) as runtime, open_tab(runtime) as player:
         player.open()
         player.play()
-        assert player.until("assigned", lambda told: told["epoch"] > 1)["cause"] == "rebuilt"
+        assert player.until("world", lambda told: told["epoch"] > 1)["cause"] == "rebuilt"
 
 
 # Hosting.
@@ -429,7 +450,7 @@ def test_closing_leaves_no_thread_whatever_pages_are_doing():
             open_tab(runtime) as player,
             open_tab(runtime, "watch") as operator,
         ):
-            player.open(image=upload((8, 8)))
+            player.open(image=image_file((8, 8)))
             player.play()
             operator.send("simulate", change=2)
             operator.until("status", lambda status: status["simulated"] == 2)
@@ -440,12 +461,12 @@ def test_closing_leaves_no_thread_whatever_pages_are_doing():
 
 FORGETFUL_HOST = """
 import atexit, threading, tempoact
-from web_fixtures import Dial, open_tab, upload
+from web_fixtures import Dial, image_file, open_tab
 
 runtime = tempoact.serve(model=Dial(fields=["image"]), web={})
 tabs = open_tab(runtime), open_tab(runtime, "watch")
 player, operator = (tab.__enter__() for tab in tabs)
-player.open(image=upload((8, 8)))
+player.open(image=image_file((8, 8)))
 player.play()
 operator.send("simulate", change=2)
 operator.until("status", lambda status: status["simulated"] == 2)
@@ -456,7 +477,7 @@ atexit.register(setattr, threading.Thread, "start", None)
 
 def test_a_forgotten_runtime_exits_quietly_and_starts_no_thread_for_that():
     here = Path(__file__).parent
-    environment = os.environ | {"PYTHONPATH": str(here.parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-Werror", "-c", FORGETFUL_HOST]
     done = subprocess.run(command, cwd=here, env=environment, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -1,84 +1,21 @@
 """Both views in headless Chromium."""
 
 import os
-import shutil
 import signal
-import socket
 from urllib.parse import urlsplit
 
 import pytest
-from support import PATIENCE_S, wait_for
-from web_fixtures import LEVEL, Dial, image_file, sessions
+from browser_fixtures import levels, wait_for_state, watch
+from support import wait_for
+from web_fixtures import Dial, image_file, sessions
 
 import tempoact
-from tempoact.bridges.web import wire
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-
-# Notes the top left pixel of every frame that the page draws.
-SPY = """
-window.drawn = [];
-const draw = CanvasRenderingContext2D.prototype.drawImage;
-CanvasRenderingContext2D.prototype.drawImage = function (...parts) {
-  draw.apply(this, parts);
-  if (this.canvas.id === "screen") drawn.push([...this.getImageData(0, 0, 1, 1).data]);
-};
-"""
 SKIP_A_SECOND = """() => {
   const now = performance.now.bind(performance);
   performance.now = () => now() + 1000;
   return document.body.dataset.state;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    missing = pytest.fail if os.environ.get("CI") else pytest.skip
-    executable = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not executable:
-        missing("there is no chromium on PATH")
-    try:
-        from playwright.sync_api import sync_playwright
-    except ImportError:
-        missing("the playwright package is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=FLAGS)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens pages. None may throw, or break the content security policy."""
-    faults = []
-
-    def visit(runtime, path="", state="playing"):
-        # A window of its own, because a covered tab draws only once a second.
-        page = browser.new_context(viewport={"width": 900, "height": 600}).new_page()
-        page.set_default_timeout(PATIENCE_S * 1000)
-        page.add_init_script(SPY)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
-        page.goto(runtime.addresses["web"] + path)
-        wait_for_state(page, state)
-        return page
-
-    yield visit
-    for context in browser.contexts:
-        context.close()
-    assert faults == []
-
-
-def wait_for_state(page, state):
-    page.wait_for_selector(f"body[data-state={state}]")
-
-
-def levels(page, channel):
-    """One colour of the frames drawn so far, in the model's steps."""
-    return [round(pixel[channel] / LEVEL) for pixel in page.evaluate("drawn")]
-
-
-def watch(page, frames=12):
-    start = page.evaluate("drawn.length")
-    wait_for(lambda: page.evaluate("drawn.length") >= start + frames)
 
 
 def last_words(page):
@@ -120,9 +57,9 @@ def test_keys_steer_only_their_own_page(visit):
             lambda: int(steered.inner_text("#frame-rate")) and int(steered.inner_text("#credit"))
         )
 
-        survivor = session_of(runtime, other)["id"]
+        gone = session_of(runtime, steered)["id"]
         steered.close()
-        wait_for(lambda: list(sessions(runtime)) == [survivor])
+        wait_for(lambda: sessions(runtime)[gone]["state"] == "idle")  # it may be a reload
         watch(other)
 
 
@@ -228,39 +165,38 @@ def test_markup_in_a_prompt_stays_text(visit):
 def test_a_page_says_when_it_is_queued_refused_or_without_a_token(visit):
     token = "player-0123456789"
     with tempoact.serve(
-        model=Dial(), max_sessions=1, admission_queue=1, web={"token": token}
+        model=Dial(), max_sessions=1, admission_queue=1, lease_s=3, web={"token": token}
     ) as runtime:
         assert "needs a token" in last_words(visit(runtime, state="ended"))
         first, second = (
             visit(runtime, f"#token={token}"),
             visit(runtime, f"#token={token}", "queued"),
         )
-        assert "queue is full" in last_words(visit(runtime, f"#token={token}", "ended"))
+        third = visit(runtime, f"#token={token}", "full")
+        assert "you start when a place is free" in third.inner_text("#curtain")
         first.close()
         watch(second)
+        wait_for_state(third, "queued")
         console = visit(runtime, second.get_attribute("nav a[href]", "href").split("/")[-1], "live")
         console.wait_for_selector(".drain:disabled")
 
 
-def test_a_page_reconnects_to_its_session_or_to_a_new_server(visit, monkeypatch):
-    pages, original = [], wire.Page
-    monkeypatch.setattr(wire, "Page", lambda *parts: pages.append(original(*parts)) or pages[-1])
+def test_a_page_says_that_a_new_server_has_not_got_its_world_until_that_is_dismissed(visit):
     with tempoact.serve(model=Dial(), web={}) as runtime:
         page = visit(runtime)
-        page.keyboard.down("w")
-        session = session_of(runtime, page)["id"]
-        pages[0]._socket.transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
-        wait_for(lambda: len(pages) == 2)
-        wait_for_state(page, "playing")
-        watch(page, 24)
-        assert list(sessions(runtime)) == [session]
+        page.clock.install()
+        set_hidden(page, True)
     wait_for_state(page, "reconnecting")
     bind = urlsplit(runtime.addresses["web"]).netloc
     with tempoact.serve(model=Dial(), workers=0, web={"bind": bind}):
         wait_for_state(page, "loading")
     with tempoact.serve(model=Dial(), web={"bind": bind}):
-        page.wait_for_selector("text=your world began again")
+        page.wait_for_selector("text=no longer had your last world")
+        page.clock.fast_forward("10:00")
+        set_hidden(page, False)
         watch(page)
+        page.click("#notices li:has-text('no longer had') button")
+        assert page.inner_text("#notices") == ""
 
 
 def test_the_demo_plays(visit):
@@ -270,4 +206,4 @@ def test_the_demo_plays(visit):
         watch(page, 1)
         first = page.evaluate("document.getElementById('screen').toDataURL()")
         wait_for(lambda: page.evaluate("document.getElementById('screen').toDataURL()") != first)
-        assert page.inner_text("#state") == "playing"
+        assert "maps any picture" in page.inner_text("#demo-note")

@@ -1,19 +1,23 @@
 """A model whose picture can be read back as numbers, and a page without a browser."""
 
-import base64
 import contextlib
 import io
 import json
 import time
 
+import jwt
 import numpy as np
+import pytest
 from PIL import Image
 from support import PATIENCE_S
 from websockets.sync.client import connect
 
 import tempoact
+from tempoact.bridges.web import wire
+from tempoact.kernels.controls import WASD
 
 LEVEL = 16  # one step of a colour, which survives JPEG
+SECRET = "a secret that only the site and the bridge know"
 
 
 class Dial(tempoact.Model):
@@ -61,11 +65,31 @@ class Dial(tempoact.Model):
         return state, tempoact.Final(output) if state["chunks"] == self.chunks else output
 
 
+class Keeper(Dial):
+    """A Dial that can be saved and rewound, and declares controls, to get taps as events."""
+
+    recovery, kept_records = "rebuild", (0, 1)
+    controls = WASD
+
+    def step(self, states, inputs):
+        self.inputs += inputs
+        taps = ["".join(tap["keys"] for tap in value.get("events", [])) for value in inputs]
+        keys = [value.get("keys", "") + tapped for value, tapped in zip(inputs, taps, strict=True)]
+        return list(map(self._advance, states, keys))
+
+    def record(self, state):
+        return state
+
+    def redo(self, states, records):
+        return [{key: int(record[key]) for key in states[0]} for record in records]
+
+
 class Tab:
-    """Speaks to the bridge as the page's script does."""
+    """Speaks to the bridge as the JavaScript client does."""
 
     def __init__(self, socket):
         self.socket = socket
+        self.welcome = self.world = self.chunk = None  # the latest of each
 
     def send(self, kind, **fields):
         self.socket.send(json.dumps({"type": kind, **fields}))
@@ -73,12 +97,16 @@ class Tab:
     def receive(self):
         data = self.socket.recv(PATIENCE_S)
         if isinstance(data, str):
-            if (message := json.loads(data))["type"] == "status":
-                self.send("seen")
-            return message
-        file = io.BytesIO(data)
-        chunk = json.loads(file.read(int.from_bytes(file.read(4), "big")))
-        return chunk | {"files": [file.read(size) for size in chunk["sizes"]]}
+            message = json.loads(data)
+        else:
+            file = io.BytesIO(data)
+            message = json.loads(file.read(int.from_bytes(file.read(4), "big")))
+            message["parts"] = [file.read(size) for size in message["sizes"]]
+        if message["type"] == "status":
+            self.send("seen")
+        elif message["type"] in ("welcome", "world", "chunk"):
+            setattr(self, message["type"], message)
+        return message
 
     def until(self, kind, holds=lambda _: True):
         deadline = time.monotonic() + PATIENCE_S
@@ -86,27 +114,78 @@ class Tab:
             assert message["type"] != "ended" and time.monotonic() < deadline, message
         return message
 
-    def open(self, **fields):
-        self.until("welcome")
-        self.send("open", **{"seed": 0} | fields)
-        return self.until("assigned")
+    def reach(self, state):
+        if not (self.world and self.world["state"] == state):
+            self.until("world", lambda world: world["state"] == state)
+        return self.world
 
-    def play(self, chunks=1):
+    def ask(self, kind, file=b"", **fields):
+        """Return the file that came in answer, or raise the refusal."""
+        self.welcome = self.welcome or self.until("welcome")
+        for start in range(0, len(file), wire.PIECE_BYTES):
+            self.socket.send(file[start : start + wire.PIECE_BYTES])
+        self.send(kind, **fields)
+        pieces = []
+        while (message := self.receive())["type"] not in ("reply", "ended"):
+            pieces += message["parts"] if message["type"] == "piece" else []
+        if "code" in message:
+            raise tempoact.Error(message["code"], message["message"])
+        return b"".join(pieces)
+
+    def change(self, kind, file=b"", **fields):
+        """Ask for another session, and return the world once it is live."""
+        before = self.world and self.world.get("session")
+        self.ask(kind, file, **fields)
+        while not self.world or self.world["state"] != "live" or self.world["session"] == before:
+            self.until("world")
+        return self.world
+
+    def open(self, image=b"", **fields):
+        return self.change("open", image, **{"seed": 0} | fields)
+
+    def report(self, credit_s=0):
+        if self.chunk:
+            self.send("report", number=self.chunk["number"], credit_s=credit_s)
+
+    def steer(self, keys="", id=1, events=(), **value):
+        self.send("input", id=id, value={"keys": keys, **value}, events=events)
+
+    def take(self, chunks=1):
         """Take chunks, and ask for more at once."""
-        self.send("input", id=1, keys="")
         for _ in range(chunks):
-            chunk = self.until("chunk")
-            self.send("report", index=chunk["index"], credit_s=0)
-        return chunk
+            self.report()
+            self.until("chunk")
+        return self.chunk
+
+    def play(self, chunks=1, keys=""):
+        self.steer(keys)
+        return self.take(chunks)
 
 
 @contextlib.contextmanager
-def open_tab(runtime, path="play", token="", **options):
+def open_tab(runtime, path="play", token="", *, hello={}, **options):  # noqa: B006
     url = runtime.addresses["web"].replace("http", "ws") + path
     with connect(url, max_size=None, close_timeout=0.2, **options) as socket:
         tab = Tab(socket)
-        tab.send("hello", token=token)
+        tab.send("hello", token=token, **hello)
         yield tab
+
+
+def sign(name="Ada", valid_s=600, secret=SECRET, **claims):
+    return jwt.encode({"sub": name, "exp": time.time() + valid_s, **claims}, secret)
+
+
+def colour(chunk):
+    """Of a chunk of JPEG: how many chunks the Dial has made, and where it is turned to."""
+    red, green, _ = Image.open(io.BytesIO(chunk["parts"][-1])).getpixel((0, 0))
+    return round(red / LEVEL), round(green / LEVEL)
+
+
+@contextlib.contextmanager
+def refused(code, match=None):
+    with pytest.raises(tempoact.Error, match=match) as caught:
+        yield
+    assert caught.value.code == code
 
 
 def sessions(runtime):
@@ -118,7 +197,3 @@ def image_file(size, kind="PNG", colour=(0, 0, 200)):
     file = io.BytesIO()
     Image.new("RGB", size, colour).save(file, kind)
     return file.getvalue()
-
-
-def upload(*arguments):
-    return base64.b64encode(image_file(*arguments)).decode()

@@ -1,194 +1,205 @@
-// The player's view: keys go up, chunks come down, and each chunk is answered with the credit.
+// The player's view. It uses only the client's public interface, as any site would.
 
-import { byId, notify, show, showState } from "./dom.js";
-import { Keys } from "./keys.js";
-import { Link } from "./link.js";
-import { Playback } from "./playback.js";
+import { byId, credentials, notify, show, showState } from "./dom.js";
+import { Pads } from "./pads.js";
+import { Player } from "./tempoact.js";
 
-const IDLE_MS = 6000; // the world goes on for this long after the last key
+const FIGURES_MS = 100;
+const REWIND_S = 3;
+const TONES = { playing: "good", paused: "idle", ready: "idle", ended: "bad" }; // others wait
+const NOTICE_TONES = { handoff: "good", replay: "good", refused: "bad" };
+const WITH_WORLD = ["playing", "paused", "stalled"];
 
-// Each state's tone, and what it says over the picture.
-const STATES = {
-  connecting: ["wait", "Connecting…"],
-  loading: ["wait", "The server is loading its model…"],
-  ready: ["idle", "Set the scene, then choose “New world”."],
-  opening: ["wait", "Opening your world…"],
-  queued: ["wait", "The server is full. You are in the queue, and start when a place is free."],
-  playing: ["good", ""],
-  paused: ["idle", "Paused, so others get the compute. Press W to walk on."],
-  reconnecting: ["wait", "The connection was lost. Reconnecting…"],
-  ended: ["bad", ""],
-};
-const MOVES = {
-  handoff: (from, to) => `Moved from ${from} to ${to}, state and all.`,
-  replay: (from, to) => `Lost on ${from}, and rebuilt exactly on ${to}.`,
-  rebuilt: (_, to) => `Rebuilt on ${to} from its latest moments, so details may differ.`,
-  snapshot: (from, to) => `Lost on ${from}, and restored on ${to} from a moment ago.`,
-  reopen: (from, to) => `Lost on ${from}, and begun again on ${to}.`,
-};
-
-const pads = document.querySelectorAll("[data-key]");
-const playback = new Playback(byId("screen"));
-const keys = new Keys(pads, onKeys);
-
-let state;
-let welcome; // what the model takes
-let world; // what the session is opened with
-let owner; // the latest "assigned"
-let prompt;
-let lastInput = 0;
-let activeAt = 0;
-let timedPress; // { input, at }, until a frame shows it
-let flowing = false; // a chunk has come since the last pause, so the next one can be late
-let chunkFrames = 1;
-let stalls = 0;
-
-setState("connecting");
-const link = new Link("play", {
-  welcome: onWelcome,
-  assigned: onAssigned,
-  chunk: onChunk,
-  opening: () => setState("opening"),
-  queued: () => setState("queued"),
-  loading: () => setState("loading"),
-  detached: () => setState("reconnecting"),
-  reconnecting: () => setState("reconnecting"),
-  ended: ({ message }) => setState("ended", `Ended: ${message}.`),
-  refused({ message }) {
-    notify(`The model refused an input: ${message}`, "bad");
-    keys.noteApplied(lastInput);
-  },
+const query = new URLSearchParams(location.search);
+const watch = new URLSearchParams(location.hash.slice(1)).get("watch");
+const canvas = byId("screen");
+const player = new Player(new URL(".", location.href), canvas, {
+  ...credentials,
+  watch,
+  model: query.get("model"),
+  autoOpen: false,
+  keyboard: window,
 });
+const pads = new Pads(byId("pads"), player);
 
-function setState(next, text) {
-  const [tone, usualText] = STATES[next];
-  state = next;
-  showState(state, tone);
-  show({ curtain: text ?? usualText });
+let offered; // the server's description that the page was last set up for
+let shownSession;
+let hasAsked = false;
+let lastAttempt = newWorld; // at opening a world, for "Try again"
+let mostCreditS = 1;
+
+document.body.classList.toggle("watching", Boolean(watch));
+player.addEventListener("state", onState);
+player.addEventListener("notice", ({ detail }) => {
+  notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait");
+});
+player.addEventListener("frame", () => {
+  document.body.style.setProperty("--aspect", canvas.width / canvas.height);
+});
+onState();
+setInterval(showFigures, FIGURES_MS);
+
+function onState() {
+  const { state, server, world } = player;
+  if (server && JSON.stringify(server) !== offered) offer(server);
+  if (state === "ready" && !server.takesPrompt && !hasAsked) return newWorld();
+  showState(state, TONES[state] ?? "wait");
+  show({ explanation: explain(state) });
   byId("curtain").hidden = state === "playing";
-}
-
-function onWelcome(message) {
-  const [takesPrompt, takesImage] = ["prompt", "image"].map((key) => message.fields.includes(key));
-  welcome = message;
-  byId("prompt-field").hidden = !takesPrompt;
-  byId("image-field").hidden = !takesImage;
-  byId("prompt").maxLength = welcome.max_prompt_characters;
-  byId("prompt").defaultValue = welcome.prompt;
-  if (!takesPrompt) world ??= { seed: pickSeed() }; // an image is optional, so it is not waited for
-  if (world) link.send("open", { ...world, prompt, ticket: owner?.ticket });
-  setState(world ? "opening" : "ready");
-}
-
-function onAssigned(message) {
-  if (owner && owner.session !== message.session) {
-    notify("The session was gone, so your world began again.", "wait");
-  } else if (owner && owner.epoch !== message.epoch && message.cause in MOVES) {
-    notify(MOVES[message.cause](owner.worker, message.worker), "good");
+  byId("retry").hidden = state !== "ended";
+  const mayOpen = WITH_WORLD.includes(state) || state === "ready" || state === "ended";
+  for (const id of ["start", "restore"]) byId(id).disabled = !mayOpen;
+  for (const id of ["rewind", "save", "share"]) byId(id).disabled = !WITH_WORLD.includes(state);
+  byId("clip").disabled = !(mayOpen && world);
+  if (world && world.session !== shownSession) {
+    shownSession = world.session;
+    if (world.prompt !== undefined) byId("prompt").value = world.prompt;
   }
-  owner = message;
-  playback.rate = owner.rate;
-  show({ worker: owner.worker, epoch: `epoch ${owner.epoch}`, session: owner.session.slice(0, 6) });
-  if (!isLive()) {
-    setState("paused");
-    steer();
+  const name = watch ? world?.name : server?.name;
+  if (watch) show({ title: `Watching ${name || "a player"}` });
+  else if (name) show({ title: `${name}’s world` });
+}
+
+function explain(state) {
+  const { error, message } = player;
+  if (state === "ready") return "Set the scene, then choose “New world”.";
+  if (state === "paused" && watch) return "The player has paused.";
+  if (state === "paused") return "Paused, so others get the compute. Steer to go on.";
+  if (error?.code !== "forbidden" || player.world) return message;
+  if (credentials.ticket) return `${message} Go back to the site that sent you here.`;
+  return `${message} Ask for a link with #token=… or #ticket=… in it.`;
+}
+
+function offer(server) {
+  const { keys, axes, text } = server.controls;
+  offered = JSON.stringify(server);
+  pads.offer(keys);
+  const moved = (device) => axes.filter((axis) => axis[device] !== null).map((axis) => axis.label);
+  const hints = Object.entries({ "Drag the picture": moved("mouse"), Gamepad: moved("gamepad") });
+  const told = hints.filter(([, labels]) => labels.length);
+  show({ axes: told.map(([device, labels]) => `${device}: ${labels.join(", ")}.`).join(" ") });
+  show({ "text-label": text?.label ?? "" });
+  byId("text-field").hidden = !text;
+  byId("prompt-field").hidden = !server.takesPrompt;
+  byId("image-field").hidden = !server.takesImage;
+  byId("demo-note").hidden = !server.isDemo;
+  byId("clip").hidden = !server.makesClips;
+  byId("prompt").maxLength = byId("text").maxLength = server.maxPromptCharacters;
+  byId("prompt").defaultValue = server.examplePrompt;
+}
+
+function showFigures() {
+  const { framesPerS, creditS, stalls, latencyS, codec, computeS, batchSize } = player.stats;
+  const { world } = player;
+  mostCreditS = Math.max(mostCreditS, creditS);
+  byId("credit-bar").style.width = `${(100 * creditS) / mostCreditS}%`;
+  show({
+    "frame-rate": framesPerS.toFixed(0),
+    credit: Math.floor(creditS * (world?.rate ?? 0)),
+    stalls: stalls === 1 ? "1 stall" : `${stalls || "no"} stalls`,
+    latency: latencyS === undefined ? "–" : Math.round(1000 * latencyS),
+  });
+  if (world) {
+    show({ worker: world.worker, epoch: `epoch ${world.epoch}`, session: world.session.slice(0, 6) });
+  }
+  if (codec) {
+    show({ codec: codec === "jpeg" ? "JPEG" : "H.264" });
+    show({ batch: `${Math.round(1000 * computeS)} ms, in a batch of ${batchSize}` });
   }
 }
 
-function onChunk(chunk) {
-  const now = performance.now();
-  const lateMs = playback.add(chunk, now);
-  link.send("report", { index: chunk.index, credit_s: playback.creditMs(now) / 1000 });
-  if (flowing && lateMs > 1000 / playback.rate) {
-    stalls += 1;
-    show({ stalls: stalls === 1 ? "1 stall" : `${stalls} stalls` });
+/** The focus goes back to the picture, or Space would press the same button again. */
+async function attempt(what, action) {
+  canvas.focus({ preventScroll: true });
+  try {
+    await action();
+  } catch (error) {
+    if (error !== player.error || !isInView(canvas)) notify(`${what}: ${error.message}.`, "bad");
   }
-  flowing = state === "playing";
-  chunkFrames = Math.max(chunkFrames, chunk.files.length); // lengths vary, and the scale must not
-  show({ batch: `${Math.round(1000 * chunk.compute_s)} ms, in a batch of ${chunk.batch_size}` });
-  keys.noteApplied(chunk.input);
-  if (!keys.text && now > activeAt + IDLE_MS) pause();
 }
 
-function onKeys(pressed) {
-  for (const pad of pads) pad.classList.toggle("down", keys.text.includes(pad.dataset.key));
-  if (!pressed && state !== "playing") return;
-  if (steer() && pressed) timedPress ??= { input: lastInput, at: activeAt };
-}
-
-function isLive() {
-  return state === "playing" || state === "paused";
-}
-
-/** Send the keys in force, which also ends a pause. Return whether that was possible. */
-function steer() {
-  if (!isLive() || document.hidden) return false;
-  link.send("input", { id: ++lastInput, keys: keys.text, prompt });
-  keys.noteSent(lastInput);
-  activeAt = performance.now();
-  flowing &&= state === "playing";
-  setState("playing");
-  return true;
-}
-
-function pause() {
-  if (state !== "playing") return;
-  link.send("pause");
-  timedPress = undefined;
-  setState("paused");
+function isInView(element) {
+  const { top, height } = element.getBoundingClientRect();
+  return top + height / 4 > 0;
 }
 
 /** The address can fix the first world's seed, as in /?seed=7. */
-function pickSeed() {
-  const asked = new URLSearchParams(location.search).get("seed");
-  const isFixed = !world && /^\d{1,15}$/.test(asked);
-  return isFixed ? Number(asked) : crypto.getRandomValues(new Uint32Array(1))[0];
+function newWorld() {
+  const isFixed = !player.world && /^\d{1,15}$/.test(query.get("seed"));
+  const seed = isFixed ? Number(query.get("seed")) : undefined;
+  const prompt = player.server?.takesPrompt ? byId("prompt").value : undefined;
+  const [image] = byId("image").files;
+  [hasAsked, lastAttempt] = [true, newWorld];
+  return attempt("No new world", () => player.open({ seed, prompt, image }));
 }
 
-/** Whatever the browser can read becomes a JPEG file that is small enough to upload. */
-async function shrink(file) {
-  const bitmap = await createImageBitmap(file);
-  const scale = Math.min(1, welcome.max_image_side / Math.max(bitmap.width, bitmap.height));
-  const [width, height] = [bitmap.width, bitmap.height].map((x) => Math.round(x * scale) || 1);
-  const canvas = Object.assign(document.createElement("canvas"), { width, height });
-  canvas.getContext("2d").drawImage(bitmap, 0, 0, width, height);
-  return canvas.toDataURL("image/jpeg", 0.8).split(",")[1];
+async function download(making, extension) {
+  const href = URL.createObjectURL(await making);
+  const time = new Date().toLocaleString("sv").replace(/[ :]/g, "-");
+  Object.assign(document.createElement("a"), { href, download: `world-${time}.${extension}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-byId("setup").onsubmit = async (event) => {
-  event.preventDefault();
-  const [file] = byId("image").files;
+function onEnter(field, apply) {
+  field.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    canvas.focus({ preventScroll: true }); // so that the keys steer again
+    apply(field.value);
+  };
+}
+
+byId("start").onclick = newWorld;
+byId("rewind").onclick = () => attempt("No rewind", () => player.rewind(REWIND_S));
+byId("save").onclick = () => attempt("Not saved", () => download(player.save(), "safetensors"));
+byId("clip").onclick = () => attempt("No clip", () => download(player.clip(), "mp4"));
+byId("restore").onclick = () => byId("save-file").click();
+
+byId("retry").onclick = () => {
+  // A ticket or a link may be good by now, and a world in another tab can be taken back.
+  if (watch || !player.server || player.error.code === "closed") player.reconnect();
+  else lastAttempt();
+};
+
+byId("save-file").onchange = ({ target }) => {
+  const [file] = target.files;
+  target.value = ""; // so that the same file can be chosen again
+  lastAttempt = () => attempt(`${file.name} was not opened`, () => player.restore(file));
+  if (file) lastAttempt();
+};
+
+byId("image").onchange = ({ target }) => {
+  byId("remove-image").hidden = !target.files.length;
+  canvas.focus({ preventScroll: true });
+};
+
+byId("remove-image").onclick = () => {
+  byId("image").value = "";
+  byId("image").dispatchEvent(new Event("change"));
+};
+
+byId("share").onclick = async () => {
+  const link = byId("link");
+  link.value = new URL(`#watch=${player.world.watchId}`, location.href); // without the token
+  byId("link-field").hidden = false;
+  byId("ticket-note").hidden = !player.server.needsTickets;
+  canvas.focus({ preventScroll: true });
   try {
-    if (welcome) world = { seed: pickSeed(), image: file && (await shrink(file)) };
+    await navigator.clipboard.writeText(link.value);
+    notify("The link to watch is copied.", "good");
   } catch {
-    return notify(`${file.name} is not an image that this browser can read.`, "bad");
+    link.select(); // over plain HTTP there is no clipboard
   }
-  if (welcome?.fields.includes("prompt")) prompt = byId("prompt").value.toWellFormed();
-  owner = timedPress = undefined;
-  playback.clear();
-  setState("connecting");
-  link.dial();
 };
 
-byId("prompt").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  event.target.blur(); // so that the keys steer again
-  prompt = event.target.value.toWellFormed();
-  if (steer()) notify(`Prompt: ${prompt.slice(0, 200)}`, "good");
-  else if (state === "ready") byId("setup").requestSubmit();
-};
+onEnter(byId("prompt"), (prompt) => {
+  if (!WITH_WORLD.includes(player.state)) return byId("start").click();
+  player.hold({ prompt });
+  notify(`Prompt: ${prompt.slice(0, 200)}`, "good");
+});
 
-document.onvisibilitychange = () => (document.hidden ? pause() : steer());
-
-requestAnimationFrame(function paint() {
-  const now = performance.now();
-  if (playback.draw(now)?.input >= timedPress?.input) {
-    show({ latency: Math.round(now - timedPress.at) });
-    timedPress = undefined;
-  }
-  const credit = Math.floor((playback.creditMs(now) * playback.rate) / 1000);
-  show({ "frame-rate": playback.framesPerS(now).toFixed(0), credit });
-  byId("credit-bar").style.width = `${Math.min(100, (100 * credit) / (2 * chunkFrames))}%`;
-  requestAnimationFrame(paint);
+onEnter(byId("text"), (text) => {
+  const { field, label } = player.server.controls.text;
+  player.hold({ [field]: text });
+  notify(`${label}: ${text.slice(0, 200) || "none"}`, "good");
 });

@@ -1,8 +1,8 @@
 // The server's view: a card for each worker, and on it a tile for each session.
 
 import { Batches, sum } from "./batches.js";
-import { byId, notify, setText, show, showState } from "./dom.js";
-import { Link } from "./link.js";
+import { Link } from "./client/link.js";
+import { byId, credentials, notify, setText, show, showState } from "./dom.js";
 
 const WORKER_TONES = { ready: "good", loading: "wait", draining: "wait", down: "bad" };
 const GLIDE_MS = matchMedia("(prefers-reduced-motion: reduce)").matches ? 0 : 500;
@@ -18,7 +18,7 @@ let ageing;
 let commands = { sent: 0, arrived: 0 }; // on this socket
 
 showState("connecting", "wait");
-const link = new Link("watch", {
+const link = new Link(new URL("watch", location.href), () => credentials, {
   welcome: onWelcome,
   status: onStatus,
   refused: ({ message }) => notify(message, "bad"),

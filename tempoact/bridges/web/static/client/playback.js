@@ -1,36 +1,43 @@
 // The page's buffer: it draws frames at the model's rate, and knows how much credit is left.
 
+import { Decoder } from "./decoder.js";
+
 const RATE_WINDOW_MS = 2000;
 
 export class Playback {
   rate = 1;
+  dryAt = -Infinity;
   #canvas;
+  #decoder;
   #frames = []; // in order: { dueAt, input, bitmap (once decoded), dropped }
-  #dryAt = -Infinity;
   #drawnAt = [];
 
-  constructor(canvas) {
+  constructor(canvas, onError) {
     this.#canvas = canvas;
+    this.#decoder = new Decoder(onError);
   }
 
-  /** Return how late the chunk was, in milliseconds; negative if there was credit left. */
-  add({ files, input }, now) {
+  /** Only a chunk's last `shown` frames are played. The others just lead a decoder there. */
+  add(chunk, now) {
     const periodMs = 1000 / this.rate;
-    const lateMs = now - this.#dryAt;
-    const start = Math.max(now, this.#dryAt);
-    this.#dryAt = start + files.length * periodMs;
+    const start = Math.max(now, this.dryAt);
+    this.dryAt = start + chunk.shown * periodMs;
     this.#dropOvertaken((frame) => frame.dueAt <= now); // a hidden tab draws none of them
-    files.forEach(async (file, offset) => {
-      const frame = { dueAt: start + offset * periodMs, input };
-      this.#frames.push(frame);
-      frame.bitmap = await createImageBitmap(file);
-      if (frame.dropped) frame.bitmap.close();
+    const frames = Array.from({ length: chunk.shown }, (_, offset) => ({
+      dueAt: start + offset * periodMs,
+      input: chunk.input,
+    }));
+    this.#frames.push(...frames);
+    const first = chunk.parts.length - chunk.shown;
+    this.#decoder.decode(chunk, first, (offset, bitmap) => {
+      const frame = frames[offset - first];
+      frame.bitmap = bitmap;
+      if (frame.dropped) bitmap.close();
     });
-    return lateMs;
   }
 
   creditMs(now) {
-    return Math.max(0, this.#dryAt - now);
+    return Math.max(0, this.dryAt - now);
   }
 
   /** Draw the newest frame that is due, and return it if there is one. */
@@ -40,24 +47,30 @@ export class Playback {
     const { width, height } = frame.bitmap;
     if (this.#canvas.width !== width || this.#canvas.height !== height) {
       Object.assign(this.#canvas, { width, height });
-      this.#canvas.parentElement.style.setProperty("--aspect", width / height);
     }
     this.#canvas.getContext("2d").drawImage(frame.bitmap, 0, 0);
     frame.bitmap.close();
-    this.#drawnAt.push(now);
+    this.#drawnAt = [...this.#drawnAt.filter((at) => at > now - RATE_WINDOW_MS), now];
     return frame;
   }
 
   /** As drawn lately, whatever the model's rate is. */
   framesPerS(now) {
-    const times = (this.#drawnAt = this.#drawnAt.filter((at) => at > now - RATE_WINDOW_MS));
+    const times = this.#drawnAt.filter((at) => at > now - RATE_WINDOW_MS);
     const spanMs = Math.max(times.at(-1), now - 1000 / this.rate) - times[0];
     return times.length > 1 ? (1000 * (times.length - 1)) / spanMs : 0;
   }
 
-  clear() {
+  /** Drop the frames that wait, and stay in the stream. */
+  skip() {
     this.#drop(this.#frames.length);
-    this.#dryAt = -Infinity;
+    this.dryAt = -Infinity;
+  }
+
+  /** Get ready for another stream. */
+  reset() {
+    this.skip();
+    this.#decoder.reset();
   }
 
   /** Drop all before the last frame that is ready, and return whether there is such a frame. */

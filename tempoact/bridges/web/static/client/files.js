@@ -1,0 +1,56 @@
+// What the client reads and keeps in the browser.
+
+import { TempoactError } from "./requests.js";
+
+const JPEG_QUALITIES = [0.85, 0.6, 0.3];
+
+/** Whatever the browser can read becomes a JPEG file that is small enough to upload. */
+export async function shrink(file, maxSide, maxBytes) {
+  const bitmap = await createImageBitmap(file).catch(() => {
+    const name = file.name ?? "the file";
+    throw new TempoactError("bad_input", `${name} is not an image that this browser can read`);
+  });
+  const scale = Math.min(1, maxSide / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((x) => Math.round(x * scale) || 1);
+  const canvas = new OffscreenCanvas(width, height);
+  canvas.getContext("2d").drawImage(bitmap, 0, 0, width, height);
+  bitmap.close();
+  for (const quality of JPEG_QUALITIES) {
+    const jpeg = await canvas.convertToBlob({ type: "image/jpeg", quality });
+    if (jpeg.size <= maxBytes) return jpeg;
+  }
+  throw new TempoactError("too_large", `the picture does not fit in ${megabytes(maxBytes)}`);
+}
+
+export function megabytes(bytes) {
+  return `${(bytes / 1e6).toFixed(1)} MB`;
+}
+
+/** A value that outlasts a reload of this tab, where the browser allows that. */
+export class Memory {
+  #name;
+  #value;
+
+  /** Without a name, it lasts only as long as the page. */
+  constructor(name) {
+    this.#name = name;
+    this.#value = this.#use((storage) => storage.getItem(name)) ?? "";
+  }
+
+  get value() {
+    return this.#value;
+  }
+
+  set value(value) {
+    if (value !== this.#value) this.#use((storage) => storage.setItem(this.#name, value));
+    this.#value = value;
+  }
+
+  #use(action) {
+    try {
+      return this.#name ? action(sessionStorage) : undefined;
+    } catch {
+      return undefined; // in a frame of another site, storage may be blocked
+    }
+  }
+}

@@ -1,0 +1,165 @@
+/** tempoact's JavaScript client. Import it from the bridge, whose version it must match. */
+
+export type State =
+  | "connecting"
+  | "loading" // the server is loading its model
+  | "ready" // no world is open
+  | "opening"
+  | "queued" // in the server's admission queue
+  | "full" // refused for lack of room, and asking again every few seconds
+  | "playing" // frames are being drawn
+  | "paused"
+  | "stalled" // frames are due, but none has come for a second
+  | "reconnecting"
+  | "ended"; // `error` says why
+
+export interface Options {
+  /** A function is called for every connection, and so renews a ticket that expires. */
+  ticket?: string | (() => string | Promise<string>);
+  /** The server's shared token. */
+  token?: string;
+  /** One of the server's models. A ticket's own choice comes first. */
+  model?: string;
+  /** Watch the world with this `watchId` instead of playing. */
+  watch?: string;
+  /** Open a world when there is none to return to. Default: true. */
+  autoOpen?: boolean;
+  /** Steer by keyboard, dragging and gamepad, as the model declares. Default: true. */
+  controls?: boolean;
+  /** Where key presses are heard. Default: the canvas, while it has the focus. */
+  keyboard?: EventTarget;
+  /** Pause after this long without input. Default: 6. */
+  idleS?: number;
+  /** False forgets the world on a reload. Give each player of one page a name of its own. */
+  remember?: string | false;
+}
+
+export interface WorldOptions {
+  /** Default: a random one. */
+  seed?: number;
+  prompt?: string;
+  /** The first picture, in any format that the browser reads. */
+  image?: Blob;
+}
+
+export interface Controls {
+  keys: { key: string; label: string; codes: string[] }[];
+  axes: {
+    label: string;
+    keys: string | null;
+    field: string | null;
+    mouse: "x" | "y" | null;
+    gamepad: number | null;
+  }[];
+  text: { field: string; label: string } | null;
+}
+
+export interface Server {
+  /** From the ticket, or "". It is a user's text, like every label and message here. */
+  name: string;
+  right: "play" | "watch";
+  controls: Controls;
+  takesPrompt: boolean;
+  takesImage: boolean;
+  examplePrompt: string;
+  maxPromptCharacters: number;
+  makesClips: boolean;
+  needsTickets: boolean;
+  isDemo: boolean;
+}
+
+export interface World {
+  session: string;
+  worker: string;
+  epoch: number;
+  /** Frames a second. */
+  rate: number;
+  /** Its player's. */
+  name: string;
+  /** For the `watch` option. It outlasts rewinds and new worlds. Only the player is told. */
+  watchId?: string;
+  prompt?: string;
+}
+
+export interface Stats {
+  framesPerS: number;
+  /** How long the frames that have arrived would play. */
+  creditS: number;
+  /** Chunks that came more than a frame late. */
+  stalls: number;
+  /** From the latest key press that a frame has shown, to that frame. */
+  latencyS?: number;
+  /** "jpeg", or H.264's name in WebCodecs. */
+  codec?: string;
+  computeS?: number;
+  batchSize?: number;
+}
+
+export interface Notice {
+  /** "lost" is a world that could not be got back, and "refused" an input. The rest are moves. */
+  kind: "lost" | "refused" | "handoff" | "replay" | "rebuilt" | "snapshot" | "reopen";
+  message: string;
+  code?: string;
+}
+
+export interface PlayerEvents {
+  /** `state` or `message` has changed. */
+  state: Event;
+  notice: CustomEvent<Notice>;
+  /** A frame has been drawn. It has a latency if it is the first to show a key press. */
+  frame: CustomEvent<{ latencyS?: number }>;
+  /** `keys` or an axis has changed. */
+  keys: Event;
+}
+
+export class TempoactError extends Error {
+  /** One of tempoact's error codes, such as "forbidden" or "bad_snapshot". */
+  readonly code: string;
+}
+
+export class Player extends EventTarget {
+  /** Connect to the bridge at `url`, and draw into `canvas`, which takes the frames' size. */
+  constructor(url: string | URL, canvas: HTMLCanvasElement, options?: Options);
+
+  readonly state: State;
+  /** A sentence about the state, for the player. It is "" while playing. */
+  readonly message: string;
+  readonly error: TempoactError | undefined;
+  /** Known once the state has left "connecting" and "loading". */
+  readonly server: Server | undefined;
+  readonly world: World | undefined;
+  /** The keys in force. */
+  readonly keys: string;
+  readonly stats: Stats;
+
+  /** These three keep the player's place on a full server, and the old world if they fail. */
+  open(options?: WorldOptions): Promise<void>;
+  restore(save: Blob): Promise<void>;
+  rewind(seconds?: number): Promise<void>;
+  /** A compact save, for `restore`. */
+  save(): Promise<Blob>;
+  /** An MP4 file of the last ten seconds or more. */
+  clip(): Promise<Blob>;
+
+  /** Put these fields in every input from now on. `undefined` takes one out. */
+  hold(fields: Record<string, unknown>): void;
+  /** Send an event to exactly one chunk. Returns false if there is no connection to a world. */
+  emit(event: unknown): boolean;
+  /** For buttons of your own. */
+  press(key: string): void;
+  release(key: string): void;
+  play(): void;
+  pause(): void;
+
+  /** Connect again after the state has become "ended". */
+  reconnect(): void;
+  /** End the world, and free its place at once. */
+  close(): void;
+
+  addEventListener<Type extends keyof PlayerEvents>(
+    type: Type,
+    listener: (event: PlayerEvents[Type]) => void,
+    options?: boolean | AddEventListenerOptions,
+  ): void;
+  addEventListener(...parts: Parameters<EventTarget["addEventListener"]>): void;
+}

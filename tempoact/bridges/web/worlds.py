@@ -1,0 +1,84 @@
+"""What a page may open a world with: a prompt, a picture or a save. None of them is trusted."""
+
+from typing import IO, Any
+
+import numpy as np
+
+from tempoact.bridges.web import pictures
+from tempoact.errors import Error
+from tempoact.kernels.state import snapshot
+from tempoact.sdk import saves
+from tempoact.transport.wire.payload import pack
+
+MAX_PROMPT_CHARACTERS = 2000
+
+_MAX_SAVE_HEADER_BYTES = 2**20  # parsing holds the GIL, which every player's stream needs
+
+
+def check_prompt(prompt: Any) -> str:
+    if not isinstance(prompt, str):
+        raise Error("bad_input", "a prompt must be text")
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise Error("too_large", f"a prompt may have {MAX_PROMPT_CHARACTERS} characters at most")
+    return prompt
+
+
+def make_init(about: dict[str, Any], prompt: str | None, picture: IO[bytes] | None) -> Any:
+    given: dict[str, Any] = {}
+    if prompt is not None and "prompt" in about["init_fields"]:
+        given["prompt"] = check_prompt(prompt)
+    if picture and "image" in about["init_fields"]:
+        given["image"] = pictures.decode_upload(picture)
+    return (about["example_init"] or {}) | given if given else about["example_init"]
+
+
+def write_save(saved: saves.Saved, limit_bytes: int) -> bytes:
+    """A save that could not be opened again is refused while its world is still there."""
+    file = b"".join(saves.encode(saved))
+    if len(file) > limit_bytes:
+        text = f"the save has {len(file)} bytes, and 'max_save_bytes' in [web] is {limit_bytes}"
+        raise Error("too_large", text)
+    return file
+
+
+def read_save(about: dict[str, Any], file: IO[bytes] | None) -> saves.Saved:
+    if file is None:
+        raise Error("bad_snapshot", "the file is empty")
+    file.seek(0)
+    data = file.read()
+    if int.from_bytes(data[:8], "little") > _MAX_SAVE_HEADER_BYTES:
+        raise Error("bad_snapshot", "the file is not a saved world")
+    if not saves.is_compact(snapshot.read_fingerprint([data])):
+        raise Error("bad_snapshot", "the file holds a whole state; a page opens only compact saves")
+    saved = saves.decode([data])
+    _check_init(about, saved.fields["init"])
+    return saved
+
+
+def _check_init(about: dict[str, Any], init: Any) -> None:
+    """Anyone can write a save, so it must not open a world that the page could not."""
+    example = about["example_init"]
+    if init is None or _is_same(init, example):
+        return
+    if not isinstance(init, dict):
+        raise Error("bad_snapshot", "the save was not opened as a page opens a world")
+    for key, value in init.items():
+        if isinstance(example, dict) and key in example and _is_same(value, example[key]):
+            continue
+        if key == "prompt" and key in about["init_fields"]:
+            check_prompt(value)
+        elif not (key == "image" and key in about["init_fields"] and _is_picture(value)):
+            raise Error("bad_snapshot", f"the save's {key!r:.40} is not one that a page may give")
+
+
+def _is_picture(value: Any) -> bool:
+    return (
+        isinstance(value, np.ndarray)
+        and (value.dtype, value.shape[2:]) == (np.uint8, (3,))
+        and all(0 < side <= pictures.MAX_IMAGE_SIDE for side in value.shape)
+    )
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    first, second = ([each.header, *map(bytes, each.parts)] for each in (pack(one), pack(other)))
+    return first == second

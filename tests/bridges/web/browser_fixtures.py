@@ -1,0 +1,179 @@
+"""Real browsers, and a network between them and the bridge that can fail."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from urllib.parse import urlsplit
+
+import pytest
+from support import PATIENCE_S, wait_for
+from web_fixtures import LEVEL
+from websockets.sync.client import connect
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+# Notes the top left pixel of every frame that a page draws.
+SPY = """
+window.drawn = [];
+const draw = CanvasRenderingContext2D.prototype.drawImage;
+CanvasRenderingContext2D.prototype.drawImage = function (...parts) {
+  draw.apply(this, parts);
+  if (parts[0] instanceof ImageBitmap) drawn.push([...this.getImageData(0, 0, 1, 1).data]);
+};
+"""
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def find_program(*names):
+    return next(filter(None, map(shutil.which, names)), None) or missing(f"no {names[0]} on PATH")
+
+
+@contextlib.contextmanager
+def chromium():
+    executable = find_program("chromium", "chromium-browser")
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        missing("the playwright package is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable, args=FLAGS)
+
+
+def wait_for_state(page, state):
+    page.wait_for_selector(f"body[data-state={state}]", state="attached")
+
+
+def levels(page, channel):
+    """One colour of the frames drawn so far, in the model's steps."""
+    return [round(pixel[channel] / LEVEL) for pixel in page.evaluate("drawn")]
+
+
+def watch(page, frames=12):
+    start = page.evaluate("drawn.length")
+    wait_for(lambda: page.evaluate("drawn.length") >= start + frames)
+
+
+def turn(page, key, level):
+    """Turn a Dial all the way, and then hold a key that only keeps it playing."""
+    page.keyboard.down(key)
+    wait_for(lambda: levels(page, 1)[-1:] == [level])
+    page.keyboard.down("w")
+    page.keyboard.up(key)
+
+
+def shown_next(page):
+    """Where the Dial is turned to in the next frames."""
+    watch(page, 4)
+    return levels(page, 1)[-1]
+
+
+class Firefox:
+    """One tab, driven by WebDriver BiDi, because Playwright drives only its own build."""
+
+    def __init__(self, link):
+        self._link, self._ids = link, itertools.count()
+        self.call("session.new", capabilities={})
+        self.call("script.addPreloadScript", functionDeclaration=f"() => {{{SPY}}}")
+        self._tab = self.call("browsingContext.getTree")["contexts"][0]["context"]
+
+    def call(self, method, **params):
+        number = next(self._ids)
+        self._link.send(json.dumps({"id": number, "method": method, "params": params}))
+        while (answer := json.loads(self._link.recv(PATIENCE_S))).get("id") != number:
+            pass
+        assert answer["type"] == "success", answer
+        return answer["result"]
+
+    def goto(self, url):
+        self.call("browsingContext.navigate", context=self._tab, url=url, wait="complete")
+
+    def evaluate(self, expression):
+        script = {"expression": f"JSON.stringify({expression})", "awaitPromise": False}
+        answer = self.call("script.evaluate", target={"context": self._tab}, **script)
+        return json.loads(answer["result"]["value"])
+
+    def hold(self, key):
+        keys = {"type": "key", "id": "keyboard", "actions": [{"type": "keyDown", "value": key}]}
+        self.call("input.performActions", context=self._tab, actions=[keys])
+
+
+@contextlib.contextmanager
+def firefox(folder):
+    command = [find_program("firefox-esr", "firefox"), "--headless", "--no-remote", "about:blank"]
+    command += ["--profile", folder, "--remote-debugging-port", "0"]
+    with socket.socket() as dead_end:  # the proxy for all but loopback, so that nothing leaves
+        dead_end.bind(("127.0.0.1", 0))
+        proxy = {"type": 1, "socks": "127.0.0.1", "socks_port": dead_end.getsockname()[1]}
+        proxy |= {"socks5_remote_dns": True, "failover_direct": False, "allow_bypass": False}
+        prefs = {f"network.proxy.{key}": value for key, value in proxy.items()}
+        prefs |= {"network.dns.disabled": True, "network.connectivity-service.enabled": False}
+        lines = (f'user_pref("{key}", {json.dumps(value)});\n' for key, value in prefs.items())
+        (folder / "user.js").write_text("".join(lines))
+        options = {"env": os.environ | {"HOME": str(folder)}, "start_new_session": True}
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+            try:
+                found = (re.search(r"listening on (ws://\S+)", line) for line in process.stderr)
+                with connect(next(filter(None, found))[1] + "/session", max_size=None) as link:
+                    yield Firefox(link)
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+class Network:
+    """Forwards TCP on loopback. While it is silent it loses everything, and tells neither end."""
+
+    def __init__(self, runtime):
+        self.fault = None
+        self._target = ("127.0.0.1", urlsplit(runtime.addresses["web"]).port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.addresses = {"web": f"http://127.0.0.1:{self._listener.getsockname()[1]}/"}
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.fault = "cut"
+        _hang_up(*self._sockets)
+
+    def silence(self):
+        self.fault = "silent"
+
+    def mend(self):
+        self.fault = None
+
+    def close(self):
+        _hang_up(self._listener, *self._sockets)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                if self.fault == "cut":
+                    _hang_up(near)
+                    continue
+                ends = near, socket.create_connection(self._target)
+                self._sockets += ends
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
+
+    def _forward(self, source, sink):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(65536)) and self.fault != "silent":
+                sink.sendall(data)
+        if self.fault != "silent":
+            _hang_up(source, sink)
+
+
+def _hang_up(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError), each:
+            each.shutdown(socket.SHUT_RDWR)
