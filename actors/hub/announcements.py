@@ -1,8 +1,10 @@
-"""The log of what happens to sessions."""
+"""The log of what happens to sessions and workers."""
 
 import logging
+from typing import Literal
 
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
+from tempoact.actors.hub.timeline import Late
 from tempoact.errors import Error
 
 _log = logging.getLogger("tempoact.hub")
@@ -40,6 +42,18 @@ class Announcements:
                 reason = self._lifecycle.closed[-1].reason
                 level = logging.INFO if reason in _ORDINARY_ENDS else logging.WARNING
                 _say(session, "closed", former, f"ended as {reason}: {why!r}", level, reason=reason)
+
+
+def announce_late(session: Session, late: Late) -> None:
+    if _log.isEnabledFor(logging.DEBUG):
+        text = f"got chunk {late.index} {late.late_s:.3f} s late; the cause: {late.cause}"
+        _say(session, "late", late.worker, text, logging.DEBUG, reason=late.cause)
+
+
+def announce_worker(worker: str, event: Literal["ready", "leaving", "left"]) -> None:
+    verb = "has" if event == "left" else "is"
+    extra = {"event": f"worker_{event}", "worker": worker}
+    _log.info("worker %s %s %s", worker, verb, event, extra=extra)
 
 
 def _say(

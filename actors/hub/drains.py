@@ -8,6 +8,7 @@ sessions reopen on the new one if they may, and otherwise stay until they end.
 import math
 from weakref import WeakKeyDictionary
 
+from tempoact.actors.hub.announcements import announce_worker
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves
@@ -37,6 +38,7 @@ class Drains:
 
     def leave(self, worker: Worker) -> None:
         worker.draining = worker.leaving = True
+        announce_worker(worker.id, "leaving")
         self._forgive(worker)
 
     def undo(self, worker: Worker, requester: Requester) -> None:
@@ -55,7 +57,8 @@ class Drains:
 
     def _move_one(self, worker: Worker) -> None:
         stuck, staying = [], False
-        for session in worker.sessions.values():
+        # Those who are playing go first, since time or room may run out.
+        for session in sorted(worker.sessions.values(), key=self._loads.is_active, reverse=True):
             version = self._loads.successor(session)
             if len(self._failures.get(session, ())) >= _ATTEMPTS:
                 stuck.append(session)
@@ -66,6 +69,7 @@ class Drains:
                 self._give_up(worker, Error("at_capacity", text))
                 return
             elif (target := self._loads.best_worker(session, version, for_handoff=True)) is None:
+                self._retry_at[worker] = self._hub.out.now + _RETRY_S  # or when a handoff ends
                 return
             elif self._moves.can_hand_off(session, target):
                 with self._lifecycle.guard(session):
@@ -95,6 +99,8 @@ class Drains:
             del self._failures[session]
 
     def _hear(self, session: Session, event: Event, error: Error | None) -> None:
+        if event in (Event.COMMIT, Event.ABORT) and session.epoch:
+            self._retry_at.clear()
         if event is Event.ABORT and error and session.owner and session.owner.draining:
             self._failures.setdefault(session, []).append(error.message)
         elif event in (Event.COMMIT, Event.LOSE, Event.END):

@@ -5,6 +5,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, OBSERVER, Outbox
+from tempoact.actors.hub.announcements import announce_worker
 from tempoact.actors.hub.pool import Pool, Pools
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.versions import Version, mismatch
@@ -84,6 +85,7 @@ class Fleet:
         if worker.join.upgrade:
             version.upgraded_at = max(version.upgraded_at, since)
         worker.version, worker.ready, worker.ready_at = version, ready, self._out.now
+        announce_worker(worker.id, "ready")
         self._listen(worker)
         self._share_allowance()
 
@@ -115,6 +117,7 @@ class Fleet:
         has_left = error.code == "closed" or (worker.leaving and not worker.sessions)
         if has_left and not worker.incarnation:
             hub.counters["worker_exits"] += 1
+            announce_worker(worker.id, "left")
         else:
             hub.counters["worker_failures"] += 1
             exit = local.WorkerExited(worker.id, worker.incarnation, error.message)

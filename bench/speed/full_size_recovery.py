@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import tempoact
 from tempoact.bench.scripting import status_of, time_handoff, wait_for
 from tempoact.bench.speed.full_size_world import FullSizeWorld, RecordingWorld
+from tempoact.bench.speed.leaving import measure_leaving
 from tempoact.bench.speed.viewer import Viewer
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import available_host_bytes
@@ -61,6 +62,18 @@ def measure_rebuilds(state_bytes: int, speedup: int, kills: int) -> list[Row]:
         return [_kill(scene, phase=number / kills) for number in range(kills)]
 
 
+def measure_sigterms(state_bytes: int, speedup: int, rounds: int, *, records: bool) -> list[Row]:
+    """Without records, one stream, whose whole state goes through the hub."""
+    _check_memory(2 * STREAMS * state_bytes)
+    return measure_leaving(
+        STREAMS if records else 1,
+        rounds,
+        {},
+        warm_up_chunks=sum(RecordingWorld.kept_records) if records else 0,
+        **_config(RecordingWorld if records else FullSizeWorld, state_bytes, speedup),
+    )
+
+
 def _kill(scene: _Scene, phase: float) -> Row:
     """The freezes count until the worker has been replaced, since its loading could cause some."""
     client, viewers, hub_pid = scene
@@ -92,17 +105,21 @@ def _kill(scene: _Scene, phase: float) -> Row:
     }
 
 
+def _config(model: type[FullSizeWorld], state_bytes: int, speedup: int) -> dict[str, Any]:
+    return {
+        "model": model,
+        "model_options": {"state_bytes": state_bytes, "speedup": speedup},
+        "slots": STREAMS,
+        # Or a worker would count the other's slots against its own half of the host.
+        "memory_bytes": (STREAMS + 2) * state_bytes,
+    }
+
+
 @contextmanager
 def _streaming(model: type[FullSizeWorld], state_bytes: int, speedup: int) -> Iterator[_Scene]:
     with (
         tempoact.serve(
-            model=model,
-            model_options={"state_bytes": state_bytes, "speedup": speedup},
-            workers=2,
-            isolation="process",
-            slots=STREAMS,
-            # Or a worker would count the other's slots against its own half of the host.
-            memory_bytes=(STREAMS + 2) * state_bytes,
+            workers=2, isolation="process", **_config(model, state_bytes, speedup)
         ) as runtime,
         tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
     ):

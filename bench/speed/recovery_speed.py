@@ -1,4 +1,4 @@
-"""What handoffs, snapshots and crashes cost the streams, with small states and with real sizes.
+"""What handoffs, snapshots, crashes and SIGTERM cost the streams, with small and real sizes.
 
 python -P -m tempoact.bench.recovery_speed --out FOLDER
 
@@ -13,8 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from tempoact.bench.scripting import print_table, write_json
-from tempoact.bench.speed.full_size_recovery import STREAMS, measure_rebuilds, measure_snapshots
+from tempoact.bench.speed.full_size_recovery import (
+    STREAMS,
+    measure_rebuilds,
+    measure_sigterms,
+    measure_snapshots,
+)
 from tempoact.bench.speed.full_size_world import STATE_BYTES
+from tempoact.bench.speed.leaving import measure_leaving
 from tempoact.errors import Error
 
 RECOVERY_TARGET_S = 2.0
@@ -22,6 +28,7 @@ FROZEN_SHARE_TARGET = 0.005
 REBUILD_TARGET_S = 1.5
 BYSTANDER_TARGET_S = 0.25
 HUB_TARGET_MEGABYTES = 500
+SIGTERM_TARGET_S = 0.25
 
 Outcome = tuple[dict[str, Any], dict[str, bool]]  # figures, and whether each target is met
 
@@ -71,17 +78,54 @@ def run_records(args: argparse.Namespace) -> Outcome:
     }
 
 
+def run_demo_sigterm(args: argparse.Namespace) -> Outcome:
+    print("SIGTERM of a joined worker with streams of the demo:", flush=True)
+    rows = measure_leaving(8, args.sigterms, {"keys": "W"}, warm_up_chunks=0, config="demo")
+    return _judge_sigterms("demo", rows)
+
+
+def run_records_sigterm(args: argparse.Namespace) -> Outcome:
+    print(f"SIGTERM with streams of {args.stand_in_megabytes} MB, with records:", flush=True)
+    rows = measure_sigterms(**_stand_in(args), rounds=args.sigterms, records=True)
+    return _judge_sigterms("records", rows)
+
+
+def run_snapshots_sigterm(args: argparse.Namespace) -> Outcome:
+    """It has no target: this is the slow path, for a state with neither records nor tensors."""
+    print(f"SIGTERM with a stream of {args.stand_in_megabytes} MB, through the hub:", flush=True)
+    rows = measure_sigterms(**_stand_in(args), rounds=args.sigterms, records=False)
+    return _judge_sigterms("snapshots", rows)[0], {}
+
+
+def _judge_sigterms(name: str, rows: list[dict[str, Any]]) -> Outcome:
+    print_table(rows)
+    is_met = all(
+        row["worst_freeze_s"] < SIGTERM_TARGET_S and not (row["exit_status"] or row["recoveries"])
+        for row in rows
+    )
+    target = f"SIGTERM freezes no stream for {SIGTERM_TARGET_S:g} s ({name})"
+    return {f"{name}_sigterms": rows}, {target: is_met}
+
+
 def _stand_in(args: argparse.Namespace) -> dict[str, int]:
     return {"state_bytes": args.stand_in_megabytes * 10**6, "speedup": args.speedup}
 
 
-_PARTS = {"demo": run_demo, "snapshots": run_snapshots, "records": run_records}
+_PARTS = {
+    "demo": run_demo,
+    "snapshots": run_snapshots,
+    "records": run_records,
+    "demo-sigterm": run_demo_sigterm,
+    "records-sigterm": run_records_sigterm,
+    "snapshots-sigterm": run_snapshots_sigterm,
+}
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time handoffs, snapshots and crash recovery.")
     parser.add_argument("--out", type=Path, default=Path("out"), metavar="FOLDER")
     parser.add_argument("--parts", nargs="+", choices=list(_PARTS), default=list(_PARTS))
+    parser.add_argument("--sigterms", type=int, default=3, help="in each part that sends them")
     demo = parser.add_argument_group("the demo")
     demo.add_argument("--megabytes", type=int, default=256, help="of the state that is moved")
     demo.add_argument("--handoffs", type=int, default=8, help="over each path")

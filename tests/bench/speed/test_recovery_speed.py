@@ -39,6 +39,13 @@ def test_the_stand_in_runs_small(tmp_path):
     assert [len(row["streaming_again_s"]) for row in report["rebuilds"]] == [2]
 
 
+def test_sigterms_run_small(tmp_path):
+    small = "--stand-in-megabytes 20 --speedup 10 --sigterms 1 --parts records-sigterm"
+    recovery_speed.main(["--out", str(tmp_path), *small.split()])
+    [row] = json.loads((tmp_path / "recovery.json").read_text())["records_sigterms"]
+    assert (row["path"], row["exit_status"], row["recoveries"]) == (["records"], 0, 0)
+
+
 def test_a_size_that_the_host_cannot_hold_is_not_tried(tmp_path, capsys):
     huge = "--stand-in-megabytes 1000000000 --parts snapshots records"
     assert recovery_speed.main(["--out", str(tmp_path), *huge.split()]) == 1
