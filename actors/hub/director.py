@@ -32,8 +32,10 @@ class Director(Actor):
         self._adoption = Adoption(self.pools, self.out)
         self._fleet = Fleet(self.pools, self.out, fence_own_workers=fence_own_workers)
 
-    def status(self, only_link: str | None = None) -> dict[str, Any]:
-        return describe_server(self.pools, only_link)
+    def status(
+        self, only_link: str | None = None, late_chunks_of: str | None = None
+    ) -> dict[str, Any]:
+        return describe_server(self.pools, only_link, late_chunks_of)
 
     def receive(self, message: Message, sender: str) -> None:
         for pool in self.pools.values():
@@ -133,7 +135,9 @@ class Director(Actor):
         answer = pool.registry.answer
         match request:
             case client.Status():
-                status = self.status(link if request.own_sessions_only else None)
+                status = self.status(
+                    link if request.own_sessions_only else None, request.late_chunks_of
+                )
                 answer(requester, pack(orjson.dumps(status)))  # it may outgrow a header
             case client.Describe():
                 hub = pools.named(request.model).registry

@@ -8,8 +8,10 @@ from unicodedata import normalize
 from msgspec.structs import replace
 
 from tempoact.actors.actor import Outbox
+from tempoact.actors.hub.announcements import Announcements
 from tempoact.actors.hub.autoscaler import Autoscaler
 from tempoact.actors.hub.blame import Blame
+from tempoact.actors.hub.lateness import Lateness
 from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves
@@ -45,7 +47,11 @@ class Pool:
         self.saves = Saves(hub, lifecycle, self.snapshots)
         self.moves = Moves(hub, lifecycle, loads, self.snapshots, self.blame)
         self.placement = Placement(hub, lifecycle, loads, self.moves)
-        self.relay = Relay(hub, lifecycle, loads, self.moves, self.placement, self.snapshots)
+        self.lateness = Lateness(hub, lifecycle)
+        self.announcements = Announcements(lifecycle)
+        self.relay = Relay(
+            hub, lifecycle, loads, self.moves, self.placement, self.snapshots, self.lateness
+        )
         self.recovery = Recovery(lifecycle, self.moves, self.blame)
         self.autoscaler = Autoscaler(hub, loads, self.placement.admission)
 

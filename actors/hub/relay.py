@@ -1,6 +1,7 @@
 """The hot path: inputs and reports to a session's owner, and chunks back through the journal."""
 
 from tempoact.actors.actor import OBSERVER
+from tempoact.actors.hub.lateness import Lateness
 from tempoact.actors.hub.lifecycle import Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves
@@ -20,6 +21,7 @@ class Relay:
         moves: Moves,
         placement: Placement,
         snapshots: Snapshots,
+        lateness: Lateness,
     ) -> None:
         self._hub = registry
         self._out = registry.out
@@ -28,10 +30,12 @@ class Relay:
         self._moves = moves
         self._placement = placement
         self._snapshots = snapshots
+        self._lateness = lateness
 
     def input(self, session: Session, message: client.Input) -> None:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
+        self._lateness.note_input(session, message)
         if message.epoch < session.epoch or session.owner is None:
             session.stream.skip_input(message)  # the client resends it when it is next Assigned
         elif message.id > session.stream.credit.ack:  # else a repeat crossed its acknowledgement
@@ -42,6 +46,7 @@ class Relay:
     def report(self, session: Session, report: client.Report) -> None:
         if session.stream.take_report(report, self._out.now):
             self._hub.tell(session.owner, report)
+            self._lateness.note_report(session, report)
             if report.credit_s is not None:
                 self._observe_delivery(session, report.received - 1, report.credit_s)
 
@@ -54,6 +59,7 @@ class Relay:
                 self._moves.pass_on(session, chunk.index, made.entry)
         self._out.send(session.link, chunk)
         self._out.send(OBSERVER, chunk)
+        self._lateness.note_chunk(session, made)
         if chunk.final:
             error = Error("closed", "the model ended the stream")
             self._lifecycle.end(session, "end_of_stream", error)
@@ -68,6 +74,7 @@ class Relay:
     def refusal(self, session: Session, refused: client.Refused) -> None:
         if refused.stopped:
             self._loads.note_stop(session)
+        self._lateness.note_refusal(session, refused)
         session.stream.take_refusal(refused.input_id)
         self._out.send(session.link, refused)
 

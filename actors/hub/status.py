@@ -15,11 +15,13 @@ _GAUGES = ("capacity", "max_batch", "waiting", "states", "memory_bytes")
 _COUNTS = ("deadline_misses", "graph_fallbacks")
 
 
-def describe_server(pools: Pools, only_link: str | None) -> dict[str, Any]:
+def describe_server(
+    pools: Pools, only_link: str | None, late_chunks_of: str | None
+) -> dict[str, Any]:
     """With `only_link`, leave out other clients' sessions."""
     first, hubs = pools.first.registry, [pool.registry for pool in pools.values()]
     failure = next((hub.start_failure for hub in hubs if hub.start_failure), None)
-    return {
+    status: dict[str, Any] = {
         "state": "ready" if any(hub.is_ready for hub in hubs) else "loading",
         "error": failure and {"code": failure.code, "message": failure.message},
         "model": _describe_model(first.current.model) if first.versions else None,
@@ -37,6 +39,13 @@ def describe_server(pools: Pools, only_link: str | None) -> dict[str, Any]:
         ],
         "counters": dict(pools.counters),
     }
+    if late_chunks_of is not None:
+        status["late_chunks"] = [
+            each
+            for pool in pools.values()
+            for each in pool.lateness.describe(late_chunks_of, only_link)
+        ]
+    return status
 
 
 def _sessions(lifecycle: Lifecycle, only_link: str | None) -> Iterable[Session]:
@@ -108,6 +117,7 @@ def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str,
         state = "active" if loads.is_active(session) else "idle"
     return {
         "id": session.id,
+        "label": session.spec.label,
         "model": session.spec.model,
         "version": session.model.fingerprint,
         "worker": session.owner and session.owner.id,

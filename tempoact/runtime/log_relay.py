@@ -90,8 +90,10 @@ def for_children() -> Iterator[dict[str, Any]]:
     if sender := next((each for each in _ROOT.handlers if isinstance(each, _Sender)), None):
         yield {"log_fd": sender.end.fileno(), "log_level": _ROOT.level}
     else:
+        # The program may ask for more later, but debug records are too many to send in case.
+        level = min(logging.INFO, _ROOT.getEffectiveLevel()) or logging.DEBUG
         with relay(_pass_to_logger) as end:
-            yield {"log_fd": end.fileno(), "log_level": logging.DEBUG}
+            yield {"log_fd": end.fileno(), "log_level": level}
 
 
 def _pass_to_logger(record: logging.LogRecord) -> None:
