@@ -33,6 +33,7 @@ nav:
   - Running:
       - Configuration: configuration.md
       - Operations and security: operations.md
+      - Several models, and upgrades: pools.md
       - Monitoring: monitoring.md
       - Troubleshooting: troubleshooting.md
       - Limits: limits.md

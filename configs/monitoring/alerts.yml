@@ -15,6 +15,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has no worker that takes sessions."
 
+      - alert: TempoactModelShortOfWorkers
+        expr: tempoact_model_demand_workers / sum without (version) (tempoact_model_workers) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} needs more workers than it has."
+
+      - alert: TempoactUpgradeUnfinished
+        expr: count without (version) (tempoact_model_workers) > 1
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} still runs an old version."
+
       - alert: TempoactSessionsLost
         expr: increase(tempoact_closes_total{reason=~"lost|poisoned"}[10m]) > 0
         labels: {severity: critical}

@@ -179,10 +179,20 @@ def _print_overview(address: str, status: dict[str, Any]) -> None:
     workers, sessions = status["workers"], status["sessions"]
     print(f"{address} is {status['state']}: {len(workers)} workers, {len(sessions)} sessions")
     labelled = ("label",) if any(each.get("label") for each in sessions) else ()
-    for rows, columns in ((workers, _WORKER_COLUMNS), (sessions, _SESSION_COLUMNS + labelled)):
+    versions = [
+        {"model": name, "version": version.get("fingerprint")} | version
+        for name, model in status.get("models", {}).items()  # an older hub has none
+        for version in model["versions"] or [{"workers": 0, "sessions": 0}]
+    ]
+    several = ("model", "version") if len(versions) > 1 else ()
+    for rows, columns in (
+        (versions if several else [], (*several, "current", "workers", "sessions")),
+        (workers, _WORKER_COLUMNS + several),
+        (sessions, _SESSION_COLUMNS + several + labelled),
+    ):
         if rows:
             print()
-            print_table([{column: row[column] for column in columns} for row in rows])
+            print_table([{column: row.get(column) for column in columns} for row in rows])
     paths = {each["id"]: each.get("fast_paths", {}) for each in workers}  # an older hub has none
     if kinds := sorted({kind for used in paths.values() for kind in used}):
         print()

@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tempoact.actors.hub.timeline import Cause
 from tempoact.actors.messages.client import Chunk, CloseReason
 from tempoact.actors.messages.local import Called, Delivered
 from tempoact.transport.wire.codec import Message
@@ -35,7 +36,9 @@ _HUB_COUNTERS = {
     "internal_errors": ("internal_errors", "Exceptions that the hub met and survived."),
     "link_failures": ("link_failures", "Handoffs whose tensor channel failed."),
     "recoveries": ("recoveries", "Sessions rebuilt after their state was lost."),
+    "reopens": ("reopens", "Sessions that started afresh, as on a new version."),
     "suspensions": ("suspensions", "Idle sessions moved off their device."),
+    "worker_exits": ("worker_exits", "Joined workers that were told to stop."),
     "worker_failures": ("worker_failures", "Workers that crashed, hung or lost their link."),
 }
 # By name: the help, the label, and the hub's counter for each value of that label.
@@ -47,6 +50,7 @@ _HUB_OUTCOMES = {
         "outcome",
         {"committed": "handoffs", "aborted": "handoffs_aborted"},
     ),
+    "late_chunks": ("Chunks that were late.", "cause", {x: f"late_{x}" for x in get_args(Cause)}),
     "snapshots": (
         "Snapshots for recovery.",
         "outcome",
@@ -127,6 +131,7 @@ class _StatusCollector(Collector):
             status = self._read_status()
             return [
                 *_hub_gauges(status),
+                *_model_gauges(status["models"]),
                 *_hub_counters(status["counters"]),
                 *self._worker_metrics(status["workers"]),
             ]
@@ -171,6 +176,21 @@ def _hub_gauges(status: Status) -> Iterator[Metric]:
         ("journal_bytes", "Inputs kept for replay.", journal_bytes),
     ):
         yield GaugeMetricFamily(f"tempoact_{name}", text, value)
+
+
+def _model_gauges(models: dict[str, Status]) -> Iterator[Metric]:
+    demand = {name: model["demand_workers"] for name, model in models.items()}
+    text = "Workers that the model's sessions would fill."
+    yield _family(GaugeMetricFamily, "model_demand_workers", text, "model", demand)
+    for key, text in (("workers", "Workers that have loaded."), ("sessions", "Admitted sessions.")):
+        counts = Tally[tuple[str, str]]()
+        for name, model in models.items():
+            for version in model["versions"] or [{"fingerprint": "", key: 0}]:
+                counts[name, version["fingerprint"]] += version[key]
+        family = GaugeMetricFamily(f"tempoact_model_{key}", text, labels=["model", "version"])
+        for labels, count in counts.items():
+            family.add_metric(labels, count)
+        yield family
 
 
 def _hub_counters(counters: dict[str, int]) -> Iterator[Metric]:

@@ -433,6 +433,11 @@ def test_promtool_accepts_the_config_the_rules_and_the_metrics():
         promtool("check", "metrics", stdin=get(url, "/metrics")[1])
 
 
+def demanding(demand, **workers):
+    series = {f'model_workers{{model="arm",version="{k}"}}': f"{v}x20" for k, v in workers.items()}
+    return series | {'model_demand_workers{model="arm"}': f"{demand}x20"}
+
+
 @pytest.mark.parametrize(
     ("series", "firing"),
     [
@@ -448,6 +453,10 @@ def test_promtool_accepts_the_config_the_rules_and_the_metrics():
         ({'closes_total{reason="lost"}': "0x15 1x5"}, "TempoactSessionsLost"),
         ({'workers{state="ready"}': "1x17 0x3"}, None),
         ({'workers{state="ready"}': "1x10 0x10"}, "TempoactNoWorker"),
+        (demanding(1.5, v1=1, v2=1), None),
+        (demanding(1.5, v1=1), "TempoactModelShortOfWorkers"),
+        (demanding(1, v1=0), "TempoactModelShortOfWorkers"),
+        (demanding(0, v1=0), None),
     ],
 )
 def test_alerts_fire_on_trouble_alone(tmp_path, series, firing):
