@@ -75,6 +75,16 @@ def python_process(*arguments: str) -> Iterator[subprocess.Popen[str]]:
             process.kill()
 
 
+def thread_cpu_s(pid: int) -> dict[str, float]:
+    """By thread id, from the scheduler's nanoseconds: /proc/PID/stat counts only hundredths."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return {each.parent.name: int(each.read_text().split()[0]) / 1e9 for each in threads}
+
+
+def cpu_s(pid: int) -> float:
+    return sum(thread_cpu_s(pid).values())
+
+
 def read_line(process: subprocess.Popen[str]) -> str:
     assert process.stdout is not None
     return str(process.stdout.readline()).strip()

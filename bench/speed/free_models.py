@@ -36,3 +36,27 @@ class FreeVideo(Free):
         for name in ("video", "writable video"):
             self._outputs[name] = np.ones(VIDEO_SHAPE, np.uint8)
         self._outputs["video"].flags.writeable = False  # sent as it is, like a GPU's pinned copy
+
+
+class Sized(Free):
+    """Makes outputs and records of these sizes, whatever its input."""
+
+    def __init__(self, output_bytes: int, record_bytes: int) -> None:
+        self._outputs = {"small": np.ones((self.chunk_items, output_bytes // 12), np.uint8)}
+        self._outputs["small"].flags.writeable = False
+        self._latents = np.ones(record_bytes, np.uint8)
+
+
+class SizedPolicy(Sized):
+    recovery = "reopen"
+
+
+class SizedWorld(Sized):
+    recovery = "rebuild"
+    kept_records = (2, 12)
+
+    def record(self, state: Tree) -> Tree:
+        return self._latents
+
+    def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
+        return states

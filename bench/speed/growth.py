@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
-from tempoact.bench.scripting import python_process, read_line
+from tempoact.bench.scripting import cpu_s, python_process, read_line
 from tempoact.errors import Error
 from tempoact.sdk.aio import connect_async
 
@@ -54,14 +54,14 @@ async def _measure(count: int) -> dict[str, float]:
         hub, worker = start(*serve), start("worker", "--join", address)
         async with connect_async(address, timeout=_TIMEOUT_S) as client:
             sessions = await _in_groups([client.open] * (count - _SAMPLE))
-            before_s = _cpu_s(hub.pid)
+            before_s = cpu_s(hub.pid)
             sessions += await _in_groups([client.open] * _SAMPLE)
-            open_s = (_cpu_s(hub.pid) - before_s) / _SAMPLE
+            open_s = (cpu_s(hub.pid) - before_s) / _SAMPLE
 
-            before_s = _cpu_s(hub.pid)
+            before_s = cpu_s(hub.pid)
             spread = sessions[:: count // _SAMPLE][:_SAMPLE]
             await _in_groups([partial(each.step, {"want": "small"}) for each in spread])
-            step_s = (_cpu_s(hub.pid) - before_s) / _SAMPLE
+            step_s = (cpu_s(hub.pid) - before_s) / _SAMPLE
 
             hub.kill()
             hub.wait()
@@ -71,7 +71,7 @@ async def _measure(count: int) -> dict[str, float]:
             with client._connection.loop:
                 hub = start(*serve)
                 read_line(hub)
-                before_s = _cpu_s(hub.pid)
+                before_s = cpu_s(hub.pid)
             worker.send_signal(signal.SIGCONT)
             deadline = time.monotonic() + _TIMEOUT_S
             while any(each.epoch == epoch for each, epoch in zip(sessions, epochs, strict=True)):
@@ -79,7 +79,7 @@ async def _measure(count: int) -> dict[str, float]:
                     raise Error("lost", f"the new hub did not adopt all {count} sessions")
                 await asyncio.sleep(_POLL_S)
             await sessions[-1].step({"want": "small"})  # behind every session's first report
-            adoption_s = (_cpu_s(hub.pid) - before_s) / count
+            adoption_s = (cpu_s(hub.pid) - before_s) / count
     return {"open": open_s, "step": step_s, "adoption": adoption_s}
 
 
@@ -88,9 +88,3 @@ async def _in_groups(calls: Sequence[Callable[[], Awaitable[Result]]]) -> list[R
     for first in range(0, len(calls), _AT_ONCE):
         results += await asyncio.gather(*(call() for call in calls[first : first + _AT_ONCE]))
     return results
-
-
-def _cpu_s(pid: int) -> float:
-    """From the scheduler's nanoseconds: /proc/PID/stat counts only hundredths of a second."""
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(each.read_text().split()[0]) for each in threads) / 1e9

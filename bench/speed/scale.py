@@ -14,6 +14,7 @@ from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
 from tempoact.bench.scripting import make_parser, write_json
 from tempoact.bench.speed.growth import hub_growth
+from tempoact.bench.speed.hub_limit import hub_limit
 from tempoact.bench.traces.events import Trace
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.config import Config, load_config
@@ -103,6 +104,7 @@ def simulator_against_reality(out: Path) -> Figures:
 
 _CHECKS: list[Callable[[Path], Figures]] = [
     hub_growth,
+    hub_limit,
     idle_memory,
     many_sessions,
     simulation_speed,

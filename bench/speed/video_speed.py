@@ -12,14 +12,20 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from websockets.sync.client import connect
 
-from tempoact.bench.scripting import make_parser, print_table, python_process, read_line, write_json
+from tempoact.bench.scripting import (
+    cpu_s,
+    make_parser,
+    print_table,
+    python_process,
+    read_line,
+    write_json,
+)
 from tempoact.bench.speed.free_models import VIDEO_SHAPE
 from tempoact.kernels.model import Model, Tree
 from tempoact.runtime.serving import serve
@@ -139,11 +145,9 @@ def measure_relay(path: str | None, seconds: int, players: Sequence[int]) -> lis
             ) as pages:
                 for _ in range(3 * number):  # until their buffers are full
                     int(read_line(pages))
-                started = np.array(
-                    [time.monotonic(), time.process_time(), _cpu_s(runtime._hub_pid)]
-                )
+                started = np.array([time.monotonic(), time.process_time(), cpu_s(runtime._hub_pid)])
                 nbytes = sum(int(read_line(pages)) for _ in range(seconds * number))
-                ended = np.array([time.monotonic(), time.process_time(), _cpu_s(runtime._hub_pid)])
+                ended = np.array([time.monotonic(), time.process_time(), cpu_s(runtime._hub_pid)])
         took_s, bridge_s, hub_s = map(float, ended - started)
         played_s = seconds * number
         rows.append(
@@ -157,11 +161,6 @@ def measure_relay(path: str | None, seconds: int, players: Sequence[int]) -> lis
             }
         )
     return rows
-
-
-def _cpu_s(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((each / "schedstat").read_text().split()[0]) for each in threads) / 1e9
 
 
 def main(argv: Sequence[str] | None = None) -> int:
