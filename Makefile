@@ -14,6 +14,7 @@ ABOT := .venv/.abot
 DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
 INTEGRATIONS := .venv-integrations/.installed
+KUBERNETES := .venv-kubernetes/bin/kube-apiserver
 
 .PHONY: test-integrations
 .PHONY: bench-video
@@ -29,8 +30,9 @@ play: $(SERVER)
 test: $(DEV) $(OPENPI)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-integrations: $(INTEGRATIONS)
-	.venv-integrations/bin/pytest tests/integrations
+test-integrations: $(INTEGRATIONS) $(KUBERNETES)
+	command -v slurmctld || apt-get install --yes --no-install-recommends slurmctld slurmd slurm-client
+	PATH="$(CURDIR)/.venv-kubernetes/bin:$$PATH" .venv-integrations/bin/pytest tests/integrations
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -124,3 +126,7 @@ $(INTEGRATIONS): pyproject.toml tests/integrations/requirements.txt | .venv-inte
 	.venv-integrations/bin/pip install --quiet --requirement tests/integrations/requirements.txt \
 		--editable '.[lerobot]'
 	touch $@
+
+$(KUBERNETES):
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-kubernetes" --override-channels \
+		--channel conda-forge kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 etcd

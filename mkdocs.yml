@@ -34,6 +34,7 @@ nav:
       - Configuration: configuration.md
       - Operations and security: operations.md
       - Several models, and upgrades: pools.md
+      - Deployment: deployment.md
       - Monitoring: monitoring.md
       - Troubleshooting: troubleshooting.md
       - Limits: limits.md

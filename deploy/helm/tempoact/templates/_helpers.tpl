@@ -1,0 +1,67 @@
+{{/* A pool's settings, as YAML. It takes the root and the pool's name. */}}
+{{- define "tempoact.pool" -}}
+{{- $root := index . 0 }}{{ $name := index . 1 }}
+{{- $pool := deepCopy $root.Values.poolDefaults }}
+{{- range $key, $value := index $root.Values.pools $name }}
+  {{- if not (hasKey $pool $key) }}
+    {{- fail (printf "pools.%s has the unknown key %q" $name $key) }}
+  {{- end }}
+  {{- $_ := set $pool $key $value }}
+{{- end }}
+{{- toYaml $pool }}
+{{- end }}
+
+{{- define "tempoact.hubLabels" -}}
+app.kubernetes.io/name: tempoact
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: hub
+{{- end }}
+
+{{/* It takes the root and the pool's name. */}}
+{{- define "tempoact.workerLabels" -}}
+app.kubernetes.io/name: tempoact
+app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
+app.kubernetes.io/component: worker
+tempoact/pool: {{ index . 1 | quote }}
+{{- end }}
+
+{{/* What every Pod has. These settings pass the "restricted" Pod Security Standard. */}}
+{{- define "tempoact.pod" -}}
+automountServiceAccountToken: false
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "tempoact.container" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+livenessProbe:
+  httpGet: {path: /healthz, port: probes}
+  # A model call that holds the GIL delays the answer, and may take 30 s by default.
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 6
+{{- end }}
+
+{{/* A file's text, without the byte order mark that an editor may have added. */}}
+{{- define "tempoact.text" }}{{ toString . | trimPrefix "\ufeff" }}{{ end }}
+
+{{/* The hub's files, as a JSON object from their paths to their text. */}}
+{{- define "tempoact.hubFiles" -}}
+{{- $workerKey := fromJson (include "tempoact.text" .Values.keys.worker) }}
+{{- $files := dict "hub.toml" .Values.config "keys/hub.key" .Values.keys.hub }}
+{{- $_ := set $files "keys/allowed/worker/worker.pub" (toString $workerKey.public) }}
+{{- range $role, $keys := .Values.allowed }}
+  {{- range $name, $key := $keys }}
+    {{- $_ := set $files (printf "keys/allowed/%s/%s.pub" $role $name) $key }}
+  {{- end }}
+{{- end }}
+{{- toJson $files }}
+{{- end }}

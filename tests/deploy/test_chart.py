@@ -1,0 +1,222 @@
+"""The Helm chart. Each of its Pods runs as a process, on a host of its own."""
+
+import base64
+import http.client
+import shutil
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import pytest
+import yaml
+from deploy_support import DEPLOY, TEMPOACT, Tally, ready_workers, render, run, running
+from namespaces import network
+from prometheus_client.parser import text_string_to_metric_families
+from support import PATIENCE_S, wait_for
+
+import tempoact
+from tempoact.config import load_config
+from tempoact.transport import curve
+
+CONFIG = """
+lease_s = 30
+
+[models.arm]
+model = "support:Adder"
+
+[models.world]
+model = "support:Measurable"
+"""
+VALUES = {"image": "tempoact", "config": CONFIG, "pools": {"arm": {"maxReplicas": 4}, "world": {}}}
+HUB = ("Deployment", "play-hub")
+ARM = ("Deployment", "play-arm-workers")
+WORLD = ("Deployment", "play-world-workers")
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    run(TEMPOACT, "keygen", folder)
+    return folder
+
+
+def write_secrets(objects, deployment, root):
+    """Fill `root` as the Pod's Secret volume, and return where that is mounted."""
+    spec = objects[deployment]["spec"]["template"]["spec"]
+    [(name, secret)] = [
+        (each["name"], each["secret"]) for each in spec["volumes"] if "secret" in each
+    ]
+    data = objects["Secret", secret["secretName"]]["data"]
+    for item in secret.get("items", [{"key": key, "path": key} for key in data]):
+        (root / item["path"]).parent.mkdir(parents=True, exist_ok=True)
+        (root / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
+    mounts = spec["containers"][0]["volumeMounts"]
+    return next(each["mountPath"] for each in mounts if each["name"] == name)
+
+
+@contextmanager
+def pod(objects, deployment, host, hub_ip, root):
+    """A kubelet's work: it starts the container's command, and waits for its probes."""
+    [container] = objects[deployment]["spec"]["template"]["spec"]["containers"]
+    mount_path = write_secrets(objects, deployment, root)
+    arguments = [
+        each.replace("//play-hub:", f"//{hub_ip}:").replace(mount_path, str(root))
+        for each in container["args"]
+    ]
+    with ExitStack() as stack:
+        with host:
+            process = stack.enter_context(running(TEMPOACT, *arguments))
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            if request := container.get(probe, {}).get("httpGet"):
+                port = port_of(container, request["port"])
+                wait_for(partial(fetch, host, port, request["path"]))
+        yield process
+
+
+def port_of(container, name):
+    return next(each["containerPort"] for each in container["ports"] if each["name"] == name)
+
+
+def fetch(host, port, path):
+    """The body, if the answer is 200."""
+    connection = http.client.HTTPConnection(host.ip, port, timeout=PATIENCE_S)
+    try:
+        with host:
+            connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status == 200 and response.read().decode()
+    except ConnectionError:
+        return None
+    finally:
+        connection.close()
+
+
+def test_the_charts_own_commands_serve_sessions_through_a_rollout_and_a_new_hub(keys, tmp_path):
+    objects = render(keys, VALUES)
+    [port] = objects["Service", "play-hub"]["spec"]["ports"]
+    with network(5) as (desk, hub_host, *hosts), ExitStack() as stack:
+        address = f"tcp://{hub_host.ip}:{port['port']}"
+
+        def start(deployment, host):
+            root = tmp_path / host.name
+            return stack.enter_context(pod(objects, deployment, host, hub_host.ip, root))
+
+        hub, old_worker, _ = start(HUB, hub_host), start(ARM, hosts[0]), start(WORLD, hosts[1])
+        with desk:
+            client = stack.enter_context(tempoact.connect(address, key=keys / "operator.key"))
+            with pytest.raises(tempoact.Error):
+                tempoact.connect(address, insecure=True, timeout=0.5)
+        assert client.open(model="world").step({"add": 2}).data["values"][0] == 2
+        tally = Tally(client, model="arm")
+        tally.take(3)
+
+        [metric] = objects["HorizontalPodAutoscaler", "play-arm-workers"]["spec"]["metrics"]
+        [scraped] = objects["Service", metric["object"]["describedObject"]["name"]]["spec"]["ports"]
+        wanted = metric["object"]["metric"]
+        [demand] = [
+            sample.value
+            for family in text_string_to_metric_families(
+                fetch(hub_host, scraped["port"], "/metrics")
+            )
+            for sample in family.samples
+            if (sample.name, sample.labels) == (wanted["name"], wanted["selector"]["matchLabels"])
+        ]
+        assert demand > 0
+
+        start(ARM, hosts[2])
+        old_worker.terminate()
+        tally.take_until(lambda: old_worker.poll() is not None)
+        assert old_worker.returncode == 0
+        assert not client.status()["counters"].get("worker_failures")
+
+        epoch = tally.session.epoch
+        hub.terminate()
+        assert hub.wait(PATIENCE_S) == 0
+        start(HUB, hub_host)
+        tally.take_until(lambda: tally.session.epoch > epoch)
+        ready_workers(client, 2)
+
+
+def restarted(before, after):
+    return {
+        key
+        for key in (HUB, ARM, WORLD)
+        if before[key]["spec"]["template"] != after[key]["spec"]["template"]
+    }
+
+
+def test_a_change_restarts_only_the_pods_that_read_it(keys):
+    before = render(keys, VALUES)
+    public = keys / "allowed/client/client.pub"
+    for option, expected in {
+        "--set=pools.arm.args={--set=model_options.weights=v2}": {ARM},
+        "--set=pools.world.image=newer": {WORLD},
+        "--set=pools.world.replicas=3": set(),
+        f"--set-file=allowed.client.机械臂={public}": {HUB},
+        "--set=image=newer": {HUB, ARM, WORLD},
+    }.items():
+        assert restarted(before, render(keys, VALUES, option)) == expected, option
+
+
+def test_only_a_pools_own_workers_may_reach_its_tensor_links(keys):
+    objects = render(keys, VALUES)
+
+    def selected(selector):
+        return {
+            key
+            for key in (HUB, ARM, WORLD)
+            if selector["matchLabels"].items()
+            <= objects[key]["spec"]["template"]["metadata"]["labels"].items()
+        }
+
+    for workers in (ARM, WORLD):
+        policy = objects["NetworkPolicy", workers[1]]["spec"]
+        [rule] = policy["ingress"]
+        [peer] = rule["from"]
+        assert selected(policy["podSelector"]) == selected(peer["podSelector"]) == {workers}
+
+
+def test_files_saved_on_windows_make_the_same_release(keys, tmp_path):
+    copy = shutil.copytree(keys, tmp_path / "keys")
+    (copy / "hub.toml").write_text(CONFIG)
+    for path in filter(lambda each: each.is_file(), copy.rglob("*")):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    objects = render(copy, VALUES, f"--set-file=config={copy / 'hub.toml'}")
+    write_secrets(objects, HUB, root := tmp_path / "pod")
+    assert load_config(root / "hub.toml").pools().keys() == {"arm", "world"}
+    assert curve.read_keys(root / "keys/hub.key") == curve.read_keys(keys / "hub.key")
+    assert curve.read_allow_list(root / "keys") == curve.read_allow_list(keys)
+
+
+def test_the_example_values_hold_a_valid_config(keys, tmp_path):
+    values = yaml.safe_load((DEPLOY / "helm/abot-world.yaml").read_text())
+    objects = render(keys, values | {"image": "tempoact"})
+    (tmp_path / "hub.toml").write_text(values["config"])
+    assert load_config(tmp_path / "hub.toml").pools().keys() == {"world"}
+    [container] = objects[WORLD]["spec"]["template"]["spec"]["containers"]
+    assert load_config(container["args"][-1]).device == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"image": ""}, "set image"),
+        ({"config": ""}, "set config"),
+        ({"config": "model = demo"}, "config is not TOML"),
+        ({"config": 'model = "a:B"'}, "each of the config's models: default"),
+        ({"config": CONFIG + "workers = 2"}, "use pools.world.replicas"),
+        ({"config": "max_workers = 2\n" + CONFIG}, "use a pool's maxReplicas"),
+        ({"config": '[models.My_Arm]\nmodel = "a:B"', "pools": {"My_Arm": {}}}, "lower-case"),
+        ({"pools": {"arm": {}}}, "each of the config's models: arm, world"),
+        ({"pools": {"arm": {"replica": 2}, "world": {}}}, 'unknown key "replica"'),
+        ({"allowed": {"admin": {}}}, 'unknown role "admin"'),
+        ({"allowed": {"client": {"arm": "arm.pub"}}}, "allowed.client.arm must be the 40"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(keys, change, message):
+    with pytest.raises(RuntimeError, match=message):
+        render(keys, VALUES | change)
+
+
+def test_a_public_key_in_place_of_a_key_file_is_named(keys):
+    with pytest.raises(RuntimeError, match=r"--set-file keys\.worker=keys/worker\.key"):
+        render(keys, VALUES, f"--set-file=keys.worker={keys / 'allowed/worker/worker.pub'}")

@@ -1,0 +1,53 @@
+"""The systemd units, with their paths moved to a folder of the test's."""
+
+import configparser
+import shlex
+from contextlib import ExitStack
+
+import pytest
+from deploy_support import DEPLOY, ENVIRONMENT, TEMPOACT, Tally, require, run, running
+from namespaces import lone_host
+
+import tempoact
+
+HUB, WORKER = "tempoact-hub.service", "tempoact-worker@.service"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in (HUB, WORKER):
+        text = (DEPLOY / "systemd" / name).read_text()
+        text = text.replace("/opt/tempoact/bin/tempoact", str(TEMPOACT))
+        (tmp_path / name).write_text(text.replace("/etc/tempoact", str(tmp_path)))
+    return tmp_path
+
+
+def command_of(unit, substitutions):
+    text = unit.read_text().replace("\\\n", "")
+    for old, new in substitutions.items():
+        text = text.replace(old, new)
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.read_string(text)
+    return shlex.split(parser["Service"]["ExecStart"])
+
+
+def test_systemd_finds_no_fault_in_them(folder):
+    require("systemd-analyze")
+    units = [folder / HUB, folder / WORKER.replace("@", "@0")]
+    run("systemd-analyze", "verify", "--recursive-errors=no", *units)
+
+
+def test_their_commands_serve_a_session(folder):
+    run(TEMPOACT, "keygen", folder / "keys")
+    (folder / "keys/worker.key").rename(folder / "worker.key")
+    (folder / "hub.toml").write_text('model = "support:Adder"')
+    address = "tcp://127.0.0.1:5870"
+    expanded = {"${HUB}": address, "$OPTIONS": "", "%l": "gpus", "%i": "0"}
+    with lone_host() as host, host, ExitStack() as stack:
+        stack.enter_context(running(*command_of(folder / HUB, {})))
+        environment = ENVIRONMENT | {"LOCAL_RANK": "0"}
+        stack.enter_context(running(*command_of(folder / WORKER, expanded), env=environment))
+        with tempoact.connect(address, key=folder / "keys/client.key") as client:
+            tally = Tally(client)
+            tally.take(3)
+            assert tally.session.worker == "gpus-0"
