@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tempoact.sdk.control.options import Cadence, ControlOptions
-from tempoact.sdk.control.plan import Plan
+from tempoact.sdk.control.plan import Plan, Shapes
 
 _WAITING_OBSERVATIONS = 64  # beyond these the oldest, which would not be sent, goes unchecked
 
@@ -53,6 +53,7 @@ class ActionBuffer:
         self.cadence = cadence
         self.counters = Counters()
         self.episode = Episode(0)
+        self.shapes: Shapes | None = None  # of the last plan's actions
         self._older_steps = options.history_steps - 1
         # From the ticks to the I/O thread.
         self.observed: deque[tuple[Episode, float, Recent]] = deque(maxlen=_WAITING_OBSERVATIONS)

@@ -52,6 +52,7 @@ class Feed(Playback):
         self._buffer = buffer
         self._record = record
         self._reset = reset  # what its first chunk reports
+        self._earlier_shapes = buffer.shapes  # a restarted server may have another robot's model
         self._intake = Intake(buffer, remote)
         self._pacing = Pacing(buffer.options, buffer.cadence)
         self._planner = Planner(buffer.options, buffer.cadence)
@@ -208,6 +209,10 @@ class Feed(Playback):
             )
             self._record(whole)
             expires_at = moment.at + self._pacing.max_age_s
-            episode.plan = self._planner.make(whole, old, moment.at, expires_at)
+            plan = self._planner.make(whole, old, moment.at, expires_at)
+            if self._earlier_shapes not in (None, plan.shapes):
+                text = f"the server's actions are now {plan.shapes}, not {self._earlier_shapes}"
+                raise Error("bad_config", text)
+            episode.plan, self._buffer.shapes, self._earlier_shapes = plan, plan.shapes, None
         except Error as error:
             self._remote.errors.append(error)

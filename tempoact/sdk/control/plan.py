@@ -12,6 +12,7 @@ from tempoact.sdk.control.options import Cadence, ControlOptions
 from tempoact.sdk.results import Reset, Timing
 
 Arrays = dict[str, np.ndarray]
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Plan:
     expires_at: float = -math.inf
     arrays: Arrays = field(default_factory=dict)  # with a row for each step
     actions: tuple[Any, ...] = ()
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: each.shape[1:] for name, each in self.arrays.items()}
 
 
 class Planner:
