@@ -1,0 +1,125 @@
+"""What a control loop can send and hand back, through a real server."""
+
+import asyncio
+import math
+import threading
+
+import numpy as np
+import pytest
+from robot_support import HORIZON, Tracer, connected, tick_until
+from support import PATIENCE_S, wait_for
+
+import tempoact
+from tempoact.sdk.control import recorder
+
+RAMP = np.linspace(0, 255, 480 * 640 * 3).reshape(3, 480, 640).astype(np.uint8)
+IMAGE = RAMP.transpose(1, 2, 0)
+
+
+@pytest.fixture
+def model():
+    return Tracer()
+
+
+@pytest.fixture
+def client(model):
+    with connected(model, max_message_bytes=2**19) as client:  # less than one raw image
+        yield client
+
+
+def test_images_travel_as_jpeg_and_reach_the_model_as_arrays(client, model):
+    images = {"front": IMAGE, "bgr": IMAGE[..., ::-1], "channels_first": RAMP}
+    exact = {"mask": RAMP[0, :64], "table": IMAGE[:4, :4], "floats": IMAGE[:32, :32] / 255}
+    client.control(encoding="jpeg").prime({"x": 1.0, "cameras": images, **exact})
+    [[seen]] = model.batches
+    for name, image in images.items():
+        got = seen["cameras"][name]
+        assert (got.shape, got.dtype) == (image.shape, np.uint8)
+        assert np.abs(got.astype(int) - image).mean() < 2
+    for name, array in exact.items():
+        np.testing.assert_array_equal(seen[name], array)
+
+
+def test_a_history_of_images_is_compressed_too(client, model):
+    loop = client.control(encoding="jpeg", history=2, prefetch=HORIZON, max_age=math.inf)
+    model.output = lambda value: {"actions": np.zeros((HORIZON, 1))}
+    loop.prime({"front": IMAGE})
+    loop.tick({"front": IMAGE})
+    loop.prime({"front": 255 - IMAGE})
+    front = model.batches[-1][0]["front"].astype(int)
+    assert np.abs(front - [IMAGE, 255 - IMAGE]).mean() < 2
+
+
+def test_only_the_named_keys_may_hold_nan_and_infinity(client, model):
+    loop, scan = client.control(allow_nonfinite=["depth", "lidar.far"]), [1, math.nan, math.inf]
+    loop.prime({"x": 1.0, "head": {"depth": np.array(scan)}, "lidar": {"far": scan}})
+    np.testing.assert_array_equal(model.batches[0][0]["head"]["depth"], scan)
+    with pytest.raises(tempoact.Error, match=r"\['lidar'\]\['near'\]\[1\] has a NaN"):
+        loop.prime({"x": 1.0, "lidar": {"near": scan}})
+
+
+@pytest.mark.parametrize(
+    ("history", "words"), [({"q": 2}, "history names 'q'"), (2, r"\['arm'\] changes its shape")]
+)
+def test_a_history_that_cannot_be_made_names_its_key(client, history, words):
+    loop = client.control(history=history)
+    with client._connection.loop:  # so that the tick's observation is not sent alone
+        loop.tick({"x": 1.0, "arm": np.zeros(2)})
+    with pytest.raises(tempoact.Error, match=words):
+        loop.prime({"x": 1.0, "arm": np.zeros(3)})
+
+
+def test_the_hook_gets_every_chunk_whole_and_a_tick_names_its_own(client):
+    chunks = []
+    with client.control(horizon=5, on_chunk=chunks.append, max_age=math.inf) as loop:
+        tick = tick_until(loop, {"x": 1.0}, lambda tick: tick.chunk and tick.chunk.index >= 3)
+    assert [each.index for each in chunks] == list(range(loop.counters.chunks))
+    assert tick.chunk is chunks[tick.chunk.index] and tick.version == loop.version != ""
+    for chunk in chunks:
+        assert chunk.data["actions"][:, 1].tolist() == list(range(chunk.step, chunk.step + HORIZON))
+        assert chunk.data["note"] == "text" and chunk.timing.upload_s > 0
+
+
+def test_a_hook_that_fails_or_falls_behind_costs_no_action(client, monkeypatch):
+    def hook(chunk):
+        assert gate.wait(PATIENCE_S)
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(recorder, "_MAX_WAITING_BYTES", 1)
+    gate = threading.Event()
+    with client.control(on_chunk=hook, rate=0.01) as loop:
+        loop.prime({"x": 1.0})
+        loop.prime({"x": 2.0})
+        behind = loop.tick({"x": 2.0})
+        gate.set()
+        wait_for(lambda: loop._remote.errors)
+        failed = loop.tick({"x": 2.0})
+    assert "not given chunk 1" in behind.error.message and "disk is full" in failed.error.message
+    assert [behind.action.tolist(), failed.action.tolist()] == [[2, 0], [2, 1]]
+
+
+def test_a_servos_whole_numbers_are_held_and_its_floats_interpolated(client):
+    loop = client.control(rate=0.01, servo_rate=0.04, action_key=None)
+    loop.prime({"x": 3.0})
+    ticks = [loop.tick({"x": 3.0}) for _ in range(4 * HORIZON + 1)]
+    assert loop.rate == 0.04 and [tick.step for tick in ticks[:5]] == [0, 0, 0, 0, 1]
+    assert [tick.action["actions"][1] for tick in ticks[:5]] == [0, 0.25, 0.5, 0.75, 1]
+    assert ticks[1].action["gear"] == 3 and ticks[1].action["gear"].dtype.kind == "i"
+
+
+def test_a_loop_picks_its_pool_and_is_known_by_its_label():
+    async def control():
+        async with await tempoact.connect_async(runtime.address) as client:
+            with pytest.raises(tempoact.Error, match=r"sums.*arm|arm.*sums"):
+                await client.control(model="leg")
+            async with await client.control(model="arm", label="<b>left</b>", reopen=True) as loop:
+                await loop.prime({"x": 1.0})
+                [session] = (await client.status())["sessions"]
+            with pytest.raises(tempoact.Error, match="closed"):
+                loop.tick({"x": 1.0})
+            assert (await client.status())["sessions"] == []
+        return loop.model, session["label"]
+
+    models = {"sums": {"model": "support:Adder"}, "arm": {"model": "robot_support:Tracer"}}
+    with tempoact.serve(models=models) as runtime:
+        assert asyncio.run(control()) == ("arm", "<b>left</b>")
