@@ -1,4 +1,4 @@
-"""Seeded runs of the real actors under crashes, partitions, delays and lost messages.
+"""Seeded runs of the real actors under crashes, partitions, delays, lost messages and upgrades.
 
 python -m tempoact.sim.chaos --runs 2000
 python -m tempoact.sim.chaos --seed 1234     # again, exactly as it failed
@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any, Literal, get_args
 
 from tempoact.actors.actor import HUB
@@ -32,7 +33,8 @@ from tempoact.sim.hash_chain import (
     RecordingHashChain,
 )
 from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
-from tempoact.sim.user import User
+from tempoact.sim.rollout import EXTRA_WORKERS, Rollout, weights_of
+from tempoact.sim.user import Tracked, User
 from tempoact.sim.world import Network, Process, World, without_collector
 
 _FAULTS_S = 8.0
@@ -40,7 +42,8 @@ _HEALING_S = 90.0
 _MOST_DEATHS = 8  # of workers, by one triggered session under one hub
 _SPOILING = ("open", "commit", "restore")  # an error in any other method leaves the state
 _REPORT_EVERY = 500
-_WORKERS = ("w0", "w1", "w2")
+_AMPLE_SLOTS = 16
+_POOLS = {"first": ("w0", "w1", "w2"), "second": ("w3", "w4")}
 _PROFILE = Profile(
     model="HashChain",
     hardware="none",
@@ -66,8 +69,10 @@ Fault = Literal[
     "lose client",
     "stop hub",
     "kill hub",
+    "leave",
+    "upgrade",
 ]
-_FAULT_WEIGHTS = (30, 15, 9, 6, 14, 8, 2, 6, 18)
+_FAULT_WEIGHTS = (30, 15, 9, 6, 14, 8, 2, 6, 18, 12, 14)
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Conditions:
     faults: Sequence[Fault]
     unusual_inputs: Sequence[int]  # the unusual inputs that users send
     separate_workers: bool
+    pools: int
     recovery: str
     records: bool
     steps_in_place: bool
@@ -92,6 +98,7 @@ class Conditions:
             faults=chance.choices(get_args(Fault), _FAULT_WEIGHTS, k=chance.randrange(9)),
             unusual_inputs=[ENDS, ENDS, *(TRIGGERS if chance.random() < 0.4 else MILD_TRIGGERS)],
             separate_workers=chance.random() < 0.5,
+            pools=chance.choice((1, 1, 1, 2)),
             recovery=chance.choice(("replay", "replay", "replay", "rebuild", "snapshot", "reopen")),
             records=chance.random() < 0.4,
             steps_in_place=chance.random() < 0.25,
@@ -115,14 +122,17 @@ class Scenario:
         self._offences: Counter[str] = Counter()  # those that cost a worker or the state
         self._deaths: Counter[str] = Counter()  # of workers, by a trigger
         self._struck: set[str] = set()  # sessions whose worker took a fault
+        pools, upgrades = dict(islice(_POOLS.items(), given.pools)), "upgrade" in given.faults
         self._config = Config(
-            model="HashChain",
-            workers=0 if given.separate_workers else len(_WORKERS),
+            models={
+                name: {"model": "HashChain", "workers": 0 if given.separate_workers else len(ids)}
+                for name, ids in pools.items()
+            },
             policy=chance.choice(("latency", "throughput")),
             max_batch=given.max_batch,
             max_sessions=chance.choice((5, 16)),
             admission_queue=chance.choice((0, 2)),
-            slots=chance.choice((3, 16)),
+            slots=chance.choice((3, _AMPLE_SLOTS)),
             suspend_after_s=chance.choice((None, 0.3)),
             snapshot_every_chunks=chance.choice((2, 16)),
             rewind_chunks=chance.choice((0, 3, 32)),
@@ -132,21 +142,29 @@ class Scenario:
             worker_timeout_s=1.5,
             step_timeout_s=chance.choice((1, 1, 2.5)),
             transfer_timeout_s=1,
+            recovery_timeout_s=6 if upgrades else Config.recovery_timeout_s,
         )
         world = self.world = World(seed, encode=chance.random() < 0.05)
         world.network = Network(0.001, given.jitter_s, chance.choice((0, 0.01, 0.1)))
         opens = Counter[str]()
         make_director = partial(WatchedDirector, opens=opens)
-        self.cluster = Cluster(world, self._config, _PROFILE, self._make_model, make_director)
+        make_models = {name: partial(self._make_model, weights_of(name)) for name in pools}
+        self.cluster = Cluster(world, self._config, _PROFILE, make_models, make_director)
         self.cluster.after_worker_turn = WorkerMonitor(self._config, opens).check
         self.cluster.heartbeats = chance.random() < 0.3
         self.cluster.channels.backend = "sim" if given.channels else None
         self.cluster.channels.enabled = chance.random() < 0.8
         self.cluster.channels.failure_rate = chance.choice((0, 0.2))
-        self.users = [User(chance, _WORKERS, given.unusual_inputs) for _ in range(2)]
+        workers = [*chain(*pools.values()), *EXTRA_WORKERS * upgrades]
+        self.users = [User(chance, workers, given.unusual_inputs) for _ in range(2)]
         for user in self.users:
             user.failures, user.rebuilds = self._failures, given.recovery == "rebuild"
+            user.models = [None, *pools]
         self._clients = [self.cluster.add_client(user) for user in self.users]
+        self._rollout = Rollout(chance, self.cluster, self._make_model)
+        for name, ids in pools.items() if given.separate_workers else ():
+            for worker_id in ids:
+                self._rollout.add(worker_id, name)
         self._supervise()
 
     def run(self) -> Counter[str]:
@@ -156,10 +174,7 @@ class Scenario:
             self._check_progress()
             self._check_release()
             self._check_ends()
-        return sum(
-            (user.counts for user in self.users),
-            self.cluster.director.pools.first.registry.counters,
-        )
+        return sum((user.counts for user in self.users), self.cluster.director.pools.counters)
 
     # Faults.
 
@@ -172,10 +187,11 @@ class Scenario:
         for user in self.users:
             user.busy = False
 
-    def _make_model(self, spend: Spend) -> HashChain:
+    def _make_model(self, weights: str, spend: Spend) -> HashChain:
         records = self._conditions.records or self._conditions.recovery == "rebuild"
         kind = RecordingHashChain if records else HashChain
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
+        model.weights = weights
         for name in ("recovery", "steps_in_place", "forms", "heavy"):
             setattr(model, name, getattr(self._conditions, name))
         return model
@@ -191,9 +207,7 @@ class Scenario:
     def _supervise(self) -> None:
         """What systemd or torchrun would do for workers that are started separately."""
         assert max(self._deaths.values(), default=0) <= _MOST_DEATHS, "a session kills on and on"
-        for name in _WORKERS if self._conditions.separate_workers else ():
-            if name not in self.cluster.workers or not self.cluster.workers[name].process.alive:
-                self.cluster.start_worker(name)
+        self._rollout.restart_dead()
         self.world.at(self.world.now + 1, self._supervise)
 
     def _strike(self, fault: Fault) -> None:
@@ -209,8 +223,12 @@ class Scenario:
             self._cut([chance.choice(self._clients)], 8)
         elif fault == "stop hub":
             cluster.hub.freeze(chance.uniform(0.1, 1.5))
+        elif fault == "upgrade":
+            self._rollout.upgrade()
+        elif fault == "leave":
+            self._rollout.terminate(chance.choice(list(cluster.workers)))
         elif fault != "kill hub":
-            self._strike_worker(cluster.workers[chance.choice(_WORKERS)], fault)
+            self._strike_worker(chance.choice(list(cluster.workers.values())), fault)
         elif cluster.hub.alive:
             self._may_lose = True
             cluster.kill_hub()
@@ -219,8 +237,9 @@ class Scenario:
 
     def _strike_worker(self, worker: SimulatedWorker, fault: Fault) -> None:
         """Two faults in the same call of one session look like its doing, to any hub."""
-        record = self.cluster.director.pools.first.registry.workers.get(worker.id)
-        suspects = self.cluster.director.pools.first.blame.suspects
+        pools = self.cluster.director.pools
+        record = pools.worker(worker.id)
+        suspects = pools[record.pool].blame.suspects if record else {}
         struck = [each for each in suspects if suspects[each].strikes]
         if record and any(record in (each.owner, each.target) for each in struck):
             return
@@ -256,7 +275,12 @@ class Scenario:
         cluster = self.cluster
         self.world.run_until(lambda: cluster.hub.alive and not self.world.cut, _HEALING_S, 0.1)
         self._expect_none(
-            "endless drains", lambda user: [n for n in user.drains if not user.replies[n]]
+            "endless drains",
+            lambda user: [
+                worker
+                for number, worker in user.drains.items()
+                if not (user.replies[number] or self._is_replaced(worker))
+            ],
         )
         self._have_users(User.undo_drains)
         received = {each: each.remote.received for user in self.users for each in user.live}
@@ -281,6 +305,12 @@ class Scenario:
             "unanswered requests", lambda user: [n for n in user.replies if not user.replies[n]]
         )
 
+    def _is_replaced(self, worker_id: str) -> bool:
+        """Its drain then waits for the sessions that may not reopen."""
+        pools = self.cluster.director.pools
+        worker = pools.worker(worker_id)
+        return bool(worker and worker.version is not pools[worker.pool].registry.current)
+
     def _check_release(self) -> None:
         self._have_users(User.close_all)
         self._expect_none("left over", lambda user: [*user.sessions] or leftovers(self.cluster))
@@ -296,7 +326,15 @@ class Scenario:
                     assert guilty, f"an innocent was poisoned: {closed}"
                 elif closed and closed.reason in ("lost", "lease_expired"):
                     overflowed = "journal" in closed.message and self._config.journal_bytes < 10**6
-                    assert self._may_lose or overflowed, closed
+                    assert self._may_lose or overflowed or self._is_stranded(tracked), closed
+
+    def _is_stranded(self, tracked: Tracked) -> bool:
+        """An upgrade may take away its version's workers, and leave the next one few slots."""
+        remote = tracked.remote
+        if not (remote.closed and "no worker had room" in remote.closed.message):
+            return False
+        has_way_out = remote.spec.reopen and self._config.slots == _AMPLE_SLOTS
+        return "upgrade" in self._conditions.faults and not has_way_out
 
 
 def main() -> int:

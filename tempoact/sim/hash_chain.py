@@ -66,11 +66,15 @@ class HashChain(Model):
         ),
     ) -> None:
         self.heavy = False
+        self.weights = "HashChain"
         self._chance = chance
         self._spend = spend
         self._failure_rate = failure_rate
         self._on_failure = on_failure
         self._device_failed = False
+
+    def fingerprint(self) -> str:
+        return self.weights
 
     def load(self, device: str) -> None:
         if self._chance.random() < 20 * self._failure_rate():
@@ -80,7 +84,8 @@ class HashChain(Model):
         self._spend(0.005)
         self._enter("open", init, None)
         left = 3 if init == FATAL_INIT else -1  # steps before the fatal one
-        return {"digest": np.array([seed]), "next": np.array([0]), "trigger": 0, "left": left}
+        digests = {"digest": np.array([seed]), "next": np.array([0])}
+        return digests | {"trigger": 0, "left": left, "weights": self.weights}
 
     def check_input(self, value: Tree) -> None:
         for each in values_in(value):
@@ -104,6 +109,7 @@ class HashChain(Model):
             lingers = state["trigger"] and TRIGGERS[state["trigger"]][0] in _LINGERING
             trigger = next((x for x in values if x in TRIGGERS), state["trigger"] * lingers)
             output = {"before": before, "digest": digest, "values": values, "form": list(form)}
+            output["weights"] = self.weights
             output |= {"x": BALLAST.reshape(form.items, -1)} if self.heavy else {}
             stepped = state | {"trigger": trigger, "left": state["left"] - 1}
             results.append((stepped, Final(output) if ENDS in values else output))
@@ -170,7 +176,7 @@ class RecordingHashChain(HashChain):
 
     def record(self, state: Tree) -> Tree:
         self._enter("record", state["trigger"], state)
-        return {name: state[name] for name in ("index", "last", "trigger", "left")}
+        return {name: state[name] for name in ("index", "last", "trigger", "left", "weights")}
 
     def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
         self._spend(self._chance.choice((0.004, 0.04)) * len(states))

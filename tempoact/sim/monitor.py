@@ -6,7 +6,7 @@ from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
 from tempoact.actors.hub import lifecycle
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.pool import Pool
-from tempoact.actors.messages import client
+from tempoact.actors.messages import client, cluster
 from tempoact.actors.worker.session import Session
 from tempoact.config import Config
 from tempoact.runtime.pools import pool_specs
@@ -25,6 +25,8 @@ class WatchedDirector(Director):
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with
         self._steps: set[tuple[str, int]] = set()
         self._refusals: set[tuple[str, int]] = set()
+        self._weights: dict[str, str] = {}  # that the worker on each link has loaded
+        self._made_by: dict[str, str] = {}  # the weights behind each session's state
 
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:
         if isinstance(message, client.Input):
@@ -35,15 +37,29 @@ class WatchedDirector(Director):
                 self._steps.add((message.session, message.id))
         elif isinstance(message, client.Open):
             self._opens[message.session] += 1
+            self._made_by[message.session] = self._made_by.get(message.parent or "", "")
+        elif isinstance(message, cluster.Ready):
+            self._weights[sender] = message.model.fingerprint
         effects = super().handle(message, sender, now)
         assert "internal_errors" not in self.pools.counters, "the director met an exception"
         for effect in effects:
             if isinstance(effect, Send):
                 self._check_freshness(effect.message)
+                self._check_weights(effect.message, effect.to)
         if isinstance(message, Wake):
             for pool in self.pools.values():
                 _check_records(pool)
         return effects
+
+    def _check_weights(self, sent: Message, link: str) -> None:
+        """Replayed inputs leave no mark of their version on a state, so they are caught here."""
+        if isinstance(sent, cluster.Activate) and link in self._weights:
+            self._made_by[sent.session] = self._weights[link]
+        elif isinstance(sent, cluster.Place) and (
+            sent.snapshot_bytes or sent.group or sent.entries
+        ):
+            made_by = self._made_by.get(sent.session)
+            assert not made_by or made_by == self._weights[link], "a state crossed versions"
 
     def _check_freshness(self, sent: Message) -> None:
         if isinstance(sent, client.Chunk):
@@ -105,12 +121,15 @@ class WorkerMonitor:
         most = config.max_connection_bytes / BALLAST.nbytes + config.max_batch
         assert max(streamed.values(), default=0) <= most, "a connection holds too many bytes"
         assert len(worker.executor.states) <= (config.slots or 0), "a worker is over its slots"
+        weights = worker.model.fingerprint()
+        for state in worker.executor.states.values():
+            assert state["weights"] == weights, "a state crossed versions"
 
 
-def leftovers(cluster: Cluster) -> list[object]:
+def leftovers(home: Cluster) -> list[object]:
     """All that is still held, without the help of a garbage collection."""
-    left = [each for pool in cluster.director.pools.values() for each in _left_in(pool)]
-    for worker in cluster.workers.values():
+    left = [each for pool in home.director.pools.values() for each in _left_in(pool)]
+    for worker in home.workers.values():
         if worker.process.alive:
             left += worker.process.node.actors.keys() - {HOST, BATCHER}
             left += worker.executor.states

@@ -10,7 +10,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from tempoact.actors.messages import client
+from tempoact.actors.pieces import as_parts
 from tempoact.kernels.model import Form
+from tempoact.kernels.state.snapshot import read_fingerprint
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sim.hash_chain import FORMS, TRIGGERS, advance
@@ -37,6 +39,7 @@ class Tracked:
     held_id: int | None = None  # the input that it should be streaming with
     last_applied: int = 0
     epoch: int = 0
+    version: str = ""
 
 
 @dataclass
@@ -57,7 +60,8 @@ class User(ClientActor):
         super().__init__()
         self.tracked_sessions: dict[str, Tracked] = {}
         self.failures: Counter[str] = Counter()  # of the model's calls, by session
-        self.drains: list[int] = []
+        self.drains: dict[int, str] = {}  # their workers, by request
+        self.models: Sequence[str | None] = [None]
         self.busy = True
         self.rebuilds = False  # whether the model recovers that way
         self.counts: Counter[str] = Counter()
@@ -129,6 +133,8 @@ class User(ClientActor):
                 tracked.may_differ = True
             elif message.cause in ("snapshot", "reopen"):
                 tracked.digests[max(tracked.digests)], tracked.was_reset = None, True
+                tracked.may_differ |= tracked.remote.spec.reopen
+            self._check_version(tracked, message)
         elif isinstance(message, client.Refused):
             triggered = tracked.sent[message.input_id] in TRIGGERS
             misformed = message.input_id in tracked.forms and "form" in message.message
@@ -142,10 +148,21 @@ class User(ClientActor):
         elif isinstance(message, client.Chunk):
             self._check_chunk(tracked, message)
 
+    def _check_version(self, tracked: Tracked, assigned: client.Assigned) -> None:
+        spec, source = tracked.remote.spec, tracked.source
+        before = tracked.version or (source.version if source else assigned.version)
+        assert spec.model in (None, assigned.model), "it opened in another pool"
+        if assigned.version != before:
+            assert spec.reopen and assigned.cause == "reopen", "the version changed, untold"
+            tracked.digests[max(tracked.digests)] = spec.seed
+            self.counts["changes of version"] += 1
+        tracked.version = assigned.version
+
     def _check_chunk(self, tracked: Tracked, chunk: client.Chunk) -> None:
         assert chunk.epoch == tracked.epoch, "a chunk came from another epoch"
         assert chunk.index == max(tracked.digests), "a chunk was skipped or repeated"
         output = unpack(chunk.data)
+        assert output["weights"] == tracked.version, "other weights made the chunk"
         before = output["before"]
         assert tracked.digests[chunk.index] in (before, None), "the state changed, untold"
         spec = tracked.remote.spec
@@ -219,7 +236,7 @@ class User(ClientActor):
             self._saving[self.ask(saving)] = _Save(tracked)
         else:
             worker, undo = chance.choice(self._workers), chance.random() < 0.65
-            self.drains.append(self.ask(lambda n: client.Drain(n, worker, undo)))
+            self.drains[self.ask(lambda n: client.Drain(n, worker, undo))] = worker
 
     def _continue_save(self, save: _Save, reply: client.Reply) -> None:
         if reply.value is None:
@@ -255,7 +272,11 @@ class User(ClientActor):
             init, *pieces = pieces
             fields = {name: save.about[name] for name in ("seed", "chunks", "fingerprint")}
             spec = replace(spec, init=init, at=save.about["index"], snapshot_bytes=0, **fields)
-        elif source and not save:
+        elif save:
+            spec = replace(spec, fingerprint=read_fingerprint(as_parts(pieces)))
+        elif source:
             spec = replace(spec, parent=source.remote.id, at=self._choose_past(source))
+        else:
+            spec = replace(spec, model=chance.choice(self.models), reopen=chance.random() < 0.3)
         self.tracked_sessions[spec.session] = Tracked(self.open(spec, pieces), source)
         self.counts["restores" if save else "forks" if source else "opens"] += 1
