@@ -6,6 +6,7 @@ slow reader. What was sent is delivered even if its sender is killed a moment la
 
 import json
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -60,13 +61,14 @@ def relay(deliver: Deliver) -> Iterator[socket.socket]:
     # Whatever default timeout the program has set. With one, even MSG_DONTWAIT would wait.
     reader.settimeout(None)
     writer.settimeout(None)
-    thread = start_thread("logs", _read, reader, deliver)
+    thread, pid = start_thread("logs", _read, reader, deliver), os.getpid()
     try:
         with writer:
             yield writer
     finally:
-        reader.shutdown(socket.SHUT_RD)
-        thread.join(_FLUSH_TIMEOUT_S)
+        if os.getpid() == pid:  # a forked child shares the socket, and would end its parent's log
+            reader.shutdown(socket.SHUT_RD)
+            thread.join(_FLUSH_TIMEOUT_S)
 
 
 @contextmanager
