@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from tempoact.bridges import dialects, groot_layout
 from tempoact.bridges.bridge import Bridge, explain
-from tempoact.bridges.options import Options
+from tempoact.bridges.options import Options, parse_options
 from tempoact.bridges.robot_sessions import RobotSessions, checked_id
 from tempoact.bridges.router import Peer, Router
 from tempoact.config import Config
@@ -49,7 +49,7 @@ class _Modality:
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
-    table = parse_table(GrootOptions, options, _TABLE)
+    table = parse_options(GrootOptions, options, config, _TABLE)
     return Bridge(_Frontend(table, config), hub_address, table.timeout_s)
 
 

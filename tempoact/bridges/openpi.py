@@ -19,14 +19,13 @@ from websockets.http11 import Request, Response
 from tempoact.bridges import dialects
 from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.listener import Listener
-from tempoact.bridges.options import Options
+from tempoact.bridges.options import Options, parse_options
 from tempoact.bridges.robot_sessions import RobotSessions, checked_id
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.connection import Connection
 from tempoact.transport.address import as_ip
 from tempoact.transport.wire.payload import check_size
-from tempoact.validation import parse_table
 
 _TABLE = "[openpi]"
 _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for telling robots why not
@@ -53,7 +52,7 @@ class OpenpiOptions(Options):
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
-    table = parse_table(OpenpiOptions, options, _TABLE)
+    table = parse_options(OpenpiOptions, options, config, _TABLE)
     return Bridge(_Frontend(table, config), hub_address, table.timeout_s)
 
 

@@ -1,8 +1,8 @@
-"""What the [groot] and [openpi] tables have in common."""
+"""What the robot bridges' tables have in common."""
 
 import hmac
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 from unicodedata import normalize
 
 from tempoact.actors.messages.client import Priority
@@ -10,7 +10,7 @@ from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.transport.address import check_exposure, split_host_port
 from tempoact.transport.wire.payload import pack
-from tempoact.validation import PositiveFloat, PositiveInt
+from tempoact.validation import PositiveFloat, PositiveInt, parse_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,7 @@ class Options:
     """docs/bridges.md explains each."""
 
     bind: str
+    model: str = ""
     token: str | None = field(default=None, repr=False)
     init: dict[Any, Any] = field(default_factory=dict)
     priority: Priority = "normal"
@@ -45,6 +46,18 @@ class Options:
         if self.token is None:
             return True
         return isinstance(token, str) and hmac.compare_digest(_bytes(token), _bytes(self.token))
+
+
+_Table = TypeVar("_Table", bound=Options)
+
+
+def parse_options(kind: type[_Table], values: dict[str, Any], config: Config, where: str) -> _Table:
+    """Its `model` is then the name of one of the hub's pools."""
+    options, names = parse_table(kind, values, where), list(config.pools())
+    if (name := normalize("NFC", options.model) or names[0]) not in names:
+        text = f"no model {name!r:.80}; there are: {', '.join(names):.1500}"
+        raise Error("bad_config", f"{where}: {text}")
+    return replace(options, model=name)
 
 
 def _bytes(token: str) -> bytes:

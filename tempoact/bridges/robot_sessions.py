@@ -45,7 +45,8 @@ class RobotSessions:
         """Create it on the event loop. Its expiry task ends with that loop."""
         self._client = AsyncClient(hub)
         self._options = options
-        self._max_robots = config.max_sessions + config.admission_queue
+        pool = config.pools()[options.model]
+        self._max_robots = pool.max_sessions + pool.admission_queue
         self._robots: dict[Hashable, _Robot] = {}
         self._ready_until = 0.0
         self._expiry = asyncio.create_task(self._expire_forever())
@@ -78,7 +79,7 @@ class RobotSessions:
         # Remembered, or health probes could use up the message allowance that the robots share.
         if time.monotonic() >= self._ready_until:
             try:
-                if (await self._client.status())["state"] != "ready":
+                if (await self._client.status())["models"][self._options.model]["state"] != "ready":
                     return False
             except Error:
                 return False
@@ -112,8 +113,11 @@ class RobotSessions:
     async def _begin_episode(self, robot: _Robot, environments: int) -> None:
         await robot.end_episode()
         init = self._options.init | robot.init or None
-        priority = self._options.priority
-        opening = (self._client.open(init, seed=n, priority=priority) for n in range(environments))
+        model, priority = self._options.model, self._options.priority
+        opening = (
+            self._client.open(init, model=model, seed=seed, priority=priority)
+            for seed in range(environments)
+        )
         results = await asyncio.gather(*opening, return_exceptions=True)
         robot.sessions = [result for result in results if isinstance(result, AsyncSession)]
         if len(robot.sessions) < environments:

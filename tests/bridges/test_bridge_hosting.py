@@ -50,6 +50,7 @@ def test_an_address_not_known_as_loopback_needs_insecure_even_with_a_token(bridg
     ("bridge", "table", "reason"),
     [
         ("groot", {"tokn": "x"}, "did you mean 'token'"),
+        ("groot", {"model": "arm"}, "no model 'arm'; there are: default"),
         ("groot", {"token": ""}, "'token' is empty"),
         ("groot", {"generation": "A"}, "one of B, C, D, E"),
         ("groot", {"bind": "127.0.0.1"}, "must be HOST:PORT"),
@@ -82,6 +83,30 @@ def test_a_port_in_use_fails_the_start(bridge):
         with pytest.raises(tempoact.Error, match="already in use") as caught:
             tempoact.serve(model=Odometer, **{bridge: table})
     assert caught.value.code == "start_failed"
+
+
+def test_each_bridge_serves_the_model_that_it_names():
+    models = {name: {"model": Odometer()} for name in ("arm", "hand")}
+    tables = {"groot": ANY_PORT | {"model": "arm"}, "openpi": ANY_PORT | {"model": "hand"}}
+    with (
+        zmq.Context() as context,
+        context.socket(zmq.REQ) as req,
+        tempoact.serve(
+            models={"empty": {"model": Odometer, "workers": 0}} | models, **tables
+        ) as hub,
+    ):
+        req.linger = 0
+        req.connect(hub.addresses["groot"])
+        req.send(msgpack.packb({"data": {"state": 1}}))
+        assert req.poll(PATIENCE_S * 1000)
+        url = hub.addresses["openpi"]
+        with connect(
+            url, sock=socket.create_connection(("127.0.0.1", urlsplit(url).port))
+        ) as robot:
+            robot.recv(PATIENCE_S)
+            robot.send(msgpack.packb({"state": 2}))
+            robot.recv(PATIENCE_S)
+    assert [each["model"].seen for each in models.values()] == [[{"state": 1}], [{"state": 2}]]
 
 
 def stop_in_the_middle_of_requests():

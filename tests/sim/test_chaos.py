@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from tempoact.actors.hub import drains, journal, lifecycle, pool
+from tempoact.actors.hub import drains, fleet, journal, lifecycle, pool
 from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.relay import Relay
@@ -91,6 +91,17 @@ def poison_on_any_error(self, session, refused, relay=Relay.refusal):
     self._lifecycle.end(session, "poisoned", Error("model_error", "it raised"))
 
 
+def keep_the_journal(self, session, version, start=lifecycle.Lifecycle.start_afresh):
+    kept = session.journal
+    start(self, session, version)
+    session.journal = kept
+
+
+def fork_onto_the_newest(self, spec, link, version, create=lifecycle.Lifecycle.create):
+    return create(self, spec, link, self._hub.current if spec.parent else version)
+
+
+UPGRADES = {"separate_workers": True, "faults": ["upgrade", "kill"] * 3, "recovery": "replay"}
 RESTARTS = {"separate_workers": True, "faults": ["kill hub", "kill", "cut client"] * 4}
 CRASHING_EXPORTS = {
     "unusual_inputs": [TRIGGER_OF["export", "crash"]],
@@ -109,7 +120,7 @@ BUGS = {
     "a short replay": (
         (journal.Recipe, "indices", property(replay_all_but_the_last)),
         {"recovery": "replay"},
-        "untold",
+        "untold|another chunk",
     ),
     "credit that is never returned": (
         (Inbox, "_grant", lambda _: None),
@@ -164,6 +175,22 @@ BUGS = {
         (Moves, "_commit_if_level", commit_before_level),
         {"recovery": "rebuild", "channels": False, "jitter_s": 0.0},
         None,
+    ),
+    # Versions.
+    "new weights taken for the old": (
+        (fleet, "mismatch", lambda *_: None),
+        UPGRADES,
+        "crossed versions|other weights",
+    ),
+    "a journal that outlives its version": (
+        (lifecycle.Lifecycle, "start_afresh", keep_the_journal),
+        UPGRADES,
+        "crossed versions",
+    ),
+    "a fork that opens on the newest version": (
+        (lifecycle.Lifecycle, "create", fork_onto_the_newest),
+        UPGRADES,
+        "crossed versions",
     ),
     # Blame and progress.
     "exports that nobody answers for": (

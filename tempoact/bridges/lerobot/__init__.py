@@ -4,13 +4,13 @@ from typing import Any
 
 from tempoact.bridges.bridge import Bridge
 from tempoact.bridges.lerobot.contract import TABLE, LeRobotOptions
+from tempoact.bridges.options import parse_options
 from tempoact.config import Config
 from tempoact.errors import require
-from tempoact.validation import parse_table
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
-    table = parse_table(LeRobotOptions, options, TABLE)
+    table = parse_options(LeRobotOptions, options, config, TABLE)
     host, port = table.host_and_port("tcp", config, TABLE)
     module = require("tempoact.bridges.lerobot.endpoint", "lerobot")
     endpoint = module.Endpoint(host, port, table, config)

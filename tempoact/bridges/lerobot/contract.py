@@ -39,7 +39,6 @@ class LeRobotOptions(Options):
     deployment: str
     semantics: str
     bind: str = "127.0.0.1:7447"
-    model: str | None = None
     joints: list[str] = field(default_factory=list)
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     expire_s: PositiveFloat = 30.0

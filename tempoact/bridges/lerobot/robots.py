@@ -100,8 +100,7 @@ class Robots:
             return self._contract
 
     async def _current_version(self) -> str | None:
-        pools = (await self._client.status())["models"]
-        versions = pools.get(self._options.model or next(iter(pools)), {}).get("versions", [])
+        versions = (await self._client.status())["models"][self._options.model]["versions"]
         return next((each["fingerprint"] for each in versions if each["current"]), None)
 
     async def _probe(self) -> Contract:
