@@ -61,9 +61,7 @@ def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
     if run.clock == "real":
         calls, rate, hardware = _run_for_real(config, generator, progress)
     else:
-        if config.profile is None:
-            raise Error("bad_config", "a simulation needs a 'profile': see tempoact profile")
-        profile = read_profile(config.profile)
+        profile = profile_of(config)
         with without_collector():  # which would walk the growing logs again and again
             calls = _simulate(config, profile, generator, run, progress)
         rate, hardware = profile.rate, f"simulated {profile.hardware}"
@@ -72,6 +70,12 @@ def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
     generator.rows.sort(key=lambda row: row["t"])
     calls.sort(key=lambda row: row["start"])
     return Logs(generator.rows, calls, rate, hardware, generator.failures)
+
+
+def profile_of(config: Config) -> Profile:
+    if config.profile is None:
+        raise Error("bad_config", "a simulation needs a 'profile': see tempoact profile")
+    return read_profile(config.profile)
 
 
 def record(run: Run, logs: Logs, directory: Path) -> Summary:

@@ -31,16 +31,18 @@ def best_batch(now: float, needs: Sequence[Need], calls_s: Sequence[float]) -> l
     """Return indices into `needs`, given the time of a call for each batch size up to their number.
 
     A batch scores the seconds of actions that it adds, less the seconds that anyone starves while
-    it runs, both by weight, for each second of the device. Ties go to the earlier need.
+    it runs, for each second of the device. Weights multiply the starving, and set the order of
+    admission to the batch. Ties go to the earlier need.
     """
     horizon_s, weight, waits, observed_at, left_s, starved_at = np.array(needs, float).T
     call_s = np.array(calls_s)
     done_at = now + call_s[:, None]  # from here on, a row is a batch size and a column a robot
     # A robot that does not wait also loses the actions whose ticks have passed.
     spent_s = np.where(waits, left_s, np.maximum(left_s, done_at - observed_at))
-    added = weight * np.maximum(horizon_s - spent_s, 0)
-    starved = weight * np.maximum(done_at - np.maximum(now, observed_at + left_s), 0)
+    added = np.maximum(horizon_s - spent_s, 0)
+    # Actions count alike, or calls would be cut short only to refill a heavy robot more often.
+    starved = weight / weight.min() * np.maximum(done_at - np.maximum(now, observed_at + left_s), 0)
     # Time spent starving moves a robot forward, so that even one that gains little gets its turn.
-    order = np.argsort(-(added[0] + weight * np.maximum(now - starved_at, 0)), kind="stable")
+    order = np.argsort(-weight * (added[0] + np.maximum(now - starved_at, 0)), kind="stable")
     score = (added[:, order].cumsum(axis=1).diagonal() - starved.sum(axis=1)) / call_s
     return [int(index) for index in order[: score.argmax() + 1]]

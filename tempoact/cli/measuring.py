@@ -2,24 +2,27 @@
 
 import signal
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tempoact.bench.analysis import metrics
 from tempoact.bench.analysis.report import write_report
 from tempoact.bench.baselines import POLICIES
-from tempoact.bench.planning import fewest_workers
+from tempoact.bench.planning import FleetPlanner, fewest_workers, read_fleet
 from tempoact.bench.profiling import measure_profile
-from tempoact.bench.run import Run, perform, record
+from tempoact.bench.run import Run, perform, profile_of, record
 from tempoact.bench.traces.events import Trace
 from tempoact.bench.traces.reader import read_trace
 from tempoact.cli import arguments
 from tempoact.cli.arguments import Commands, Options, add_command, positive
 from tempoact.errors import Error, require
+from tempoact.sim.fleet import Robots
 
 
 def add_commands(commands: Commands) -> None:
     bench_parser = parser = add_command(commands, "bench", bench)
+    parser.add_argument("trace", type=Path)
     parser.add_argument("--clock", choices=("sim", "real"), default="sim")
     parser.add_argument("--policy", choices=(*POLICIES, "all"), help="default: the config's")
     parser.add_argument("--workers", type=arguments.whole)
@@ -27,11 +30,11 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--quiet", action="store_true", help="print no table")
 
     plan_parser = parser = add_command(commands, "plan", plan)
+    parser.add_argument("trace", type=Path, help="a trace, or a fleet of robots in a .toml file")
     parser.add_argument("--stall-ratio", type=float, default=0.01, help="the most to allow")
     parser.add_argument("--policy", choices=POLICIES, help="default: the config's")
 
     for parser in (bench_parser, plan_parser):
-        parser.add_argument("trace", type=Path)
         parser.add_argument("--seed", type=arguments.whole, default=0)
         parser.add_argument("--until", type=positive, metavar="SECONDS", help="cut the trace short")
         parser.add_argument(
@@ -87,9 +90,13 @@ def bench(options: Options) -> None:
 
 
 def plan(options: Options) -> None:
-    """Find, in simulation, the fewest workers that serve a trace within a stall ratio."""
+    """Find, in simulation, the fewest workers that serve a trace or a fleet within a stall ratio."""
     if not 0 <= options.stall_ratio < 1:
         raise Error("bad_config", "--stall-ratio is a share, from 0 to below 1")
+    (_plan_fleet if options.trace.suffix.lower() == ".toml" else _plan_trace)(options)
+
+
+def _plan_trace(options: Options) -> None:
     trace, config = _read_trace(options), arguments.read_config(options, "profile")
     policy = options.policy or config.policy
     name = options.config or config.model
@@ -101,6 +108,28 @@ def plan(options: Options) -> None:
 
     workers = fewest_workers(run, options.stall_ratio, show)
     print(f"{workers} workers keep the stall ratio within {options.stall_ratio:g} (simulated)")
+
+
+def _plan_fleet(options: Options) -> None:
+    if options.adaptive:
+        raise Error("bad_config", "--adaptive is for traces: a robot's chunks have one form")
+    fleet, config = read_fleet(options.trace), arguments.read_config(options, "profile")
+    config = replace(config, policy=POLICIES.get(options.policy, config.policy))
+
+    def show(workers: int, tried: Sequence[Robots], shares: Sequence[float]) -> None:
+        counts = " + ".join(str(group.count) for group in tried)
+        starved = ", ".join(f"{share:.1%}" for share in shares)
+        print(f"{workers:4} workers: {counts} robots starve on {starved} of ticks", flush=True)
+
+    limit = options.stall_ratio
+    planner = FleetPlanner(config, profile_of(config), limit, show, options.until, options.seed)
+    if all(group.count for group in fleet):
+        answer = f"{planner.fewest_workers(fleet)} workers keep the fleet"
+    else:
+        most, others = planner.most_robots(fleet), sum(group.count or 0 for group in fleet)
+        beside = f", beside the other {others}," if others else ""
+        answer = f"{config.workers} workers keep {most} robots{beside}"
+    print(f"{answer} within a stall ratio of {limit:g} (simulated)")
 
 
 def report(options: Options) -> None:
