@@ -17,7 +17,7 @@ INTEGRATIONS := .venv-integrations/.installed
 KUBERNETES := .venv-kubernetes/bin/kube-apiserver
 
 .PHONY: test-integrations
-.PHONY: bench-video
+.PHONY: bench-video bench-web
 .PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
 	bench-recovery bench-scale soak gpu-check gpu-count train-demo lock
 
@@ -75,6 +75,9 @@ bench-recovery: $(SERVER)
 
 bench-video: $(DEV)
 	$(RUN) tempoact.bench.speed.video_speed --out out
+
+bench-web: $(DEV)
+	$(RUN) tempoact.bench.web_speed --out out
 
 bench-scale: $(SERVER)
 	$(RUN) tempoact.bench.scale --out out

@@ -62,7 +62,7 @@ def pan(path: str | None, chunks: int) -> Iterator[np.ndarray]:
             x, y, zoom = 170 + 160 * np.cos(turn), 90 + 60 * np.sin(turn), 1.05 + np.sin(turn) / 20
             box = (x, y, x + zoom * _WIDTH, y + zoom * _HEIGHT)
             frames.append(picture.resize((_WIDTH, _HEIGHT), Image.Resampling.BICUBIC, box))
-        yield np.stack(frames)
+        yield np.array(frames)
 
 
 def compare_encodings(path: str | None, seconds: int) -> list[dict[str, Any]]:
@@ -135,10 +135,10 @@ def play(address: str, encoding: str) -> None:
 
 def measure_relay(path: str | None, seconds: int, players: Sequence[int]) -> list[dict[str, Any]]:
     """This process is the bridge. All its CPU counts, and all the hub's, even that of idling."""
-    options = {"model_options": {"picture": path or ""}, "isolation": "process", "web": {}}
+    options = {"picture": path or ""}
     model, rows = "tempoact.bench.speed.video_speed:Panning", []
     for encoding, number in [(name, each) for name in ("jpeg", "h264") for each in players]:
-        with serve(model=model, **options) as runtime:
+        with serve(model=model, model_options=options, isolation="process", web={}) as runtime:
             arguments = ("--play", runtime.addresses["web"], encoding, str(number))
             with python_process(
                 "-P", "-m", "tempoact.bench.speed.video_speed", *arguments

@@ -47,9 +47,7 @@ class Encoder:
 
         A chunk without video is one, and so is a chunk whose videos differ from the last one's.
         """
-        videos = {
-            (name, *value.shape[1:3]): value for name, value in data.items() if is_video(value)
-        }
+        videos = {(name, x.shape[1], x.shape[2]): x for name, x in data.items() if is_video(x)}
         if not videos or videos.keys() != self._tracks.keys():
             self._tracks = {each: _Track(*each[1:], self._rate, self._quality) for each in videos}
             key = True

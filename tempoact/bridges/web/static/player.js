@@ -104,7 +104,7 @@ function showFigures() {
   }
   if (codec) {
     show({ codec: codec === "jpeg" ? "JPEG" : "H.264" });
-    show({ batch: `${Math.round(1000 * computeS)} ms, in a batch of ${batchSize}` });
+    show({ batch: `${Math.round(1000 * computeS)} ms, batch of ${batchSize}` });
   }
 }
 

@@ -462,7 +462,8 @@ export class Player extends EventTarget {
     if (this.#error) return { state: "ended", error: this.#error };
     if (this.#isFull) return { state: "full" };
     if (this.#outage) return { state: this.#outage };
-    if (!status) return { state: this.#requests.count || this.#options.watch ? "opening" : "ready" };
+    const isComing = this.#requests.count || this.#options.watch || this.#memory.value;
+    if (!status) return { state: isComing ? "opening" : "ready" };
     if (status.state === "ended" && now >= this.#playback.dryAt) {
       return { state: "ended", error: new TempoactError(status.code, status.message) };
     }

@@ -1,0 +1,55 @@
+"""A site with its own login, which embeds a world: python examples/site/server.py [CONFIG]"""
+
+import secrets
+import sys
+import time
+from http.cookies import SimpleCookie
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+import jwt
+
+import tempoact
+
+PAGE = Path(__file__).with_name("index.html").read_text("utf-8")
+SECRET = secrets.token_urlsafe(32)  # known only to this site and to tempoact
+PASSWORD = secrets.token_urlsafe(9)  # in place of your own accounts
+names = {}  # by login cookie
+
+
+class Site(BaseHTTPRequestHandler):
+    def do_GET(self):
+        login = SimpleCookie(self.headers["Cookie"]).get("login")
+        if self.path != "/ticket":
+            self.reply(200, PAGE.replace("BRIDGE/", runtime.addresses["web"]), "text/html")
+        elif login and login.value in names:
+            claims = {"sub": names[login.value], "exp": time.time() + 3600, "sessions": 1}
+            self.reply(200, jwt.encode(claims, SECRET, "HS256"))
+        else:
+            self.reply(401, "Log in first.")
+
+    def do_POST(self):
+        size = min(1000, abs(int(self.headers.get("Content-Length", 0))))
+        form = dict(parse_qsl(self.rfile.read(size).decode(errors="replace")))
+        if not secrets.compare_digest(form.get("password", "").encode(), PASSWORD.encode()):
+            return self.reply(403, "The password is wrong.")
+        names[login := secrets.token_urlsafe()] = form.get("name", "Guest")
+        cookie = f"login={login}; HttpOnly; SameSite=Lax"
+        return self.reply(200, "Welcome.", headers={"Refresh": "0", "Set-Cookie": cookie})
+
+    def reply(self, status, text, kind="text/plain", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Type": f"{kind}; charset=utf-8", **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+if __name__ == "__main__":
+    site = ThreadingHTTPServer(("127.0.0.1", 0), Site)
+    origin = f"http://localhost:{site.server_port}"
+    web = {"ticket_secret": SECRET, "origins": [origin]}
+    with tempoact.serve(sys.argv[1] if sys.argv[1:] else "demo", web=web) as runtime:
+        print(f"Open {origin} and log in with the password {PASSWORD}", flush=True)
+        site.serve_forever()

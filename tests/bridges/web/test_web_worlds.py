@@ -1,0 +1,314 @@
+"""What a player keeps through reloads, restarts and bad networks, and how the page handles."""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import av
+import pytest
+from browser_fixtures import Network, firefox, levels, shown_next, turn, wait_for_state, watch
+from support import wait_for
+from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sessions, sign
+
+import tempoact
+
+HERE = Path(__file__).parent
+MARKUP = "<img src=x onerror=alert(1)>Ada"
+GAMEPAD = """
+window.pad = { axes: [0, 0, 0, 0], buttons: [{ pressed: false }] };
+navigator.getGamepads = () => [null, pad];
+"""
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Keeper(fields=("image",))
+
+
+@pytest.fixture(scope="module")
+def runtime(model):
+    web = {"ticket_secret": SECRET, "max_save_bytes": 10**6}
+    with tempoact.serve(model=model, web=web) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def enter(runtime, visit, request):
+    def enter(via=runtime, name=request.node.name, **options):
+        return visit(via, f"#ticket={sign(name)}", **options)
+
+    return enter
+
+
+@contextlib.contextmanager
+def python(*arguments):
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, sys.path)])
+    }
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def download(page, button):
+    with page.expect_download() as coming:
+        page.click(button)
+    return Path(coming.value.path()).read_bytes()
+
+
+def choose(page, field, data, name="world"):
+    page.set_input_files(field, {"name": name, "mimeType": "image/png", "buffer": data})
+
+
+def change_world(page, act):
+    before = page.inner_text("#session")
+    act()
+    wait_for(lambda: page.inner_text("#session") != before)
+    wait_for_state(page, "playing")
+
+
+def is_on_screen(page, selector):
+    size, boxes = page.viewport_size, [x.bounding_box() for x in page.locator(selector).all()]
+    return bool(boxes) and all(
+        0 <= box[start] < box[start] + box[extent] <= size[extent]
+        for box in boxes
+        for start, extent in [("x", "width"), ("y", "height")]
+    )
+
+
+def centre(page, selector):
+    box = page.locator(selector).bounding_box()
+    return {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+
+
+def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(new_page, tmp_path):
+    (config := tmp_path / "dial.toml").write_text('model = "web_fixtures:Keeper"')
+    with python(HERE.parents[2] / "examples/site/server.py", config) as site:
+        _, url, *_, password = site.stdout.readline().split()
+
+        def log_in(url, name, password):
+            page = new_page(url)
+            page.fill("[name=name]", name)
+            page.fill("[name=password]", password)
+            page.click("button")
+            return page
+
+        stranger = log_in(url, "Eve", "guess")
+        stranger.wait_for_selector("text=password is wrong")
+        assert stranger.request.get(f"{url}/ticket").status == 401
+
+        player = log_in(url, MARKUP, password)
+        player.wait_for_selector("text=Steer with")
+        turn(player, "l", 15)
+        watcher = log_in(url + player.get_attribute("a", "href"), "Bob", password)
+        watcher.wait_for_selector("text=Watching.")
+        assert shown_next(watcher) == 15
+        assert (watcher.inner_text("h1"), watcher.locator("img").count()) == (f"{MARKUP}’s world", 0)  # noqa: RUF001
+
+        second = log_in(url, MARKUP, password)
+        second.wait_for_selector("text=as many worlds as the ticket allows")
+        second.goto(url.replace("localhost", "127.0.0.1"))  # the same site, but not a listed origin
+        second.fill("[name=name]", "Eve")
+        second.fill("[name=password]", password)
+        second.click("button")
+        second.wait_for_selector("text=not among 'origins'")
+        turn(player, "j", 0)
+        wait_for(lambda: shown_next(watcher) == 0)
+
+
+def test_a_bad_ticket_is_explained_and_a_name_stays_text(runtime, visit, enter):
+    player = enter(name=MARKUP)
+    player.keyboard.down("w")
+    page = visit(runtime, state="ended")
+    for ticket, cause in [
+        (sign(valid_s=-1), "The ticket has expired. Go back to the site"),
+        (sign(secret=SECRET.upper()), "not signed with this server's secret"),
+        (sign(MARKUP), f"{MARKUP} is already playing as many worlds"),
+    ]:
+        page.goto(f"{runtime.addresses['web']}#ticket={ticket}")
+        wait_for(lambda: cause in page.inner_text("#curtain"))  # noqa: B023
+    assert MARKUP in player.inner_text("#title")
+    assert page.locator("img").count() == player.locator("img").count() == 0
+    change_world(player, lambda: player.click("#start"))
+
+
+def test_a_shared_link_shows_the_world_and_a_frozen_watcher_holds_nobody_up(visit):
+    with tempoact.serve(model=Dial(), web={"token": "player-0123456789"}) as runtime:
+        player = visit(runtime, "#token=player-0123456789")
+        turn(player, "l", 15)
+        player.click("#share")
+        link = urlsplit(player.input_value("#link"))
+        assert "player-" not in link.fragment
+        with contextlib.closing(Network(runtime)) as network:
+            watcher = visit(network, f"#{link.fragment}")
+            watcher.keyboard.down("j")
+            assert shown_next(watcher) == 15
+            assert not watcher.is_visible("#start")
+            network.silence()
+            watch(player, 40)  # more than twice what may be on its way to the watcher
+            assert levels(player, 1)[-1] == 15
+
+
+def test_a_reload_returns_to_the_world_and_a_rewind_to_its_past(enter):
+    page = enter()
+    turn(page, "l", 15)
+    session = page.inner_text("#session")
+    page.reload()
+    wait_for_state(page, "playing")
+    assert (shown_next(page), page.inner_text("#session")) == (15, session)
+    assert page.inner_text("#codec") == "H.264"
+    with av.open(io.BytesIO(download(page, "#clip"))) as mp4:
+        turns = [frame.to_ndarray(format="rgb24")[0, 0, 1] for frame in mp4.decode(video=0)]
+    assert round(turns[-1] / LEVEL) == 15
+
+    change_world(page, lambda: page.click("#start"))
+    session = page.inner_text("#session")
+    page.keyboard.press("Space")
+    page.keyboard.down("j")
+    wait_for(lambda: levels(page, 1)[-1] < 8)
+    page.keyboard.up("j")
+    assert page.inner_text("#session") == session, "Space does not press New world again"
+    change_world(page, lambda: page.click("#rewind"))
+    assert shown_next(page) == 8
+
+
+def test_a_save_is_opened_after_a_restart_by_a_browser_without_webcodecs(enter, visit):
+    page = enter()
+    turn(page, "j", 0)
+    save = download(page, "#save")
+    with tempoact.serve(model=Keeper(fields=("image",)), web={}) as another:
+        page = visit(another, script="delete window.VideoDecoder")
+        assert shown_next(page) == 8
+        change_world(page, lambda: choose(page, "#save-file", save))
+        assert (shown_next(page), page.inner_text("#codec")) == (0, "JPEG")
+
+
+def test_a_world_on_a_joined_worker_outlives_its_hub(visit):
+    options = {"model": "web_fixtures:Dial", "workers": 0, "lease_s": 30}
+    with contextlib.ExitStack() as stack:
+        with tempoact.serve(**options, web={}) as first:
+            stack.enter_context(python("-m", "tempoact", "worker", "--join", first.address))
+            page = visit(first)
+            turn(page, "l", 15)
+            [session], bind = sessions(first), urlsplit(first.addresses["web"]).netloc
+        wait_for_state(page, "reconnecting")
+        with tempoact.serve(**options, bind=first.address, web={"bind": bind}) as second:
+            wait_for_state(page, "playing")
+            watch(page)
+            assert (levels(page, 1)[-1], list(sessions(second))) == (15, [session])
+
+
+def test_a_world_outlives_six_seconds_of_a_cut_or_a_silent_network(runtime, enter):
+    with contextlib.closing(Network(runtime)) as cut, contextlib.closing(Network(runtime)) as silent:
+        pages = [enter(cut, "cut"), enter(silent, "silent")]
+        for page in pages:
+            turn(page, "l", 15)
+        worlds = [page.inner_text("#session") for page in pages]
+        cut.cut()
+        silent.silence()
+        mended_at = time.monotonic() + 6
+        wait_for_state(pages[0], "reconnecting")
+        wait_for(lambda: pages[1].inner_text("#state") in ("stalled", "reconnecting"))
+        time.sleep(max(0, mended_at - time.monotonic()))
+        cut.mend()
+        silent.mend()
+        for page, session in zip(pages, worlds, strict=True):
+            wait_for_state(page, "playing")
+            assert (shown_next(page), page.inner_text("#session")) == (15, session)
+
+
+def test_on_a_phone_the_keys_fit_a_finger_slides_and_a_message_stays_in_view(enter, model):
+    page = enter(size=(390, 720), has_touch=True, is_mobile=True)
+    for width, height in [(667, 375), (375, 553), (390, 720)]:
+        page.set_viewport_size({"width": width, "height": height})
+        wait_for(lambda: is_on_screen(page, "#screen, #pads button"))
+        assert page.locator("#screen").bounding_box()["width"] > 250
+
+    touches = page.context.new_cdp_session(page)
+    for kind, key in [("touchStart", "W"), ("touchMove", "D"), ("touchEnd", "")]:
+        points = [centre(page, f"[data-key={key}]")] if key else []
+        touches.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        wait_for(lambda: page.locator("#pads .down").all_inner_texts() == list(key))  # noqa: B023
+        wait_for(lambda: model.inputs[-1]["keys"] == key)  # noqa: B023
+
+    session = page.inner_text("#session")
+    page.locator("#session").scroll_into_view_if_needed()
+    save = download(page, "#save")
+    for data, cause in [(save[:-9], "truncated"), (bytes(2 * 10**6), "a save may have 1.0 MB")]:
+        choose(page, "#save-file", data)
+        page.wait_for_selector(f"#notices li:has-text('{cause}')")
+    choose(page, "#image", b"no picture", "notes.png")
+    page.click("#start")
+    page.wait_for_selector("#notices li:has-text('notes.png is not an image')")
+    assert is_on_screen(page, "#notices li") and page.inner_text("#session") == session
+
+    for picture, blue in [(image_file((8, 8)), 200), (None, 0)]:
+        choose(page, "#image", picture) if picture else page.click("#remove-image")
+        change_world(page, lambda: page.click("#start"))
+        watch(page, 2)
+        assert page.evaluate("drawn.at(-1)[2]") == pytest.approx(blue, abs=8)
+
+
+def test_a_drag_and_a_gamepad_steer_the_usual_keys(enter, model):
+    page = enter(script=GAMEPAD)
+    page.mouse.move(**(start := centre(page, "#screen")))
+    page.mouse.down()
+    page.mouse.move(start["x"] - 60, start["y"])
+    wait_for(lambda: model.inputs[-1]["keys"] == "J")
+    page.mouse.up()
+    page.evaluate("pad.axes[1] = -1")
+    wait_for(lambda: model.inputs[-1]["keys"] == "W")
+
+
+class Cart(Keeper):
+    controls = tempoact.Controls(
+        keys=[{"key": "F", "label": "<b>Fire</b>", "codes": ["Space", "Gamepad0"]}],
+        axes=[{"field": "steer", "mouse": "x", "gamepad": 0}],
+        text={"field": "event", "label": "What happens"},
+    )
+
+    def check_input(self, value):
+        if value.get("event") == "flood":
+            raise ValueError("no floods")
+
+
+def test_the_page_offers_the_controls_that_a_model_declares(visit):
+    model = Cart()
+    with tempoact.serve(model=model, web={}) as runtime:
+        page = visit(runtime, script=GAMEPAD)
+        assert page.locator("#pads button").all_inner_texts() == ["<b>Fire</b> (Space)"]
+        page.keyboard.press("Space")
+        wait_for(lambda: any(value.get("events") == [{"keys": "F"}] for value in model.inputs))
+        page.evaluate("pad.axes[0] = -0.5, pad.buttons[0].pressed = true")
+        for text in ("flood", "rain"):
+            page.fill("#text", text)
+            page.keyboard.press("Enter")
+        page.wait_for_selector("#notices li:has-text('no floods')")
+        wait_for(lambda: {"keys": "F", "steer": -0.5, "event": "rain"} in model.inputs)
+
+
+def test_a_page_whose_inputs_are_all_refused_does_not_say_playing(visit):
+    class Deaf(Dial):
+        example_inputs = ()
+
+        def check_input(self, value):
+            raise ValueError("it takes joints")
+
+    with tempoact.serve(model=Deaf(), web={}) as runtime:
+        assert "it takes joints" in visit(runtime, state="stalled").inner_text("#curtain")
+
+
+def test_firefox_plays(runtime, tmp_path):
+    with firefox(tmp_path) as tab:
+        tab.goto(f"{runtime.addresses['web']}#ticket={sign('Firefox')}")
+        wait_for(lambda: tab.evaluate("document.body.dataset.state ?? ''") == "playing")
+        tab.hold("l")
+        wait_for(lambda: round(tab.evaluate("drawn.at(-1)[1]") / LEVEL) == 15)
