@@ -1,8 +1,6 @@
 """A client that loses its connection, and a hub that is restarted."""
 
-import socket
-import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import islice
 
 import pytest
@@ -17,59 +15,10 @@ from durable_support import (
     running,
     workers,
 )
+from proxy import Proxy
 from support import PATIENCE_S, wait_for
 
 import tempoact
-
-
-class Proxy:
-    """Forwards TCP on loopback. A cut loses whatever was on its way."""
-
-    def __init__(self, address):
-        self.swallowed = False
-        self._swallowing = False
-        self._target = ("127.0.0.1", int(address.rpartition(":")[2]))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = []
-        self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def swallow(self):
-        self.swallowed, self._swallowing = False, True
-
-    def cut_and_mend(self):
-        sockets, self._sockets = self._sockets, []
-        _hang_up(*sockets)
-        self._swallowing = False
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        _hang_up(self._listener, *self._sockets)
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                ends = self._listener.accept()[0], socket.create_connection(self._target)
-                self._sockets += ends
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
-
-    def _forward(self, source, sink):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                if self._swallowing:
-                    self.swallowed = True
-                    break
-                sink.sendall(data)
-        _hang_up(source, sink)
-
-
-def _hang_up(*sockets):
-    for each in sockets:
-        with suppress(OSError), each:
-            each.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_client_loses_nothing_when_its_connection_is_cut():

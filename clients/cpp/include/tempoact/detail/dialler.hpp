@@ -1,0 +1,109 @@
+// A client's sessions and its one link, which is replaced whenever it fails. It does no I/O.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "tempoact/detail/remote.hpp"
+
+namespace tempoact::detail {
+
+class Dialler {
+public:
+    Dialler() { link_.send("Hello"); }
+    Dialler(const Dialler&) = delete;  // its sessions refer to its link
+
+    std::optional<Limits> limits;
+    std::optional<Error> fault;  // the last message that either side could not read
+    double heard_at = -never;
+    bool has_left = false;
+
+    std::shared_ptr<Remote> open(const Spec& spec) {
+        auto remote = std::make_shared<Remote>(link_, *limits, spec);
+        return sessions_[remote->id] = remote;
+    }
+
+    void leave() { link_.send("Goodbye", {{"request", 1}}); }
+
+    void receive(Parts frames, double now) {
+        try {
+            Incoming packet(std::move(frames));
+            if (packet.type == "Fault" && packet.seq == 0) {
+                fault = packet.error();
+            } else if (packet.link != link_.token()) {
+                return;
+            } else if (packet.type == "Reset") {
+                redial("the hub restarted, or gave up on this link", /*can_resume=*/true);
+            } else {
+                heard_at = now;
+                if (link_.receive(packet)) deliver(packet);
+            }
+        } catch (const Error& error) {
+            fault = error;
+        }
+    }
+
+    /// Call this at the end of each turn. Returns when the next turn is due.
+    double advance(double now) {
+        for (auto each = sessions_.begin(); each != sessions_.end();) {
+            each->second->report();
+            each = each->second->ended ? sessions_.erase(each) : std::next(each);
+        }
+        if (now < beat_at_) return beat_at_;
+        if (link_.silent_s() >= lease_s_) {
+            redial("the hub was silent for a whole lease", /*can_resume=*/false);
+        } else if (link_.unacked_s() >= 2 * lease_s_) {
+            redial("the hub stopped acknowledging messages", /*can_resume=*/true);
+        }
+        link_.beat();
+        return beat_at_ = now + beat_s;
+    }
+
+    std::vector<Outgoing> take_outgoing() { return link_.take_outgoing(); }
+
+private:
+    void deliver(Incoming& message) {
+        const Map& fields = message.fields.as<Map>();
+        if (const auto name = fields.find("session"); name != fields.end()) {
+            const auto found = sessions_.find(name->second.text());
+            if (found != sessions_.end() && !found->second->ended) found->second->receive(message);
+        } else if (message.type == "Welcome") {
+            welcome(message.fields);
+        } else if (message.type == "Fault") {
+            fault = message.error();
+        } else if (message.type == "Reply") {  // Goodbye is the only request
+            has_left = true;
+        }
+    }
+
+    void welcome(const Value& fields) {
+        const auto size = [&](const char* key) {
+            return static_cast<std::size_t>(fields[key].integer());
+        };
+        if (!fields.as<Map>().count("revision") || fields["revision"].integer() < least_revision) {
+            throw Error("unsupported_version", "this server is too old for the C++ client");
+        }
+        lease_s_ = fields["lease_s"].number();
+        limits = {size("input_window"), size("buffer_chunks"), size("max_message_bytes")};
+    }
+
+    void redial(const std::string& cause, bool can_resume) {
+        link_ = Link();
+        lease_s_ = never;
+        link_.send("Hello");
+        const Error error("disconnected", "the connection to the server was lost: " + cause);
+        for (auto& [id, remote] : sessions_) {
+            if (remote->ended) continue;
+            can_resume && remote->assigned ? remote->resume() : remote->end({"lost", error});
+        }
+    }
+
+    static constexpr std::int64_t least_revision = 2;
+
+    Link link_;
+    double lease_s_ = never;  // a link that was never welcomed waits for as long as it takes
+    double beat_at_ = now_s() + beat_s;
+    std::map<std::string, std::shared_ptr<Remote>> sessions_;
+};
+
+}  // namespace tempoact::detail

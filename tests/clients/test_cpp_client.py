@@ -1,0 +1,504 @@
+"""The C++ client against real servers, under the thread sanitiser.
+
+These tests share one file so that they share one build.
+"""
+
+import importlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cpp_support import FREE, ROOT, Driver, build
+from proxy import Proxy
+from robot_support import HORIZON, Tracer, tick_until
+from support import PATIENCE_S, Adder, wait_for
+
+import tempoact
+from tempoact.transport.curve import generate_key
+
+X = {"x": 1.0}
+CAMERA = np.arange(480 * 640 * 3).astype(np.uint8).reshape(480, 640, 3)
+
+
+class Echo(tempoact.Model):
+    rate = 100
+    chunk_items = 1
+
+    def open(self, init, seed):
+        return {}
+
+    def step(self, states, inputs):
+        return [({}, {"echo": each}) for each in inputs]
+
+
+class Arm(Tracer):
+    """Slow enough that a busy machine does not make its observations stale."""
+
+    rate = 20
+
+    def output(self, value):
+        if value["x"] == -1:
+            raise ValueError("x is -1")
+        actions = super().output(value)["actions"]
+        spoilt = {-2: actions * np.nan, -3: actions[:, :1]}
+        return {"actions": spoilt.get(value["x"], actions), "gear": np.arange(HORIZON)}
+
+
+class ReplayedAdder(Adder):
+    recovery = "replay"
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    if not (shutil.which("cmake") or os.environ.get("CI")):
+        pytest.skip("needs cmake, and the packages in docs/cpp.md")
+    return build(tmp_path_factory.mktemp("cpp"))
+
+
+@pytest.fixture
+def cpp(programs):
+    driver = Driver(programs / "driver")
+    yield driver
+    assert driver.finish() == 0
+
+
+@pytest.fixture(scope="module")
+def server(programs, tmp_path_factory):
+    """Three pools behind CURVE."""
+    keys, arm = tmp_path_factory.mktemp("keys"), Arm()
+    robot, operator = generate_key(keys, "client", "robot"), generate_key(keys, "operator", "me")
+    models = {
+        "arm": {"model": arm},
+        "echo": {"model": Echo()},
+        "adder": {"model": ReplayedAdder(), "workers": 2},
+    }
+    with (
+        tempoact.serve(models=models, keys=keys, lease_s=PATIENCE_S) as runtime,
+        tempoact.connect(runtime.address, key=operator) as client,
+    ):
+        yield SimpleNamespace(address=runtime.address, key=robot, client=client, arm=arm)
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.address) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def client(proxy, cpp, server):
+    server.arm.received.clear()
+    return cpp.connect(proxy.address, server.key)
+
+
+@contextmanager
+def refused(code, text=""):
+    with pytest.raises(tempoact.Error) as caught:
+        yield
+    assert caught.value.code == code and text in caught.value.message, caught.value
+
+
+def record(operator, session):
+    return next((each for each in operator.status()["sessions"] if each["id"] == session), None)
+
+
+def lose_messages(proxy, send):
+    proxy.swallow()
+    send()
+    wait_for(lambda: proxy.swallowed)
+    proxy.cut_and_mend()
+
+
+def tick_at_rate(loop, observation, condition):
+    """Unlike `tick_until`, this does not outrun the plan."""
+    return wait_for(
+        lambda: time.sleep(1 / Arm.rate) or (condition(tick := loop.tick(observation)) and tick)
+    )
+
+
+def await_new_session(cpp):
+    """The loop has had no tick since it could have reopened. Its steps must carry over."""
+    old = cpp.loop.id
+    tick = tick_at_rate(cpp, X, lambda tick: cpp.loop.state_losses and not tick.starved)
+    assert (tick.connected, tick.error) == (True, None)
+    assert tick.action[1] == tick.step == cpp.loop.ticks - 1
+    assert cpp.loop.id != old
+
+
+# The example plant.
+
+
+def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(cpp, programs, monkeypatch):
+    def await_chunks():
+        chunks = seen.chunks
+        wait_for(lambda: seen.chunks >= chunks + 2 or plant.fallen)
+
+    def disturb():
+        await_chunks()
+        other = next(each for each in operator.status()["workers"] if each["id"] != seen.worker)
+        operator.migrate(seen.id, other["id"])
+        await_chunks()
+        assert seen.worker == other["id"]
+        os.kill(other["pid"], signal.SIGKILL)
+        wait_for(lambda: seen.state_losses or plant.fallen)
+        await_chunks()
+
+    def look(*_):
+        vars(seen).update(vars(cpp.loop))
+
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    pendulum = importlib.import_module("pendulum")
+    plant = pendulum.Plant()
+    with (
+        tempoact.serve(model="pendulum:model", workers=2, isolation="process") as runtime,
+        tempoact.connect(runtime.address) as operator,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        cpp.connect(runtime.address)
+        cpp.call("control", plant.observation, prefetch=pendulum.HORIZON, fallback=[0])
+        seen = cpp.loop
+        disturbing = pool.submit(disturb)
+        assert pendulum.balance(cpp, plant, lambda step: not disturbing.done(), look)
+        disturbing.result()
+        cpp.call("close")
+        example = [programs / "pendulum", runtime.address, "2.5"]  # longer than its first chunk
+        output = subprocess.check_output(example, text=True, timeout=PATIENCE_S)
+    assert (seen.starved, seen.state_losses) == (0, 1)
+    assert plant.angle == pytest.approx(pendulum.LEAN_RAD, abs=0.2)
+    assert output == f"stayed up at {pendulum.LEAN_RAD:.2f} rad\n"
+
+
+# What a tick costs.
+
+
+def test_the_probes_see_allocations_locks_and_races(programs, server, capfd):
+    driver = Driver(programs / "driver").connect(server.address, server.key)
+    driver.call("control", X)
+    driver.prime(X)
+    assert driver.cost["allocations"] > 0 and driver.cost["locks"] > 0
+    driver.call("race", X)
+    assert driver.finish() == 66
+    assert "data race" in capfd.readouterr().err
+
+
+def test_ticks_copy_cameras_and_longer_text_without_allocating(client, server):
+    def observe(x, task):
+        return {"x": x, "task": task, "cameras": [CAMERA, CAMERA + int(x)], "raw": task.encode()}
+
+    client.call("control", observe(1.0, ""), prefetch=HORIZON)
+    for x, task in [(1.0, "fold"), (2.0, "fold the towel " * 60), (3.0, "stop")]:
+        tick_at_rate(client, observe(x, task), lambda tick, x=x: x in tick.action[:1])
+        got = next(each for each in server.arm.received if each["x"] == x)
+        assert (got["task"], got["raw"]) == (task, task.encode())
+        np.testing.assert_array_equal(got["cameras"], [CAMERA, CAMERA + int(x)])
+
+
+def test_ticks_go_on_while_the_io_thread_hangs_with_the_lock(client):
+    client.call("control", X, max_age_s=PATIENCE_S)
+    client.prime(X)
+    client.call("freeze", True)
+    assert [client.tick(X).action[1] for _ in range(HORIZON)] == list(range(HORIZON))
+    assert tick_until(client, X, lambda tick: not tick.connected).starved
+    client.call("freeze", False)
+    tick_at_rate(client, X, lambda tick: tick.connected and not tick.starved)
+
+
+# The loop's rules.
+
+
+def test_each_action_is_for_its_step_and_names_its_chunk(client, server):
+    client.call("control", X, horizon=10, label="arm 7")
+    ticks = []
+    tick_at_rate(client, X, lambda tick: ticks.append(tick) or client.loop.chunks >= 3)
+    assert [tick.step for tick in ticks] == list(range(len(ticks)))
+    assert ticks[0].starved and ticks[0].chunk is None and ticks[0].action.size == 0
+    played = [tick for tick in ticks if not tick.starved]
+    assert played and all(tick.action[1] == tick.step for tick in played)
+    assert all(tick.step - tick.chunk["step"] < 10 for tick in played)
+    assert played[0].chunk["version"] == server.arm.fingerprint
+    assert server.arm.received[0]["control"] == {"episode": 0, "step": 0, "delay": 1, "horizon": 10}
+    assert record(server.client, client.loop.id)["label"] == "arm 7"
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"), [("actions", np.arange(12) / 4), ("gear", np.arange(12) // 4)]
+)
+def test_a_faster_servo_gets_floats_interpolated_and_integers_held(client, key, expected):
+    options = {"servo_rate": 4 * Arm.rate, "action_key": key, "max_age_s": PATIENCE_S}
+    assert client.call("control", X, prefetch=0, **options) == 4 * Arm.rate
+    client.prime(X)
+    assert [client.tick(X).action[-1] for _ in expected] == pytest.approx(expected)
+
+
+def test_a_reset_drops_the_old_episodes_actions(client):
+    client.call("control", X, fallback=[7, 7])
+    client.prime(X)
+    client.tick(X)
+    client.call("reset")
+    assert client.cost == FREE
+    first = client.tick({"x": 2.0})
+    assert (first.step, first.starved, list(first.action)) == (0, True, [7, 7])
+    tick = tick_at_rate(client, {"x": 2.0}, lambda tick: not tick.starved)
+    assert (tick.action[0], tick.chunk["episode"]) == (2, 1)
+
+
+def test_a_waiting_robot_keeps_its_step_while_it_starves(client):
+    client.call("control", X, waits=True, horizon=3, prefetch=0, max_age_s=PATIENCE_S)
+    steps = [tick_until(client, X, lambda tick: not tick.starved).action[1] for _ in range(9)]
+    assert steps == list(range(9)) and client.loop.starved >= 3
+
+
+def test_an_action_expires_when_the_loop_stalls(client):
+    client.call("control", X, max_age_s=0.05)
+    client.prime(X)
+    time.sleep(0.05)
+    assert client.tick(X).starved
+
+
+def test_a_tick_names_what_differs_from_the_example(client):
+    example = {"x": 1.0, "arm": {"joints": np.zeros(7, np.float32)}, "task": "", "pair": [1, 2]}
+    client.call("control", example)
+    for change, text in [
+        ({"x": 1}, "observation['x'] must be a float"),
+        ({"arm": {"joints": np.zeros(7)}}, "['arm']['joints'] must be a <f4 array of shape [7]"),
+        ({"arm": {"joints": np.zeros(8, np.float32)}}, "['joints'] must be a <f4 array"),
+        ({"arm": {"joint": np.zeros(7, np.float32)}}, "['arm'] must be a map with the keys [joints]"),
+        ({"task": "x" * 1025}, "['task'] must be text of at most 1024 bytes"),
+        ({"pair": [1, 2, 3]}, "['pair'] must be a list of 2"),
+        ({"pair": [1, None]}, "['pair'][1] must be an integer"),
+        ({"extra": 1}, "observation must be a map"),
+    ]:
+        error = client.tick(example | change).error
+        assert error.code == "bad_input" and text in error.message
+        with refused("bad_input", text):
+            client.prime(example | change)
+    client.prime(example)
+
+
+def test_a_bad_observation_or_chunk_is_an_error_and_the_plan_plays_on(client):
+    good = {"x": 1.0, "depth": np.array([np.nan, np.inf])}
+    options = {"prefetch": HORIZON, "allow_nonfinite": "depth", "max_age_s": PATIENCE_S}
+    client.call("control", good, **options)
+    for x, code, text in [
+        (np.nan, "bad_input", "'x' has a NaN or infinite value"),
+        (-1.0, "model_error", "x is -1"),
+        (-2.0, "model_error", "'actions' has a NaN"),
+        (-3.0, "model_error", "actions of 1 numbers"),
+    ]:
+        client.prime(good)
+        with refused(code, text):
+            client.prime(good | {"x": x})
+        assert client.tick(good).action[0] == 1
+        tick = tick_at_rate(client, good | {"x": x}, lambda tick: tick.error)
+        assert tick.error.code == code and text in tick.error.message
+
+
+def test_bad_options_are_refused_and_leave_no_session(client, server):
+    for options, code, text in [
+        ({"horizon": HORIZON + 1}, "bad_input", f"at most a chunk's {HORIZON} rows"),
+        ({"horizon": 0}, "bad_input", "horizon"),
+        ({"prefetch": -1}, "bad_input", "prefetch"),
+        ({"servo_rate": 1}, "bad_input", "servo_rate"),
+        ({"rate": np.nan}, "bad_input", "rate"),
+        ({"weight": 1e6}, "bad_input", "weight"),
+        ({"label": "x" * 129}, "bad_message", "label"),
+        ({"model": "leg"}, "unknown_model", "leg"),
+    ]:
+        with refused(code, text):
+            client.call("control", X, **options)
+    with refused("bad_input", "reserved"):
+        client.call("control", {"control": 1})
+    client.call("control", X, action_key="torques")
+    with refused("model_error", "'torques'"):
+        client.prime(X)
+    client.call("close")
+    assert client.tick(X).error.code == "closed"
+    wait_for(lambda: not server.client.status()["sessions"])
+
+
+# Losing the server.
+
+
+def test_a_cut_link_shows_and_holds_one_observation_at_most(client, server, proxy):
+    client.call("control", X, prefetch=HORIZON, max_age_s=PATIENCE_S)
+    client.prime(X)
+    session, numbers = client.loop.id, count(100.0)
+    proxy.swallow()
+    wait_for(lambda: not client.tick({"x": next(numbers)}).connected)
+    assert client.tick({"x": 2.0}).error is None
+    proxy.cut_and_mend()
+    tick_at_rate(client, {"x": 2.0}, lambda tick: tick.connected and 2 in tick.action[:1])
+    assert len([each for each in server.arm.received if each["x"] >= 100]) <= 1 < next(numbers) - 100
+    assert (client.loop.id, client.loop.state_losses) == (session, 0)
+
+
+def test_an_observation_that_went_stale_on_its_way_is_not_run(client, server, proxy):
+    client.call("control", X, prefetch=HORIZON, max_age_s=0.5)
+    client.prime(X)
+    proxy.swallow()
+    client.call("reset")
+    tick_until(client, {"x": 2.0}, lambda tick: not tick.connected)
+    client.tick(X)
+    proxy.cut_and_mend()
+    tick_at_rate(client, X, lambda tick: not tick.starved)
+    assert all(each["x"] == 1 for each in server.arm.received)
+
+
+def test_a_loop_reopens_after_a_drop_out_that_outlasts_its_lease(cpp):
+    with (
+        tempoact.serve(model=Arm(), lease_s=1) as runtime,
+        tempoact.connect(runtime.address) as operator,
+        Proxy(runtime.address) as proxy,
+    ):
+        cpp.connect(proxy.address).call("control", X, reopen=True)
+        cpp.prime(X)
+        proxy.swallow()
+        assert tick_until(cpp, X, lambda tick: not tick.connected).error.code == "disconnected"
+        wait_for(lambda: not operator.status()["sessions"])
+        proxy.cut_and_mend()
+        await_new_session(cpp)
+
+
+def test_a_loop_does_not_reopen_on_a_model_of_another_rate(cpp):
+    with tempoact.serve(model=Arm()) as runtime:
+        cpp.connect(runtime.address).call("control", X, reopen=True)
+    with tempoact.serve(model=Tracer(), bind=runtime.address):
+        tick = tick_until(cpp, X, lambda tick: tick.error and tick.error.code == "bad_config")
+        assert tick.starved and "the server now makes chunks of" in tick.error.message
+    with tempoact.serve(model=Arm(), bind=runtime.address):
+        await_new_session(cpp)
+
+
+def test_a_loop_outlives_a_killed_hub_with_its_worker_or_without(cpp):
+    def start(*arguments):
+        command = [sys.executable, "-m", "tempoact", *arguments]
+        process = subprocess.Popen(command, cwd=ROOT / "tests", stdout=subprocess.PIPE, text=True)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return process
+
+    def start_hub(bind, workers):
+        settings = ["--set", "isolation=thread", "--set", f"lease_s={2 * PATIENCE_S}"]
+        flags = ["--model", "robot_support:Tracer", "--workers", workers, "--bind", bind]
+        return start("serve", *flags, *settings)
+
+    def kill(*processes):
+        for each in processes:
+            each.kill()
+            each.wait()
+        tick_until(cpp, X, lambda tick: not tick.connected and tick.starved)
+
+    with ExitStack() as stack:
+        hub = start_hub("tcp://127.0.0.1:*", "0")
+        address = re.search(r"tcp://[\d.:]+\d", hub.stdout.readline())[0]
+        worker = start("worker", "--join", address)
+        cpp.connect(address).call("control", X, rate=Arm.rate)
+        cpp.prime(X)
+        kill(hub)
+        hub = start_hub(address, "0")
+        tick_at_rate(cpp, X, lambda tick: tick.connected and not tick.starved)
+        assert cpp.loop.state_losses == 0
+
+        cpp.call("control", X, rate=Arm.rate, reopen=True)
+        kill(worker, hub)
+        start_hub(address, "1")
+        await_new_session(cpp)
+
+
+def test_without_reopen_a_lost_session_is_every_ticks_error(cpp):
+    with tempoact.serve(model=Arm(), lease_s=1) as runtime, Proxy(runtime.address) as proxy:
+        cpp.connect(proxy.address).call("control", X)
+        proxy.swallow()
+        tick_until(cpp, X, lambda tick: tick.error)
+        assert cpp.tick(X).error.code == "disconnected"
+        with refused("disconnected", "silent"):
+            cpp.prime(X)
+
+
+# Sessions.
+
+
+def test_values_keep_their_types_both_ways(client):
+    dtypes = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+    arrays = [np.arange(6).reshape(2, 3).astype(each) for each in dtypes]
+    arrays += [np.zeros((0, 3)), np.array(1.5), CAMERA]
+    plain = [None, True, -(2**63), 2**63 - 1, 1.0, -0.5, "手臂", b"", b"\0" * 5000, {"a": [[], {}]}]
+    client.call("open", model="echo")
+    echo = client.step({"arrays": arrays, "plain": plain}).data["echo"]
+    assert repr(echo["plain"]) == repr(plain)
+    for got, sent in zip(echo["arrays"], arrays, strict=True):
+        np.testing.assert_array_equal(got, sent, strict=True)
+
+
+def test_a_session_steps_streams_and_ends(client):
+    client.call("open", model="adder", seed=10, lossless=True)
+    assert client.step({"add": 1}).data["values"][0] == 11
+    with refused("bad_input", "needs the key 'add'"):
+        client.step({})
+    held = client.call("send", {"add": 2})
+    chunks = [client.next_chunk() for _ in range(20)]
+    assert [(each.index, each.input_id) for each in chunks] == [(n, held) for n in range(1, 21)]
+    assert chunks[-1].data["values"][0] == 51
+    assert client.step({"add": 0, "end": True}).final
+    with refused("closed"):
+        wait_for(lambda: not client.next_chunk())
+
+
+def test_latest_delivery_drops_what_nobody_takes(client):
+    client.call("open", model="adder")
+    client.call("send", {"add": 1})
+    wait_for(lambda: client.call("dropped_chunks") >= 3)
+    assert client.next_chunk().index >= 3
+
+
+def test_nothing_is_lost_or_repeated_through_cuts_and_handoffs(client, server, proxy):
+    session = client.call("open", model="adder", lossless=True)
+    workers = [each["id"] for each in server.client.status()["workers"] if each["model"] == "adder"]
+    added, total, index = {}, 0, 0
+    for add in range(1, 5):
+        if add % 2:
+            lose_messages(proxy, lambda add=add: added.update({client.call("send", {"add": add}): add}))
+        else:
+            [other] = set(workers) - {record(server.client, session)["worker"]}
+            with ThreadPoolExecutor(1) as pool:
+                moving = pool.submit(server.client.migrate, session, other)
+                added[client.call("send", {"add": add})] = add
+                moving.result()
+        applied = 0
+        while applied < 10:
+            chunk = client.next_chunk()
+            total += added[chunk.input_id]
+            assert (chunk.index, chunk.data["values"][0]) == (index, total)
+            index, applied = index + 1, applied + (added[chunk.input_id] == add)
+
+
+def test_connecting_fails_with_its_cause(cpp, server, tmp_path):
+    stranger = generate_key(tmp_path, "client", "stranger")
+    (tmp_path / "short.key").write_text(stranger.read_text().replace('"secret": "', '"secret": "a'))
+    (tmp_path / "newer.key").write_text(stranger.read_text().replace('"version": 1', '"version": 10'))
+    for key, code, text in [
+        ("", "timeout", "it requires a key"),
+        (stranger, "timeout", "it does not allow this key"),
+        (tmp_path / "missing.key", "bad_config", "No such file"),
+        (tmp_path, "bad_config", "Is a directory"),
+        (tmp_path / "short.key", "bad_config", "'secret' is not 40 characters"),
+        (tmp_path / "newer.key", "bad_config", "not a version 1"),
+    ]:
+        with refused(code, text):
+            cpp.connect(server.address, key, timeout_s=0.2)
+    with refused("bad_config", "cannot connect"):
+        cpp.connect("tcp://127.0.0.1")
+    port = server.address.rpartition(":")[2]
+    with refused("bad_config", "not a loopback address"):
+        cpp.connect(f"0.0.0.0:{port}")  # which would lead to this test's own server
+    cpp.connect(f"localhost:{port}", server.key)
