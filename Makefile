@@ -16,10 +16,9 @@ OPENPI := .venv-openpi/.installed
 INTEGRATIONS := .venv-integrations/.installed
 KUBERNETES := .venv-kubernetes/bin/kube-apiserver
 
-.PHONY: test-integrations
-.PHONY: bench-video bench-web
-.PHONY: demo play test lint docs parity chaos check-install bench bench-kernels bench-latency \
-	bench-recovery bench-scale soak gpu-check gpu-count train-demo lock
+.PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
+	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-video bench-web soak \
+	gpu-check gpu-count train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -70,11 +69,17 @@ bench-latency: $(SERVER)
 	$(RUN) tempoact.bench.relay_speed --out out
 	$(RUN) tempoact.bench.control_speed --out out
 
+bench-link: $(SERVER)
+	$(RUN) tempoact.bench.link_speed --out out
+
+bench-fleet: $(SERVER)
+	$(RUN) tempoact.bench.fleet_speed --out out
+
 bench-recovery: $(SERVER)
 	$(RUN) tempoact.bench.recovery_speed --out out
 
 bench-video: $(DEV)
-	$(RUN) tempoact.bench.speed.video_speed --out out
+	$(RUN) tempoact.bench.video_speed --out out
 
 bench-web: $(DEV)
 	$(RUN) tempoact.bench.web_speed --out out

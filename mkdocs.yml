@@ -26,9 +26,12 @@ nav:
       - Robots: robots.md
       - Wrapping a policy: wrap.md
       - LeRobot: lerobot.md
+      - Fleets: fleets.md
+      - C++: cpp.md
       - ROS 2: ros2.md
       - GR00T and openpi bridges: bridges.md
       - The web page: web.md
+      - Your own website: embedding.md
       - The wire protocol: protocol.md
   - Running:
       - Configuration: configuration.md

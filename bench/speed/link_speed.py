@@ -115,6 +115,7 @@ def run_loop(site: Site, mbit: float, encoding: str, seconds: float) -> dict[str
 
 def run_thread(site: Site, mbit: float, seconds: float) -> dict[str, Any]:
     """The baseline: a thread that always has one request in flight."""
+    newest, planned = (0, time.monotonic(), site.views[0]), (0, 0.0)
 
     def ask() -> None:
         nonlocal planned
@@ -127,7 +128,6 @@ def run_thread(site: Site, mbit: float, seconds: float) -> dict[str, Any]:
             ask()
 
     site.shape(mbit)
-    newest, planned = (0, time.monotonic(), site.views[0]), (0, 0.0)
     done, ages_s = threading.Event(), []
     with site.client.open(priority="high") as session:
         ask()

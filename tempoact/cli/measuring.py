@@ -90,7 +90,7 @@ def bench(options: Options) -> None:
 
 
 def plan(options: Options) -> None:
-    """Find, in simulation, the fewest workers that serve a trace or a fleet within a stall ratio."""
+    """Simulate a trace or a fleet of robots, to find the fewest workers that serve it."""
     if not 0 <= options.stall_ratio < 1:
         raise Error("bad_config", "--stall-ratio is a share, from 0 to below 1")
     (_plan_fleet if options.trace.suffix.lower() == ".toml" else _plan_trace)(options)

@@ -272,7 +272,10 @@ def test_a_tick_names_what_differs_from_the_example(client):
         ({"x": 1}, "observation['x'] must be a float"),
         ({"arm": {"joints": np.zeros(7)}}, "['arm']['joints'] must be a <f4 array of shape [7]"),
         ({"arm": {"joints": np.zeros(8, np.float32)}}, "['joints'] must be a <f4 array"),
-        ({"arm": {"joint": np.zeros(7, np.float32)}}, "['arm'] must be a map with the keys [joints]"),
+        (
+            {"arm": {"joint": np.zeros(7, np.float32)}},
+            "['arm'] must be a map with the keys [joints]",
+        ),
         ({"task": "x" * 1025}, "['task'] must be text of at most 1024 bytes"),
         ({"pair": [1, 2, 3]}, "['pair'] must be a list of 2"),
         ({"pair": [1, None]}, "['pair'][1] must be an integer"),
@@ -338,7 +341,9 @@ def test_a_cut_link_shows_and_holds_one_observation_at_most(client, server, prox
     assert client.tick({"x": 2.0}).error is None
     proxy.cut_and_mend()
     tick_at_rate(client, {"x": 2.0}, lambda tick: tick.connected and 2 in tick.action[:1])
-    assert len([each for each in server.arm.received if each["x"] >= 100]) <= 1 < next(numbers) - 100
+    assert (
+        len([each for each in server.arm.received if each["x"] >= 100]) <= 1 < next(numbers) - 100
+    )
     assert (client.loop.id, client.loop.state_losses) == (session, 0)
 
 
@@ -467,7 +472,9 @@ def test_nothing_is_lost_or_repeated_through_cuts_and_handoffs(client, server, p
     added, total, index = {}, 0, 0
     for add in range(1, 5):
         if add % 2:
-            lose_messages(proxy, lambda add=add: added.update({client.call("send", {"add": add}): add}))
+            lose_messages(
+                proxy, lambda add=add: added.update({client.call("send", {"add": add}): add})
+            )
         else:
             [other] = set(workers) - {record(server.client, session)["worker"]}
             with ThreadPoolExecutor(1) as pool:
@@ -485,7 +492,9 @@ def test_nothing_is_lost_or_repeated_through_cuts_and_handoffs(client, server, p
 def test_connecting_fails_with_its_cause(cpp, server, tmp_path):
     stranger = generate_key(tmp_path, "client", "stranger")
     (tmp_path / "short.key").write_text(stranger.read_text().replace('"secret": "', '"secret": "a'))
-    (tmp_path / "newer.key").write_text(stranger.read_text().replace('"version": 1', '"version": 10'))
+    (tmp_path / "newer.key").write_text(
+        stranger.read_text().replace('"version": 1', '"version": 10')
+    )
     for key, code, text in [
         ("", "timeout", "it requires a key"),
         (stranger, "timeout", "it does not allow this key"),

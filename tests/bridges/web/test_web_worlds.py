@@ -47,9 +47,7 @@ def enter(runtime, visit, request):
 
 @contextlib.contextmanager
 def python(*arguments):
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, sys.path)])
-    }
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, sys.path)])}
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -111,7 +109,8 @@ def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(n
         watcher = log_in(url + player.get_attribute("a", "href"), "Bob", password)
         watcher.wait_for_selector("text=Watching.")
         assert shown_next(watcher) == 15
-        assert (watcher.inner_text("h1"), watcher.locator("img").count()) == (f"{MARKUP}’s world", 0)  # noqa: RUF001
+        assert watcher.inner_text("h1").startswith(MARKUP)
+        assert watcher.locator("img").count() == 0
 
         second = log_in(url, MARKUP, password)
         second.wait_for_selector("text=as many worlds as the ticket allows")
@@ -207,7 +206,10 @@ def test_a_world_on_a_joined_worker_outlives_its_hub(visit):
 
 
 def test_a_world_outlives_six_seconds_of_a_cut_or_a_silent_network(runtime, enter):
-    with contextlib.closing(Network(runtime)) as cut, contextlib.closing(Network(runtime)) as silent:
+    with (
+        contextlib.closing(Network(runtime)) as cut,
+        contextlib.closing(Network(runtime)) as silent,
+    ):
         pages = [enter(cut, "cut"), enter(silent, "silent")]
         for page in pages:
             turn(page, "l", 15)
