@@ -119,17 +119,15 @@ def _plan_fleet(options: Options) -> None:
     def show(workers: int, tried: Sequence[Robots], shares: Sequence[float]) -> None:
         counts = " + ".join(str(group.count) for group in tried)
         starved = ", ".join(f"{share:.1%}" for share in shares)
-        print(f"{workers:4} workers: {counts} robots starve on {starved} of ticks", flush=True)
+        print(f"workers {workers}, robots {counts}: starved on {starved} of ticks", flush=True)
 
     limit = options.stall_ratio
     planner = FleetPlanner(config, profile_of(config), limit, show, options.until, options.seed)
     if all(group.count for group in fleet):
-        answer = f"{planner.fewest_workers(fleet)} workers keep the fleet"
+        answer = f"Fewest workers: {planner.fewest_workers(fleet)}"
     else:
-        most, others = planner.most_robots(fleet), sum(group.count or 0 for group in fleet)
-        beside = f", beside the other {others}," if others else ""
-        answer = f"{config.workers} workers keep {most} robots{beside}"
-    print(f"{answer} within a stall ratio of {limit:g} (simulated)")
+        answer = f"Most robots of the group without a count: {planner.most_robots(fleet)}"
+    print(f"{answer}, within a stall ratio of {limit:g} (simulated)")
 
 
 def report(options: Options) -> None:

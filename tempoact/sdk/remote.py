@@ -55,6 +55,7 @@ class RemoteSession:
         self.answers: dict[int, Chunk | Error | None] = {}  # to the steps that callers wait for
         self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
         self.stale_inputs = 0  # observations that were refused as too old, which is no error
+        self.obsolete_id = 0  # nobody wants to hear of the failure of inputs up to this one
         self._out = out
         self._limits = limits
         self._make_playback = make_playback
@@ -192,7 +193,7 @@ class RemoteSession:
             self.answers[refused.input_id] = error
         elif refused.stale:
             self.stale_inputs += 1
-        else:
+        elif refused.input_id > self.obsolete_id:
             self.errors.append(error)
         self._inputs = [
             each

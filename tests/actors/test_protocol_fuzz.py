@@ -30,15 +30,16 @@ def saved_state(index):
     return b"".join(snapshot.encode(*flat, fingerprint="HashChain", index=index))
 
 
-def restoring(file, piece_bytes):
+def restoring(file, count):
+    piece_bytes = -(-len(file) // count)
     parts = [file[at : at + piece_bytes] for at in range(0, len(file), piece_bytes)]
     pieces = [client.Piece("a", 0, Payload(b"", (part,))) for part in parts]
     return [client.Open("a", TOKEN, pack(None), snapshot_bytes=len(file)), *pieces]
 
 
 @pytest.mark.parametrize("delay_ms", range(38, 80, 2))
-@pytest.mark.parametrize("piece_bytes", [16, 4096])
-def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms, piece_bytes):
+@pytest.mark.parametrize("pieces", [38, 1])  # all are sent within the shortest delay
+def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms, pieces):
     world = World(0)
     world.network.delay_s = 0.002
     cluster = Cluster(
@@ -51,8 +52,8 @@ def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms,
         world.run(world.now + then_s)
 
     say([], 0.1)
-    say(restoring(saved_state(1000), piece_bytes), delay_ms / 1000)
-    say([client.Close("a"), *restoring(saved_state(0), 4096)], 1)
+    say(restoring(saved_state(1000), pieces), delay_ms / 1000)
+    say([client.Close("a"), *restoring(saved_state(0), 1)], 1)
     say([client.Input("a", 1, 1, "step", pack({"value": 1}))], 0.2)
     assert cluster.director.pools.first.lifecycle.sessions["a"].stream.next_index == 1
 

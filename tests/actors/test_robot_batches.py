@@ -38,7 +38,8 @@ def test_robots_that_do_not_wait_get_shorter_calls():
 def test_a_heavy_robot_goes_first_and_its_call_ends_before_it_starves():
     slow = [need(horizon_s=2 / 3)] * 6
     assert 6 not in choose(*slow, need(0.15))
-    assert choose(*slow, need(0.15, weight=5)) == [6, 0, 1]
+    assert choose(*slow, need(0.15, weight=5))[0] == 6
+    assert choose(*slow, need(0.15, weight=20)) == [6, 0, 1]
 
 
 def test_a_robot_that_gains_little_gets_its_turn_once_it_has_starved_for_long():

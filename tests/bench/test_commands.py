@@ -6,8 +6,9 @@ import sys
 import pytest
 
 COMMANDS = """
-    control_speed full_size_check generate gpu_check gpu_count gpu_model_check gpu_runtime_check
-    kernel_speed parity recovery_speed relay_speed scale sim.chaos soak
+    control_speed fleet_speed full_size_check generate gpu_check gpu_count gpu_model_check
+    gpu_runtime_check kernel_speed link_speed parity recovery_speed relay_speed scale sim.chaos soak
+    video_speed web_speed
 """
 
 

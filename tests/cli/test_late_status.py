@@ -17,7 +17,8 @@ from tempoact.transport.wire import jpeg
 
 DELAY_S = 1.5
 PLAYER = """
-import sys, tempoact
+import signal, sys, tempoact
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 session = tempoact.connect(sys.argv[1]).open(label=sys.argv[2], encoding="jpeg")
 session.send({})
 for number, _ in enumerate(session.frames()):

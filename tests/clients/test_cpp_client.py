@@ -225,7 +225,7 @@ def test_each_action_is_for_its_step_and_names_its_chunk(client, server):
     played = [tick for tick in ticks if not tick.starved]
     assert played and all(tick.action[1] == tick.step for tick in played)
     assert all(tick.step - tick.chunk["step"] < 10 for tick in played)
-    assert played[0].chunk["version"] == server.arm.fingerprint
+    assert played[0].chunk["version"] == server.arm.fingerprint()
     assert server.arm.received[0]["control"] == {"episode": 0, "step": 0, "delay": 1, "horizon": 10}
     assert record(server.client, client.loop.id)["label"] == "arm 7"
 

@@ -68,6 +68,7 @@ class Feed(Playback):
         self._wanted_at = self._actor.now
         self._intake.clear()
         self._remote.errors.clear()
+        self._remote.obsolete_id = self._last.id if self._last else 0
         self._withdraw()
         self._buffer.copy_at = -math.inf
 
@@ -215,4 +216,5 @@ class Feed(Playback):
                 raise Error("bad_config", text)
             episode.plan, self._buffer.shapes, self._earlier_shapes = plan, plan.shapes, None
         except Error as error:
-            self._remote.errors.append(error)
+            if chunk.input_id > self._remote.obsolete_id:
+                self._remote.errors.append(error)

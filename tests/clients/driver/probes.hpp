@@ -33,8 +33,10 @@ extern "C" {
 void __sanitizer_malloc_hook(const volatile void*, std::size_t) { ++probes::allocations; }
 void __sanitizer_free_hook(const volatile void*) { ++probes::allocations; }
 
-// libzmq is not built with the sanitiser, which so cannot see how its own threads synchronise.
-const char* __tsan_default_suppressions() { return "called_from_lib:libzmq.so"; }
+// These are not built with the sanitiser, so it cannot see how libzmq's own threads synchronise.
+const char* __tsan_default_suppressions() {
+    return "called_from_lib:libzmq.so\ncalled_from_lib:libsodium.so";
+}
 
 int __real_pthread_mutex_lock(pthread_mutex_t*);
 

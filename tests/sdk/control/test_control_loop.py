@@ -139,6 +139,19 @@ def test_a_chunk_in_flight_does_not_survive_a_reset(client, model):
     assert model.batches[2][0]["control"]["episode"] == 1
 
 
+@pytest.mark.parametrize("bad", [{"x": 1e10, "gain": 1e300}, {"y": 1.0}])
+def test_a_failure_in_flight_does_not_fail_the_next_episode(client, model, bad):
+    loop = client.control(**EAGER)
+    loop.prime({"x": 1.0})
+    model.hold()
+    loop.tick(bad)
+    wait_for(lambda: len(model.batches) == 2)
+    loop.reset()
+    model.release(1000)
+    loop.prime({"x": 3.0})
+    assert loop.tick({"x": 3.0}).error is None
+
+
 def test_a_reset_voids_the_credit_of_a_slow_session(client):
     loop = client.control(rate=0.01)  # its first chunk would last for half an hour
     assert loop.rate == 0.01

@@ -187,7 +187,7 @@ private:
             const Moment& moment = *found->second.moment;
             const ChunkInfo info = measure(chunk, found->second, now);
             if (moment.episode == progress().episode) {
-                adopt(chunk.data, info, moment.at);
+                adopt(chunk.data, info, moment);
                 passed = cadence_.step_of(progress().next_tick) - moment.step;
             }
         }
@@ -211,16 +211,16 @@ private:
                 upload_s,        chunk.queue_s,  chunk.compute_s, network_s - upload_s};
     }
 
-    void adopt(const Value& data, const ChunkInfo& info, double observed_at) {
+    void adopt(const Value& data, const ChunkInfo& info, const Moment& moment) {
         try {
             plan_ = planner_.make(data, info.step);
         } catch (const Error& error) {
-            exchange_.error.publish(error);
+            if (is_current(moment)) exchange_.error.publish(error);
             return;
         }
         plan_.chunk = info;
-        plan_.observed_at = observed_at;
-        plan_.expires_at = observed_at + pacing_.max_age_s();
+        plan_.observed_at = moment.at;
+        plan_.expires_at = moment.at + pacing_.max_age_s();
         exchange_.plan.publish(plan_);
     }
 
