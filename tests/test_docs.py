@@ -3,6 +3,7 @@
 CONTRIBUTING.md says what a Python block may assume.
 """
 
+import dataclasses
 import re
 import socket
 import subprocess
@@ -17,10 +18,14 @@ import tempoact
 from tempoact.actors.hub.lifecycle import TRANSITIONS, Event, State
 from tempoact.actors.messages import client as messages
 from tempoact.actors.messages import kinds_in
+from tempoact.bench.planning import read_fleet
+from tempoact.bridges.web.access import Options as WebOptions
 from tempoact.cli import main
 from tempoact.cli.arguments import DEFAULT_ADDRESS
 from tempoact.config import BUILTIN_FOLDER, Config, load_config, parse_assignment
 from tempoact.errors import Code
+from tempoact.sdk.control.buffer import Counters
+from tempoact.sdk.control.options import ControlOptions
 from tempoact.transport.wire.codec import Beat, Codec, Fault, Packet, Reset
 from tempoact.transport.wire.payload import pack
 
@@ -104,10 +109,14 @@ def test_the_robot_of_the_bridges_page_reaches_its_server(tmp_path):
 
 
 @pytest.mark.parametrize("code", cases("toml"))
-def test_a_toml_block_is_a_config(code, tmp_path):
+def test_a_toml_block_is_a_config_or_a_fleet(code, tmp_path):
     path = tmp_path / "server.toml"
     path.write_text(code, "utf-8")
-    assert load_config(path, defaults={"model": "any:Model"}) != Config(model="any:Model")
+    if code.startswith("[[robots]]"):
+        assert len(read_fleet(path)) == code.count("[[robots]]")
+    else:
+        defaults = {} if "[models." in code else {"model": "any:Model"}
+        assert load_config(path, defaults=defaults) != Config(model="any:Model")
 
 
 def test_the_protocol_has_every_message_with_its_fields_and_choices():
@@ -150,6 +159,19 @@ def test_the_sdk_page_has_every_key_of_the_status(client):
     status = client.status()
     keys = {*status, *status["model"], *status["workers"][0], *status["sessions"][0]}
     assert quoted(read("sdk.md", "The status document")) >= keys
+
+
+@pytest.mark.parametrize(
+    ("page", "kind"),
+    [
+        ("robots.md", ControlOptions),
+        ("robots.md", Counters),
+        ("robots.md", tempoact.Tick),
+        ("web.md", WebOptions),
+    ],
+)
+def test_a_page_has_every_field(page, kind):
+    assert quoted(read(page)) >= {field.name for field in dataclasses.fields(kind)}
 
 
 def test_the_models_page_has_every_member():
