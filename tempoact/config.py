@@ -92,8 +92,9 @@ def load_config(
 ) -> Config:
     """Read a TOML path or a built-in config's name. With `pool`, only that one of its `models`."""
     in_file = _read(_locate(source)) if source is not None else {}
-    if pool is not None and isinstance(tables := in_file.pop("models", None), dict):
-        in_file.update(_tables_by_name(tables, f"config {source}").get(normalize("NFC", pool), {}))
+    if pool is not None:
+        in_file = _for_pool(in_file, pool, f"config {source}")
+        overrides = _for_pool(overrides, pool, "--set")
     values = merge(_without_replaced({**defaults, **in_file}, overrides), overrides)
     return parse_config(values, f"config {source}" if in_file else "config")
 
@@ -117,6 +118,15 @@ def parse_config(values: Mapping[str, Any], where: str = "config") -> Config:
             raise Error("bad_config", f"{here}: 'model' is missing")
         models[name] = {key: getattr(pool, key) for key in table}
     return replace(config, models=models)
+
+
+def _for_pool(values: Mapping[str, Any], pool: str, where: str) -> dict[str, Any]:
+    shared = dict(values)
+    if not (tables := _tables_by_name(shared.pop("models", {}), where)):
+        return shared
+    if (table := tables.get(normalize("NFC", pool))) is None:
+        raise Error("bad_config", f"{where}: no model {pool!r}; there are: {', '.join(tables)}")
+    return {**shared, **table}
 
 
 def _tables_by_name(models: Any, where: str) -> dict[str, Mapping[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.timeline import Late
+from tempoact.actors.hub.workers import Worker
 from tempoact.errors import Error
 
 _log = logging.getLogger("tempoact.hub")
@@ -26,6 +27,9 @@ class Announcements:
         match event:
             case Event.COMMIT if not session.epoch:
                 _say(session, "opened", owner, f"opened on {owner}")
+            case Event.COMMIT if session.cause == "reopen":
+                text = f"reopened on {owner}, with version {session.model.fingerprint!r}"
+                _say(session, "reopened", owner, text)
             case Event.COMMIT if former:
                 _say(session, "moved", owner, f"moved from {former} to {owner}")
             case Event.COMMIT:
@@ -50,10 +54,14 @@ def announce_late(session: Session, late: Late) -> None:
         _say(session, "late", late.worker, text, logging.DEBUG, reason=late.cause)
 
 
-def announce_worker(worker: str, event: Literal["ready", "leaving", "left"]) -> None:
+def announce_worker(worker: Worker, event: Literal["ready", "leaving", "left"]) -> None:
     verb = "has" if event == "left" else "is"
-    extra = {"event": f"worker_{event}", "worker": worker}
-    _log.info("worker %s %s %s", worker, verb, event, extra=extra)
+    version = worker.version.model.fingerprint if worker.version else None
+    extra = {"event": f"worker_{event}", "worker": worker.id, "model": worker.pool}
+    text = "worker %s %s %s; its model is %r, version %r"
+    _log.info(
+        text, worker.id, verb, event, worker.pool, version, extra=extra | {"version": version}
+    )
 
 
 def _say(
@@ -67,5 +75,6 @@ def _say(
     """Users' text is quoted in the message, so it is safe with any program's handler."""
     label = session.spec.label
     extra = {"event": event, "session": session.id, "label": label, "worker": worker, **more}
+    extra["version"] = session.model.fingerprint
     name = f"{session.id} {label!r}" if label else session.id
     _log.log(level, "session %s %s", name, text, extra=extra)

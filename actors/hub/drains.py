@@ -38,7 +38,7 @@ class Drains:
 
     def leave(self, worker: Worker) -> None:
         worker.draining = worker.leaving = True
-        announce_worker(worker.id, "leaving")
+        announce_worker(worker, "leaving")
         self._forgive(worker)
 
     def undo(self, worker: Worker, requester: Requester) -> None:

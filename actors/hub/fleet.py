@@ -12,6 +12,7 @@ from tempoact.actors.hub.versions import Version, mismatch
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Expect, HangUp
+from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.wire.link import TICK_S
 
@@ -46,6 +47,8 @@ class Fleet:
         try:
             check_release(f"worker {join.worker}", join.release)
             pool = None if join.incarnation else self._pools.to_join(join.pool)
+            if pool:
+                _check_limits(join, pool.registry.settings)
         except Error as error:
             self._out.send(OBSERVER, local.WorkerExited(join.worker, 0, error.message))
             self._out.send(link, cluster.Failed(*error.args))
@@ -85,7 +88,7 @@ class Fleet:
         if worker.join.upgrade:
             version.upgraded_at = max(version.upgraded_at, since)
         worker.version, worker.ready, worker.ready_at = version, ready, self._out.now
-        announce_worker(worker.id, "ready")
+        announce_worker(worker, "ready")
         self._listen(worker)
         self._share_allowance()
 
@@ -117,7 +120,7 @@ class Fleet:
         has_left = error.code == "closed" or (worker.leaving and not worker.sessions)
         if has_left and not worker.incarnation:
             hub.counters["worker_exits"] += 1
-            announce_worker(worker.id, "left")
+            announce_worker(worker, "left")
         else:
             hub.counters["worker_failures"] += 1
             exit = local.WorkerExited(worker.id, worker.incarnation, error.message)
@@ -265,6 +268,14 @@ class Fleet:
         worker.link = worker.ready = None
         self._share_allowance()
         self._pools[worker.pool].recovery.lose_worker(worker, why, crashed=crashed)
+
+
+def _check_limits(join: cluster.Join, settings: Settings) -> None:
+    """A worker reads the config once, so it may have an earlier hub's."""
+    for key in cluster.SHARED_LIMITS:
+        if (its := join.limits.get(key)) != (own := getattr(settings, key)):
+            text = f"worker {join.worker} has {key} = {its}, but the hub has {own}"
+            raise Error("bad_config", f"{text}; restart it to read the hub's config")
 
 
 def check_release(who: str, release: str) -> None:

@@ -125,6 +125,7 @@ class Session:
     target: Worker | None = None
     epoch: int = 0
     transfer: int = 0  # that brought the owner its copy
+    cause: Cause | None = None  # of that transfer
     reset_epoch: int = 0  # the last in which its state changed other than by a step
     reset_index: int = 0  # and the first chunk of that epoch
 
@@ -221,7 +222,7 @@ class Lifecycle:
         self, session: Session, transfer: int, cause: Cause, pending: cluster.Pending | None
     ) -> None:
         assert session.target and session.target.version is session.version
-        session.transfer = transfer
+        session.transfer, session.cause = transfer, cause
         if cause in _RESETS:
             session.reset_index = session.stream.next_index
         self._change(session, Event.COMMIT, session.target)

@@ -71,7 +71,7 @@ class Pool:
             raise Error(*hub.start_failure.args)
         if not hub.is_ready:
             self.autoscaler.note_turned_away()
-            raise Error("loading", "the server is still loading: no worker is ready")
+            raise Error("loading", f"the model {self.name!r} is still loading: no worker is ready")
         parent = lifecycle.session_of(link, spec.parent) if spec.parent is not None else None
         if parent and not parent.epoch:
             raise Error("busy", "the session to fork has not opened yet")

@@ -16,7 +16,7 @@ class Recovery:
     def lose_worker(self, worker: Worker, why: str, *, crashed: bool) -> None:
         """Unless it `crashed`, the call that it was running is not to blame."""
         self._moves.channels.forget_worker(worker)
-        error = Error("lost", f"worker {worker.id} failed: {why}")
+        error = Error("lost", f"worker {worker.id} {'left' if worker.leaving else 'failed'}: {why}")
         if culprit := self._blame.judge_death(worker, crashed=crashed):
             self._end_as_poisoned(culprit, error)
         for session in list(worker.sessions.values()):

@@ -11,6 +11,7 @@ from tempoact.transport.wire.payload import Payload
 from tempoact.validation import Finite
 
 RELEASE = "0.2.0"  # as in pyproject.toml. A worker and its hub may differ only in the last number
+SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both ends enforce them
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
@@ -74,6 +75,7 @@ class Join(Message):
     pool: str | None = None
     upgrade: bool = False  # its version replaces the pool's
     release: str = "0.1.0"  # that one does not say
+    limits: dict[str, int] = field(default_factory=dict)  # its values of `SHARED_LIMITS`
 
 
 class WantHeartbeat(Message):

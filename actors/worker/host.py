@@ -39,7 +39,8 @@ class Host(Actor):
         check_input: CheckInput,
     ) -> None:
         super().__init__()
-        self._join = join
+        limits = {key: getattr(settings, key) for key in cluster.SHARED_LIMITS}
+        self._join = replace(join, limits=limits)
         self._settings = settings
         self._policy = policy
         self._check_input = check_input

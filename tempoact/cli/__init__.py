@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from tempoact.cli import demo, measuring, operating
+from tempoact.cli import demo, log_output, measuring, operating
 from tempoact.errors import Error
 
 
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except (Error, OSError) as error:
-        print(f"tempoact: {error}", file=sys.stderr)
+        log_output.print_failure(options, str(error))
         return 1
     except KeyboardInterrupt:
         return 130

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -29,6 +30,15 @@ def writing(options: Options, source: str) -> Iterator[None]:
 
     with log_relay.relay(write) as end, log_relay.sending(end, source, options.log_level.upper()):
         yield
+
+
+def print_failure(options: Options, text: str) -> None:
+    """A command's last words. They are in JSON too, if its log is."""
+    if getattr(options, "log_format", None) == "json":
+        fields = {"name": "tempoact", "levelname": "ERROR", "processName": "command", "msg": text}
+        print(as_json(logging.makeLogRecord(fields)), file=sys.stderr)
+    else:
+        print(f"tempoact: {text}", file=sys.stderr)
 
 
 def as_text(record: logging.LogRecord) -> str:

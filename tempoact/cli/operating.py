@@ -2,10 +2,10 @@
 
 import argparse
 import json
+import math
 import os
 import signal
 import socket
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -31,8 +31,6 @@ from tempoact.transport.sockets import Context
 
 _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
-_AGREED_WITH_HUB = ("buffer_chunks", "input_window", "max_message_bytes")
-_DRAIN_TIMEOUT_S = 600.0
 _GRACE_S = 25.0  # Kubernetes and Slurm kill a process 30 s after SIGTERM, by default
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -136,7 +134,7 @@ def work(options: Options) -> None:
         def finish() -> None:
             cleanup.close()
             if worker.failure:
-                print(f"tempoact: {worker.failure}", file=sys.stderr)
+                log_output.print_failure(options, str(worker.failure))
 
         run_worker(worker, finish)
 
@@ -148,7 +146,7 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
     # This host's workers share its memory and its GPUs.
     neighbours = _from_launcher("LOCAL_WORLD_SIZE", least=1)
     local: dict[str, Any] = {"workers": neighbours, "min_workers": None, "max_workers": None}
-    agreed = {key: shared[key] for key in _AGREED_WITH_HUB}
+    agreed = {key: shared[key] for key in cluster.SHARED_LIMITS}
     config = load_config(options.config, overrides | local | agreed, shared, pool=options.pool)
     for name, threads in children.thread_limits(neighbours).items():
         os.environ.setdefault(name, threads)
@@ -218,7 +216,8 @@ def _print_late_chunks(name: str, sessions: list[dict[str, Any]]) -> None:
 def drain(options: Options) -> None:
     """Move every session off a worker, and give it no new ones."""
     with _connect(options.address, options) as server:
-        server.drain(options.worker, undo=options.undo, timeout=_DRAIN_TIMEOUT_S)
+        # Sessions of a replaced version may stay for hours. A hub that dies ends the wait.
+        server.drain(options.worker, undo=options.undo, timeout=math.inf)
     print(f"{options.worker} {'takes sessions again' if options.undo else 'is drained'}")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from tempoact.transport.threads import start_thread
 
-FIELDS = ("event", "session", "label", "worker", "reason")  # that a record may have as extras
+FIELDS = ("event", "session", "label", "worker", "model", "version", "reason")  # a record's extras
 
 _ROOT = logging.getLogger("tempoact")
 _COPIED = ("name", "levelno", "levelname", "created", "msecs", "process", "threadName", *FIELDS)

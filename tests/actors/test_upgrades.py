@@ -1,5 +1,8 @@
 """Pools and their versions, under the virtual clock."""
 
+import logging
+from dataclasses import replace
+
 import pytest
 from simulated_rig import FAST, Rig
 
@@ -96,6 +99,30 @@ def test_other_weights_are_refused_unless_the_pool_is_empty():
     site.run(1)
     site.join("new", "v2")
     assert site.versions() == {"v2": True} and places(site.play()) == [("new", "v2")]
+
+
+@pytest.mark.parametrize("key", cluster.SHARED_LIMITS)
+def test_a_worker_with_an_earlier_hubs_limits_is_refused(key):
+    site = Site()
+    worker = site.join("w", "v1")
+    site.cluster.director.pools.named(None).registry.settings = replace(
+        site.cluster.config, **{key: 3}
+    )
+    stale = site.join("stale", "v1")
+    assert worker.process.alive and not stale.process.alive
+
+
+def test_the_log_tells_a_reopening_from_a_move_and_names_the_versions(caplog):
+    caplog.set_level(logging.INFO, "tempoact.hub")
+    site, old, mover, _ = upgraded()
+    old.terminate(GRACE_S)
+    site.run(5)
+    said = [(each.event, each.version, getattr(each, "session", None)) for each in caplog.records]
+    assert ("worker_ready", "v2", None) in said
+    assert [each[:2] for each in said if each[2] == mover.id] == [
+        ("opened", "v1"),
+        ("reopened", "v2"),
+    ]
 
 
 def test_new_sessions_get_the_new_version_and_old_ones_stay_until_a_drain():

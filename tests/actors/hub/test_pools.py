@@ -1,6 +1,9 @@
 """Several models on one hub, and an upgrade, with real workers that join it."""
 
+import json
+import os
 import re
+import signal
 import sys
 from contextlib import contextmanager
 from urllib.request import ProxyHandler, build_opener
@@ -75,6 +78,12 @@ def test_a_worker_must_name_one_of_the_pools(runtime, flags):
     assert done.returncode == 1 and "world, café, arm" in done.stderr
 
 
+def test_a_refusal_is_json_if_the_log_is(runtime):
+    done = run_command("worker", "--join", runtime.address, "--pool", "leg", "--log-format", "json")
+    [row] = map(json.loads, done.stderr.splitlines())
+    assert row["level"] == "error" and "no model 'leg'" in row["message"]
+
+
 def test_a_worker_of_another_release_is_refused_by_name(runtime):
     script = """if True:
         import sys
@@ -136,11 +145,36 @@ def test_an_upgrade(runtime, client, tmp_path, capsys):
     assert (counter(client, "reopens"), counter(client, "recoveries")) == (1, 0)
 
 
+def test_a_drain_that_waits_for_a_session_ends_with_its_hub():
+    with tempoact.serve(models={"arm": MODELS["arm"]}, isolation="process", lease_s=2) as runtime:
+        client = tempoact.connect(runtime.address, timeout=PATIENCE_S)
+        with client, joined(runtime, client, "v1"):
+            weights_of(client.open())
+            with (
+                joined(runtime, client, "v2", "--upgrade"),
+                running("drain", "v1", "--address", runtime.address) as drain,
+            ):
+                wait_for(lambda: workers(client)["v1"]["state"] == "draining")
+                os.kill(runtime._hub_pid, signal.SIGKILL)
+                assert drain.wait(PATIENCE_S) == 1
+
+
 def test_a_pool_has_the_top_levels_keys_unless_it_sets_its_own(tmp_path):
     file = tmp_path / "two.toml"
     file.write_text('max_batch = 3\n[models.a]\nmodel = "a:A"\n[models.b]\nmodel = "b:B"\n')
     pools = load_config(file, parse_assignment("models.b.max_batch=5")).pools()
     assert [(each.model, each.max_batch) for each in pools.values()] == [("a:A", 3), ("b:B", 5)]
+
+
+def test_a_worker_reads_its_own_pools_table_and_misses_none_silently(tmp_path):
+    file, hubs = tmp_path / "worker.toml", {"model": "a:A", "model_options": {"weights": "v1"}}
+    file.write_text('[models.arm]\nmodel_options = { weights = "v2" }\n')
+    config = load_config(file, parse_assignment("models.arm.max_batch=5"), hubs, pool="arm")
+    assert (config.model_options, config.max_batch) == ({"weights": "v2"}, 5)
+    with refused("bad_config", "worker.toml: no model 'leg'; there are: arm"):
+        load_config(file, {}, hubs, pool="leg")
+    with refused("bad_config", "--set: no model 'leg'; there are: arm"):
+        load_config(None, parse_assignment("models.arm.max_batch=5"), hubs, pool="leg")
 
 
 @pytest.mark.parametrize(
