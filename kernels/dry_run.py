@@ -35,11 +35,14 @@ def first_output(model: Model) -> dict[str, Any]:
     return output if isinstance(output, dict) else {}  # serving will say what is wrong with it
 
 
-def array_shapes(tree: Tree, name: str) -> dict[str, list[int]]:
+def signature(tree: Tree, name: str, *, from_axis: int = 0) -> dict[str, str]:
+    """Each leaf's type and shape, by its path."""
     if isinstance(tree, Mapping):
-        parts = (array_shapes(each, f"{name}[{key!r}]") for key, each in tree.items())
-        return {path: shape for part in parts for path, shape in part.items()}
-    return {name: list(tree.shape)} if hasattr(type(tree), "ndim") else {}
+        parts = (signature(tree[key], f"{name}[{key!r}]", from_axis=from_axis) for key in tree)
+        return {path: leaf for part in parts for path, leaf in part.items()}
+    if hasattr(type(tree), "ndim"):
+        return {name: f"{tree.dtype}{list(tree.shape[from_axis:])}"}
+    return {name: type(tree).__name__}
 
 
 def spoils_states(model: Model, device: Device) -> bool:

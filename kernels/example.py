@@ -112,7 +112,7 @@ def _has_text(value: Any) -> bool:
 
 
 def _cast(array: np.ndarray, dtype: np.dtype, name: str, *, finite: bool) -> np.ndarray:
-    """A float may be rounded to a narrower float. Any other value must stay what it is."""
+    """A number may be rounded to a float, but not overflow. Any other must stay what it is."""
     if dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers or text, not {dtype.name}")
     if array.dtype.kind not in "biuf":
@@ -121,6 +121,8 @@ def _cast(array: np.ndarray, dtype: np.dtype, name: str, *, finite: bool) -> np.
         cast = array.astype(dtype, copy=False)
     if dtype.kind == "f" and finite and not np.isfinite(cast).all():
         raise ValueError(f"{name} has a value that is NaN or infinite as {dtype}")
-    if dtype.kind != "f" and cast is not array and (cast != array).any():
-        raise ValueError(f"{name} has a value that does not fit {dtype}")
+    if cast is not array:
+        changed = np.isinf(cast) != np.isinf(array) if dtype.kind == "f" else cast != array
+        if changed.any():
+            raise ValueError(f"{name} has a value that does not fit {dtype}")
     return cast

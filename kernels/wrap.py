@@ -216,6 +216,8 @@ def _split(result: Tree, size: int) -> list[Tree]:
     """
     result = to_arrays(result, "the policy's result")
     for name, array in _as_output(result).items():
+        if isinstance(array, dict):
+            raise Error("model_error", f"the policy's {name!r} must be an array, and not a dict")
         if np.ndim(array) < 2 or len(array) != size:
             text = f"must have the shape [{size}, horizon, ...], not {list(np.shape(array))}"
             raise Error("model_error", f"the policy's {name!r} {text}")

@@ -192,7 +192,8 @@ def _check_control(control: client.Control) -> None:
     if control.horizon is not None and control.horizon < 1:
         raise Error("bad_input", f"horizon must be at least 1, not {control.horizon}")
     if not _WEIGHTS[0] <= control.weight <= _WEIGHTS[1]:
-        raise Error("bad_input", f"weight must lie between {_WEIGHTS[0]:g} and {_WEIGHTS[1]:g}")
+        text = f"weight must lie between {_WEIGHTS[0]:g} and {_WEIGHTS[1]:g}"
+        raise Error("bad_input", f"{text}, not {control.weight:g}")
 
 
 def _check_name(name: str, what: str) -> None:

@@ -26,7 +26,7 @@ class ModelInfo(Struct):
     has_records: bool = False
     kept_records: tuple[int, int] | None = None
     forms: list[tuple[int, int]] = field(default_factory=list)  # others name one by its position
-    shapes: dict[str, list[int]] = field(default_factory=dict)  # of its example and its output
+    shapes: dict[str, str] = field(default_factory=dict)  # and dtypes, of its example and output
 
     @property
     def has_journal(self) -> bool:

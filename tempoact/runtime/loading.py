@@ -13,7 +13,7 @@ from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.device.backends import Device, open_device
-from tempoact.kernels.dry_run import array_shapes, find_export_error, first_output, spoils_states
+from tempoact.kernels.dry_run import find_export_error, first_output, signature, spoils_states
 from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.kernels.state.skeletons import state_bytes as count_bytes
@@ -171,14 +171,13 @@ def _fit_examples(model: Model, info: ModelInfo, limit_bytes: int) -> None:
         )
 
 
-def _learn_shapes(model: Model, limit_bytes: int) -> dict[str, list[int]]:
+def _learn_shapes(model: Model, limit_bytes: int) -> dict[str, str]:
     """An output's first axis is left out, since the number of its items may vary."""
-    output = array_shapes(first := first_output(model), "output")
+    output = signature(first := first_output(model), "an item of output", from_axis=1)
     if output and (nbytes := count_bytes(dict(first))) > limit_bytes:
         text = "%s's output for its example has %d bytes, but max_message_bytes is %d"
         _log.warning(text, model.fingerprint(), nbytes, limit_bytes)
-    items = {f"an item of {name}": shape[1:] for name, shape in output.items() if shape}
-    return array_shapes(model.example_inputs[0], "input") | items
+    return signature(model.example_inputs[0], "input") | output
 
 
 def _dry_run(model: Model, device: Device) -> None:

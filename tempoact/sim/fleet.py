@@ -20,6 +20,7 @@ from tempoact.sim.world import World, without_collector
 from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt
 
 _WARM_UP_CHUNKS = 4
+_WARM_UP_TICKS = 4  # a robot opens its session, and asks for its first chunk, tick by tick
 _MEASURED_CHUNKS = 40
 
 
@@ -98,8 +99,10 @@ def simulate_fleet(
 
     groups = [[start(group) for _ in range(group.count or 0)] for group in fleet]
     robots = [robot for group in groups for robot in group]
+    slowest_tick_s = max(1 / (group.rate or profile.rate) for group in fleet)
+    warm_up_s = max(_WARM_UP_CHUNKS * chunk_s, chunk_s + _WARM_UP_TICKS * slowest_tick_s)
     with without_collector():
-        world.run(world.now + _WARM_UP_CHUNKS * chunk_s + len(robots) * profile.open_s)
+        world.run(world.now + warm_up_s + len(robots) * profile.open_s)
         for robot in robots:
             robot.ticks = robot.starved = 0
         world.run(world.now + (duration_s or _MEASURED_CHUNKS * chunk_s))

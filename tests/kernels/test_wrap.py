@@ -275,8 +275,21 @@ def test_only_a_version_changes_the_fingerprint():
     assert [model.fingerprint() for model in models] == ["chunks", "chunks@2", "chunks@v3"]
 
 
+def test_a_key_that_may_be_infinite_takes_no_overflow():
+    example = {"q": np.zeros(2, np.float32)}
+    model = tempoact.wrap(lambda _: np.zeros((1, 4, 7)), example, rate=1, allow_nonfinite=["q"])
+    model.check_input({"q": np.array([math.inf, math.nan])})
+    with pytest.raises(ValueError, match="does not fit float32"):
+        model.check_input({"q": np.array([1e300, 0])})
+
+
 def test_a_worker_reports_its_shapes_and_leaves_out_examples_that_the_hub_would_not_take():
-    model = tempoact.wrap(lambda batch: chunks(batch["q"]), {"q": np.zeros(2000)}, rate=0.1)
+    example = {"q": np.zeros(2000, np.float32), "task": "fold"}
+    model = tempoact.wrap(lambda batch: chunks(batch["q"]), example, rate=0.1)
     info = start(model, max_message_bytes=10_000).model
-    assert info.shapes == {"input['q']": [2000], "an item of output['actions']": [7]}
+    assert info.shapes == {
+        "input['q']": "float32[2000]",
+        "input['task']": "str",
+        "an item of output['actions']": "float64[7]",
+    }
     assert info.about.nbytes < 10_000

@@ -26,6 +26,10 @@ def test_ten_fast_arms_share_the_shortage_evenly():
     assert max(fast) - min(fast) < 0.1
 
 
+def test_a_slow_robots_first_ticks_do_not_count():
+    assert starved(Robots(count=2, rate=0.25)) == [[0, 0]]
+
+
 def test_a_weight_feeds_the_one_fast_arm():
     [[light], _] = starved(arms(1, horizon=10), arms(9))
     [[heavy], slow] = starved(arms(1, horizon=10, weight=5), arms(9))

@@ -116,6 +116,8 @@ class Controller:
                 self._buffer.observe(episode, step, asked_at, frozen)
             if self._errors:
                 raise self._errors.popleft()
+            if self._feed.misfit:
+                raise Error(*self._feed.misfit.args)
             yield Wait(self.remote.waiters)
 
     def _fall_back(self, observation: Any) -> Any:
@@ -131,7 +133,7 @@ class Controller:
             raise Error("closed", "the loop is closed")
         if closed and closed.reason == "closed":
             raise Error(closed.code, closed.message)
-        if reopener and (failure := reopener.failure):
+        if reopener and (failure := reopener.failure or self._feed.misfit):
             return Error(failure.code, f"reopening failed: {failure.message}")
         if closed:
             return Error(closed.code, closed.message)
@@ -172,7 +174,8 @@ class Controller:
                 actor.close(old)
                 old.waiters.wake()
         remote, wait_s = self.remote, _LONGEST_SLEEP_S
-        self._buffer.connected = remote.attached and self._silent_s() < _LINK_DOWN_SILENCE_S
+        is_heard = remote.attached and self._silent_s() < _LINK_DOWN_SILENCE_S
+        self._buffer.connected = is_heard and not self._feed.misfit
         if remote.closed:
             self._feed.idle()
         else:

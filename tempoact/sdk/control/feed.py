@@ -23,6 +23,7 @@ from tempoact.transport.wire.payload import pack
 CONFIRMING_REVISION = 2  # an older hub does not say when an observation has arrived
 _REMEMBERED_OBSERVATIONS = 4096  # a chunk that answers an older one is dropped
 _TICK_JITTER_S = 0.0005
+_MISFIT_RETRY_S = 2.0
 
 
 @dataclass(slots=True)
@@ -53,6 +54,7 @@ class Feed(Playback):
         self._record = record
         self._reset = reset  # what its first chunk reports
         self._earlier_shapes = buffer.shapes  # a restarted server may have another robot's model
+        self.misfit: Error | None = None  # for as long as it has
         self._intake = Intake(buffer, remote)
         self._pacing = Pacing(buffer.options, buffer.cadence)
         self._planner = Planner(buffer.options, buffer.cadence)
@@ -138,6 +140,8 @@ class Feed(Playback):
             return math.inf
         if not (last and last.moment):
             return -math.inf
+        if self.misfit:  # a starving robot would ask without a pause, for chunks that it drops
+            return last.at + _MISFIT_RETRY_S
         replaces = self._is_offered and last.id in self._unanswered
         has_moved = moment is None or moment.step != last.moment.step
         return last.at + self._pacing.gap_s(replaces=replaces, has_moved=has_moved)
@@ -213,8 +217,10 @@ class Feed(Playback):
             plan = self._planner.make(whole, old, moment.at, expires_at)
             if self._earlier_shapes not in (None, plan.shapes):
                 text = f"the server's actions are now {plan.shapes}, not {self._earlier_shapes}"
-                raise Error("bad_config", text)
-            episode.plan, self._buffer.shapes, self._earlier_shapes = plan, plan.shapes, None
+                self.misfit = Error("bad_config", text)
+                return
+            episode.plan, self._buffer.shapes = plan, plan.shapes
+            self._earlier_shapes = self.misfit = None
         except Error as error:
             if chunk.input_id > self._remote.obsolete_id:
                 self._remote.errors.append(error)

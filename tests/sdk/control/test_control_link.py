@@ -115,10 +115,12 @@ def test_a_server_that_comes_back_with_another_robots_model_is_not_obeyed(change
     arm = fed(reopen=True)
     arm.policy = change
     restart_server(arm)
-    ticks = arm.run(5)
+    chunks, ticks = arm.loop.counters.chunks, arm.run(5)
     assert all(tick.starved for tick in ticks)
-    errors = [tick.error for tick in ticks[-RATE:] if tick.error]
-    assert errors and all(each.code == "bad_config" and words in each.message for each in errors)
+    for tick in ticks[-RATE:]:
+        assert not tick.connected and tick.error.code == "bad_config"
+        assert words in tick.error.message
+    assert arm.loop.counters.chunks - chunks <= 3
     arm.policy = {}
     restart_server(arm)
     assert arm.run_until_fed() < 2
