@@ -16,6 +16,7 @@ _LONGEST_FIRST_PROBATION_CHUNKS = 64
 @dataclass
 class Suspicion:
     strikes: set[str] = field(default_factory=set)  # the calls in which a worker died, last time
+    fatal_index: int | None = None  # of the chunk in whose step a worker last died
     age_at_death: int | None = None  # the chunks that it lost with its last worker
     probation_until_index: int = 0  # until then its steps run alone
     spoilt_at_index: int | None = None
@@ -54,9 +55,12 @@ class Blame:
         named = self.calls.pop(worker, None)
         if not crashed or named is None or (session := self._sessions.get(named.session)) is None:
             return None
-        strikes = self.suspects[session].strikes
-        again = named.call in strikes and not (named.call == "step" and session in at_a_new_age)
-        strikes.add(named.call)
+        suspicion, index = self.suspects[session], session.stream.next_index
+        again = named.call in suspicion.strikes
+        if named.call == "step":  # one that only raised in between has cleared nothing
+            again = (again or index == suspicion.fatal_index) and session not in at_a_new_age
+            suspicion.fatal_index = index
+        suspicion.strikes.add(named.call)
         return session if again else None
 
     def judge_loss(self, session: Session) -> bool:

@@ -367,13 +367,11 @@ class Session(Actor):
             self._finish_entry(result.batch_key)
             return True
         assert self._selection is not None
-        failed = isinstance(result, local.StepFailed)
-        if not failed or self._probation_chunks == 1:
-            self._probation_chunks = max(0, self._probation_chunks - 1)
         if isinstance(result, local.StepFailed):
             error = Error(result.code, result.message)
             self._inbox.fail(self._selection, error, can_retry=not result.spoilt)
         else:
+            self._probation_chunks = max(0, self._probation_chunks - 1)
             self._inbox.finish(self._selection)
             self._emit(self._selection, result)
         return True

@@ -10,7 +10,7 @@ import random
 import sys
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -120,7 +120,7 @@ class Scenario:
         self._may_lose = False  # whether something happened that no session has to survive
         self._failures: Counter[str] = Counter()  # of the model's calls, by session
         self._offences: Counter[str] = Counter()  # those that cost a worker or the state
-        self._deaths: Counter[str] = Counter()  # of workers, by a trigger
+        self._deaths = defaultdict[str, set[SimulatedWorker]](set)  # by a session's trigger
         self._struck: set[str] = set()  # sessions whose worker took a fault
         pools, upgrades = dict(islice(_POOLS.items(), given.pools)), "upgrade" in given.faults
         self._config = Config(
@@ -202,11 +202,13 @@ class Scenario:
             fatal = way != "raise"
             self._failures[session] += 1
             self._offences[session] += fatal or method in _SPOILING or worker.is_replaying
-            self._deaths[session] += fatal and triggered
+            if fatal and triggered:
+                self._deaths[session].add(worker)
 
     def _supervise(self) -> None:
         """What systemd or torchrun would do for workers that are started separately."""
-        assert max(self._deaths.values(), default=0) <= _MOST_DEATHS, "a session kills on and on"
+        most_deaths = max(map(len, self._deaths.values()), default=0)
+        assert most_deaths <= _MOST_DEATHS, "a session kills on and on"
         self._rollout.restart_dead()
         self.world.at(self.world.now + 1, self._supervise)
 
@@ -309,7 +311,9 @@ class Scenario:
         """Its drain then waits for the sessions that may not reopen."""
         pools = self.cluster.director.pools
         worker = pools.worker(worker_id)
-        return bool(worker and worker.version is not pools[worker.pool].registry.current)
+        if not (worker and worker.version and pools[worker.pool].registry.versions):
+            return False
+        return worker.version is not pools[worker.pool].registry.current
 
     def _check_release(self) -> None:
         self._have_users(User.close_all)
@@ -331,10 +335,12 @@ class Scenario:
     def _is_stranded(self, tracked: Tracked) -> bool:
         """An upgrade may take away its version's workers, and leave the next one few slots."""
         remote = tracked.remote
-        if not (remote.closed and "no worker had room" in remote.closed.message):
+        if not (remote.closed and "upgrade" in self._conditions.faults):
             return False
+        if "its parent gave no snapshot" in remote.closed.message:  # as it was stranded itself
+            return True
         has_way_out = remote.spec.reopen and self._config.slots == _AMPLE_SLOTS
-        return "upgrade" in self._conditions.faults and not has_way_out
+        return "no worker had room" in remote.closed.message and not has_way_out
 
 
 def main() -> int:

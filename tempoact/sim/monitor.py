@@ -23,6 +23,7 @@ class WatchedDirector(Director):
         self._opens = opens
         self._newest_ids: dict[str, int] = {}  # of the inputs that have reached the hub
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with
+        self._resent_ids: dict[tuple[str, int], int] = {}  # the last in each epoch
         self._steps: set[tuple[str, int]] = set()
         self._refusals: set[tuple[str, int]] = set()
         self._weights: dict[str, str] = {}  # that the worker on each link has loaded
@@ -33,6 +34,8 @@ class WatchedDirector(Director):
             session = self.pools.session(message.session)
             if session and session.link == sender and message.mode != "event":
                 self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
+            if session and message.epoch == session.epoch:
+                self._note_resent(message)
             if message.mode in ("step", "event"):
                 self._steps.add((message.session, message.id))
         elif isinstance(message, client.Open):
@@ -50,6 +53,13 @@ class WatchedDirector(Director):
             for pool in self.pools.values():
                 _check_records(pool)
         return effects
+
+    def _note_resent(self, message: client.Input) -> None:
+        """A client skips an input that it has since replaced, and then no owner can wait for it."""
+        name, key = message.session, (message.session, message.epoch)
+        if self._resent_ids.get(key, 0) < self._least_ids.get(name, 0) < message.id:
+            self._least_ids[name] = 0
+        self._resent_ids[key] = message.id
 
     def _check_weights(self, sent: Message, link: str) -> None:
         """Replayed inputs leave no mark of their version on a state, so they are caught here."""

@@ -9,10 +9,13 @@ from dataclasses import replace
 import pytest
 from simulated_rig import FAST, Rig
 
+from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.relay import Relay
-from tempoact.actors.messages import client
+from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.worker.residency import Boundary, Location, Residency
+from tempoact.sdk.operations import new_spec
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
 from tempoact.transport.wire.payload import unpack
@@ -275,3 +278,36 @@ def work_for_each_session(monkeypatch, count):
 def test_the_directors_work_for_a_session_does_not_grow_with_their_number(monkeypatch):
     few, many = (work_for_each_session(monkeypatch, count) for count in (50, 400))
     assert not {name: (few[name], many[name]) for name in few if many[name] > 1.1 * few[name]}
+
+
+def test_a_copy_for_an_earlier_hub_does_not_answer_the_next_hubs_order():
+    """Both hubs call their first transfer 1, and the stream goes on between the two orders."""
+    out, place = Outbox(), cluster.Place("s", 7, new_spec(None))
+    residency = Residency(out, "address", place, "model")
+    residency.location = Location.DEVICE
+    boundary = Boundary(1, 9, cluster.Pending(None, 0.0), idle=False)
+    residency.export = cluster.Export("s", 1, 1, 0.0, True, None)
+    residency.start_copy(boundary)
+    residency.export = cluster.Export("s", 1002, 1, 0.0, True, None)
+    residency.finish_copy(local.CopiedOut(1, []), boundary)
+    assert not [each for each in out.effects if isinstance(each.message, cluster.Exported)]
+    assert residency.wants_copy
+
+
+def test_a_step_that_raises_between_two_crashes_clears_no_blame(caplog):
+    caplog.set_level(logging.CRITICAL, "tempoact")
+
+    class Treacherous(Recorder):
+        def step(self, states, inputs):
+            events = inputs[0].get("events", ())
+            if len(events) > 1:
+                raise RuntimeError("and so they are tried in halves")
+            if events:
+                raise Crash
+            return super().step(states, inputs)
+
+    rig = Rig(model=Treacherous)
+    session = rig.open(stream=False)
+    rig.submit(session, "event", "a"), rig.submit(session, "event", "b")
+    rig.run(60)
+    assert session.closed.reason == "poisoned" and rig.hub.counters["worker_failures"] <= 3
