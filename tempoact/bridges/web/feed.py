@@ -7,6 +7,7 @@ from typing import Any
 
 from tempoact.bridges.web import pictures
 from tempoact.bridges.web.recording import Entry
+from tempoact.bridges.web.relay import Refusal
 from tempoact.bridges.web.seats import Seat
 from tempoact.bridges.web.wire import Page
 from tempoact.errors import Error
@@ -27,7 +28,7 @@ class Feed:
         self._decoder = h264.Decoder()
         self._woken = asyncio.Event()
         self._dismissal: Error | None = None
-        self._refusals: deque[Error] = deque(maxlen=_MOST_REFUSALS)
+        self._refusals: deque[Refusal] = deque(maxlen=_MOST_REFUSALS)
         self._told: dict[str, Any] = {}
         self._next_number = 0
         self._live_number = 0  # earlier chunks were made before the page came
@@ -43,8 +44,8 @@ class Feed:
     def wake(self) -> None:
         self._woken.set()
 
-    def refuse(self, error: Error) -> None:
-        self._refusals.append(error)
+    def refuse(self, refusal: Refusal) -> None:
+        self._refusals.append(refusal)
         self.wake()
 
     def dismiss(self, error: Error) -> None:
@@ -86,7 +87,8 @@ class Feed:
             self._told = status
             await self._page.send("world", **status)
         elif self._refusals:
-            await self._page.send_error("refused", self._refusals.popleft())
+            error, input_id = self._refusals.popleft()
+            await self._page.send("refused", code=error.code, message=error.message, input=input_id)
         elif has_chunk and len(self._unreported) < self._window:
             await self._send_chunk(seat)
         else:

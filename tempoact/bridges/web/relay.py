@@ -70,12 +70,22 @@ class Attachment(NamedTuple):
     closed: client.Closed | None = None
 
 
+class PageInput(NamedTuple):
+    id: int = 0  # for an event, or an input that is forgotten
+    prompt: str | None = None
+
+
 class Played(NamedTuple):
     chunk: Chunk
-    page_input_id: int
+    applied: PageInput
 
 
-Event = Attachment | Played | Error  # an Error refused one input
+class Refusal(NamedTuple):
+    error: Error
+    page_input_id: int = 0
+
+
+Event = Attachment | Played | Refusal
 
 
 class RelayedSession:
@@ -92,13 +102,13 @@ class RelayedSession:
         self._loop = asyncio.get_running_loop()
         self._listener = listener
         self._told = Attachment()
-        self._page_ids: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_INPUTS)
+        self._inputs: deque[tuple[int, PageInput]] = deque(maxlen=_REMEMBERED_INPUTS)
         self.remote = connection.invoke(lambda: start(_page_playback))
         self.id = self.remote.id
         self._post(self._pass_events_on)
 
-    def send(self, page_id: int, value: Payload, events: Sequence[Payload]) -> None:
-        self._post(partial(self._send, page_id, value, events))
+    def send(self, origin: PageInput, value: Payload, events: Sequence[Payload]) -> None:
+        self._post(partial(self._send, origin, value, events))
 
     def pause(self) -> None:
         self._post(lambda: None if self.remote.closed else self.remote.submit("pause"))
@@ -111,19 +121,19 @@ class RelayedSession:
 
     # In the actor's turn.
 
-    def _send(self, page_id: int, value: Payload, events: Sequence[Payload]) -> None:
+    def _send(self, origin: PageInput, value: Payload, events: Sequence[Payload]) -> None:
         remote = self.remote
         if remote.closed:
             return
         try:
             # The held input goes first, or an event could make a chunk that has none.
-            self._page_ids.append((remote.submit("hold", value), page_id))
+            self._inputs.append((remote.submit("hold", value), origin))
             for event in events:
                 if not remote.can_queue_event(event):
                     raise Error("busy", "too many events are waiting for a chunk")
                 remote.submit("event", event)
         except Error as error:
-            self._emit(error)
+            self._emit(Refusal(error))
 
     def _report(self, index: float, credit_s: float) -> None:
         if isinstance(playback := self.remote.playback, PagePlayback):
@@ -137,15 +147,18 @@ class RelayedSession:
             self._told = attachment
             self._emit(attachment)
         while remote.errors:
-            self._emit(remote.errors.popleft())
+            input_id = remote._refused_ids[-len(remote.errors)]  # each refusal adds to both
+            self._emit(Refusal(remote.errors.popleft(), self._origin(input_id).id))
         while remote.playback:
             chunk = remote.playback.take_chunk(self._actor.now)
-            ids = (page_id for own, page_id in reversed(self._page_ids) if own == chunk.input_id)
-            self._emit(Played(chunk, next(ids, 0)))
+            self._emit(Played(chunk, self._origin(chunk.input_id)))
         if remote.closed:
             self._emit(attachment._replace(closed=remote.closed))
         else:
             remote.waiters.add(self._pass_events_on)
+
+    def _origin(self, input_id: int) -> PageInput:
+        return next((each for own, each in reversed(self._inputs) if own == input_id), PageInput())
 
     def _emit(self, event: Event) -> None:
         with suppress(RuntimeError):  # the bridge's event loop has closed

@@ -1,7 +1,7 @@
 """Seats. A seat is one player's place on the server, and outlasts both sockets and sessions.
 
 A reload or a dropped connection leaves it vacant for a lease. A new world, a rewind or an opened
-save puts another session in it, which takes the old one's place at the hub too.
+save puts another session in it, which on a full server takes the old one's place at the hub too.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from tempoact.actors.messages import client
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.previews import Screen
 from tempoact.bridges.web.recording import Entry, Recording
-from tempoact.bridges.web.relay import Attachment, Event, Played, RelayedSession
+from tempoact.bridges.web.relay import Attachment, Event, PageInput, Played, Refusal, RelayedSession
 from tempoact.bridges.web.tickets import Visitor
 from tempoact.errors import Error
 from tempoact.sdk import operations
@@ -37,7 +38,7 @@ _NO_VIDEO = "the model's output has no uint8 array [n, height, width, 3]"
 class Viewer(Protocol):
     def wake(self) -> None: ...
 
-    def refuse(self, error: Error) -> None: ...
+    def refuse(self, refusal: Refusal) -> None: ...
 
     def dismiss(self, error: Error) -> None: ...
 
@@ -47,6 +48,7 @@ class _Successor(NamedTuple):
 
     session: RelayedSession
     prompt: str | None
+    may_queue: bool
     refusal: asyncio.Future[Error | None]
 
 
@@ -60,7 +62,7 @@ class Seat:
         self.recording = Recording()
         self.session: RelayedSession | None = None
         self.attachment = Attachment()
-        self.prompt: str | None = None
+        self.prompt: str | None = None  # never one that a chunk has yet to apply: it may be refused
         self.paused = True
         self._context = context
         self._secret = secret
@@ -105,12 +107,19 @@ class Seat:
         return about | {"state": "live"}
 
     async def open(self, spec: client.Open, pieces: Sequence[Payload], prompt: str | None) -> None:
-        """If the hub refuses, the world that was there goes on."""
+        """The old world outlasts a refusal, unless the model refuses where only one has room."""
         if self._successor or (self.attachment.queued and not self.attachment.closed):
             raise Error("busy", "the last world is still waiting to open")
-        spec = replace(spec, replaces=self.session and self.session.id)
         actor = self._context.connection.actor
-        await self._start(lambda playback: actor.open(spec, pieces, playback), prompt)
+        if self.has_world:
+            try:
+                return await self._start(partial(actor.open, spec, pieces), prompt, may_queue=False)
+            except Error as error:
+                if error.code != "at_capacity":
+                    raise
+        # The hub ends the replaced session at once, before the model has seen the new one.
+        spec = replace(operations.renamed(spec), replaces=self.session and self.session.id)
+        return await self._start(partial(actor.open, spec, pieces), prompt)
 
     async def adopt(self, spec: client.Open) -> None:
         actor = self._context.connection.actor
@@ -132,9 +141,9 @@ class Seat:
         connection, remote = self._context.connection, self._live_session().remote
         return await connection.run_async(operations.save(connection.actor, remote, None, True))
 
-    def send(self, page_id: int, value: Payload, events: Sequence[Payload]) -> None:
+    def send(self, origin: PageInput, value: Payload, events: Sequence[Payload]) -> None:
         if self.session:
-            self.session.send(page_id, value, events)
+            self.session.send(origin, value, events)
             self._set_paused(False)
 
     def pause(self) -> None:
@@ -157,30 +166,44 @@ class Seat:
         return self.session
 
     async def _start(
-        self, start: Callable[[MakePlayback], RemoteSession], prompt: str | None
+        self,
+        start: Callable[[MakePlayback], RemoteSession],
+        prompt: str | None,
+        *,
+        may_queue: bool = True,
     ) -> None:
         session = RelayedSession(self._context.connection, start, self._hear)
-        self._successor = _Successor(session, prompt, asyncio.get_running_loop().create_future())
+        refusal = asyncio.get_running_loop().create_future()
+        self._successor = _Successor(session, prompt, may_queue, refusal)
         self._wake()
-        if error := await asyncio.shield(self._successor.refusal):  # its page may go meanwhile
+        if error := await asyncio.shield(refusal):  # its page may go meanwhile
             raise error
 
     def _hear(self, session: RelayedSession, event: Event) -> None:
         successor = self._successor
         if successor and session is successor.session and isinstance(event, Attachment):
-            self._successor, closed = None, event.closed
-            successor.refusal.set_result(Error(closed.code, closed.message) if closed else None)
-            if not closed:
-                self._seat(session, successor.prompt)
+            self._successor = None
+            successor.refusal.set_result(self._settle(successor, event))
         if session is self.session:
             match event:
                 case Attachment() if not self.attachment.closed:
                     self.attachment = event
                 case Played():
                     self._record(session, event)
-                case Error() if self.player:
+                case Refusal() if self.player:
                     self.player.refuse(event)
         self._wake()
+
+    def _settle(self, successor: _Successor, answer: Attachment) -> Error | None:
+        if closed := answer.closed:
+            if self.attachment.closed:  # "replaced" would not say why there is no world
+                self.attachment = self.attachment._replace(closed=closed)
+            return Error(closed.code, closed.message)
+        if answer.queued and not successor.may_queue:
+            successor.session.close()
+            return Error("at_capacity", "there is no room for both worlds")
+        self._seat(successor.session, successor.prompt)
+        return None
 
     def _seat(self, session: RelayedSession, prompt: str | None) -> None:
         if self.session:
@@ -196,7 +219,9 @@ class Seat:
         session.close()
 
     def _record(self, session: RelayedSession, played: Played) -> None:
-        chunk = played.chunk
+        chunk, applied = played
+        if applied.prompt is not None:
+            self.prompt = applied.prompt
         if (video := next(iter(chunk.videos.values()), None)) is None:
             closed = client.Closed(session.id, "closed", "model_error", _NO_VIDEO)
             self.attachment = self.attachment._replace(attached=False, closed=closed)
@@ -206,7 +231,7 @@ class Seat:
             screen.play(chunk, self.rate)
         self._past.append((chunk.index, chunk.items))
         number = self.recording.next_number
-        entry = Entry(number, chunk.index, played.page_input_id, chunk.timing, video)
+        entry = Entry(number, chunk.index, applied.id, chunk.timing, video)
         if not (self.recording.add(entry, self.rate) and self.player):
             session.report(chunk.index, 0.0)  # since no page will
 
@@ -237,8 +262,8 @@ class Seats:
             # A tab that was closed must not keep its own player out.
             vacant = [seat for seat in self._vacancies if seat in taken]
             if len(taken) - len(vacant) >= visitor.max_sessions:
-                text = f"{visitor.name} is already playing as many worlds as the ticket allows"
-                raise Error("forbidden", f"{text} ({visitor.max_sessions:g})")
+                text = f"the player {visitor.name} is already playing as many worlds as the ticket"
+                raise Error("forbidden", f"{text} allows ({visitor.max_sessions:g})")
             for seat in vacant[: len(taken) + 1 - int(visitor.max_sessions)]:
                 self._release(seat)
         seat = Seat(self._context, visitor, secret or secrets.token_urlsafe(16))
@@ -263,9 +288,11 @@ class Seats:
             seat.session.report(math.inf, 0.0)  # what the last socket had not delivered is gone
         return seat
 
-    def join(self, watch_id: str, watcher: Viewer) -> Seat:
+    def join(self, watch_id: str, watcher: Viewer, only_model: str) -> Seat:
         if (seat := self._seats.get(watch_id)) is None:
             raise Error("unknown_session", "nobody is playing at this link")
+        if only_model and only_model != seat.model:
+            raise Error("forbidden", "the ticket is for another model than this world's")
         if len(seat.watchers) >= self._max_watchers:
             raise Error("at_capacity", f"this world has its limit of {self._max_watchers} watchers")
         seat.watchers.add(watcher)

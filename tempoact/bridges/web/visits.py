@@ -18,6 +18,7 @@ from tempoact.bridges.web import pictures, tickets, wire, worlds
 from tempoact.bridges.web.access import Options
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.feed import Feed
+from tempoact.bridges.web.relay import PageInput, Refusal
 from tempoact.bridges.web.seats import Seat, Seats, to_adopt
 from tempoact.errors import Error
 from tempoact.kernels.controls import WASD
@@ -52,6 +53,7 @@ class Visit:
         # Always named, or the hub would open a save in whichever pool had made it.
         model = visitor.model or hello.model or next(iter(lobby.context.pools))
         self._model = normalize("NFC", model)
+        self._ticket_model = normalize("NFC", visitor.model)
         self._visitor = replace(visitor, model=self._model)
         self._decodes_h264 = hello.h264
         self._about: dict[str, Any] = {}
@@ -136,11 +138,12 @@ class Visit:
             if not isinstance(value.get("keys", ""), str):
                 raise Error("bad_input", "keys must be text")
             if "prompt" in self._about["init_fields"]:
-                seat.prompt = seat.prompt if prompt is None else worlds.check_prompt(prompt)
-                value |= {} if seat.prompt is None else {"prompt": seat.prompt}
-            seat.send(message.id, pack(value), list(map(pack, message.events)))
+                prompt = seat.prompt if prompt is None else worlds.check_prompt(prompt)
+                value |= {} if prompt is None else {"prompt": prompt}
+            origin = PageInput(message.id, value.get("prompt"))
+            seat.send(origin, pack(value), list(map(pack, message.events)))
         except Error as error:
-            self._feed.refuse(error)
+            self._feed.refuse(Refusal(error, message.id))
 
     def _add_to_upload(self, data: bytes) -> None:
         if self._visitor.right != "play":
@@ -176,7 +179,7 @@ class Visit:
             case wire.Watch() | wire.Resume() if feed.seat:
                 raise Error("bad_input", "this page already has a world")
             case wire.Watch(watch_id):
-                feed.follow(lobby.seats.join(watch_id, feed))
+                feed.follow(lobby.seats.join(watch_id, feed, self._ticket_model))
             case _ if self._visitor.right != "play" or (feed.seat and feed.seat.player is not feed):
                 raise Error("forbidden", "you may watch here, but not play")
             case wire.Resume(key):

@@ -16,6 +16,13 @@ SKIP_A_SECOND = """() => {
   performance.now = () => now() + 1000;
   return document.body.dataset.state;
 }"""
+OWN_PLAYER = """async () => {
+  const { Player } = await import("./tempoact.js");
+  const ticket = () => (window.isLoggedIn ? "" : Promise.reject(new Error("logged out")));
+  window.player = new Player("./", document.createElement("canvas"), { ticket, remember: false });
+  window.notices = [];
+  player.addEventListener("notice", ({ detail }) => notices.push(detail.code));
+}"""
 
 
 def last_words(page):
@@ -150,8 +157,12 @@ def test_markup_in_a_prompt_stays_text(visit):
         assert (init["prompt"], init["image"].shape) == ("a wide sad fjord", (512, 2048, 3))
         assert page.evaluate("drawn[0][2]") == pytest.approx(200, abs=6)
 
+        page.keyboard.down("j")
+        wait_for(lambda: model.inputs[-1]["keys"] == "J")
         page.fill("#prompt", markup)
         page.keyboard.press("Enter")
+        page.keyboard.up("j")
+        wait_for(lambda: model.inputs[-1] == {"keys": "", "prompt": "a wide sad fjord"})
         assert markup in page.inner_text("#notices [data-tone=bad]")
         assert page.locator("img").count() == 0
 
@@ -160,6 +171,28 @@ def test_markup_in_a_prompt_stays_text(visit):
         page.keyboard.down("j")
         wait_for(lambda: model.inputs[-1] == {"keys": "J", "prompt": "sad"})
         assert {value["keys"] for value in model.inputs} == {"", "J"}, "typing does not steer"
+
+
+def test_the_client_explains_bad_arguments_and_keeps_its_world(new_page):
+    model = Dial(fields=("prompt",))
+    with tempoact.serve(model=model, web={}) as runtime:
+        page = new_page(runtime.addresses["web"])
+        page.evaluate(OWN_PLAYER)
+        wait_for(lambda: "logged out" in page.evaluate("player.message"))
+        page.evaluate("window.isLoggedIn = true")
+        wait_for(lambda: page.evaluate("player.state") == "playing")
+        session, huge = page.evaluate("player.world.session"), {"prompt": "x" * 20_000}
+        for options in [{"seed": "7"}, {"seed": 0.5}, {"prompt": 5}, huge]:
+            code = page.evaluate("(x) => player.open(x).catch((error) => error.code)", options)
+            assert code == ("too_large" if options is huge else "bad_input")
+
+        page.evaluate("(x) => player.hold(x)", huge)
+        page.evaluate("player.hold({ prompt: 'refuse me' }), player.hold({ prompt: 'rain' })")
+        wait_for(lambda: model.inputs[-1] == {"keys": "", "prompt": "rain"})
+        page.evaluate("player.press('Q')")
+        watch(page)
+        assert page.evaluate("notices") == ["too_large", "bad_input", "bad_input"], "no resending"
+        assert page.evaluate("player.world.session") == session
 
 
 def test_a_page_says_when_it_is_queued_refused_or_without_a_token(visit):
@@ -191,12 +224,18 @@ def test_a_page_says_that_a_new_server_has_not_got_its_world_until_that_is_dismi
     with tempoact.serve(model=Dial(), workers=0, web={"bind": bind}):
         wait_for_state(page, "loading")
     with tempoact.serve(model=Dial(), web={"bind": bind}):
-        page.wait_for_selector("text=no longer had your last world")
+        page.wait_for_selector("text=no longer had your last world, so a new one begins")
         page.clock.fast_forward("10:00")
         set_hidden(page, False)
         watch(page)
         page.click("#notices li:has-text('no longer had') button")
         assert page.inner_text("#notices") == ""
+
+
+def test_a_lost_world_is_not_said_to_begin_again_while_it_waits_for_a_prompt(visit):
+    with tempoact.serve(model=Dial(fields=("prompt",)), web={}) as runtime:
+        page = visit(runtime, state="ready", script="Storage.prototype.getItem = () => 'gone';")
+        assert "no longer had your last world." in page.inner_text("#notices")
 
 
 def test_the_demo_plays(visit):

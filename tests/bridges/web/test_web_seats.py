@@ -170,6 +170,14 @@ def test_a_page_chooses_its_model_unless_its_ticket_has():
                 if expected == "kept":
                     tab.play()
                     save = tab.ask("save")
+                    with (
+                        open_tab(runtime, hello={"ticket": sign(model="plain")}) as watcher,
+                        refused("forbidden", "another model"),
+                    ):
+                        watcher.ask("watch", id=tab.world["watch"])
+                    for allowed in (sign(), sign(model="kept")):
+                        with open_tab(runtime, hello={"ticket": allowed}) as watcher:
+                            watcher.ask("watch", id=tab.world["watch"])
         with open_tab(runtime, hello={"ticket": sign()}) as tab, refused("bad_snapshot"):
             tab.ask("restore", save)
         with (
@@ -352,21 +360,58 @@ def test_a_damaged_huge_or_forged_save_is_refused_and_the_world_goes_on(runtime,
     assert player.reach("live")["session"] == session
 
 
-def test_a_save_that_the_model_cannot_redo_ends_only_its_own_world(enter):
+def test_a_world_goes_on_when_the_model_refuses_the_next(enter):
     player = enter()
-    player.open()
+    session = player.open()["session"]
     player.play(2)
     forged = rewritten(player.ask("save"), records=[{"chunks": "many"}])
     with pytest.raises(tempoact.Error, match="many"):
         player.ask("restore", forged)
-    player.open()
-    assert player.play()["index"] == 0
+    with pytest.raises(tempoact.Error, match="no such place"):
+        player.open(prompt="nowhere")
+    assert player.play(8)["index"] >= 9
+    assert player.reach("live")["session"] == session
+
+
+def test_a_world_that_made_room_for_a_refused_one_ends_with_that_refusal():
+    with (
+        tempoact.serve(model=Quick(fields=("prompt",)), max_sessions=1, web={}) as runtime,
+        open_tab(runtime) as player,
+    ):
+        player.open()
+        with pytest.raises(tempoact.Error, match="no such place"):
+            player.open(prompt="nowhere")
+        assert "no such place" in player.reach("ended")["message"]
+        player.open()
+
+
+def test_a_refusal_names_its_input_and_a_refused_prompt_is_not_kept(enter, model):
+    player = enter()
+    player.open(prompt="a fjord")
+    player.steer(id=1, prompt="rain")
+    player.take()
+    player.steer(id=2, prompt="refuse me")
+    assert player.until("refused")["input"] == 2
+    player.steer("D", id=3)
+    wait_for(lambda: player.take()["input"] == 3)
+    assert {"keys": "D", "prompt": "rain"} in model.inputs
 
 
 def test_an_endless_upload_is_cut_off(enter):
     player = enter()
     with refused("too_large", "a file may have"):
         player.ask("restore", bytes(4 * 2**20 + 1))
+
+
+def test_a_new_world_does_not_wait_in_the_queue_for_its_own_place():
+    with (
+        tempoact.serve(model=Quick(), max_sessions=1, admission_queue=1, web={}) as runtime,
+        open_tab(runtime) as player,
+    ):
+        player.open()
+        player.play(2)
+        session = player.change("restore", player.ask("save"))["session"]
+        wait_for(lambda: list(sessions(runtime)) == [session])
 
 
 def test_on_a_full_server_a_player_keeps_the_seat_and_others_their_turn():
@@ -389,7 +434,7 @@ def test_on_a_full_server_a_player_keeps_the_seat_and_others_their_turn():
         first.change("rewind", seconds=0.1)
         first.change("restore", save)
         assert first.play()["index"] >= 4
-        assert sorted(each["state"] for each in sessions(runtime).values())[1] == "queued"
+        assert sorted(each["state"] for each in sessions(runtime).values())[1:] == ["queued"]
         first.socket.close()
         second.reach("live")
         assert second.play()["index"] == 0

@@ -38,6 +38,8 @@ class Dial(tempoact.Model):
 
     def open(self, init, seed):
         self.opened.append((init, seed))
+        if init and init.get("prompt") == "nowhere":
+            raise ValueError("there is no such place")
         blue = int(init["image"][0, 0, 2]) if init and "image" in init else 0
         return {"chunks": 0, "turn": 8, "blue": blue}
 

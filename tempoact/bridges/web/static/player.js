@@ -29,6 +29,7 @@ let lastAttempt = newWorld; // at opening a world, for "Try again"
 let mostCreditS = 1;
 
 document.body.classList.toggle("watching", Boolean(watch));
+byId("server-link").hidden = Boolean(credentials.ticket); // a ticket gives no view of it
 player.addEventListener("state", onState);
 player.addEventListener("notice", ({ detail }) => {
   notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait");
@@ -65,7 +66,7 @@ function explain(state) {
   if (state === "ready") return "Set the scene, then choose “New world”.";
   if (state === "paused" && watch) return "The player has paused.";
   if (state === "paused") return "Paused, so others get the compute. Steer to go on.";
-  if (error?.code !== "forbidden" || player.world) return message;
+  if (error?.code !== "forbidden") return message;
   if (credentials.ticket) return `${message} Go back to the site that sent you here.`;
   return `${message} Ask for a link with #token=… or #ticket=… in it.`;
 }
@@ -189,6 +190,7 @@ byId("share").onclick = async () => {
     notify("The link to watch is copied.", "good");
   } catch {
     link.select(); // over plain HTTP there is no clipboard
+    notify("The link to watch is selected, for you to copy.", "good");
   }
 };
 

@@ -35,7 +35,7 @@ export interface Options {
 }
 
 export interface WorldOptions {
-  /** Default: a random one. */
+  /** A safe integer. Default: a random one. */
   seed?: number;
   prompt?: string;
   /** The first picture, in any format that the browser reads. */
@@ -132,7 +132,10 @@ export class Player extends EventTarget {
   readonly keys: string;
   readonly stats: Stats;
 
-  /** These three keep the player's place on a full server, and the old world if they fail. */
+  /**
+   * These three keep the player's place on a full server. If they fail, the old world goes on,
+   * unless the server had no room for both and the new one failed after taking its place.
+   */
   open(options?: WorldOptions): Promise<void>;
   restore(save: Blob): Promise<void>;
   rewind(seconds?: number): Promise<void>;
@@ -141,7 +144,7 @@ export class Player extends EventTarget {
   /** An MP4 file of the last ten seconds or more. */
   clip(): Promise<Blob>;
 
-  /** Put these fields in every input from now on. `undefined` takes one out. */
+  /** Put these fields in every input from now on. `undefined` takes one out. A refusal undoes it. */
   hold(fields: Record<string, unknown>): void;
   /** Send an event to exactly one chunk. Returns false if there is no connection to a world. */
   emit(event: unknown): boolean;

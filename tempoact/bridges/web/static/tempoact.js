@@ -50,8 +50,11 @@ export class Player extends EventTarget {
   #reopening; // the options for a world in place of one that is lost
   #watchedAt = -Infinity;
   #triesH264 = true;
+  #ticketFault; // why the latest call of `ticket` gave none
 
   #held = {};
+  #applied = {}; // what was held in the latest input that a chunk has applied
+  #heldIn = new Map(); // by input, until it is refused or a chunk applies a later one
   #inputId = Date.now(); // chunks that were made for the page before a reload name smaller ones
   #pressedAt = new Map(); // by input, until a frame shows it
   #paused = false;
@@ -132,6 +135,9 @@ export class Player extends EventTarget {
 
   open({ seed = crypto.getRandomValues(new Uint32Array(1))[0], prompt, image } = {}) {
     return this.#replaceWorld(async () => {
+      if (!Number.isSafeInteger(seed)) throw new TempoactError("bad_input", "a seed must be an integer");
+      const fault = this.#faultOf(prompt);
+      if (fault) throw fault;
       const { max_image_side, max_image_bytes } = this.#welcome;
       const file = image && (await shrink(image, max_image_side, max_image_bytes));
       await this.#takePlace("open", { seed, prompt }, file);
@@ -165,6 +171,8 @@ export class Player extends EventTarget {
   }
 
   hold(fields) {
+    const fault = this.#faultOf(fields.prompt);
+    if (fault) return this.#notify("refused", sentence(fault.message), fault.code);
     this.#held = { ...this.#held, ...fields };
     this.#play();
   }
@@ -211,14 +219,27 @@ export class Player extends EventTarget {
   // The connection.
 
   async #greet() {
-    const { token, ticket, model, watch } = this.#options;
+    const { token, model, watch } = this.#options;
     return {
       token,
       model,
       watches: Boolean(watch),
-      ticket: typeof ticket === "function" ? await ticket() : ticket,
+      ticket: await this.#getTicket(),
       h264: this.#triesH264 && (await decodesH264()),
     };
+  }
+
+  /** The link tries again after a failure, because the site may only be out of reach. */
+  async #getTicket() {
+    const { ticket } = this.#options;
+    try {
+      const value = typeof ticket === "function" ? await ticket() : ticket;
+      this.#ticketFault = undefined;
+      return value;
+    } catch (error) {
+      this.#ticketFault = `The site gave no ticket (${error?.message ?? error}). Trying again…`;
+      throw error;
+    }
   }
 
   async #onWelcome(welcome) {
@@ -257,7 +278,8 @@ export class Player extends EventTarget {
     }
     this.#memory.value = "";
     this.#status = undefined;
-    this.#notify("lost", "The server no longer had your last world, so it has begun again.");
+    const sequel = this.#options.autoOpen || this.#reopening ? ", so a new one begins" : "";
+    this.#notify("lost", `The server no longer had your last world${sequel}.`);
     return true;
   }
 
@@ -296,6 +318,15 @@ export class Player extends EventTarget {
     const done = this.#requests.inTurn(work);
     this.#update();
     return done.finally(() => this.#update());
+  }
+
+  /** The bridge checks prompts too, but hangs up on a message that is malformed or huge. */
+  #faultOf(prompt) {
+    if (prompt == null) return undefined;
+    if (typeof prompt !== "string") return new TempoactError("bad_input", "a prompt must be text");
+    const most = this.#welcome?.max_prompt_characters ?? Infinity;
+    if ([...prompt].length <= most) return undefined;
+    return new TempoactError("too_large", `a prompt may have ${most} characters at most`);
   }
 
   async #download(type, mediaType) {
@@ -349,7 +380,9 @@ export class Player extends EventTarget {
       this.#pressedAt.clear();
       this.#hasFrame = this.#paused = false;
       this.#activeAt = performance.now();
+      this.#heldIn.clear();
       delete this.#held.prompt; // the bridge keeps each world's own
+      delete this.#applied.prompt;
     } else if (status.epoch !== before?.epoch && status.cause in MOVES) {
       this.#notify(status.cause, MOVES[status.cause](before.worker, status.worker));
     }
@@ -373,6 +406,8 @@ export class Player extends EventTarget {
     const { codec, compute_s: computeS, batch_size: batchSize } = chunk;
     Object.assign(this.#figures, { codec, computeS, batchSize });
     this.#controls.noteApplied(chunk.input);
+    this.#applied = this.#heldIn.get(chunk.input) ?? this.#applied;
+    for (const input of this.#heldIn.keys()) if (input < chunk.input) this.#heldIn.delete(input);
   }
 
   #paint() {
@@ -420,11 +455,26 @@ export class Player extends EventTarget {
     if (this.#play(taps) && pressed.length) this.#pressedAt.set(this.#inputId, this.#activeAt);
   }
 
-  #onRefused({ code, message }) {
-    this.#refusal = `The model refused an input: ${message}`;
+  #onRefused({ code, message, input }) {
+    const text = (this.#refusal = `The model refused an input: ${message}`);
     this.#pressedAt.clear();
-    this.#notify("refused", this.#refusal, code);
+    const hasChanged = this.#takeBack(input);
     this.#controls.noteApplied(this.#inputId);
+    if (hasChanged && !this.#paused) this.#sendInput([]); // its keys were refused with it
+    this.#notify("refused", text, code);
+  }
+
+  /** Undo what was new in a refused input and is still held. Return whether there was any. */
+  #takeBack(input) {
+    const refused = this.#heldIn.get(input) ?? {};
+    this.#heldIn.delete(input);
+    const has = (fields, field) => Object.is(fields[field], refused[field]);
+    const fields = Object.keys(refused).filter((x) => has(this.#held, x) && !has(this.#applied, x));
+    for (const field of fields) {
+      if (field in this.#applied) this.#held[field] = this.#applied[field];
+      else delete this.#held[field];
+    }
+    return fields.length > 0;
   }
 
   /** End a pause, and return whether the input could be sent. */
@@ -442,6 +492,7 @@ export class Player extends EventTarget {
     const value = { ...this.#controls.value, ...this.#held };
     if (!this.#link.send("input", { id: ++this.#inputId, value, events })) return false;
     this.#controls.noteSent(this.#inputId);
+    this.#heldIn.set(this.#inputId, { ...this.#held });
     this.#refusal = undefined;
     return true;
   }
@@ -461,7 +512,7 @@ export class Player extends EventTarget {
     const status = this.#status;
     if (this.#error) return { state: "ended", error: this.#error };
     if (this.#isFull) return { state: "full" };
-    if (this.#outage) return { state: this.#outage };
+    if (this.#outage) return { state: this.#outage, message: this.#ticketFault };
     const isComing = this.#requests.count || this.#options.watch || this.#memory.value;
     if (!status) return { state: isComing ? "opening" : "ready" };
     if (status.state === "ended" && now >= this.#playback.dryAt) {

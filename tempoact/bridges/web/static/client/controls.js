@@ -129,7 +129,8 @@ export class Controls {
 
   #isShortcut({ target, metaKey, ctrlKey, altKey }) {
     const isFree = (name) => !this.#keyOf(`${name}Left`) && !this.#keyOf(`${name}Right`);
-    const typing = target.isContentEditable || target.matches?.("input, textarea, select");
+    const isField = target.matches?.("input, textarea, select") && !target.readOnly;
+    const typing = target.isContentEditable || isField;
     return typing || metaKey || (ctrlKey && isFree("Control")) || (altKey && isFree("Alt"));
   }
 
