@@ -3,7 +3,7 @@
 import secrets
 import sys
 import time
-from http.cookies import SimpleCookie
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -20,11 +20,15 @@ names = {}  # by login cookie
 
 class Site(BaseHTTPRequestHandler):
     def do_GET(self):
-        login = SimpleCookie(self.headers["Cookie"]).get("login")
+        # SimpleCookie would drop them all if another program on this host had set one to JSON.
+        cookies = (
+            each.strip().partition("=") for each in self.headers.get("Cookie", "").split(";")
+        )
+        login = next((value for name, _, value in cookies if name == "login"), None)
         if self.path != "/ticket":
             self.reply(200, PAGE.replace("BRIDGE/", runtime.addresses["web"]), "text/html")
-        elif login and login.value in names:
-            claims = {"sub": names[login.value], "exp": time.time() + 3600, "sessions": 1}
+        elif login in names:
+            claims = {"sub": names[login], "exp": time.time() + 3600, "sessions": 1}
             self.reply(200, jwt.encode(claims, SECRET, "HS256"))
         else:
             self.reply(401, "Log in first.")
@@ -50,6 +54,7 @@ if __name__ == "__main__":
     site = ThreadingHTTPServer(("127.0.0.1", 0), Site)
     origin = f"http://localhost:{site.server_port}"
     web = {"ticket_secret": SECRET, "origins": [origin]}
-    with tempoact.serve(sys.argv[1] if sys.argv[1:] else "demo", web=web) as runtime:
+    config = sys.argv[1] if sys.argv[1:] else "demo"
+    with suppress(KeyboardInterrupt), tempoact.serve(config, web=web) as runtime:
         print(f"Open {origin} and log in with the password {PASSWORD}", flush=True)
         site.serve_forever()

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 import av
 import pytest
 from browser_fixtures import Network, firefox, levels, shown_next, turn, wait_for_state, watch
-from support import wait_for
+from support import PATIENCE_S, wait_for
 from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sessions, sign
 
 import tempoact
@@ -49,7 +50,10 @@ def enter(runtime, visit, request):
 def python(*arguments):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, sys.path)])}
     command = [sys.executable, *map(str, arguments)]
+    # A run in the background would pass on that it ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, before)
         try:
             yield process
         finally:
@@ -94,6 +98,7 @@ def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(n
 
         def log_in(url, name, password):
             page = new_page(url)
+            page.evaluate("""document.cookie = 'prefs={"a":1}'""")
             page.fill("[name=name]", name)
             page.fill("[name=password]", password)
             page.click("button")
@@ -122,28 +127,40 @@ def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(n
         turn(player, "j", 0)
         wait_for(lambda: shown_next(watcher) == 0)
 
+        player.add_init_script("Storage.prototype.getItem = () => 'gone';")
+        player.reload()
+        player.wait_for_selector("text=no longer had your last world")
+        site.send_signal(signal.SIGINT)
+        assert site.wait(PATIENCE_S) == 0
 
-def test_a_bad_ticket_is_explained_and_a_name_stays_text(runtime, visit, enter):
+
+def test_a_bad_ticket_is_explained_and_a_name_stays_text(runtime, visit, enter, monkeypatch):
     player = enter(name=MARKUP)
     player.keyboard.down("w")
     page = visit(runtime, state="ended")
     for ticket, cause in [
         (sign(valid_s=-1), "The ticket has expired. Go back to the site"),
         (sign(secret=SECRET.upper()), "not signed with this server's secret"),
-        (sign(MARKUP), f"{MARKUP} is already playing as many worlds"),
+        (sign(MARKUP), f"The player {MARKUP} is already playing as many worlds"),
     ]:
         page.goto(f"{runtime.addresses['web']}#ticket={ticket}")
         wait_for(lambda: cause in page.inner_text("#curtain"))  # noqa: B023
     assert MARKUP in player.inner_text("#title")
     assert page.locator("img").count() == player.locator("img").count() == 0
     change_world(player, lambda: player.click("#start"))
+    assert not player.is_visible("#server-link")
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 601)
+    wait_for(lambda: "has expired. Go back to the site" in player.inner_text("#curtain"))
 
 
 def test_a_shared_link_shows_the_world_and_a_frozen_watcher_holds_nobody_up(visit):
     with tempoact.serve(model=Dial(), web={"token": "player-0123456789"}) as runtime:
-        player = visit(runtime, "#token=player-0123456789")
-        turn(player, "l", 15)
+        no_clipboard = "delete Navigator.prototype.clipboard;"
+        player = visit(runtime, "#token=player-0123456789", script=no_clipboard)
         player.click("#share")
+        player.wait_for_selector("text=for you to copy")
+        turn(player, "l", 15)
         link = urlsplit(player.input_value("#link"))
         assert "player-" not in link.fragment
         with contextlib.closing(Network(runtime)) as network:
@@ -295,6 +312,11 @@ def test_the_page_offers_the_controls_that_a_model_declares(visit):
             page.keyboard.press("Enter")
         page.wait_for_selector("#notices li:has-text('no floods')")
         wait_for(lambda: {"keys": "F", "steer": -0.5, "event": "rain"} in model.inputs)
+        watch(page, 24)  # more than can have been made before it
+        page.fill("#text", "flood")
+        page.keyboard.press("Enter")
+        page.evaluate("pad.buttons[0].pressed = false")
+        wait_for(lambda: model.inputs[-1] == {"keys": "", "steer": -0.5, "event": "rain"})
 
 
 def test_a_page_whose_inputs_are_all_refused_does_not_say_playing(visit):
