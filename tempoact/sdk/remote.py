@@ -65,7 +65,7 @@ class RemoteSession:
         # inputs from the last acknowledged one on, since a newer one may yet be refused.
         self._inputs: list[client.Input] = []
         self._sent_id = 0
-        self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
+        self.refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
         self._reported = (0, 0, False, False)
         self._wants_key = False
         self._runs = Runs()
@@ -185,9 +185,9 @@ class RemoteSession:
         return lockstep  # the next step will carry the report, if it comes soon
 
     def take_refusal(self, refused: client.Refused) -> None:
-        if refused.input_id in self._refused_ids or refused.epoch != self.epoch:
+        if refused.input_id in self.refused_ids or refused.epoch != self.epoch:
             return  # a change of epoch repeats refusals, and has had the input sent again
-        self._refused_ids.append(refused.input_id)
+        self.refused_ids.append(refused.input_id)
         error = Error(refused.code, refused.message)
         if refused.input_id in self.answers:
             self.answers[refused.input_id] = error

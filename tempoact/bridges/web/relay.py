@@ -147,7 +147,7 @@ class RelayedSession:
             self._told = attachment
             self._emit(attachment)
         while remote.errors:
-            input_id = remote._refused_ids[-len(remote.errors)]  # each refusal adds to both
+            input_id = remote.refused_ids[-len(remote.errors)]  # each refusal adds to both
             self._emit(Refusal(remote.errors.popleft(), self._origin(input_id).id))
         while remote.playback:
             chunk = remote.playback.take_chunk(self._actor.now)
