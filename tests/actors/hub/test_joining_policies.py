@@ -19,8 +19,8 @@ def fleet():
     [
         ("horizon=8", "chunk_items = 8, but the hub's has 16"),
         ("rate=50", "rate = 50.0, but the hub's has 30.0"),
-        ("width=6", """output['actions']": [6]"""),
-        ("joints=6", """input['q']": [6]"""),
+        ("width=6", """output['actions']": 'float64[6]'"""),
+        ("joints=6", """input['q']": 'float64[6]'"""),
         ("version=2", "policy@2, but the hub serves"),
     ],
 )
