@@ -119,9 +119,10 @@ def _cast(array: np.ndarray, dtype: np.dtype, name: str, *, finite: bool) -> np.
         raise ValueError(f"{name} must hold {dtype}, not {array.dtype.name}")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(dtype, copy=False)
-    if dtype.kind == "f" and finite and not np.isfinite(cast).all():
-        raise ValueError(f"{name} has a value that is NaN or infinite as {dtype}")
-    if cast is not array:
+    if dtype.kind == "f" and finite:
+        if not np.isfinite(cast).all():
+            raise ValueError(f"{name} has a value that is NaN or infinite as {dtype}")
+    elif cast is not array:
         changed = np.isinf(cast) != np.isinf(array) if dtype.kind == "f" else cast != array
         if changed.any():
             raise ValueError(f"{name} has a value that does not fit {dtype}")

@@ -55,13 +55,11 @@ def announce_late(session: Session, late: Late) -> None:
 
 
 def announce_worker(worker: Worker, event: Literal["ready", "leaving", "left"]) -> None:
-    verb = "has" if event == "left" else "is"
+    name, verb = worker.id, "has" if event == "left" else "is"
     version = worker.version.model.fingerprint if worker.version else None
-    extra = {"event": f"worker_{event}", "worker": worker.id, "model": worker.pool}
+    extra = {"event": f"worker_{event}", "worker": name, "model": worker.pool, "version": version}
     text = "worker %s %s %s; its model is %r, version %r"
-    _log.info(
-        text, worker.id, verb, event, worker.pool, version, extra=extra | {"version": version}
-    )
+    _log.info(text, name, verb, event, worker.pool, version, extra=extra)
 
 
 def _say(
