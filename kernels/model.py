@@ -66,6 +66,12 @@ class Model(ABC):
     init_fields: Sequence[str] = ()
     """The keys that `init` may have. The web page asks for "prompt" and "image" if listed."""
 
+    required_init_fields: Sequence[str] = ()
+    """Those without which a new session is refused. The web page never fills them from the example.
+
+    A restored session may lack them, so that a world saved before they were required still opens.
+    """
+
     controls: "Controls | None" = None
     """The keys, axes and text that a page offers its player. None: WASD and IJKL."""
 

@@ -32,6 +32,7 @@ class Task(Struct):
     output: Literal["raw", "jpeg", "h264", "discard"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
     staged: Staged | None = None
+    is_copy: bool = False  # it is opened for a fork or a restore
     events: list[Payload] = field(default_factory=list)
     compress: Callable[["Stepped"], None] | None = None  # puts the output in its encoding
 

@@ -15,7 +15,7 @@ from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
 from tempoact.actors.worker.driver import Driver, Envelope
-from tempoact.actors.worker.inputs import input_checker, read_input
+from tempoact.actors.worker.inputs import check_required, input_checker, read_input
 from tempoact.actors.worker.outputs import Output, check_encoding, read_output, with_record
 from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
@@ -95,7 +95,10 @@ class Executor:
                 )
             else:
                 assert task.value is not None
-                state = self._model.open(unpack(task.value), task.seed)
+                init = unpack(task.value)
+                if not task.is_copy:
+                    check_required(init, self._model)
+                state = self._model.open(init, task.seed)
             self.states[task.address] = state
             self._device.wait()
             built = local.Built(self._batch_key(state), self._measure(state, task.staged))

@@ -20,6 +20,13 @@ def read_input(value: Payload, events: Sequence[Payload]) -> Tree:
     return given | {"events": own + [unpack(event) for event in events]}
 
 
+def check_required(init: Tree, model: Model) -> None:
+    for name in model.required_init_fields or ():
+        if not isinstance(init, dict) or init.get(name) is None:
+            cure = f'give it in init, as in client.open({{"{name}": ...}})'
+            raise Error("bad_input", f'this model cannot start without "{name}": {cure}')
+
+
 def input_checker(model: Model) -> CheckInput:
     def check(value: Payload, events: Sequence[Payload]) -> None:
         try:

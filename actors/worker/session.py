@@ -247,6 +247,7 @@ class Session(Actor):
         encoding = self._spec.encoding
         if residency.location is Location.UNOPENED:
             task = local.Task(self._address, self.id, self._spec.init, self._spec.seed, encoding)
+            task.is_copy = self._spec.is_copy
             return self._offer_setup("open", task)
         if residency.location is Location.STAGED:
             task = local.Task(self._address, self.id, output=encoding, staged=residency.staged)

@@ -17,7 +17,7 @@ from tempoact.kernels.dry_run import find_export_error, first_output, signature,
 from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.kernels.state.skeletons import state_bytes as count_bytes
-from tempoact.transport.wire.payload import pack
+from tempoact.transport.wire.payload import pack, unpack
 
 _log = logging.getLogger("tempoact.worker")
 _RECOVERIES = get_args(Recovery)
@@ -103,6 +103,8 @@ def describe_model(model: Model) -> ModelInfo:
         "example_inputs": [inputs] if isinstance(inputs, Mapping) else _as_list(inputs),
         "init_fields": _as_list(fields),
     }
+    if required := _as_list(_attribute(model, "required_init_fields")):
+        about["required_init_fields"] = required
     vars(model).update(about, chunk_items=chunk_items)
     if isinstance(model.controls, Controls):  # an older model may use the name for something else
         about["controls"] = model.controls.to_plain(f"{name}.controls")
@@ -166,9 +168,7 @@ def _fit_examples(model: Model, info: ModelInfo, limit_bytes: int) -> None:
     if info.about.nbytes > limit_bytes:
         text = "%s's examples have %d bytes, but max_message_bytes is %d, so they cannot be sent"
         _log.warning(text, info.fingerprint, info.about.nbytes, limit_bytes)
-        info.about = pack(
-            {"example_init": None, "example_inputs": [], "init_fields": model.init_fields}
-        )
+        info.about = pack(unpack(info.about) | {"example_init": None, "example_inputs": []})
 
 
 def _learn_shapes(model: Model, limit_bytes: int) -> dict[str, str]:

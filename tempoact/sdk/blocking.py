@@ -82,7 +82,7 @@ class Client:
         return self._run(operations.status(self._actor, session), timeout)
 
     def describe(self, *, model: str | None = None, timeout: float | None = None) -> dict[str, Any]:
-        """The served model's `example_init`, `example_inputs`, `init_fields` and any `controls`."""
+        """The served model's examples, the fields of its `init`, and any `controls`."""
         return self._run(operations.describe(self._actor, model), timeout)
 
     def migrate(self, session_id: str, worker_id: str, *, timeout: float | None = None) -> None:
