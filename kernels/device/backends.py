@@ -45,6 +45,9 @@ class Device:
         except (OSError, StopIteration):
             return os.uname().machine
 
+    def make_current(self) -> None:
+        """Call first on each thread that will use the device."""
+
     def wait(self) -> None:
         """Return when all work issued so far is done."""
 
@@ -92,14 +95,18 @@ class CudaDevice(Device):
         super().__init__(name, sharers)
         self._torch = require("torch", "server")
         self._cuda = self._torch.cuda
-        index, present = self._torch.device(name).index or 0, self._cuda.device_count()
-        if index >= present:
+        self._index, present = self._torch.device(name).index or 0, self._cuda.device_count()
+        if self._index >= present:
             raise Error("bad_config", f"there is no device {name}: torch sees {present} GPUs")
-        self._cuda.set_device(index)
+        self.make_current()
         self._copy_stream = self._cuda.Stream()
 
     def describe(self) -> str:
         return str(self._cuda.get_device_name())
+
+    def make_current(self) -> None:
+        """A new thread starts on GPU 0, where even leaving a stream's block makes a context."""
+        self._cuda.set_device(self._index)
 
     def wait(self) -> None:
         self._cuda.current_stream().synchronize()  # not the device: a transfer may be under way

@@ -23,7 +23,7 @@ from tempoact.actors.worker.inputs import CheckInput, input_checker
 from tempoact.actors.worker.transfers import prepare_copy, stage
 from tempoact.config import Config
 from tempoact.errors import Error, describe
-from tempoact.kernels.device.backends import DeviceFailure, find_device_fault
+from tempoact.kernels.device.backends import Device, DeviceFailure, find_device_fault
 from tempoact.kernels.model import Model
 from tempoact.kernels.state.buffers import BufferPool
 from tempoact.runtime.channels import StateChannels
@@ -176,7 +176,8 @@ class Worker:
             return Error("bad_config", text)
         return Error("start_failed", f"its device failed: {fault:.500}")
 
-    def _run_tasks(self, side_thread: SideThread) -> None:
+    def _run_tasks(self, side_thread: SideThread, device: Device) -> None:
+        device.make_current()
         while task := self._next_task(side_thread):
             if envelope := task():
                 self.emit([envelope])
@@ -190,9 +191,10 @@ class Worker:
             return self.buffers.tidy
 
     def _execute(self) -> None:
-        executor = self._load()
+        device = choose_device(self._config, self._spec.rank)
+        executor = self._load(device)
         for side_thread in self._tasks:
-            self._start_thread(side_thread, partial(self._run_tasks, side_thread))
+            self._start_thread(side_thread, partial(self._run_tasks, side_thread, device))
         channels = self._state_channels.tensor_channels
         try:
             while True:
@@ -216,9 +218,8 @@ class Worker:
                 channels.close()
             executor.close()
 
-    def _load(self) -> Executor:
+    def _load(self, device: Device) -> Executor:
         config, link_host = self._config, self._spec.link_host
-        device = choose_device(config, self._spec.rank)
         profile = load_profile(config, device)
         model = self._make_model()
         self._check_input = input_checker(model)

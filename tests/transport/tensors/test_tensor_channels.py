@@ -303,8 +303,8 @@ def nccl(monkeypatch, cleanup):
             fake.works.append(FakeWork())
             return fake.works[-1]
 
-    def channels(timeout_s=PATIENCE_S, host=HOST):
-        made = TensorChannels("cuda:0", host, timeout_s, print)
+    def channels(timeout_s=PATIENCE_S, host=HOST, device="cuda:0"):
+        made = TensorChannels(device, host, timeout_s, print)
         cleanup.callback(made.close)
         return made
 
@@ -319,6 +319,21 @@ def nccl(monkeypatch, cleanup):
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     fake.channels = channels
     return fake
+
+
+def test_a_channels_thread_chooses_its_gpu_before_it_uses_one(nccl, monkeypatch):
+    current, used = threading.local(), []
+
+    def use(*_, **__):
+        used.append(getattr(current, "index", 0))
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(torch.cuda, "set_device", lambda to: setattr(current, "index", to.index))
+    for name in ("Stream", "stream"):
+        monkeypatch.setattr(torch.cuda, name, use)
+    start(nccl.channels(device="cuda:1"), "send", "g", pattern([1]))
+    until(lambda: len(used) == 3)  # the stream is made, and entered to greet and to send
+    assert used == [1, 1, 1]
 
 
 def test_nccl_is_issued_by_the_polling_thread_a_window_at_a_time(nccl, monkeypatch):
