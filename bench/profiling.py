@@ -1,5 +1,6 @@
 """Measuring a profile, with the threads and processes that the model will be served with."""
 
+import logging
 import os
 import statistics
 import sys
@@ -12,19 +13,21 @@ from functools import partial
 from tempoact.actors.worker.outputs import Output, with_record
 from tempoact.bench.scripting import status_of, time_handoff
 from tempoact.config import Config
-from tempoact.errors import Error
+from tempoact.errors import Error, require
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.profile import FormCosts, HandoffPath, Profile, Trial, run_trial
 from tempoact.kernels.state.leaves import clone, host_buffer
-from tempoact.kernels.state.skeletons import flatten, state_bytes
-from tempoact.kernels.state.snapshot import Encoder
+from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
+from tempoact.kernels.state.snapshot import Encoder, decode
 from tempoact.runtime import children
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
 from tempoact.transport.wire.payload import unpack
+
+_log = logging.getLogger("tempoact.bench")
 
 _CHUNKS = 6
 _FORM_CHUNKS = 2
@@ -36,12 +39,13 @@ _PATHS: dict[str, HandoffPath] = {"zeromq": "pieces", "records": "rebuild"}  # b
 def measure_profile(config: Config) -> Profile:
     config = replace(config, profile=None)
     # First, while this process has nothing on the device.
-    handoff_s, handoff_path = _measure_handoff(config)
+    handoff = _try_handoff(config)
     for name, threads in children.thread_limits(config.max_workers or config.workers).items():
         os.environ.setdefault(name, threads)  # torch reads these as the model imports it
     device, model = choose_device(config, rank=0), build_model(config)
     model.load(device.name)
     info = describe_model(model)
+    _require_examples(model.example_inputs)
     budget_bytes = plan_budget(model, device, config)
     max_batch = min(config.max_batch, count_slots(config, budget_bytes, model.state_bytes() or 0))
     model.reserve(max_batch)
@@ -59,7 +63,10 @@ def measure_profile(config: Config) -> Profile:
     state, records = _play(model, device, keep_records=info.has_records)
     nbytes = model.state_bytes() or state_bytes(state)
     snapshot_s = _measure_snapshot(model, device, state)
+    open_s = statistics.median(trial.open_s for trial in trials)
     model.close(state)
+    redo_s = _measure_redo(model, device, records) if records else None
+    handoff_s, handoff_path = handoff or _estimate_handoff(model, device, open_s, redo_s)
     return Profile(
         model=info.fingerprint,
         hardware=device.describe(),
@@ -70,16 +77,29 @@ def measure_profile(config: Config) -> Profile:
         forms=_form_costs(info.forms[1:], [trials[at::max_batch] for at in range(max_batch)]),
         commit_share=sum(trials[0].commit_s) / sum(trials[0].call_s),
         spread=[1 - half_spread, 1 + half_spread],
-        open_s=statistics.median(trial.open_s for trial in trials),
+        open_s=open_s,
         handoff_s=handoff_s,
         state_bytes=nbytes,
         free_bytes=budget_bytes,
         snapshot_s=snapshot_s,
         handoff_path=handoff_path,
         recovery=info.recovery,
-        redo_share=_measure_redo(model, device, records) / batch_s[0] if records else None,
+        redo_share=None if redo_s is None else redo_s / batch_s[0],
         kept_records=info.kept_records,
+        handoff_estimated=handoff is None,
     )
+
+
+def pair_shares_a_gpu(device: str) -> bool:
+    """Whether two workers with this `device` in their config are on the same GPU."""
+    if device == "cuda":
+        return bool(require("torch", "server").cuda.device_count() == 1)
+    return device.startswith("cuda")
+
+
+def _require_examples(example_inputs: object) -> None:
+    if not example_inputs:
+        raise Error("bad_config", "profiling needs a model with example_inputs")
 
 
 def _form_costs(forms: list[tuple[int, int]], by_size: list[list[Trial]]) -> list[FormCosts]:
@@ -144,14 +164,46 @@ def _time_s(work: Callable[[], None], device: Device) -> float:
     return time.perf_counter() - started_at
 
 
+def _estimate_handoff(
+    model: Model, device: Device, open_s: float, redo_s: float | None
+) -> tuple[float, HandoffPath]:
+    """The work of both ends, on the path of two workers that share a GPU, but no messages."""
+    if redo_s is not None:
+        return open_s + redo_s, "rebuild"
+    state, _ = _play(model, device, keep_records=False)
+    started_at = time.perf_counter()
+    skeleton, leaves = flatten(model.export(state))
+    encoder = Encoder(skeleton, fingerprint="", index=0)
+    encoder.fill(buffer := host_buffer(encoder.nbytes), leaves)
+    model.close(state)  # there may be only one slot
+    del state, leaves
+    arrived = decode(encoder.seal(buffer), fingerprint="")
+    state = model.restore(unflatten(arrived.skeleton, arrived.buffers, device.name))
+    device.wait()
+    took_s = time.perf_counter() - started_at
+    model.close(state)
+    return took_s, "pieces"
+
+
+def _try_handoff(config: Config) -> tuple[float, HandoffPath] | None:
+    """None if two workers fail on one GPU. A fault of the model's own comes again with one."""
+    if not pair_shares_a_gpu(config.device):
+        return _measure_handoff(config)
+    try:
+        # Only a process is sure to give its memory back. Neither kind has a channel on one GPU.
+        return _measure_handoff(replace(config, isolation="process"))
+    except Error as error:
+        _log.warning("two workers could not share the GPU, so a handoff is estimated: %s", error)
+        return None
+
+
 def _measure_handoff(config: Config) -> tuple[float, HandoffPath]:
     """Move a session to and fro between two real workers."""
     pair = replace(config, workers=2, min_workers=None, max_workers=None, max_sessions=1)
     pair = replace(pair, max_batch=1, cuda_graphs=False)
     with start(pair.for_measurement()) as runtime, connect(runtime.address, timeout=600) as client:
         about = client.describe()
-        if not about["example_inputs"]:
-            raise Error("bad_config", "profiling needs a model with example_inputs")
+        _require_examples(about["example_inputs"])
         session = client.open(about["example_init"])
         session.step(about["example_inputs"][0])
         # The first in each direction also opens a channel.

@@ -56,6 +56,7 @@ class Profile:
     recovery: Literal["replay", "rebuild", "snapshot", "reopen"] = "replay"
     redo_share: NonNegativeFloat | None = None  # of a call's time; None without records
     kept_records: tuple[NonNegativeInt, PositiveInt] | None = None
+    handoff_estimated: bool = False  # from one worker's times, since a second had no room
 
     @property
     def copy_s(self) -> float:

@@ -150,6 +150,8 @@ def profile(options: Options) -> None:
         times = ", ".join(f"{call_s * 1000:.1f}" for call_s in form.batch_s)
         print(f"{form.items} items at effort {form.effort}: {times} ms")
     print(f"state: {measured.state_bytes:,} bytes; handoff: {measured.handoff_s * 1000:.1f} ms")
+    if measured.handoff_estimated:
+        print("that handoff time is an estimate, since two workers could not share the GPU")
     print(f"a snapshot holds its session for {measured.copy_s * 1000:.1f} ms")
     if measured.redo_share is not None:
         print(f"a redo takes {measured.redo_share:.0%} of a call")

@@ -152,6 +152,7 @@ def test_a_version_1_profile_opens():
     profile = read_profile(PROFILE_V1)
     assert (profile.batch_s, profile.handoff_s) == ([0.25, 0.4], 0.05)
     assert (profile.recovery, profile.redo_share, profile.forms) == ("replay", None, [])
+    assert not profile.handoff_estimated
     assert replace(profile, state_bytes=10**9).copy_s == 0.05
     assert replace(profile, state_bytes=10**9, handoff_s=8).copy_s == 0.2
 
