@@ -37,6 +37,7 @@ if "$oldest" -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; then
     check_base_install "$oldest" 'numpy<2'
 else
     echo "skipped: NumPy 1 ends at Python 3.12, so set OLDEST_PYTHON to one that it supports"
+    [ -z "${CI:-}" ]
 fi
 
 echo "== the base install on the newest Python, with the locked versions"

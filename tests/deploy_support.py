@@ -1,16 +1,14 @@
 """Renders the chart, and runs what `deploy/` starts, for tests/deploy and tests/integrations."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 import yaml
-from support import PATIENCE_S, wait_for
+from support import PATIENCE_S, require, succeeds, wait_for
 
 TESTS = Path(__file__).parent
 DEPLOY = TESTS.parent / "deploy"
@@ -21,11 +19,6 @@ ENVIRONMENT = os.environ | {
     "PATH": f"{TEMPOACT.parent}:{os.environ['PATH']}",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
 }
-
-
-def require(program):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
 
 
 def run(*command, **options):
@@ -64,7 +57,10 @@ def key_options(keys):
 
 def render(keys, values, *options):
     """The objects of a release named `play`, by their kinds and names."""
-    require("helm")
+    require(
+        succeeds("helm", "template", "--kube-version=1.34.0", "--help"),
+        "Helm 3 or 4: micromamba install --channel conda-forge kubernetes-helm",
+    )
     command = ["helm", "template", "play", CHART, "--values=-", "--kube-version=1.34.0"]
     text = run(*command, *key_options(keys), *options, input=yaml.safe_dump(values))
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}

@@ -1,8 +1,9 @@
 """Hosts of the tests' own, or a skip where the system cannot make them."""
 
-import os
+import subprocess
+from functools import cache
 
-import pytest
+from support import require
 
 import tempoact
 from tempoact.bench import namespaces
@@ -19,8 +20,16 @@ def lone_host(ip=None):
 
 
 def require_namespaces():
+    need = "root, iproute2, and network namespaces with veth, bridge and tbf"
+    require(not _obstacle(), f"{need}: {_obstacle()}")
+
+
+@cache
+def _obstacle():
+    """A sandbox may allow a namespace, and not what the tests put in it."""
     try:
-        with namespaces.lone_host():
-            pass
-    except tempoact.Error as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(error.message)
+        with namespaces.network(1) as [host], host:
+            host.port.shape(mbit=1)
+    except (tempoact.Error, OSError, subprocess.CalledProcessError) as error:
+        return str(error)
+    return None

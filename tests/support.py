@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -15,6 +16,25 @@ from tempoact.transport.wire.codec import Beat, Codec, Packet
 from tempoact.transport.wire.payload import pack
 
 PATIENCE_S = 30
+
+
+def require(is_there, need):
+    """Skip a test that lacks an outside part, or fail it in CI. `need` says how to get the part."""
+    import pytest  # here, because many worker processes import this module for its models
+
+    __tracebackhide__ = True  # so that the summary of skips names the caller
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {need}")
+
+
+def succeeds(*command, stdin=""):
+    """A program can be on PATH and yet be too old, or a stub, or lack its libraries."""
+    try:
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True)
+    except OSError:
+        return False
+    print(done.stderr, end="")  # pytest shows it if the test fails
+    return done.returncode == 0
 
 
 def wait_for(condition):

@@ -33,7 +33,6 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 BRIDGES_PAGE = DOCS / "bridges.md"  # its two programs run together
-OPENPI_PYTHON = ROOT / ".venv-openpi/bin/python"
 
 
 def blocks(page, language):
@@ -95,15 +94,14 @@ def test_a_python_block_runs(code, demo, client, tmp_path, monkeypatch):
         exec(code, {"tempoact": tempoact, "np": np, **given})
 
 
-@pytest.mark.skipif(not OPENPI_PYTHON.exists(), reason="make test builds .venv-openpi")
-def test_the_robot_of_the_bridges_page_reaches_its_server(tmp_path):
+def test_the_robot_of_the_bridges_page_reaches_its_server(openpi_python, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = str(vacant.getsockname()[1])
     server, robot = (code.replace("8000", port) for code in blocks(BRIDGES_PAGE, "python"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", server], cwd=tmp_path, **pipes) as serving:
         assert serving.stdout.read(7) == b"Serving"
-        subprocess.run([OPENPI_PYTHON, "-c", robot], cwd=tmp_path, check=True, timeout=60)
+        subprocess.run([openpi_python, "-c", robot], cwd=tmp_path, check=True, timeout=60)
         serving.communicate(b"\n")
     assert serving.returncode == 0
 

@@ -29,7 +29,6 @@ import tempoact
 from tempoact.config import parse_config
 
 HERE = Path(__file__).resolve().parent
-OPENPI_PYTHON = HERE.parents[1] / ".venv-openpi" / "bin" / "python"
 
 
 class Server:
@@ -95,13 +94,10 @@ def move(robot, distance, dialect=openpi):
     return total(robot, dialect)
 
 
-def test_the_real_client_drives_several_sessions_at_once(server):
-    if not OPENPI_PYTHON.exists():
-        missing = "there is no .venv-openpi; tests/requirements-openpi.txt says how to build it"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+def test_the_real_client_drives_several_sessions_at_once(server, openpi_python):
     metadata = {"reset_pose": [0, -1.5, 1.5]}
     server.start({"token": "sesame", "metadata": metadata})
-    command = [OPENPI_PYTHON, "-I", HERE / "openpi_fleet.py", f"{server.port}", "4", f"{HORIZON}"]
+    command = [openpi_python, "-I", HERE / "openpi_fleet.py", f"{server.port}", "4", f"{HORIZON}"]
     output = subprocess.check_output(command, env={"no_proxy": "*"}, timeout=90)
     fleet = json.loads(output)
     assert (fleet["version"], len(fleet["robots"])) == ("0.1.2", 4)

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from support import PATIENCE_S
+from support import PATIENCE_S, require, succeeds
 
 import tempoact
 from tempoact.transport.wire.payload import Payload, pack, unpack
@@ -18,6 +18,11 @@ FREE = {"allocations": 0, "locks": 0}
 
 def build(folder):
     """Install the client, and build against that copy. Return the folder with the programs."""
+    require(
+        succeeds("cmake", "-S", Path(__file__).with_name("probe"), "-B", folder / "probe"),
+        "CMake 3.21, a working thread sanitiser and the C++ client's libraries: "
+        "apt-get install cmake g++ libzmq3-dev cppzmq-dev libmsgpack-cxx-dev",
+    )
     library, prefix, programs = folder / "library", folder / "prefix", folder / "programs"
     programs.mkdir()
     (programs / "manual.hpp").write_text(_manual_as_a_function())

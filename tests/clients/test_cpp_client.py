@@ -6,7 +6,6 @@ These tests share one file so that they share one build.
 import importlib
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -60,8 +59,6 @@ class ReplayedAdder(Adder):
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    if not (shutil.which("cmake") or os.environ.get("CI")):
-        pytest.skip("needs cmake, and the packages in docs/cpp.md")
     return build(tmp_path_factory.mktemp("cpp"))
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from support import require, succeeds
 
 import tempoact
 
@@ -19,12 +20,10 @@ HERE = Path(__file__).parent
 def released_site(tmp_path_factory):
     """A folder that holds the release's package as its wheel does, taken from git's history."""
     folder = tmp_path_factory.mktemp("release")
-    command = ["git", "archive", "--output", folder / "source.tar", RELEASE]
-    try:
-        subprocess.run(command, cwd=HERE.parents[1], check=True, capture_output=True)
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"git's history lacks the release, {RELEASE:.7}: run git fetch --unshallow")
+    require(
+        succeeds("git", "-C", HERE.parents[1], "archive", "-o", folder / "source.tar", RELEASE),
+        f"git, and the release {RELEASE:.7} in its history: git clone, or git fetch --unshallow",
+    )
     subprocess.run(["tar", "-xf", "source.tar"], cwd=folder, check=True)
     shutil.copytree(folder / "tempoact", folder / "site/tempoact")
     return folder / "site"

@@ -5,8 +5,9 @@ import shlex
 from contextlib import ExitStack
 
 import pytest
-from deploy_support import DEPLOY, ENVIRONMENT, TEMPOACT, Tally, require, run, running
+from deploy_support import DEPLOY, ENVIRONMENT, TEMPOACT, Tally, run, running
 from namespaces import lone_host
+from support import require, succeeds
 
 import tempoact
 
@@ -32,9 +33,10 @@ def command_of(unit, substitutions):
 
 
 def test_systemd_finds_no_fault_in_them(folder):
-    require("systemd-analyze")
+    verify = ["systemd-analyze", "verify", "--recursive-errors=no"]
+    require(succeeds(*verify, "--version"), "systemd 250 or later: apt-get install systemd")
     units = [folder / HUB, folder / WORKER.replace("@", "@0")]
-    run("systemd-analyze", "verify", "--recursive-errors=no", *units)
+    run(*verify, *units)
 
 
 def test_their_commands_serve_a_session(folder):

@@ -3,8 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+from support import require
 
 import tempoact
+
+pytestmark = pytest.mark.timeout(900)  # the first run downloads 350 MB
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,7 +22,10 @@ def storyteller():
 @pytest.fixture(scope="module")
 def model(storyteller):
     model = storyteller.Storyteller()
-    model.load("cpu")
+    try:
+        model.load("cpu")
+    except OSError as error:
+        require(False, f"{model.name}: run once where huggingface.co can be reached ({error})")
     return model
 
 

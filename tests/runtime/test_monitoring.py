@@ -21,6 +21,7 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
+from support import require, succeeds
 
 import tempoact
 from tempoact.config import BUILTIN_FOLDER
@@ -336,10 +337,8 @@ def test_an_unwritable_dispatch_log_stops_the_start(tmp_path):
 
 
 def program(name):
-    if not (path := shutil.which(name)):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{name} is not installed; Debian's prometheus package has it")
-    return path
+    require(succeeds(name, "--version"), f"{name}: apt-get install prometheus")
+    return name
 
 
 def promtool(*arguments, stdin=""):

@@ -10,10 +10,10 @@ import signal
 import socket
 import subprocess
 import threading
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
-import pytest
-from support import PATIENCE_S, wait_for
+from support import PATIENCE_S, require, succeeds, wait_for
 from web_fixtures import LEVEL
 from websockets.sync.client import connect
 
@@ -30,21 +30,18 @@ CanvasRenderingContext2D.prototype.drawImage = function (...parts) {
 """
 
 
-def missing(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def find_program(*names):
-    return next(filter(None, map(shutil.which, names)), None) or missing(f"no {names[0]} on PATH")
+def find_browser(package, other_name):
+    name = next((each for each in (package, other_name) if succeeds(each, "--version")), None)
+    require(name, f"a browser: apt-get install {package}")
+    return shutil.which(name)
 
 
 @contextlib.contextmanager
 def chromium():
-    executable = find_program("chromium", "chromium-browser")
-    try:
-        from playwright.sync_api import sync_playwright
-    except ImportError:
-        missing("the playwright package is not installed")
+    executable = find_browser("chromium", "chromium-browser")
+    require(find_spec("playwright"), "playwright: pip install playwright")
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=FLAGS)
 
@@ -109,7 +106,7 @@ class Firefox:
 
 @contextlib.contextmanager
 def firefox(folder):
-    command = [find_program("firefox-esr", "firefox"), "--headless", "--no-remote", "about:blank"]
+    command = [find_browser("firefox-esr", "firefox"), "--headless", "--no-remote", "about:blank"]
     command += ["--profile", folder, "--remote-debugging-port", "0"]
     with socket.socket() as dead_end:  # the proxy for all but loopback, so that nothing leaves
         dead_end.bind(("127.0.0.1", 0))

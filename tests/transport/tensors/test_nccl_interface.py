@@ -1,9 +1,11 @@
 """NCCL is pointed at the interface that has `link_host`, on a host of the test's own."""
 
 import os
+from pathlib import Path
 
 import pytest
 from namespaces import lone_host
+from support import require
 
 from tempoact.transport.tensors.endpoints import configure_nccl
 
@@ -16,6 +18,7 @@ def settings_for(monkeypatch):
             configure_nccl(link_host, timeout_s=1)
         return environment.get("NCCL_SOCKET_IFNAME"), environment.get("NCCL_SOCKET_FAMILY")
 
+    require(Path("/proc/net/if_inet6").exists(), "Linux with IPv6: boot without ipv6.disable=1")
     with lone_host() as host:
         host.configure("link add name front type veth peer name back")
         host.configure("address add 192.0.2.1/24 dev front")
