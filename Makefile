@@ -5,6 +5,11 @@ TRACE ?= bench/traces/mixed-peak16.csv
 RUNS ?= 2000
 WEIGHTS ?=
 VERSION ?= 0
+OPTIONS ?=
+WHEELS ?= wheels
+FOR_PYTHON ?=
+FOR_PLATFORM ?=
+HOST_HAS ?= torch transformers numpy
 
 BIN := .venv/bin
 # -P keeps this folder off sys.path, where kernels/ would hide a package that transformers needs.
@@ -15,10 +20,13 @@ DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
 INTEGRATIONS := .venv-integrations/.installed
 KUBERNETES := .venv-kubernetes/bin/kube-apiserver
+WITH_WHEELS := -P bench/checks/gpu/wheels.py "$(WHEELS)"
+# Given wheels, the GPU check runs on the host's own Python, which has its torch.
+OFFLINE := $(shell test -d "$(WHEELS)" && echo yes)
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
 	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-video bench-web soak \
-	gpu-check gpu-count train-demo lock
+	gpu-check gpu-count gpu-wheels train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -93,9 +101,13 @@ soak: $(SERVER)
 gpu-count: $(DEV)
 	$(RUN) tempoact.bench.gpu_count --out out/gpu-count.json
 
-gpu-check: $(ABOT)
-	$(RUN) tempoact.bench.gpu_check "$(GOLDEN)" --out out/gpu \
-		$(if $(WEIGHTS),--weights "$(WEIGHTS)" --version "$(VERSION)")
+gpu-check: $(if $(OFFLINE),,$(ABOT))
+	$(if $(OFFLINE),$(PYTHON) $(WITH_WHEELS) run,$(RUN)) tempoact.bench.gpu_check "$(GOLDEN)" \
+		--out out/gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)" --version "$(VERSION)") $(OPTIONS)
+
+gpu-wheels: | $(BIN)/python
+	$(BIN)/python $(WITH_WHEELS) gather --python "$(FOR_PYTHON)" --platform "$(FOR_PLATFORM)" \
+		--host-has $(HOST_HAS)
 
 train-demo: $(SERVER)
 	$(BIN)/python training/train_demo.py
