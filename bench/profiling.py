@@ -21,6 +21,7 @@ from tempoact.kernels.state.leaves import clone, host_buffer
 from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
 from tempoact.kernels.state.snapshot import Encoder, decode
 from tempoact.runtime import children
+from tempoact.runtime.fitting import fit_config
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
 from tempoact.runtime.serving import start
@@ -43,6 +44,7 @@ def measure_profile(config: Config) -> Profile:
     for name, threads in children.thread_limits(config.max_workers or config.workers).items():
         os.environ.setdefault(name, threads)  # torch reads these as the model imports it
     device, model = choose_device(config, rank=0), build_model(config)
+    config = fit_config(model, device, config)
     model.load(device.name)
     info = describe_model(model)
     _require_examples(model.example_inputs)

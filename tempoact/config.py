@@ -25,7 +25,7 @@ else:
 BUILTIN_FOLDER = Path(__file__).parent / "configs"
 BRIDGES = ("groot", "lerobot", "openpi", "web")
 
-_WITH_WEIGHTS = ("abot-world", "lerobot")
+_WITH_WEIGHTS = ("abot-world", "dreamx-world", "lerobot")
 _PATH_KEYS = ("dispatch_log", "keys", "profile")  # in a file, these are relative to that file
 _OF_ONE_MODEL = ("model", "model_options", "profile")
 # A pool cannot have its own: the hub has one of each, or tells a client before it names a model.
@@ -214,14 +214,17 @@ def _find_fault(config: Config) -> str | None:
     return None
 
 
+def builtin_names() -> list[str]:
+    return sorted(path.stem for path in BUILTIN_FOLDER.glob("*.toml"))
+
+
 def _locate(source: str | os.PathLike[str]) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise Error("bad_config", f"a config is a path or a name, not a {type(source).__name__}")
-    builtin = {path.stem: path for path in sorted(BUILTIN_FOLDER.glob("*.toml"))}
-    if isinstance(source, str) and source in builtin:
-        return builtin[source]
+    if isinstance(source, str) and source in builtin_names():
+        return BUILTIN_FOLDER / f"{source}.toml"
     if not Path(source).is_file():
-        names = ", ".join(builtin)
+        names = ", ".join(builtin_names())
         raise Error("bad_config", f"{source} is neither a file nor a built-in config ({names})")
     return Path(source)
 
@@ -255,9 +258,13 @@ def _resolve_paths(path: Path, values: dict[str, Any]) -> None:
 
 
 def _find_weights_beside(path: Path, options: dict[str, Any]) -> None:
-    """`weights` may also be a name, or a folder in the working one, and then stays as it is."""
-    weights = options.get("weights")
-    if isinstance(weights, str) and weights != "random":
-        beside = path.parent / weights
-        if beside.is_dir() and not Path(weights).is_dir():
-            options["weights"] = str(beside)
+    """Weights may also be a name, or a folder in the working one, and then stay as they are."""
+
+    def find(given: Any) -> Any:
+        if isinstance(given, list):
+            return list(map(find, given))
+        if not isinstance(given, str) or given == "random" or Path(given).is_dir():
+            return given
+        return str(path.parent / given) if (path.parent / given).is_dir() else given
+
+    options |= {key: find(options[key]) for key in ("weights", "extra_weights") if key in options}

@@ -1,12 +1,13 @@
-"""A very small ABot-World, and ways to drive it as the runtime does."""
+"""Very small world models, and ways to drive it as the runtime does."""
 
 import torch
 
-from tempoact.kernels.abot.conditioning import Prompt
-from tempoact.kernels.abot.dims import KEYS as KEY_NAMES
-from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.options import USUAL_FORM
-from tempoact.kernels.abot.weights import dit_shapes, random_weights
+from tempoact.bench.speed.kernel_speed import plain_world
+from tempoact.kernels.wan.conditioning import Prompt
+from tempoact.kernels.wan.dims import KEYS as KEY_NAMES
+from tempoact.kernels.wan.options import USUAL_FORM
+from tempoact.kernels.wan.weights import random_weights
+from tempoact.runtime.importing import find_model_class
 
 torch.set_num_threads(1)
 
@@ -37,6 +38,7 @@ VARIANTS = {
     "sinks": {"window": 11, "sinks": 4, "positions": "window", "references": 1, "text_len": 3},
     "iris": {"version": "iris", "references": 2, "event_len": 4},
     "iris sinks": {"version": "iris", "references": 0, "event_len": 1, "window": 8, "sinks": 3},
+    "dreamx": {"model": "dreamx-world", "dim": 64},
 }
 
 EVERY_FORM = {"chunk_frames": [12, 8, 4], "denoising_steps": [4, 3, 2]}
@@ -44,8 +46,13 @@ EVERY_FORM = {"chunk_frames": [12, 8, 4], "denoising_steps": [4, 3, 2]}
 KEYS = ["W", "", "AJ", "SDL", "IK", "WASDIJKL", "D"]
 
 
+def make(model="abot-world", **options):
+    tiny = {key: x for key, x in TINY.items() if key != "adapter_factor" or model == "abot-world"}
+    return find_model_class(model)(**tiny | options)
+
+
 def build(slots=4, **options):
-    model = AbotWorld(**TINY | options)
+    model = make(**options)
     model.load("cpu")
     model.reserve(slots)
     return model
@@ -80,16 +87,16 @@ def solo(model, seed, chunks, init=None):
         model.close(states[0])
 
 
-def beside_plain(model, plain_class, chunks):
+def beside_plain(model, chunks, fp8=False):
     """The latents of one session with a random prompt and opening, and those of the oracle."""
-    dims, settings = model.options.dims, model.options.settings
+    dims = model.options.dims
     generator = torch.Generator().manual_seed(0)
     opening = model.conditioner.blank_opening()
     for tensor in opening:
         tensor.normal_(generator=generator)
     prompt = torch.randn(dims.text_len, dims.text_dim, generator=generator)
     prompt[-1] = 0
-    world = plain_class(random_weights(dit_shapes(dims)), dims, settings)
+    world = plain_world(random_weights(model.options.dit_shapes), model.options, fp8)
     stream = world.start(prompt[None], *(x[None] for x in opening))
     states, got, expected = [model.begin(5, Prompt("", prompt[:-1]), opening)], [], []
     for _ in range(chunks):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from tempoact.kernels.abot.weights import Weights
+from tempoact.kernels.wan.weights import Weights
 
 WARM_UP_STEPS = 30
 MOMENTUM = 0.9

@@ -17,11 +17,11 @@ from torch import Tensor
 import motion
 from demo_config import MODEL_OPTIONS, WEIGHTS_FOLDER
 from scenery import render
-from tempoact.kernels.abot.checkpoint import STARTS_FILE
-from tempoact.kernels.abot.dims import FRAMES_PER_LATENT, KEYS
 from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.options import USUAL_FORM, Options
 from tempoact.kernels.model import Form
+from tempoact.kernels.wan.checkpoint import STARTS_FILE
+from tempoact.kernels.wan.dims import FRAMES_PER_LATENT, KEYS
+from tempoact.kernels.wan.options import USUAL_FORM
 
 MOVES = ("W", "A", "S", "D", "I", "J", "K", "L", "WJ", "WL", "SA", "WDI")
 HELD_OUT_SEED = 100  # training draws its poses from other seeds
@@ -156,7 +156,7 @@ def main() -> None:
     print(f"wrong keys:          {closeness.wrong_keys_db:.1f} dB")
     for move, slides in late_slides_px(arguments.weights, starts=16).items():
         print(f"after 60 chunks, {move or 'no key'} slides by {min(slides)} to {max(slides)} px")
-    for form in Options.parse(MODEL_OPTIONS).forms[1:]:
+    for form in AbotWorld(**MODEL_OPTIONS).options.forms[1:]:
         model_db = next_chunk_closeness(arguments.weights, starts=128, form=form).model_db
         print(f"{form.items:2} frames in {form.effort} steps: {model_db:.1f} dB")
     if arguments.picture:

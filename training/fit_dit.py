@@ -10,9 +10,12 @@ from torch.nn import functional as F
 
 import motion
 from descent import descend, interleave
-from tempoact.kernels.abot.dims import FRAMES_PER_LATENT, PIXELS_PER_TOKEN, SIGMAS, Dims, Settings
-from tempoact.kernels.abot.plain import PlainWorld, Stream
-from tempoact.kernels.abot.weights import Weights, dit_shapes, random_weights
+from tempoact.kernels.abot.plain import PlainAbot
+from tempoact.kernels.wan.dims import FRAMES_PER_LATENT, PIXELS_PER_TOKEN
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.plain import PlainWorld, Stream
+from tempoact.kernels.wan.sampler import SIGMAS
+from tempoact.kernels.wan.weights import Weights, random_weights
 
 RESTART_CHANCE = 0.15
 CONTEXT_NOISE = 0.05
@@ -28,23 +31,23 @@ class Lesson:
     tolerance: float  # errors count by their square below this, and by their size above it
 
 
-def fit_dit(dims: Dims, settings: Settings, token_steps: int, steps: int) -> Weights:
+def fit_dit(options: Options, token_steps: int, steps: int) -> Weights:
     """A frame's tokens all hold the same pose, so the motion is learnt on frames of one token."""
-    weights = _pass_through(dims)
+    dims, settings, weights = options.dims, options.settings, _pass_through(options)
     active = {n: w for n, w in weights.items() if not any(idle in n for idle in IDLE_LAYERS)}
 
     one_token = replace(settings, height=PIXELS_PER_TOKEN, width=PIXELS_PER_TOKEN)
-    world, lesson = PlainWorld(weights, dims, one_token), Lesson(48, own_share=0, tolerance=0.5)
+    world, lesson = PlainAbot(weights, dims, one_token), Lesson(48, own_share=0, tolerance=0.5)
     descend("motion", active, interleave(partial(_losses, world, lesson)), token_steps, rate=5e-3)
 
-    world, lesson = PlainWorld(weights, dims, settings), Lesson(16, own_share=0.4, tolerance=0.02)
+    world, lesson = PlainAbot(weights, dims, settings), Lesson(16, own_share=0.4, tolerance=0.02)
     descend("rollouts", active, interleave(partial(_losses, world, lesson)), steps, rate=1e-3)
     return weights
 
 
-def _pass_through(dims: Dims) -> dict[str, Tensor]:
+def _pass_through(options: Options) -> dict[str, Tensor]:
     """Weights whose flow is near x/σ at the last level, so that x̂ starts out free of the noise."""
-    weights = random_weights(dit_shapes(dims))
+    dims, weights = options.dims, random_weights(options.dit_shapes)
     for name, weight in weights.items():
         if name.endswith(("bias", "modulation", ".o.weight", "ffn.2.weight", "conv2.weight")):
             weight.zero_()

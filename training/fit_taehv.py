@@ -11,9 +11,9 @@ from torch.nn import functional as F
 import motion
 from descent import descend, interleave
 from scenery import render
-from tempoact.kernels.abot import taehv
-from tempoact.kernels.abot.dims import FRAMES_PER_LATENT, Dims
-from tempoact.kernels.abot.weights import (
+from tempoact.kernels.wan import taehv
+from tempoact.kernels.wan.dims import FRAMES_PER_LATENT, Dims
+from tempoact.kernels.wan.weights import (
     DECODER_STAGES,
     Shapes,
     Weights,

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, KEYS, PIXELS_PER_LATENT
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, KEYS, PIXELS_PER_LATENT
 
 SIZE_PX = 64
 CHUNK_FRAMES = CHUNK_LATENTS * FRAMES_PER_LATENT

@@ -12,9 +12,9 @@ import motion
 from demo_config import MODEL_OPTIONS, WEIGHTS_FOLDER
 from fit_dit import fit_dit
 from fit_taehv import fit_decoder, fit_encoder
-from tempoact.kernels.abot.checkpoint import DIT_FILE, STARTS_FILE, TAEHV_FILES
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.weights import Weights
+from tempoact.kernels.abot.model import Abot, AbotWorld
+from tempoact.kernels.wan.checkpoint import STARTS_FILE, TAEHV_FILES
+from tempoact.kernels.wan.weights import Weights
 
 STARTS = 64
 GOLDEN_ANGLE_RAD = math.pi * (3 - math.sqrt(5))
@@ -26,17 +26,17 @@ def train(folder: Path, effort: float = 1) -> None:
     def steps(count: int) -> int:
         return math.ceil(effort * count)
 
-    options = Options.parse(MODEL_OPTIONS)
+    options = AbotWorld(**MODEL_OPTIONS).options
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(1)
     encoder = fit_encoder(options.dims, steps(1500))
     torch.manual_seed(2)
-    dit = fit_dit(options.dims, options.settings, steps(1600), steps(700))
+    dit = fit_dit(options, steps(1600), steps(700))
     torch.manual_seed(3)
     decoder = fit_decoder(options.dims, steps(8000), steps(6000))
     torch.manual_seed(4)
     _save({"latents": motion.to_latents(_starts())}, folder / STARTS_FILE)
-    _save(dit, folder / DIT_FILE)
+    _save(dit, folder / Abot.dit_file)
     _save({**encoder, **decoder}, folder / TAEHV_FILES[0])
 
 

@@ -22,6 +22,12 @@ class Staged(Message):
     next_index: int = 0
 
 
+class Prepared(Message):
+    """A session's task has not run, but its slow part has, off the executor. Offer it again."""
+
+    result: object  # which the model counts on staying alive until the task has run
+
+
 class Task(Struct):
     """One session's share of a job. The executor files states under the session's address."""
 
@@ -32,6 +38,7 @@ class Task(Struct):
     output: Literal["raw", "jpeg", "h264", "discard"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
     staged: Staged | None = None
+    prepared: Prepared | None = None
     is_copy: bool = False  # it is opened for a fork or a restore
     events: list[Payload] = field(default_factory=list)
     compress: Callable[["Stepped"], None] | None = None  # puts the output in its encoding
@@ -140,6 +147,7 @@ class Finished(Message):
     calls: list[Call]
     elapsed_s: float
     out_of_memory: bool = False
+    put_off: list[str] = field(default_factory=list)  # the addresses that will hear Prepared
 
 
 class Gauges(Message):

@@ -220,6 +220,8 @@ class Batcher(Actor):
 
     def _finish(self, finished: Finished) -> None:
         batch, self._batch, self._busy = self._batch, [], False
+        if finished.put_off:
+            batch = [offer for offer in batch if offer.task.address not in finished.put_off]
         if self._state_jobs or self._backlog.parked or self._rebuilds.queue or any(self._queues):
             self._plan_at = self.out.now
         self._suspects.announce(None, survived=True)

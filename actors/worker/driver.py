@@ -11,7 +11,7 @@ SideTask = Callable[[], Envelope | None]
 
 # Neither frames nor small states wait behind gigabytes. A session stands still for its large copy,
 # so that does not wait behind the rest of the work on large states, such as hashing.
-SideThread = Literal["outputs", "small states", "large copies", "large states"]
+SideThread = Literal["outputs", "preparations", "small states", "large copies", "large states"]
 
 
 class Channels(Protocol):

@@ -11,6 +11,8 @@ from copy import deepcopy
 from itertools import count
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call
@@ -20,6 +22,7 @@ from tempoact.actors.worker.outputs import Output, check_encoding, read_output, 
 from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
+from tempoact.kernels.heavy import HeavyModel
 from tempoact.kernels.model import Model, Tree, forms_of, has_records, step_in_form
 from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
@@ -41,6 +44,7 @@ class Executor:
         self._exporter = Exporter(model, device, driver)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
+        self._prepares = isinstance(model, HeavyModel)
         self._envelopes: list[Envelope] = []
         self._calls: list[Call] = []
         self._out_of_memory = False
@@ -62,6 +66,10 @@ class Executor:
     def handle(self, job: Message) -> None:
         started_at = self._driver.now()
         self._calls, self._out_of_memory = [], False
+        put_off = []
+        if self._prepares and isinstance(job, local.Run):
+            put_off = [task.address for task in job.tasks if self._start_preparing(job.work, task)]
+            job = replace(job, tasks=[task for task in job.tasks if task.address not in put_off])
         match job:
             case local.Run("step", tasks, form):
                 self._form, self._entries = form, {}
@@ -76,7 +84,7 @@ class Executor:
                 self._free(job.address)
         elapsed_s = self._driver.now() - started_at
         self._envelopes.append(
-            (BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory))
+            (BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory, put_off))
         )
         self._read_gauges()
         self._flush()
@@ -85,6 +93,31 @@ class Executor:
         for address in list(self.states):
             with suppress(DeviceFailure):
                 self._free(address)
+
+    def _start_preparing(self, work: local.Work, task: local.Task) -> bool:
+        """Whatever fails here fails again in the call itself, which knows how to report it."""
+        assert isinstance(self._model, HeavyModel)
+        if task.prepared or work == "restore" or task.value is None:
+            return False
+        try:
+            state = None if work == "open" else self.states[task.address]
+            value = self._read_input(task) if work == "step" else unpack(task.value)
+            preparation = self._model.preparation(work, state, value)
+        except Exception:
+            return False
+        if preparation is None:
+            return False
+
+        def prepare() -> Envelope:
+            try:
+                return task.address, local.Prepared(preparation())
+            except Exception as error:
+                self._device.check_after(error)
+                _log.warning("the model could not prepare a call", exc_info=error)
+                return task.address, local.Prepared(None)
+
+        self._driver.offload("preparations", prepare)
+        return True
 
     def _build(self, work: local.Work, task: local.Task) -> None:
         try:

@@ -84,6 +84,7 @@ class Session(Actor):
 
         self._offer: local.Offer | None = None
         self._selection: Selection | None = None
+        self._prepared: local.Prepared | None = None  # for the task that was last dispatched
         self._working = False  # the executor has the state
         self._input_at = -math.inf  # when the input to be applied next arrived
         self._running_input_at = -math.inf  # and the one that the executor has
@@ -98,7 +99,7 @@ class Session(Actor):
             case local.Unchecked():
                 self._take_input(message.input, check=False)
             case local.Dispatched():
-                self._offer, self._working = None, True
+                self._offer, self._prepared, self._working = None, None, True
                 self._running_input_at = self._input_at
                 return
             case local.Stepped() | local.StepFailed():
@@ -131,6 +132,8 @@ class Session(Actor):
                     self._history.add_waiting(message)
                 else:
                     self._history.keep_older(message)
+            case local.Prepared():
+                self._prepared, self._working = message, False
             case local.Redone():
                 self._finish_entry(message.batch_key)
             case cluster.SendEntries():
@@ -223,6 +226,7 @@ class Session(Actor):
                 residency.start_copy(self._boundary())
                 offer = None if residency.is_held else self._next_offer()
         if offer:
+            offer.task.prepared = self._prepared
             self.out.send(BATCHER, offer)
         elif self._offer:
             self.out.send(BATCHER, local.Withdraw())
@@ -264,9 +268,11 @@ class Session(Actor):
             return offer
         if self.role != "serving" or self._ended:
             return None
+        if self._prepared and self._selection:  # a newer input might need preparing too, for ever
+            return self._offer_chunk(self._selection, self._form_of(self._selection.head))
         while selection := self._inbox.select():
             try:
-                form = self._form_of(selection.head) if selection.head.form else 0
+                form = self._form_of(selection.head)
             except Error as error:
                 self._inbox.fail(Selection(selection.head), error, can_retry=False)
             else:
@@ -279,7 +285,9 @@ class Session(Actor):
         return self._is_new or not self._stream.next_index
 
     def _form_of(self, step: Input) -> int:
-        if step.form is None or step.form not in self._forms:
+        if not step.form:
+            return 0
+        if step.form not in self._forms:
             known = ", ".join(map(str, self._forms)) or "none"
             raise Error("bad_input", f"the model has no form {step.form}; its forms are: {known}")
         if step.form != self._forms[0] and self._is_first:

@@ -1,4 +1,4 @@
-"""How far ABot-World's next chunk is from the undisturbed stream's, after a rebuild.
+"""How far a world model's next chunk is from the undisturbed stream's, after a rebuild.
 
 python -P -m tempoact.bench.checks.rebuild_error [--golden FOLDER]
 """
@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tempoact.bench.checks.parity import Golden, relative_error
+from tempoact.bench.checks.golden import Golden, read_golden
+from tempoact.bench.checks.parity import relative_error
 from tempoact.bench.speed.kernel_speed import build, config_options
-from tempoact.kernels.abot.dims import CHUNK_LATENTS
-from tempoact.kernels.abot.model import AbotWorld, State
+from tempoact.kernels.wan.dims import CHUNK_LATENTS
+from tempoact.kernels.wan.model import State, WanWorld
 from tempoact.transport.wire.payload import pack, unpack
 
 _GAP_CHUNKS = 7
@@ -35,7 +36,7 @@ class Distance(NamedTuple):
 
 
 def distances(
-    model: AbotWorld, begin: Callable[[], State], windows: Sequence[float]
+    model: WanWorld, begin: Callable[[], State], windows: Sequence[float]
 ) -> Iterator[Distance]:
     """Play one session, and rebuild it from each number of windows. Its prompt keeps changing."""
     assert model.kept_records
@@ -61,7 +62,7 @@ def distances(
 
 
 def golden_distances(golden: Golden, case: str, windows: Sequence[float]) -> list[Distance]:
-    model = build(golden.options(case), slots=1)
+    model = golden.build(case, slots=1)
 
     def encode(text: str, rows: int) -> Tensor:
         generator = torch.Generator().manual_seed(sum(text.encode()))
@@ -83,7 +84,7 @@ def demo_distances(windows: Sequence[float], seeds: int = _DEMO_SEEDS) -> list[D
     return [Distance(*map(max, zip(*x, strict=True))) for x in zip(*sessions, strict=True)]
 
 
-def _step(model: AbotWorld, state: State, value: Any) -> tuple[State, Tensor, Tensor]:
+def _step(model: WanWorld, state: State, value: Any) -> tuple[State, Tensor, Tensor]:
     [(state, output)] = model.step([state], [value])
     return state, model.engine.arena["latents"][state.slot].clone(), output["frames"].float()
 
@@ -94,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     rows = {"demo": demo_distances((1, 2))}
     if args.golden:
-        golden = Golden(args.golden)
+        golden = read_golden(args.golden)
         rows |= {case: golden_distances(golden, case, (1, 2)) for case in golden.cases}
     for name, (one, two) in rows.items():
         print(f"{name:16} one window: {one!s:38} two windows: {two}")

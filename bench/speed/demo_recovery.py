@@ -14,8 +14,9 @@ import tempoact
 from tempoact.bench.scripting import status_of, time_handoff, wait_for
 from tempoact.bench.speed.viewer import Viewer
 from tempoact.config import load_config
-from tempoact.kernels.abot.model import AbotWorld, State
+from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.model import Tree
+from tempoact.kernels.wan.model import State
 
 SESSIONS = 8
 LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too

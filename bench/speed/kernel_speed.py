@@ -13,11 +13,18 @@ import torch
 
 from tempoact.bench.scripting import make_parser, write_json
 from tempoact.config import load_config
-from tempoact.kernels.abot.checkpoint import Checkpoint
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS
-from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.plain import PlainWorld
-from tempoact.kernels.abot.weights import dit_shapes
+from tempoact.kernels.abot.model import Abot, Iris
+from tempoact.kernels.abot.plain import PlainAbot, PlainIris
+from tempoact.kernels.dreamx.model import DreamX
+from tempoact.kernels.dreamx.plain import PlainDreamX
+from tempoact.kernels.wan.checkpoint import Checkpoint
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, KEYS
+from tempoact.kernels.wan.family import Family
+from tempoact.kernels.wan.model import WanWorld
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.plain import PlainWorld
+from tempoact.kernels.wan.weights import Weights
+from tempoact.runtime.importing import find_model_class
 
 # Makes one more chunk for each of its sessions.
 Workload = Callable[[], None]
@@ -47,6 +54,11 @@ WIDE_OPTIONS = {
     "decoder_widths": [8, 8, 8, 8],
 }
 _ROUNDS_PER_WIDE_ROUND = 6
+_PLAIN_WORLDS: dict[type[Family], type[PlainAbot | PlainDreamX]] = {
+    Abot: PlainAbot,
+    Iris: PlainIris,
+    DreamX: PlainDreamX,
+}
 
 
 def config_options(name: str) -> dict[str, Any]:
@@ -54,18 +66,29 @@ def config_options(name: str) -> dict[str, Any]:
     return load_config(name).model_options
 
 
-def build(options: Mapping[str, Any], slots: int, device: str = "cpu") -> AbotWorld:
-    model = AbotWorld(**options)
-    model.load(device)
-    model.reserve(slots)
-    return model
+def parse_options(options: Mapping[str, Any], model: str = "abot-world") -> Options:
+    parsed: Options = find_model_class(model)(**options).options
+    return parsed
 
 
-def plain_dit(model: AbotWorld, batch: int = 1) -> Workload:
+def build(
+    options: Mapping[str, Any], slots: int, device: str = "cpu", model: str = "abot-world"
+) -> WanWorld:
+    world: WanWorld = find_model_class(model)(**options)
+    world.load(device)
+    world.reserve(slots)
+    return world
+
+
+def plain_world(weights: Weights, options: Options, fp8: bool = False) -> PlainWorld:
+    return _PLAIN_WORLDS[type(options.family)](weights, options.dims, options.settings, fp8)
+
+
+def plain_dit(model: WanWorld, batch: int = 1) -> Workload:
     """Streams of the plain implementation, with the same random weights as `model`."""
-    dims, settings = model.options.dims, model.options.settings
-    stored = Checkpoint(model.options, model.device).weights(dit_shapes(dims))
-    world = PlainWorld({name: x.to(model.dtype) for name, x in stored.items()}, dims, settings)
+    dims = model.options.dims
+    stored = Checkpoint(model.options, model.device).weights(model.options.dit_shapes)
+    world = plain_world({name: x.to(model.dtype) for name, x in stored.items()}, model.options)
     noise = torch.stack([model.conditioner.noise(seed, 0) for seed in range(batch)])
     noise = noise.to(model.device, model.dtype)
     opening = (torch.stack([x] * batch).to(noise) for x in model.conditioner.blank_opening())
@@ -80,7 +103,7 @@ def plain_dit(model: AbotWorld, batch: int = 1) -> Workload:
     return _with_full_window(run, model)
 
 
-def serving_dit(model: AbotWorld, batch: int) -> Workload:
+def serving_dit(model: WanWorld, batch: int) -> Workload:
     """The five DiT passes of the serving code, without its decoder."""
     states = [model.open(None, seed) for seed in range(batch)]
     states = [state for state, _ in model.step(states, [{"keys": KEYS}] * batch)]
@@ -96,7 +119,7 @@ def serving_dit(model: AbotWorld, batch: int) -> Workload:
     return _with_full_window(run, model)
 
 
-def serving(model: AbotWorld, batch: int) -> Workload:
+def serving(model: WanWorld, batch: int) -> Workload:
     """All that the runtime calls for a chunk: `step`, with noise and decoder, and `commit`."""
     states = [model.open(None, seed) for seed in range(batch)]
 
@@ -145,7 +168,7 @@ def measure(rounds: int) -> dict[str, Any]:
     }
 
 
-def _with_full_window(run: Workload, model: AbotWorld) -> Workload:
+def _with_full_window(run: Workload, model: WanWorld) -> Workload:
     """Run until the window is full, which is when a chunk costs the most."""
     for _ in range(model.options.settings.window // CHUNK_LATENTS + 1):
         run()

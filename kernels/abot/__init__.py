@@ -1,1 +1,1 @@
-"""ABot-World: a causal video diffusion transformer (DiT) that eight keys steer."""
+"""ABot-World, version 0 and Iris: Wan models whose eight keys are added to the tokens."""

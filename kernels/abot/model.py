@@ -1,374 +1,138 @@
-"""ABot-World as a tempoact Model: the host's side of sessions whose tensors live in slots."""
+"""ABot-World's two families, and the model that picks one by its `version`."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot import checkpoint, paths, saved
-from tempoact.kernels.abot.conditioning import Conditioner, Prompt, init_fields
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, LEVELS
-from tempoact.kernels.abot.dit import Dit
-from tempoact.kernels.abot.engine import Engine, Opening, decoder_dtype, slot_layout
-from tempoact.kernels.abot.inputs import Input, parse_input
-from tempoact.kernels.abot.options import USUAL_FORM, Options
-from tempoact.kernels.abot.records import Record, check_follows, count_kept, parse_record
-from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes
+from tempoact.errors import Error
+from tempoact.kernels.abot.adapter import ActionTable, adapter_shapes
 from tempoact.kernels.controls import WASD
-from tempoact.kernels.device.arena import Arena, slot_bytes
-from tempoact.kernels.device.backends import capture_lock
-from tempoact.kernels.device.graphs import GraphRunner
-from tempoact.kernels.model import Form, Model, Tree
+from tempoact.kernels.wan import inputs
+from tempoact.kernels.wan.dims import KEYS, Dims
+from tempoact.kernels.wan.family import Family, Steering
+from tempoact.kernels.wan.model import WanWorld
+from tempoact.kernels.wan.options import WHERE, Options
+from tempoact.kernels.wan.paths import Paths
+from tempoact.kernels.wan.weights import Shapes, Weights
+from tempoact.validation import PositiveInt
 
-Result = TypeVar("Result")
-
-_STATE_FORMAT = 1  # raise it when older exports could no longer be continued
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-
-
-@dataclass
-class State:
-    slot: int
-    seed: int
-    prompt: Prompt
-    opening: Opening | None  # until the first chunk is committed
-    chunk: int = 0  # the number of chunks made
-    start: int = 0  # the latest one's first latent frame
-    end: int = 0  # and the next one's
-    base: int = 0  # the frame that the latest one saw at position 0
-    action: int = 0  # its key state
-    event: str = ""  # and its event
-    noise: Tensor | None = None  # for the next one, if it has been drawn
-
-    @property
-    def length(self) -> int:
-        """The latest chunk's, in latent frames."""
-        return self.end - self.start
+# The versions' tensors have the same names and shapes, so only a folder's name or extras tell.
+_IRIS_FOLDER = "FantasyDecoder"
+_NAMES = {
+    "bidirectional": r"iris[-_]bit(?![a-z])",
+    "0": r"0[-_.]5b[-_]lf",
+    "iris": r"(?<![a-z])iris(?![a-z])|abot.*0[-_.]5(?![b\d])",
+}
+_WRONG_WEIGHTS = {
+    "bidirectional": "is the bidirectional model, which cannot stream",
+    "0": "is version 0 of ABot-World, and would run wrongly as Iris: set version = 0",
+    "iris": 'is ABot-World Iris, and would run wrongly as version 0: set version = "iris"',
+}
 
 
-@dataclass
-class _Contents:
-    """What a slot holds. It can be ahead of the session's state, after a step that failed."""
+@dataclass(frozen=True, kw_only=True)
+class Abot(Family):
+    """Version 0. An action is a key state, in which bit i stands for KEYS[i]."""
 
-    prompt: Prompt | None = None
-    event: str = ""
-    base: int | None = 0  # that the anchors are placed for
+    adapter_factor: PositiveInt = 16
 
-
-class AbotWorld(Model):
-    """Takes the keys of a config's [model_options]; the defaults are the released 5B model's."""
-
+    version: ClassVar[str] = "0"
+    defaults: ClassVar[Mapping[str, Any]] = {"weights": "acvlab/ABot-World-0-5B-LF"}
+    identity = (
+        "({state_format}, Dims(dim={dim}, ffn_dim={ffn_dim}, num_layers={num_layers}, "
+        "num_heads={num_heads}, latent_channels={latent_channels}, text_len={text_len}, "
+        "text_dim={text_dim}, freq_dim={freq_dim}, eps={eps}, adapter_factor={adapter_factor}, "
+        "decoder_widths={decoder_widths}, encoder_width={encoder_width}), "
+        "Settings(height={height}, width={width}, window={window}, sinks={sinks}, "
+        "positions={positions!r}, rebase_limit={rebase_limit}, references={references}, "
+        "reference_height={reference_height}, reference_width={reference_width}), "
+        "{token_dtype}, {digests}){fp8}"
+    )
     rate = 12
-    chunk_items = USUAL_FORM.items
-    example_inputs = tuple({"keys": keys} for keys in ("W", "WJ", "WA", "L", "SD", "", "I", "WK"))
+    controls = WASD
+    picture_filter = "LANCZOS"
+    dit_file = "diffusion_pytorch_model.safetensors"
 
-    graphs: GraphRunner
-    engine: Engine
+    def check_options(self, options: Options) -> None:
+        if options.settings.event_len:
+            raise ValueError("event_len must be 0 for version 0")
 
-    def __init__(self, **options: Any) -> None:
-        self.options = Options.parse(options)
-        self.init_fields = init_fields(self.options)
-        event = {"field": "event", "label": "Event"} if self.options.settings.event_len else None
-        self.controls = replace(WASD, text=event)
-        self.recovery = self.options.recovery
-        self._forms, self._shortest = self.options.forms, min(self.options.lengths)
-        self.forms = self._forms if len(self._forms) > 1 else ()
-        # `step` writes only what a retry would overwrite, unless a shorter chunk may come next.
-        self.steps_in_place = len(self.options.lengths) > 1
-        self.kept_records = count_kept(self.options.settings, self._shortest)
-        if self.options.image_encoder == "wan":
-            # The runtime plans an opening's time and memory by this, and the encoder sets both.
-            self.example_init = {"image": np.full((32, 32, 3), 128, np.uint8)}
+    def wrong_weights(self, folder: Path) -> str | None:
+        real = folder.resolve() if folder.is_dir() else folder
+        named = _named_version(real) or _named_version(folder)
+        if named != "bidirectional" and (folder / _IRIS_FOLDER).exists():
+            named = "iris"
+        return _WRONG_WEIGHTS[named] if named and named != self.version else None
 
-    @torch.inference_mode()
-    def load(self, device: str) -> None:
-        options, dims, settings = self.options, self.options.dims, self.options.settings
-        self.device = torch.device(device)
-        by_device = torch.float32 if self.device.type == "cpu" else torch.bfloat16
-        self.dtype = _DTYPES.get(options.dtype, by_device)
-        source = checkpoint.Checkpoint(options, self.device)
-        dit = source.weights(dit_shapes(dims), checkpoint.DIT_FILE)
-        decoder = source.weights(decoder_shapes(dims), *checkpoint.TAEHV_FILES)
-        self.conditioner = Conditioner(options, source, self.device, self.dtype)
-        self._paths = paths.choose(options, self.device, self.dtype)
-        self.fast_paths = self._paths.names
-        self._dit = Dit(dit, dims, settings, self._paths)
-        dtype = decoder_dtype(self.dtype, self.device)
-        self._decoder = {name: _channels_last(x.to(dtype)) for name, x in decoder.items()}
-        self._layout = slot_layout(dims, settings, self._paths, self.device)
-        identity = repr((_STATE_FORMAT, dims, settings, self.dtype, sorted(source.digests.items())))
-        identity += " fp8" if options.dtype == "fp8" else ""
-        identity += f" iris {settings.event_len}" if settings.version == "iris" else ""
-        self._fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        self._allocate(0)
+    def steering_shapes(self, dims: Dims) -> Shapes:
+        return adapter_shapes(dims, self.adapter_factor)
 
-    def reserve(self, slots: int) -> None:
-        assert not self.engine.arena.taken, "reserve() was called while sessions are open"
-        self._allocate(0)  # the old arena and its graphs must go before the new one can fit
-        if self.device.type == "cuda":
-            with capture_lock:
-                torch.cuda.empty_cache()
-        self._allocate(slots)
+    def load_steering(self, weights: Weights, options: Options, paths: Paths) -> Steering:
+        return ActionTable(weights, options.settings, paths.dtype)
 
-    def warm_up(self, max_batch: int, cuda_graphs: bool) -> None:
-        settings = self.options.settings
-        image = np.zeros((settings.height, settings.width, 3), np.uint8)
-        samples = {"prompt": "", "image": image, "references": [image] * settings.references}
-        self.close(self.open({field: samples[field] for field in self.init_fields}, 0))
-        slots, forms = self.engine.arena.slots, self._forms
-        if self.device.type == "cpu" and not cuda_graphs:  # where a new shape costs a few ms
-            forms = [USUAL_FORM]
-        singly = [form for form in forms if self._runs_singly(form.items // FRAMES_PER_LATENT)]
-        batched = [form for form in forms if form not in singly]
-        # Slots with graphs of their own are all rehearsed, though their sessions run singly.
-        rehearsals = [(slots, singly), *((n, batched) for n in range(min(max_batch, slots), 0, -1))]
-        for rehearse in (partial(self._dry_run, n, chosen) for n, chosen in rehearsals if chosen):
-            if cuda_graphs:
-                self.graphs.capture(rehearse)
-            else:
-                list(rehearse(trial=0))
+    def read_action(self, fields: Mapping[str, Any]) -> int:
+        held = inputs.check_keys(fields.get("keys", "" if "events" in fields else None), "keys")
+        pressed = held + inputs.tapped_keys(fields)
+        return sum(1 << bit for bit, key in enumerate(KEYS) if key in pressed)
 
-    def state_bytes(self) -> int:
-        return slot_bytes(self._layout)
+    def check_action(self, recorded: Any) -> int:
+        return inputs.check_integer(recorded, "a record's action", 2 ** len(KEYS))
 
-    def fingerprint(self) -> str:
-        return f"abot-world:{self._fingerprint}"
-
-    @torch.inference_mode()
-    def open(self, init: Tree, seed: int) -> State:
-        seed = int(seed) % saved.SEEDS
-        return self.begin(seed, *self.conditioner.open(init, seed))
-
-    def begin(self, seed: int, prompt: Prompt, opening: Opening | None) -> State:
-        """Open a session whose prompt and pictures are already encoded."""
-        slot = self.engine.arena.take()
-        self._contents[slot] = _Contents()
-        return State(slot, seed, prompt, opening, end=int(self.options.settings.prefills))
-
-    def close(self, state: State) -> None:
-        del self._contents[state.slot]
-        self.engine.arena.release(state.slot)
-
-    def check_input(self, value: Tree) -> None:
-        parse_input(value, self.options.settings)
-
-    def batch_key(self, state: State) -> int:
-        """A first chunk is unlike the rest. Sessions that run singly would only wait in a batch."""
-        return state.slot if self._runs_singly(self._shortest) else state.chunk == 0
-
-    @torch.inference_mode()
-    def step(
-        self, states: list[State], inputs: list[Tree], form: Form = USUAL_FORM
-    ) -> list[tuple[State, dict[str, Any]]]:
-        if form not in self._forms:
-            raise ValueError(f"{form} is not enabled by chunk_frames and denoising_steps")
-        length, levels = form.items // FRAMES_PER_LATENT, LEVELS[form.effort]
-        if length < CHUNK_LATENTS and any(state.opening for state in states):
-            raise ValueError("a session's first chunk cannot be a short one")
-        parsed = [parse_input(value, self.options.settings) for value in inputs]
-        advanced = [self._advance(*pair, length) for pair in zip(states, parsed, strict=True)]
-        noise = {s.slot: self.noise(s) if s.noise is None else s.noise for s in states}
-        outputs: dict[int, dict[str, Any]] = {}
-        for engine, batch in self._split(advanced):
-            draws = torch.stack([noise[s.slot][level, :length] for s in batch for level in levels])
-            frames = self._run(engine.step, batch, torch.unflatten(draws, 0, (len(batch), -1)))
-            outputs |= {state.slot: {"frames": x} for state, x in zip(batch, frames, strict=True)}
-        return [(state, outputs[state.slot]) for state in advanced]
-
-    def noise(self, state: State) -> Tensor:
-        """The next chunk's draws, of which each form takes a part.
-
-        They are made outside any graph, whose generator is shared.
-        """
-        return self.conditioner.noise(state.seed, state.chunk)
-
-    def latents(self, state: State) -> Tensor:
-        """The latest chunk's, until the next overwrites them."""
-        return self.engine.arena["latents"][state.slot, : state.length]
-
-    @torch.inference_mode()
-    def commit(self, states: list[State]) -> None:
-        self._refresh(states)
-        for state in states:
-            # A GPU is still busy with the refresh, so drawing now costs no time.
-            state.noise = self.noise(state)
-
-    @torch.inference_mode()
-    def record(self, state: State) -> Tree:
-        # The refresh rounds the latents to the model's type, but the decoder reads all their bits.
-        dtype = torch.float32 if self.recovery == "replay" else self.dtype
-        # They stay on the device, so that nothing here waits for the step.
-        latents = self.latents(state).to(dtype, copy=True)
-        numbers = state.seed, state.chunk - 1, state.start, state.base, state.action
-        return Record(*numbers, state.prompt.text, state.event, latents).to_plain()
-
-    @torch.inference_mode()
-    def redo(self, states: list[State], records: list[Tree]) -> list[State]:
-        checked = [parse_record(record, self.options) for record in records]
-        for s, record in zip(states, checked, strict=True):
-            check_follows(record, s.seed, s.chunk, s.end, s.base, self.options.settings)
-        return self._redo(states, checked)
-
-    def export(self, state: State) -> Tree:
-        views = self._live_views(state, self._shortest)
-        position = saved.Position(state.end, state.base, self._shortest)
-        session = saved.Saved(state.seed, state.chunk, *state.prompt, views, position)
-        return session.to_plain(self.options.settings)
-
-    @torch.inference_mode()
-    def restore(self, exported: Tree) -> State:
-        session = saved.parse(exported, self.options.dims, self.options.settings, self.dtype)
-        embedding = session.prompt_embedding.to(self.device, copy=True)
-        opening = None if session.chunk else self.conditioner.blank_opening()
-        state = self.begin(session.seed, Prompt(session.prompt, embedding), opening)
-        state.chunk = session.chunk
-        state.end, state.base, shortest = session.position
-        try:
-            saved.copy_tensors(session.tensors, self._live_views(state, shortest))
-            if shortest > self._shortest:
-                self.engine.cache.fill_unsaved(state.slot, state.end, shortest)
-        except BaseException:
-            self.close(state)
-            raise
-        if state.chunk:
-            self._contents[state.slot].base = None  # only the anchors' originals were saved
-        return state
-
-    def _allocate(self, slots: int) -> None:
-        arena = Arena(self._layout, slots, self.device)
-        dims, settings = self.options.dims, self.options.settings
-        self.engine = Engine(self._dit, self._decoder, arena, dims, settings, self._paths)
-        short = {length: self.engine.for_length(length) for length in range(1, CHUNK_LATENTS)}
-        self._engines = short | {CHUNK_LATENTS: self.engine}
-        own_graphs = range(slots if self._paths.attention.by_slot else 0)
-        self._slot_engines = [self.engine.for_full_slot(slot) for slot in own_graphs]
-        self.graphs = GraphRunner(self.device)
-        self._contents: dict[int, _Contents] = {}
-
-    def _redo(self, states: list[State], records: list[Record]) -> list[State]:
-        advanced, latents = [], {}
-        for state, record in zip(states, records, strict=True):
-            # After a gap, the ring's stale frames stand in for the missing ones until evicted.
-            skipped = replace(state, chunk=record.chunk, end=record.start, base=record.base)
-            value = Input(record.action, record.prompt, record.event)
-            advanced.append(self._advance(skipped, value, len(record.latents)))
-            latents[state.slot] = record.latents.float()
-        for _, batch in self._split(advanced):  # it has no attention, so any slot's graph serves
-            recall = self._engines[batch[0].length].recall
-            self._run(recall, batch, torch.stack([latents[s.slot] for s in batch]))
-        self._refresh(advanced)
-        return advanced
-
-    def _refresh(self, states: list[State]) -> None:
-        for engine, batch in self._split(states):
-            self._run(engine.commit, batch)
-        for state in states:
-            self.engine.cache.keep_anchors(state.slot, state.start, state.end)
-            state.opening = None
-
-    def _advance(self, state: State, value: Input, length: int) -> State:
-        """The state after the next chunk. This makes the slot ready for that chunk."""
-        settings, contents = self.options.settings, self._contents[state.slot]
-        action, text, event = value
-        prompt = state.prompt
-        if text is not None and text != prompt.text:
-            prompt = self.conditioner.prompt(text)
-        if contents.prompt is not prompt or contents.event != event:
-            contents.prompt = None
-            self.engine.write_prompt(state.slot, self.conditioner.text_rows(prompt, event))
-            contents.prompt, contents.event = prompt, event
-        if state.opening and settings.prefills:
-            numbers = torch.tensor([[state.slot], [action]])
-            opening = (x[None] for x in state.opening)
-            self.graphs.run_eagerly(self.engine.prefill, *numbers, *opening)
-            self.engine.cache.keep_anchors(state.slot, 0, 1)
-            contents.base = 0
-        end = state.end + length
-        base = settings.rebase(state.base, end)
-        if contents.base != base and settings.rows(settings.sinks):
-            contents.base = None
-            self.graphs.run(self.engine.cache.move_anchors, *torch.tensor([[state.slot], [base]]))
-            contents.base = base
-        moved = replace(state, chunk=state.chunk + 1, start=state.end, end=end, base=base)
-        moved.prompt, moved.action, moved.event, moved.noise = prompt, action, event, None
-        return moved
-
-    def _split(self, states: list[State]) -> list[tuple[Engine, list[State]]]:
-        """The calls that serve a batch. Only in a redo can its chunks differ in length."""
-        calls, window = [], self.options.settings.window
-        # In this order, a CPU's attention takes several sessions in one call.
-        states = sorted(states, key=lambda state: state.slot)
-        for length, engine in self._engines.items():
-            batch = [state for state in states if state.length == length]
-            if self._runs_singly(length):
-                own = self._slot_engines
-                calls += [(own[s.slot] if s.end >= window else engine, [s]) for s in batch]
-            elif batch:
-                calls.append((engine, batch))
-        return calls
-
-    def _runs_singly(self, length: int) -> bool:
-        """A short chunk gains more from a batch than from its slot's own graphs."""
-        return bool(self._slot_engines) and length == CHUNK_LATENTS
-
-    def _run(
-        self, function: Callable[..., Result], states: Sequence[State], *more: Tensor
-    ) -> Result:
-        """Call the engine for the latest chunk of each state."""
-        numbers = zip(*((s.slot, s.start, s.action) for s in states), strict=True)
-        arguments = *torch.tensor(list(numbers)), *more
-        openings = [state.opening for state in states if state.opening]
-        if not openings:
-            return self.graphs.run(function, *arguments)
-        assert len(openings) == len(states), "the batch mixes first chunks with later ones"
-        stacked = (torch.stack(parts) for parts in zip(*openings, strict=True))
-        return self.graphs.run_eagerly(function, *arguments, *stacked)
-
-    def _live_views(self, state: State, length: int) -> dict[str, Tensor]:
-        if state.opening:
-            return {name: x for name, x in state.opening._asdict().items() if x.numel()}
-        return self.engine.live_views(state.slot, state.end, length)
-
-    def _dry_run(self, batch: int, forms: list[Form], trial: int) -> Iterator[Tensor]:
-        """Play throwaway sessions, and yield their frames and a summary of their state."""
-        states: list[State] = []
-        limit = self.options.settings.position_limit
-        young = trial + bool(self._slot_engines)  # chunks after the first, before the skip
-        try:
-            for index in range(batch):
-                states.append(self.open(None, seed=trial * batch + index))
-            for turn in range(young + 2):
-                keys = [
-                    self.example_inputs[(s.seed + turn) % len(self.example_inputs)] for s in states
-                ]
-                # Each form starts from the same age, so that none misses the young sessions' path.
-                before = states
-                for form in forms if turn else [USUAL_FORM]:
-                    other = partial(AbotWorld.step, self, form=form)  # a subclass's may take none
-                    results = (self.step if form == USUAL_FORM else other)(before, keys)
-                    states = [state for state, _ in results]
-                    self.commit(states)
-                    yield from (output["frames"] for _, output in results)
-                # Skip ahead, so that ages differ, windows wrap and anchors move.
-                for index, state in enumerate(states):
-                    state.end += (turn == young) * (limit + trial * (100 + index))
-            for length in dict.fromkeys(form.items // FRAMES_PER_LATENT for form in forms):
-                states = self._redo(states, [self._made_up_record(s, length) for s in states])
-                views = (x for s in states for x in self._live_views(s, self._shortest).values())
-                yield from (x.sum(-1, dtype=torch.float32) for x in views)
-        finally:
-            for state in states:  # the next trial gets other slots, which have been free longer
-                self.close(state)
-
-    def _made_up_record(self, state: State, length: int) -> Record:
-        numbers = state.seed, state.chunk, state.end, state.base, state.action
-        return Record(*numbers, state.prompt.text, "", self.noise(state)[0, :length])
+    def stack_actions(self, actions: Sequence[int], frames: int, is_first: bool) -> Tensor:
+        return torch.tensor(actions)
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+@dataclass(frozen=True, kw_only=True)
+class Iris(Abot):
+    """Version 0.5, which also reads a text of what is happening now."""
+
+    version = "iris"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "weights": "acvlab/ABot-World-0-5-5B-Iris",
+        "positions": "window",
+        "references": 5,
+        "event_len": 128,
+    }
+    identity = Abot.identity + " iris {event_len}"
+    controls = replace(WASD, text={"field": "event", "label": "Event"})
+    prefills = True
+    references_read_text = False
+    references_may_be_missing = True
+    picture_filter = "BICUBIC"
+
+    def check_options(self, options: Options) -> None:
+        if not options.settings.event_len:
+            raise ValueError("event_len must be positive for Iris")
+        if options.settings.positions == "counter" and options.settings.references:
+            raise ValueError('the references of Iris need positions = "window"')
+        if options.prompt_prefix:
+            raise ValueError('Iris takes no prefix: set prompt_prefix = ""')
+
+
+_VERSIONS = {"0": Abot, "0.0": Abot, "0.5": Iris, "iris": Iris}
+
+
+class AbotWorld(WanWorld):
+    """Takes the keys of a config's [model_options]."""
+
+    name = "abot-world"
+
+    def __init__(self, version: object = 0, **options: Any) -> None:
+        if (family := _VERSIONS.get(str(version).lower())) is None:
+            text = f"'version' must be one of 0, iris, not {version!r:.40}"
+            raise Error("bad_config", f"{WHERE}: {text}")
+        super().__init__(Options.parse(family, options))
+
+
+def _named_version(folder: Path) -> str | None:
+    """By the innermost name that tells. Above the folder, a name could as well be its owner's."""
+    for depth, part in enumerate(reversed(folder.parts)):
+        for version, pattern in _NAMES.items():
+            if (not depth or "abot" in part.lower()) and re.search(pattern, part.lower()):
+                return version
+    return None

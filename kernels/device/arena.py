@@ -54,6 +54,10 @@ class Arena:
             tensor[self._free[0]].zero_()
         return self._free.popleft()
 
+    def start_at(self, slot: int) -> None:
+        """Hand out the free slots in order, from this one on and around."""
+        self._free = deque(sorted(self._free, key=lambda free: (free - slot) % self.slots))
+
     def release(self, slot: int) -> None:
         assert slot not in self._free, f"slot {slot} was released twice"
         self._free.append(slot)

@@ -16,6 +16,7 @@ from tempoact.kernels.model import Model
 
 _BUILTIN_MODELS = {
     "abot-world": ("tempoact.kernels.abot.model", "AbotWorld"),
+    "dreamx-world": ("tempoact.kernels.dreamx.model", "DreamXWorld"),
     "lerobot": ("tempoact.kernels.lerobot.model", "LeRobot"),
 }
 

@@ -17,6 +17,7 @@ from tempoact.kernels.dry_run import find_export_error, first_output, signature,
 from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.kernels.state.skeletons import state_bytes as count_bytes
+from tempoact.runtime.fitting import fit_config
 from tempoact.transport.wire.payload import pack, unpack
 
 _log = logging.getLogger("tempoact.worker")
@@ -45,6 +46,7 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     for name in _METHODS:
         if not callable(getattr(model, name)) and name not in ("record", "redo"):
             raise Error("bad_config", f"{type(model).__name__}.{name} must be a method")
+    config = fit_config(model, device, config)
     model.load(device.name)
     info = describe_model(model)
     if profile:

@@ -17,7 +17,8 @@ from tempoact import cli, config, errors
 from tempoact.actors.messages import client
 from tempoact.bridges import groot, openpi
 from tempoact.bridges.web import access
-from tempoact.kernels.abot import dims, options
+from tempoact.kernels.abot.model import Abot
+from tempoact.kernels.wan import dims, options
 from tempoact.sdk.control.buffer import Counters
 from tempoact.sdk.control.options import ControlOptions
 
@@ -51,8 +52,10 @@ def names():
 
 
 def tables():
-    model_options = _fields(options.Options, dims.Dims, dims.Settings)
-    del model_options["keys"]["dims"], model_options["keys"]["settings"]
+    model_options = _fields(options.Choices, dims.Dims, dims.Settings, Abot)
+    for key, value in Abot.defaults.items():
+        model_options["keys"][key]["default"] = repr(value)
+    model_options["required"] = [x for x in model_options["required"] if x not in Abot.defaults]
     return {
         "config": _fields(config.Config),
         "built-in configs": sorted(path.stem for path in config.BUILTIN_FOLDER.glob("*.toml")),

@@ -176,12 +176,10 @@ def test_a_trial_that_fails_is_a_warning(caplog):
 
 @pytest.mark.parametrize("init", [None, {}, {"map": None}, "map"])
 def test_a_new_session_without_a_required_field_is_refused_with_the_cure(init):
-    with (
-        tempoact.serve(model=adder(required_init_fields="map")) as runtime,
-        tempoact.connect(runtime.address) as client,
-    ):
+    model = adder(required_init_fields="map", batch_key=lambda *_: None)
+    with tempoact.serve(model=model) as runtime, tempoact.connect(runtime.address) as client:
         assert client.describe()["required_init_fields"] == ["map"]
         with pytest.raises(tempoact.Error, match=r'without "map".*client\.open') as caught:
             client.open(init)
         assert caught.value.code == "bad_input"
-        assert client.open({"map": 0}, seed=2).step(ONE).data["values"].tolist() == [3]
+        assert client.open({"map": 0}, seed=2).step(ONE).data["values"].tolist() == [3] * 4

@@ -14,11 +14,11 @@ from tempoact.bench.checks.gpu import oracle, random_checkpoint
 from tempoact.bench.checks.gpu.runner import Findings, expect
 from tempoact.bench.speed import kernel_speed
 from tempoact.errors import require
-from tempoact.kernels.abot.checkpoint import Checkpoint
-from tempoact.kernels.abot.conditioning import Conditioner
-from tempoact.kernels.abot.inputs import Image
-from tempoact.kernels.abot.options import Options
 from tempoact.kernels.device.backends import open_device
+from tempoact.kernels.wan.checkpoint import Checkpoint
+from tempoact.kernels.wan.conditioning import Conditioner
+from tempoact.kernels.wan.inputs import Image
+from tempoact.kernels.wan.options import Options
 
 PROMPT = "A path leads across a green meadow to a red hill, under a clear blue sky."
 
@@ -31,11 +31,11 @@ def encoders(options: dict[str, Any], device: str, widths: dict[str, int]) -> It
     open_device(device)
     with TemporaryDirectory(dir=".") as folder:  # the runner removes it even if this is killed
         if options["weights"] == "random":
-            dims = Options.parse(options).dims
+            dims = kernel_speed.parse_options(options).dims
             random_checkpoint.write_encoders(Path(folder), dims, **widths)
             random_checkpoint.write_tokenizer(Path(folder))
             options = options | {"weights": folder}
-        parsed = Options.parse(options)
+        parsed = kernel_speed.parse_options(options)
         tested = _conditioner(parsed, device, torch.bfloat16)
         _encode(tested, "The first call is slow.")
         started_at = time.perf_counter()

@@ -11,16 +11,15 @@ from safetensors.torch import load_file, save_file
 from tempoact.bench.checks.gpu import oracle, random_checkpoint
 from tempoact.bench.checks.gpu.runner import Findings
 from tempoact.bench.speed import kernel_speed
-from tempoact.kernels.abot import checkpoint
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
+from tempoact.kernels.wan import checkpoint
 
 _CHUNKS = 2
 
 
 def write(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
-    random_checkpoint.write_world(Path(folder), Options.parse(options).dims, torch.bfloat16)
-    yield {"file_gb": Path(folder, checkpoint.DIT_FILE).stat().st_size / 1e9}
+    parsed = kernel_speed.parse_options(options)
+    random_checkpoint.write_world(Path(folder), parsed, torch.bfloat16)
+    yield {"file_gb": Path(folder, parsed.family.dit_file).stat().st_size / 1e9}
 
 
 def serve(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
@@ -32,9 +31,10 @@ def serve(folder: str, options: dict[str, Any]) -> Iterator[Findings]:
 
 
 def compare(folder: str, options: dict[str, Any], quantised: bool) -> Iterator[Findings]:
-    parsed, stored = Options.parse(options), checkpoint.read(Path(folder, checkpoint.DIT_FILE))
+    parsed = kernel_speed.parse_options(options)
+    stored = checkpoint.read(Path(folder, parsed.family.dit_file))
     # Each is read again for each use: in float32 they would fill 21 GB.
     weights = checkpoint.LazyWeights(stored, lambda name: stored[name].float())
-    world = (PlainFp8World if quantised else PlainWorld)(weights, parsed.dims, parsed.settings)
+    world = kernel_speed.plain_world(weights, parsed, quantised)
     session = oracle.Session(**load_file(Path(folder, f"{parsed.dtype}.session")))
     yield oracle.judge(world, session, oracle.LATENT_TOLERANCES[parsed.dtype])

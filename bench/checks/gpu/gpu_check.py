@@ -19,9 +19,9 @@ from tempoact.bench.checks.gpu import runner
 from tempoact.bench.checks.gpu.plan import CONFIGS, RUNTIME_STEPS, TUNED, Plan
 from tempoact.bench.checks.gpu.runner import Findings
 from tempoact.bench.scripting import make_parser, write_json
+from tempoact.bench.speed.kernel_speed import parse_options
 from tempoact.errors import Error
-from tempoact.kernels.abot.checkpoint import Checkpoint
-from tempoact.kernels.abot.options import Options
+from tempoact.kernels.wan.checkpoint import Checkpoint
 
 GPU_BUDGET_S = 460.0
 _CPU_SLOWNESS = 20  # the limits are a GPU host's, and a CPU may be busy with other tests
@@ -86,8 +86,8 @@ def _make_plan(args: argparse.Namespace) -> Plan:
     if args.picture and not (args.weights and Path(args.picture).is_file()):
         raise Error("bad_config", "--picture takes a file, and needs --weights")
     plan = Plan(**{field.name: getattr(args, field.name) for field in fields(Plan)})
-    options = Options.parse(plan.options(CONFIGS[plan.version], plan.weights))
-    folder = Checkpoint(options, torch.device("cpu")).folder
+    options = parse_options(plan.options(CONFIGS[plan.version], plan.weights))
+    folder = next(iter(Checkpoint(options, torch.device("cpu")).folders), None)
     return replace(plan, out=plan.out.resolve(), weights=str(folder.resolve()) if folder else None)
 
 

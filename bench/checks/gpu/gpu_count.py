@@ -19,7 +19,7 @@ from torch.utils.flop_counter import flop_registry
 from tempoact.bench.checks.gpu.fake_h100 import TritonKernel, fake_h100
 from tempoact.bench.scripting import make_parser, write_json
 from tempoact.bench.speed import kernel_speed
-from tempoact.kernels.abot import checkpoint, paths
+from tempoact.kernels.wan import checkpoint, paths
 
 TUNED_CONFIG = "abot-h100-fp8"  # the only one with targets
 MOST_LAUNCHES = 3000

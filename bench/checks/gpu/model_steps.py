@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +14,15 @@ import torch
 from torch import Tensor
 
 from tempoact.bench.checks import parity
+from tempoact.bench.checks.golden import read_golden
 from tempoact.bench.checks.gpu import oracle
 from tempoact.bench.checks.gpu.runner import Findings, expect
 from tempoact.bench.speed import kernel_speed
-from tempoact.kernels.abot.checkpoint import DIT_FILE, Checkpoint
-from tempoact.kernels.abot.dims import CHUNK_LATENTS
-from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
-from tempoact.kernels.abot.weights import dit_shapes
 from tempoact.kernels.device.backends import Device, open_device
+from tempoact.kernels.wan.checkpoint import Checkpoint
+from tempoact.kernels.wan.dims import CHUNK_LATENTS
+from tempoact.kernels.wan.model import WanWorld
+from tempoact.kernels.wan.options import Options
 
 TARGET_MS = 100
 
@@ -86,14 +86,16 @@ def beside_plain(options: dict[str, Any], device: str) -> Iterator[Findings]:
     gc.collect()
     if where.type == "cuda":  # several times faster, and still finer than bfloat16
         torch.backends.cuda.matmul.allow_tf32 = True
-    stored = Checkpoint(parsed, where).weights(dit_shapes(parsed.dims), DIT_FILE)
-    world = {name: x.float() for name, x in stored.items()}, parsed.dims, parsed.settings
+    stored = Checkpoint(parsed, where).weights(parsed.dit_shapes, parsed.family.dit_file)
+    world = partial(
+        kernel_speed.plain_world, {name: x.float() for name, x in stored.items()}, parsed
+    )
     is_fp8 = parsed.dtype == "fp8"
     tolerance = oracle.LATENT_TOLERANCES["fp8" if is_fp8 else "bfloat16"]
     tolerance = tolerance if parsed.weights == "random" else _TRAINED_TOLERANCE
-    yield oracle.judge((PlainFp8World if is_fp8 else PlainWorld)(*world), session, tolerance)
+    yield oracle.judge(world(is_fp8), session, tolerance)
     if is_fp8:
-        unquantised = oracle.judge(PlainWorld(*world), session, tolerance)
+        unquantised = oracle.judge(world(), session, tolerance)
         yield {"latent_error_from_unquantised": unquantised["latent_error"]}
 
 
@@ -103,7 +105,7 @@ def golden(folder: str | None, device: str) -> Iterator[Findings]:
         yield {"not_run": f"{folder} has no golden data" if folder else "no folder was given"}
         return
     open_device(device)
-    data = parity.Golden(Path(folder), device)
+    data = read_golden(Path(folder), device)
     errors = parity.worst_errors(data, graphs=True)
     yield errors | expect(max(errors.values()) <= data.tolerance, "float32 is out of tolerance")
     error = max(parity.dit_errors(data, [*data.config["cases"]][-1], dtype="bfloat16"))
@@ -124,14 +126,14 @@ def judge_paths(options: Options, names: Mapping[str, str]) -> Findings:
     return expect(not lost, f"the model fell back from {' and '.join(lost)}, and logged why")
 
 
-def _paths_in_use(model: AbotWorld) -> Findings:
+def _paths_in_use(model: WanWorld) -> Findings:
     device = model.device
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     verdict = judge_paths(model.options, model.fast_paths) if is_hopper else {}
     return {"fast_paths": dict(model.fast_paths), **verdict}
 
 
-def _stream(model: AbotWorld, unit: Device, batch: int) -> Generator[_Chunk, None, None]:
+def _stream(model: WanWorld, unit: Device, batch: int) -> Generator[_Chunk, None, None]:
     """The chunks that follow a full window, each with all that the runtime calls for it."""
     # Only their keys differ, so each has the same rows of the batch whichever slots are free.
     states = sorted((model.open(None, 0) for _ in range(batch)), key=lambda state: state.slot)
@@ -151,14 +153,14 @@ def _stream(model: AbotWorld, unit: Device, batch: int) -> Generator[_Chunk, Non
             model.close(state)
 
 
-def _time(model: AbotWorld, unit: Device, batch: int) -> _Chunk:
+def _time(model: WanWorld, unit: Device, batch: int) -> _Chunk:
     """The median time, and the last frames, which depend on all that came before."""
     with closing(_stream(model, unit, batch)) as stream:
         chunks = [*islice(stream, _TIMED_CHUNKS)]
     return _Chunk(chunks[-1].frames, statistics.median(chunk.took_ms for chunk in chunks))
 
 
-def _costliest_kernels(model: AbotWorld, unit: Device) -> str:
+def _costliest_kernels(model: WanWorld, unit: Device) -> str:
     with closing(_stream(model, unit, 1)) as stream:
         next(stream)
         with torch.profiler.profile() as profile:

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tempoact.bench.checks.gpu.runner import Findings, expect
-from tempoact.kernels.abot import rotary
-from tempoact.kernels.abot.conditioning import Prompt
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, Settings
-from tempoact.kernels.abot.model import AbotWorld, State
-from tempoact.kernels.abot.plain import PlainWorld
+from tempoact.kernels.wan import rotary
+from tempoact.kernels.wan.conditioning import Prompt
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, KEYS, Settings
+from tempoact.kernels.wan.model import State, WanWorld
+from tempoact.kernels.wan.plain import PlainWorld
 
 # About three times what 30 layers with bfloat16 tokens gave on a CPU. FP8's is wide even beside
 # its emulation, since the least difference in an operand flips some of its roundings.
@@ -46,7 +46,7 @@ def chunks_to_wrap(settings: Settings) -> int:
 
 
 @torch.inference_mode()
-def play(model: AbotWorld, chunks: int) -> Session:
+def play(model: WanWorld, chunks: int) -> Session:
     """From a random prompt and opening, so that no encoder is needed."""
     dims, generator = model.options.dims, torch.Generator().manual_seed(0)
     opening = model.conditioner.blank_opening()
@@ -92,7 +92,7 @@ def _errors(world: PlainWorld, session: Session) -> Iterator[tuple[float, float]
     stream = world.start(*(x[None] for x in session[:4]))
     for index, latents in enumerate(session.latents):
         action = world.action(session.actions[index][None])
-        if world.settings.prefills and not index:
+        if world.prefills and not index:
             stream = replace(world.refresh(stream, stream.first_latent[:, None], action), chunk=0)
         expected = world.denoise(stream, action, session.noise[index][None])[0]
         stream = world.refresh(stream, latents[None], action)
@@ -103,7 +103,7 @@ def _errors(world: PlainWorld, session: Session) -> Iterator[tuple[float, float]
         yield distance(latents, expected), distance(keys, plain_keys, axis=1)
 
 
-def _cached_keys(model: AbotWorld, state: State) -> Tensor:
+def _cached_keys(model: WanWorld, state: State) -> Tensor:
     back = torch.tensor([-state.base], device=model.device)
     turns = rotary.turns(rotary.angles(back, (1, 1), model.options.dims.head_dim)[0])
     keys = model.engine.arena["keys.0"][state.slot]

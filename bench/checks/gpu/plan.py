@@ -11,7 +11,7 @@ import torch
 from tempoact.bench.checks.gpu import encoder_steps, model_steps, runtime_steps
 from tempoact.bench.checks.gpu.runner import Findings, Step
 from tempoact.bench.speed import kernel_speed
-from tempoact.kernels.abot import attention
+from tempoact.kernels.wan import attention
 
 TUNED = runtime_steps.CONFIG
 CONFIGS = {"0": TUNED, "iris": "iris-h100"}  # that each version's checkpoint runs on

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from tempoact.errors import require
-from tempoact.kernels.abot import checkpoint, weights
-from tempoact.kernels.abot.dims import Dims
-from tempoact.kernels.abot.weights import Shapes
+from tempoact.kernels.wan import checkpoint, weights
+from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.weights import Shapes
 
 WORDS = ("<pad>", "</s>", "<s>", "<unk>", "▁a", "▁red", "▁hill", "▁&")
 
@@ -20,9 +21,13 @@ _UMT5_BUCKETS = 32
 _VAE_STAGES = ((1, 1), (1, 2), (2, 4), (4, 4))  # the widths in and out, over the first one
 
 
-def write_world(folder: Path, dims: Dims, dtype: torch.dtype = torch.float32) -> None:
+def write_world(folder: Path, options: Options, dtype: torch.dtype = torch.float32) -> None:
     """The DiT and TAEHV. In float32 they are the tensors that `weights = "random"` draws."""
-    _stream_safetensors(folder / checkpoint.DIT_FILE, weights.dit_shapes(dims), dtype)
+    _stream_safetensors(folder / options.family.dit_file, options.dit_shapes, dtype)
+    write_taehv(folder, options.dims)
+
+
+def write_taehv(folder: Path, dims: Dims) -> None:
     taehv = weights.random_weights(weights.decoder_shapes(dims) | weights.encoder_shapes(dims))
     grow = taehv["decoder.7.conv.weight"]  # a file may be trained for a larger stride in time
     taehv["decoder.7.conv.weight"] = torch.cat([torch.zeros_like(grow), grow])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tempoact.bench.checks import parity
+from tempoact.bench.checks.golden import read_golden
 from tempoact.bench.checks.gpu import (
     encoder_steps,
     full_size_check,
@@ -18,9 +18,9 @@ from tempoact.bench.checks.gpu import (
     runner,
 )
 from tempoact.bench.speed import kernel_speed
-from tempoact.kernels.abot import cache, dit, encoders
-from tempoact.kernels.abot.options import Options
+from tempoact.bench.speed.kernel_speed import parse_options
 from tempoact.kernels.device import emulated_graph
+from tempoact.kernels.wan import cache, dit, encoders
 
 pytestmark = pytest.mark.timeout(900)  # many processes, each of which imports torch
 
@@ -45,9 +45,9 @@ def abot_extra():
 def test_every_step_passes_with_weights_and_no_golden_folder(tmp_path, monkeypatch, abot_extra):
     monkeypatch.chdir(tmp_path)
     (weights := Path("weights")).mkdir()
-    dims = Options.parse(small()).dims
-    random_checkpoint.write_world(weights, dims, torch.bfloat16)
-    random_checkpoint.write_encoders(weights, dims, **plan.SMALL_ENCODERS)
+    options = parse_options(small())
+    random_checkpoint.write_world(weights, options, torch.bfloat16)
+    random_checkpoint.write_encoders(weights, options.dims, **plan.SMALL_ENCODERS)
     random_checkpoint.write_tokenizer(weights)
     assert gpu_check.main(["absent", *SMALL, "--weights=weights", "--out=."], half="model") == 0
     steps = json.loads(Path("model.json").read_text())["steps"]
@@ -62,9 +62,9 @@ def test_every_step_passes_with_weights_and_no_golden_folder(tmp_path, monkeypat
 
 
 def test_golden_data_is_used_if_it_is_there(shared, monkeypatch):
-    golden = parity.Golden(shared / "abot-world" / "golden")
+    golden = read_golden(shared / "abot-world" / "golden")
     golden.cases = ["refs"]  # the parity tests take the rest
-    monkeypatch.setattr(parity, "Golden", lambda *_: golden)
+    monkeypatch.setattr(model_steps, "read_golden", lambda *_: golden)
     found = outcome(model_steps.golden(str(golden.folder), "cpu"))
     assert not {"error", "not_run"} & set(found)
     assert found["bfloat16"] > found["refs"] > 0
@@ -109,11 +109,11 @@ def test_an_encoder_that_is_wrong_on_the_device_fails(tmp_path, monkeypatch, abo
 
 
 def test_a_fallback_from_what_was_asked_for_is_a_failure():
-    options = Options(dtype="fp8", compile=True)
+    options = parse_options({"dtype": "fp8", "compile": True})
     assert not model_steps.judge_paths(options, {"linear": "fp8", "elementwise": "compiled"})
     slow = {"linear": "fp8-widened", "elementwise": "eager"}
     assert "fp8 and compiled" in model_steps.judge_paths(options, slow)["error"]
-    assert not model_steps.judge_paths(Options(), slow)
+    assert not model_steps.judge_paths(parse_options({}), slow)
 
 
 def test_a_kernel_that_the_model_refuses_is_not_timed():

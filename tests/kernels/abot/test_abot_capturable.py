@@ -5,8 +5,8 @@ import torch
 from abot_support import VARIANTS, advance, assert_identical, build, play, solo
 from torch.utils._pytree import tree_leaves
 
-from tempoact.kernels.abot import attention
 from tempoact.kernels.device.emulated_graph import NotCapturable, Recording
+from tempoact.kernels.wan import attention
 
 
 def trace(function, *inputs):

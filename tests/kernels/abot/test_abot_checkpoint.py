@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from tempoact import Error, configs
 from tempoact.bench.checks.gpu import random_checkpoint
 from tempoact.bench.speed import kernel_speed
-from tempoact.kernels.abot import checkpoint, weights
-from tempoact.kernels.abot.dims import Dims
-from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.abot.model import Abot, AbotWorld
+from tempoact.kernels.wan import checkpoint, weights
+from tempoact.kernels.wan.dims import Dims
 
 OPTIONS = {"latent_channels": 48, "references": 1}
 NO_ENCODERS = {"text_encoder": "none", "image_encoder": "none"}
@@ -24,9 +24,11 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8)
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
-    dims = AbotWorld(**TINY | OPTIONS).options.dims
-    random_checkpoint.write_world(folder, dims)
-    random_checkpoint.write_encoders(folder, dims, text_hidden=12, text_heads=2, vae_width=4)
+    options = AbotWorld(**TINY | OPTIONS).options
+    random_checkpoint.write_world(folder, options)
+    random_checkpoint.write_encoders(
+        folder, options.dims, text_hidden=12, text_heads=2, vae_width=4
+    )
     return folder
 
 
@@ -67,13 +69,14 @@ def test_prompts_are_cleaned_truncated_and_cached(model):
 
 def test_unknown_text_gets_the_tokenizers_own_id_and_the_end_token_survives_truncation(complete):
     transformers, seen = pytest.importorskip("transformers"), []
+    words = checkpoint.read(complete / checkpoint.TEXT_FILE)["token_embedding.weight"].float()
     model = build(weights=complete, **OPTIONS)
 
-    def note_ids(module, arguments):
+    def note_ids(module, _, keywords, __):
         if isinstance(module, transformers.UMT5EncoderModel):
-            seen.append(arguments[0][0].tolist())
+            seen.append([words.tolist().index(x) for x in keywords["inputs_embeds"][0].tolist()])
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(note_ids):
+    with torch.nn.modules.module.register_module_forward_hook(note_ids, with_kwargs=True):
         model.conditioner.prompt("a 龘 hill")
         model.conditioner.prompt("red " * 50)
     assert seen == [[4, 3, 6, 1], [5] * 11 + [1]]
@@ -115,9 +118,9 @@ def test_iris_encodes_its_two_texts_apart_and_an_event_lasts_while_it_is_sent(co
 @pytest.mark.parametrize("prefix", ["model.", "module._orig_mod."])
 def test_a_prefix_on_every_name_is_taken_off(model, complete, tmp_path, prefix):
     folder = shutil.copytree(complete, tmp_path / "copy")
-    for name in (checkpoint.DIT_FILE, "taew2_2.pth", checkpoint.TEXT_FILE, checkpoint.VAE_FILE):
+    for name in (Abot.dit_file, "taew2_2.pth", checkpoint.TEXT_FILE, checkpoint.VAE_FILE):
         tensors = {prefix + key: x.clone() for key, x in checkpoint.read(folder / name).items()}
-        (save_file if name == checkpoint.DIT_FILE else torch.save)(tensors, folder / name)
+        (save_file if name == Abot.dit_file else torch.save)(tensors, folder / name)
     loaded, init = build(weights=folder, **OPTIONS), {"prompt": "a hill", "image": IMAGE}
     assert_identical(solo(loaded, 0, 1, init), solo(model, 0, 1, init))
     assert loaded.fingerprint() == model.fingerprint()
@@ -125,9 +128,9 @@ def test_a_prefix_on_every_name_is_taken_off(model, complete, tmp_path, prefix):
 
 def test_a_file_with_two_models_is_refused(original, tmp_path):
     folder = shutil.copytree(original, tmp_path / "copy")
-    stored = checkpoint.read(original / checkpoint.DIT_FILE)
+    stored = checkpoint.read(original / Abot.dit_file)
     both = {f"{part}.{key}": x.clone() for key, x in stored.items() for part in ("ema", "model")}
-    save_file(both, folder / checkpoint.DIT_FILE)
+    save_file(both, folder / Abot.dit_file)
     with pytest.raises(Error, match=r"several models: ema\., model\."):
         build(weights=folder, **OPTIONS, **NO_ENCODERS)
 
@@ -230,8 +233,8 @@ def rewrite(path, change):
 @pytest.mark.parametrize(
     ("name", "damage", "named"),
     [
-        (checkpoint.DIT_FILE, lambda path: path.unlink(), "has no"),
-        (checkpoint.DIT_FILE, lambda path: path.write_bytes(b"junk"), "cannot read"),
+        (Abot.dit_file, lambda path: path.unlink(), "has no"),
+        (Abot.dit_file, lambda path: path.write_bytes(b"junk"), "cannot read"),
         ("taew2_2.pth", lambda path: torch.save({"x": print}, path), "cannot read"),
         ("taew2_2.pth", lambda path: torch.save([1], path), "table of tensors"),
         ("taew2_2.pth", lambda path: rewrite(path, lambda x: x.pop("decoder.1.bias")), "1.bias"),
@@ -281,7 +284,7 @@ def test_a_hub_name_fetches_only_the_files_in_use(original, monkeypatch):
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     build(weights="someone/small-world", **OPTIONS, **NO_ENCODERS)
-    assert checkpoint.DIT_FILE in asked["someone/small-world"]
+    assert Abot.dit_file in asked["someone/small-world"]
     assert checkpoint.TEXT_FILE not in asked["someone/small-world"]
 
 

@@ -19,16 +19,17 @@ from abot_support import (
 
 from tempoact import Error
 from tempoact.bench.checks.parity import relative_error
-from tempoact.bench.speed.kernel_speed import config_options
-from tempoact.kernels.abot import dims, taehv
+from tempoact.bench.speed.kernel_speed import config_options, plain_world
 from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.plain import PlainWorld
-from tempoact.kernels.abot.records import Record
-from tempoact.kernels.abot.weights import decoder_shapes, dit_shapes, random_weights
 from tempoact.kernels.model import Form
+from tempoact.kernels.wan import dims, sampler, taehv
+from tempoact.kernels.wan.records import Record
+from tempoact.kernels.wan.weights import decoder_shapes, random_weights
 from tempoact.transport.wire.payload import pack, unpack
 
-each_variant = pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
+# DreamX-World has no chunk of 4 frames, and so has tests of its own.
+ABOT = {name: options for name, options in VARIANTS.items() if name != "dreamx"}
+each_variant = pytest.mark.parametrize("options", ABOT.values(), ids=ABOT)
 
 WHOLE, SHORT = Form(12, 4), Form(4, 2)
 PAIRS = [(4, 4), (8, 3), (12, 2), (12, 3), (4, 2), (8, 2), (4, 3), (8, 4), (12, 4), (4, 4)]
@@ -72,20 +73,18 @@ def test_a_form_that_cannot_be_made_is_named(form, named):
         model.step([model.open(None, 0)], [{"keys": ""}], form)
 
 
-@pytest.mark.parametrize(
-    "options", [*VARIANTS.values(), {"window": 3}], ids=[*VARIANTS, "shortest window"]
-)
+@pytest.mark.parametrize("options", [*ABOT.values(), {"window": 3}], ids=[*ABOT, "shortest window"])
 def test_every_form_matches_the_plain_implementation(options):
     model = build(**options | EVERY_FORM)
-    sizes, settings = model.options.dims, model.options.settings
-    weights = random_weights(dit_shapes(sizes) | decoder_shapes(sizes))
-    world, states = PlainWorld(weights, sizes, settings), [model.open(None, 5)]
+    sizes = model.options.dims
+    weights = random_weights(model.options.dit_shapes | decoder_shapes(sizes))
+    world, states = plain_world(weights, model.options), [model.open(None, 5)]
     opening = [x[None] for x in states[0].opening]
     stream = world.start(torch.zeros(1, sizes.text_len, sizes.text_dim), *opening)
-    latents, frames = [opening[0][:, None]] * settings.prefills, []
+    latents, frames = [opening[0][:, None]] * world.prefills, []
     for form in PLAN:
         keys = torch.tensor([[float(key in input_for(states[0])["keys"]) for key in dims.KEYS]])
-        noise = model.noise(states[0])[list(dims.LEVELS[form.effort]), : form.items // 4]
+        noise = model.noise(states[0])[list(sampler.LEVELS[form.effort]), : form.items // 4]
         expected, stream = world.chunk(stream, keys, noise[None])
         latents.append(expected)
         frames += advance(model, states, form=form)
@@ -148,7 +147,7 @@ def test_a_state_in_the_first_format_goes_on_closely_in_short_chunks():
     options = config_options("demo")
     with_forms, without = build(**options), build(**options | {"chunk_frames": [12]})
     *_, exports = follow(without, without.open(None, 1), [WHOLE] * 3)
-    assert "position" not in exports[-1]
+    del exports[-1]["position"]
     _, expected, *_ = follow(with_forms, with_forms.open(None, 1), [WHOLE] * 3 + [SHORT])
     _, [got], *_ = follow(with_forms, with_forms.restore(exports[-1]), [SHORT])
     assert relative_error(got, expected[-1]) < 0.04

@@ -10,15 +10,15 @@ from abot_support import VARIANTS, advance, build, input_for, latest_latents
 from safetensors.torch import load_file, save_file
 
 from tempoact.bench.checks import parity
-from tempoact.kernels.abot import attention, layers, taehv
-from tempoact.kernels.abot.conditioning import Conditioner, Prompt
-from tempoact.kernels.abot.dims import KEYS, LEVELS
+from tempoact.bench.checks.golden import read_golden
+from tempoact.bench.speed.kernel_speed import parse_options, plain_world
 from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.plain import PlainWorld
-from tempoact.kernels.abot.weights import (
+from tempoact.kernels.wan import attention, layers, taehv
+from tempoact.kernels.wan.conditioning import Conditioner, Prompt
+from tempoact.kernels.wan.dims import KEYS
+from tempoact.kernels.wan.sampler import LEVELS
+from tempoact.kernels.wan.weights import (
     decoder_shapes,
-    dit_shapes,
     encoder_shapes,
     random_weights,
 )
@@ -57,7 +57,7 @@ def test_parity_fails_on_one_wrong_frame_of_a_plan(golden, tmp_path):
     plans["brief.refs"][3] *= 1.001
     folder.chmod(0o700)
     save_file(plans, folder / "expected_plans.safetensors")
-    data = parity.Golden(folder)
+    data = read_golden(folder)
     assert data.planned_cases == ["brief.refs"]
     assert [x > data.tolerance for x in parity.dit_errors(data, "brief.refs")] == [0, 1, 0]
 
@@ -68,7 +68,7 @@ def test_parity_names_a_missing_folder(tmp_path, capsys):
 
 
 def test_parity_fails_if_iris_keeps_its_first_text(golden, monkeypatch):
-    data = parity.Golden(golden)
+    data = read_golden(golden)
     monkeypatch.setattr(Conditioner, "text_rows", lambda *_: data.prompts("iris switch")[0])
     assert max(parity.dit_errors(data, "iris switch")) > 100 * data.tolerance
 
@@ -80,9 +80,9 @@ CASES = ["no_refs", "refs", "blank_refs", "sinks"]
     "case", [*CASES, *(f"iris {x}" for x in [*CASES, "switch"]), "mixed.refs", "mixed.sinks"]
 )
 def test_plain_implementation_matches_the_golden_data(golden, case):
-    data = parity.Golden(golden)
-    options = Options.parse(data.options(case))
-    world = PlainWorld(data.tensors("diffusion_pytorch_model"), options.dims, options.settings)
+    data = read_golden(golden)
+    options = parse_options(data.options(case))
+    world = plain_world(data.tensors("diffusion_pytorch_model"), options)
     stream = world.start(*(x[None] for x in (data.inputs["prompt_embeds"], *data.opening(case))))
     for chunk, (form, expected) in enumerate(
         zip(data.forms(case), data.latents(case), strict=True)
@@ -109,7 +109,7 @@ def test_frames_match_the_plain_implementation(options, attend):
     model = build(**options)
     model.engine.dit.attend = attend
     dims, settings = model.options.dims, model.options.settings
-    weights = random_weights(dit_shapes(dims) | decoder_shapes(dims))
+    weights = random_weights(model.options.dit_shapes | decoder_shapes(dims))
     generator = torch.Generator().manual_seed(0)
     opening = model.conditioner.blank_opening()
     for tensor in opening:
@@ -117,14 +117,14 @@ def test_frames_match_the_plain_implementation(options, attend):
     prompt = torch.randn(dims.text_len, dims.text_dim, generator=generator)
     prompt[2:] = 0
 
-    world, memory = PlainWorld(weights, dims, settings), None
+    world, memory = plain_world(weights, model.options), None
     stream = world.start(prompt[None], *(x[None] for x in opening))
     first_frames = 13 if "version" in options else 9
     states = [model.begin(5, Prompt("", prompt[:2]), opening)]
     for chunk in range(9):
         keys = torch.tensor([[float(key in input_for(states[0])["keys"]) for key in KEYS]])
         latents, stream = world.chunk(stream, keys, model.noise(states[0])[None])
-        given = opening.first_latent[None, None][:, : settings.prefills and not chunk]
+        given = opening.first_latent[None, None][:, : world.prefills and not chunk]
         pixels, memory = taehv.decode(weights, torch.cat([given, latents], 1), memory)
         expected = 255 * pixels[0, 0 if chunk else 3 :].clamp(0, 1).movedim(1, -1)
         [frames] = advance(model, states)
@@ -137,10 +137,10 @@ def test_frames_match_the_plain_implementation(options, attend):
 def test_gradients_reach_every_weight_of_the_plain_model_and_taehv():
     options = build().options
     dims = options.dims
-    weights = random_weights(dit_shapes(dims) | decoder_shapes(dims) | encoder_shapes(dims))
+    weights = random_weights(options.dit_shapes | decoder_shapes(dims) | encoder_shapes(dims))
     for tensor in weights.values():
         tensor.requires_grad_()
-    world = PlainWorld(weights, dims, options.settings)
+    world = plain_world(weights, options)
     first, _ = taehv.encode(weights, torch.full((2, 1, 3, 32, 64), 0.5))
     stream = world.start(torch.ones(2, dims.text_len, dims.text_dim), first[:, 0])
     for _ in range(2):

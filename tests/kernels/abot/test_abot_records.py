@@ -9,14 +9,14 @@ import torch
 from abot_support import VARIANTS, advance, assert_identical, build, input_for, latest_latents, play
 
 from tempoact.bench.checks import rebuild_error
-from tempoact.bench.checks.parity import Golden
+from tempoact.bench.checks.golden import read_golden
 from tempoact.bench.speed.kernel_speed import config_options
-from tempoact.kernels.abot.conditioning import Prompt
-from tempoact.kernels.abot.inputs import MAX_PROMPT_CHARACTERS
 from tempoact.kernels.abot.model import AbotWorld
-from tempoact.kernels.abot.records import Record
 from tempoact.kernels.state import snapshot
 from tempoact.kernels.state.skeletons import unflatten
+from tempoact.kernels.wan.conditioning import Prompt
+from tempoact.kernels.wan.inputs import MAX_PROMPT_CHARACTERS
+from tempoact.kernels.wan.records import Record
 from tempoact.transport.wire.payload import pack, unpack
 
 each_variant = pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
@@ -131,7 +131,7 @@ def test_after_a_gap_a_session_has_its_position_noise_and_prompt(options, from_s
 
 @pytest.mark.parametrize("case", ["refs", "sinks", "iris refs", "iris sinks"])
 def test_on_the_golden_weights_two_windows_give_the_undisturbed_stream(shared, case):
-    golden = Golden(shared / "abot-world" / "golden")
+    golden = read_golden(shared / "abot-world" / "golden")
     too_few, two = rebuild_error.golden_distances(golden, case, windows=(0.1, 2))
     assert two.latents <= golden.tolerance < too_few.latents / 100
     assert two.pixels < 0.01 < too_few.pixels
@@ -235,7 +235,7 @@ def test_the_longest_texts_fit_in_a_record():
         ({"prompt": 3}, "prompt must be UTF-8"),
         ({"prompt": b"\xff"}, "prompt must be UTF-8"),
         ({"prompt": b"x" * 10_000}, "prompt is longer"),
-        ({"event": b"jump"}, "only Iris"),
+        ({"event": b"jump"}, "has an event"),
         ({"latents": None}, "latents must be an array"),
         ({"latents": np.zeros((3, 4, 2, 4))}, "latents must be an array of float32"),
         ({"latents": np.zeros((2, 4, 2, 4), np.float32)}, r"shape \[3, 4, 2, 4\], not \[2,"),

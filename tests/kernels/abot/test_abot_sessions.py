@@ -21,9 +21,9 @@ from abot_support import (
 from safetensors import safe_open
 
 from tempoact import Error
-from tempoact.kernels.abot import attention
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.state import skeletons as trees
+from tempoact.kernels.wan import attention
 
 each_variant = pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
 
@@ -177,7 +177,8 @@ def test_an_export_leaves_out_what_the_next_chunk_will_not_see():
         (lambda x: x.update(seed=-1), "seed"),
         (lambda x: x.update(chunk=2**70), "chunk"),
         (lambda x: x.update(chunk=True), "chunk"),
-        (lambda x: x.update(chunk=0), "missing or unexpected"),
+        (lambda x: x.update(chunk=0), "position"),
+        (lambda x: x.update(chunk=0) or x.pop("position"), "missing or unexpected"),
         (lambda x: x.update(prompt=3), "prompt"),
         (lambda x: x.update(prompt="x" * 10_000), "prompt"),
         (lambda x: x.update(prompt_embedding=torch.zeros(13, 8)), "prompt_embedding"),

@@ -23,12 +23,11 @@ from abot_support import (
 )
 from torch.nn import functional as F
 
-from tempoact.kernels.abot import attention, fp8, fused, paths
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.plain import PlainFp8World, PlainWorld
-from tempoact.kernels.abot.rowwise import Rowwise
-from tempoact.kernels.abot.weights import dit_shapes, random_weights
+from tempoact.bench.speed.kernel_speed import parse_options, plain_world
 from tempoact.kernels.model import Form
+from tempoact.kernels.wan import attention, fp8, fused, paths
+from tempoact.kernels.wan.rowwise import Rowwise
+from tempoact.kernels.wan.weights import random_weights
 from tempoact.transport.wire.payload import pack, unpack
 
 pytestmark = pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
@@ -46,8 +45,8 @@ def distance(got, expected):
 def test_the_tuned_path_agrees_with_a_plain_emulation_of_its_quantising(options):
     model = build(**options | TUNED)
     assert model.fast_paths == {"linear": "fp8", "elementwise": "compiled", "attention": "sliced"}
-    got, emulated = beside_plain(model, PlainFp8World, chunks=6)
-    _, unquantised = beside_plain(model, PlainWorld, chunks=6)
+    got, emulated = beside_plain(model, chunks=6, fp8=True)
+    _, unquantised = beside_plain(model, chunks=6)
     # One value that rounds the other way makes more do so, so long streams drift apart a little.
     assert distance(got, emulated) < 0.75 * distance(unquantised, emulated) < 0.03
 
@@ -56,8 +55,8 @@ def test_the_tuned_path_agrees_with_a_plain_emulation_of_its_quantising(options)
 def test_every_linear_map_agrees_with_the_emulation_to_rounding(compile):
     model = build(**WIDE, dtype="fp8", compile=compile)
     dims, block = model.options.dims, model.engine.dit._blocks[0]
-    weights, text = random_weights(dit_shapes(dims)), block.text
-    worlds = [kind(weights, dims, model.options.settings) for kind in (PlainFp8World, PlainWorld)]
+    weights, text = random_weights(model.options.dit_shapes), block.text
+    worlds = [plain_world(weights, model.options, quantises) for quantises in (True, False)]
     maps = {
         ("self_attn.q", "self_attn.k", "self_attn.v"): block._qkv,
         ("self_attn.o",): block.video_out,
@@ -81,7 +80,7 @@ def test_every_linear_map_agrees_with_the_emulation_to_rounding(compile):
 
 def test_the_start_up_checks_accept_right_kernels_in_bfloat16(monkeypatch):
     monkeypatch.setattr(fused, "_compiled", lambda function: function)
-    options = Options.parse(TINY | WIDE | TUNED)
+    options = parse_options(TINY | WIDE | TUNED)
     with torch.inference_mode():
         chosen = paths.choose(options, torch.device("cpu"), torch.bfloat16)
     assert chosen.names == {"linear": "fp8", "elementwise": "compiled", "attention": "sliced"}
@@ -91,7 +90,7 @@ def test_the_start_up_checks_accept_right_kernels_in_bfloat16(monkeypatch):
 def test_fusing_alone_changes_only_the_rounding(options):
     model = build(**options, compile=True)
     assert model.fast_paths["elementwise"] == "compiled"
-    assert distance(*beside_plain(model, PlainWorld, chunks=6)) < 1e-5
+    assert distance(*beside_plain(model, chunks=6)) < 1e-5
 
 
 @pytest.mark.parametrize("product", [fp8.scaled_product, fp8.widened_product])
@@ -110,16 +109,17 @@ def test_rows_of_any_size_survive_quantising_and_spoil_no_other(product, rowwise
     assert ((got[1:6] - x[1:6].double() @ weight.double().T) / scales).abs().max() < 0.15
 
 
-@pytest.mark.parametrize("options", ["sinks", "iris"])
+@pytest.mark.parametrize("options", ["sinks", "iris", "dreamx"])
 def test_nothing_is_compiled_after_loading(options):
-    model = build(**VARIANTS[options] | TUNED | EVERY_FORM)
+    lengths = [12, 8] if options == "dreamx" else [12, 8, 4]
+    model = build(**VARIANTS[options] | TUNED | EVERY_FORM | {"chunk_frames": lengths})
     with torch.compiler.set_stance("fail_on_recompile"):
         model.warm_up(3, cuda_graphs=False)
         batch = [model.open(None, seed) for seed in range(3)]
         for form in model.forms:
             advance(model, batch, form=form)
         for state in batch:
-            advance(model, [state], form=Form(4, 2))
+            advance(model, [state], form=model.forms[-1])
             model.close(state)
         model.reserve(1)
         states = [model.open(None, 0)]
@@ -232,7 +232,7 @@ def hopper(monkeypatch):
 def test_attention_kernels_are_taken_in_a_fixed_order(hopper, caplog):
     def chosen(**options):
         model = build(**VARIANTS["iris"], **options)
-        assert distance(*beside_plain(model, PlainWorld, chunks=5)) < 1e-5
+        assert distance(*beside_plain(model, chunks=5)) < 1e-5
         return model.fast_paths["attention"]
 
     assert chosen() == "cudnn"

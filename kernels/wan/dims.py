@@ -1,6 +1,6 @@
-"""The numbers that define an instance. The defaults are those of ABot-World-0-5B-LF."""
+"""The numbers that define an instance. The default sizes are those of Wan2.2's 5B model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 KEYS = "WASDIJKL"
@@ -8,11 +8,6 @@ CHUNK_LATENTS = 3  # in a whole chunk
 FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 16
 PIXELS_PER_TOKEN = 32
-
-# The noise level of each denoising pass: 1, 3/4, 1/2 and 1/4, shifted by 5 towards noise.
-SIGMAS = tuple(5 * level / (1 + 4 * level) for level in (1, 0.75, 0.5, 0.25))
-TIMESTEPS_PER_SIGMA = 1000
-LEVELS = {4: (0, 1, 2, 3), 3: (0, 2, 3), 2: (0, 3)}  # the passes that so many steps run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +23,6 @@ class Dims:
     text_dim: int = 4096
     freq_dim: int = 256
     eps: float = 1e-6
-    adapter_factor: int = 16
     decoder_widths: tuple[int, ...] = (256, 128, 64, 64)
     encoder_width: int = 64
 
@@ -58,34 +52,23 @@ class Settings:
     sinks: int = 0  # opening latent frames that are never evicted
     positions: Literal["counter", "window"] = "counter"
     rebase_limit: int = 256
-    references: int = 0  # slots for views of a character; the official pipeline has 5
+    references: int = 0  # slots for views of a character
     reference_height: int = 512
     reference_width: int = 512
-    # The repr is part of the fingerprint, which version 0 had before there were these.
-    version: Literal["0", "iris"] = field(default="0", repr=False)
-    event_len: int = field(default=0, repr=False)  # the last rows of the text, in Iris
+    event_len: int = 0  # the last rows of the text, which say what is happening now
 
     def __post_init__(self) -> None:
         for name in ("height", "width", "reference_height", "reference_width"):
             if getattr(self, name) <= 0 or getattr(self, name) % PIXELS_PER_TOKEN:
                 raise ValueError(f"{name} must be a positive multiple of {PIXELS_PER_TOKEN}")
-        if self.sinks < 0 or self.references < 0:
-            raise ValueError("sinks and references must not be negative")
+        if min(self.sinks, self.references, self.event_len) < 0:
+            raise ValueError("sinks, references and event_len must not be negative")
         if self.window < self.sinks + CHUNK_LATENTS:
             raise ValueError(f"window must be at least sinks + {CHUNK_LATENTS}")
         if self.positions == "counter" and self.sinks:
             raise ValueError('sinks need positions = "window"')
         if self.positions == "counter" and self.rebase_limit < self.window:
             raise ValueError("rebase_limit must be at least window")
-        if self.prefills and self.positions == "counter" and self.references:
-            raise ValueError('the references of Iris need positions = "window"')
-        if self.event_len < 0 or bool(self.event_len) != (self.version == "iris"):
-            raise ValueError("event_len must be positive for Iris, and 0 for version 0")
-
-    @property
-    def prefills(self) -> bool:
-        """Whether the given frame and the references have a pass to themselves, before chunk 0."""
-        return self.version == "iris"
 
     @property
     def position_limit(self) -> int:

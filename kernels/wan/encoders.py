@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from tempoact.errors import Error, require
-from tempoact.kernels.abot.checkpoint import check_shapes, read
-from tempoact.kernels.abot.dims import Dims
+from tempoact.kernels.wan.checkpoint import check_shapes, read
+from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.prompts import Encode
 
 # Patterns and their replacements, applied in order.
 _UMT5_NAMES = (
@@ -70,9 +71,14 @@ _LATENT_STD = (
 
 
 def load_umt5(
-    path: Path, tokenizer_path: Path, dims: Dims, device: torch.device, dtype: torch.dtype
-) -> Callable[[str, int], Tensor]:
-    """Return a function from a text and its most tokens to its embedding [tokens, text_dim]."""
+    path: Path,
+    tokenizer_path: Path,
+    dims: Dims,
+    device: torch.device,
+    dtype: torch.dtype,
+    streamed: bool,
+) -> Encode:
+    """If `streamed`, the weights stay in their mapped file, and each layer is copied as it runs."""
     transformers, ftfy = require("transformers", "abot"), require("ftfy", "abot")
     stored = read(path, "token_embedding.weight")
     with _blame(path), torch.device("meta"):
@@ -88,13 +94,20 @@ def load_umt5(
             relative_attention_num_buckets=buckets,
             relative_attention_max_distance=128,
             layer_norm_epsilon=1e-6,
-            # cuDNN's fused attention would stall all sessions to plan for each new prompt length.
+            # cuDNN's fused attention would make a new plan for each length of prompt.
             attn_implementation="eager",
         )
         network = transformers.UMT5EncoderModel(config)
-    weights = {_rename(name, _UMT5_NAMES): x.to(device, dtype) for name, x in stored.items()}
-    weights["encoder.embed_tokens.weight"] = weights["shared.weight"]
+    weights = {
+        _rename(name, _UMT5_NAMES): x if streamed else x.to(device, dtype)
+        for name, x in stored.items()
+    }
+    words = weights["encoder.embed_tokens.weight"] = weights["shared.weight"]
     _fill(network, weights, path)
+    if streamed:
+        network.encoder.final_layer_norm.to(device, dtype)
+        blocks = network.encoder.block
+        network.encoder.block = torch.nn.ModuleList(_Visitor(x, device, dtype) for x in blocks)
     with _blame(tokenizer_path):
         # Not transformers' T5 class, which takes id 2 for unknown text: in UMT5 that is "<s>".
         tokenizer = require("tokenizers", "abot").Tokenizer.from_file(str(tokenizer_path))
@@ -102,14 +115,27 @@ def load_umt5(
         end = int(tokenizer.token_to_id("</s>"))
 
     def encode(prompt: str, most_tokens: int) -> Tensor:
-        # All sessions wait for this. ftfy is slow for each line, and quadratic in nested escapes.
+        # Other prompts wait for this. ftfy is slow for each line, and quadratic in nested escapes.
         line = html.unescape(html.unescape(prompt)).replace("\n", " ")
         text = " ".join(ftfy.fix_text(line, unescape_html=False).split())
         ids = [*tokenizer.encode(text, add_special_tokens=False).ids[: most_tokens - 1], end]
-        embedding: Tensor = network(torch.tensor([ids], device=device)).last_hidden_state[0]
+        tokens = words[torch.tensor([ids], device=words.device)].to(device, dtype)
+        embedding: Tensor = network(inputs_embeds=tokens).last_hidden_state[0]
         return embedding
 
     return encode
+
+
+class _Visitor(torch.nn.Module):
+    """A layer that is on the device only while it runs."""
+
+    def __init__(self, layer: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layer, self._device, self._dtype = layer, device, dtype
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        weights = {n: x.to(self._device, self._dtype) for n, x in self.layer.named_parameters()}
+        return torch.func.functional_call(self.layer, weights, arguments, keywords)
 
 
 def load_wan_vae(path: Path, dims: Dims, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import UserDict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 from zipfile import is_zipfile
@@ -14,10 +15,9 @@ from torch import Tensor
 
 from tempoact import configs
 from tempoact.errors import Error, require
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.weights import Shapes, Weights, random_tensor
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.weights import Shapes, Weights, random_tensor
 
-DIT_FILE = "diffusion_pytorch_model.safetensors"
 TAEHV_FILES = ("taew2_2.safetensors", "taew2_2.pth")
 VAE_FILE = "Wan2.2_VAE.pth"
 TEXT_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
@@ -26,20 +26,13 @@ TOKENIZER_FILE = f"{TOKENIZER_FOLDER}/tokenizer.json"
 STARTS_FILE = "starts.safetensors"
 
 _DIGEST_SAMPLES = 2**16
-# The versions' tensors have the same names and shapes, so only a folder's name or extras tell.
-_IRIS_FOLDER = "FantasyDecoder"
-_NAMES = {
-    "bidirectional": r"iris[-_]bit(?![a-z])",
-    "0": r"0[-_.]5b[-_]lf",
-    "iris": r"(?<![a-z])iris(?![a-z])|abot.*0[-_.]5(?![b\d])",
-}
 
 
 class Checkpoint:
-    """A folder of weights, or seeded random ones if `folder` is None."""
+    """Folders of weights, of which the first has the DiT. With none, the weights are random."""
 
     def __init__(self, options: Options, device: torch.device) -> None:
-        self.folder = None if options.weights == "random" else _locate(options)
+        self.folders = [] if options.weights == "random" else _gather(options)
         self.digests: dict[str, bytes] = {}
         """A hash of each tensor that has been read through `weights`."""
         self._seed = options.weights_seed
@@ -47,15 +40,11 @@ class Checkpoint:
 
     def find(self, *names: str) -> Path:
         """The first of these files that exists."""
-        assert self.folder is not None
-        for name in names:
-            if (self.folder / name).exists():
-                return self.folder / name
-        raise Error("bad_checkpoint", f"{self.folder} has no {' or '.join(names)}")
+        return _find(self.folders, names)
 
     def weights(self, shapes: Shapes, *file_names: str) -> Weights:
         """The tensors in `shapes`. Each look-up makes a new copy on the device."""
-        stored = None if self.folder is None else _read_checked(self.find(*file_names), shapes)
+        stored = _read_checked(self.find(*file_names), shapes) if self.folders else None
 
         def fetch(name: str) -> Tensor:
             if stored is None:
@@ -69,7 +58,7 @@ class Checkpoint:
 
     def starts(self, shape: tuple[int, ...]) -> Tensor | None:
         """First-frame latents [n, *shape] for sessions that bring no image, if there are any."""
-        if self.folder is None or not (path := self.folder / STARTS_FILE).exists():
+        if not self.folders or not (path := self.folders[0] / STARTS_FILE).exists():
             return None
         latents = read(path).get("latents")
         if latents is None or latents.shape[1:] != shape or not len(latents):
@@ -139,51 +128,51 @@ def _read_checked(path: Path, shapes: Shapes) -> Weights:
     return stored
 
 
-def _locate(options: Options) -> Path:
-    source = options.weights
+def as_folder(source: str) -> Path:
+    """Which need not exist, since a source may also be a name on Hugging Face."""
     if source.startswith("builtin:"):
-        folder = Path(configs.__file__).parent / source.removeprefix("builtin:")
-    else:
-        folder = Path(source).expanduser()
-    _check_version(options, folder)
-    if folder.is_dir():
+        return Path(configs.__file__).parent / source.removeprefix("builtin:")
+    return Path(source).expanduser()
+
+
+def _gather(options: Options) -> list[Path]:
+    """Each further source is asked only for what those before it lack."""
+    if problem := options.family.wrong_weights(as_folder(options.weights)):
+        raise Error("bad_checkpoint", f"weights = {options.weights!r} {problem}")
+    wanted: list[tuple[str, ...]] = [TAEHV_FILES]
+    wanted += [(TEXT_FILE,), (TOKENIZER_FILE,)] if options.text_encoder == "umt5" else []
+    wanted += [(VAE_FILE,)] if options.image_encoder == "wan" else []
+    own = options.family.dit_file, STARTS_FILE
+    folders = [_fetch(options.weights, [*own, *chain(*wanted)])]
+    _find(folders, own[:1])  # before gigabytes more are fetched
+    for source in options.extra_weights:
+        if wanted := [names for names in wanted if not _existing(folders, names)]:
+            folders.append(_fetch(source, [*chain(*wanted)]))
+    return folders
+
+
+def _fetch(source: str, names: list[str]) -> Path:
+    if (folder := as_folder(source)).is_dir():
         return folder
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        raise Error("bad_checkpoint", f"weights = {source!r}: there is no folder {folder}")
-    wanted = [DIT_FILE, STARTS_FILE, *TAEHV_FILES]
-    wanted += [TEXT_FILE, f"{TOKENIZER_FOLDER}/*"] if options.text_encoder == "umt5" else []
-    wanted += [VAE_FILE] if options.image_encoder == "wan" else []
+        raise Error("bad_checkpoint", f"weights {source!r}: there is no folder {folder}")
     hub = require("huggingface_hub", "abot")
     try:
-        return Path(hub.snapshot_download(source, allow_patterns=wanted))
+        return Path(hub.snapshot_download(source, allow_patterns=names))
     except Exception as error:
         problem = f"{source} is not a folder, and fetching it from Hugging Face failed: {error}"
         raise Error("bad_checkpoint", problem) from error
 
 
-def _named_version(folder: Path) -> str | None:
-    """By the innermost name that tells. Above the folder, a name could as well be its owner's."""
-    for depth, part in enumerate(reversed(folder.parts)):
-        for version, pattern in _NAMES.items():
-            if (not depth or "abot" in part.lower()) and re.search(pattern, part.lower()):
-                return version
-    return None
+def _existing(folders: list[Path], names: tuple[str, ...]) -> list[Path]:
+    return [folder / name for folder in folders for name in names if (folder / name).exists()]
 
 
-def _check_version(options: Options, folder: Path) -> None:
-    real = folder.resolve() if folder.is_dir() else folder
-    named = _named_version(real) or _named_version(folder)
-    if named != "bidirectional" and (folder / _IRIS_FOLDER).exists():
-        named = "iris"
-    if named in (None, options.settings.version):
-        return
-    if named == "bidirectional":
-        problem = "is the bidirectional model, which cannot stream"
-    elif named == "iris":
-        problem = 'is ABot-World Iris, and would run wrongly as version 0: set version = "iris"'
-    else:
-        problem = "is version 0 of ABot-World, and would run wrongly as Iris: set version = 0"
-    raise Error("bad_checkpoint", f"weights = {options.weights!r} {problem}")
+def _find(folders: list[Path], names: tuple[str, ...]) -> Path:
+    if found := _existing(folders, names):
+        return found[0]
+    others = "".join(f", and nor has {folder}" for folder in folders[1:])
+    raise Error("bad_checkpoint", f"{folders[0]} has no {' or '.join(names)}{others}")
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -1,31 +1,31 @@
-"""The keys of a config's [model_options]: those below, and the fields of Dims and Settings."""
+"""The keys of [model_options]: those below, and the fields of Dims, Settings and the family."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any, Literal
 
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, SIGMAS, Dims, Settings
+from tempoact.errors import Error
 from tempoact.kernels.model import Form
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, FRAMES_PER_LATENT, Dims, Settings
+from tempoact.kernels.wan.family import Family
+from tempoact.kernels.wan.sampler import SIGMAS
+from tempoact.kernels.wan.weights import Shapes, trunk_shapes
 from tempoact.validation import as_plain, check_keys, parse_table
 
 USUAL_FORM = Form(CHUNK_LATENTS * FRAMES_PER_LATENT, len(SIGMAS))
-
-_WHERE = "model_options"
-_VERSION_NAMES = {"0": "0", "0.0": "0", "0.5": "iris", "iris": "iris"}
-_IRIS_DEFAULTS = {
-    "weights": "acvlab/ABot-World-0-5-5B-Iris",
-    "positions": "window",
-    "references": 5,
-    "event_len": 128,
-}
+WHERE = "model_options"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    weights: str = "acvlab/ABot-World-0-5B-LF"  # or a folder, "builtin:NAME" or "random"
+class Choices:
+    """Where the weights come from, and how they are served."""
+
+    weights: str  # a Hugging Face name, a folder, "builtin:NAME" or "random"
+    extra_weights: tuple[str, ...] = ()  # where to look for the encoders and decoder that it lacks
     weights_seed: int = 0
     text_encoder: Literal["umt5", "none"] = "umt5"
+    text_encoder_on: Literal["auto", "device", "host"] = "auto"
     image_encoder: Literal["wan", "taehv", "none"] = "wan"
     prompt_prefix: str = ""
     dtype: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
@@ -35,17 +35,21 @@ class Options:
     # Each pair of a length and a number of steps is a form.
     chunk_frames: tuple[Literal[12, 8, 4], ...] = (12,)
     denoising_steps: tuple[Literal[4, 3, 2], ...] = (4,)
-    dims: Dims = field(default_factory=Dims)
-    settings: Settings = field(default_factory=Settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Choices):
+    family: Family
+    dims: Dims
+    settings: Settings
 
     def __post_init__(self) -> None:
         if self.settings.event_len >= self.dims.text_len:
             raise ValueError("event_len must be less than text_len")
-        if self.prompt_prefix and self.settings.version == "iris":
-            raise ValueError('Iris takes no prefix: set prompt_prefix = ""')
         for name, usual in zip(("chunk_frames", "denoising_steps"), USUAL_FORM, strict=True):
             if usual not in getattr(self, name):
                 raise ValueError(f"{name} must include {usual}, which a first chunk has")
+        self.family.check_options(self)
 
     @property
     def forms(self) -> list[Form]:
@@ -58,18 +62,29 @@ class Options:
         """The latent frames that a chunk may have, from the most down."""
         return sorted({frames // FRAMES_PER_LATENT for frames in self.chunk_frames}, reverse=True)
 
+    @property
+    def prefilled_frames(self) -> int:
+        """The latent frames that precede chunk 0."""
+        return int(self.family.prefills)
+
+    @property
+    def dit_shapes(self) -> Shapes:
+        return trunk_shapes(self.dims) | self.family.steering_shapes(self.dims)
+
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
-        version = given.get("version", 0)
-        table = as_plain({**given, "version": _VERSION_NAMES.get(str(version).lower(), version)})
-        if table["version"] == "iris":
-            table = _IRIS_DEFAULTS | table
-        parts = {"dims": Dims, "settings": Settings}
-        known = {each.name for kind in (cls, *parts.values()) for each in fields(kind)}
-        check_keys(table, known - parts.keys(), _WHERE)
-        for name, kind in parts.items():
-            table[name] = parse_table(kind, table, _WHERE, ignore_unknown=True)
-        options = parse_table(cls, table, _WHERE, ignore_unknown=True)
+    def parse(cls, family: type[Family], given: Mapping[str, Any]) -> "Options":
+        table = as_plain({**family.defaults, **given})
+        if isinstance(table.get("extra_weights"), str):
+            table["extra_weights"] = [table["extra_weights"]]
+        kinds: list[Any] = [Dims, Settings, family, Choices]
+        check_keys(table, {each.name for kind in kinds for each in fields(kind)}, WHERE)
+        dims, settings, own, choices = (
+            parse_table(kind, table, WHERE, ignore_unknown=True) for kind in kinds
+        )
+        try:
+            options = cls(**vars(choices), family=own, dims=dims, settings=settings)
+        except ValueError as error:
+            raise Error("bad_config", f"{WHERE}: {error}") from None
         if options.weights != "random":
             return options
         # There are no files to read pretrained encoders from.

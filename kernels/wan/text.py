@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot.attention import Spans, slot_field
-from tempoact.kernels.abot.dims import Dims
-from tempoact.kernels.abot.fused import Fused
-from tempoact.kernels.abot.layers import RmsNorm
-from tempoact.kernels.abot.paths import Paths
-from tempoact.kernels.abot.projection import Projection
-from tempoact.kernels.abot.rowwise import Operand
-from tempoact.kernels.abot.weights import Weights
 from tempoact.kernels.device.arena import Field
+from tempoact.kernels.wan.attention import Spans, slot_field
+from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.fused import Fused
+from tempoact.kernels.wan.layers import RmsNorm
+from tempoact.kernels.wan.paths import Paths
+from tempoact.kernels.wan.projection import Projection
+from tempoact.kernels.wan.rowwise import Operand
+from tempoact.kernels.wan.weights import Weights
 
 
 class TextAttention:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tempoact.kernels.abot.dims import FRAMES_PER_LATENT, Dims
-from tempoact.kernels.abot.weights import (
+from tempoact.kernels.wan.dims import FRAMES_PER_LATENT, Dims
+from tempoact.kernels.wan.weights import (
     BLOCKS_PER_STAGE,
     DECODER_STAGES,
     ENCODER_STAGES,

@@ -1,6 +1,6 @@
 """A chunk's work on the device: sample, decode, refresh.
 
-`step`, `recall` and `commit` take each session's slot, first frame and key state as tensors, and
+`step`, `recall` and `commit` take each session's slot, first frame and action as tensors, and
 keep nothing on the host. So one CUDA Graph for each batch size and form serves sessions of any age,
 whatever the lengths of their earlier chunks. Only `step` depends on the number of steps.
 """
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tempoact.kernels.abot import taehv
-from tempoact.kernels.abot.attention import Spans
-from tempoact.kernels.abot.cache import Cache, cache_layout
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, LEVELS, SIGMAS, Dims, Settings
-from tempoact.kernels.abot.dit import Context, Dit, from_patches, to_patches
-from tempoact.kernels.abot.paths import Paths
-from tempoact.kernels.abot.text import text_attention
-from tempoact.kernels.abot.weights import Weights
 from tempoact.kernels.device.arena import Arena, Field, Layout
+from tempoact.kernels.wan import taehv
+from tempoact.kernels.wan.attention import Spans
+from tempoact.kernels.wan.cache import Cache, cache_layout
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, Dims, Settings
+from tempoact.kernels.wan.dit import Context, Dit, from_patches, to_patches
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.paths import Paths
+from tempoact.kernels.wan.sampler import LEVELS
+from tempoact.kernels.wan.text import text_attention
+from tempoact.kernels.wan.weights import Weights
 
 
 class Opening(NamedTuple):
@@ -56,13 +58,14 @@ def slot_layout(dims: Dims, settings: Settings, paths: Paths, device: torch.devi
 
 class Engine:
     def __init__(
-        self, dit: Dit, decoder: Weights, arena: Arena, dims: Dims, settings: Settings, paths: Paths
+        self, dit: Dit, decoder: Weights, arena: Arena, options: Options, paths: Paths
     ) -> None:
+        dims, settings = options.dims, options.settings
         self.dit = dit
         self.decoder = decoder
         self.arena = arena
         self.cache = Cache(arena, dims, settings, paths.rowwise)
-        self._settings = settings
+        self._settings, self._family = settings, options.family
         self._latents = arena["latents"]
         self._full_slot: int | None = None
         layers = range(dims.num_layers)
@@ -84,7 +87,7 @@ class Engine:
         return engine
 
     def prefill(self, slots: Tensor, actions: Tensor, *opening: Tensor) -> None:
-        """Put the references and the given frame in the cache, before Iris's first chunk."""
+        """Put the references and the given frame in the cache, before a first chunk."""
         context = self._context(slots, torch.zeros_like(slots), actions, 1, opening)
         self.dit.refresh(to_patches(Opening(*opening).first_latent[:, None]), context)
 
@@ -125,8 +128,9 @@ class Engine:
         draws = to_patches(noise).unbind(1)
         clean = draws[0]  # any value will do: the first level is pure noise
         for level, draw in zip(LEVELS[len(draws)], draws, strict=True):
-            x = pin(clean.lerp(draw, SIGMAS[level]))
-            clean = x.sub(self.dit.flow(x, level, context), alpha=SIGMAS[level])
+            sigma = self._family.sampler.sigmas[level]
+            x = pin(clean.lerp(draw, sigma))
+            clean = x.sub(self.dit.flow(x, level, context), alpha=sigma)
         latents = from_patches(pin(clean), self._settings.grid)
         self._latents.index_copy_(0, slots, latents)
         return latents
@@ -152,11 +156,11 @@ class Engine:
 
     def _not_prefilled(self, opening: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """What of an opening joins the first chunk's passes."""
-        return () if self._settings.prefills else opening
+        return () if self._family.prefills else opening
 
     def _with_prefilled(self, latents: Tensor, opening: tuple[Tensor, ...]) -> Tensor:
-        """What the decoder takes: Iris's given frame precedes its first chunk."""
-        if opening and self._settings.prefills:
+        """What the decoder takes: a prefilled frame precedes the first chunk."""
+        if opening and self._family.prefills:
             return torch.cat([Opening(*opening).first_latent[:, None], latents], 1)
         return latents
 
@@ -177,17 +181,17 @@ class Engine:
         count: int,
         opening: tuple[Tensor, ...],
     ) -> Context:
-        embedded = self.dit.embed_actions(actions, count)
-        references = embedded[:, :0] if opening else None
+        steer = self.dit.steering(actions, count)
+        references = steer.added[:, :0] if opening else None
         if opening and self._settings.references:
             _, latents, mask = opening
             tokens = self.dit.embed_patches(to_patches(latents[:, :, None]))
             references = tokens.mul_(mask[..., None, None]).flatten(1, 2)
-            embedded = F.pad(embedded, (0, 0, references.shape[1], 0))
+            steer = steer._replace(added=F.pad(steer.added, (0, 0, references.shape[1], 0)))
         placement = self.cache.place(slots, starts, count, bool(opening), self._full_slot)
         text = [(self._select(k, slots), self._select(v, slots)) for k, v in self._text]
         text_spans = self._text_spans(slots, placement.spans.tokens)
-        return Context(self.cache, placement, text, text_spans, embedded, references)
+        return Context(self.cache, placement, text, text_spans, steer, references)
 
     def _text_spans(self, slots: Tensor, tokens: int) -> Spans:
         lengths = torch.full_like(slots, self._text_len)

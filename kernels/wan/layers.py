@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tempoact.kernels.abot.weights import Weights
+from tempoact.kernels.wan.weights import Weights
 
 # oneDNN multiplies faster than the default BLAS, but is slow to call.
 _ONEDNN_MIN_MULTIPLIES = 8_000_000

@@ -16,11 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot import rotary
-from tempoact.kernels.abot.attention import Spans, slot_field
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, Dims, Settings
-from tempoact.kernels.abot.rowwise import Rowwise
 from tempoact.kernels.device.arena import Arena, Layout
+from tempoact.kernels.wan import rotary
+from tempoact.kernels.wan.attention import Spans, slot_field
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, Dims, Settings
+from tempoact.kernels.wan.rowwise import Rowwise
 
 
 class Placement(NamedTuple):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot import fp8
-from tempoact.kernels.abot.layers import Linear
-from tempoact.kernels.abot.paths import Paths
-from tempoact.kernels.abot.rowwise import Operand
-from tempoact.kernels.abot.weights import Weights
+from tempoact.kernels.wan import fp8
+from tempoact.kernels.wan.layers import Linear
+from tempoact.kernels.wan.paths import Paths
+from tempoact.kernels.wan.rowwise import Operand
+from tempoact.kernels.wan.weights import Weights
 
 
 class Projection:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tempoact.errors import require
-from tempoact.kernels.abot import checkpoint, encoders, inputs, taehv
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, SIGMAS
-from tempoact.kernels.abot.engine import Opening
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.weights import Weights, encoder_shapes
+from tempoact.kernels.heavy import Preparation
+from tempoact.kernels.wan import checkpoint, encoders, inputs, preflight, taehv
+from tempoact.kernels.wan.dims import CHUNK_LATENTS
+from tempoact.kernels.wan.engine import Opening
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.prompts import Encode, TextCache
+from tempoact.kernels.wan.sampler import SIGMAS
+from tempoact.kernels.wan.weights import Weights, encoder_shapes
 
-CACHED_PROMPTS = 64
 _MOST_SHRINKAGE = 3  # a picture with longer sides than this, over those wanted, is thinned first
 
 
@@ -46,19 +48,23 @@ class Conditioner:
         dtype: torch.dtype,
     ) -> None:
         dims, settings = options.dims, options.settings
-        self._settings, self._device = settings, device
+        self._options, self._settings, self._device = options, settings, device
         self._prefix = options.prompt_prefix
         self._prompt_len = dims.text_len - settings.event_len
         self._fields = dict.fromkeys(["prompt", *init_fields(options)])
         self._latent_shape = (dims.latent_channels, *settings.latent_size)
         self._starts = source.starts(self._latent_shape)
+        # Trained weights take their first frame for a clean picture, even if it is noise.
+        is_trained, sees = bool(source.folders), "image" in self._fields
+        self.needs_picture = is_trained and sees and self._starts is None
         self._blank = torch.zeros(1, dims.text_dim, dtype=dtype, device=device)
 
-        self.encode_text: Callable[[str, int], Tensor] | None = None
+        self.encode_text: Encode | None = None
         if options.text_encoder == "umt5":
             paths = source.find(checkpoint.TEXT_FILE), source.find(checkpoint.TOKENIZER_FILE)
-            encode = encoders.load_umt5(*paths, dims, device, dtype)
-            self.encode_text = lru_cache(CACHED_PROMPTS)(encode)
+            streamed = preflight.streams_text(options, device)
+            encode = encoders.load_umt5(*paths, dims, device, dtype, streamed)
+            self.encode_text = TextCache(encode, device)
 
         self._encode_pictures: Callable[[Tensor], Tensor]
         if options.image_encoder == "wan":
@@ -69,18 +75,23 @@ class Conditioner:
             weights = {name: tensor.float() for name, tensor in stored.items()}
             self._encode_pictures = partial(_encode_with_taehv, weights)
 
-    def open(self, init: Any, seed: int) -> tuple[Prompt, Opening]:
+    def read_init(self, init: Any) -> tuple[dict[str, Any], str]:
+        """Its fields, and its prompt."""
         fields = inputs.check_fields({} if init is None else init, "init", self._fields)
-        text = inputs.check_text(fields.get("prompt", ""), "prompt")
+        return fields, inputs.check_text(fields.get("prompt", ""), "prompt")
+
+    def open(self, init: Any, seed: int) -> tuple[Prompt, Opening]:
+        fields, text = self.read_init(init)
         first_latent, references, mask = opening = self.blank_opening()
         if fields.get("image") is not None:
             first_latent.copy_(self._encode_first(inputs.check_image(fields["image"], "image")))
         else:
             first_latent.copy_(self._pick_start(seed))
         if fields.get("references") is not None:
-            views = inputs.check_references(fields["references"], self._settings)
+            views = inputs.check_references(fields["references"], self._options)
+            size = self._settings.reference_width, self._settings.reference_height
             for slot, image in views.items():
-                references[slot], mask[slot] = self._encode_reference(image), 1
+                references[slot], mask[slot] = self._encode_stretched(image, size, "BICUBIC"), 1
         return self.prompt(text), opening
 
     def blank_opening(self) -> Opening:
@@ -94,11 +105,20 @@ class Conditioner:
         """Without a text encoder, every prompt has the same blank embedding."""
         if not self.encode_text:
             return Prompt(text, self._blank)
-        prefixed = text if text.lstrip().startswith(self._prefix) else f"{self._prefix} {text}"
-        return Prompt(text, self.encode_text(prefixed, self._prompt_len))
+        return Prompt(text, self.encode_text(self._prefixed(text), self._prompt_len))
+
+    def preparation(self, prompt: str | None, event: str | None) -> Preparation | None:
+        """What encodes these texts, unless all are known. None is a text that is not needed."""
+        texts = [] if prompt is None else [(self._prefixed(prompt), self._prompt_len)]
+        if event is not None and self._settings.event_len:
+            texts.append((event, self._settings.event_len))
+        cache = self.encode_text
+        if not isinstance(cache, TextCache) or all(cache.knows(*text) for text in texts):
+            return None
+        return lambda: [cache(*text) for text in texts]
 
     def text_rows(self, prompt: Prompt, event: str) -> Tensor:
-        """What cross attention reads, up to its last zeros. Iris has the event at the end."""
+        """What cross attention reads, up to its last zeros. Any event is at the end."""
         if not (self.encode_text and self._settings.event_len):
             return prompt.embedding
         scene = F.pad(prompt.embedding, (0, 0, 0, self._prompt_len - len(prompt.embedding)))
@@ -107,6 +127,9 @@ class Conditioner:
     def noise(self, seed: int, chunk: int) -> Tensor:
         """A chunk's four draws. They depend on nothing else, so there is no generator to save."""
         return self._draw((len(SIGMAS), CHUNK_LATENTS, *self._latent_shape), f"{seed}:{chunk}")
+
+    def _prefixed(self, text: str) -> str:
+        return text if text.lstrip().startswith(self._prefix) else f"{self._prefix} {text}"
 
     def _pick_start(self, seed: int) -> Tensor:
         if self._starts is None:
@@ -120,19 +143,19 @@ class Conditioner:
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
     def _encode_first(self, image: inputs.Image) -> Tensor:
+        family, size = self._options.family, (self._settings.width, self._settings.height)
+        if not family.crops_picture:
+            return self._encode_stretched(image, size, family.picture_filter)
         pillow, tools = require("PIL.Image", "server"), require("PIL.ImageOps", "server")
-        size = self._settings.width, self._settings.height
         step = min(_thinning_steps(image, size))
         picture = pillow.fromarray(image[::step, ::step])
-        kernel = pillow.Resampling["BICUBIC" if self._settings.version == "iris" else "LANCZOS"]
-        return self._encode(tools.fit(picture, size, kernel))
+        return self._encode(tools.fit(picture, size, pillow.Resampling[family.picture_filter]))
 
-    def _encode_reference(self, image: inputs.Image) -> Tensor:
+    def _encode_stretched(self, image: inputs.Image, size: tuple[int, int], kernel: str) -> Tensor:
         pillow = require("PIL.Image", "server")
-        size = self._settings.reference_width, self._settings.reference_height
         across, down = _thinning_steps(image, size)
         picture = pillow.fromarray(image[::down, ::across])
-        return self._encode(picture.resize(size, pillow.Resampling.BICUBIC))
+        return self._encode(picture.resize(size, pillow.Resampling[kernel]))
 
     def _encode(self, picture: Any) -> Tensor:
         pixels = torch.from_numpy(np.array(picture)).to(self._device)

@@ -1,13 +1,15 @@
 """Checks what clients send. Each function raises a ValueError that names the cause."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tempoact.kernels.abot.dims import KEYS, Settings
+from tempoact.kernels.wan.dims import KEYS
+from tempoact.kernels.wan.family import Action
+from tempoact.kernels.wan.options import Options
 
 MAX_PROMPT_CHARACTERS = 8192
 MAX_IMAGE_SIDE = 8192
@@ -16,7 +18,7 @@ Image = NDArray[np.uint8]
 
 
 class Input(NamedTuple):
-    action: int  # the key state, in which bit i stands for KEYS[i]
+    action: Action
     prompt: str | None  # None keeps the session's
     event: str
 
@@ -32,33 +34,38 @@ def check_fields(value: Any, what: str, allowed: Collection[str]) -> dict[str, A
     return value
 
 
-def parse_input(value: Any, settings: Settings) -> Input:
-    """A client's `events` are taps of keys. They have nothing to do with Iris's `event` text."""
-    texts = ("prompt", "event") if settings.event_len else ("prompt",)
-    fields = check_fields(value, "an input", ("keys", *texts, "events"))
-    held = _check_keys(fields.get("keys", "" if "events" in fields else None), "keys")
-    pressed = held + _tapped_keys(fields.get("events", []))
-    action = sum(1 << bit for bit, key in enumerate(KEYS) if key in pressed)
+def parse_input(value: Any, options: Options) -> Input:
+    texts = ("prompt", "event") if options.settings.event_len else ("prompt",)
+    fields = check_fields(value, "an input", (*options.family.action_fields, *texts))
+    action = options.family.read_action(fields)
     prompt = check_text(fields["prompt"], "prompt") if "prompt" in fields else None
     event = fields.get("event")
     return Input(action, prompt, check_text("" if event is None else event, "event"))
 
 
-def _tapped_keys(events: Any) -> str:
+def tapped_keys(fields: Mapping[str, Any]) -> str:
+    """A client's `events` are taps of keys. They have nothing to do with the `event` text."""
+    events = fields.get("events", [])
     if not isinstance(events, list | tuple):
         raise ValueError(f"events must be a list, not {type(events).__name__}")
     for tap in events:
         if not isinstance(tap, dict) or set(tap) != {"keys"}:
             raise ValueError(f'an event must be a tap, such as {{"keys": "J"}}, not {tap!r:.40}')
-    return "".join(_check_keys(tap["keys"], "a tap's keys") for tap in events)
+    return "".join(check_keys(tap["keys"], "a tap's keys") for tap in events)
 
 
-def _check_keys(keys: Any, what: str) -> str:
+def check_keys(keys: Any, what: str) -> str:
     if not isinstance(keys, str) or len(keys) > len(KEYS) or not set(keys) <= set(KEYS):
         raise ValueError(
             f"{what} must be a string of up to 8 letters from {KEYS}, not {keys!r:.40}"
         )
     return keys
+
+
+def check_integer(value: Any, what: str, limit: int) -> int:
+    if type(value) is not int or not 0 <= value < limit:
+        raise ValueError(f"{what} must be an integer from 0 to {limit - 1}")
+    return value
 
 
 def check_text(value: Any, what: str) -> str:
@@ -88,14 +95,14 @@ def check_image(value: Any, what: str) -> Image:
     return np.broadcast_to(colours, (*value.shape[:2], 3))
 
 
-def check_references(value: Any, settings: Settings) -> dict[int, Image]:
-    """The views by slot. Iris masks each slot by itself, so it takes None for a missing view."""
-    count = settings.references
+def check_references(value: Any, options: Options) -> dict[int, Image]:
+    """The views by slot. A family that masks each slot by itself takes None for a missing view."""
+    count = options.settings.references
     is_stack = isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0
     if not (is_stack or isinstance(value, list | tuple)) or len(value) != count:
         raise ValueError(f"references must be a list of {count} images")
     return {
         slot: check_image(image, f"references[{slot}]")
         for slot, image in enumerate(value)
-        if image is not None or settings.version != "iris"
+        if image is not None or not options.family.references_may_be_missing
     }

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot import inputs, saved, taehv
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, KEYS, Settings
-from tempoact.kernels.abot.options import Options
+from tempoact.kernels.wan import inputs, saved, taehv
+from tempoact.kernels.wan.dims import CHUNK_LATENTS, Settings
+from tempoact.kernels.wan.family import Action
+from tempoact.kernels.wan.options import Options
 
 _REBUILT_WINDOWS = 2  # each makes one more layer's keys exact, and brings the deeper ones closer
 _MOST_RECORDS = 32  # 14.4 MB at full size, which leaves a save of 25 MB room for its pictures
@@ -22,7 +23,7 @@ class Record(NamedTuple):
     chunk: int
     start: int  # its first latent frame
     base: int  # the frame that it saw at position 0
-    action: int
+    action: Action
     prompt: str  # not the embedding, which can be nine times the size of the latents
     event: str
     latents: Tensor  # [frames, C, H, W], in float32 or bfloat16
@@ -35,14 +36,15 @@ class Record(NamedTuple):
         return self._asdict() | texts | {"latents": latents}
 
 
-def count_kept(settings: Settings, shortest: int) -> tuple[int, int]:
+def count_kept(options: Options) -> tuple[int, int]:
     """How many of the first and of the latest records a rebuild needs, if all chunks are short."""
+    settings, shortest = options.settings, min(options.lengths)
 
     def covering(frames: int, length: int) -> int:
         return math.ceil(max(frames, taehv.REMEMBERED_LATENTS) / length)
 
     # Chunk 0 is whole, and always counts: it uses up the opening, which has the references.
-    later_sinks = max(0, settings.sinks - settings.prefills - CHUNK_LATENTS)
+    later_sinks = max(0, settings.sinks - options.prefilled_frames - CHUNK_LATENTS)
     first = 1 + math.ceil(later_sinks / shortest)
     # Whole chunks pay for each record that short ones need, so those get no more than the ring.
     ring = settings.window - settings.sinks
@@ -56,12 +58,12 @@ def parse_record(value: Any, options: Options) -> Record:
     fields = inputs.check_fields(value, "a record", Record._fields)
     if missing := [name for name in Record._fields if name not in fields]:
         raise ValueError(f"a record lacks the key {missing[0]!r}")
-    seed = _integer(fields, "seed", saved.SEEDS)
-    chunk = _integer(fields, "chunk", saved.MAX_CHUNKS - 1)
-    action = _integer(fields, "action", 2 ** len(KEYS))
+    seed = inputs.check_integer(fields["seed"], "a record's seed", saved.SEEDS)
+    chunk = inputs.check_integer(fields["chunk"], "a record's chunk", saved.MAX_CHUNKS - 1)
+    action = options.family.check_action(fields["action"])
     prompt, event = _text(fields, "prompt"), _text(fields, "event")
     if event and not options.settings.event_len:
-        raise ValueError("a record has an event, which only Iris takes")
+        raise ValueError("a record has an event, which this model does not take")
     frame = options.dims.latent_channels, *options.settings.latent_size
     lengths = options.lengths if chunk else [CHUNK_LATENTS]
     latents = _latents(fields["latents"], [[length, *frame] for length in lengths])
@@ -90,13 +92,6 @@ def _check_position(record: Record, name: str, possible: range) -> None:
     if type(value) is not int or value not in possible:
         wanted = possible[0] if len(possible) == 1 else f"{possible[0]} to {possible[-1]}"
         raise ValueError(f"the record of chunk {record.chunk} must have the {name} {wanted}")
-
-
-def _integer(fields: dict[str, Any], name: str, limit: int) -> int:
-    value = fields[name]
-    if type(value) is not int or not 0 <= value < limit:
-        raise ValueError(f"a record's {name} must be an integer from 0 to {limit - 1}")
-    return value
 
 
 def _text(fields: dict[str, Any], name: str) -> str:

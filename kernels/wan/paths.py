@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tempoact.errors import Error
-from tempoact.kernels.abot import attention, fp8, rotary
-from tempoact.kernels.abot.cache import LayerCache, cache_layout
-from tempoact.kernels.abot.dims import CHUNK_LATENTS
-from tempoact.kernels.abot.fused import Fused
-from tempoact.kernels.abot.layers import RmsNorm
-from tempoact.kernels.abot.options import Options
-from tempoact.kernels.abot.rowwise import Operand, Rowwise
 from tempoact.kernels.device.arena import Arena
+from tempoact.kernels.wan import attention, fp8, rotary
+from tempoact.kernels.wan.cache import LayerCache, cache_layout
+from tempoact.kernels.wan.dims import CHUNK_LATENTS
+from tempoact.kernels.wan.fused import Fused
+from tempoact.kernels.wan.layers import RmsNorm
+from tempoact.kernels.wan.options import Options
+from tempoact.kernels.wan.rowwise import Operand, Rowwise
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,11 @@ class Paths:
     names: Mapping[str, str]
 
 
+def token_dtype(options: Options, device: torch.device) -> torch.dtype:
+    by_device = torch.float32 if device.type == "cpu" else torch.bfloat16
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(options.dtype, by_device)
+
+
 def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
     trials = [_Trial(options, device, dtype, length) for length in options.lengths]
     is_fp8 = options.dtype == "fp8"
@@ -66,7 +71,21 @@ def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
         kernels = {name: kernel for name, kernel in kernels.items() if not kernel.by_slot}
     name, kernel = _first_right("attention", kernels, [x.attention for x in trials])
     names = {"linear": linear, "elementwise": elementwise, "attention": name}
+    if is_fp8 and device.type == "cuda":
+        require_fast_fp8(names, options.compile)
     return Paths(dtype, product, rowwise, kernel, names)
+
+
+def require_fast_fp8(names: Mapping[str, str], compiles: bool) -> None:
+    """On a GPU, either fallback would make FP8 both slower and coarser than bfloat16."""
+    if names["linear"] != "fp8":
+        problem, cure = "this GPU's FP8 products are missing or wrong", "update torch"
+    elif compiles and names["elementwise"] == "eager":
+        problem, cure = "compiling failed", "install Triton, a C compiler and Python's headers"
+    else:
+        return
+    text = f"{problem}, as the log says, so FP8 would only be slower"
+    raise Error("bad_config", f'{text}: {cure}, or set dtype = "bfloat16"')
 
 
 def _from_first_choice(kernels: dict[str, Choice], first: str) -> dict[str, Choice]:
@@ -107,17 +126,17 @@ class _Trial:
         self, options: Options, device: torch.device, dtype: torch.dtype, length: int
     ) -> None:
         self._dims, self._settings = replace(options.dims, num_layers=1), options.settings
-        self._fp8 = options.dtype == "fp8"
+        self._options, self._fp8 = replace(options, dims=self._dims), options.dtype == "fp8"
         self._device, self._dtype = device, dtype
         self._tokens = length * options.settings.frame_tokens
         self._heads = options.dims.num_heads, options.dims.head_dim
         self._seeds = itertools.count()
 
     def product(self, product: fp8.Product) -> Comparisons:
-        dim, hidden = self._dims.dim, self._dims.ffn_dim
-        widths = (dim, dim), (dim, 3 * dim), (dim, hidden), (hidden, dim)
-        shapes = [(self._tokens, *pair) for pair in widths] + [(self._dims.text_len, dim, dim)]
-        for tokens, inputs, outputs in shapes:
+        dim, named = self._dims.dim, self._options.dit_shapes.items()
+        maps = {shape for name, shape in named if name.startswith("blocks.") and len(shape) == 2}
+        shapes = [(self._tokens, *shape) for shape in sorted({*maps, (3 * dim, dim)})]
+        for tokens, outputs, inputs in [*shapes, (self._dims.text_len, dim, dim)]:
             x, weight = (
                 fp8.quantise(self._random(rows, inputs) * self._random(rows, 1))
                 for rows in (tokens, outputs)
@@ -128,7 +147,9 @@ class _Trial:
 
     def rowwise(self, fast: Rowwise) -> Comparisons:
         with _compile_lock, torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-            return iter([*self._norms(fast), *self._cache_writes(fast)])
+            rows = partial(self._random, self._tokens)
+            steering = self._options.family.try_steering(self._options, fast, rows)
+            return iter([*self._norms(fast), *self._cache_writes(fast), *steering])
 
     def attention(self, kernel: attention.Kernel) -> Comparisons:
         """Slots in any order and of any fill, beside one that is full of NaNs."""

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot.fp8 import Quantised, quantise
-from tempoact.kernels.abot.layers import GELU_CUBIC, GELU_SLOPE, RmsNorm
-from tempoact.kernels.abot.rowwise import Modulation, Operand, Rowwise
+from tempoact.kernels.wan.fp8 import Quantised, quantise
+from tempoact.kernels.wan.layers import GELU_CUBIC, GELU_SLOPE, RmsNorm
+from tempoact.kernels.wan.rowwise import Modulation, Operand, Results, Rowwise
 
 OPTIONS: dict[str, Any] = {
     "deterministic": True,  # kernels chosen by timing would round differently on each worker
@@ -55,8 +55,9 @@ class Fused(Rowwise):
         _vary_rows(anchors, sources, rows, keys)
         _compiled(_move)(anchors, sources, turns, rows, keys)
 
-
-Results = tuple[Tensor, ...]
+    def fuse(self, function: Callable[..., Results], by_row: Results, *rest: object) -> Results:
+        _vary_rows(*by_row)
+        return _compiled(function)(*by_row, *rest)
 
 
 @cache

@@ -32,12 +32,11 @@ def quantise(x: Tensor) -> Quantised:
 
 def scaled_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
     scales = x.scales, weight.scales.view(1, -1)
-    return torch._scaled_mm(
-        x.values, weight.values.T, *scales, bias, out_dtype=bias.dtype, use_fast_accum=True
-    )
+    # Not `use_fast_accum`, whose short sums err by up to 3% over the feed-forward's long rows.
+    return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=bias.dtype)
 
 
 def widened_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
-    """The same numbers, for a device without FP8 arithmetic. Both wider types hold e4m3 exactly."""
+    """The same numbers, for a CPU without FP8 arithmetic. Both wider types hold e4m3 exactly."""
     sums = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T
     return torch.addcmul(bias, sums * weight.scales.T, x.scales).to(bias.dtype)

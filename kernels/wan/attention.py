@@ -54,6 +54,7 @@ class Kernel(NamedTuple):
 
 _LARGEST_TILE = 256
 _HOPPER = 9
+_RTX_50 = 12
 
 
 def slot_field(
@@ -72,8 +73,11 @@ def preferred(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
             kernels["flash3"] = Kernel(flash3, margin=_LARGEST_TILE)
         if generation >= _HOPPER:
             kernels["flash4"] = Kernel(flash4, margin=_LARGEST_TILE)
+        if _HOPPER <= generation < _RTX_50:
             kernels["cudnn"] = Kernel(cudnn, by_slot=True)
         kernels["flash2"] = Kernel(flash2)
+        if generation >= _RTX_50:  # where it is slower, and would end batching for nothing
+            kernels["cudnn"] = Kernel(cudnn, by_slot=True)
     return kernels | {"gathered": Kernel(gathered)}
 
 

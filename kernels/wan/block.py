@@ -6,14 +6,14 @@ The tokens of all sessions are the rows of one matrix.
 import torch
 from torch import Tensor
 
-from tempoact.kernels.abot.cache import LayerCache, Placement
-from tempoact.kernels.abot.dims import Dims
-from tempoact.kernels.abot.layers import RmsNorm
-from tempoact.kernels.abot.paths import Paths
-from tempoact.kernels.abot.projection import Projection
-from tempoact.kernels.abot.rowwise import Operand
-from tempoact.kernels.abot.text import text_attention
-from tempoact.kernels.abot.weights import Weights
+from tempoact.kernels.wan.cache import LayerCache, Placement
+from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.layers import RmsNorm
+from tempoact.kernels.wan.paths import Paths
+from tempoact.kernels.wan.projection import Projection
+from tempoact.kernels.wan.rowwise import Operand
+from tempoact.kernels.wan.text import text_attention
+from tempoact.kernels.wan.weights import Weights
 
 
 class Block:

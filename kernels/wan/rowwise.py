@@ -1,17 +1,20 @@
 """All that a block does between its matrix products, as eager operators. `fused` has the same."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tempoact.kernels.abot import rotary
-from tempoact.kernels.abot.fp8 import Quantised, quantise
-from tempoact.kernels.abot.layers import RmsNorm, modulate
+from tempoact.kernels.wan import rotary
+from tempoact.kernels.wan.fp8 import Quantised, quantise
+from tempoact.kernels.wan.layers import RmsNorm, modulate
 
 # The gate of the update that is still to be added, then the shift and scale of the norm after it.
 # Each is [dim], or [rows, dim] where tokens differ in noise level.
 Modulation = tuple[Tensor, ...]
 Operand = Tensor | Quantised  # of a linear map
+Results = tuple[Tensor, ...]
 
 
 class Rowwise:
@@ -51,6 +54,10 @@ class Rowwise:
     ) -> None:
         """Turn the rows `sources` of `anchors` by one set of angles, into `rows` of `keys`."""
         _put(keys, rows, rotary.rotate(anchors.index_select(0, sources), turns))
+
+    def fuse(self, function: Callable[..., Results], by_row: Results, *rest: object) -> Results:
+        """Call a family's own function of tensors that have a row for each token."""
+        return function(*by_row, *rest)
 
 
 def _put(cache: Tensor, rows: Tensor, x: Tensor) -> None:

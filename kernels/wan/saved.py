@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tempoact.errors import Error
-from tempoact.kernels.abot.dims import CHUNK_LATENTS, Dims, Settings
-from tempoact.kernels.abot.inputs import MAX_PROMPT_CHARACTERS
+from tempoact.kernels.wan.dims import CHUNK_LATENTS
+from tempoact.kernels.wan.inputs import MAX_PROMPT_CHARACTERS
+from tempoact.kernels.wan.options import Options
 
 SEEDS = 2**64
 MAX_CHUNKS = 2**40  # far inside the range in which positions are exact
@@ -27,21 +28,17 @@ class Saved(NamedTuple):
     tensors: dict[str, Any]
     position: Position
 
-    def to_plain(self, settings: Settings) -> dict[str, Any]:
-        """The first format has no position, and is kept wherever it says enough."""
-        plain = self._asdict() | {"position": self.position._asdict()}
-        if not self.chunk or self.position == _after_whole_chunks(self.chunk, settings):
-            del plain["position"]
-        return plain
+    def to_plain(self) -> dict[str, Any]:
+        return self._asdict() | {"position": self.position._asdict()}
 
 
-def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> Saved:
+def parse(exported: Any, options: Options, dtype: torch.dtype) -> Saved:
     if not isinstance(exported, dict) or {*exported, "position"} != set(Saved._fields):
         raise _bad(f"it must be a dict with the keys {', '.join(Saved._fields[:-1])}")
     for name, limit in (("seed", SEEDS), ("chunk", MAX_CHUNKS)):
         if type(exported[name]) is not int or not 0 <= exported[name] < limit:
             raise _bad(f"{name} must be an integer from 0 to {limit - 1}")
-    fields: dict[str, Any] = {**exported, "position": _parse_position(exported, settings)}
+    fields: dict[str, Any] = {**exported, "position": _parse_position(exported, options)}
     saved = Saved(**fields)
     if not isinstance(saved.prompt, str) or len(saved.prompt) > MAX_PROMPT_CHARACTERS:
         raise _bad(f"prompt must be a string of up to {MAX_PROMPT_CHARACTERS} characters")
@@ -49,14 +46,15 @@ def parse(exported: Any, dims: Dims, settings: Settings, dtype: torch.dtype) -> 
         raise _bad("tensors must be a dict")
     embedding = saved.prompt_embedding
     tokens = len(embedding) if isinstance(embedding, Tensor) and embedding.dim() else 1
-    shape = min(tokens, dims.text_len - settings.event_len), dims.text_dim
+    shape = min(tokens, options.dims.text_len - options.settings.event_len), options.dims.text_dim
     _check("prompt_embedding", embedding, shape, dtype)
     return saved
 
 
-def _parse_position(exported: dict[str, Any], settings: Settings) -> Position:
-    chunks = exported["chunk"]
-    whole = _after_whole_chunks(chunks, settings)
+def _parse_position(exported: dict[str, Any], options: Options) -> Position:
+    """A stored state may have no position, if all its chunks were whole."""
+    chunks, settings = exported["chunk"], options.settings
+    whole = _after_whole_chunks(chunks, options)
     fields = exported.get("position", whole._asdict())
     types = {name: type(x) for name, x in fields.items()} if isinstance(fields, dict) else None
     if types != dict.fromkeys(Position._fields, int):
@@ -69,8 +67,9 @@ def _parse_position(exported: dict[str, Any], settings: Settings) -> Position:
     return position
 
 
-def _after_whole_chunks(chunks: int, settings: Settings) -> Position:
-    given, limit = int(settings.prefills), settings.position_limit
+def _after_whole_chunks(chunks: int, options: Options) -> Position:
+    settings = options.settings
+    given, limit = options.prefilled_frames, settings.position_limit
     first = (limit - given) // CHUNK_LATENTS + 1  # so many chunks pass the limit
     period = (limit - settings.window) // CHUNK_LATENTS + 1
     rebased_end = given + CHUNK_LATENTS * (chunks - (chunks - first) % period)
@@ -92,4 +91,4 @@ def _check(name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 
 def _bad(problem: str) -> Error:
-    return Error("bad_snapshot", f"this is not a state of this ABot-World model: {problem}")
+    return Error("bad_snapshot", f"this is not a state of this model: {problem}")

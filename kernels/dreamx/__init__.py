@@ -1,0 +1,1 @@
+"""DreamX-World: a Wan model whose keys and axes move a camera."""
