@@ -2,6 +2,7 @@
 
 import torch
 
+from tempoact.bench.checks.gpu import random_checkpoint
 from tempoact.bench.speed.kernel_speed import plain_world
 from tempoact.kernels.wan.conditioning import Prompt
 from tempoact.kernels.wan.dims import KEYS as KEY_NAMES
@@ -56,6 +57,16 @@ def build(slots=4, **options):
     model.load("cpu")
     model.reserve(slots)
     return model
+
+
+def write_checkpoint(folder, **options):
+    """Random files with the released names and layout."""
+    folder.mkdir(exist_ok=True)
+    parsed = make(**options).options
+    random_checkpoint.write_world(folder, parsed)
+    random_checkpoint.write_encoders(folder, parsed.dims, text_hidden=12, text_heads=2, vae_width=4)
+    random_checkpoint.write_tokenizer(folder)
+    return folder
 
 
 def input_for(state):

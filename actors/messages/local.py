@@ -25,7 +25,7 @@ class Staged(Message):
 class Prepared(Message):
     """A session's task has not run, but its slow part has, off the executor. Offer it again."""
 
-    result: object  # which the model counts on staying alive until the task has run
+    result: Any  # which the model counts on staying alive until the task has run
 
 
 class Task(Struct):

@@ -48,7 +48,8 @@ def footprint(options: Options, device: torch.device) -> Footprint:
     fixed_bytes = _dit_bytes(options, dtype) + decoder_bytes
     if _is_released_size(dims):  # other encoders' sizes are known only from their files
         fixed_bytes += _encoder_bytes(options, device, dtype)
-    cells = CHUNK_LATENTS * FRAMES_PER_LATENT * settings.height * settings.width // 4
+    frames = (options.prefilled_frames + CHUNK_LATENTS) * FRAMES_PER_LATENT
+    cells = frames * settings.height * settings.width // 4
     decoding = _DECODER_PEAK_COPIES * cells * dims.decoder_widths[-1] * decoder_itemsize
     denoising = _DIT_PEAK_COPIES * settings.rows(CHUNK_LATENTS) * dims.ffn_dim * dtype.itemsize
     paths = Paths(dtype, None, Rowwise(dims.eps, False), attention.Kernel(attention.gathered), {})

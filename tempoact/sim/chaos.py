@@ -91,6 +91,7 @@ class Conditions:
     channels: bool
     max_batch: int
     jitter_s: float
+    prepared_share: float
 
     @classmethod
     def draw(cls, chance: random.Random) -> "Conditions":
@@ -107,6 +108,7 @@ class Conditions:
             channels=chance.random() < 0.7,
             max_batch=chance.choice((1, 4)),
             jitter_s=chance.choice((0, 0.002, 0.03)),
+            prepared_share=chance.choice((0, 0, 0.2)),
         )
 
 
@@ -192,7 +194,7 @@ class Scenario:
         kind = RecordingHashChain if records else HashChain
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
         model.weights = weights
-        for name in ("recovery", "steps_in_place", "forms", "heavy"):
+        for name in ("recovery", "steps_in_place", "forms", "heavy", "prepared_share"):
             setattr(model, name, getattr(self._conditions, name))
         return model
 

@@ -44,6 +44,9 @@ def invoke(client: Process[Dialler], action: Action) -> None:
     client.later(client.world.now, lambda: client.node.tell(CLIENT, Invoke(action)))
 
 
+_LONGEST_PREPARATION_S = 0.2
+
+
 class Cluster:
     def __init__(
         self,
@@ -215,6 +218,8 @@ class SimulatedWorker:
         profile, takes_s = self._home.profile, 0.0
         if isinstance(self._job, local.CopyOut):
             takes_s = profile.copy_s
+        elif side_thread == "preparations":
+            takes_s = self._world.random.uniform(0, _LONGEST_PREPARATION_S)
         elif side_thread == "small states":  # a state arrives through the hub
             included_s = profile.copy_s if profile.handoff_path == "pieces" else 0.0
             takes_s = max(0.0, profile.handoff_s - included_s)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.kernels.model import Final, Form, Model, Tree
+from tempoact.kernels.heavy import HeavyModel, Preparation
+from tempoact.kernels.model import Final, Form, Tree
 from tempoact.sim.cluster import Spend
 from tempoact.sim.world import Crash
 
@@ -50,7 +51,7 @@ class PlannedError(RuntimeError):
     pass
 
 
-class HashChain(Model):
+class HashChain(HeavyModel):
     """Its state is a digest of the seed and of every input, so that no slip goes unseen."""
 
     rate = 8
@@ -66,6 +67,7 @@ class HashChain(Model):
         ),
     ) -> None:
         self.heavy = False
+        self.prepared_share = 0.0  # of its calls
         self.weights = "HashChain"
         self._chance = chance
         self._spend = spend
@@ -79,6 +81,9 @@ class HashChain(Model):
     def load(self, device: str) -> None:
         if self._chance.random() < 20 * self._failure_rate():
             raise self._chance.choice((PlannedError("the weights are unreadable"), Crash()))
+
+    def preparation(self, work: str, state: Tree, value: Tree) -> Preparation | None:
+        return bytes if self._chance.random() < self.prepared_share else None
 
     def open(self, init: Tree, seed: int) -> Tree:
         self._spend(0.005)

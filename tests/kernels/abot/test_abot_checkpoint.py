@@ -6,11 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from abot_support import TINY, advance, assert_identical, build, play, solo
+from abot_support import advance, assert_identical, build, play, solo, write_checkpoint
 from safetensors.torch import save_file
 
 from tempoact import Error, configs
-from tempoact.bench.checks.gpu import random_checkpoint
 from tempoact.bench.speed import kernel_speed
 from tempoact.kernels.abot.model import Abot, AbotWorld
 from tempoact.kernels.wan import checkpoint, weights
@@ -22,22 +21,8 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (40, 90, 3), np.uint8)
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoint")
-    options = AbotWorld(**TINY | OPTIONS).options
-    random_checkpoint.write_world(folder, options)
-    random_checkpoint.write_encoders(
-        folder, options.dims, text_hidden=12, text_heads=2, vae_width=4
-    )
-    return folder
-
-
-@pytest.fixture(scope="module")
-def complete(original):
-    for package in ("tokenizers", "transformers", "diffusers"):
-        pytest.importorskip(package)
-    random_checkpoint.write_tokenizer(original)
-    return original
+def complete(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("checkpoint"), **OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +30,8 @@ def model(complete):
     return build(weights=str(complete), slots=8, **OPTIONS)
 
 
-def test_a_folder_gives_the_model_whose_weights_it_holds(original):
-    loaded = build(weights=str(original), **OPTIONS, **NO_ENCODERS)
+def test_a_folder_gives_the_model_whose_weights_it_holds(complete):
+    loaded = build(weights=str(complete), **OPTIONS, **NO_ENCODERS)
     random = build(**OPTIONS, **NO_ENCODERS)
     assert_identical(solo(loaded, 0, 2), solo(random, 0, 2))
     assert loaded.fingerprint() == random.fingerprint()
@@ -126,9 +111,9 @@ def test_a_prefix_on_every_name_is_taken_off(model, complete, tmp_path, prefix):
     assert loaded.fingerprint() == model.fingerprint()
 
 
-def test_a_file_with_two_models_is_refused(original, tmp_path):
-    folder = shutil.copytree(original, tmp_path / "copy")
-    stored = checkpoint.read(original / Abot.dit_file)
+def test_a_file_with_two_models_is_refused(complete, tmp_path):
+    folder = shutil.copytree(complete, tmp_path / "copy")
+    stored = checkpoint.read(complete / Abot.dit_file)
     both = {f"{part}.{key}": x.clone() for key, x in stored.items() for part in ("ema", "model")}
     save_file(both, folder / Abot.dit_file)
     with pytest.raises(Error, match=r"several models: ema\., model\."):
@@ -147,8 +132,8 @@ def test_a_file_with_two_models_is_refused(original, tmp_path):
         ("weights", "FantasyDecoder"),
     ],
 )
-def test_a_folder_of_iris_is_refused_as_version_0(original, tmp_path, place, extra):
-    folder = shutil.copytree(original, tmp_path / place)
+def test_a_folder_of_iris_is_refused_as_version_0(complete, tmp_path, place, extra):
+    folder = shutil.copytree(complete, tmp_path / place)
     (folder / extra).mkdir(exist_ok=True)
     with pytest.raises(Error, match='version = "iris"'):
         build(weights=folder, **OPTIONS, **NO_ENCODERS)
@@ -159,16 +144,16 @@ def test_a_folder_of_iris_is_refused_as_version_0(original, tmp_path, place, ext
 @pytest.mark.parametrize(
     "place", ["iris/weights", "abot-irish-village", "abot-iris-tests/ABot-World-0-5B-LF"]
 )
-def test_version_0_loads_from_a_path_that_only_resembles_iris(original, tmp_path, place):
-    folder = shutil.copytree(original, tmp_path / place)
+def test_version_0_loads_from_a_path_that_only_resembles_iris(complete, tmp_path, place):
+    folder = shutil.copytree(complete, tmp_path / place)
     assert len(solo(build(weights=folder, **OPTIONS, **NO_ENCODERS), 0, 1)[0]) == 9
 
 
 @pytest.mark.parametrize(
     "place", ["models--acvlab--ABot-World-0-5B-LF/snapshots/0a1b", "ABot-World-0-5B-LF-bf16"]
 )
-def test_a_folder_of_version_0_is_refused_as_iris(original, tmp_path, place):
-    folder = shutil.copytree(original, tmp_path / place)
+def test_a_folder_of_version_0_is_refused_as_iris(complete, tmp_path, place):
+    folder = shutil.copytree(complete, tmp_path / place)
     with pytest.raises(Error, match="set version = 0"):
         build(weights=folder, version="iris", event_len=2, **OPTIONS, **NO_ENCODERS)
 
@@ -259,14 +244,14 @@ def test_a_missing_or_damaged_file_is_named(complete, tmp_path, name, damage, na
     ("change", "named"),
     [({"ffn_dim": 64}, "ffn.0.weight has shape"), ({"num_layers": 1}, "blocks.1")],
 )
-def test_other_dimensions_than_the_files_are_refused(original, change, named):
+def test_other_dimensions_than_the_files_are_refused(complete, change, named):
     with pytest.raises(Error, match=named):
-        build(weights=str(original), **OPTIONS, **NO_ENCODERS, **change)
+        build(weights=str(complete), **OPTIONS, **NO_ENCODERS, **change)
 
 
-def test_a_builtin_folder_offers_starts_for_the_seed_to_pick(original, tmp_path, monkeypatch):
+def test_a_builtin_folder_offers_starts_for_the_seed_to_pick(complete, tmp_path, monkeypatch):
     starts = torch.arange(3.0).view(3, 1, 1, 1).repeat(1, 48, 2, 4)
-    folder = shutil.copytree(original, tmp_path / "hills")
+    folder = shutil.copytree(complete, tmp_path / "hills")
     save_file({"latents": starts}, folder / checkpoint.STARTS_FILE)
     monkeypatch.setattr(configs, "__file__", str(tmp_path / "__init__.py"))
     model = build(weights="builtin:hills", **OPTIONS, **NO_ENCODERS)
@@ -275,12 +260,12 @@ def test_a_builtin_folder_offers_starts_for_the_seed_to_pick(original, tmp_path,
         build(weights="builtin:dales")
 
 
-def test_a_hub_name_fetches_only_the_files_in_use(original, monkeypatch):
+def test_a_hub_name_fetches_only_the_files_in_use(complete, monkeypatch):
     hub, asked = pytest.importorskip("huggingface_hub"), {}
 
     def download(name, allow_patterns):
         asked[name] = allow_patterns
-        return original
+        return complete
 
     monkeypatch.setattr(hub, "snapshot_download", download)
     build(weights="someone/small-world", **OPTIONS, **NO_ENCODERS)

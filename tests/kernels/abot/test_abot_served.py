@@ -79,12 +79,6 @@ def test_the_demo_is_rebuilt_closely_after_a_kill_and_from_a_compact_save(tmp_pa
         rebuilt, restored = walk(session, 2), walk(client.restore(tmp_path / "compact"), 2)
     assert [(chunk.index, chunk.reset) for chunk in rebuilt] == [(10, "rebuilt"), (11, None)]
     assert [(chunk.index, chunk.reset) for chunk in restored] == [(10, None), (11, None)]
-    print(
-        "ERR",
-        list(map(error, rebuilt + restored, expected * 2)),
-        error(shown[-1], expected[0]),
-        [x.stat().st_size for x in tmp_path.iterdir()],
-    )
     assert max(map(error, rebuilt + restored, expected * 2)) < 1 < error(shown[-1], expected[0])
     assert (tmp_path / "compact").stat().st_size < (tmp_path / "full").stat().st_size
 

@@ -1,0 +1,45 @@
+"""Calls whose slow part runs off the executor, under the virtual clock."""
+
+from simulated_rig import Rig
+
+from tempoact.actors.messages import client
+from tempoact.kernels.heavy import HeavyModel
+from tempoact.sim.stand_in import StandIn
+from tempoact.transport.wire.payload import unpack
+
+
+class Prompted(StandIn, HeavyModel):
+    """It refuses to step with a prompt that it has not prepared."""
+
+    def __init__(self, *given):
+        super().__init__(*given)
+        self.known = {None}
+
+    def preparation(self, work, state, value):
+        return None if value in self.known else lambda: self.known.add(value)
+
+    def step(self, states, inputs):
+        assert self.known.issuperset(inputs)
+        super().step(states, inputs)
+        return [(state, {"prompt": value}) for state, value in zip(states, inputs, strict=True)]
+
+
+def test_a_stream_whose_prompt_changes_faster_than_it_is_prepared_still_plays():
+    rig = Rig(model=Prompted)
+    restless, calm = rig.open(stream=False), rig.open()
+    for tick in range(2000):
+        rig.submit(restless, "hold", tick)
+        rig.run(0.005)
+    prompts = [unpack(chunk.data)["prompt"] for chunk in rig.actor.chunks[restless.id]]
+    assert len(prompts) >= 9 and prompts == sorted(set(prompts)) and not restless.errors
+    assert min(rig.credits_s(calm)) > 0
+
+
+def test_a_session_that_closes_while_it_is_prepared_leaves_nothing():
+    rig = Rig(model=Prompted)
+    session = rig.open("a new prompt", stream=False)
+    worker = rig.cluster.workers["w0"]
+    assert rig.world.run_until(lambda: worker._threads_free_at, 1, 0.001)
+    rig.send(client.Close(session.id))
+    rig.run(1)
+    assert "a new prompt" in worker.model.known and not worker.executor.states
