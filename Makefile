@@ -5,6 +5,7 @@ TRACE ?= bench/traces/mixed-peak16.csv
 RUNS ?= 2000
 WEIGHTS ?=
 VERSION ?= 0
+STEPS ?=
 OPTIONS ?=
 WHEELS ?= wheels
 FOR_PYTHON ?=
@@ -23,6 +24,10 @@ KUBERNETES := .venv-kubernetes/bin/kube-apiserver
 WITH_WHEELS := -P bench/checks/gpu/wheels.py "$(WHEELS)"
 # Given wheels, the GPU check runs on the host's own Python, which has its torch.
 OFFLINE := $(shell test -d "$(WHEELS)" && echo yes)
+# Quotes each part of a list that colons divide.
+parts = "$(subst :," ",$(1))"
+# A golden folder that was named must exist. The usual ones need not.
+GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/dreamx/golden),$(if $(GOLDEN),$(call parts,$(GOLDEN))))
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
 	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-video bench-web soak \
@@ -102,8 +107,9 @@ gpu-count: $(DEV)
 	$(RUN) tempoact.bench.gpu_count --out out/gpu-count.json
 
 gpu-check: $(if $(OFFLINE),,$(ABOT))
-	$(if $(OFFLINE),$(PYTHON) $(WITH_WHEELS) run,$(RUN)) tempoact.bench.gpu_check "$(GOLDEN)" \
-		--out out/gpu $(if $(WEIGHTS),--weights "$(WEIGHTS)" --version "$(VERSION)") $(OPTIONS)
+	$(if $(OFFLINE),$(PYTHON) $(WITH_WHEELS) run,$(RUN)) tempoact.bench.gpu_check $(GOLDENS) \
+		--out out/gpu $(if $(STEPS),--only $(STEPS)) $(OPTIONS) \
+		$(if $(WEIGHTS),--weights $(call parts,$(WEIGHTS)) --version "$(VERSION)")
 
 gpu-wheels: | $(BIN)/python
 	$(BIN)/python $(WITH_WHEELS) gather --python "$(FOR_PYTHON)" --platform "$(FOR_PLATFORM)" \

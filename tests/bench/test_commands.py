@@ -1,4 +1,4 @@
-"""Every `python -m` command that a manual has ever given still starts."""
+"""Every `python -m` command that the manual gives starts."""
 
 import subprocess
 import sys
@@ -6,9 +6,8 @@ import sys
 import pytest
 
 COMMANDS = """
-    control_speed fleet_speed full_size_check generate gpu_check gpu_count gpu_model_check
-    gpu_runtime_check kernel_speed link_speed parity recovery_speed relay_speed scale sim.chaos soak
-    video_speed web_speed
+    control_speed fleet_speed full_size_check generate gpu_check gpu_count kernel_speed link_speed
+    parity recovery_speed relay_speed scale sim.chaos soak video_speed web_speed
 """
 
 

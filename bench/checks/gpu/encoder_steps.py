@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -26,22 +27,30 @@ _TOLERANCES = {"text": 0.1, "image": 0.02}  # for bfloat16, and for convolutions
 _CLIP_KEYS = ("W", "W", "W", "WJ", "WJ", "WL", "WL", "W")
 
 
-def encoders(options: dict[str, Any], device: str, widths: dict[str, int]) -> Iterator[Findings]:
-    """Compare both with the CPU's float32. Random weights go through files of these `widths`."""
+def encoders(
+    model: str, options: dict[str, Any], device: str, widths: dict[str, int]
+) -> Iterator[Findings]:
+    """Compare both with the CPU's float32, and the streamed text encoder with the resident one.
+
+    Random weights go through files of these `widths`.
+    """
     open_device(device)
     with TemporaryDirectory(dir=".") as folder:  # the runner removes it even if this is killed
         if options["weights"] == "random":
-            dims = kernel_speed.parse_options(options).dims
-            random_checkpoint.write_encoders(Path(folder), dims, **widths)
+            parsed = kernel_speed.parse_options(options, model)
+            Path(folder, parsed.family.dit_file).touch()  # which is looked for, but not read
+            random_checkpoint.write_encoders(Path(folder), parsed.dims, **widths)
             random_checkpoint.write_tokenizer(Path(folder))
             options = options | {"weights": folder}
-        parsed = kernel_speed.parse_options(options)
-        tested = _conditioner(parsed, device, torch.bfloat16)
-        _encode(tested, "The first call is slow.")
-        started_at = time.perf_counter()
-        got = _encode(tested, PROMPT)
-        yield {"open_ms": 1000 * (time.perf_counter() - started_at)}
-        expected = _encode(_conditioner(parsed, "cpu", torch.float32), PROMPT)
+        parsed = kernel_speed.parse_options(options, model)
+        streamed, took_ms = _time(replace(parsed, text_encoder_on="host"), device)
+        yield {"streamed_open_ms": took_ms}
+        resident = replace(parsed, text_encoder_on="device")
+        got, took_ms = _time(resident, device)
+        is_same = torch.equal(streamed["text"], got["text"])
+        yield {"open_ms": took_ms, "streamed_equals_resident": is_same}
+        yield expect(is_same, "the streamed text encoder differs from the resident one")
+        expected = _encode(_conditioner(resident, "cpu", torch.float32), PROMPT)
     for name, tolerance in _TOLERANCES.items():
         error = oracle.distance(got[name], expected[name])
         yield {f"{name}_error": error}
@@ -49,24 +58,31 @@ def encoders(options: dict[str, Any], device: str, widths: dict[str, int]) -> It
 
 
 def clip(
-    options: dict[str, Any], device: str, picture_file: str | None, clip_file: str
+    model: str, options: dict[str, Any], device: str, picture_file: str | None, clip_file: str
 ) -> Iterator[Findings]:
     """Walk, and look left and right. Only a person can judge the result."""
     open_device(device)
     pillow = require("PIL.Image", "server")
     picture = np.array(pillow.open(picture_file).convert("RGB")) if picture_file else _meadow()
-    model = kernel_speed.build(options, 1, device)
-    state = model.open({"prompt": "" if picture_file else PROMPT, "image": picture}, seed=0)
+    world = kernel_speed.build(options, 1, device, model)
+    state = world.open({"prompt": "" if picture_file else PROMPT, "image": picture}, seed=0)
     frames = []
     for keys in _CLIP_KEYS:
-        [(state, output)] = model.step([state], [{"keys": keys}])
-        model.commit([state])
+        [(state, output)] = world.step([state], [{"keys": keys}])
+        world.commit([state])
         frames += [pillow.fromarray(frame) for frame in output["frames"].cpu().numpy()]
     first, *rest = frames
-    first.save(clip_file, save_all=True, append_images=rest, duration=1000 / model.rate, loop=0)
-    yield {"fast_paths": dict(model.fast_paths), "frames": len(frames), "file": clip_file}
-    latents = model.engine.arena["latents"][state.slot]
+    first.save(clip_file, save_all=True, append_images=rest, duration=1000 / world.rate, loop=0)
+    yield {"fast_paths": dict(world.fast_paths), "frames": len(frames), "file": clip_file}
+    latents = world.engine.arena["latents"][state.slot]
     yield expect(latents.isfinite().all(), "the latents are not finite")
+
+
+def _time(options: Options, device: str) -> tuple[dict[str, Tensor], float]:
+    conditioner = _conditioner(options, device, torch.bfloat16)
+    _encode(conditioner, "The first call is slow.")
+    started_at = time.perf_counter()
+    return _encode(conditioner, PROMPT), 1000 * (time.perf_counter() - started_at)
 
 
 def _conditioner(options: Options, device: str, dtype: torch.dtype) -> Conditioner:

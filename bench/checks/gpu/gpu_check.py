@@ -1,8 +1,8 @@
-"""Checks and times ABot-World on a GPU: `make gpu-check`.
+"""Checks and times the world models on a GPU: `make gpu-check`.
 
-python -P -m tempoact.bench.gpu_check [GOLDEN_FOLDER] [--weights FOLDER_OR_NAME] --out FOLDER
+python -P -m tempoact.bench.gpu_check [GOLDEN_FOLDER ...] [--only GROUP_OR_STEP ...] --out FOLDER
 
-`--device cpu --small` runs the same steps on a small model, which tests this script.
+`--device cpu --small` runs the same steps on small models, which tests this script.
 """
 
 import argparse
@@ -11,72 +11,71 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from tempoact.bench.checks.gpu import runner
-from tempoact.bench.checks.gpu.plan import CONFIGS, RUNTIME_STEPS, TUNED, Plan
-from tempoact.bench.checks.gpu.runner import Findings
+from tempoact.bench.checks.gpu.plan import (
+    BUDGET_S,
+    CONFIGS,
+    TUNED,
+    Group,
+    LeftOut,
+    Plan,
+    with_measured_load,
+)
+from tempoact.bench.checks.gpu.runner import Findings, Step
 from tempoact.bench.scripting import make_parser, write_json
 from tempoact.bench.speed.kernel_speed import parse_options
 from tempoact.errors import Error
 from tempoact.kernels.wan.checkpoint import Checkpoint
 
-GPU_BUDGET_S = 460.0
 _CPU_SLOWNESS = 20  # the limits are a GPU host's, and a CPU may be busy with other tests
+_LEGEND = """\
+`bN_ms` is one chunk for N sessions with full windows: `step` and `commit`, decoder included.
+An `_error` is relative to the size of the right result."""
 
 
 def _make_parser() -> argparse.ArgumentParser:
     parser = make_parser(__doc__, "out/gpu-check")
     add = parser.add_argument
-    add("golden", nargs="?", type=_absolute, help="a folder of golden data, used if it is there")
-    add("--device", help="default: cuda")
-    add("--small", action="store_true", help="use a very small model")
+    add("golden", nargs="*", type=_absolute, help="folders of golden data")
+    add("--device", default="cuda", help="default: cuda")
+    add("--small", action="store_true", help="use very small models")
     add("--no-compile", dest="compile", action="store_false", help="skip torch.compile")
     add("--attention", default="auto", metavar="KERNEL", help="the first kernel to try")
-    add("--weights", metavar="FOLDER_OR_NAME", help="also check this checkpoint, and make a clip")
+    text = "a checkpoint to check, and any others that have files which it lacks"
+    add("--weights", nargs="+", default=[], metavar="FOLDER_OR_NAME", help=text)
     add("--version", choices=CONFIGS, default="0", help="of that checkpoint")
     add("--picture", type=_absolute, metavar="FILE", help="the clip's first frame")
-    add("--only", nargs="+", metavar="STEP", help="take no other steps")
-    add("--seconds", type=float, help=f"for all the steps; on a GPU, {GPU_BUDGET_S:g} by default")
+    text = "groups, steps or `all`; default: the group `model`, or with --weights, `weights`"
+    add("--only", nargs="+", metavar="NAME", help=text)
+    add("--seconds", type=float, help=f"for each group; on a GPU, {BUDGET_S:g} by default")
     return parser
 
 
-def main(argv: Sequence[str] | None = None, half: Literal["model", "runtime"] | None = None) -> int:
-    """Take every step, or those of one half. Return the exit status: 1 if any failed."""
-
-    def report_of(step: str) -> str:
-        is_shared = (step, half) == ("tuned", "runtime")  # it sets the trace's load
-        return "runtime" if step in RUNTIME_STEPS or is_shared else "model"
-
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return the exit status, which is 0 only if every chosen step ran to its end and passed."""
     parser = _make_parser()
     args = parser.parse_args(argv)
-    args.device = args.device or ("cpu" if args.small and half == "runtime" else "cuda")
     try:
         plan = _make_plan(args)
+        groups = plan.groups()
+        chosen = _choose(groups, args.only or ["weights" if plan.weights else "model"])
     except Error as error:
         parser.error(error.message)
-    names = [step.name for step in plan.steps({}) if half in (None, report_of(step.name))]
-    if unknown := set(args.only or ()) - set(names):
-        parser.error(f"there is no step {min(unknown)}; the steps are {', '.join(names)}")
-    slowness = _CPU_SLOWNESS if plan.device == "cpu" else 1
-    deadline = time.monotonic() + (args.seconds or slowness * GPU_BUDGET_S)
+    budget_s = args.seconds or BUDGET_S * (_CPU_SLOWNESS if plan.device == "cpu" else 1)
+    print(f"checking {', '.join(chosen)}, in at most {len(chosen) * budget_s:g} s", flush=True)
     about = _describe(plan)
-    found: dict[str, Findings] = {}
-    plan.out.mkdir(parents=True, exist_ok=True)
-    for step in plan.steps(found):
-        if step.name in (args.only or names):
-            print(f"{step.name} ...", flush=True)
-            allowed = step._replace(limit_s=slowness * step.limit_s)
-            found[step.name] = runner.run(allowed, deadline - time.monotonic())
-            print(step.name, *runner.describe(found[step.name]), sep=": ", flush=True)
-            report = report_of(step.name)
-            steps = {name: each for name, each in found.items() if report_of(name) == report}
-            write_json(plan.out / f"{report}.json", {**about, "steps": steps})
-            (plan.out / f"{report}.md").write_text(_markdown(about, steps), encoding="utf-8")
-    print(f"\n{_markdown(about, found)}")
-    return int(any(findings["passed"] is False for findings in found.values()))
+    for name, group in chosen.items():  # so that no earlier run's report outlives a killed one
+        _save(plan.out, name, about, group, {})
+    passed = [_take(plan.out, name, about, group, budget_s) for name, group in chosen.items()]
+    for name in chosen:
+        print(f"\n{(plan.out / f'{name}.md').read_text('utf-8')}", end="")
+    if others := [name for name in groups if name not in chosen and _steps(groups[name])]:
+        print(f"\nThese groups were not chosen: {', '.join(others)}.")
+    return int(not all(passed))
 
 
 def _make_plan(args: argparse.Namespace) -> Plan:
@@ -85,30 +84,71 @@ def _make_plan(args: argparse.Namespace) -> Plan:
         raise Error("bad_config", "PyTorch sees no CUDA device")
     if args.picture and not (args.weights and Path(args.picture).is_file()):
         raise Error("bad_config", "--picture takes a file, and needs --weights")
+    if args.seconds is not None and not args.seconds > 0:
+        raise Error("bad_config", "--seconds must be more than 0")
+    for folder in args.golden:
+        if not Path(folder, "config.json").is_file():
+            raise Error("bad_config", f"there is no golden data in {folder}")
     plan = Plan(**{field.name: getattr(args, field.name) for field in fields(Plan)})
-    options = parse_options(plan.options(CONFIGS[plan.version], plan.weights))
-    folder = next(iter(Checkpoint(options, torch.device("cpu")).folders), None)
-    return replace(plan, out=plan.out.resolve(), weights=str(folder.resolve()) if folder else None)
+    trained = plan.trained()
+    options = parse_options(trained["options"], trained["model"])
+    folders = Checkpoint(options, torch.device("cpu")).folders
+    return replace(plan, out=plan.out.resolve(), weights=[str(x.resolve()) for x in folders])
+
+
+def _choose(groups: Mapping[str, Group], names: Sequence[str]) -> dict[str, Group]:
+    """Each name must stand for at least one step that can run."""
+    entries = [(name, entry) for name, group in groups.items() for entry in group]
+    chosen = set()
+    for name in names:
+        meant = [entry for group, entry in entries if name in ("all", group, entry.name)]
+        if not meant:
+            known = (f"{x} ({', '.join(each.name for each in groups[x])})" for x in groups)
+            raise Error("bad_config", f"there is no step {name}; the groups are {', '.join(known)}")
+        if isinstance(meant[0], LeftOut) and not _steps(meant):
+            raise Error("bad_config", f"{name} cannot run here: {meant[0].why}")
+        chosen |= {entry.name for entry in meant}
+    kept = {name: [x for x in group if x.name in chosen] for name, group in groups.items()}
+    return {name: group for name, group in kept.items() if group}
+
+
+def _take(out: Path, name: str, about: Mapping[str, Any], group: Group, budget_s: float) -> bool:
+    """Each step may use all of the budget that the steps after it do not need."""
+    deadline, steps = time.monotonic() + budget_s, _steps(group)
+    found: dict[str, Findings] = {}
+    for index, step in enumerate(steps):
+        print(f"{step.name} ...", flush=True)
+        kept_s = budget_s * sum(later.limit_s for later in steps[index + 1 :]) / BUDGET_S
+        allowed = step._replace(limit_s=max(0.0, deadline - time.monotonic() - kept_s))
+        found[step.name] = runner.run(with_measured_load(allowed, found))
+        print(step.name, *runner.describe(found[step.name]), sep=": ", flush=True)
+        _save(out, name, about, group, found)
+    return all(findings["passed"] for findings in found.values())
+
+
+def _save(
+    out: Path, name: str, about: Mapping[str, Any], group: Group, found: Mapping[str, Findings]
+) -> None:
+    steps = {step.name: found.get(step.name, {"passed": None}) for step in _steps(group)}
+    left_out = {each.name: each.why for each in group if isinstance(each, LeftOut)}
+    write_json(out / f"{name}.json", {**about, "steps": steps, "left_out": left_out})
+    rows = [(step, *runner.describe(findings)) for step, findings in steps.items()]
+    rows += [(step, "left out", why) for step, why in left_out.items()]
+    lines = [f"# The group `{name}` on {about['device']}, torch {about['torch']}", ""]
+    lines += ["| Step | Result | Findings |", "|---|---|---|"]
+    lines += [f"| {' | '.join(row)} |" for row in rows]
+    lines += ["", _LEGEND] if steps else []
+    (out / f"{name}.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _steps(group: Group) -> list[Step]:
+    return [each for each in group if isinstance(each, Step)]
 
 
 def _describe(plan: Plan) -> dict[str, Any]:
     device = plan.device if plan.device == "cpu" else torch.cuda.get_device_name(plan.device)
-    about = {"config": TUNED, "options": plan.options(), "weights": plan.weights}
+    about = {"config": TUNED, "options": plan.subject()["options"], "weights": plan.weights}
     return {"device": device, "torch": str(torch.__version__), **about}
-
-
-def _markdown(about: Mapping[str, Any], found: Mapping[str, Findings]) -> str:
-    lines = [
-        f"# ABot-World on {about['device']}, torch {about['torch']}",
-        "",
-        "`bN_ms` is one chunk for N sessions with full windows: `step` and `commit`, decoder",
-        "included, on random weights. An `_error` is relative to the size of the right result.",
-        "",
-        "| Step | Result | Findings |",
-        "|---|---|---|",
-    ]
-    lines += [f"| {name} | {' | '.join(runner.describe(each))} |" for name, each in found.items()]
-    return "\n".join(lines) + "\n"
 
 
 def _absolute(path: str) -> str:

@@ -37,52 +37,57 @@ class _Chunk(NamedTuple):
 
 
 def speed(
-    options: dict[str, Any], device: str, batches: list[int], kernels_file: str | None = None
+    model: str,
+    options: dict[str, Any],
+    device: str,
+    batches: list[int],
+    kernels_file: str | None = None,
 ) -> Iterator[Findings]:
     """Time a chunk for so many sessions, eagerly and in graphs, and require the same frames."""
-    unit, model = open_device(device), kernel_speed.build(options, max(batches), device)
-    yield _paths_in_use(model)
+    unit, world = open_device(device), kernel_speed.build(options, max(batches), device, model)
+    yield _paths_in_use(world)
+    world.preflight(device, has_graphs(options, device))  # some GPUs would hang in graphs
     eager = {}
     for batch in batches:
-        eager[batch] = _time(model, unit, batch)
+        eager[batch] = _time(world, unit, batch)
         yield {f"eager_b{batch}_ms": eager[batch].took_ms}
     chunk_ms = eager[1].took_ms
     if has_graphs(options, device):
-        model.warm_up(max(batches), cuda_graphs=True)
+        world.warm_up(max(batches), cuda_graphs=True)
         for batch in batches:
-            graphed = _time(model, unit, batch)
+            graphed = _time(world, unit, batch)
             equal = torch.equal(graphed.frames, eager[batch].frames)
             chunk_ms = graphed.took_ms if batch == 1 else chunk_ms
             yield {f"b{batch}_ms": graphed.took_ms, f"b{batch}_equals_eager": equal}
             yield expect(equal, f"graphs differ from eager runs at batch {batch}")
-        in_graphs = model.graphs.mode == "graph" and not model.graphs.fallbacks
-        yield expect(in_graphs, f"{model.graphs.fallbacks} calls had no graph")
+        in_graphs = world.graphs.mode == "graph" and not world.graphs.fallbacks
+        yield expect(in_graphs, f"{world.graphs.fallbacks} calls had no graph")
     yield {"chunk_ms": chunk_ms}
-    if model.device.type == "cuda":
+    if world.device.type == "cuda":
         yield {f"within_{TARGET_MS}_ms": chunk_ms <= TARGET_MS}
-        yield {"device_gb": torch.cuda.max_memory_reserved(model.device) / 1e9}
+        yield {"device_gb": torch.cuda.max_memory_reserved(world.device) / 1e9}
     if kernels_file:
-        Path(kernels_file).write_text(_costliest_kernels(model, unit))
+        Path(kernels_file).write_text(_costliest_kernels(world, unit))
 
 
-def attention_speed(options: dict[str, Any], device: str) -> Iterator[Findings]:
-    findings = speed(options, device, [1])
+def attention_speed(model: str, options: dict[str, Any], device: str) -> Iterator[Findings]:
+    findings = speed(model, options, device, [1])
     yield (first := next(findings))
     if first["fast_paths"]["attention"] == options["attention"]:
         yield from findings
     else:
-        yield {"not_run": "the model refused this kernel as it loaded, and logged why"}
+        yield {"error": "the model refused this kernel as it loaded, and logged why"}
 
 
-def beside_plain(options: dict[str, Any], device: str) -> Iterator[Findings]:
+def beside_plain(model: str, options: dict[str, Any], device: str) -> Iterator[Findings]:
     """Compare one session with plain in float32, until its window has wrapped."""
     open_device(device)
     no_encoders = {"text_encoder": "none", "image_encoder": "none"}
-    model = kernel_speed.build(options | no_encoders, 1, device)
-    yield _paths_in_use(model)
-    parsed, where = model.options, model.device
-    session = oracle.play(model, oracle.chunks_to_wrap(parsed.settings))
-    del model
+    served = kernel_speed.build(options | no_encoders, 1, device, model)
+    yield _paths_in_use(served)
+    parsed, where = served.options, served.device
+    session = oracle.play(served, oracle.chunks_to_wrap(parsed.settings))
+    del served
     gc.collect()
     if where.type == "cuda":  # several times faster, and still finer than bfloat16
         torch.backends.cuda.matmul.allow_tf32 = True
@@ -99,18 +104,19 @@ def beside_plain(options: dict[str, Any], device: str) -> Iterator[Findings]:
         yield {"latent_error_from_unquantised": unquantised["latent_error"]}
 
 
-def golden(folder: str | None, device: str) -> Iterator[Findings]:
-    """Compare with the official implementation's tensors, at their small size."""
-    if not (folder and Path(folder, "config.json").is_file()):
-        yield {"not_run": f"{folder} has no golden data" if folder else "no folder was given"}
-        return
+def golden(folders: list[str], device: str) -> Iterator[Findings]:
+    """Compare with the official implementations' tensors, at their small size."""
     open_device(device)
-    data = read_golden(Path(folder), device)
-    errors = parity.worst_errors(data, graphs=True)
-    yield errors | expect(max(errors.values()) <= data.tolerance, "float32 is out of tolerance")
-    error = max(parity.dit_errors(data, [*data.config["cases"]][-1], dtype="bfloat16"))
-    yield {"bfloat16": error}
-    yield expect(error <= _GOLDEN_BFLOAT16_TOLERANCE, "bfloat16 is out of tolerance")
+    for folder in folders:
+        data = read_golden(Path(folder), device)
+        errors = parity.worst_errors(data, graphs=True)
+        yield {f"{data.model} {case}": error for case, error in errors.items()}
+        is_close = max(errors.values()) <= data.tolerance
+        yield expect(is_close, f"{data.model} is out of tolerance in float32")
+        error = max(parity.dit_errors(data, [*data.config["cases"]][-1], dtype="bfloat16"))
+        yield {f"{data.model} bfloat16": error}
+        is_close = error <= _GOLDEN_BFLOAT16_TOLERANCE
+        yield expect(is_close, f"{data.model} is out of tolerance in bfloat16")
 
 
 def has_graphs(options: Mapping[str, Any], device: str) -> bool:

@@ -1,21 +1,23 @@
-"""The steps of `make gpu-check`, the most valuable first, and the time that each may take."""
+"""The steps of `make gpu-check`, in groups that each fit one time budget."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tempoact.bench.checks.gpu import encoder_steps, model_steps, runtime_steps
 from tempoact.bench.checks.gpu.runner import Findings, Step
-from tempoact.bench.speed import kernel_speed
+from tempoact.config import load_config
 from tempoact.kernels.wan import attention
 
+# For each group. With the start-up, that is within the ten minutes that shared GPUs often allow.
+BUDGET_S = 540.0
+
 TUNED = runtime_steps.CONFIG
-CONFIGS = {"0": TUNED, "iris": "iris-h100"}  # that each version's checkpoint runs on
-RUNTIME_STEPS = ("handoff", "trace", "profile")
+CONFIGS = {"0": TUNED, "iris": "iris-h100", "dreamx": "dreamx-h100"}  # by a checkpoint's version
 
 SMALL_OPTIONS = {
     "dim": 32,
@@ -25,7 +27,6 @@ SMALL_OPTIONS = {
     "text_len": 136,
     "text_dim": 8,
     "freq_dim": 8,
-    "adapter_factor": 1,
     "decoder_widths": [8, 8, 8, 8],
     "encoder_width": 4,
     "height": 32,
@@ -34,11 +35,25 @@ SMALL_OPTIONS = {
     "reference_height": 32,
     "reference_width": 32,
 }
+SMALL_FAMILIES: dict[str, dict[str, int]] = {
+    "abot-world": {"adapter_factor": 1},
+    "dreamx-world": {"attn_compress": 2},
+}
 SMALL_ENCODERS = {"text_hidden": 12, "text_heads": 2, "vae_width": 4}
 
-_ATTENTION_PACKAGES = {"flash3": "flash_attn_interface", "flash4": "flash_attn"}
+_ATTENTION_PACKAGES = {"flash3": "flash_attn_interface", "flash4": "flash_attn.cute"}
 _TRACE_S = 20  # the first snapshots are taken after 16
 _UNMEASURED_CHUNK_MS = 200
+
+
+class LeftOut(NamedTuple):
+    """A step that cannot apply here."""
+
+    name: str
+    why: str
+
+
+Group = list[Step | LeftOut]
 
 
 @dataclass(frozen=True)
@@ -48,65 +63,103 @@ class Plan:
     small: bool
     compile: bool
     attention: str
-    golden: str | None
+    golden: list[str]
     version: str
-    weights: str | None
+    weights: list[str]  # the checkpoint, and then where to find the files that it lacks
     picture: str | None
 
-    def options(self, config: str = TUNED, weights: str | None = None) -> dict[str, Any]:
-        options = kernel_speed.config_options(config) | (SMALL_OPTIONS if self.small else {})
-        compiles = self.compile and options["compile"]
-        return options | {
-            "weights": weights or "random",
-            "compile": compiles,
-            "attention": self.attention,
+    def subject(self, config: str = TUNED) -> dict[str, Any]:
+        """What every step on a model is given: here that of `config`, with random weights."""
+        loaded = load_config(config)
+        small = SMALL_OPTIONS | SMALL_FAMILIES[loaded.model] if self.small else {}
+        chosen = {"weights": "random", "compile": self.compile, "attention": self.attention}
+        options = loaded.model_options | small | chosen
+        if options.get("dtype") == "fp8" and not self.compile and self.device != "cpu":
+            options["dtype"] = "bfloat16"  # a GPU's server refuses FP8 that is not compiled
+        return {"model": loaded.model, "options": options, "device": self.device}
+
+    def trained(self) -> dict[str, Any]:
+        subject, (first, *extra) = self.subject(CONFIGS[self.version]), self.weights or ["random"]
+        subject["options"] |= {"weights": first} | ({"extra_weights": extra} if extra else {})
+        return subject
+
+    def groups(self) -> dict[str, Group]:
+        """No group needs another's results, and the first step of each has time to compile."""
+        return {
+            "model": [*self._model_steps()],
+            "runtime": [*self._runtime_steps()],
+            "families": [*self._family_steps()],
+            "attention": [*self._attention_steps()],
+            "weights": [*self._weights_steps()],
         }
 
-    def steps(self, found: Mapping[str, Findings]) -> Iterator[Step]:
-        """`found` is read as the steps are taken: some depend on what the first one measured."""
-        tuned = {"options": self.options(), "device": self.device}
-        trained = tuned | {"options": self.options(CONFIGS[self.version], self.weights)}
+    def _model_steps(self) -> Iterator[Step | LeftOut]:
+        tuned = self.subject()
         kernels = {"batches": [1, 3], "kernels_file": str(self.out / "kernels.txt")}
-        yield Step("tuned", model_steps.speed, tuned | kernels, 180)
-        yield Step("tuned_beside_plain", model_steps.beside_plain, tuned, 90)
-        if self.weights:
-            files = {"picture_file": self.picture, "clip_file": str(self.out / "clip.gif")}
-            yield Step("clip", encoder_steps.clip, trained | files, 150)
-            yield Step("weights_beside_plain", model_steps.beside_plain, trained, 120)
+        yield Step("tuned", model_steps.speed, tuned | kernels, 200)
+        yield Step("tuned_beside_plain", model_steps.beside_plain, tuned, 100)
+        widths = {"widths": SMALL_ENCODERS if self.small else {}}
+        yield Step("encoders", encoder_steps.encoders, tuned | widths, 120)
+        golden = {"folders": self.golden, "device": self.device}
+        step = Step("golden", model_steps.golden, golden, 120)
+        yield _unless(step, None if self.golden else "no golden folder was given")
 
-        first, server = found.get("tuned", {}), {"overrides": self._overrides()}
-        yield Step("handoff", runtime_steps.handoff, server, 130)
+    def _runtime_steps(self) -> Iterator[Step | LeftOut]:
+        options = self.subject()["options"]
+        graphs = model_steps.has_graphs(options, self.device)
+        overrides = {"device": self.device, "cuda_graphs": graphs, "model_options": options}
+        server = {"overrides": overrides | ({"max_sessions": 3} if self.small else {})}
+        file = {"file": str(self.out / "profile.json")}
+        yield Step("profile", runtime_steps.profile, server | file, 240)
         load = {
-            "chunk_ms": first.get("chunk_ms") or first.get("eager_b1_ms", _UNMEASURED_CHUNK_MS),
+            "chunk_ms": _UNMEASURED_CHUNK_MS,
             "duration_s": 3 if self.small else _TRACE_S,
             "folder": str(self.out / "trace"),
         }
-        yield Step("trace", runtime_steps.trace, server | load, 130)
+        yield Step("trace", runtime_steps.trace, server | load, 140)
+        step = Step("handoff", runtime_steps.handoff, server, 160)
+        yield _unless(step, runtime_steps.find_obstacle_to_handoff(**server))
 
-        *fast, slowest = self._attention_steps(first.get("fast_paths", {}).get("attention"))
-        yield from fast
-        iris = tuned | {"options": self.options(CONFIGS["iris"])}
-        yield Step("iris_beside_plain", model_steps.beside_plain, iris, 120)
-        widths = {"widths": SMALL_ENCODERS if self.small else {}}
-        yield Step("encoders", encoder_steps.encoders, trained | widths, 100)
-        bfloat16 = tuned | {"options": self.options("abot-h100"), "batches": [1]}
-        yield Step("bfloat16", model_steps.speed, bfloat16, 60)
-        yield Step("golden", model_steps.golden, {"folder": self.golden, "device": self.device}, 60)
-        yield slowest
-        file = {"file": str(self.out / "profile.json")}
-        yield Step("profile", runtime_steps.profile, server | file, 150)
+    def _family_steps(self) -> Iterator[Step]:
+        for name in ("dreamx", "iris"):
+            subject = self.subject(CONFIGS[name])
+            yield Step(f"{name}_beside_plain", model_steps.beside_plain, subject, 190)
+        yield Step("bfloat16", model_steps.speed, self.subject("abot-h100") | {"batches": [1]}, 160)
 
-    def _overrides(self) -> dict[str, Any]:
-        options = self.options()
-        graphs = model_steps.has_graphs(options, self.device)
-        few = {"max_sessions": 3} if self.small else {}
-        return {"device": self.device, "cuda_graphs": graphs, "model_options": options, **few}
+    def _attention_steps(self) -> Iterator[Step | LeftOut]:
+        for index, name in enumerate(
+            attention.preferred(torch.device(self.device), torch.bfloat16)
+        ):
+            subject, package = self.subject(), _ATTENTION_PACKAGES.get(name, "torch")
+            subject["options"]["attention"] = name
+            limit_s = 90 if index else 180
+            step = Step(f"attention_{name}", model_steps.attention_speed, subject, limit_s)
+            yield _unless(step, None if _is_installed(package) else f"{package} is not installed")
 
-    def _attention_steps(self, timed: str | None) -> Iterator[Step]:
-        """The last is the kernel that runs anywhere."""
-        *names, anywhere = attention.preferred(torch.device(self.device), torch.bfloat16)
-        absent = [name for name, package in _ATTENTION_PACKAGES.items() if not find_spec(package)]
-        usable = [name for name in names if name not in (timed, *absent)]
-        for name in (*usable, anywhere):
-            arguments = {"options": self.options() | {"attention": name}, "device": self.device}
-            yield Step(f"attention_{name}", model_steps.attention_speed, arguments, 60)
+    def _weights_steps(self) -> Iterator[Step | LeftOut]:
+        trained = self.trained()
+        files = {"picture_file": self.picture, "clip_file": str(self.out / "clip.gif")}
+        for step in (
+            Step("clip", encoder_steps.clip, trained | files, 220),
+            Step("weights_beside_plain", model_steps.beside_plain, trained, 140),
+            Step("weights_encoders", encoder_steps.encoders, trained | {"widths": {}}, 180),
+        ):
+            yield _unless(step, None if self.weights else "no weights were given")
+
+
+def with_measured_load(step: Step, found: Mapping[str, Findings]) -> Step:
+    """The trace asks for as much as the profile before it found the device to carry."""
+    if step.name == "trace" and (batch_s := found.get("profile", {}).get("batch_s")):
+        return step._replace(arguments={**step.arguments, "chunk_ms": 1000 * batch_s[0]})
+    return step
+
+
+def _unless(step: Step, obstacle: str | None) -> Step | LeftOut:
+    return LeftOut(step.name, obstacle) if obstacle else step
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # of the package above it
+        return False

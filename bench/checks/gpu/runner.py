@@ -16,10 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-# Figures by name. Two names are verdicts: "error" fails the step, and "not_run" excuses it.
+# Figures by name. The name "error" is a verdict, which fails the step.
 Findings = dict[str, Any]
-
-_LEAST_SHARE = 0.4  # of a step's limit: with less time left than that, it could not end
 
 
 class Step(NamedTuple):
@@ -29,27 +27,23 @@ class Step(NamedTuple):
     limit_s: float
 
 
-def run(step: Step, left_s: float = float("inf")) -> Findings:
-    """Its findings, with "passed": True, False, or None if it did not run to its end."""
-    started_at, cut_short = time.monotonic(), left_s < step.limit_s
-    if left_s < _LEAST_SHARE * step.limit_s:
-        return {"passed": None, "not_run": "there was no time left"}
+def run(step: Step) -> Findings:
+    """Its findings, with "passed", which is true only if it ran to its end with no error."""
+    started_at = time.monotonic()
     order = json.dumps([step.function.__module__, step.function.__name__, step.arguments])
     # An empty working folder keeps a checkout's `kernels` off the path.
     with TemporaryDirectory() as folder:
         (journal := Path(folder, "findings.jsonl")).touch()
         command = [sys.executable, "-m", "tempoact.bench.checks.gpu.runner", order, str(journal)]
         try:
-            process = subprocess.run(command, cwd=folder, timeout=min(left_s, step.limit_s))
+            process = subprocess.run(command, cwd=folder, timeout=step.limit_s)
         except subprocess.TimeoutExpired:
-            late = {"error": f"it took more than {step.limit_s:.0f} s"}
-            ending = {"not_run": "the time ran out part way"} if cut_short else late
+            ending = {"error": f"it was cut short after {step.limit_s:.0f} s"}
         else:
             died = {"error": f"its process ended with status {process.returncode}"}
             ending = died if process.returncode else {}
         findings = _merge([*map(json.loads, journal.read_text().splitlines()), ending])
-    passed = False if "error" in findings else None if "not_run" in findings else True
-    return {"passed": passed, **findings, "took_s": time.monotonic() - started_at}
+    return {"passed": "error" not in findings, **findings, "took_s": time.monotonic() - started_at}
 
 
 def expect(condition: object, otherwise: str) -> Findings:

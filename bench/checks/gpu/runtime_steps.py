@@ -10,12 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tempoact.bench.checks.gpu.runner import Findings, expect
-from tempoact.bench.profiling import measure_profile
+from tempoact.bench.profiling import measure_profile, pair_shares_a_gpu
 from tempoact.bench.run import Run, perform, record
 from tempoact.bench.scripting import status_of, time_handoff, wait_for
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.config import Config, load_config, merge
+from tempoact.errors import Error
+from tempoact.kernels.wan.model import WanWorld
+from tempoact.kernels.wan.preflight import footprint
+from tempoact.runtime.fitting import count_batch
+from tempoact.runtime.importing import build_model
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client, Session, connect
 
@@ -28,6 +35,7 @@ _MOVE_BEFORE = (1, 7)  # with the window almost empty, and after it has wrapped
 _SNAPSHOT_AFTER = 7
 _KILL_BEFORE = 8  # so that recovery both restores and replays
 _CHUNK_PLAYS_MS = 1000
+_CONTEXT_BYTES = 10**9  # about what CUDA and its libraries take in each process
 _TIMEOUT_S = 3600.0  # the runner has the time limit
 _SHOWN = ("admitted", "frames_made", "active_fps", "stall_ratio", "action_p50_s", "graph_fallbacks")
 
@@ -39,10 +47,12 @@ def handoff(overrides: dict[str, Any]) -> Iterator[Findings]:
     pair = {"workers": 2, "max_batch": 1, "max_sessions": 1}
     snapshots = {"snapshot_every_chunks": _SNAPSHOT_AFTER, "snapshot_bytes_per_s": 1e10}
     exact = merge(overrides, {"model_options": {"recovery": "replay"}})
-    with (
-        start(_config(exact | pair | snapshots)) as runtime,
-        connect(runtime.address, timeout=_TIMEOUT_S) as client,
-    ):
+    try:
+        runtime = start(_config(exact | pair | snapshots))
+    except Error as error:
+        yield {"error": f"it needs two workers at once, and they did not start: {error.message}"}
+        return
+    with runtime, connect(runtime.address, timeout=_TIMEOUT_S) as client:
         workers = client.status()["workers"]
         yield {"devices": [worker["device"] for worker in workers]}
         yield {"fast_paths": [worker["fast_paths"] for worker in workers]}
@@ -58,13 +68,26 @@ def handoff(overrides: dict[str, Any]) -> Iterator[Findings]:
             yield expect(not differing, f"after the {name}, chunks {differing} differ")
 
 
+def find_obstacle_to_handoff(overrides: dict[str, Any]) -> str | None:
+    """From sizes alone, since a context here would take memory from every step."""
+    config = _config(overrides)
+    if not pair_shares_a_gpu(config.device):
+        return None
+    model, device = build_model(config), torch.device(config.device)
+    assert isinstance(model, WanWorld)
+    total_bytes = torch.cuda.get_device_properties(device).total_memory
+    if count_batch(footprint(model.options, device), total_bytes // 2 - _CONTEXT_BYTES, config):
+        return None
+    return f"it needs two workers, and a GPU of {total_bytes / 2**30:.0f} GiB cannot hold both"
+
+
 def trace(
     overrides: dict[str, Any], chunk_ms: float, duration_s: float, folder: str
 ) -> Iterator[Findings]:
     """Stream to as many players, all active, as the measured time of a chunk can carry."""
     config = _config(overrides)
     players = max(1, min(int(LOAD * _CHUNK_PLAYS_MS / chunk_ms), config.max_sessions))
-    yield {"players": players}
+    yield {"players": players, "expected_chunk_ms": chunk_ms}
     config = replace(config, max_sessions=players)  # each slot may take graphs of its own
     workload = generate_trace(0, duration_s, players, "all-active")
     run = Run(workload, config, CONFIG, "real", config.policy)

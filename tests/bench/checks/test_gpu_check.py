@@ -1,4 +1,4 @@
-"""The model's half of the GPU check, here on a CPU: it runs, and it fails when it should."""
+"""The GPU check's steps on a model, here on a CPU: they pass, and they fail when they should."""
 
 import json
 from pathlib import Path
@@ -17,10 +17,10 @@ from tempoact.bench.checks.gpu import (
     random_checkpoint,
     runner,
 )
-from tempoact.bench.speed import kernel_speed
 from tempoact.bench.speed.kernel_speed import parse_options
+from tempoact.errors import Error
 from tempoact.kernels.device import emulated_graph
-from tempoact.kernels.wan import cache, dit, encoders
+from tempoact.kernels.wan import cache, dit, encoders, preflight
 
 pytestmark = pytest.mark.timeout(900)  # many processes, each of which imports torch
 
@@ -28,8 +28,14 @@ SMALL = ["--device=cpu", "--small", "--no-compile"]
 
 
 def small(config=plan.TUNED, **changes):
-    common = {"weights": "random", "compile": False}
-    return kernel_speed.config_options(config) | plan.SMALL_OPTIONS | common | changes
+    """The model, its options and the device, as a step takes them."""
+    given = {"golden": [], "version": "0", "weights": [], "picture": None, "attention": "auto"}
+    subject = plan.Plan(Path(), "cpu", small=True, compile=False, **given).subject(config)
+    return subject | {"options": subject["options"] | changes}
+
+
+def report(group):
+    return json.loads(Path(f"{group}.json").read_text())
 
 
 def outcome(findings):
@@ -42,38 +48,54 @@ def abot_extra():
         pytest.importorskip(package)
 
 
-def test_every_step_passes_with_weights_and_no_golden_folder(tmp_path, monkeypatch, abot_extra):
+def test_the_groups_on_random_weights_pass(tmp_path, monkeypatch, abot_extra):
     monkeypatch.chdir(tmp_path)
-    (weights := Path("weights")).mkdir()
-    options = parse_options(small())
-    random_checkpoint.write_world(weights, options, torch.bfloat16)
-    random_checkpoint.write_encoders(weights, options.dims, **plan.SMALL_ENCODERS)
-    random_checkpoint.write_tokenizer(weights)
-    assert gpu_check.main(["absent", *SMALL, "--weights=weights", "--out=."], half="model") == 0
-    steps = json.loads(Path("model.json").read_text())["steps"]
-    assert "no golden data" in steps.pop("golden")["not_run"]
-    assert Path("model.md").read_text().count("| ok |") == len(steps) == 8
+    groups = {"model": 3, "families": 3, "attention": 2}
+    assert gpu_check.main([*SMALL, "--out=.", "--only", *groups]) == 0
+    assert {name: Path(f"{name}.md").read_text().count("| ok |") for name in groups} == groups
+    assert report("model")["left_out"] == {"golden": "no golden folder was given"}
+    steps = {name: each for group in groups for name, each in report(group)["steps"].items()}
     assert steps["tuned"]["b1_equals_eager"] and steps["tuned"]["b3_equals_eager"]
     assert steps["attention_gathered"]["fast_paths"]["attention"] == "gathered"
-    assert steps["encoders"]["text_error"] > 0
+    assert steps["encoders"]["text_error"] > 0 and steps["encoders"]["streamed_equals_resident"]
     assert "_scaled_mm" in Path("kernels.txt").read_text()
+
+
+@pytest.mark.parametrize("version", ["0", "dreamx"])
+def test_a_checkpoint_in_two_folders_is_checked(version, tmp_path, monkeypatch, abot_extra):
+    monkeypatch.chdir(tmp_path)
+    subject, own, extra = small(plan.CONFIGS[version]), Path("own"), Path("extra")
+    options = parse_options(subject["options"], subject["model"])
+    for folder in (own, extra):
+        folder.mkdir()
+    random_checkpoint.write_world(own, options, torch.bfloat16)
+    random_checkpoint.write_encoders(extra, options.dims, **plan.SMALL_ENCODERS)
+    random_checkpoint.write_tokenizer(extra)
+    arguments = ["--weights", "own", "extra", f"--version={version}", "--out=."]
+    assert gpu_check.main([*SMALL, *arguments]) == 0
+    assert [*report("weights")["steps"]] == ["clip", "weights_beside_plain", "weights_encoders"]
     with Image.open("clip.gif") as clip:
         assert (clip.size, clip.n_frames) == ((64, 32), 93)
 
 
-def test_golden_data_is_used_if_it_is_there(shared, monkeypatch):
-    golden = read_golden(shared / "abot-world" / "golden")
-    golden.cases = ["refs"]  # the parity tests take the rest
-    monkeypatch.setattr(model_steps, "read_golden", lambda *_: golden)
-    found = outcome(model_steps.golden(str(golden.folder), "cpu"))
-    assert not {"error", "not_run"} & set(found)
-    assert found["bfloat16"] > found["refs"] > 0
+def test_each_golden_folder_is_judged(shared, monkeypatch):
+    def read(folder, device):
+        golden = read_golden(folder, device)
+        golden.cases, golden.planned_cases = golden.cases[:1], []  # the parity tests take the rest
+        golden.tolerance *= golden.model == "abot-world"
+        return golden
+
+    monkeypatch.setattr(model_steps, "read_golden", read)
+    folders = [str(shared / name / "golden") for name in ("dreamx", "abot-world")]
+    found = outcome(model_steps.golden(folders, "cpu"))
+    assert found["error"] == "dreamx-world is out of tolerance in float32"
+    assert min(found["abot-world bfloat16"], found["dreamx-world bfloat16"]) > 1e-4
 
 
 @pytest.mark.parametrize("config", plan.CONFIGS.values())
 def test_anchors_that_stay_behind_fail_the_comparison(config, monkeypatch):
     monkeypatch.setattr(cache.Cache, "move_anchors", lambda *_: None)
-    found = outcome(model_steps.beside_plain(small(config), "cpu"))
+    found = outcome(model_steps.beside_plain(**small(config)))
     assert "plain differs" in found["error"]
 
 
@@ -81,31 +103,48 @@ def test_anchors_that_stay_behind_fail_the_comparison(config, monkeypatch):
 def test_a_wrong_flow_fails_the_comparison(factor, monkeypatch):
     flow = dit.Dit.flow
     monkeypatch.setattr(dit.Dit, "flow", lambda *arguments: factor * flow(*arguments))
-    assert "plain differs" in outcome(model_steps.beside_plain(small(), "cpu"))["error"]
+    assert "plain differs" in outcome(model_steps.beside_plain(**small()))["error"]
 
 
 def test_graphs_that_go_stale_after_their_rehearsal_fail(monkeypatch):
-    warm_up = model_steps.AbotWorld.warm_up
+    warm_up = model_steps.WanWorld.warm_up
 
     def spoil(*arguments, **keywords):
         warm_up(*arguments, **keywords)
         monkeypatch.setattr(emulated_graph.Recording, "replay", lambda _: None)
 
-    monkeypatch.setattr(model_steps.AbotWorld, "warm_up", spoil)
-    assert "differ from eager" in outcome(model_steps.speed(small(), "cpu", [1]))["error"]
+    monkeypatch.setattr(model_steps.WanWorld, "warm_up", spoil)
+    assert "differ from eager" in outcome(model_steps.speed(**small(), batches=[1]))["error"]
 
 
-def test_an_encoder_that_is_wrong_on_the_device_fails(tmp_path, monkeypatch, abot_extra):
+def test_graphs_that_a_server_would_refuse_are_not_tried(monkeypatch):
+    def check(options, device, cuda_graphs):
+        if cuda_graphs:
+            raise Error("bad_config", "they can hang this GPU")
+
+    monkeypatch.setattr(preflight, "check", check)
+    with pytest.raises(Error, match="can hang"):
+        outcome(model_steps.speed(**small(), batches=[1]))
+
+
+@pytest.mark.parametrize(
+    ("spoils_resident", "error"),
+    [
+        (True, "the text encoder is off by more than 0.1"),
+        (False, "the streamed text encoder differs from the resident one"),
+    ],
+)
+def test_a_wrong_text_encoder_fails(spoils_resident, error, tmp_path, monkeypatch, abot_extra):
     load = encoders.load_umt5
 
     def spoil(*arguments):
-        encode, is_tested = load(*arguments), arguments[-1] == torch.bfloat16
-        return lambda *text: encode(*text).roll(int(is_tested), 1)
+        encode, (dtype, streamed) = load(*arguments), arguments[-2:]
+        is_wrong = dtype == torch.bfloat16 and (streamed or spoils_resident)
+        return lambda *text: encode(*text).roll(int(is_wrong), 1)
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(encoders, "load_umt5", spoil)
-    found = outcome(encoder_steps.encoders(small(), "cpu", plan.SMALL_ENCODERS))
-    assert found["error"] == "the text encoder is off by more than 0.1"
+    assert outcome(encoder_steps.encoders(**small(), widths=plan.SMALL_ENCODERS))["error"] == error
 
 
 def test_a_fallback_from_what_was_asked_for_is_a_failure():
@@ -116,14 +155,14 @@ def test_a_fallback_from_what_was_asked_for_is_a_failure():
     assert not model_steps.judge_paths(parse_options({}), slow)
 
 
-def test_a_kernel_that_the_model_refuses_is_not_timed():
-    found = outcome(model_steps.attention_speed(small(attention="flash2"), "cpu"))
-    assert "refused" in found["not_run"]
+def test_a_kernel_that_the_model_refuses_fails_and_is_not_timed():
+    found = outcome(model_steps.attention_speed(**small(attention="flash2")))
+    assert "refused" in found["error"]
     assert "chunk_ms" not in found
 
 
 def test_the_full_size_check_passes_at_a_small_size(tmp_path):
-    options = full_size_check.OPTIONS | plan.SMALL_OPTIONS | {"compile": False}
+    options = full_size_check.OPTIONS | plan.SMALL_OPTIONS | {"compile": False, "adapter_factor": 1}
     steps = {
         step.name: outcome(step.function(**step.arguments))
         for step in full_size_check._steps(str(tmp_path), options)
@@ -131,27 +170,3 @@ def test_the_full_size_check_passes_at_a_small_size(tmp_path):
     assert not any("error" in findings for findings in steps.values())
     errors = [steps[f"fp8_beside_{name}"]["latent_error"] for name in ("plain_fp8", "plain")]
     assert errors[0] < errors[1] / 2
-
-
-@pytest.mark.parametrize(
-    ("arguments", "named"),
-    [
-        (["--only", "tuned", "speed"], "no step speed"),
-        (["--attention=flash9"], "must be one of"),
-        (["--weights=/no/such/folder"], "there is no folder"),
-        (["--weights=acvlab/ABot-World-0-5-5B-Iris"], "is ABot-World Iris"),
-        (["--picture=absent.png"], "takes a file"),
-    ],
-)
-def test_bad_arguments_are_refused_before_any_step(arguments, named, tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        gpu_check.main([*SMALL, f"--out={tmp_path}", *arguments])
-    assert named in capsys.readouterr().err
-    assert not any(tmp_path.iterdir())
-
-
-def test_what_does_not_fit_is_reported_as_not_run(tmp_path):
-    assert gpu_check.main([*SMALL, f"--out={tmp_path}", "--seconds=1"]) == 0
-    for report in ("model", "runtime"):
-        steps = json.loads((tmp_path / f"{report}.json").read_text())["steps"]
-        assert {each["not_run"] for each in steps.values()} == {"there was no time left"}

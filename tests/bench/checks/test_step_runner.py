@@ -37,6 +37,7 @@ def test_a_step_runs_in_its_own_process_and_keeps_what_it_found(by, error):
     assert error in found.get("error", "")
 
 
-@pytest.mark.parametrize(("left_s", "passed"), [(100, False), (0.5, None), (0.1, None)])
-def test_a_step_that_hangs_fails_only_if_it_had_all_its_time(left_s, passed):
-    assert runner.run(runner.Step("step", ends, {"by": "hanging"}, 1), left_s)["passed"] is passed
+@pytest.mark.parametrize("limit_s", [0, 1])
+def test_a_step_that_is_cut_short_fails(limit_s):
+    found = runner.run(runner.Step("step", ends, {"by": "hanging"}, limit_s))
+    assert (found["passed"], found["error"]) == (False, f"it was cut short after {limit_s} s")

@@ -1,4 +1,4 @@
-"""The runtime's half of the GPU check, here on a CPU, where its timings are not judged."""
+"""The GPU check's steps that start a server, here on a CPU, where their timings are not judged."""
 
 import json
 import subprocess
@@ -7,20 +7,16 @@ import sys
 import pytest
 
 from tempoact.bench.checks.gpu import runtime_steps
+from tempoact.errors import Error
 
 
 @pytest.mark.timeout(900)  # many processes, each of which imports torch
 def test_the_runtime_check_passes_on_a_cpu(tmp_path):
-    check = [
-        sys.executable,
-        "-m",
-        "tempoact.bench.gpu_runtime_check",
-        "--small",
-        "--no-compile",
-    ]
-    subprocess.run([*check, "--out", "."], cwd=tmp_path, check=True)
+    check = [sys.executable, "-m", "tempoact.bench.gpu_check", "--only=runtime", "--out=."]
+    subprocess.run([*check, "--device=cpu", "--small", "--no-compile"], cwd=tmp_path, check=True)
     steps = json.loads((tmp_path / "runtime.json").read_text())["steps"]
-    assert [each["passed"] for each in steps.values()] == [True] * 4
+    assert [each["passed"] for each in steps.values()] == [True] * 3
+    assert steps["trace"]["expected_chunk_ms"] == 1000 * steps["profile"]["batch_s"][0]
     assert [move["path"] for move in steps["handoff"]["moves"]] == ["gloo", "gloo"]
     assert [kill["recoveries"] for kill in steps["handoff"]["kills"]] == [1]
     assert len(json.loads((tmp_path / "profile.json").read_text())["batch_s"]) == 3
@@ -42,3 +38,12 @@ def test_a_trace_must_serve_everyone_smoothly_and_in_graphs(change, failures):
     summary = {"admitted": 6, "frames_made": 900, "graph_fallbacks": 0, "stall_ratio": 0.0}
     verdicts = runtime_steps.judge_trace(summary | change, players=6, is_timed=True)
     assert sum(map(bool, verdicts)) == failures
+
+
+def test_workers_that_do_not_both_start_fail_the_handoff_and_say_why(monkeypatch):
+    def start(config):
+        raise Error("start_failed", "out of memory")
+
+    monkeypatch.setattr(runtime_steps, "start", start)
+    [found] = runtime_steps.handoff({})
+    assert "two workers" in found["error"] and "out of memory" in found["error"]
