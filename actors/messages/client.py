@@ -11,7 +11,7 @@ from tempoact.validation import Finite
 
 _BULK_INIT_BYTES = 2**20
 EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within max_message_bytes
-REVISION = 2  # of what has been added to the protocol; docs/protocol.md lists each
+REVISION = 2  # of the protocol's version; it grows when a release adds to the protocol
 
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg", "h264"]
@@ -188,7 +188,7 @@ class Configure(Request):
 
     large_reply: ClassVar[bool] = True
     model: str | None = None
-    release: str = "0.1.0"  # of the worker's tempoact; that one does not say
+    release: str = "0.1.0"  # of the worker's tempoact
 
 
 class Goodbye(Request):
@@ -203,7 +203,7 @@ class Welcome(Message):
     buffer_chunks: int
     max_message_bytes: int
     lease_s: Finite
-    revision: int = 0  # an older hub would ignore newer fields
+    revision: int = 0
 
 
 class Queued(Message):

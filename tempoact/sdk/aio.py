@@ -121,15 +121,13 @@ class AsyncSession(AsyncSessionBase):
     async def step(
         self, value: Any, *, form: tuple[int, int] | None = None, timeout: float | None = None
     ) -> Chunk:
-        return await self._run(
-            operations.step(self._actor, self._remote, pack(value), form), timeout
-        )
+        return await self._run(operations.step(self._remote, pack(value), form), timeout)
 
     async def send(self, value: Any, *, timeout: float | None = None) -> int:
         return await self._run(operations.send(self._remote, "hold", pack(value)), timeout)
 
     async def emit(self, value: Any, *, timeout: float | None = None) -> int:
-        return await self._run(operations.emit(self._actor, self._remote, pack(value)), timeout)
+        return await self._run(operations.emit(self._remote, pack(value)), timeout)
 
     async def pause(self, *, timeout: float | None = None) -> None:
         await self._run(operations.send(self._remote, "pause", NOTHING), timeout)

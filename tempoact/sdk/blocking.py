@@ -113,9 +113,7 @@ class Session(BlockingSessionBase):
 
         After a timeout the input still applies, and its chunk goes to `chunks()`.
         """
-        return self._connection.run(
-            operations.step(self._actor, self._remote, pack(value), form), timeout
-        )
+        return self._connection.run(operations.step(self._remote, pack(value), form), timeout)
 
     def send(self, value: Any, *, timeout: float | None = None) -> int:
         """Stream with this input until it is replaced or paused, and return its id.
@@ -129,9 +127,7 @@ class Session(BlockingSessionBase):
 
         A paused session makes that chunk. This waits only while too many events are unapplied.
         """
-        return self._connection.run(
-            operations.emit(self._actor, self._remote, pack(value)), timeout
-        )
+        return self._connection.run(operations.emit(self._remote, pack(value)), timeout)
 
     def pause(self, *, timeout: float | None = None) -> None:
         """Make no more chunks until the next input. Those already made still arrive."""

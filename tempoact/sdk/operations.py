@@ -81,7 +81,6 @@ def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operat
 
 
 def check_compact(actor: ClientActor, saved: Saved) -> None:
-    _check_revision(actor, "`at` and compact saves")
     try:
         new_spec(**saved.fields)
     except Error as error:
@@ -92,11 +91,6 @@ def check_compact(actor: ClientActor, saved: Saved) -> None:
     if actor.limits and largest_bytes > (limit := actor.limits.max_message_bytes):
         text = f"the file has a record of {largest_bytes} bytes"
         raise Error("too_large", f"{text}; the server's max_message_bytes is {limit}")
-
-
-def _check_revision(actor: ClientActor, features: str) -> None:
-    if actor.limits and actor.limits.revision < client.REVISION:
-        raise Error("unsupported_version", f"this server is too old for {features}")
 
 
 def _form(form: Any) -> tuple[int, int]:
@@ -144,21 +138,16 @@ def ask(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[
 
 
 def describe(actor: ClientActor, model: str | None) -> Operation[dict[str, Any]]:
-    if model is not None:
-        _check_revision(actor, "`model`")
-    return (yield from ask(actor, partial(client.Describe, model=arguments.plain(model))))
+    return ask(actor, partial(client.Describe, model=arguments.plain(model)))
 
 
 def configure(actor: ClientActor, model: str | None, release: str) -> Operation[dict[str, Any]]:
-    _check_revision(actor, f"a worker with tempoact {release}")
-    return (yield from ask(actor, partial(client.Configure, model=model, release=release)))
+    return ask(actor, partial(client.Configure, model=model, release=release))
 
 
 def status(actor: ClientActor, session: str | None = None) -> Operation[dict[str, Any]]:
     asking = partial(client.Status, late_chunks_of=session)
     document: dict[str, Any] = orjson.loads(unpack((yield from request(actor, asking))))
-    if session is not None and "late_chunks" not in document:
-        raise Error("unsupported_version", "this server is too old to list late chunks")
     return document
 
 
@@ -178,8 +167,6 @@ def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> 
             return (yield from save(actor, past, None, False))
         finally:
             actor.close(past)
-    if compact:
-        _check_revision(actor, "`at` and compact saves")
     asking = partial(client.Save, session=session.id, compact=bool(compact), at=_chunk_index(at))
     about = yield from ask(actor, asking)
     pieces = []
@@ -196,10 +183,6 @@ def open_session(
     playback: MakePlayback = None,
 ) -> Operation[RemoteSession]:
     """Ask again while the server is loading. If time runs out first, that is the error."""
-    if spec.encoding == "h264" or spec.quality:
-        _check_revision(actor, "H.264 and `quality`")
-    if spec.model is not None:
-        _check_revision(actor, "`model`")
     loading = ""
     while True:
         session = actor.open(spec, pieces, playback)
@@ -226,8 +209,6 @@ def open_session(
 
 def fork(actor: ClientActor, session: RemoteSession, at: Any) -> Operation[RemoteSession]:
     session.check_open()
-    if at is not None:
-        _check_revision(actor, "`at` and compact saves")
     spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
     return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at)))
 
@@ -250,19 +231,16 @@ def send(session: RemoteSession, mode: client.InputMode, value: Payload) -> Oper
     return input_id
 
 
-def emit(actor: ClientActor, session: RemoteSession, value: Payload) -> Operation[int]:
+def emit(session: RemoteSession, value: Payload) -> Operation[int]:
     """It raises no earlier input's error, so an error from here means that it was not sent."""
-    _check_revision(actor, "events")
     while not session.can_queue_event(value):
         session.check_open()
         yield Wait(session.waiters)
     return session.submit("event", value)
 
 
-def step(actor: ClientActor, session: RemoteSession, value: Payload, form: Any) -> Operation[Chunk]:
-    if form is not None:
-        _check_revision(actor, "forms")
-        form = _form(form)
+def step(session: RemoteSession, value: Payload, form: Any) -> Operation[Chunk]:
+    form = None if form is None else _form(form)
     while not session.can_queue_step:
         session.check_open()
         yield Wait(session.waiters)

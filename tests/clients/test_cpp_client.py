@@ -335,7 +335,7 @@ def test_a_cut_link_shows_and_holds_one_observation_at_most(client, server, prox
     session, numbers = client.loop.id, count(100.0)
     proxy.swallow()
     wait_for(lambda: not client.tick({"x": next(numbers)}).connected)
-    assert client.tick({"x": 2.0}).error is None
+    assert client.tick({"x": 2.0}).error.code == "disconnected"
     proxy.cut_and_mend()
     tick_at_rate(client, {"x": 2.0}, lambda tick: tick.connected and 2 in tick.action[:1])
     assert (

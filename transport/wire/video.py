@@ -43,8 +43,5 @@ def split_frames(sent: dict[str, Any]) -> list[np.ndarray]:
 
 
 def from_wire(sent: dict[str, Any], *, key: bool) -> Video:
-    """A hub of release 0.1.0 sends JPEG, and does not say its size."""
     frames = [frame.tobytes() for frame in split_frames(sent)]
-    return Video(
-        sent.get("codec", "jpeg"), sent.get("width", 0), sent.get("height", 0), key, frames
-    )
+    return Video(sent["codec"], sent["width"], sent["height"], key, frames)

@@ -13,7 +13,7 @@ from tempoact.errors import Error, describe
 from tempoact.sdk import operations
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.control.buffer import ActionBuffer, Episode
-from tempoact.sdk.control.feed import CONFIRMING_REVISION, Feed
+from tempoact.sdk.control.feed import Feed
 from tempoact.sdk.control.observations import freeze
 from tempoact.sdk.control.options import Cadence, ControlOptions
 from tempoact.sdk.control.plan import ActionChunk
@@ -126,7 +126,7 @@ class Controller:
             return self._last_action
         return fallback(observation) if callable(fallback) else fallback
 
-    def _link_error(self) -> Error | None:
+    def _link_error(self) -> Error:
         """Raise if the loop's owner has ended it."""
         closed, reopener = self.remote.closed, self._reopener
         if reopener and (self.is_closing or self._actor.stopped):
@@ -137,8 +137,7 @@ class Controller:
             return Error(failure.code, f"reopening failed: {failure.message}")
         if closed:
             return Error(closed.code, closed.message)
-        # Without `reopen`, a program may take any error for a reason to stop.
-        return Error("disconnected", "the server does not answer") if reopener else None
+        return Error("disconnected", "the server does not answer")
 
     @property
     def _has_ended(self) -> bool:
@@ -201,9 +200,6 @@ def open_controller(
     silent_s: Callable[[], float] = lambda: 0.0,
 ) -> Operation[Controller]:
     """`silent_s` says how long ago the hub was last heard."""
-    is_old = actor.limits and actor.limits.revision < CONFIRMING_REVISION
-    if is_old and (options.encoding == "jpeg" or options.weight != 1):
-        raise Error("unsupported_version", "this server is too old for JPEG inputs and weights")
     remote = yield from operations.open_session(actor, spec)
     try:
         return Controller(actor, remote, options, silent_s)

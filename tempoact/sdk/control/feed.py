@@ -20,7 +20,6 @@ from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Reset
 from tempoact.transport.wire.payload import pack
 
-CONFIRMING_REVISION = 2  # an older hub does not say when an observation has arrived
 _REMEMBERED_OBSERVATIONS = 4096  # a chunk that answers an older one is dropped
 _TICK_JITTER_S = 0.0005
 _MISFIT_RETRY_S = 2.0
@@ -58,7 +57,6 @@ class Feed(Playback):
         self._intake = Intake(buffer, remote)
         self._pacing = Pacing(buffer.options, buffer.cadence)
         self._planner = Planner(buffer.options, buffer.cadence)
-        self._is_confirmed = bool(actor.limits and actor.limits.revision >= CONFIRMING_REVISION)
         self._last: _Sent | None = None
         self._unanswered: dict[int, _Sent] = {}
         self._is_offered = False  # the server may still hold an observation
@@ -123,9 +121,8 @@ class Feed(Playback):
         self._buffer.counters.stale += remote.stale_inputs
         remote.stale_inputs = 0
         if last is None:
-            if self._is_confirmed:
-                self._last = _Sent(remote.submit("pause"), None, now, remote.epoch)
-        elif last.confirmed_at is None and self._is_confirmed:
+            self._last = _Sent(remote.submit("pause"), None, now, remote.epoch)
+        elif last.confirmed_at is None:
             if remote.has_delivered_all:
                 last.confirmed_at = now
                 if last.epoch == remote.epoch:  # or it has waited for a worker too
@@ -136,7 +133,7 @@ class Feed(Playback):
 
     def _next_send_at(self) -> float:
         last, moment = self._last, self._intake.moment
-        if self._is_confirmed and not self._remote.has_delivered_all:
+        if not self._remote.has_delivered_all:
             return math.inf
         if not (last and last.moment):
             return -math.inf

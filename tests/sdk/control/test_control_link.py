@@ -91,7 +91,7 @@ def test_without_reopen_a_lost_session_stays_lost():
     arm = fed()
     arm.world.cut.add(arm.process.name)
     tick = arm.run(1)[-1]
-    assert (tick.connected, tick.error) == (False, None)
+    assert (tick.connected, tick.error.code) == (False, "disconnected")
     arm.run(15)
     arm.world.cut.clear()
     assert all(tick.starved and tick.error.code == "disconnected" for tick in arm.run(5))

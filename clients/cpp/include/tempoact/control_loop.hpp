@@ -150,8 +150,7 @@ private:
 
     const Error* take_error(bool connected) noexcept {
         if (status().failure) return &*status().failure;
-        // Without `reopen`, a program may take any error for a reason to stop.
-        if (!connected && controller_->options.reopen) return &disconnected_;
+        if (!connected) return &disconnected_;
         auto& error = controller_->exchange.error;
         return error.update() ? &*error.current() : nullptr;
     }

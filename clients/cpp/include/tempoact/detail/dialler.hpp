@@ -80,9 +80,6 @@ private:
         const auto size = [&](const char* key) {
             return static_cast<std::size_t>(fields[key].integer());
         };
-        if (!fields.as<Map>().count("revision") || fields["revision"].integer() < least_revision) {
-            throw Error("unsupported_version", "this server is too old for the C++ client");
-        }
         lease_s_ = fields["lease_s"].number();
         limits = {size("input_window"), size("buffer_chunks"), size("max_message_bytes")};
     }
@@ -97,8 +94,6 @@ private:
             can_resume && remote->assigned ? remote->resume() : remote->end({"lost", error});
         }
     }
-
-    static constexpr std::int64_t least_revision = 2;
 
     Link link_;
     double lease_s_ = never;  // a link that was never welcomed waits for as long as it takes
