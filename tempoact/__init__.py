@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tempoact.errors import Error
 from tempoact.errors import require as _require
 from tempoact.kernels.model import Final, Form, Model
+from tempoact.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tempoact.kernels.controls import Controls
@@ -73,4 +74,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "GraphRunner"]
+    return [*__all__, "GraphRunner", "__version__"]

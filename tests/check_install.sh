@@ -24,6 +24,7 @@ check_base_install() {  # a Python, and then more arguments for pip
     "$1" -m venv base
     base/bin/pip install --quiet "$wheel" "${@:2}"
     base/bin/python --version
+    [[ $wheel == */tempoact-"$(base/bin/tempoact --version)"-* ]]
     PYTHONWARNINGS=error::DeprecationWarning base/bin/python counter.py | tee counter.out
     grep -qx 'chunk 2 on w1: 12' counter.out
     base/bin/python -c 'import importlib.util, sys; sys.exit(bool(importlib.util.find_spec("torch")))'

@@ -9,8 +9,9 @@ from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
 from tempoact.validation import Finite
+from tempoact.version import __version__
 
-RELEASE = "0.2.0"  # as in pyproject.toml. A worker and its hub may differ only in the last number
+RELEASE = __version__  # a worker and its hub may differ only in the last number
 SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both ends enforce them
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay

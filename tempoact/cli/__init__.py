@@ -3,18 +3,18 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 from tempoact.cli import demo, log_output, measuring, operating
 from tempoact.errors import Error
+from tempoact.version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="tempoact", description="Serve many stateful, real-time model sessions."
     )
-    parser.add_argument("--version", action="version", version=version("tempoact"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (operating, measuring, demo):
         module.add_commands(commands)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import yaml
 from support import Adder, is_running, wait_for, wait_until_told_of_loading
 
 import tempoact
@@ -155,3 +156,8 @@ def test_status_shows_every_workers_fast_paths_in_one_table(capsys):
     with tempoact.serve(model=Tuned, workers=2) as runtime:
         assert main(["status", runtime.address]) == 0
     assert capsys.readouterr().out.endswith("\nid  linear\nw0  fp8\nw1  fp8\n")
+
+
+def test_the_command_the_package_and_the_chart_have_one_version():
+    chart = yaml.safe_load((TESTS.parent / "deploy/helm/tempoact/Chart.yaml").read_text())
+    assert run("--version").stdout.strip() == tempoact.__version__ == chart["version"]
