@@ -9,6 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import psutil
+
 from tempoact.bench.analysis.metrics import Summary, summarize
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
@@ -40,7 +42,7 @@ def _summary(trace: Trace, config: Config, clock: Any) -> Summary:
 
 
 def _resident_bytes(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return psutil.Process(pid).memory_info().rss
 
 
 def many_sessions(_: Path) -> Figures:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tempoact.arrays import widen_bfloat16
 from tempoact.errors import Error, require
 from tempoact.kernels.device import cgroups
@@ -76,10 +78,9 @@ class Device:
 
     def used_bytes(self) -> int:
         try:
-            resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        except OSError:
+            return psutil.Process().memory_info().rss
+        except (OSError, psutil.Error):  # a gauge is not worth a worker's life
             return 0
-        return resident_pages * os.sysconf("SC_PAGE_SIZE")
 
     def peak_growth_bytes(self, work: Callable[[], object]) -> int:
         """Run `work`, and return the most memory that it needed beyond what was in use."""
@@ -165,7 +166,7 @@ def open_device(name: str, sharers: int = 1) -> Device:
 
 
 def available_host_bytes() -> int:
-    return int(min(_available_machine_bytes(), cgroups.free_bytes()))
+    return int(min(psutil.virtual_memory().available, cgroups.free_bytes()))
 
 
 def usable_cores() -> int:
@@ -199,13 +200,3 @@ def _is_cuda_error(error: BaseException) -> bool:
 
 def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
-
-
-def _available_machine_bytes() -> int:
-    try:
-        for line in Path("/proc/meminfo").read_text().splitlines():
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
-    except OSError:
-        pass
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2

@@ -10,11 +10,11 @@ from datetime import timedelta
 from ipaddress import ip_address
 from typing import Any, Protocol
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tempoact.transport.tensors.interfaces import interface_with
 from tempoact.transport.tensors.rendezvous import RelayStore
 
 _log = logging.getLogger("tempoact.worker")
@@ -196,11 +196,18 @@ def configure_nccl(host: str, timeout_s: float) -> None:
             NCCL_IB_DISABLE="1",
         )
     elif "NCCL_SOCKET_IFNAME" not in os.environ:  # the operator's choice stands
-        if interface := interface_with(address):
+        if interface := _interface_with(str(address)):
             os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
             os.environ.setdefault("NCCL_SOCKET_FAMILY", family)
         else:
             _log.warning("no interface has the link_host %s, so NCCL chooses one itself", host)
+
+
+def _interface_with(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if address.partition("%")[0] in (each.address.partition("%")[0] for each in entries):
+            return name
+    return None
 
 
 def _post(group: Any, rank: int, tensor: Tensor) -> Any:
