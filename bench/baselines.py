@@ -11,7 +11,7 @@ _MOST_CREDIT_CHUNKS = 3  # 36 frames of 12
 
 
 def _eligible_at(offer: Offer) -> float:
-    return offer.dry_at - _MOST_CREDIT_CHUNKS * offer.chunk_s
+    return offer.playback.dry_at - _MOST_CREDIT_CHUNKS * offer.chunk_s
 
 
 def _least_open(loads: Sequence[Load], limit: float = math.inf) -> Load | None:
@@ -53,13 +53,16 @@ class Reference(Policy):
         if chore := next((offer for offer in queue if offer.work != "step"), None):
             return Plan([chore])
         eligible = sorted(
-            (offer for offer in queue if _eligible_at(offer) <= now), key=lambda each: each.dry_at
+            (offer for offer in queue if _eligible_at(offer) <= now),
+            key=lambda each: each.playback.dry_at,
         )
         next_at = min((at for at in map(_eligible_at, queue) if at > now), default=math.inf)
         if not eligible:
             return Plan(wake_at=next_at)
         head = eligible[0]
-        deadline = max(now, head.dry_at - self._RESERVE_CHUNKS * head.chunk_s) - self._GUARD_S
+        deadline = (
+            max(now, head.playback.dry_at - self._RESERVE_CHUNKS * head.chunk_s) - self._GUARD_S
+        )
         batch = [offer for offer in eligible if self._may_join(head, offer)]
         batch = batch[: min(self._MAX_BATCH, costs.max_batch)]
         if len(batch) > 1:

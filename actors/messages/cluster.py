@@ -16,6 +16,7 @@ SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both e
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
+LateCause = Literal["queue", "model", "encoding", "move", "recovery", "client"]
 
 
 class ModelInfo(Struct):
@@ -56,6 +57,14 @@ class Pending(Struct):
 
     held: Input | None
     credit_s: Finite
+
+
+class Delay(Struct):
+    """What a chunk lost on its worker, beyond what its deadline allowed."""
+
+    cause: LateCause  # the stage that lost the most
+    cause_s: Finite
+    total_s: Finite
 
 
 class SuspectCall(Struct, frozen=True):
@@ -258,6 +267,7 @@ class Grown(Message):
 class Made(Message):
     chunk: Chunk
     entry: Payload | None  # for the journal
+    delay: Delay
     encode_s: Finite = 0.0  # of its `compute_s`, with the wait for the encoder
 
 

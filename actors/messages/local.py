@@ -1,5 +1,6 @@
 """What actors say within one node, and to its driver."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -58,6 +59,20 @@ class Need(NamedTuple):
     starved_at: float  # by when its last chunk must have run out
 
 
+class Playback(NamedTuple):
+    """How far a client can play."""
+
+    dry_at: float = -math.inf  # when it will have played all that was made
+    reserve_s: float = 0.0  # by which the next chunk should be early
+
+    @property
+    def deadline(self) -> float:
+        return self.dry_at - self.reserve_s
+
+    def after(self, sent_at: float, duration_s: float) -> "Playback":
+        return Playback(max(self.dry_at, sent_at) + duration_s, self.reserve_s)
+
+
 class Offer(Message):
     """What a session would run next, and by when. It replaces that session's last offer."""
 
@@ -67,7 +82,7 @@ class Offer(Message):
     chunk_s: float
     eager: bool  # run as soon as possible, rather than just in time
     earliest: float = 0.0  # any sooner would overfill the client's buffer
-    dry_at: float = 0.0  # when the client runs out of items
+    playback: Playback = Playback()
     index: int = 0
     batch_key: str = ""
     rank: int = 1  # of its priority; lower goes first
@@ -105,6 +120,8 @@ class Withdraw(Message):
 
 class Dispatched(Message):
     """The session's offer is running."""
+
+    offer: Offer
 
 
 # To the executor. The batcher gives it one job at a time.

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 
+from tempoact.actors.messages.local import Loaded
+
 _COMMON_GAIN = 0.15  # a slow call says that the device is slow for every size and form...
 _OWN_GAIN = 0.05  # ...and a little about its own size
 _JITTER_GAIN = 0.05
+_OPEN_GAIN = 0.3
 _MOST_SURPRISE = 3.0  # one stall must not rewrite the estimate
 _TINY_S = 1e-6
 
@@ -27,9 +30,10 @@ class Costs:
         self.forms = [self]
         self.length = 1.0  # of this form's chunks, over the usual one's
         self.effort = 0
+        self.open_s = 0.0  # an open's or a restore's
         self._device = _Device(max_batch)
         self._usual = self
-        self._known_s = {size: s for size, s in enumerate(batch_s, start=1) if s > 0}
+        self._known_s = _by_size(batch_s)
         self._guesses_s: dict[int, float] = {}  # a plan asks for the same sizes again and again
 
     @property
@@ -44,6 +48,11 @@ class Costs:
     def margin(self) -> float:
         """A safe time over an expected one."""
         return 1 + 2 * self._device.jitter
+
+    def take_priors(self, loaded: Loaded) -> None:
+        self._known_s, self._guesses_s, self.open_s = _by_size(loaded.batch_s), {}, loaded.open_s
+        if forms := loaded.ready.model.forms:
+            self.add_forms(forms, loaded.forms_batch_s)
 
     def add_forms(
         self, forms: Sequence[tuple[int, int]], priors: Sequence[Sequence[float]]
@@ -66,6 +75,9 @@ class Costs:
         self._learn(size, max(elapsed_s, _TINY_S))
         for form in self.forms:  # whose guesses may rest on this one's
             form._guesses_s.clear()
+
+    def observe_open(self, elapsed_s: float) -> None:
+        self.open_s += (elapsed_s - self.open_s) * (_OPEN_GAIN if self.open_s else 1)
 
     def _learn(self, size: int, elapsed_s: float) -> None:
         device = self._device
@@ -127,3 +139,7 @@ class Costs:
             return known[smallest] * (1 + size) / (1 + smallest)
         slope_s = max(0.0, known[largest] - known[smallest]) / (largest - smallest)
         return known[largest] + slope_s * (size - largest)
+
+
+def _by_size(batch_s: Sequence[float]) -> dict[int, float]:
+    return {size: each_s for size, each_s in enumerate(batch_s, start=1) if each_s > 0}

@@ -143,7 +143,7 @@ def _play_through(
         first, left, done_at = first or batch, left - len(batch), now + spent_s
         for offer in batch:
             start_at = min(start_at, offer.deadline - spent_s)
-            frozen_s += max(0.0, done_at - max(now, offer.deadline, offer.dry_at))
+            frozen_s += max(0.0, done_at - max(now, offer.deadline, offer.playback.dry_at))
             if offer.work == "step":
                 following = _following(offer, done_at, pace.form, form.length)
                 insort(waiting, following, key=attrgetter("deadline"))
@@ -166,10 +166,14 @@ def _take_batch(waiting: list[Offer], size: int, costs: Costs, now: float) -> li
 
 def _following(offer: Offer, done_at: float, form: int, length: float) -> Offer:
     """What the session will offer after this chunk."""
-    dry_at = max(offer.dry_at, done_at) + offer.chunk_s * (length if offer.adaptive else 1)
-    deadline = dry_at - max(0.0, offer.dry_at - offer.deadline)
+    playback = offer.playback.after(done_at, offer.chunk_s * (length if offer.adaptive else 1))
     adaptive = offer.adaptive or offer.adapts_later
     form = form if adaptive else offer.form
     return replace(
-        offer, deadline=deadline, dry_at=dry_at, eager=False, adaptive=adaptive, form=form
+        offer,
+        deadline=playback.deadline,
+        playback=playback,
+        eager=False,
+        adaptive=adaptive,
+        form=form,
     )

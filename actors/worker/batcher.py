@@ -20,7 +20,6 @@ from tempoact.actors.messages.local import (
     Finished,
     Free,
     Gauges,
-    Loaded,
     Offer,
     Run,
     Unreported,
@@ -39,7 +38,6 @@ from tempoact.transport.wire.link import TICK_S
 
 _LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
 _OVERHEAD_S = 0.0003  # about what the runtime itself spends on a chunk
-_OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
 _ENCODE_GAIN = 0.05
 _REGROW_S = 60.0
@@ -47,15 +45,12 @@ _CHUNKS_PER_STATS = 256
 
 
 class Batcher(Actor):
-    def __init__(self, settings: Settings, policy: Policy, loaded: Loaded) -> None:
+    def __init__(self, settings: Settings, policy: Policy, costs: Costs, chunk_s: float) -> None:
         super().__init__()
         self._settings = settings
         self._policy = policy
-        self._chunk_s = loaded.ready.model.chunk_s
-        self._costs = Costs(settings.max_batch, loaded.batch_s)
-        if forms := loaded.ready.model.forms:
-            self._costs.add_forms(forms, loaded.forms_batch_s)
-        self._open_s = loaded.open_s
+        self._chunk_s = chunk_s
+        self._costs = costs
         self._queues = [DeadlineQueue(), DeadlineQueue(), DeadlineQueue()]
         self._rebuilds = Rebuilds(self._costs)
         self._encode_s = 0.0  # for each chunk, on average
@@ -113,15 +108,8 @@ class Batcher(Actor):
             self._rebuilds.queue.add(address, offer)
             self._plan_at = self.out.now
             return
-        if offer.work != "step":
-            offer.deadline += _OPEN_PATIENCE * self._open_s
-        else:
+        if offer.work == "step":
             self._hold_until = -math.inf
-            offer.eager |= not self._costs.expected_s(1)  # "just in time" needs a step's length
-        if offer.chunk_s < min(self._chunk_s, 2 * self._costs.expected_s(1)):
-            # A rate of its own that would take most of the device earns only what others leave.
-            offer.chunk_s, offer.eager, offer.rank = self._chunk_s, True, max(offer.rank, 1)
-            offer.deadline = self.out.now + self._chunk_s
         old = self._remove(address)
         in_sight = self._queues[offer.rank].add(address, offer) < _LOOKAHEAD
         if offer.eager or (in_sight and (old is None or old.deadline != offer.deadline)):
@@ -179,7 +167,7 @@ class Batcher(Actor):
             self._start(Run(batch[0].work, [offer.task for offer in batch], batch[0].form))
             for offer in batch:
                 self._remove(offer.task.address)
-                self.out.send(offer.task.address, Dispatched())
+                self.out.send(offer.task.address, Dispatched(offer))
             self._returning = {offer.task.address: offer for offer in batch if offer.adaptive}
 
     def _start(self, job: Message) -> None:
@@ -208,14 +196,16 @@ class Batcher(Actor):
     def _ask_policy(self, now: float, queue: list[Offer], rank: int) -> Plan:
         costs = self._costs
         if len(costs.forms) == 1 or not any(offer.adaptive or offer.form for offer in queue):
-            return self._policy.plan(now, queue, costs, self._open_s)
+            return self._policy.plan(now, queue, costs, self._costs.open_s)
         others = [offer for level in self._queues[:rank] for offer in level.front(_LOOKAHEAD)]
         others += [offer for offer in self._returning.values() if offer.rank <= rank]
-        return self._policy.plan_forms(now, queue, others, costs, self._open_s)
+        return self._policy.plan_forms(now, queue, others, costs, self._costs.open_s)
 
     def _may_run_before(self, offer: Offer, wake_at: float) -> bool:
         """Work that fits no gap runs once it is overdue, and so delays others by one step."""
-        length_s = self._costs.forms[offer.form].safe_s(1) if offer.work == "step" else self._open_s
+        length_s = (
+            self._costs.forms[offer.form].safe_s(1) if offer.work == "step" else self._costs.open_s
+        )
         return self.out.now + length_s <= wake_at or self.out.now > offer.deadline
 
     def _finish(self, finished: Finished) -> None:
@@ -231,7 +221,7 @@ class Batcher(Actor):
         if batch[0].work == "redo":
             return
         if batch[0].work != "step":
-            self._open_s += (finished.elapsed_s - self._open_s) * (0.3 if self._open_s else 1)
+            self._costs.observe_open(finished.elapsed_s)
             self._hold_until = self.out.now + _ACTIVATION_S
             return
         self._fit_memory(len(batch), finished)
@@ -239,7 +229,7 @@ class Batcher(Actor):
             if call.outcome == "ok":
                 self._costs.forms[batch[0].form].observe(len(call.sessions), call.end - call.start)
         for offer in batch:
-            due_at = offer.deadline if offer.eager else offer.dry_at
+            due_at = offer.deadline if offer.eager else offer.playback.dry_at
             self._deadline_misses += self.out.now > due_at
         self._calls += finished.calls
         self._encode_s *= (1 - _ENCODE_GAIN) ** len(batch)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn, Wake
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import LinkUp
+from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.batcher import Batcher
@@ -45,6 +46,7 @@ class Host(Actor):
         self._policy = policy
         self._check_input = check_input
         self._ready: cluster.Ready | None = None
+        self._costs = Costs(settings.max_batch)  # the batcher learns them, and sessions read them
         # A session that returns gets a new address, where no result for its past self arrives.
         self._addresses: dict[str, str] = {}
         self._numbers = count()
@@ -105,7 +107,9 @@ class Host(Actor):
                 self.out.send(HOST, local.SendReady())
             case local.Loaded():
                 self._ready = message.ready
-                batcher = Batcher(self._settings, self._policy, message)
+                model = message.ready.model
+                self._costs.take_priors(message)
+                batcher = Batcher(self._settings, self._policy, self._costs, model.chunk_s)
                 self.out.effects.append(Spawn(BATCHER, batcher))
                 self.out.send(HUB, self._ready)
             case local.SendReady() if self._ready:
@@ -125,5 +129,6 @@ class Host(Actor):
     def _spawn(self, place: cluster.Place) -> None:
         assert self._ready is not None
         address = self._addresses[place.session] = f"session {next(self._numbers)}"
-        session = Session(address, place, self._ready.model, self._settings, self._check_input)
+        model = self._ready.model
+        session = Session(address, place, model, self._settings, self._costs, self._check_input)
         self.out.effects.append(Spawn(address, session))

@@ -8,32 +8,28 @@ works out the one thing that it would do next, and offers that to the batcher.
                                                        +- frozen -+  (a handoff, or a new hub)
 """
 
-import math
 from functools import partial
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.client import Input
+from tempoact.actors.policies.costs import Costs
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.history import History
 from tempoact.actors.worker.inbox import Inbox, Selection
 from tempoact.actors.worker.inputs import CheckInput
-from tempoact.actors.worker.needs import Needs
 from tempoact.actors.worker.outputs import Compressor
+from tempoact.actors.worker.pacer import Pacer
 from tempoact.actors.worker.residency import Boundary, Location, Residency
-from tempoact.actors.worker.robot import Robot
 from tempoact.actors.worker.stream import Stream
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
 
-_RANKS = get_args(client.Priority)
-_EFFORT_GAIN = 0.05  # so a newcomer soon counts as having had its share
 _LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
-_MOST_CHUNKS_AHEAD = 16  # so that a copy cannot be put off for ever
 
 
 class Session(Actor):
@@ -43,6 +39,7 @@ class Session(Actor):
         place: cluster.Place,
         model: cluster.ModelInfo,
         settings: Settings,
+        costs: Costs,
         check_input: CheckInput,
     ) -> None:
         super().__init__()
@@ -52,12 +49,10 @@ class Session(Actor):
         self.role: Literal["building", "placed", "serving", "frozen"] = "building"
         self._address = address
         self._spec = place.spec
-        self._settings = settings
         self._forms = model.forms
         self._is_new = not (place.snapshot_bytes or place.group or place.entries)  # just opened
         self._journals_inputs = model.has_journal and not model.has_records
         self._rate = place.spec.rate or model.rate
-        self._chunk_s = model.chunk_items / self._rate
         self._suspected = place.suspected
         self._probation_chunks = place.probation_chunks
         self._reset_epoch = 0
@@ -68,28 +63,18 @@ class Session(Actor):
         self._batch_key = ""
         self._history = History(place, model, settings)
         self._redo_alone = place.redo_alone
-        self._chunks_ahead = 0  # that it may still make early, to last through a copy
-        self._compute_s = 0.0  # of its last chunk
 
         confirms = place.spec.control is not None
         self._inbox = Inbox(self.out, self.id, settings, check_input, confirms=confirms)
-        self._robot = Robot()
-        control = place.spec.control
-        self._needs = Needs(control, model.chunk_items, self._rate) if control else None
         self._stream = Stream(settings.buffer_chunks)
+        self._pacer = Pacer(self.out, place.spec, model, settings, costs, self._stream)
         self._compressor = Compressor(self._spec, self._rate)
-        self._encode_s = 0.0  # of its last chunk, and the rest of that batch
-        self._lost_effort = 0.0
         self._ended = False
 
         self._offer: local.Offer | None = None
         self._selection: Selection | None = None
         self._prepared: local.Prepared | None = None  # for the task that was last dispatched
         self._working = False  # the executor has the state
-        self._input_at = -math.inf  # when the input to be applied next arrived
-        self._running_input_at = -math.inf  # and the one that the executor has
-        self._woken_at = -math.inf  # when the session last went from nothing to do to something
-        self._made_at = -math.inf
 
     def receive(self, message: Message, sender: str) -> None:
         match message:
@@ -100,14 +85,14 @@ class Session(Actor):
                 self._take_input(message.input, check=False)
             case local.Dispatched():
                 self._offer, self._prepared, self._working = None, None, True
-                self._running_input_at = self._input_at
+                self._pacer.note_dispatch(message.offer)
                 return
             case local.Stepped() | local.StepFailed():
                 self._working = False
                 if not self._finish_step(message):
                     return
             case client.Report():
-                self._take_report(message)
+                self._pacer.take_report(message)
             case cluster.Drop():
                 self._retire()
                 return
@@ -153,10 +138,11 @@ class Session(Actor):
             case cluster.Activate():
                 self._activate(message)
             case cluster.Export():
-                self._residency.export, self._chunks_ahead = message, _MOST_CHUNKS_AHEAD
+                self._residency.export = message
+                self._pacer.expect_copy()
             case local.CopyPrepared():
                 self._residency.take_prepared(message)
-                self._chunks_ahead = _MOST_CHUNKS_AHEAD
+                self._pacer.expect_copy()
             case local.Copied():
                 self._residency.release(message)
             case local.CopiedOut() | local.CopyFailed():
@@ -176,31 +162,17 @@ class Session(Actor):
     def _take_input(self, message: Input, *, check: bool) -> None:
         if message.epoch != self.epoch:
             return  # the client resends it when it hears of the new epoch
-        inbox, now = self._inbox, self.out.now
-        self._stream.acknowledge(message.received, now)
-        if not inbox.mailbox.is_repeat(message) and self._robot.is_stale(message, now):
+        inbox = self._inbox
+        self._stream.acknowledge(message.received)
+        if not inbox.mailbox.is_repeat(message) and self._pacer.is_stale(message):
             inbox.refuse_stale(message)
             return
         was_empty, head = inbox.is_empty, inbox.mailbox.head
         if was_empty and not inbox.mailbox.is_repeat(message):
-            self._woken_at = now
+            self._pacer.wake()
         inbox.take(message, check=check)
         if was_empty or inbox.mailbox.head is not head:
-            self._input_at = now
-
-    def _take_report(self, report: client.Report) -> None:
-        if report.clock_s is not None:
-            self._robot.note_clock(report.clock_s, self.out.now)
-        stream = self._stream
-        blocked = not stream.has_room or stream.next_index >= stream.limit
-        stream.acknowledge(report.received, self.out.now, report.credit_s)
-        stream.limit = max(stream.limit, report.limit)
-        if report.wants_key:
-            stream.want_key(report.received)
-        if report.hungry:
-            stream.hungry_for = report.received
-        if blocked or report.hungry:  # time that the client cost itself buys no urgency
-            self._woken_at = self.out.now
+            self._pacer.note_input()
 
     def _declare_unreported(self, nbytes: int) -> None:
         if nbytes >= _LEAST_BACKLOG_BYTES or self._unreported.nbytes:
@@ -217,34 +189,21 @@ class Session(Actor):
             return
         offer = self._next_offer()
         residency.prepare_copy()
-        if residency.wants_copy:
-            if offer and self._should_get_ahead(offer):
-                offer.eager = offer.wants_credit = True
-            else:
-                if residency.export and residency.export.freeze:
-                    self.role = "frozen"
-                residency.start_copy(self._boundary())
-                offer = None if residency.is_held else self._next_offer()
+        if residency.wants_copy and not (offer and self._gets_ahead(offer)):
+            if residency.export and residency.export.freeze:
+                self.role = "frozen"
+            residency.start_copy(self._boundary())
+            offer = None if residency.is_held else self._next_offer()
         if offer:
-            offer.task.prepared = self._prepared
+            offer.task.prepared, offer.batch_key = self._prepared, self._batch_key
             self.out.send(BATCHER, offer)
         elif self._offer:
             self.out.send(BATCHER, local.Withdraw())
         self._offer = offer
 
-    def _should_get_ahead(self, offer: local.Offer) -> bool:
-        """Whether to make this chunk first, so that the client has enough to play during a copy."""
-        export, head, now = (
-            self._residency.export,
-            self._selection and self._selection.head,
-            self.out.now,
-        )
-        if not export or export.hold_s <= self._settings.reserve_s or offer.work != "step":
-            return False
-        is_played = head and head.mode == "hold" and self._stream.hungry_for != offer.index
-        # After the copy, its next chunk may have to wait for another session's.
-        short = self._stream.dry_at - now < export.hold_s + 2 * self._compute_s
-        return bool(is_played and short and self._chunks_ahead > 0 and offer.earliest <= now)
+    def _gets_ahead(self, offer: local.Offer) -> bool:
+        export, chosen = self._residency.export, self._selection
+        return bool(export and chosen and self._pacer.get_ahead(offer, chosen.head, export.hold_s))
 
     def _next_offer(self) -> local.Offer | None:
         residency = self._residency
@@ -296,39 +255,18 @@ class Session(Actor):
 
     def _offer_setup(self, work: local.Work, task: local.Task) -> local.Offer:
         if self._offer is None:
-            self._woken_at = self.out.now
-        return local.Offer(
-            task,
-            work,
-            deadline=self._woken_at + self._chunk_s,
-            chunk_s=self._chunk_s,
-            eager=True,
-            batch_key=self._batch_key,
-            rank=_RANKS.index(self._spec.priority),
-            on_probation=self._redo_alone if work == "redo" else self._suspected,
-        )
+            self._pacer.wake()
+        offer = self._pacer.offer_setup(task, work)
+        offer.on_probation = self._redo_alone if work == "redo" else self._suspected
+        return offer
 
     def _offer_chunk(self, selection: Selection, form: int) -> local.Offer | None:
-        stream, chunk_s, head = self._stream, self._chunk_s, selection.head
+        stream, head = self._stream, selection.head
         lockstep = head.mode == "step"
         if not stream.has_room or (
             not lockstep and (stream.next_index >= stream.limit or self._inbox.is_outdated)
         ):
             return None
-        rank = _RANKS.index(self._spec.priority)
-        deadline = stream.dry_at - min(self._settings.reserve_s, chunk_s / 4)
-        deadline -= min(self._encode_s, chunk_s / 2)
-        unpaced = lockstep or stream.hungry_for == stream.next_index
-        # A stream that starts, or starts again, is given as long as a lock-step request.
-        starting = self._woken_at > self._made_at and head.mode in ("hold", "event")
-        eager = unpaced or deadline <= (
-            self._woken_at + chunk_s if starting else self._made_at - chunk_s
-        )
-        if eager:
-            deadline = max(self._woken_at, self._made_at) + chunk_s
-        if unpaced and self._woken_at < self._made_at + chunk_s / 4:
-            rank = max(rank, 1)  # a high priority covers real time, not all that the device has
-        adaptive = self._spec.adaptive and not lockstep and bool(self._forms)
         unchecked = self._inbox.is_unchecked(selection)
         task = local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked)
         if selection.events:
@@ -336,34 +274,11 @@ class Session(Actor):
         if self._spec.encoding != "raw":
             key = stream.needs_key(lockstep=lockstep)
             task.compress = partial(self._compressor.compress, key=key)
-        return local.Offer(
-            task,
-            "step",
-            deadline,
-            chunk_s,
-            eager,
-            earliest=0 if eager else stream.room_at(chunk_s),
-            dry_at=max(stream.dry_at, self._woken_at),
-            index=stream.next_index,
-            batch_key=self._batch_key,
-            rank=rank,
-            on_probation=self._probation_chunks > 0,
-            connection=self._connection,
-            backlog_share=stream.backlog_share(lockstep=lockstep),
-            form=form,
-            adaptive=adaptive and not self._is_first,
-            adapts_later=adaptive and self._is_first,
-            lost_effort=self._lost_effort,
-            need=self._need(head) if self._needs else None,
-        )
-
-    def _need(self, head: Input) -> local.Need | None:
-        if not (self._needs and head.observed):
-            return None
-        at = min(self._robot.observed_at(head) or self._input_at, self.out.now)
-        index = self._stream.next_index
-        crossed = head.received < index != self._stream.hungry_for
-        return self._needs.read(head.observed, at, self._woken_at, crossed=crossed)
+        offer = self._pacer.offer_chunk(task, head, is_first=self._is_first)
+        offer.form, offer.on_probation = form, self._probation_chunks > 0
+        offer.connection = self._connection
+        offer.backlog_share = stream.backlog_share(lockstep=lockstep)
+        return offer
 
     # Results.
 
@@ -398,9 +313,6 @@ class Session(Actor):
     def _emit(self, selection: Selection, result: local.Stepped) -> None:
         applied, events = selection
         assert result.data is not None
-        waited_since = max(self._made_at, min(self._input_at, result.started_at))
-        if self._spec.control:  # a loop takes the rest of its delay for the network's
-            waited_since = self._running_input_at
         chunk = client.Chunk(
             self.id,
             self.epoch,
@@ -409,7 +321,7 @@ class Session(Actor):
             self._inbox.mailbox.ack,
             result.items,
             result.data,
-            max(0.0, result.started_at - waited_since),
+            self._pacer.queue_s(result),
             result.compute_s,
             result.batch_size,
             result.final,
@@ -422,28 +334,15 @@ class Session(Actor):
         made = cluster.Made(
             chunk,
             result.entry or (applied.value if self._journals_inputs else None),
+            self._pacer.explain(result),
             result.encoder_wait_s + result.encode_s,
         )
         if result.entry:
             self._history.keep(chunk.index, result.entry)
         if result.encode_s:
-            self._encode_s = result.encode_s * result.batch_size
             self.out.send(BATCHER, local.Encoded(result.encode_s))
-        # A device that makes its early chunks no faster than they play has no credit to give.
-        since = result.started_at if self._chunks_ahead == _MOST_CHUNKS_AHEAD else self._made_at
-        self._chunks_ahead = self._chunks_ahead - 1 if self.out.now - since < self._chunk_s else 0
-        self._compute_s = result.compute_s
-        duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
-        if self._needs:
-            self._needs.note_chunk(applied.observed, self.out.now)
-            duration_s = min(duration_s, self._needs.horizon / self._rate)
-        if self._spec.adaptive and duration_s and self._forms:
-            self._stream.note_length(duration_s, self._chunk_s)
-            lost = self._forms[0][1] - self._forms[result.form][1]
-            self._lost_effort += _EFFORT_GAIN * (lost - self._lost_effort)
-        self._stream.emit(made, self.out.now, duration_s)
-        self._batch_key, self._ended = result.batch_key, result.final
-        self._made_at, self._is_new = self.out.now, False
+        self._stream.emit(made, self.out.now, self._pacer.note_chunk(applied, result))
+        self._batch_key, self._ended, self._is_new = result.batch_key, result.final, False
         self.out.send(HUB, made)
 
     # Ownership.
@@ -456,15 +355,12 @@ class Session(Actor):
             self._history.start_serving(order.next_index)
         self.epoch, self.role, self._residency.export = order.epoch, "serving", None
         self._connection, self._reset_epoch = order.connection, order.reset_epoch
-        self._woken_at = self.out.now
-        stream.acknowledge(order.received, self.out.now)
+        self._pacer.activate(order)
+        stream.acknowledge(order.received)
         stream.limit = order.limit
         stream.want_key(stream.next_index)
-        if order.pending:
-            stream.dry_at = self.out.now + order.pending.credit_s
-            if held := order.pending.held:
-                self._inbox.mailbox.replace(held, held.id)
-                self._input_at = self._made_at = self.out.now  # it is not starting afresh
+        if held := order.pending and order.pending.held:
+            self._inbox.mailbox.replace(held, held.id)
         self._inbox.start_epoch(order.epoch, order.last_input_id)
         # The hub discarded whatever was still on its way under the old epoch.
         for made in stream.since(order.next_index):
@@ -500,7 +396,5 @@ class Session(Actor):
         self.out.effects.append(Retire())
 
     def _boundary(self) -> Boundary:
-        pending = cluster.Pending(
-            self._inbox.portable, max(0.0, self._stream.dry_at - self.out.now)
-        )
+        pending = cluster.Pending(self._inbox.portable, self._pacer.credit_s)
         return Boundary(self.epoch, self._stream.next_index, pending, idle=self._inbox.is_empty)

@@ -121,13 +121,13 @@ class WorkerMonitor:
                 continue
             stream = session._stream
             assert len(session._inbox.mailbox.queue) <= config.input_window
-            assert len(stream._unreceived) <= config.buffer_chunks
+            assert len(stream.unreceived) <= config.buffer_chunks
             number = self._open_numbers.setdefault(session, self._opens[session.id])
             if session.role == "serving":
                 owner = self._owners.setdefault((session.id, number, session.epoch), session)
                 assert owner is session, "a session has two owners"
             if stream.backlog_bytes >= BALLAST.nbytes:
-                streamed[session._connection] += sum(s.duration_s > 0 for s in stream._unreceived)
+                streamed[session._connection] += sum(s.duration_s > 0 for s in stream.unreceived)
         most = config.max_connection_bytes / BALLAST.nbytes + config.max_batch
         assert max(streamed.values(), default=0) <= most, "a connection holds too many bytes"
         assert len(worker.executor.states) <= (config.slots or 0), "a worker is over its slots"

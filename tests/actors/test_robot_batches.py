@@ -10,7 +10,7 @@ from simulated_rig import FAST, Rig
 from tempoact.actors.messages.client import Control, Observed
 from tempoact.actors.messages.local import Need
 from tempoact.actors.policies.robots import best_batch
-from tempoact.actors.worker.needs import Needs
+from tempoact.actors.worker.robot import Robot
 
 CALLS_S = [0.073, 0.11, 0.142, 0.178, 0.211]
 
@@ -73,9 +73,9 @@ def test_the_choice_depends_on_no_unit_of_time_or_of_weight(needs, scale):
     ],
 )
 def test_what_a_robot_has_left(step, left, crossed, actions):
-    robot = Needs(Control(horizon=10), chunk_items=20, rate=1.0)
+    robot = Robot(Control(horizon=10), chunk_items=20, rate=1.0)
     robot.note_chunk(Observed(0.0, 100, 0), now=0.0)
-    assert robot.read(Observed(0.0, step, left), 0.0, 0.0, crossed=crossed).left_s == actions
+    assert robot.need(Observed(0.0, step, left), 0.0, 0.0, crossed=crossed).left_s == actions
 
 
 @pytest.mark.parametrize(("horizon", "admitted"), [(None, 8), (6, 4), (3, 2), (1000, 8)])

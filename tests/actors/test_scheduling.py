@@ -12,7 +12,6 @@ from tempoact.actors.messages.local import Offer, Task
 from tempoact.actors.pieces import as_payloads
 from tempoact.actors.policies.builtin import Latency, Throughput
 from tempoact.actors.policies.costs import Costs
-from tempoact.actors.worker import batcher
 from tempoact.sdk.operations import new_spec
 from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
@@ -194,7 +193,7 @@ def test_one_connection_cannot_take_every_link():
 
 
 def test_a_stream_is_on_time_on_a_worker_that_has_never_timed_a_step(monkeypatch):
-    monkeypatch.setattr(batcher, "Costs", lambda max_batch, prior: Costs(max_batch))
+    monkeypatch.setattr(Costs, "take_priors", lambda costs, loaded: None)
     rig = Rig(workers=2)
     session = rig.open()
     rig.run(3.2)
