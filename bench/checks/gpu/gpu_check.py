@@ -66,7 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         parser.error(error.message)
     budget_s = args.seconds or BUDGET_S * (_CPU_SLOWNESS if plan.device == "cpu" else 1)
-    print(f"checking {', '.join(chosen)}, in at most {len(chosen) * budget_s:g} s", flush=True)
+    timed = [name for name, group in chosen.items() if _steps(group)]
+    print(f"checking {', '.join(timed)}, in at most {len(timed) * budget_s:g} s", flush=True)
     about = _describe(plan)
     for name, group in chosen.items():  # so that no earlier run's report outlives a killed one
         _save(plan.out, name, about, group, {})
