@@ -64,7 +64,9 @@ class Adoption:
         session = lifecycle.sessions.get(resume.session)
         if session and compare_digest(session.spec.token, resume.token):
             if self._out.now < self._resumed_at.get(session, -math.inf) + TICK_S:  # each resends
-                raise Error("rate_limited", "this session has only just been resumed")
+                self._keep_waiting(link, resume)
+                return
+            self._forget_resume(resume.session, resume.token)
             self._resumed_at[session] = self._out.now
             resume = _skipping_to(session.stream.next_index, resume)
             self._reattach(lifecycle, session, link, resume)
@@ -72,13 +74,10 @@ class Adoption:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
         elif closed := self._closed(resume.session):
             self._out.send(link, closed)
-        elif len(self._resumes) >= self._most_resumes:
+        elif len(self._tokens.get(link, ())) >= self._most_resumes:
             raise Error("busy", "too many sessions are waiting for their workers")
         else:
-            self.forget_client(link, resume.session)
-            self._forget_resume(resume.session, resume.token)
-            self._resumes[resume.session, resume.token] = _Resume(link, resume, self._expiry())
-            self._tokens.setdefault(link, {})[resume.session] = resume.token
+            self._keep_waiting(link, resume)
             self._pair(resume.session)
 
     def dismiss(self, session_id: str, claimant: Worker | None = None) -> None:
@@ -100,10 +99,19 @@ class Adoption:
             if now >= expires_at or worker.link is None:
                 self.dismiss(session_id)
         for link, resume, expires_at in list(self._resumes.values()):
-            if now >= expires_at:
+            session = self._pools.session(resume.session)
+            if session and compare_digest(session.spec.token, resume.token):  # it came too soon
+                self.resume(link, resume)
+            elif now >= expires_at:
                 self._forget_resume(resume.session, resume.token)
                 text = "the hub lost this session, and no worker could continue it"
                 self._out.send(link, client.Closed(resume.session, "lost", "lost", text))
+
+    def _keep_waiting(self, link: str, resume: client.Resume) -> None:
+        self.forget_client(link, resume.session)
+        self._forget_resume(resume.session, resume.token)
+        self._resumes[resume.session, resume.token] = _Resume(link, resume, self._expiry())
+        self._tokens.setdefault(link, {})[resume.session] = resume.token
 
     def _forget_resume(self, session_id: str, token: bytes) -> None:
         if waiting := self._resumes.pop((session_id, token), None):

@@ -8,7 +8,7 @@ import orjson
 from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
 from tempoact.actors.hub.adoption import Adoption
 from tempoact.actors.hub.fleet import Fleet, check_release
-from tempoact.actors.hub.gateway import refusal
+from tempoact.actors.hub.gateway import may_be_awaited, refusal
 from tempoact.actors.hub.pool import Pool, Pools, PoolSpec
 from tempoact.actors.hub.registry import Requester
 from tempoact.actors.hub.status import describe_server
@@ -60,7 +60,7 @@ class Director(Actor):
                 self._hear_client(sender, message)
             except Error as error:
                 self.out.send(sender, answer := refusal(message, error))
-                if isinstance(answer, client.Refused):
+                if may_be_awaited(message):
                     self._hear_client(sender, answer)
 
     def _contain(self, bug: Exception, message: Message, sender: str) -> None:

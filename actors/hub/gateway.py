@@ -7,7 +7,7 @@ from re import fullmatch
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, Actor
-from tempoact.actors.messages import client, cluster, kinds_in
+from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Expect, LinkDown, LinkUp, Unread
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
@@ -40,8 +40,15 @@ _RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
 _AFTER_JOIN = frozenset[type[Message]](
     {*kinds_in(cluster), client.Grant, client.Piece, client.Refused}
 )
-# Refusing these would only keep work and memory alive, and credit bounds what they cause.
-_UNMETERED = (client.Close, client.Goodbye, client.Piece, client.Report)
+# These finish what has begun, so a refusal would only lose it. Each has a bound of its own.
+_UNMETERED = (
+    client.Close,
+    client.Fetch,
+    client.Goodbye,
+    client.Piece,
+    client.Report,
+    client.Resume,
+)
 STATUS_COST = 20  # messages' worth: a status walks every session
 _NAME = r"[A-Za-z0-9_.-]{1,64}"
 _UNREAD_MESSAGES = 16
@@ -56,6 +63,8 @@ class _Peer:
     role: Role | None
     allowance: float  # messages, refilled at the rate limit up to one second's worth
     allowance_at: float
+    # What overflowed the allowance. A stall or a new epoch bunches inputs that were made in time.
+    spare_inputs: float = 0.0
     rights: frozenset[type[Message]] = frozenset()
     unread_bytes: int = 0
 
@@ -72,6 +81,8 @@ class Gateway(Actor):
         self._roles = roles
         self._has_spare_descriptors = has_spare_descriptors
         self._peers: dict[str, _Peer] = {}
+        # The most that a client keeps for a session: events, steps, and streamed inputs.
+        self._backlog_inputs = client.EVENT_WINDOW + 2 * settings.input_window + 2
 
     def receive(self, message: Message, sender: str) -> None:
         peer = self._peers.get(sender)
@@ -85,6 +96,8 @@ class Gateway(Actor):
             self.out.send(DIRECTOR, message, sender)
         elif isinstance(message, Unread):
             peer.unread_bytes = message.nbytes
+        elif isinstance(message, local.ExpectResends):
+            self._add_spare(peer, self._backlog_inputs)
         elif peer.rights is _AFTER_JOIN and type(message) in _AFTER_JOIN:
             self.out.send(DIRECTOR, message, sender)
         else:
@@ -92,7 +105,7 @@ class Gateway(Actor):
                 self._screen(message, sender, peer)
             except Error as error:
                 self.out.send(sender, answer := refusal(message, error))
-                if isinstance(answer, client.Refused):  # its session may be waiting for that input
+                if may_be_awaited(message):
                     self.out.send(DIRECTOR, answer, sender)
 
     def _screen(self, message: Message, sender: str, peer: _Peer) -> None:
@@ -108,7 +121,7 @@ class Gateway(Actor):
             who = f"a key with the role '{peer.role}'" if peer.role else "a client"
             raise Error("forbidden", f"{who} may not send {type(message).__name__}")
         if not isinstance(message, _UNMETERED):
-            self._meter(peer, STATUS_COST if isinstance(message, client.Status) else 1)
+            self._meter(peer, message)
         self._check(message, peer)
         if isinstance(message, client.Status) and peer.role == "client":
             message = replace(message, own_sessions_only=True)
@@ -139,13 +152,22 @@ class Gateway(Actor):
             peer.rights = _AFTER_JOIN
             self.out.send(DIRECTOR, message, sender)
 
-    def _meter(self, peer: _Peer, cost: int) -> None:
+    def _meter(self, peer: _Peer, message: Message) -> None:
         limit, now = self._settings.max_messages_per_s, self.out.now
-        peer.allowance = min(limit, peer.allowance + (now - peer.allowance_at) * limit)
-        peer.allowance_at = now
-        if peer.allowance < min(cost, limit):
+        earned = peer.allowance + (now - peer.allowance_at) * limit
+        peer.allowance, peer.allowance_at = min(limit, earned), now
+        self._add_spare(peer, earned - peer.allowance)
+        cost = STATUS_COST if isinstance(message, client.Status) else 1
+        if isinstance(message, client.Input) and peer.spare_inputs >= 1:
+            peer.spare_inputs -= 1
+        elif peer.allowance >= min(cost, limit):
+            peer.allowance -= cost
+        else:
             raise Error("rate_limited", f"a client may send {limit:g} messages a second")
-        peer.allowance -= cost
+
+    def _add_spare(self, peer: _Peer, inputs: float) -> None:
+        most = self._settings.max_sessions * self._backlog_inputs
+        peer.spare_inputs = min(most, peer.spare_inputs + inputs)
 
     def _check(self, message: Message, peer: _Peer) -> None:
         if isinstance(message, client.Input):
@@ -170,6 +192,11 @@ class Gateway(Actor):
             allowance_bytes = _UNREAD_MESSAGES * self._settings.max_message_bytes
             if peer.unread_bytes > self._settings.max_connection_bytes + allowance_bytes:
                 raise Error("busy", f"this client has {peer.unread_bytes} bytes of chunks unread")
+
+
+def may_be_awaited(message: Message) -> bool:
+    """Whether a new owner could be waiting for it, and so must hear if it is refused."""
+    return isinstance(message, client.Input) and message.mode != "event"
 
 
 def refusal(message: Message, error: Error) -> Message:

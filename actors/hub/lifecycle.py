@@ -21,12 +21,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+from tempoact.actors.actor import GATEWAY
 from tempoact.actors.hub.journal import Journal
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.stream import Stream
 from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
-from tempoact.actors.messages import client, cluster
+from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import CancelBulk
 from tempoact.errors import Error, describe
 
@@ -303,6 +304,8 @@ class Lifecycle:
     ) -> None:
         owner, model, stream = session.owner, session.model, session.stream
         assert owner is not None
+        if cause != "open":
+            self._out.send(GATEWAY, local.ExpectResends(), session.link)
         session.epoch += 1
         if cause in _RESETS:
             session.reset_epoch = session.epoch

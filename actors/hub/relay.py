@@ -81,9 +81,11 @@ class Relay:
     def stop_awaiting(self, link: str, refused: client.Refused) -> None:
         """The hub has turned an input away, which a new owner may have been told to wait for."""
         session = self._lifecycle.by_link.get(link, {}).get(refused.session)
-        awaited = session and (session.epoch, session.stream.resent_input_id)
-        if session and awaited == (refused.epoch, refused.input_id):
-            session.stream.take_refusal(refused.input_id)
+        if not session or session.epoch != refused.epoch:
+            return
+        # A later input may have replaced the awaited one before the client could resend that.
+        if 0 < (awaited_id := session.stream.resent_input_id) <= refused.input_id:
+            session.stream.take_refusal(awaited_id)
             self._hub.tell(session.owner, refused)
 
     def _observe_delivery(self, session: Session, index: int, credit_s: float) -> None:

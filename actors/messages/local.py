@@ -312,6 +312,10 @@ class WorkerExited(Message):
     code: Code = "start_failed"  # which users see only if it was still starting
 
 
+class ExpectResends(Message):
+    """To the gateway, as from a client's link: one of its sessions has a new epoch."""
+
+
 class Shutdown(Message):
     pass
 

@@ -42,6 +42,7 @@ class Inbox:
         self._proven_id = 0  # of the last input that a step took well
         self._cleared: Input | None = None  # a held input that the search has found innocent
         self._last_unchecked_id = 0
+        self._last_input_id = 0  # that was not an event
         self._ungranted = 0
         self._refusals: list[Refused] = []
 
@@ -51,7 +52,10 @@ class Inbox:
 
     @property
     def is_outdated(self) -> bool:
-        return self.mailbox.last_id < self.awaited_id
+        """An event with a later id does not end the wait, since it replaces no held input."""
+        held = self.mailbox.newest
+        heard_id = max(held.id, self._last_input_id) if held else self.mailbox.last_id
+        return heard_id < self.awaited_id
 
     @property
     def portable(self) -> Input | None:
@@ -62,6 +66,8 @@ class Inbox:
         return held
 
     def take(self, message: Input, *, check: bool) -> None:
+        if message.mode != "event":
+            self._last_input_id = max(self._last_input_id, message.id)
         if not self.mailbox.is_repeat(message):
             if not check:
                 self._last_unchecked_id = message.id

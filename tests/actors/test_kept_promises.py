@@ -197,15 +197,12 @@ def test_a_stream_goes_on_if_the_input_that_its_new_owner_awaits_is_turned_away(
     rig.run(3)
     rig.ask(client.Migrate(1, session.id, "w1"))
     rig.run(0.7)
-    rig.submit(session, "hold", "new")
+    rig.submit(session, "hold", "new" * 1024)
     rig.run(0.1)
     gateway = rig.cluster.hub.node.actors["gateway"]
-    gateway._settings = replace(gateway._settings, max_messages_per_s=1e-3)
-    gateway._peers[
-        rig.cluster.director.pools.first.lifecycle.sessions[session.id].link
-    ].allowance = 0
+    gateway._settings = replace(gateway._settings, max_message_bytes=1024)
     rig.run(5)
-    assert (session.assigned.worker, session.errors[-1].code) == ("w1", "rate_limited")
+    assert (session.assigned.worker, session.errors[-1].code) == ("w1", "too_large")
     received = session.received
     rig.run(5)
     assert session.received > received

@@ -1,0 +1,163 @@
+"""What a client sends late or again is neither lost to max_messages_per_s nor overtaken."""
+
+from dataclasses import replace
+
+import pytest
+from simulated_rig import FAST, Rig
+
+from tempoact.actors.actor import HUB
+from tempoact.actors.messages import client
+from tempoact.actors.node import HangUp
+from tempoact.sdk.actor import ClientActor
+from tempoact.sim.cluster import invoke
+from tempoact.sim.stand_in import StandIn
+from tempoact.transport.wire.payload import unpack
+
+RATE = 10
+SMALL = replace(FAST, state_bytes=1000, batch_s=[0.001], open_s=0.001)
+
+
+class Collector(StandIn):
+    def open(self, init, seed):
+        return []
+
+    def step(self, states, inputs):
+        super().step(states, inputs)
+        given = [(each or {}).get("events", []) for each in inputs]
+        return [
+            (state + events, {"seen": state + events})
+            for state, events in zip(states, given, strict=True)
+        ]
+
+
+def limited_rig():
+    rig = Rig(SMALL, Collector, workers=0, max_messages_per_s=RATE)
+    rig.start_workers("a", "b")
+    return rig
+
+
+def redial(rig):
+    rig.invoke(rig.process.node.tell, HUB, HangUp("it was dropped"))
+
+
+def freeze_owner(duration_s):
+    return lambda rig, session: rig.cluster.workers[session.assigned.worker].process.freeze(
+        duration_s
+    )
+
+
+def stop_hub_for_a_while(rig, _):
+    rig.cluster.kill_hub()
+    rig.world.at(rig.world.now + 4, rig.cluster.start_hub)
+
+
+STALLS = {
+    "a worker's pause": freeze_owner(4),
+    "a worker's death": freeze_owner(1000),
+    "a hub's pause": lambda rig, _: rig.cluster.hub.freeze(4),
+    "a hub's restart": stop_hub_for_a_while,
+}
+
+
+@pytest.mark.parametrize("stall", STALLS)
+def test_events_that_a_stall_held_up_all_arrive(stall):
+    rig = limited_rig()
+    session = rig.open(stream=False)
+    rig.run(0.2)
+    STALLS[stall](rig, session)
+    for number in range(70):
+        rig.submit(session, "event", number)
+        rig.run(1.01 / RATE)
+    rig.run(5)
+    assert not session.errors
+    assert unpack(rig.actor.chunks[session.id][-1].data)["seen"] == list(range(70))
+
+
+@pytest.mark.parametrize("redials", [0, 1, 3])
+def test_more_sessions_than_the_rate_all_resume_and_stream(redials):
+    rig, sessions = limited_rig(), []
+    for _ in range(3 * RATE):
+        sessions.append(rig.open())
+        rig.run(2.01 / RATE)
+    if not redials:
+        rig.restart_hub()
+    for _ in range(redials):
+        redial(rig)
+        rig.run(0.05)
+    rig.run(2)
+    received = [each.received for each in sessions]
+    rig.run(3)
+    assert not [each for each in sessions if each.closed or each.errors]
+    assert all(each.received > before for each, before in zip(sessions, received, strict=True))
+
+
+def test_fetching_a_save_is_not_counted():
+    rig = limited_rig()
+    session = rig.open(stream=False)
+    rig.run(1)
+    for number in range(5 * RATE):
+        rig.ask(client.Fetch(number, session.id, 0, 0))
+    rig.actor.replies.update(dict.fromkeys(range(5 * RATE)))
+    rig.run(1)
+    assert {rig.actor.replies[number].code for number in range(5 * RATE)} == {"busy"}  # no save
+
+
+def test_a_flood_of_events_is_held_to_the_rate():
+    rig = limited_rig()
+    session = rig.open(stream=False)
+    for _ in range(100):
+        for number in range(10):
+            rig.submit(session, "event", number)
+        rig.run(0.1)
+    rig.run(3)
+    assert session.errors[-1].code == "rate_limited"
+    assert len(unpack(rig.actor.chunks[session.id][-1].data)["seen"]) <= RATE * (rig.world.now + 1)
+
+
+def test_a_flood_of_resumes_starts_few_epochs():
+    rig = limited_rig()
+    session = rig.open(stream=False)
+    rig.run(1)
+    for _ in range(1000):
+        rig.send(client.Resume(session.id, session.spec.token, session.epoch, 0))
+        rig.run(0.001)
+    assert not session.closed and session.epoch <= 6
+
+
+def test_resumes_of_made_up_sessions_keep_no_other_client_from_resuming():
+    rig = limited_rig()
+    session = rig.open()
+    rig.run(1)
+    rig.process.freeze(2)
+    rig.restart_hub()
+    rig.cluster.workers[session.assigned.worker].process.freeze(3)
+    process = rig.cluster.add_client(rude := ClientActor())
+    rig.run(0.5)
+    resumes = [client.Resume(f"s{number}", b"t" * 16, 1, 0) for number in range(1000)]
+    invoke(process, lambda: [rude.out.send(HUB, each) for each in resumes])
+    rig.run(5)
+    assert (session.closed, session.assigned.cause) == (None, "resume")
+
+
+@pytest.mark.parametrize("too_large", [False, True])
+def test_a_later_event_does_not_let_a_superseded_input_make_a_chunk(too_large):
+    """The client replaces the awaited input before it can resend it, with an event in between."""
+    rig = Rig(replace(SMALL, handoff_s=1.5), Collector, workers=0, input_window=2)
+    rig.start_workers("a", "b")
+    session = rig.open()
+    rig.run(3)
+    rig.world.network.delay_s = 0.05
+    rig.ask(client.Migrate(1, session.id, "b"))
+    rig.run(0.7)
+    rig.submit(session, "event", 0), rig.submit(session, "event", 1)  # they fill the window
+    rig.submit(session, "hold", {})
+    assert rig.world.run_until(lambda: session.assigned.worker == "b", 5)
+    received = session.received
+    if too_large:
+        gateway = rig.cluster.hub.node.actors["gateway"]
+        gateway._settings = replace(gateway._settings, max_message_bytes=1024)
+    rig.submit(session, "event", 2), rig.submit(session, "event", 3)
+    newest_id = rig.submit(session, "hold", {"text": "x" * 2000})
+    rig.run(5)
+    applied = {chunk.input_id for chunk in rig.actor.chunks[session.id][received:]}
+    assert applied == {1 if too_large else newest_id}  # a refused input supersedes nothing
