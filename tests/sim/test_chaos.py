@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pytest
 
@@ -220,7 +221,11 @@ BUGS = {
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     planted, conditions, complaint = BUGS[bug]
     monkeypatch.setattr(*planted)
-    with pytest.raises(AssertionError, match=complaint):
-        for seed in range(200):
-            print("seed", seed)
+    for seed in range(200):
+        try:
             Scenario(seed, **conditions).run()
+        except AssertionError as failure:
+            print(f"seed {seed}: {failure}")
+            if re.search(complaint or "", str(failure)):
+                return
+    pytest.fail(f"no run complained of {complaint!r}")
