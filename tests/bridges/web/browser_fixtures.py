@@ -9,14 +9,17 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from support import PATIENCE_S, require, succeeds, wait_for
 from web_fixtures import LEVEL
 from websockets.sync.client import connect
 
+HERE = Path(__file__).parent
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 # Notes the top left pixel of every frame that a page draws.
@@ -72,6 +75,46 @@ def shown_next(page):
     """Where the Dial is turned to in the next frames."""
     watch(page, 4)
     return levels(page, 1)[-1]
+
+
+@contextlib.contextmanager
+def python(*arguments):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, sys.path)])}
+    command = [sys.executable, *map(str, arguments)]
+    # A run in the background would pass on that it ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, before)
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def download(page, button):
+    with page.expect_download() as coming:
+        page.click(button)
+    return Path(coming.value.path()).read_bytes()
+
+
+def choose(page, field, data, name="world"):
+    page.set_input_files(field, {"name": name, "mimeType": "image/png", "buffer": data})
+
+
+def change_world(page, act):
+    before = page.inner_text("#session")
+    act()
+    wait_for(lambda: page.inner_text("#session") != before)
+    wait_for_state(page, "playing")
+
+
+def is_on_screen(page, selector):
+    size, boxes = page.viewport_size, [x.bounding_box() for x in page.locator(selector).all()]
+    return bool(boxes) and all(
+        0 <= box[start] < box[start] + box[extent] <= size[extent]
+        for box in boxes
+        for start, extent in [("x", "width"), ("y", "height")]
+    )
 
 
 class Firefox:

@@ -2,28 +2,55 @@
 
 import contextlib
 import io
-import os
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import av
 import pytest
-from browser_fixtures import Network, firefox, levels, shown_next, turn, wait_for_state, watch
+from browser_fixtures import (
+    HERE,
+    Network,
+    change_world,
+    choose,
+    download,
+    firefox,
+    is_on_screen,
+    levels,
+    python,
+    shown_next,
+    turn,
+    wait_for_state,
+    watch,
+)
 from support import PATIENCE_S, wait_for
 from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sessions, sign
 
 import tempoact
 
-HERE = Path(__file__).parent
 MARKUP = "<img src=x onerror=alert(1)>Ada"
 GAMEPAD = """
 window.pad = { axes: [0, 0, 0, 0], buttons: [{ pressed: false }] };
 navigator.getGamepads = () => [null, pad];
 """
+# Counts the inputs in a second on a made-up clock, in which all four axes change at 125 Hz.
+RESTLESS_SECOND = """() => {
+  const { send } = WebSocket.prototype;
+  const canvas = document.getElementById("screen");
+  let [inputs, now] = [0, performance.now()];
+  performance.now = () => now;
+  WebSocket.prototype.send = function (text) {
+    inputs += JSON.parse(text).type === "input";
+    send.call(this, text);
+  };
+  canvas.setPointerCapture = () => {};
+  canvas.dispatchEvent(new PointerEvent("pointerdown"));
+  for (let step = 0; step < 125; step++, now += 8) {
+    pad.axes.fill(0.2 + (step % 16) / 20);
+    canvas.dispatchEvent(new PointerEvent("pointermove"));
+  }
+  return inputs;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -44,46 +71,6 @@ def enter(runtime, visit, request):
         return visit(via, f"#ticket={sign(name)}", **options)
 
     return enter
-
-
-@contextlib.contextmanager
-def python(*arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, sys.path)])}
-    command = [sys.executable, *map(str, arguments)]
-    # A run in the background would pass on that it ignores Ctrl-C.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        signal.signal(signal.SIGINT, before)
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def download(page, button):
-    with page.expect_download() as coming:
-        page.click(button)
-    return Path(coming.value.path()).read_bytes()
-
-
-def choose(page, field, data, name="world"):
-    page.set_input_files(field, {"name": name, "mimeType": "image/png", "buffer": data})
-
-
-def change_world(page, act):
-    before = page.inner_text("#session")
-    act()
-    wait_for(lambda: page.inner_text("#session") != before)
-    wait_for_state(page, "playing")
-
-
-def is_on_screen(page, selector):
-    size, boxes = page.viewport_size, [x.bounding_box() for x in page.locator(selector).all()]
-    return bool(boxes) and all(
-        0 <= box[start] < box[start] + box[extent] <= size[extent]
-        for box in boxes
-        for start, extent in [("x", "width"), ("y", "height")]
-    )
 
 
 def centre(page, selector):
@@ -317,6 +304,44 @@ def test_the_page_offers_the_controls_that_a_model_declares(visit):
         page.keyboard.press("Enter")
         page.evaluate("pad.buttons[0].pressed = false")
         wait_for(lambda: model.inputs[-1] == {"keys": "", "steer": -0.5, "event": "rain"})
+
+
+class Camera(Keeper):
+    controls = tempoact.Controls(
+        keys=[{"key": key} for key in "WASDIJKL"],
+        axes=[
+            {"keys": "WS"},
+            {"field": "right", "gamepad": 0},
+            {"field": "back", "gamepad": 1},
+            {"field": "turn", "mouse": "x", "gamepad": 2},
+            {"field": "look", "mouse": "y", "gamepad": 3},
+        ],
+    )
+
+
+def test_keys_and_field_axes_steer_together(visit):
+    model, still = Camera(), {"keys": "", "right": 0, "back": 0, "turn": 0, "look": 0}
+    with tempoact.serve(model=model, web={}) as runtime:
+        page = visit(runtime, script=GAMEPAD)
+        page.keyboard.down("w")
+        page.keyboard.down("s")
+        page.mouse.move(**(start := centre(page, "#screen")))
+        page.mouse.down()
+        page.mouse.move(start["x"] + 40, start["y"] - 200)
+        page.evaluate("pad.axes = [0.05, -0.75, 0.25, 0]")
+        moving = {"keys": "S", "back": -0.75, "turn": 0.75, "look": -1}
+        wait_for(lambda: model.inputs[-1] == still | moving)
+        page.mouse.up()
+        page.keyboard.up("w")
+        page.keyboard.up("s")
+        page.evaluate("pad.axes = [0, 0, 0, 0]")
+        wait_for(lambda: model.inputs[-1] == still)
+
+
+def test_restless_sticks_send_fewer_messages_than_the_bridge_reads(visit):
+    with tempoact.serve(model=Camera(), web={}) as runtime:
+        page = visit(runtime, script=GAMEPAD)
+        assert 10 <= page.evaluate(RESTLESS_SECOND) <= 25
 
 
 def test_a_page_whose_inputs_are_all_refused_does_not_say_playing(visit):

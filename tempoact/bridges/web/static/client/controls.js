@@ -3,12 +3,14 @@
 const DRAG_PIXELS = 80; // from where a drag began to the end of its axis
 const KEY_THRESHOLD = 0.25; // an axis that steers two keys presses one beyond this
 const DEAD_ZONE = 0.1;
+const AXES_MS = 50; // between changes of field axes: the bridge reads only 100 messages a second
 
 export class Controls {
   #declared = { keys: [], axes: [] };
   #holdsTaps = true;
   #presses = []; // oldest first: { key, source, input (the first that carried it), used, released }
   #axisValues = {};
+  #axesChangedAt = -Infinity;
   #drag; // { id, startX, startY, x, y }
   #onChange;
 
@@ -96,23 +98,28 @@ export class Controls {
         this.set(key, code, gamepads.some((pad) => pad.buttons[button]?.pressed));
       }
     }
+    const values = {};
     for (const axis of this.#declared.axes) {
       const readings = [this.#drag?.[axis.mouse], ...gamepads.map((pad) => pad.axes[axis.gamepad])];
       const sum = readings.reduce((total, x) => total + (Math.abs(x) > DEAD_ZONE ? x : 0), 0);
-      this.#setAxis(axis, Math.max(-1, Math.min(1, sum)));
+      const value = Math.max(-1, Math.min(1, sum));
+      if (axis.keys) this.#setKeyAxis(axis.keys, value);
+      else values[axis.field] = Math.round(20 * value) / 20 || 0; // or a stick's jitter would be sent
     }
+    this.#setFieldAxes(values);
   }
 
-  #setAxis(axis, value) {
-    if (axis.keys) {
-      const [negative, positive] = axis.keys;
-      this.set(negative, axis.keys, value < -KEY_THRESHOLD);
-      this.set(positive, axis.keys, value > KEY_THRESHOLD);
-      return;
-    }
-    const rounded = Math.round(20 * value) / 20 || 0; // or a stick's jitter would be sent
-    if (rounded === this.#axisValues[axis.field]) return;
-    this.#axisValues[axis.field] = rounded;
+  #setKeyAxis(keys, value) {
+    const [negative, positive] = keys;
+    this.set(negative, keys, value < -KEY_THRESHOLD);
+    this.set(positive, keys, value > KEY_THRESHOLD);
+  }
+
+  #setFieldAxes(values) {
+    const now = performance.now();
+    const isSame = Object.keys(values).every((field) => values[field] === this.#axisValues[field]);
+    if (isSame || now < this.#axesChangedAt + AXES_MS) return;
+    [this.#axisValues, this.#axesChangedAt] = [values, now];
     this.#onChange([]);
   }
 
