@@ -83,12 +83,13 @@ class Visit:
         context = self._lobby.context
         about = self._about = await context.hub.describe(model=self._model)
         model_options = context.pools[self._model].model_options
-        example = about["example_init"] if isinstance(about["example_init"], dict) else {}
+        example = worlds.defaults(about)
         await self._page.send(
             "welcome",
             name=self._visitor.name,
             right=self._visitor.right,
-            fields=about["init_fields"],
+            fields=worlds.offered_fields(about),
+            required_fields=worlds.required_fields(about),
             prompt=example["prompt"] if isinstance(example.get("prompt"), str) else "",
             controls=about.get("controls") or WASD.to_plain(),
             takes_events="controls" in about,
@@ -137,7 +138,7 @@ class Visit:
                 raise Error("bad_input", "a model that declares no controls takes only keys")
             if not isinstance(value.get("keys", ""), str):
                 raise Error("bad_input", "keys must be text")
-            if "prompt" in self._about["init_fields"]:
+            if "prompt" in worlds.offered_fields(self._about):
                 prompt = seat.prompt if prompt is None else worlds.check_prompt(prompt)
                 value |= {} if prompt is None else {"prompt": prompt}
             origin = PageInput(message.id, value.get("prompt"))

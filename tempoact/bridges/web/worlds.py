@@ -13,6 +13,7 @@ from tempoact.transport.wire.payload import pack
 MAX_PROMPT_CHARACTERS = 2000
 
 _MAX_SAVE_HEADER_BYTES = 2**20  # parsing holds the GIL, which every player's stream needs
+_NEEDS = {"image": "a picture to start from", "prompt": "a prompt to start from"}
 
 
 def check_prompt(prompt: Any) -> str:
@@ -23,13 +24,31 @@ def check_prompt(prompt: Any) -> str:
     return prompt
 
 
+def required_fields(about: dict[str, Any]) -> list[str]:
+    return list(about.get("required_init_fields", ()))
+
+
+def offered_fields(about: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys([*about["init_fields"], *required_fields(about)]))
+
+
+def defaults(about: dict[str, Any]) -> dict[str, Any]:
+    """The example's value for a required field is only for timing, and makes no good world."""
+    example = about["example_init"] if isinstance(about["example_init"], dict) else {}
+    return {key: value for key, value in example.items() if key not in required_fields(about)}
+
+
 def make_init(about: dict[str, Any], prompt: str | None, picture: IO[bytes] | None) -> Any:
     given: dict[str, Any] = {}
-    if prompt is not None and "prompt" in about["init_fields"]:
+    if prompt is not None and "prompt" in offered_fields(about):
         given["prompt"] = check_prompt(prompt)
-    if picture and "image" in about["init_fields"]:
+    if picture and "image" in offered_fields(about):
         given["image"] = pictures.decode_upload(picture)
-    return (about["example_init"] or {}) | given if given else about["example_init"]
+    for field in required_fields(about):
+        if field not in given:
+            need = _NEEDS.get(field, f"{field!r} in its init, which a page cannot give")
+            raise Error("bad_input", f"this model needs {need}")
+    return defaults(about) | given if given else about["example_init"]
 
 
 def write_save(saved: saves.Saved, limit_bytes: int) -> bytes:
@@ -65,9 +84,9 @@ def _check_init(about: dict[str, Any], init: Any) -> None:
     for key, value in init.items():
         if isinstance(example, dict) and key in example and _is_same(value, example[key]):
             continue
-        if key == "prompt" and key in about["init_fields"]:
+        if key == "prompt" and key in offered_fields(about):
             check_prompt(value)
-        elif not (key == "image" and key in about["init_fields"] and _is_picture(value)):
+        elif not (key == "image" and key in offered_fields(about) and _is_picture(value)):
             raise Error("bad_snapshot", f"the save's {key!r:.40} is not one that a page may give")
 
 

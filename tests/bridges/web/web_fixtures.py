@@ -17,6 +17,7 @@ from tempoact.bridges.web import wire
 from tempoact.kernels.controls import WASD
 
 LEVEL = 16  # one step of a colour, which survives JPEG
+TIMING_INIT = {"image": np.full((4, 4, 3), 128, np.uint8), "prompt": "a hill", "mood": "calm"}
 SECRET = "a secret that only the site and the bridge know"
 
 
@@ -84,6 +85,13 @@ class Keeper(Dial):
 
     def redo(self, states, records):
         return [{key: int(record[key]) for key in states[0]} for record in records]
+
+
+class Portrait(Keeper):
+    """Needs a picture, and has a grey one only to be timed with."""
+
+    required_init_fields = ("image",)
+    example_init = TIMING_INIT
 
 
 class Tab:

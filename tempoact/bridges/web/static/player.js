@@ -9,6 +9,7 @@ const REWIND_S = 3;
 const TONES = { playing: "good", paused: "idle", ready: "idle", ended: "bad" }; // others wait
 const NOTICE_TONES = { handoff: "good", replay: "good", refused: "bad" };
 const WITH_WORLD = ["playing", "paused", "stalled"];
+const BAD_FILE_CODES = ["bad_input", "bad_snapshot", "too_large"];
 
 const query = new URLSearchParams(location.search);
 const watch = new URLSearchParams(location.hash.slice(1)).get("watch");
@@ -24,6 +25,7 @@ const pads = new Pads(byId("pads"), player);
 
 let offered; // the server's description that the page was last set up for
 let shownSession;
+let shownPicture;
 let hasAsked = false;
 let lastAttempt = newWorld; // at opening a world, for "Try again"
 let mostCreditS = 1;
@@ -43,13 +45,16 @@ setInterval(showFigures, FIGURES_MS);
 function onState() {
   const { state, server, world } = player;
   if (server && JSON.stringify(server) !== offered) offer(server);
-  if (state === "ready" && !server.takesPrompt && !hasAsked) return newWorld();
+  const asks = lacksPicture() && (state === "ready" || BAD_FILE_CODES.includes(player.error?.code));
+  if (state === "ready" && !server.takesPrompt && !hasAsked && !asks) return newWorld();
   showState(state, TONES[state] ?? "wait");
-  show({ explanation: explain(state) });
+  show({ explanation: asks ? askForPicture() : explain(state) });
   byId("curtain").hidden = state === "playing";
-  byId("retry").hidden = state !== "ended";
+  byId("retry").hidden = state !== "ended" || asks;
+  byId("first-picture").hidden = !asks;
+  showPicture(player.image);
   const mayOpen = WITH_WORLD.includes(state) || state === "ready" || state === "ended";
-  for (const id of ["start", "restore"]) byId(id).disabled = !mayOpen;
+  for (const id of ["start", "restore", "next-picture"]) byId(id).disabled = !mayOpen;
   for (const id of ["rewind", "save", "share"]) byId(id).disabled = !WITH_WORLD.includes(state);
   byId("clip").disabled = !(mayOpen && world);
   if (world && world.session !== shownSession) {
@@ -59,6 +64,29 @@ function onState() {
   const name = watch ? world?.name : server?.name;
   if (watch) show({ title: `Watching ${name || "a player"}` });
   else if (name) show({ title: `${name}’s world` });
+}
+
+function lacksPicture() {
+  const { server, image } = player;
+  return !watch && server?.right === "play" && server.needsImage && !image;
+}
+
+function askForPicture() {
+  const lead = player.error ? player.message : "This world starts from a picture of yours.";
+  const ask = player.server.takesPrompt ? "Write a prompt, then choose" : "Choose";
+  return `${lead} ${ask} a picture to begin.`;
+}
+
+function showPicture(picture) {
+  if (picture === shownPicture) return;
+  shownPicture = picture;
+  byId("picture-field").hidden = !picture;
+  if (!picture) return;
+  const reader = new FileReader(); // the content security policy allows no blob: address
+  reader.onload = () => {
+    if (picture === shownPicture) byId("picture").style.backgroundImage = `url("${reader.result}")`;
+  };
+  reader.readAsDataURL(picture);
 }
 
 function explain(state) {
@@ -82,7 +110,7 @@ function offer(server) {
   show({ "text-label": text?.label ?? "" });
   byId("text-field").hidden = !text;
   byId("prompt-field").hidden = !server.takesPrompt;
-  byId("image-field").hidden = !server.takesImage;
+  byId("image-field").hidden = !server.takesImage || server.needsImage;
   byId("demo-note").hidden = !server.isDemo;
   byId("clip").hidden = !server.makesClips;
   byId("prompt").maxLength = byId("text").maxLength = server.maxPromptCharacters;
@@ -117,6 +145,7 @@ async function attempt(what, action) {
   } catch (error) {
     if (error !== player.error || !isInView(canvas)) notify(`${what}: ${error.message}.`, "bad");
   }
+  showPicture(player.image);
 }
 
 function isInView(element) {
@@ -125,11 +154,11 @@ function isInView(element) {
 }
 
 /** The address can fix the first world's seed, as in /?seed=7. */
-function newWorld() {
+function newWorld(image = byId("image").files[0]) {
+  if (!image && lacksPicture()) return byId("picture-file").click();
   const isFixed = !player.world && /^\d{1,15}$/.test(query.get("seed"));
   const seed = isFixed ? Number(query.get("seed")) : undefined;
   const prompt = player.server?.takesPrompt ? byId("prompt").value : undefined;
-  const [image] = byId("image").files;
   [hasAsked, lastAttempt] = [true, newWorld];
   return attempt("No new world", () => player.open({ seed, prompt, image }));
 }
@@ -150,11 +179,20 @@ function onEnter(field, apply) {
   };
 }
 
-byId("start").onclick = newWorld;
+function onChosen(field, use) {
+  field.onchange = () => {
+    const [file] = field.files;
+    field.value = ""; // so that the same file can be chosen again
+    if (file) use(file);
+  };
+}
+
+byId("start").onclick = () => newWorld();
 byId("rewind").onclick = () => attempt("No rewind", () => player.rewind(REWIND_S));
 byId("save").onclick = () => attempt("Not saved", () => download(player.save(), "safetensors"));
 byId("clip").onclick = () => attempt("No clip", () => download(player.clip(), "mp4"));
 byId("restore").onclick = () => byId("save-file").click();
+byId("first-picture").onclick = byId("next-picture").onclick = () => byId("picture-file").click();
 
 byId("retry").onclick = () => {
   // A ticket or a link may be good by now, and a world in another tab can be taken back.
@@ -162,12 +200,12 @@ byId("retry").onclick = () => {
   else lastAttempt();
 };
 
-byId("save-file").onchange = ({ target }) => {
-  const [file] = target.files;
-  target.value = ""; // so that the same file can be chosen again
+onChosen(byId("picture-file"), newWorld);
+
+onChosen(byId("save-file"), (file) => {
   lastAttempt = () => attempt(`${file.name} was not opened`, () => player.restore(file));
-  if (file) lastAttempt();
-};
+  lastAttempt();
+});
 
 byId("image").onchange = ({ target }) => {
   byId("remove-image").hidden = !target.files.length;

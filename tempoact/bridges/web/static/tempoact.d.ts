@@ -30,7 +30,7 @@ export interface Options {
   keyboard?: EventTarget;
   /** Pause after this long without input. Default: 6. */
   idleS?: number;
-  /** False forgets the world on a reload. Give each player of one page a name of its own. */
+  /** False forgets the world and `image` on a reload. Give each player of one page its own name. */
   remember?: string | false;
 }
 
@@ -38,7 +38,7 @@ export interface WorldOptions {
   /** A safe integer. Default: a random one. */
   seed?: number;
   prompt?: string;
-  /** The first picture, in any format that the browser reads. */
+  /** The first picture, in any format that the browser reads. Default: the player's `image`. */
   image?: Blob;
 }
 
@@ -61,6 +61,8 @@ export interface Server {
   controls: Controls;
   takesPrompt: boolean;
   takesImage: boolean;
+  /** Without a picture, `open` and `autoOpen` fail with "bad_input". `restore` needs none. */
+  needsImage: boolean;
   examplePrompt: string;
   maxPromptCharacters: number;
   makesClips: boolean;
@@ -128,6 +130,8 @@ export class Player extends EventTarget {
   /** Known once the state has left "connecting" and "loading". */
   readonly server: Server | undefined;
   readonly world: World | undefined;
+  /** Where the server `needsImage`: the latest that `open` could read. It outlasts a reload. */
+  readonly image: Blob | undefined;
   /** The keys in force. */
   readonly keys: string;
   readonly stats: Stats;

@@ -2,7 +2,7 @@
 
 import { Controls } from "./client/controls.js";
 import { decodesH264 } from "./client/decoder.js";
-import { Memory, megabytes, shrink } from "./client/files.js";
+import { Memory, PictureMemory, megabytes, shrink } from "./client/files.js";
 import { Link } from "./client/link.js";
 import { Playback } from "./client/playback.js";
 import { Requests, TempoactError } from "./client/requests.js";
@@ -11,6 +11,7 @@ export { TempoactError };
 
 const STALL_MS = 1000; // without a frame to show
 const RETRY_MS = 2000; // when the server is full, or a watched world has yet to come back
+const RESENT_BYTES_PER_MS = 200; // a picture goes with every try, so a large one waits longer
 const WATCHER_LEAD_MS = 2000; // a watcher with more than this to play skips ahead
 const MESSAGES = {
   connecting: "Connecting…",
@@ -39,6 +40,7 @@ export class Player extends EventTarget {
   #playback;
   #controls;
   #memory; // of the key that gets the world back
+  #picture; // the latest that was given to a model that needs one
   #closing = new AbortController();
 
   #shown = { state: "connecting", message: MESSAGES.connecting };
@@ -109,6 +111,7 @@ export class Player extends EventTarget {
       controls,
       takesPrompt: fields.includes("prompt"),
       takesImage: fields.includes("image"),
+      needsImage: this.#welcome.required_fields.includes("image"),
       examplePrompt: prompt,
       maxPromptCharacters: this.#welcome.max_prompt_characters,
       makesClips: this.#welcome.makes_clips,
@@ -121,6 +124,10 @@ export class Player extends EventTarget {
     if (!this.#status?.session) return undefined;
     const { session, worker, epoch, rate, name, watch, prompt } = this.#status;
     return { session, worker, epoch, rate, name, watchId: watch, prompt: prompt ?? undefined };
+  }
+
+  get image() {
+    return this.server?.needsImage ? this.#picture.file : undefined;
   }
 
   get keys() {
@@ -139,7 +146,8 @@ export class Player extends EventTarget {
       const fault = this.#faultOf(prompt);
       if (fault) throw fault;
       const { max_image_side, max_image_bytes } = this.#welcome;
-      const file = image && (await shrink(image, max_image_side, max_image_bytes));
+      const file = image ? await shrink(image, max_image_side, max_image_bytes) : this.image;
+      if (image && this.server.needsImage) await this.#picture.keep(file);
       await this.#takePlace("open", { seed, prompt }, file);
       this.#reopening = { seed, prompt, image };
     });
@@ -213,6 +221,7 @@ export class Player extends EventTarget {
     this.#closing.abort();
     this.#playback.reset();
     if (this.#memory) this.#memory.value = "";
+    this.#picture?.forget();
     this.#end(new TempoactError("closed", "the player is closed"));
   }
 
@@ -246,7 +255,9 @@ export class Player extends EventTarget {
     const { base, model, remember, watch, autoOpen } = this.#options;
     this.#welcome = welcome;
     const name = JSON.stringify(["tempoact", base, model, welcome.name, remember]);
-    this.#memory ??= new Memory(remember !== false && !watch && name);
+    const remembers = remember !== false && !watch;
+    this.#memory ??= new Memory(remembers && name);
+    this.#picture ??= new PictureMemory(remembers && `${name} picture`);
     this.#controls.declare(welcome.controls, welcome.takes_events);
     this.#playback.reset();
     const mayReturn = this.#status && (watch || this.#memory.value);
@@ -278,7 +289,8 @@ export class Player extends EventTarget {
     }
     this.#memory.value = "";
     this.#status = undefined;
-    const sequel = this.#options.autoOpen || this.#reopening ? ", so a new one begins" : "";
+    const mayBegin = !this.server.needsImage || this.image || this.#reopening?.image;
+    const sequel = mayBegin && (this.#options.autoOpen || this.#reopening) ? ", so a new one begins" : "";
     this.#notify("lost", `The server no longer had your last world${sequel}.`);
     return true;
   }
@@ -350,18 +362,18 @@ export class Player extends EventTarget {
     });
   }
 
-  /** Ask until there is room, and hold no connection meanwhile. No file is sent twice unasked. */
+  /** Ask until there is room, and hold no connection meanwhile. No save is sent twice unasked. */
   async #takePlace(type, fields, file) {
     try {
       for (;;) {
         try {
           return await this.#requests.call(type, fields, file, this.#welcome.piece_bytes);
         } catch (error) {
-          if (error.code !== "at_capacity" || file) throw error;
+          if (error.code !== "at_capacity" || type === "restore") throw error;
         }
         [this.#isFull, this.#status, this.#memory.value] = [true, undefined, ""];
         this.#onOutage("connecting");
-        this.#link.dialAfter(RETRY_MS);
+        this.#link.dialAfter(RETRY_MS + (file?.size ?? 0) / RESENT_BYTES_PER_MS);
         await this.#requests.connected;
       }
     } finally {

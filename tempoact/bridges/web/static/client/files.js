@@ -3,6 +3,7 @@
 import { TempoactError } from "./requests.js";
 
 const JPEG_QUALITIES = [0.85, 0.6, 0.3];
+const MOST_KEPT_BYTES = 2e6; // the site shares some 5 MB of storage with us
 
 /** Whatever the browser can read becomes a JPEG file that is small enough to upload. */
 export async function shrink(file, maxSide, maxBytes) {
@@ -52,5 +53,30 @@ export class Memory {
     } catch {
       return undefined; // in a frame of another site, storage may be blocked
     }
+  }
+}
+
+/** A JPEG file that outlasts a reload too, unless it is large. */
+export class PictureMemory {
+  file;
+  #memory;
+
+  constructor(name) {
+    this.#memory = new Memory(name);
+    const bytes = Uint8Array.from(this.#memory.value, (each) => each.charCodeAt(0));
+    if (bytes.length) this.file = new Blob([bytes], { type: "image/jpeg" });
+  }
+
+  async keep(file) {
+    this.forget(); // first, or a full storage would leave the picture before
+    this.file = file;
+    if (file.size > MOST_KEPT_BYTES) return;
+    const bytes = new Uint8Array(await file.arrayBuffer());
+    if (this.file === file) this.#memory.value = Array.from(bytes, (x) => String.fromCharCode(x)).join("");
+  }
+
+  forget() {
+    this.file = undefined;
+    this.#memory.value = "";
   }
 }
