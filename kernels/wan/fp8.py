@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
-_LARGEST = torch.finfo(E4M3).max
-_LEAST_PEAK = 1e-12  # so that a row of zeros has a scale
+LARGEST = torch.finfo(E4M3).max
+LEAST_PEAK = 1e-12  # so that a row of zeros has a scale
 
 
 class Quantised(NamedTuple):
@@ -25,7 +25,7 @@ Product = Callable[[Quantised, Quantised, Tensor], Tensor]
 
 def quantise(x: Tensor) -> Quantised:
     x = x.float()
-    scales = x.abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK) / _LARGEST
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK) / LARGEST
     # Some builds cast to NaN from 464 up, but rounding carries no peak that far past 448.
     return Quantised((x * scales.reciprocal()).to(E4M3), scales)
 

@@ -23,6 +23,7 @@ from tempoact.kernels.wan.cache import LayerCache, cache_layout
 from tempoact.kernels.wan.dims import CHUNK_LATENTS
 from tempoact.kernels.wan.fused import Fused
 from tempoact.kernels.wan.layers import RmsNorm
+from tempoact.kernels.wan.one_pass import OnePass
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.rowwise import Operand, Rowwise
 
@@ -60,10 +61,9 @@ def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
         products = {"fp8": fp8.scaled_product, "fp8-widened": fp8.widened_product}
         linear, product = _first_right("linear maps", products, [x.product for x in trials])
 
-    ways = {"compiled": Fused(options.dims.eps, is_fp8)} if options.compile else {}
-    eager = {"eager": Rowwise(options.dims.eps, is_fp8)}
-    checks = [x.rowwise for x in trials]
-    elementwise, rowwise = _first_right("elementwise work", {**ways, **eager}, checks)
+    kinds = (_fused_ways(device) if options.compile else {}) | {"eager": Rowwise}
+    ways = {name: kind(options.dims.eps, is_fp8) for name, kind in kinds.items()}
+    elementwise, rowwise = _first_right("elementwise work", ways, [x.rowwise for x in trials])
 
     kernels = _from_first_choice(attention.preferred(device, dtype), options.attention)
     tokens = CHUNK_LATENTS * options.settings.frame_tokens
@@ -86,6 +86,10 @@ def require_fast_fp8(names: Mapping[str, str], compiles: bool) -> None:
         return
     text = f"{problem}, as the log says, so FP8 would only be slower"
     raise Error("bad_config", f'{text}: {cure}, or set dtype = "bfloat16"')
+
+
+def _fused_ways(device: torch.device) -> dict[str, type[Rowwise]]:
+    return {"triton": OnePass, "compiled": Fused} if device.type == "cuda" else {"compiled": Fused}
 
 
 def _from_first_choice(kernels: dict[str, Choice], first: str) -> dict[str, Choice]:
@@ -131,11 +135,12 @@ class _Trial:
         self._tokens = length * options.settings.frame_tokens
         self._heads = options.dims.num_heads, options.dims.head_dim
         self._seeds = itertools.count()
+        named = self._options.dit_shapes.items()
+        self._maps = {x for name, x in named if name.startswith("blocks.") and len(x) == 2}
 
     def product(self, product: fp8.Product) -> Comparisons:
-        dim, named = self._dims.dim, self._options.dit_shapes.items()
-        maps = {shape for name, shape in named if name.startswith("blocks.") and len(shape) == 2}
-        shapes = [(self._tokens, *shape) for shape in sorted({*maps, (3 * dim, dim)})]
+        dim = self._dims.dim
+        shapes = [(self._tokens, *shape) for shape in sorted({*self._maps, (3 * dim, dim)})]
         for tokens, outputs, inputs in [*shapes, (self._dims.text_len, dim, dim)]:
             x, weight = (
                 fp8.quantise(self._random(rows, inputs) * self._random(rows, 1))
@@ -180,6 +185,7 @@ class _Trial:
         rows = partial(self._random, self._tokens)
         for shape in ((dims.dim,), (self._tokens, dims.dim)):
             x, update, modulation = rows(dims.dim), rows(dims.dim), self._random(3, *shape)
+            x += rows(1)  # a mean to be taken out
             total, y = plain.add_norm(_wide(x), _wide(update), _wide(modulation).unbind())
             assert isinstance(y, Tensor)
             got = fast.add_norm(x, update, modulation.unbind())
@@ -188,7 +194,9 @@ class _Trial:
         expected = RmsNorm(_wide(gain), dims.eps)(_wide(x))
         yield "an RMS norm", fast.rms_norm(x, RmsNorm(gain, dims.eps)), expected
         if self._fp8:
-            for x in (1e4 * rows(dims.dim), self._random(dims.text_len, dims.dim)):
+            widths = sorted({inputs for _, inputs in self._maps} - {dims.ffn_dim} | {dims.dim})
+            cubes = [1e4 * rows(width) ** 3 for width in widths]  # outliers show a missed peak
+            for x in (*cubes, self._random(dims.text_len, dims.dim)):
                 yield "quantising", fast.quantise(x), _wide(x)
             hidden = rows(dims.ffn_dim)
             yield "a GELU", fast.gelu_quantise(hidden), F.gelu(_wide(hidden), approximate="tanh")

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 COMMANDS = """
-    control_speed fleet_speed full_size_check generate gpu_check gpu_count kernel_speed link_speed
-    parity recovery_speed relay_speed scale sim.chaos soak video_speed web_speed
+    control_speed fleet_speed full_size_check generate gpu_check gpu_count instruction_count
+    kernel_speed link_speed parity recovery_speed relay_speed scale sim.chaos soak video_speed
+    web_speed
 """
 
 

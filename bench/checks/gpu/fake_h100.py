@@ -5,9 +5,7 @@ for sm_90. This replaces private parts of PyTorch for good: give it a process of
 """
 
 import ctypes
-import re
-import subprocess
-import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -17,9 +15,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._inductor.codecache import PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tempoact.bench.checks.gpu.fake_triton import Driver, InductorKernel, Listener
 from tempoact.errors import require
 
 _PROPERTIES = SimpleNamespace(
@@ -43,6 +41,7 @@ _ANSWERS = {
     "torch.cuda.current_device": 0,
     "torch.cuda.set_device": None,
     "torch.cuda.empty_cache": None,
+    "torch.cuda.device_of": nullcontext(),
     "torch.cuda._DeviceGuard": nullcontext(),
     "torch._C._cuda_getCurrentRawStream": 0,
     "torch._inductor.scheduler.has_triton": True,
@@ -53,66 +52,15 @@ _ANSWERS = {
 }
 
 
-class TritonKernel:
-    """Stands in for one of Inductor's kernels: it is built, and reports each launch."""
-
-    def __init__(self, name: str, source: str, launched: Callable[["TritonKernel", int], None]):
-        self.name, self._source, self._launched = name, source, launched
-        self._tuner = getattr(PyCodeCache.load(source), name)
-        self.builds = [self._build(config) for config in self._tuner.configs]
-
-    def run(self, *arguments: Any, stream: int) -> None:
-        values = dict(zip(self._tuner.fn.arg_names, arguments, strict=False))
-        visits = values["xnumel"] * values.get("ynumel", 1) * values.get("r0_numel", 1)
-        tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
-        self._launched(self, sum(self._traffic_bytes(*pair, visits) for pair in tensors.items()))
-
-    def _traffic_bytes(self, name: str, tensor: Tensor, visits: int) -> int:
-        """Each element counts once for being read and once for being written, at most.
-
-        A kernel that passes over its row again finds it in the GPU's caches.
-        """
-        elements = 0
-        for verb in ("load", "store"):
-            addresses = set(re.findall(rf"tl\.{verb}\({name} \+ \((.*?)\),", self._source))
-            elements += min(tensor.numel(), visits * len(addresses))
-        assert elements, f"found no access to {name} in {self.name}"
-        return elements * tensor.itemsize
-
-    def _build(self, config: Any) -> dict[str, int]:
-        """What the assembler makes of one of the shapes that Inductor may launch."""
-        triton = require("triton", "dev")
-        meta = self._tuner._create_compile_meta(config)
-        parts = self._tuner.fn, meta["signature"], meta["constants"], meta["configs"][0]
-        built = triton.compile(
-            triton.compiler.ASTSource(*parts),
-            target=triton.backends.compiler.GPUTarget("cuda", 90, 32),
-            options=self._tuner._create_compile_options(config, meta),
-        )
-        registers, spill_bytes = assemble(built.asm["ptx"])
-        return {"warps": config.num_warps, "registers": registers, "spill_bytes": spill_bytes}
-
-
-def assemble(ptx: str) -> tuple[int, int]:
-    """The registers that a kernel takes on sm_90, and the bytes that it spills."""
-    assembler = require("triton", "dev").knobs.nvidia.ptxas.path
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [assembler, "--verbose", "--gpu-name=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    [registers] = re.findall(r"Used (\d+) registers", log)
-    return int(registers), max(map(int, re.findall(r"(\d+) bytes spill", log)))
-
-
 @contextmanager
-def fake_h100(launched: Callable[[TritonKernel, int], None]) -> Iterator[list[TritonKernel]]:
-    """Yield the kernels built so far. `launched` hears of each launch, and its bytes of traffic."""
-    kernels: list[TritonKernel] = []
+def fake_h100(launched: Listener) -> Iterator[None]:
+    """`launched` hears of each launch of a Triton kernel, whether ours or the compiler's."""
+    triton = require("triton", "dev")
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
-    def build(_: object, name: str, source: str, device_str: str) -> TritonKernel:
-        kernels.append(TritonKernel(name, source, launched))
-        return kernels[-1]
+    def build(_: object, name: str, source: str, device_str: str) -> InductorKernel:
+        return InductorKernel(name, source, target, launched)
 
     def allocate(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         with mode:
@@ -126,14 +74,27 @@ def fake_h100(launched: Callable[[TritonKernel, int], None]) -> Iterator[list[Tr
         "torch._C._dynamo.guards._empty_strided_cuda": allocate,
         "torch._C._dynamo.guards._reinterpret_tensor": view,
         "torch._C._dynamo.guards.copy_if_misaligned": lambda tensor: tensor,
+        "torch.nn.functional.scaled_dot_product_attention": _attend,
         "torch.compiler.config.force_disable_caches": True,
     }
     _borrow_the_cpus_device_guard()
+    triton.runtime.driver.set_active(Driver(target, launched))
+    # A fake tensor's address is its offset, which is all that a check of alignment needs.
+    warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
     with ExitStack() as stack:
         for name, replacement in replacements.items():
             stack.enter_context(patch(name, replacement, create=True))
         stack.enter_context(mode)
-        yield kernels
+        yield
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
+    """A build for CUDA would choose a fused kernel, where this one would write out the scores."""
+    head_dim, is_dense = q.shape[-1], all(x.dim() == 4 and x.stride(3) == 1 for x in (q, k, v))
+    fits = is_dense and q.dtype == torch.bfloat16 and head_dim <= 256 and not head_dim % 8
+    if fits and not rest and not named:
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+    return torch.ops.aten.scaled_dot_product_attention(q, k, v, *rest, **named)
 
 
 def _always(answer: Any) -> Callable[..., Any]:

@@ -1,13 +1,13 @@
-"""Counts what one chunk of the full-size model asks of an H100. It needs no GPU.
+"""Counts what one chunk of each full-size model asks of an H100. It needs no GPU.
 
-python -P -m tempoact.bench.gpu_count [--config NAME] [--out out/gpu-count.json]
+python -P -m tempoact.bench.gpu_count [--config NAME ...] [--out out/gpu-count.json]
 """
 
 import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -16,20 +16,33 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from tempoact.bench.checks.gpu.fake_h100 import TritonKernel, fake_h100
-from tempoact.bench.scripting import make_parser, write_json
+from tempoact.bench.checks.gpu.fake_h100 import fake_h100
+from tempoact.bench.checks.gpu.fake_triton import Build, Launch
+from tempoact.bench.scripting import make_parser, print_table, write_json
 from tempoact.bench.speed import kernel_speed
+from tempoact.config import load_config
 from tempoact.kernels.wan import checkpoint, paths
 
-TUNED_CONFIG = "abot-h100-fp8"  # the only one with targets
-MOST_LAUNCHES = 3000
-MOST_ELEMENTWISE_GB = 35
+
+class Limits(NamedTuple):
+    launches: int
+    elementwise_gb: float
+
+
+# By config, and the type of its linear maps.
+LIMITS = {
+    ("abot-h100", "bfloat16"): Limits(2400, 37),
+    ("abot-h100-fp8", "fp8"): Limits(2680, 34.56),
+    ("iris-h100", "bfloat16"): Limits(2400, 37),
+    ("dreamx-h100", "bfloat16"): Limits(3450, 95),
+    ("dreamx-h100", "fp8"): Limits(3900, 94),
+}
 LEAST_FP8_SHARE = 0.95
-_FAST_PATHS = {"linear": "fp8", "elementwise": "compiled"}
+_TOTALS = ("launches", "elementwise_gb", "fp8_share", "tflop")
 
 aten = torch.ops.aten
 _LINEAR_MAPS = (aten.mm, aten.addmm, aten.bmm, aten._scaled_mm)
-_NO_LAUNCH = (aten.empty, aten.empty_like, aten.empty_strided, aten._unsafe_view)
+_NO_LAUNCH = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view)
 _GATHERS = (aten.index, aten.index_select)
 
 
@@ -41,6 +54,7 @@ class Tally(TorchDispatchMode):
         self.launches: Counter[str] = Counter()
         self.traffic_bytes: Counter[str] = Counter()
         self.flop: Counter[Any] = Counter()
+        self.builds: list[Build] = []
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -49,6 +63,10 @@ class Tally(TorchDispatchMode):
     def add(self, name: str, traffic_bytes: int = 0) -> None:
         self.launches[name] += 1
         self.traffic_bytes[name] += traffic_bytes
+
+    def add_triton(self, launch: Launch) -> None:
+        self.add(launch.build.name, launch.traffic_bytes)
+        self.builds += [x for x in (launch.build, *launch.alternatives) if x not in self.builds]
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -100,69 +118,92 @@ def _distinct_bytes(x: Tensor) -> int:
     return x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step)
 
 
-def count(options: dict[str, Any]) -> dict[str, Any]:
-    """One session's `step` and `commit`, once its window is full and its anchors move."""
-    tallies = [Tally()]
-
-    def launched(kernel: TritonKernel, traffic_bytes: int) -> None:
-        tallies[-1].add(kernel.name, traffic_bytes)
+def count(cases: Sequence[tuple[str, str]], attention: str) -> list[dict[str, Any]]:
+    """Each case is a config and a dtype. They share a fake GPU, so that code is compiled once."""
+    tallies: list[Tally] = []
 
     def blank(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cuda:0")
 
     # There are no values to draw, hash or compare. The start-up checks still make their calls.
     with (
-        fake_h100(launched) as kernels,
+        fake_h100(lambda launch: tallies[-1].add_triton(launch)),
         patch.object(checkpoint, "random_tensor", lambda _, shape, *__: blank(shape)),
         patch.object(checkpoint, "_digest", lambda _: b""),
         patch.object(paths._Trial, "_random", lambda trial, *shape: blank(shape, trial._dtype)),
         patch.object(paths, "_require_close", lambda *_: None),
     ):
-        model = kernel_speed.build(options | {"weights": "random"}, slots=1, device="cuda:0")
+        return [_count_case(*case, attention, tallies) for case in cases]
+
+
+def _count_case(name: str, dtype: str, attention: str, tallies: list[Tally]) -> dict[str, Any]:
+    """One session's `step` and `commit`, once its window is full and its anchors move."""
+    config = load_config(name)
+    options = config.model_options | {"weights": "random", "dtype": dtype, "attention": attention}
+    tallies.append(loading := Tally())
+    model = kernel_speed.build(options, slots=1, device="cuda:0", model=config.model)
+    tallies.append(opening := Tally())
+    first, later = Tally(), Tally()
+    with torch.compiler.set_stance("fail_on_recompile"):
         states = [model.open(None, 0)]
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for _ in range(2):  # a first chunk, and then the one that counts
-                with tallies[-1]:
-                    states = [state for state, _ in model.step(states, [{"keys": "W"}])]
-                    model.commit(states)
-                states[0].end += model.options.settings.position_limit
-                tallies.append(Tally())
-    first, later = (tally.report() for tally in tallies[:2])
+        for tally in (first, later):
+            tallies.append(tally)
+            with tally:
+                states = [state for state, _ in model.step(states, [{"keys": "W"}])]
+                model.commit(states)
+            states[0].end += model.options.settings.position_limit
+    # An earlier case may have built it, but this one's worker would build it during traffic.
+    late = {x.name for x in opening.builds + first.builds + later.builds if x not in loading.builds}
     return {
-        **later,
-        "first_chunk": {key: value for key, value in first.items() if key != "by_kernel"},
+        "config": name,
+        "dtype": dtype,
+        **later.report(),
+        "first_chunk": {key: first.report()[key] for key in _TOTALS},
         "fast_paths": dict(model.fast_paths),
-        "triton": [{"name": x.name, "builds": x.builds} for x in kernels],
+        "triton": [{"name": build.name, **build.resources} for build in loading.builds],
+        "built_in_traffic": sorted(late),
     }
 
 
 def shortfalls(report: dict[str, Any], attention: str) -> list[str]:
-    builds = [build for kernel in report["triton"] for build in kernel["builds"]]
+    """Only the cases in `LIMITS` have targets."""
+    dtype, builds = report["dtype"], report["triton"]
+    if not (most := LIMITS.get((report["config"], dtype))):
+        return []
+    fast_paths = {"linear": dtype, "elementwise": "triton", "attention": attention}
+    fp8_share = LEAST_FP8_SHARE if dtype == "fp8" else 0
     targets = {
-        f"at most {MOST_LAUNCHES} launches": report["launches"] <= MOST_LAUNCHES,
-        f"at most {MOST_ELEMENTWISE_GB} GB": report["elementwise_gb"] <= MOST_ELEMENTWISE_GB,
-        f"an FP8 share of {LEAST_FP8_SHARE}": report["fp8_share"] >= LEAST_FP8_SHARE,
-        "no fallback": report["fast_paths"] == _FAST_PATHS | {"attention": attention},
+        f"at most {most.launches} launches": report["launches"] <= most.launches,
+        f"at most {most.elementwise_gb} GB": report["elementwise_gb"] <= most.elementwise_gb,
+        f"an FP8 share of {fp8_share}": report["fp8_share"] >= fp8_share,
+        "no fallback": report["fast_paths"] == fast_paths,
         "Triton kernels that do not spill": builds and not any(x["spill_bytes"] for x in builds),
+        "no kernel built during traffic": not report["built_in_traffic"],
     }
     return [target for target, is_met in targets.items() if not is_met]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(__doc__, "out/gpu-count.json")
-    parser.add_argument("--config", default=TUNED_CONFIG, help="a built-in config")
+    parser.add_argument("--config", nargs="+", help="default: each H100 config, as CI counts them")
     parser.add_argument("--attention", default="cudnn", choices=("cudnn", "flash2", "gathered"))
     args = parser.parse_args(argv)
-    report = count(kernel_speed.config_options(args.config) | {"attention": args.attention})
-    missed = shortfalls(report, args.attention) if args.config == TUNED_CONFIG else []
-    report |= {"config": args.config, "torch": str(torch.__version__), "missed": missed}
-    write_json(args.out, report)
-    print(f"Counted, not timed: one chunk of {args.config}, by {report['fast_paths']}")
-    for key in ("launches", "elementwise_gb", "fp8_share", "tflop"):
-        print(f"  {key:16}{report[key]}")
-    for target in missed:
-        print(f"MISSED: {target}")
-    return int(bool(missed))
+    cases = [(name, _dtype_of(name)) for name in args.config] if args.config else list(LIMITS)
+    reports = count(cases, args.attention)
+    for report in reports:
+        report["missed"] = shortfalls(report, args.attention)
+    write_json(args.out, {"torch": str(torch.__version__), "cases": reports})
+    print(f"Counted, not timed: one chunk on an H100, with {args.attention} for attention")
+    print_table([{key: str(x[key]) for key in ("config", "dtype", *_TOTALS)} for x in reports])
+    for report in reports:
+        for target in report["missed"]:
+            print(f"MISSED by {report['config']} in {report['dtype']}: {target}")
+    return int(any(report["missed"] for report in reports))
+
+
+def _dtype_of(config: str) -> str:
+    dtype: str = load_config(config).model_options.get("dtype", "auto")
+    return "bfloat16" if dtype == "auto" else dtype
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def has_graphs(options: Mapping[str, Any], device: str) -> bool:
 def judge_paths(options: Options, names: Mapping[str, str]) -> Findings:
     """What a Hopper GPU must not have fallen back from."""
     wanted = {"linear": "fp8"} if options.dtype == "fp8" else {}
-    wanted |= {"elementwise": "compiled"} if options.compile else {}
+    wanted |= {"elementwise": "triton"} if options.compile else {}
     lost = [path for job, path in wanted.items() if names[job] != path]
     return expect(not lost, f"the model fell back from {' and '.join(lost)}, and logged why")
 

@@ -149,9 +149,9 @@ def test_a_wrong_text_encoder_fails(spoils_resident, error, tmp_path, monkeypatc
 
 def test_a_fallback_from_what_was_asked_for_is_a_failure():
     options = parse_options({"dtype": "fp8", "compile": True})
-    assert not model_steps.judge_paths(options, {"linear": "fp8", "elementwise": "compiled"})
+    assert not model_steps.judge_paths(options, {"linear": "fp8", "elementwise": "triton"})
     slow = {"linear": "fp8-widened", "elementwise": "eager"}
-    assert "fp8 and compiled" in model_steps.judge_paths(options, slow)["error"]
+    assert "fp8 and triton" in model_steps.judge_paths(options, slow)["error"]
     assert not model_steps.judge_paths(parse_options({}), slow)
 
 

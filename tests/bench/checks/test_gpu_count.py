@@ -1,13 +1,14 @@
 """The count's rules, on work whose cost is known. `make gpu-count` applies them at full size."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from tempoact.bench.checks.gpu import gpu_count
-from tempoact.bench.checks.gpu.fake_h100 import assemble
+from tempoact.bench.checks.gpu.assembly import assemble, instructions_issued
 
 pytest.importorskip("triton")
 
@@ -15,12 +16,14 @@ PROGRAM = """
 import json, torch
 from tempoact.bench.checks.gpu.fake_h100 import fake_h100
 from tempoact.bench.checks.gpu.gpu_count import Tally
+from tempoact.kernels.wan.one_pass import OnePass
 
 def work(x, bias):
     return (x + bias).relu().T
 
-eager, compiled, product = Tally(), Tally(), Tally()
-with fake_h100(lambda kernel, nbytes: compiled.add("kernel", nbytes)), torch.inference_mode():
+launches = []
+tallies = eager, compiled, product, ours = [Tally() for _ in range(4)]
+with fake_h100(launches.append), torch.inference_mode():
     x, bias = torch.empty(1000, 1000, device="cuda:0"), torch.empty(1000, device="cuda:0")
     with eager:
         work(x, bias)
@@ -28,18 +31,43 @@ with fake_h100(lambda kernel, nbytes: compiled.add("kernel", nbytes)), torch.inf
         torch.compile(work, fullgraph=True, options={"compile_threads": 1})(x, bias)
     with product:
         torch.nn.functional.linear(x, x)
-tallies = eager, compiled, product
+    with ours:
+        OnePass(1e-6, fp8=True).add_norm(x, x.new_empty(1000, 1000), (bias, bias, bias))
+for tally, launch in zip((compiled, ours), launches, strict=True):
+    tally.add_triton(launch)
 print(json.dumps([[y.total() for y in (x.launches, x.traffic_bytes, x.flop)] for x in tallies]))
 """
 
 
 @pytest.mark.timeout(600)
 def test_launches_bytes_and_arithmetic_are_those_worked_out_on_paper(tmp_path):
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=tmp_path)
-    assert json.loads(output) == [[2, 16_004_000, 0], [1, 8_004_000, 0], [1, 0, 2 * 10**9]]
+    env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=tmp_path, env=env)
+    # The norm reads two matrices and three vectors. It writes one matrix, its FP8 form and scales.
+    norm_bytes = 8_012_000 + 5_004_000
+    expected = [[2, 16_004_000, 0], [1, 8_004_000, 0], [1, 0, 2 * 10**9], [1, norm_bytes, 0]]
+    assert json.loads(output) == expected
 
 
-def test_a_kernel_that_spills_is_seen_and_misses_the_target():
+@pytest.mark.timeout(600)
+def test_each_one_pass_kernel_issues_fewer_instructions_than_the_compilers(tmp_path):
+    command = [sys.executable, "-m", "tempoact.bench.instruction_count", "--out", "count.json"]
+    subprocess.check_call(command, cwd=tmp_path, env=os.environ | {"TRITON_CACHE_DIR": tmp_path})
+    kernels = json.loads((tmp_path / "count.json").read_text())["kernels"]
+    gains = [x["compiled_millions"] / x["triton_millions"] for x in kernels if x["triton_millions"]]
+    assert len(gains) == 4 and min(gains) > 1.5
+
+
+def test_a_loop_counts_once_for_each_trip():
+    code = ["S2R R0, SR_TID.X", "IADD3 R8, R8, 0x800, RZ", "FMUL R1, R1, R1", "@!P0 BRA 0x10"]
+    code += ["@P1 EXIT", "STG.E [R2], R1", "EXIT", "BRA 0x70", "NOP"]
+    listing = "\n".join(f"  /*{16 * i:04x}*/  {text} ;  /* 0x00 */" for i, text in enumerate(code))
+    assert instructions_issued(listing, trips=7, step=2048) == 1 + 7 * 3 + 3
+    with pytest.raises(AssertionError, match="another step"):
+        instructions_issued(listing, trips=14, step=1024)
+
+
+def test_a_kernel_that_spills_is_seen():
     live = range(64)
     ptx = "\n".join(
         [
@@ -54,9 +82,41 @@ def test_a_kernel_that_spills_is_seen_and_misses_the_target():
     )
     registers, spill_bytes = assemble(ptx)
     assert registers <= 24 and spill_bytes > 0
-    report = {"launches": 3000, "elementwise_gb": 35, "fp8_share": 0.95}
-    report["fast_paths"] = {"linear": "fp8", "elementwise": "compiled", "attention": "cudnn"}
-    for spilt, missed in [(0, 0), (spill_bytes, 1)]:
-        kernels = [{"builds": [{"spill_bytes": spilt}]}]
-        assert len(gpu_count.shortfalls(report | {"triton": kernels}, "cudnn")) == missed
-    assert "no fallback" in gpu_count.shortfalls(report | {"triton": kernels}, "flash2")
+
+
+def report_at_the_limits(config, dtype):
+    return gpu_count.LIMITS[config, dtype]._asdict() | {
+        "config": config,
+        "dtype": dtype,
+        "fp8_share": 0.95 if dtype == "fp8" else 0,
+        "tflop": 67,
+        "fast_paths": {"linear": dtype, "elementwise": "triton", "attention": "cudnn"},
+        "triton": [{"spill_bytes": 0}],
+        "built_in_traffic": [],
+    }
+
+
+FALLEN_BACK = {"linear": "fp8", "elementwise": "compiled", "attention": "cudnn"}
+MISSES = [
+    ({}, None),
+    ({"launches": 2681}, "at most 2680 launches"),
+    ({"elementwise_gb": 34.57}, "at most 34.56 GB"),
+    ({"fp8_share": 0.94}, "an FP8 share of 0.95"),
+    ({"fast_paths": FALLEN_BACK}, "no fallback"),
+    ({"triton": [{"spill_bytes": 0}, {"spill_bytes": 4}]}, "Triton kernels that do not spill"),
+    ({"triton": []}, "Triton kernels that do not spill"),
+    ({"built_in_traffic": ["quantise"]}, "no kernel built during traffic"),
+]
+
+
+@pytest.mark.parametrize(("change", "target"), MISSES)
+def test_one_miss_in_one_case_fails_the_command(monkeypatch, tmp_path, capsys, change, target):
+    def count(cases, attention):
+        reports = {case: report_at_the_limits(*case) for case in cases}
+        reports["abot-h100-fp8", "fp8"] |= change
+        return list(reports.values())
+
+    monkeypatch.setattr(gpu_count, "count", count)
+    assert gpu_count.main(["--out", str(tmp_path / "count.json")]) == (1 if target else 0)
+    missed = [line for line in capsys.readouterr().out.splitlines() if "MISSED" in line]
+    assert missed == ([f"MISSED by abot-h100-fp8 in fp8: {target}"] if target else [])
