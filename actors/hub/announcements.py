@@ -50,7 +50,7 @@ class Announcements:
 
 def announce_late(session: Session, late: Late) -> None:
     if _log.isEnabledFor(logging.DEBUG):
-        text = f"got chunk {late.index} {late.late_s:.3f} s late; the cause: {late.cause}"
+        text = f"got chunk {late.chunk_index} {late.late_s:.3f} s late; the cause: {late.cause}"
         _say(session, "late", late.worker, text, logging.DEBUG, reason=late.cause)
 
 

@@ -94,8 +94,6 @@ class Fleet:
 
     def take_stats(self, worker: Worker, stats: cluster.Stats) -> None:
         worker.stats = replace(stats, calls=[])
-        if stats.new_misses:
-            self._pools.counters["deadline_misses"] += stats.new_misses
         # The quickest report so far shows best how the worker's clock differs from ours.
         offset_s = min(worker.clock_offset_s + _CLOCK_DRIFT_S, self._out.now - stats.sent_at)
         worker.clock_offset_s = offset_s

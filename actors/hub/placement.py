@@ -2,7 +2,6 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -49,11 +48,6 @@ class Placement:
         self._moves = moves
         self._requests = OrderedDict[Session, _Request]()
         self._pinned_until: dict[Session, float] = {}  # the rebalancer leaves these alone
-        # A user's policy need not derive from `Policy`, and may then lack these two.
-        self._rebalance_every_s: float = getattr(registry.policy, "rebalance_every_s", 0.0)
-        self._policy_pays: Callable[[Handoff], bool] = getattr(
-            registry.policy, "pays", lambda _: True
-        )
         self._rebalance_at = -math.inf
         self._migrations: list[Migration] = []  # that wait for another handoff to end
         self._lost_s = WeakKeyDictionary[Worker, float]()  # of play, in its present overload
@@ -171,7 +165,7 @@ class Placement:
     def _rebalance(self) -> None:
         policy, workers, now = self._hub.policy, self._hub.workers, self._out.now
         if now >= self._rebalance_at:
-            self._rebalance_at = now + self._rebalance_every_s
+            self._rebalance_at = now + policy.rebalance_every_s
             self._migrations = [
                 migration
                 for version in self._hub.versions
@@ -200,7 +194,7 @@ class Placement:
             and self._pays(session, here, there, "playing" if active else "idle")
         ]
         # The one with the most credit to last through the move, or the likeliest to resume.
-        if session := max(movable, key=lambda each: each.stream.dry_at, default=None):
+        if session := max(movable, key=lambda each: each.stream.timeline.dry_at, default=None):
             if active:
                 self._pinned_until[session] = now + _SETTLE_CHUNKS * session.model.chunk_s
                 self._lost_s.pop(source, None)
@@ -212,7 +206,7 @@ class Placement:
         hold_s = self._moves.hold_s(session, hub.workers[there.worker])
         chunk_s = session.model.chunk_s / session.weight
         lost_s = self._lost_s.get(hub.workers[here.worker], 0.0)
-        return self._policy_pays(Handoff(here, there, activity, hold_s, chunk_s, lost_s))
+        return hub.policy.pays(Handoff(here, there, activity, hold_s, chunk_s, lost_s))
 
     def _is_pinned(self, session: Session) -> bool:
         return self._out.now < self._pinned_until.get(session, -math.inf)

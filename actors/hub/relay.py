@@ -8,7 +8,7 @@ from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.placement import Placement
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.snapshots import Snapshots
-from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
 
 
@@ -35,24 +35,22 @@ class Relay:
     def input(self, session: Session, message: client.Input) -> None:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
-        self._lateness.note_input(session, message)
+        session.stream.timeline.note_input(message, self._out.now)
         if message.epoch < session.epoch or session.owner is None:
             session.stream.skip_input(message)  # the client resends it when it is next Assigned
         elif message.id > session.stream.credit.ack:  # else a repeat crossed its acknowledgement
-            session.stream.take_input(message, self._out.now)
+            session.stream.take_input(message)
             self._placement.note_input(session, message.mode)
             self._hub.tell(session.owner, message)
 
     def report(self, session: Session, report: client.Report) -> None:
-        if session.stream.take_report(report, self._out.now):
+        if session.stream.take_report(report):
             self._hub.tell(session.owner, report)
             self._lateness.note_report(session, report)
-            if report.credit_s is not None:
-                self._observe_delivery(session, report.received - 1, report.credit_s)
 
     def chunk(self, session: Session, made: cluster.Made) -> None:
         chunk = made.chunk
-        session.stream.take_chunk(chunk, self._out.now)
+        session.stream.take_chunk(chunk)
         if made.entry is not None:
             session.journal.append(chunk.index, made.entry)
             if session.target:
@@ -74,7 +72,7 @@ class Relay:
     def refusal(self, session: Session, refused: client.Refused) -> None:
         if refused.stopped:
             self._loads.note_stop(session)
-        self._lateness.note_refusal(session, refused)
+        session.stream.timeline.note_refusal(refused)
         session.stream.take_refusal(refused.input_id)
         self._out.send(session.link, refused)
 
@@ -87,10 +85,3 @@ class Relay:
         if 0 < (awaited_id := session.stream.resent_input_id) <= refused.input_id:
             session.stream.take_refusal(awaited_id)
             self._hub.tell(session.owner, refused)
-
-    def _observe_delivery(self, session: Session, index: int, credit_s: float) -> None:
-        if index in session.stream.unreported:
-            items, age_s = session.stream.unreported.pop(index)
-            before_s = max(0.0, credit_s - items / (session.model.rate * session.weight))
-            action_s = None if age_s is None else age_s + before_s
-            self._out.send(OBSERVER, local.Delivered(before_s, action_s))

@@ -11,8 +11,7 @@ from tempoact.actors.hub.pool import Pool, Pools
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages.cluster import ModelInfo
 
-_GAUGES = ("capacity", "max_batch", "waiting", "states", "memory_bytes")
-_COUNTS = ("deadline_misses", "graph_fallbacks")
+_STATS = ("capacity", "max_batch", "waiting", "states", "memory_bytes", "graph_fallbacks")
 
 
 def describe_server(
@@ -100,7 +99,8 @@ def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
         "busy_s": worker.busy_s,
         "batch_sizes": {str(size): calls for size, calls in sorted(worker.batch_sizes.items())},
         "modes": dict(worker.modes),
-        **{name: getattr(worker.stats, name, 0) for name in _GAUGES + _COUNTS},
+        "deadline_misses": worker.deadline_misses,
+        **{name: getattr(worker.stats, name, 0) for name in _STATS},
     }
 
 

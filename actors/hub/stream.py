@@ -1,8 +1,6 @@
 """The hub's account of one session's inputs and chunks."""
 
-import math
-from collections import deque
-
+from tempoact.actors.hub.timeline import Timeline
 from tempoact.actors.messages import client
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
@@ -13,15 +11,12 @@ class Stream:
     def __init__(self, settings: Settings) -> None:
         self.next_index = 0
         self.retained_from = 0  # the owner can send chunks again from here
-        self.dry_at = -math.inf  # when the client will have played all that it has reported
+        self.timeline = Timeline(settings.buffer_chunks)
         self.credit = Credit(settings.input_window)
         self._settings = settings
         self._last_report = (0, 0, False, False)
         self._last_input_id = 0
         self._last_refused_id = 0
-        self._unapplied: deque[tuple[int, float]] = deque(maxlen=4)  # inputs' ids and arrivals
-        # Of the chunks not reported yet, by index: their items, and how old a new input was.
-        self.unreported: dict[int, tuple[int, float | None]] = {}
 
     @property
     def resent_input_id(self) -> int:
@@ -33,7 +28,7 @@ class Stream:
 
         A handoff would take those off their worker's count, and let it make more.
         """
-        return self.retained_from < self.next_index and now > self.dry_at
+        return self.retained_from < self.next_index and now > self.timeline.dry_at
 
     def start_at(self, index: int) -> None:
         self.next_index = self.retained_from = index
@@ -53,21 +48,19 @@ class Stream:
         if message.mode != "event":  # which is not sent again once it has been applied
             self._last_input_id = max(self._last_input_id, message.id)
 
-    def take_input(self, message: client.Input, now: float) -> None:
+    def take_input(self, message: client.Input) -> None:
         if not self.credit.available:
             window = self._settings.input_window
             raise Error("busy", f"{window} inputs are unacknowledged; wait for a Grant")
         self._take_received(message.received)
         self.credit.spend(message.id)
         self.skip_input(message)
-        if message.mode in ("hold", "once"):
-            self._unapplied.append((message.id, now))
 
     def take_refusal(self, input_id: int) -> None:
         if input_id <= self._last_input_id:
             self._last_refused_id = max(self._last_refused_id, input_id)
 
-    def take_report(self, report: client.Report, now: float) -> bool:
+    def take_report(self, report: client.Report) -> bool:
         """Return whether it says anything new. Passing on only those bounds their number."""
         self._take_received(report.received)
         most = report.received + self._settings.buffer_chunks
@@ -75,19 +68,12 @@ class Stream:
         if news <= self._last_report:
             return False
         self._last_report = news
-        if report.credit_s is not None:
-            self.dry_at = now + report.credit_s
         return True
 
-    def take_chunk(self, chunk: client.Chunk, now: float) -> None:
+    def take_chunk(self, chunk: client.Chunk) -> None:
         assert chunk.index == self.next_index, "an owner numbers its chunks in order"
         self.next_index += 1
         self.credit.refund(chunk.ack)
-        age_s = None
-        while self._unapplied and self._unapplied[0][0] <= chunk.input_id:
-            age_s = now - self._unapplied.popleft()[1]
-        self.unreported[chunk.index] = (chunk.items, age_s)
-        self.unreported.pop(chunk.index - self._settings.buffer_chunks, None)
 
     def _take_received(self, received: int) -> None:
         if not 0 <= received <= self.next_index:

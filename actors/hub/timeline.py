@@ -1,66 +1,58 @@
-"""One session's chunks against the times at which they were due, and why a late one was late.
+"""Whether a session's chunk was late. This is the only definition of that.
 
-A chunk is due when its client runs out of items. A stream waits on purpose until shortly before
-that, so the longest stage says little. The cause is the stage that overran the most:
+A chunk is due when its client runs out of items, which only the client knows. Its reports are
+judged at the hub, because they outlast any one worker. A report comes as late as the next one
+will, so its delay cancels out.
 
-- The model, the encoder and the way to the client overrun what they take when chunks are on time.
-- A move, a recovery or the client can hold a chunk back beyond the time when it had to start.
-- What these do not explain was lost in the worker's queue.
-
-All times are the hub's. A report comes as late as the next one will, so its delay cancels out.
+The worker says what a chunk lost there. The hub adds the way to the client, moves and recoveries.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections import deque
+from typing import NamedTuple
 
-from tempoact.actors.messages import client, cluster
-
-Cause = Literal["queue", "model", "encoding", "move", "recovery", "client"]
+from tempoact.actors.messages import client
+from tempoact.actors.messages.cluster import Delay, LateCause, Made
+from tempoact.actors.messages.local import Delivered
 
 _SLACK_ITEMS = 0.25  # which nobody sees
-_GAIN = 0.1
+_CLIENT: LateCause = "client"
 
 
-@dataclass(frozen=True)
-class Late:
-    index: int
+class Late(NamedTuple):
+    chunk_index: int
     at: float
     late_s: float
-    cause: Cause
+    cause: LateCause
     worker: str
     batch_size: int
 
 
-@dataclass
-class _Sent:
-    index: int
+class _Sent(NamedTuple):
+    chunk_index: int
     at: float
     worker: str
-    kind: tuple[int, tuple[int, int] | None]  # its batch's size and its form, which set its cost
+    batch_size: int
     plays_s: float
-    model_s: float
-    encode_s: float
-    asked_at: float  # -inf within a stream
-    holds: dict[Cause, tuple[float, float]]  # from when until when
+    slack_s: float
+    asked_at: float  # -inf within a stream, and inf if it is never due
+    allowed_s: float  # from then on
+    input_at: float | None  # if it is the first with that streamed input
+    delay: Delay
+    held_by: LateCause
 
 
 class Timeline:
-    def __init__(self, rate: float, chunk_items: int, buffer_chunks: int) -> None:
-        self._rate = rate
-        self._chunk_s = chunk_items / rate
-        self._slack_s = _SLACK_ITEMS / rate
-        self._buffer_chunks = buffer_chunks
+    def __init__(self, buffer_chunks: int) -> None:
+        self.dry_at = -math.inf  # by the client's last report
+        self.held_by: LateCause = "queue"  # what to blame if the next chunk's worker cannot say
         self._mode: client.InputMode = "pause"
         self._input_id = 0
-        self._next_index = 0
-        self._room_below = 0
-        self._asked_at = self._sent_at = self._dry_at = -math.inf
-        self._holds: dict[Cause, tuple[float, float]] = {}
-        self._unreported: dict[int, _Sent] = {}
-        self._usual_model_s: dict[tuple[int, tuple[int, int] | None], float] = {}
-        self._usual_encode_s = 0.0
-        self._usual_delivery_s = math.inf
+        self._asked_at = -math.inf
+        self._unapplied = deque[tuple[int, float]](maxlen=4)  # inputs' ids and arrivals
+        self._unreported: list[_Sent] = []
+        self._buffer_chunks = buffer_chunks
+        self._usual_delivery_s = math.inf  # of the last chunk that was on time
 
     def note_input(self, message: client.Input, now: float) -> None:
         if message.id <= self._input_id or message.mode == "event":
@@ -71,6 +63,8 @@ class Timeline:
             self._asked_at = -math.inf
         elif starts and self._asked_at == -math.inf:
             self._asked_at = now
+        if message.mode in ("hold", "once"):
+            self._unapplied.append((message.id, now))
 
     def note_refusal(self, refused: client.Refused) -> None:
         if refused.stopped:
@@ -78,75 +72,64 @@ class Timeline:
         if self._mode != "hold":
             self._asked_at = -math.inf
 
-    def note_hold(self, cause: Cause, now: float, since: float = -math.inf) -> None:
-        """Until now, the next chunk could not be made."""
-        self._holds[cause] = (max(since, self._sent_at), now)
-
-    def note_chunk(self, made: cluster.Made, worker: str, step_s: float, now: float) -> Late | None:
+    def note_chunk(
+        self, made: Made, worker: str, rate: float, chunk_s: float, now: float
+    ) -> list[Late]:
         """Nobody reports the answer to a step, so it is judged here."""
-        chunk, asked_at, holds = made.chunk, self._asked_at, self._holds
-        self._next_index, self._sent_at = chunk.index + 1, now
-        self._asked_at, self._holds = -math.inf, {}
-        self._unreported.pop(chunk.index - self._buffer_chunks, None)
+        chunk, asked_at, input_at = made.chunk, self._asked_at, None
         if asked_at == -math.inf and self._mode != "hold":
-            asked_at = math.inf  # an event's chunk, or one of many steps at once, is never due
-        kind, plays_s = (chunk.batch_size, chunk.form), max(1, chunk.items) / self._rate
-        model_s = chunk.compute_s - made.encode_s
-        self._usual_model_s.setdefault(kind, step_s * chunk.batch_size or math.inf)
+            asked_at = math.inf  # an event's chunk, or one of many steps at once
+        while self._unapplied and self._unapplied[0][0] <= chunk.input_id:
+            input_at = self._unapplied.popleft()[1]
         sent = _Sent(
-            chunk.index, now, worker, kind, plays_s, model_s, made.encode_s, asked_at, holds
+            chunk.index,
+            now,
+            worker,
+            chunk.batch_size,
+            plays_s=max(1, chunk.items) / rate,
+            slack_s=_SLACK_ITEMS / rate,
+            asked_at=asked_at,
+            allowed_s=chunk_s,
+            input_at=input_at,
+            delay=made.delay,
+            held_by=self.held_by,
         )
-        if self._mode != "step":
-            self._unreported[chunk.index] = sent
-            return None
-        self._dry_at = -math.inf
-        return self._judge(sent, now, ran_dry=True)
+        self._asked_at, self.held_by = -math.inf, "queue"
+        if self._mode == "step":
+            self.dry_at = -math.inf
+            return self._judge(sent, now)
+        self._unreported = [*self._unreported, sent][-self._buffer_chunks :]
+        return []
 
-    def note_report(self, report: client.Report, now: float) -> Late | None:
-        room_below = min(report.limit, report.received + self._buffer_chunks)
-        if self._room_below <= self._next_index < room_below:
-            self.note_hold("client", now)
-        self._room_below = max(self._room_below, room_below)
-        if report.credit_s is None or not (sent := self._unreported.pop(report.received - 1, None)):
-            return None
-        # Only the client knows whether it ran dry, or the report alone was delayed.
-        late = self._judge(sent, now, ran_dry=report.credit_s <= sent.plays_s + self._slack_s)
-        self._usual_delivery_s = _learn(self._usual_delivery_s, now - sent.at, late)
-        self._dry_at = now + report.credit_s
-        return late
+    def note_report(self, report: client.Report, now: float) -> tuple[list[Late], Delivered | None]:
+        arrived = [sent for sent in self._unreported if sent.chunk_index < report.received]
+        del self._unreported[: len(arrived)]
+        late: list[Late] = []
+        if report.credit_s is None:  # so each is taken to arrive at once, and to play at its rate
+            for sent in arrived:
+                late += self._judge(sent, sent.at)
+                self.dry_at = max(self.dry_at, sent.at) + sent.plays_s
+        if report.credit_s is None or not arrived:
+            return late, None
+        sent = arrived[-1]
+        left_s = max(0.0, report.credit_s - sent.plays_s)  # just before it arrived
+        if left_s <= sent.slack_s:  # or else the report alone was delayed
+            late = self._judge(sent, now)
+        if not late:
+            self._usual_delivery_s = now - sent.at
+        self.dry_at = now + report.credit_s
+        action_s = None if sent.input_at is None else sent.at - sent.input_at + left_s
+        return late, Delivered(left_s, action_s)
 
-    def _judge(self, sent: _Sent, now: float, *, ran_dry: bool) -> Late | None:
+    def _judge(self, sent: _Sent, now: float) -> list[Late]:
         # A stream's first chunk is allowed as long as a step.
-        due_at = sent.asked_at + self._chunk_s if sent.asked_at > self._dry_at else self._dry_at
-        late = None
-        if ran_dry and self._slack_s < now - due_at < math.inf:
-            cause = self._find_cause(sent, due_at, now)
-            late = Late(sent.index, now, now - due_at, cause, sent.worker, sent.kind[0])
-        self._usual_model_s[sent.kind] = _learn(self._usual_model_s[sent.kind], sent.model_s, late)
-        self._usual_encode_s = _learn(self._usual_encode_s, sent.encode_s, late)
-        return late
-
-    def _find_cause(self, sent: _Sent, due_at: float, now: float) -> Cause:
-        # However usual it is, no stream survives if these two take longer than a chunk plays.
-        model_s = min(self._usual_model_s[sent.kind], sent.model_s, sent.plays_s)
-        encode_s = min(self._usual_encode_s, sent.encode_s, sent.plays_s - model_s)
-        delivery_s = min(self._usual_delivery_s, now - sent.at)
-        start_by = due_at - model_s - encode_s - delivery_s
-        overruns_s: dict[Cause, float] = {
-            "model": sent.model_s - model_s,
-            "encoding": sent.encode_s - encode_s,
-            "client": now - sent.at - delivery_s,
-        }
-        for cause, (since, until) in sent.holds.items():
-            overruns_s[cause] = overruns_s.get(cause, 0) + max(0, until - max(since, start_by))
-        if sent.asked_at <= self._dry_at:
-            overruns_s["client"] = max(overruns_s["client"], sent.asked_at - start_by)
-        overruns_s["queue"] = now - due_at - sum(overruns_s.values())
-        return max(overruns_s, key=overruns_s.__getitem__)
-
-
-def _learn(usual_s: float, taken_s: float, late: Late | None) -> float:
-    """It falls at once, and rises slowly, and only with chunks that were on time."""
-    if taken_s <= usual_s:
-        return taken_s
-    return usual_s if late else usual_s + _GAIN * (taken_s - usual_s)
+        due_at = sent.asked_at + sent.allowed_s if sent.asked_at > self.dry_at else self.dry_at
+        if not sent.slack_s < (late_s := now - due_at) < math.inf:
+            return []
+        delivery_s = max(0.0, now - sent.at - self._usual_delivery_s)
+        _, cause = max(
+            (sent.delay.cause_s, sent.delay.cause),
+            (delivery_s, _CLIENT),
+            (late_s - sent.delay.total_s - delivery_s, sent.held_by),
+        )
+        return [Late(sent.chunk_index, now, late_s, cause, sent.worker, sent.batch_size)]

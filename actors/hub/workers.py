@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Worker:
-    """`Fleet` keeps these fields, but for the last four."""
+    """`Fleet` keeps these fields, but for the last five."""
 
     id: str
     pool: str
@@ -42,6 +42,8 @@ class Worker:
     sessions: dict[str, "Session"] = field(default_factory=dict)  # owned or arriving
     handoff: "Session | None" = None  # one at a time, which bounds the memory for arriving states
     last_released: str = ""  # a session that it may still be closing
+    # By `Lateness`.
+    deadline_misses: int = 0
     # By `Adoption`.
     claims: int = 0  # slots held by sessions that wait for their clients
 

@@ -135,10 +135,8 @@ class Stats(Message):
     max_batch: int
     waiting: int  # sessions in the batcher's queue
     states: int  # held by the executor
-    deadline_misses: int
     graph_fallbacks: int
     memory_bytes: int
-    new_misses: int = 0  # since the last Stats, for a total that outlives workers
 
 
 class Suspect(Message):
@@ -268,7 +266,6 @@ class Made(Message):
     chunk: Chunk
     entry: Payload | None  # for the journal
     delay: Delay
-    encode_s: Finite = 0.0  # of its `compute_s`, with the wait for the encoder
 
 
 class Exported(Message):

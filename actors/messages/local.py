@@ -121,8 +121,6 @@ class Withdraw(Message):
 class Dispatched(Message):
     """The session's offer is running."""
 
-    offer: Offer
-
 
 # To the executor. The batcher gives it one job at a time.
 

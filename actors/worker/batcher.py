@@ -61,13 +61,13 @@ class Batcher(Actor):
         self._batch: list[Offer] = []  # that is running; none for a state job
         self._returning: dict[str, Offer] = {}  # the last batch's streams, until they offer again
         self._watchdog_at = math.inf
+        self._allowed_s = 0.0  # for the running job, after the watchdog's next look
         self._plan_at = math.inf
         self._hold_until = -math.inf
         self._regrow_at = math.inf
         self._calls: list[Call] = []
         self._unreported_chunks = 0
         self._gauges = Gauges()
-        self._deadline_misses = self._reported_misses = 0
         self._stats_at = -math.inf
 
     def receive(self, message: Message, sender: str) -> None:
@@ -134,9 +134,7 @@ class Batcher(Actor):
         if now >= self._stats_at:
             self._send_stats()
         if self._busy and now >= self._watchdog_at:
-            self._watchdog_at = math.inf
-            limit_s = self._settings.step_timeout_s
-            self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
+            self._watch()
         elif not self._busy and now >= self._plan_at:
             self._plan_at = math.inf
             if self._state_jobs:
@@ -167,12 +165,22 @@ class Batcher(Actor):
             self._start(Run(batch[0].work, [offer.task for offer in batch], batch[0].form))
             for offer in batch:
                 self._remove(offer.task.address)
-                self.out.send(offer.task.address, Dispatched(offer))
+                self.out.send(offer.task.address, Dispatched())
             self._returning = {offer.task.address: offer for offer in batch if offer.adaptive}
 
     def _start(self, job: Message) -> None:
-        self._busy, self._watchdog_at = True, self.out.now + self._settings.step_timeout_s
+        self._busy, self._allowed_s = True, self._settings.step_timeout_s
+        self._watch()
         self.out.send(EXECUTOR, job)
+
+    def _watch(self) -> None:
+        """A job's time is counted in ticks, so that a pause of the whole process is not a hang."""
+        if self._allowed_s > 0:
+            self._watchdog_at = self.out.now + min(TICK_S, self._allowed_s)
+            self._allowed_s -= TICK_S
+        else:
+            self._watchdog_at, limit_s = math.inf, self._settings.step_timeout_s
+            self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
 
     def _plan(self) -> Plan:
         """A lower priority runs only while no higher one is due, and then in the time left."""
@@ -228,9 +236,6 @@ class Batcher(Actor):
         for call in finished.calls:
             if call.outcome == "ok":
                 self._costs.forms[batch[0].form].observe(len(call.sessions), call.end - call.start)
-        for offer in batch:
-            due_at = offer.deadline if offer.eager else offer.playback.dry_at
-            self._deadline_misses += self.out.now > due_at
         self._calls += finished.calls
         self._encode_s *= (1 - _ENCODE_GAIN) ** len(batch)
         self._unreported_chunks += len(batch)
@@ -262,12 +267,9 @@ class Batcher(Actor):
             max_batch=self._costs.max_batch,
             waiting=sum(len(level) for level in (*self._queues, self._rebuilds.queue)),
             states=self._gauges.states,
-            deadline_misses=self._deadline_misses,
             graph_fallbacks=self._gauges.graph_fallbacks,
             memory_bytes=self._gauges.memory_bytes,
-            new_misses=self._deadline_misses - self._reported_misses,
         )
-        self._reported_misses = self._deadline_misses
         self.out.send(HUB, stats)
         self._calls, self._unreported_chunks, self._stats_at = [], 0, math.inf
 

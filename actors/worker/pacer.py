@@ -55,7 +55,8 @@ class Pacer:
         self._compute_s = self._encode_s = 0.0  # of its last chunk, the latter for all its batch
 
         self._activated_at = -math.inf
-        self._woken_at = -math.inf  # when the session last went from nothing to do to something
+        self._asked_at = -math.inf  # when the session last went from nothing to do to something
+        self._woken_at = -math.inf  # the same, or when its client last made room or was hungry
         self._input_at = -math.inf  # when the input to be applied next arrived
         self._made_at = -math.inf
         self._running_input_at = self._running_woken_at = self._running_due_at = -math.inf
@@ -67,7 +68,7 @@ class Pacer:
     # What the session hears.
 
     def wake(self) -> None:
-        self._woken_at = self._out.now
+        self._asked_at = self._woken_at = self._out.now
 
     def note_input(self) -> None:
         """Another input is now the next to be applied."""
@@ -89,7 +90,7 @@ class Pacer:
         if report.hungry:
             self._hungry_for = report.received
         if report.hungry or not stream.has_room or stream.next_index >= stream.limit:
-            self.wake()  # time that the client cost itself buys no urgency
+            self._woken_at = now  # time that the client cost itself buys no urgency
         last = stream.take_report(report)
         if report.credit_s is None:
             return
@@ -99,7 +100,7 @@ class Pacer:
             self._playback = self._playback.after(sent.at, sent.duration_s)
 
     def activate(self, order: Activate) -> None:
-        self._activated_at = self._woken_at = now = self._out.now
+        self._activated_at = self._asked_at = self._woken_at = now = self._out.now
         if order.pending:
             self._run_dry_at(now + order.pending.credit_s)
             if order.pending.held:
@@ -181,10 +182,10 @@ class Pacer:
 
     # What it makes.
 
-    def note_dispatch(self, offer: Offer) -> None:
+    def note_dispatch(self) -> None:
         self._running_input_at, self._running_woken_at = self._input_at, self._woken_at
-        is_asked_for = offer.playback.dry_at <= self._woken_at
-        self._running_due_at = offer.deadline if is_asked_for else offer.playback.dry_at
+        dry_at = self._playback.dry_at
+        self._running_due_at = self._asked_at + self._chunk_s if self._asked_at > dry_at else dry_at
 
     def queue_s(self, result: Stepped) -> float:
         since = max(self._made_at, min(self._input_at, result.started_at))

@@ -85,7 +85,7 @@ class Session(Actor):
                 self._take_input(message.input, check=False)
             case local.Dispatched():
                 self._offer, self._prepared, self._working = None, None, True
-                self._pacer.note_dispatch(message.offer)
+                self._pacer.note_dispatch()
                 return
             case local.Stepped() | local.StepFailed():
                 self._working = False
@@ -335,7 +335,6 @@ class Session(Actor):
             chunk,
             result.entry or (applied.value if self._journals_inputs else None),
             self._pacer.explain(result),
-            result.encoder_wait_s + result.encode_s,
         )
         if result.entry:
             self._history.keep(chunk.index, result.entry)

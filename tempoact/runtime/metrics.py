@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tempoact.actors.hub.timeline import Cause
 from tempoact.actors.messages.client import Chunk, CloseReason
+from tempoact.actors.messages.cluster import LateCause
 from tempoact.actors.messages.local import Called, Delivered
 from tempoact.transport.wire.codec import Message
 
@@ -50,7 +50,11 @@ _HUB_OUTCOMES = {
         "outcome",
         {"committed": "handoffs", "aborted": "handoffs_aborted"},
     ),
-    "late_chunks": ("Chunks that were late.", "cause", {x: f"late_{x}" for x in get_args(Cause)}),
+    "late_chunks": (
+        "Chunks that were late.",
+        "cause",
+        {x: f"late_{x}" for x in get_args(LateCause)},
+    ),
     "snapshots": (
         "Snapshots for recovery.",
         "outcome",
@@ -68,7 +72,7 @@ _WORKER_GAUGES = {
 }
 _WORKER_COUNTERS = {
     "busy_s": ("device_busy_seconds", "Time spent in model calls."),
-    "deadline_misses": ("deadline_misses", "Chunks finished after their client needed them."),
+    "deadline_misses": ("deadline_misses", "Chunks that were late because of the worker."),
     "graph_fallbacks": ("graph_fallbacks", "Times that eager code ran in place of a CUDA Graph."),
 }
 

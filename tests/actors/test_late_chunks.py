@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from simulated_rig import FAST, Rig
 
+from tempoact.sdk.remote import RemoteSession
 from tempoact.sim.stand_in import StandIn
 
 POLICIES = ["latency", "throughput"]
@@ -98,6 +99,8 @@ def test_each_fault_is_named(fault, cause, policy):
     history = scene.history()
     assert set(history["causes"]) == {cause}
     assert scene.rig.hub.counters[f"late_{cause}"] == len(history["recent"])
+    misses = len(history["recent"]) if cause in ("queue", "model", "encoding") else 0
+    assert scene.rig.hub.counters["deadline_misses"] == misses
     # They are the very chunks for which the client had to wait.
     credits_s = scene.rig.actor.credits_s[scene.alice.id]
     waited = [index for index, credit_s in enumerate(credits_s) if index and not credit_s]
@@ -141,6 +144,15 @@ def test_a_slow_but_steady_network_makes_nobody_late_and_takes_no_blame():
     scene.slow_model()
     scene.rig.run(20)
     assert scene.history()["recent"][-1]["cause"] == "model"
+
+
+def test_a_client_that_reports_no_credit_is_taken_to_play_at_its_rate(monkeypatch):
+    report = RemoteSession.report
+    monkeypatch.setattr(RemoteSession, "report", lambda session, **_: report(session))
+    scene = Scene()
+    scene.slow_model()
+    scene.rig.run(20)
+    assert scene.history()["causes"] == {"model": 1}
 
 
 def test_a_pause_is_not_lateness():

@@ -7,27 +7,16 @@ from simulated_rig import FAST, H100, Rig
 
 from tempoact.actors.messages import client
 from tempoact.actors.policies.builtin import Latency
-from tempoact.actors.policies.policy import Load, Plan
+from tempoact.actors.policies.policy import Load
 from tempoact.bench.baselines import POLICIES, Rebalanced
 from tempoact.sim.stand_in import stand_in_for
 
 VERSION_1 = {"recovery": "replay", "redo_share": None, "kept_records": None}
 
 
-class Restless:
-    """Has only the methods of the first release."""
-
-    def plan(self, now, queue, costs, open_s):
-        return Plan(queue[:1])
-
-    def place(self, loads):
-        return loads[0]
-
-    def place_on_resume(self, source, others):
-        return others[0]
-
-    def rebalance(self, loads):
-        return []
+class Restless(Latency):
+    def pays(self, handoff):
+        return True
 
 
 def load(name, active, idle=0):

@@ -200,3 +200,19 @@ def test_a_stream_is_on_time_on_a_worker_that_has_never_timed_a_step(monkeypatch
     rig.ask(client.Migrate(1, session.id, "w1"))
     rig.run(4)
     assert session.assigned.worker == "w1" and min(rig.credits_s(session)) > 0
+
+
+@pytest.mark.parametrize(("call_s", "failures"), [(2.9, 0), (4, 1)])
+def test_a_pause_of_the_whole_host_does_not_count_against_a_call(call_s, failures):
+    profile = replace(FAST, batch_s=[call_s + 10], spread=[1, 1])  # the call stands still too
+    rig = Rig(profile, workers=0, step_timeout_s=3)
+    rig.start_workers("a")
+    worker = rig.cluster.workers["a"]
+    session = rig.open(stream=False)
+    rig.run(1)
+    rig.submit(session, "step")
+    rig.run(1)
+    for process in (rig.cluster.hub, worker.process, rig.process):
+        process.freeze(10)
+    rig.run(15)
+    assert (rig.hub.counters["worker_failures"], session.received) == (failures, 1 - failures)
