@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import orjson
-
 from tempoact.bench.analysis import metrics
 from tempoact.bench.analysis.metrics import Summary
 from tempoact.bench.analysis.report import write_report
@@ -20,8 +18,9 @@ from tempoact.bench.load_generator import LoadGenerator
 from tempoact.bench.traces.events import Trace
 from tempoact.config import Config
 from tempoact.errors import Error
+from tempoact.files import encode_json, replacing, write_file
 from tempoact.kernels.profile import Profile, read_profile
-from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, LogWriter, Row, read_log
+from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, Row, encode_log, read_log
 from tempoact.runtime.observer import dispatch_rows
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client
@@ -93,15 +92,16 @@ def record(run: Run, logs: Logs, directory: Path) -> Summary:
         "errors": len(logs.failures),  # a session that is lost leaves the other figures early
     }
     facts |= {"adaptive": True} if run.adaptive else {}
-    for name, kind, rows in (
-        (metrics.CLIENT_FILE, CLIENT_LOG, logs.client),
-        (metrics.DISPATCH_FILE, DISPATCH_LOG, logs.dispatch),
+    directory.mkdir(parents=True, exist_ok=True)
+    with (  # neither log replaces an earlier run's until both are written
+        replacing(directory / metrics.CLIENT_FILE, "bad_log") as client,
+        replacing(directory / metrics.DISPATCH_FILE, "bad_log") as dispatch,
     ):
-        with LogWriter(directory / name, kind, **facts) as writer:
-            for row in rows:
-                writer.write(row)
+        client.write(encode_log(CLIENT_LOG, logs.client, **facts))
+        client.flush()
+        dispatch.write(encode_log(DISPATCH_LOG, logs.dispatch, **facts))
     summary = metrics.summarize_run(directory)
-    (directory / "summary.json").write_bytes(orjson.dumps(summary, option=orjson.OPT_INDENT_2))
+    write_file(directory / "summary.json", encode_json(summary), "bad_log")
     write_report([directory], directory / "report.html")
     return summary
 

@@ -1,7 +1,6 @@
 """What the speed scripts, the checks and the command line share."""
 
 import argparse
-import json
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tempoact.errors import Error
+from tempoact.files import encode_json, write_file
 from tempoact.sdk.blocking import Client, Session
 
 _POLL_S = 0.05
@@ -24,8 +24,7 @@ def make_parser(doc: str, out: str) -> argparse.ArgumentParser:
 
 
 def write_json(path: Path, report: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(report, indent=2) + "\n")
+    write_file(path, encode_json(report), "bad_log")
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-import orjson
+import msgspec
 from msgspec import Meta
 
 from tempoact.errors import Error
+from tempoact.files import encode_json, read_text, write_file
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, are_valid_forms, forms_of, step_in_form
 from tempoact.validation import NonNegativeFloat, NonNegativeInt, PositiveInt, parse_table
@@ -72,15 +73,14 @@ class Profile:
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2) + b"\n")
+        write_file(path, encode_json(document), "bad_profile")
 
 
 def read_profile(path: str | os.PathLike[str]) -> Profile:
     where = f"cannot use the profile {path}"
     try:
-        document = orjson.loads(Path(path).read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+        document = msgspec.json.decode(read_text(path))
+    except (OSError, ValueError, RecursionError) as error:
         raise Error("bad_profile", f"{where}: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Error("bad_profile", f"{where}: it is not a tempoact profile")

@@ -1,6 +1,5 @@
 """Configs: TOML files and overrides, checked key by key."""
 
-import codecs
 import os
 import re
 import sys
@@ -15,6 +14,7 @@ from msgspec import Meta
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
+from tempoact.files import read_text
 from tempoact.validation import PositiveInt, as_plain, parse_table
 
 if sys.version_info >= (3, 11):
@@ -231,10 +231,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        values: dict[str, Any] = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        values: dict[str, Any] = tomllib.loads(read_text(path))
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise Error("bad_config", f"cannot read {path}: {error}") from None
     return values

@@ -1,15 +1,15 @@
 """Versioned JSON Lines logs: a header row that names the format, then one row per event."""
 
-from codecs import BOM_UTF8
 from os import PathLike
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 import msgspec
-import orjson
+import numpy as np
 
 from tempoact.errors import Error, explaining_os_errors
+from tempoact.files import read_text
 from tempoact.validation import explain
 
 CLIENT_LOG = "tempoact.client"
@@ -21,7 +21,7 @@ Row = dict[str, Any]
 # A data frame writes counts as floats, and an accent in a name has two encodings.
 _COUNTS = {"dropped_chunks", "input", "items", "seed", "workers"}
 _COUNTS_AND_NAMES = _COUNTS | {"session", "sessions", "worker"}
-_LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
+_ENCODER = msgspec.json.Encoder(enc_hook=np.generic.item)
 _BUFFER_BYTES = 1 << 16
 
 
@@ -56,19 +56,23 @@ class _DispatchRow(msgspec.Struct):
 _ROWS: dict[str, type] = {CLIENT_LOG: _ClientRow, DISPATCH_LOG: _DispatchRow}
 
 
+def encode_log(format_name: str, rows: list[Row], **header: Any) -> bytes:
+    return _ENCODER.encode_lines([{"format": format_name, "version": VERSION, **header}, *rows])
+
+
 class LogWriter:
-    """Writes one log, replacing any file at its path. Buffered, and for one thread at a time."""
+    """Writes a log as it grows. Buffered, and for one thread at a time."""
 
     def __init__(self, path: str | PathLike[str], format_name: str, **header: Any) -> None:
         path = Path(path)
         with explaining_os_errors("bad_log", f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("wb", buffering=_BUFFER_BYTES)
-        self.write({"format": format_name, "version": VERSION, **header})
+        self._file.write(encode_log(format_name, [], **header))
         self.flush()  # the log is valid from the start, even if its server never makes a call
 
     def write(self, row: Row) -> None:
-        self._file.write(orjson.dumps(row, option=_LINE))
+        self._file.write(_ENCODER.encode_lines([row]))
 
     def flush(self) -> None:
         self._file.flush()
@@ -86,13 +90,14 @@ class LogWriter:
 def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row]]:
     """Return a log's header and rows. A last line that is still being written is left out."""
     with explaining_os_errors("bad_log", f"read {path}"):
-        lines = Path(path).read_bytes().removeprefix(BOM_UTF8).split(b"\n")
+        # It may end within a character. Such an escape is not JSON, so only that line is lost.
+        lines = read_text(path, errors="backslashreplace").split("\n")
 
     rows: list[Row] = []
     for number, line in enumerate(lines, start=1):
         try:
-            row = orjson.loads(line)
-        except orjson.JSONDecodeError:
+            row = msgspec.json.decode(line)
+        except (msgspec.DecodeError, RecursionError):
             unfinished = bool(rows) and number == len(lines)
             if unfinished or not line.strip():
                 continue

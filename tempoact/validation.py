@@ -60,7 +60,7 @@ def parse_table(
     hints = _hints(cast(type, kind))
     if not ignore_unknown:
         check_keys(table, hints, where, code)
-    values = {key: _normalise_numbers(table[key]) for key in hints if key in table}
+    values = {key: _normalise_numbers(table[key], hints[key]) for key in hints if key in table}
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
@@ -102,15 +102,24 @@ def as_plain(value: Any) -> Any:
     return list(map(as_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def _normalise_numbers(value: Any) -> Any:
+def _normalise_numbers(value: Any, hint: Any) -> Any:
     """Make whole floats ints. msgspec turns them back where a float is wanted."""
     if type(value) is list:
-        return [item if type(item) is list else _normalise_numbers(item) for item in value]
+        return [item if type(item) is list else _normalise_numbers(item, hint) for item in value]
+    if type(value) is dict and (hints := _fields(hint)):  # a free table stays as it is
+        return {key: _normalise_numbers(item, hints.get(key)) for key, item in value.items()}
     if type(value) is not float:
         return value
     if not math.isfinite(value):
         return _NOT_FINITE
     return int(value) if value.is_integer() and abs(value) < 2**63 else value
+
+
+def _fields(hint: Any) -> Mapping[str, Any]:
+    """Those of the class that a hint names, through any lists and optional fields."""
+    if get_args(hint):
+        return _fields(get_args(hint)[0])
+    return _hints(hint) if isinstance(hint, type) else {}
 
 
 def _expected(problem: str, choices: tuple[Any, ...]) -> str | None:

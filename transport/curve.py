@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Literal, get_args
 from unicodedata import category, normalize
 
-import orjson
+import msgspec
 import zmq
 from zmq.utils import z85
 
 from tempoact.errors import Error, explaining_os_errors
+from tempoact.files import encode_json, read_text, replacing, write_file
 
 Role = Literal["client", "operator", "worker"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -50,13 +51,13 @@ def generate_key(folder: Path, role: Role, name: str) -> Path:
     keys = _write_new_key(
         _as_stored(folder / f"{name}.key"), hub=read_keys(folder / "hub.key").public
     )
-    (folder / "allowed" / role / f"{name}.pub").write_text(keys.public + "\n")
+    write_file(folder / "allowed" / role / f"{name}.pub", f"{keys.public}\n".encode(), "bad_config")
     return folder / f"{name}.key"
 
 
 def read_keys(path: str | os.PathLike[str]) -> Keys:
     try:
-        stored = orjson.loads(_as_stored(Path(path)).read_text("utf-8-sig"))
+        stored = msgspec.json.decode(read_text(_as_stored(Path(path))))
         if any(stored[key] != value for key, value in _FORMAT.items()):
             raise ValueError("it is not a version 1 tempoact key")
         return Keys(*(_checked(stored[name]) for name in ("public", "secret", "hub")))
@@ -69,7 +70,7 @@ def read_allow_list(folder: Path) -> dict[str, Role]:
     for role in ROLES:
         for path in sorted((folder / "allowed" / role).glob("*.pub")):
             try:
-                allowed[_checked(path.read_text("utf-8-sig").strip())] = role
+                allowed[_checked(read_text(path).strip())] = role
             except (OSError, ValueError) as error:
                 raise Error("bad_config", f"cannot read the public key {path}: {error}") from None
     return allowed
@@ -116,7 +117,11 @@ def _write_new_key(path: Path, hub: str | None) -> Keys:
     public, secret = (key.decode() for key in zmq.curve_keypair())
     keys = Keys(public, secret, hub or public)
     with explaining_os_errors("bad_config", f"create {path}"):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(orjson.dumps(_FORMAT | vars(keys), option=orjson.OPT_INDENT_2))
+        path.touch(0o600, exist_ok=False)  # a key is never written over
+    try:
+        with replacing(path, "bad_config", private=True) as file:
+            file.write(encode_json(_FORMAT | vars(keys)))
+    except BaseException:
+        path.unlink()  # an empty key would block the next try
+        raise
     return keys

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tempoact.bench.analysis import history, metrics, plots
 from tempoact.bench.analysis.metrics import FIGURES, Figure, Summary
-from tempoact.errors import Error, explaining_os_errors
+from tempoact.errors import Error
+from tempoact.files import write_file
 from tempoact.logs import DISPATCH_LOG, Row, read_log
 
 _HEADLINES = {
@@ -56,10 +57,7 @@ def write_report(
     if not runs:
         raise Error("bad_log", "a report needs at least one run directory")
     _label(runs)
-    out_path = Path(out_path)
-    with explaining_os_errors("bad_log", f"write {out_path}"):
-        out_path.parent.mkdir(parents=True, exist_ok=True)
-        out_path.write_text(_page(runs), encoding="utf-8", errors="replace")
+    write_file(Path(out_path), _page(runs).encode(errors="replace"), "bad_log")
 
 
 def _read_run(directory: Path) -> _Run:

@@ -17,7 +17,8 @@ from typing import Literal, get_args
 
 from tempoact.bench.traces.csv_format import COLUMNS
 from tempoact.bench.traces.events import EVENT_NAMES, MAX_DURATION_S, Kind, Trace, TraceBuilder
-from tempoact.errors import Error, explaining_os_errors
+from tempoact.errors import Error
+from tempoact.files import write_file
 
 Shape = Literal["waves", "steady", "all-active"]
 _Life = list[tuple[float, Kind]]
@@ -83,8 +84,7 @@ def write_trace(trace: Trace, path: str | PathLike[str]) -> None:
             rows.append([repr(t_s), session, EVENT_NAMES[kind], enabled])
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([COLUMNS, *rows])
-    with explaining_os_errors("bad_trace", f"write {path}"):
-        Path(path).write_bytes(text.getvalue().encode())
+    write_file(Path(path), text.getvalue().encode(), "bad_trace")
 
 
 def _crests(rng: Random, duration_s: float, peak_sessions: int) -> list[float]:

@@ -11,7 +11,6 @@ call that lets the GIL go.
 import hashlib
 import os
 import re
-import tempfile
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ import numpy as np
 import orjson
 
 from tempoact.errors import Error, explaining_os_errors
+from tempoact.files import replacing
 from tempoact.kernels.state.leaves import ALIGNMENT_BYTES, Leaf, LeafSpec, copy_to_host, host_buffer
 from tempoact.kernels.state.skeletons import leaf_specs
 
@@ -149,18 +149,8 @@ def read_fingerprint(pieces: Sequence[Piece]) -> str:
 
 def write_file(path: str | os.PathLike[str], pieces: Sequence[Piece]) -> None:
     """Replace `path` with the whole snapshot, readable by its owner alone, or leave it as it is."""
-    with explaining_os_errors("bad_snapshot", f"write {path}"):
-        descriptor, name = tempfile.mkstemp(prefix=".snapshot-", dir=Path(path).parent)
-        temporary = Path(name)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(descriptor)
-            temporary.replace(path)
-        except BaseException:
-            temporary.unlink(missing_ok=True)
-            raise
+    with replacing(path, "bad_snapshot", private=True) as file:
+        file.writelines(pieces)
 
 
 def read_file(path: str | os.PathLike[str]) -> list[memoryview]:

@@ -13,6 +13,7 @@ from tempoact.bench.scripting import print_table
 from tempoact.cli.arguments import Commands, Options, add_command, positive, whole
 from tempoact.config import load_config
 from tempoact.errors import Error, require
+from tempoact.files import replacing
 from tempoact.runtime.serving import Runtime
 from tempoact.sdk.blocking import Session, connect
 
@@ -99,6 +100,7 @@ def _save_picture(walks: list[_Walk], rate: float, path: Path) -> None:
         rows = [np.hstack(tiles[at : at + columns]) for at in range(0, len(tiles), columns)]
         sheets.append(image.fromarray(np.vstack(rows)))
     path.parent.mkdir(parents=True, exist_ok=True)
-    sheets[0].save(
-        path, "GIF", save_all=True, append_images=sheets[1:], duration=1000 / rate, loop=0
-    )
+    with replacing(path, "bad_config") as file:
+        sheets[0].save(
+            file, "GIF", save_all=True, append_images=sheets[1:], duration=1000 / rate, loop=0
+        )
