@@ -1,6 +1,6 @@
 """The public surface of the tempoact that is imported, as plain data.
 
-Run as a script, it prints what a release keeps in tests/fixtures/release-*/surface.json.
+Run as a script, it adds what is new to surface.json.
 """
 
 import argparse
@@ -8,6 +8,8 @@ import dataclasses
 import inspect
 import json
 import re
+import sys
+from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 from unittest.mock import patch
 from urllib.request import urlopen
@@ -17,14 +19,23 @@ from tempoact import cli, config, errors
 from tempoact.actors.messages import client
 from tempoact.bridges import groot, openpi
 from tempoact.bridges.web import access
-from tempoact.kernels.abot.model import Abot
+from tempoact.kernels.abot.model import _VERSIONS, Abot, AbotWorld
 from tempoact.kernels.wan import dims, options
 from tempoact.sdk.control.buffer import Counters
 from tempoact.sdk.control.options import ControlOptions
 
+SNAPSHOT = Path(__file__).with_name("surface.json")
 # The other classes come only from the library's own functions.
 CONSTRUCTED = ("Error", "Frame", "GraphRunner", "Tick", "Timing")
 PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__getitem__")
+
+
+class Idle(tempoact.Model):
+    def open(self, init, seed):
+        return 0
+
+    def step(self, states, inputs):
+        return [(0, {}) for _ in states]
 
 
 def losses(released, today, path=""):
@@ -44,7 +55,7 @@ def losses(released, today, path=""):
 
 
 def names():
-    found = {name: getattr(tempoact, name) for name in dir(tempoact)}
+    found = {name: getattr(tempoact, name) for name in dir(tempoact) if name != "__version__"}
     return {"__all__": list(tempoact.__all__)} | {
         name: _class(each) if inspect.isclass(each) else signature(each)
         for name, each in found.items()
@@ -55,6 +66,8 @@ def tables():
     model_options = _fields(options.Choices, dims.Dims, dims.Settings, Abot)
     for key, value in Abot.defaults.items():
         model_options["keys"][key]["default"] = repr(value)
+    usual = inspect.signature(AbotWorld).parameters["version"].default
+    model_options["keys"]["version"] = {"choices": list(_VERSIONS), "default": repr(str(usual))}
     model_options["required"] = [x for x in model_options["required"] if x not in Abot.defaults]
     return {
         "config": _fields(config.Config),
@@ -83,11 +96,11 @@ def codes():
 def reports():
     """The keys of what a server says of itself."""
     with (
-        tempoact.serve(model="contract_models:Tally", metrics_bind="127.0.0.1:0") as runtime,
+        tempoact.serve(model=Idle, metrics_bind="127.0.0.1:0") as runtime,
         tempoact.connect(runtime.address) as server,
     ):
         server.open().close()
-        server.open().step({"add": 1})
+        server.open().step(None)
         status, described = server.status(), server.describe()
         with urlopen(runtime.addresses["metrics"] + "/metrics") as page:
             metrics = re.findall(r"^# TYPE (tempoact_\w+) (\w+)", page.read().decode(), re.M)
@@ -173,4 +186,7 @@ def _parser(parser):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: part() for name, part in PARTS.items()}, indent=1))
+    today = {name: part() for name, part in PARTS.items()}
+    if lost := list(losses(json.loads(SNAPSHOT.read_text()), today)):
+        sys.exit("\n".join(lost))
+    SNAPSHOT.write_text(json.dumps(today, indent=1) + "\n")

@@ -1,18 +1,15 @@
-"""What the release made public may grow, but nothing in it goes or changes."""
+"""What is public may grow, but nothing in it goes or changes."""
 
 import json
-from pathlib import Path
 
 import pytest
-from surface import PARTS, losses, signature
+from surface import PARTS, SNAPSHOT, losses, signature
 
-RELEASED = json.loads(
-    (Path(__file__).parents[1] / "fixtures/release-0.1.0/surface.json").read_text()
-)
+RELEASED = json.loads(SNAPSHOT.read_text())
 
 
 @pytest.mark.parametrize("part", RELEASED)
-def test_the_released_surface_is_still_there(part):
+def test_the_public_surface_is_still_there(part):
     assert list(losses(RELEASED[part], PARTS[part]())) == []
 
 
