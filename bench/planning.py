@@ -1,5 +1,6 @@
 """Capacity planning by simulation."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +22,7 @@ def least(holds: Callable[[int], bool], most: int) -> int | None:
         if enough >= most:
             return None
         too_few, enough = enough, min(2 * enough, most)
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if holds(middle) else (middle, enough)
-    return enough
+    return bisect_left(range(enough), True, lo=too_few + 1, key=holds)
 
 
 def fewest_workers(run: Run, stall_ratio: float, show: Callable[[int, Summary], None]) -> int:

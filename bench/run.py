@@ -31,6 +31,7 @@ from tempoact.sim.world import World, without_collector
 
 Progress = Callable[[float], object]  # is told the seconds of the trace that have passed
 
+_MOST_FRAMES = 5_000_000  # each is a row of the client's log, which is held in memory
 _WIND_DOWN_S = 60.0  # after the trace, for the last calls to finish and be reported
 
 
@@ -58,9 +59,10 @@ def perform(run: Run, progress: Progress = lambda _: None) -> Logs:
     config = replace(run.config, policy=POLICIES.get(run.policy, run.policy))
     generator = LoadGenerator(run.trace, run.seed, adaptive=run.adaptive)
     if run.clock == "real":
-        calls, rate, hardware = _run_for_real(config, generator, progress)
+        calls, rate, hardware = _run_for_real(config, generator, run.trace, progress)
     else:
         profile = profile_of(config)
+        _check_size(run.trace, profile.rate)
         with without_collector():  # which would walk the growing logs again and again
             calls = _simulate(config, profile, generator, run, progress)
         rate, hardware = profile.rate, f"simulated {profile.hardware}"
@@ -106,6 +108,13 @@ def record(run: Run, logs: Logs, directory: Path) -> Summary:
     return summary
 
 
+def _check_size(trace: Trace, rate: float) -> None:
+    # Each active session also logs two inputs a second.
+    if (frames := trace.active_s * max(rate, 2)) > _MOST_FRAMES:
+        text = f"{trace.name} asks for {frames:,.0f} frames, and a run holds {_MOST_FRAMES:,}"
+        raise Error("bad_trace", f"{text}; cut it short with --until")
+
+
 def _simulate(
     config: Config, profile: Profile, generator: LoadGenerator, run: Run, progress: Progress
 ) -> list[Row]:
@@ -128,7 +137,7 @@ def _simulate(
 
 
 def _run_for_real(
-    config: Config, generator: LoadGenerator, progress: Progress
+    config: Config, generator: LoadGenerator, trace: Trace, progress: Progress
 ) -> tuple[list[Row], float, str]:
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, metrics.DISPATCH_FILE)
@@ -137,6 +146,7 @@ def _run_for_real(
             connection.greet()
             with Client(connection) as user:
                 about = user.describe()
+                _check_size(trace, user.status()["model"]["rate"])
                 init, inputs = about["example_init"], about["example_inputs"]
                 connection.invoke(lambda: generator.start(init, inputs))
                 while not generator.done:

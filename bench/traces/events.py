@@ -1,7 +1,9 @@
 """What a trace is, and the lifecycle rules that every trace obeys, whatever its source."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal, NamedTuple
 from unicodedata import normalize
 
@@ -11,6 +13,10 @@ Kind = Literal["open", "activate", "idle", "close"]
 
 # Anything longer is a timestamp, or a number that lost its decimal point.
 MAX_DURATION_S = 7 * 24 * 3600
+# Of a trace that is made from a few numbers, where the size of no file bounds it.
+MAX_EVENTS = 500_000
+
+Life = list[tuple[float, Kind]]  # one session's events
 
 EVENT_NAMES: dict[Kind, str] = {
     "open": "session_arrival",
@@ -56,6 +62,17 @@ class Trace:
     @property
     def peak_active(self) -> int:
         return self._peak("activate", ends=("idle", "close"))
+
+    @property
+    def active_s(self) -> float:
+        """Summed over the sessions."""
+        since_s: dict[str, float] = {}
+        total_s = 0.0
+        for t_s, session, kind in self.events:
+            total_s += t_s - since_s.pop(session, t_s)
+            if kind == "activate":
+                since_s[session] = t_s
+        return total_s
 
     def _peak(self, start: Kind, ends: tuple[Kind, ...]) -> int:
         sessions: set[str] = set()
@@ -133,6 +150,19 @@ class TraceBuilder:
         if t_s < self.now_s:
             raise TraceFault(f"time {t_s} comes after {self.now_s}; events must be in time order")
         self.now_s = t_s
+
+
+def gather_lives(lives: Iterable[Iterable[tuple[float, Kind]]]) -> list[Life]:
+    gathered, count = [], 0
+    for life in lives:
+        gathered.append(list(islice(life, MAX_EVENTS + 1)))
+        check_events(count := count + len(gathered[-1]))
+    return gathered
+
+
+def check_events(count: int) -> None:
+    if count > MAX_EVENTS:
+        raise TraceFault(f"it would have over {MAX_EVENTS:,} events; use less time or fewer users")
 
 
 def fold(label: str) -> str:

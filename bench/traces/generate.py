@@ -16,12 +16,20 @@ from random import Random
 from typing import Literal, get_args
 
 from tempoact.bench.traces.csv_format import COLUMNS
-from tempoact.bench.traces.events import EVENT_NAMES, MAX_DURATION_S, Kind, Trace, TraceBuilder
+from tempoact.bench.traces.events import (
+    EVENT_NAMES,
+    MAX_DURATION_S,
+    Kind,
+    Life,
+    Trace,
+    TraceBuilder,
+    TraceFault,
+    gather_lives,
+)
 from tempoact.errors import Error
 from tempoact.files import write_file
 
 Shape = Literal["waves", "steady", "all-active"]
-_Life = list[tuple[float, Kind]]
 _Span = tuple[float, float]
 
 _WAVE_S = 600.0
@@ -51,18 +59,10 @@ def generate_trace(
     if shape not in get_args(Shape):
         raise Error("bad_trace", f"the shape must be one of {', '.join(get_args(Shape))}")
 
-    rng = Random(seed)
-    crests = _crests(rng, duration_s, peak_sessions)
-    lives: list[_Life] = []
-    for seat in range(peak_sessions):
-        filled_s = min(_FILL_S, duration_s / 2) * seat / peak_sessions
-        if shape == "all-active":
-            lives.append([(filled_s, "open"), (filled_s, "activate"), (duration_s, "close")])
-        elif shape == "steady":
-            lives += _occupants(rng, [(filled_s, duration_s)], duration_s)
-        else:
-            lives += _occupants(rng, _in_demand(seat, crests, duration_s), duration_s)
-
+    try:
+        lives = gather_lives(_lives(Random(seed), duration_s, peak_sessions, shape))
+    except TraceFault as fault:
+        raise Error("bad_trace", f"cannot make that trace: {fault}") from None
     lives.sort(key=lambda life: life[0][0])
     events = [(t_s, f"s{i:04d}", kind) for i, life in enumerate(lives) for t_s, kind in life]
     builder = TraceBuilder()
@@ -87,6 +87,18 @@ def write_trace(trace: Trace, path: str | PathLike[str]) -> None:
     write_file(Path(path), text.getvalue().encode(), "bad_trace")
 
 
+def _lives(rng: Random, duration_s: float, peak_sessions: int, shape: Shape) -> Iterator[Life]:
+    crests = _crests(rng, duration_s, peak_sessions)
+    for seat in range(peak_sessions):
+        filled_s = min(_FILL_S, duration_s / 2) * seat / peak_sessions
+        if shape == "all-active":
+            yield [(filled_s, "open"), (filled_s, "activate"), (duration_s, "close")]
+        elif shape == "steady":
+            yield from _occupants(rng, [(filled_s, duration_s)], duration_s)
+        else:
+            yield from _occupants(rng, _in_demand(seat, crests, duration_s), duration_s)
+
+
 def _crests(rng: Random, duration_s: float, peak_sessions: int) -> list[float]:
     """The seats in demand at the top of each wave. One wave reaches the peak."""
     low, high = _LESSER_CRESTS
@@ -106,7 +118,7 @@ def _in_demand(seat: int, crests: Sequence[float], duration_s: float) -> list[_S
     ]
 
 
-def _occupants(rng: Random, in_demand: Sequence[_Span], duration_s: float) -> Iterator[_Life]:
+def _occupants(rng: Random, in_demand: Sequence[_Span], duration_s: float) -> Iterator[Life]:
     t_s = 0.0
     for start_s, end_s in in_demand:
         t_s = max(t_s, start_s)

@@ -8,7 +8,7 @@ from tempoact.bench.traces.csv_format import parse_flag, parse_number
 from tempoact.bench.traces.events import MAX_DURATION_S, Trace, TraceBuilder, TraceFault, fold
 from tempoact.bench.traces.phases import Habits, Phase, expand_phases
 
-_MAX_USERS = 1_000_000
+_MAX_USERS = 20_000  # the load generator needs some kilobytes for each
 _MIN_INTERVAL_S = 0.001
 
 

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from tempoact import Error
+from tempoact.bench.traces.generate import generate_trace
 from tempoact.bench.traces.reader import read_trace
+from tempoact.cli import main
 
 HEADER = "offset_seconds,session,event,input_enabled\n"
 ROWS = """\
@@ -59,7 +61,7 @@ def times(trace, kind):
 def test_a_trace_lists_its_events_and_closes_what_is_left_open(read):
     trace = read(PLAIN)
     assert (trace.name, trace.duration_s, trace.events) == ("sample", 1200.5, EVENTS)
-    assert (trace.peak_open, trace.peak_active) == (2, 2)
+    assert (trace.peak_open, trace.peak_active, trace.active_s) == (2, 2, 2.625 + 1198.5)
 
 
 def test_until_cuts_and_closes(read):
@@ -265,3 +267,43 @@ def test_a_session_numbered_by_a_data_frame_keeps_its_name(read):
         (0, "17", "open"),
         (1, "17", "close"),
     )
+
+
+def restless(interval_s, idle_s):
+    control = {"idle_probability": 1, "idle_min_seconds": idle_s, "idle_max_seconds": idle_s}
+    return {"session": {"control": control | {"interval_seconds": interval_s}}}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"phases": [phase(1_000_000)]}, "target_users is 1e+06"),
+        ({"phases": [phase(20_000), phase(0)] * 20}, "over 500,000 events"),
+        (
+            {"phases": [phase(20_000), phase(20_000, active_input_fraction=0)] * 20},
+            "over 500,000 events",
+        ),
+        (restless(1, 0) | {"phases": [phase(1, duration_seconds=600_000)]}, "over 500,000 events"),
+        (restless(0.001, 1) | {"phases": [phase(1, duration_seconds=600_000)]}, "10,000,000 turns"),
+    ],
+)
+def test_a_small_file_that_describes_too_much_is_refused(refusal, content, cause):
+    assert cause in refusal(content)
+
+
+def test_the_generator_refuses_too_much():
+    with pytest.raises(Error, match="over 500,000 events"):
+        generate_trace(0, 1800, 10**9, "all-active")
+
+
+@pytest.mark.parametrize("command", [["plan"], ["bench", "--out=out"]])
+def test_a_run_that_would_not_fit_is_refused_unless_it_is_cut(
+    tmp_path, monkeypatch, capsys, command
+):
+    monkeypatch.chdir(tmp_path)
+    rows = "0,a,session_arrival,true\n600000,a,session_departure,\n"
+    (tmp_path / "week.csv").write_text(HEADER + rows)
+    command = [*command, "week.csv", "--config=h100-published"]
+    assert main(command) == 1
+    assert "7,200,000 frames" in capsys.readouterr().err
+    assert main([*command, "--until=2"]) == 0
