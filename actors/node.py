@@ -190,6 +190,14 @@ class Listener(Node):
         self._addresses: dict[bytes, str] = {}
         self._numbers = count()
 
+    def start_over(self, actors: Mapping[str, Actor]) -> None:
+        """Be to every peer as a hub that has restarted."""
+        for table in (self._peers, self._addresses, self._alarms, self._inbox):
+            table.clear()
+        self.actors = dict(actors)
+        for address in actors:
+            self.tell(address, Wake())
+
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
         if packet.link not in self._addresses and packet.ack == 0:
             on_route = sum(peer.sender.route == route for peer in self._peers.values())

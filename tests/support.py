@@ -38,6 +38,15 @@ def succeeds(*command, stdin=""):
     return done.returncode == 0
 
 
+def hub_of(server_pid):
+    """The process of that server's hub."""
+    import psutil
+
+    children = psutil.Process(server_pid).children()
+    [hub] = (each.pid for each in children if "tempoact-hub" in each.cmdline())
+    return hub
+
+
 def wait_for(condition):
     """Return the condition's first true value."""
     deadline = time.monotonic() + PATIENCE_S

@@ -79,10 +79,7 @@ class Socket:
             self._socket.router_mandatory = 1
 
     def bind(self, address: str, max_frame_bytes: int, keys: Keys | None = None) -> str:
-        """Return the address with its port filled in. A larger frame costs its connection.
-
-        Keys guard this address and those bound later, but not those bound before.
-        """
+        """Return the address with its port filled in. A larger frame costs its connection."""
         address = with_scheme(address)
         if keys is not None:
             keys.apply(self._socket, listens=True)
@@ -94,6 +91,14 @@ class Socket:
         except zmq.ZMQError as error:
             raise Error("start_failed", f"cannot listen on {address}: {error.strerror}") from None
         return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def bind_privately(self, address: str, listening_fd: int | None) -> None:
+        """After `bind`: an inproc address, or a Unix socket that only this user may connect to."""
+        self._socket.curve_server = False
+        if listening_fd is not None:
+            self._socket.use_fd, self._socket.ipc_filter_uid = listening_fd, os.geteuid()
+        self._tune_for(address)
+        self._socket.bind(address)
 
     def connect(self, address: str, keys: Keys | None = None) -> None:
         address = with_scheme(address)
@@ -202,6 +207,6 @@ os.register_at_fork(
 
 def _public_key(frame: zmq.Frame) -> str | None:
     try:
-        return str(frame.get("User-Id"))
-    except zmq.ZMQError:  # it came by the private address
+        return str(frame.get("User-Id")) or None
+    except zmq.ZMQError:  # it came by inproc
         return None

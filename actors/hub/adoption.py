@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from tempoact.actors.actor import Outbox
+from tempoact.actors.hub.announcements import announce_loss
 from tempoact.actors.hub.lifecycle import Cause, Lifecycle, Session
 from tempoact.actors.hub.pool import Pools
 from tempoact.actors.hub.workers import Worker
@@ -106,6 +107,8 @@ class Adoption:
                 self._forget_resume(resume.session, resume.token)
                 text = "the hub lost this session, and no worker could continue it"
                 self._out.send(link, client.Closed(resume.session, "lost", "lost", text))
+                self._pools.counters["closed_lost"] += 1
+                announce_loss(resume.session, text)
 
     def _keep_waiting(self, link: str, resume: client.Resume) -> None:
         self.forget_client(link, resume.session)

@@ -62,6 +62,17 @@ def announce_worker(worker: Worker, event: Literal["ready", "leaving", "left"]) 
     _log.info(text, name, verb, event, worker.pool, version, extra=extra)
 
 
+def announce_failure(worker_id: str, cause: str) -> None:
+    extra = {"event": "worker_failed", "worker": worker_id}
+    _log.warning("worker %s failed: %r", worker_id, cause, extra=extra)
+
+
+def announce_loss(session_id: str, why: str) -> None:
+    """Of a session that only an earlier hub knew."""
+    extra = {"event": "closed", "session": session_id, "reason": "lost"}
+    _log.warning("session %r ended as lost: %r", session_id, why, extra=extra)
+
+
 def _say(
     session: Session,
     event: str,

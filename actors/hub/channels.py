@@ -26,8 +26,7 @@ class Channels:
         for group, ends in self.ends.items():
             if ends == (source, target):
                 return group
-        # The time tells this hub's names from those of the hub before it.
-        group = f"{source.id}>{target.id}#{next(self._hub.transfers)}@{self._hub.out.now:.3f}"
+        group = f"{source.id}>{target.id}#{next(self._hub.transfers)}"
         self.ends[group] = (source, target)
         return group
 

@@ -10,7 +10,8 @@ from tempoact.actors.hub.adoption import Adoption
 from tempoact.actors.hub.fleet import Fleet, check_release
 from tempoact.actors.hub.gateway import may_be_awaited, refusal
 from tempoact.actors.hub.pool import Pool, Pools, PoolSpec
-from tempoact.actors.hub.registry import Requester
+from tempoact.actors.hub.registry import Requester, Term
+from tempoact.actors.hub.roster import Roster
 from tempoact.actors.hub.status import describe_server
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster, local
@@ -25,12 +26,12 @@ _ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Ent
 
 
 class Director(Actor):
-    def __init__(self, pools: Mapping[str, PoolSpec], *, fence_own_workers: bool = True) -> None:
-        """Workers that are threads of this process can be slow, but never unreachable."""
+    def __init__(self, pools: Mapping[str, PoolSpec], term: int) -> None:
         super().__init__()
-        self.pools = Pools(pools, self.out)
+        self.pools = Pools(pools, self.out, Term(term))
         self._adoption = Adoption(self.pools, self.out)
-        self._fleet = Fleet(self.pools, self.out, fence_own_workers=fence_own_workers)
+        self._fleet = Fleet(self.pools, self.out)
+        self._roster = Roster(self.pools, self._fleet, self.out)
 
     def status(
         self, only_link: str | None = None, late_chunks_of: str | None = None
@@ -52,7 +53,7 @@ class Director(Actor):
         if worker := self._fleet.by_link.get(sender):
             self._hear_worker(worker, message)
         elif sender in (DIRECTOR, DRIVER):
-            self._hear_driver(message, starting=sender == DRIVER)
+            self._hear_driver(message)
         elif isinstance(message, LinkDown) and sender in self._fleet.by_heartbeat:
             self._fleet.want_heartbeat(self._fleet.by_heartbeat[sender])
         else:
@@ -75,21 +76,17 @@ class Director(Actor):
         if unanswered or isinstance(message, client.Request):
             self.out.send(sender, refusal(message, error))
 
-    def _hear_driver(self, message: Message, *, starting: bool) -> None:
+    def _hear_driver(self, message: Message) -> None:
         match message:
             case Wake():
                 self.out.wake_at(self.out.now + TICK_S)
-                if starting:
-                    self._fleet.start()
-                for part in (self._fleet, self._adoption):
+                for part in (self._fleet, self._adoption, self._roster):
                     with self.pools.first.lifecycle.guard(None):
                         part.tick()
                 for pool in self.pools.values():
                     pool.tick()
-            case local.WorkerExited():
-                self._fleet.exited(message)
             case local.Shutdown():
-                # Workers that were started separately keep their sessions for the next hub.
+                # The supervisor's workers stop too. Others keep their sessions for the next hub.
                 for pool in self.pools.values():
                     for session in list(pool.lifecycle.sessions.values()):
                         if session.owner is None or session.owner.incarnation:
@@ -125,6 +122,12 @@ class Director(Actor):
                 self._serve_request(pool, Requester(link, message.request), message)
             case cluster.Join():
                 self._fleet.join(link, message)
+            case cluster.Supervise():
+                self._roster.attach(link)
+            case cluster.Child():
+                self._roster.take_child(message)
+            case cluster.StartFailed():
+                self._roster.take_failure(message)
             case LinkDown():
                 text = f"the client's lease ended: {message.cause}"
                 self._forget_client(link, "lease_expired", Error("closed", text))
@@ -197,8 +200,10 @@ class Director(Actor):
             case cluster.Ready():
                 self._fleet.ready(worker, message)
                 self._adoption.pair_all(worker)
+                self._roster.tick()
             case cluster.Failed(code, text):  # "closed" if it was asked to stop
-                self._fleet.fail(worker, Error(code, text), crashed=code != "closed")
+                self._fleet.fail(worker, Error(code, text))
+                self._roster.tick()
             case LinkDown():
                 self._fleet.fail(worker, Error("lost", message.cause), crashed=message.silent)
             case _:

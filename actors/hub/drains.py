@@ -33,6 +33,7 @@ class Drains:
 
     def start(self, worker: Worker, requester: Requester) -> None:
         worker.draining = True
+        self._hub.tell_standing(worker)
         self._forgive(worker)
         self._requesters.setdefault(worker, []).append(requester)
 
@@ -48,7 +49,7 @@ class Drains:
         self._hub.answer(requester)
 
     def advance(self) -> None:
-        for worker in [each for each in self._requesters if not each.sessions]:  # or it died
+        for worker in [each for each in self._requesters if each.state != "draining"]:  # or it died
             self._answer(worker)
         for worker in self._hub.workers.values():
             is_due = worker.draining and self._hub.out.now >= self._retry_at.get(worker, -math.inf)
@@ -87,6 +88,7 @@ class Drains:
             self._retry_at[worker] = self._hub.out.now + _RETRY_S
         else:
             worker.draining = False
+            self._hub.tell_standing(worker)
             self._forgive(worker)
         self._answer(worker, error)
 

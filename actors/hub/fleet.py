@@ -1,11 +1,9 @@
-"""Supervision: workers join, fail, are restarted with backoff, and are added or retired."""
-
-from itertools import count
+"""Workers join, become ready, and leave or fail."""
 
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, OBSERVER, Outbox
-from tempoact.actors.hub.announcements import announce_worker
+from tempoact.actors.hub.announcements import announce_failure, announce_worker
 from tempoact.actors.hub.pool import Pool, Pools
 from tempoact.actors.hub.registry import Registry
 from tempoact.actors.hub.versions import Version, mismatch
@@ -16,29 +14,16 @@ from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.wire.link import TICK_S
 
-_FIRST_BACKOFF_S = 0.1
-_LONGEST_BACKOFF_S = 30.0
-_HEALTHY_AFTER_S = 2.0  # a worker that served this long did not fail for the same reason again
 _LOADING_SILENCE_S = 60.0  # loading may hold the GIL for long
 _CLOCK_DRIFT_S = 1e-4  # allowed between two reports
 
 
 class Fleet:
-    def __init__(self, pools: Pools, out: Outbox, *, fence_own_workers: bool) -> None:
+    def __init__(self, pools: Pools, out: Outbox) -> None:
         self.by_link: dict[str, Worker] = {}
         self.by_heartbeat: dict[str, Worker] = {}
         self._pools = pools
         self._out = out
-        self._fence_own_workers = fence_own_workers
-        self._first_workers = 0
-        self._incarnations = count(1)
-
-    def start(self) -> None:
-        for pool in self._pools.values():
-            settings = pool.registry.settings
-            for _ in range(max(settings.workers, settings.min_workers or 0)):
-                self._first_workers += 1
-                self._add(pool)
 
     def join(self, link: str, join: cluster.Join) -> None:
         if join.heartbeat_of is not None:
@@ -46,22 +31,26 @@ class Fleet:
             return
         try:
             check_release(f"worker {join.worker}", join.release)
-            pool = None if join.incarnation else self._pools.to_join(join.pool)
-            if pool:
-                _check_limits(join, pool.registry.settings)
+            pool = self._pools.to_join(join.pool)
+            _check_limits(join, pool.registry.settings)
         except Error as error:
-            self._out.send(OBSERVER, local.WorkerExited(join.worker, 0, error.message))
+            announce_failure(join.worker, error.message)
             self._out.send(link, cluster.Failed(*error.args))
             self._out.send(link, HangUp(error.message))
             return
-        worker = self._pools.worker(join.worker)
-        if worker is None and pool:
-            worker = pool.registry.workers[join.worker] = Worker(join.worker, pool.name)
-        if worker is None or worker.link or worker.incarnation != join.incarnation:
+        if join.standing.term > self._pools.term.number:
+            self._out.send(DRIVER, local.StartOver(join.standing.term + 1))
+            return
+        if (worker := self._pools.worker(join.worker)) is None:
+            worker = Worker(join.worker, pool.name, join.incarnation)
+            pool.registry.workers[worker.id] = worker
+        if worker.link or worker.failure or worker.incarnation != join.incarnation:
             self._turn_away(link, join, worker)
             return
-        worker.link, worker.join = link, join
+        worker.link, worker.join, worker.seniority = link, join, join.standing.seniority
+        worker.draining |= join.standing.draining
         self.by_link[link] = worker
+        pool.registry.tell_standing(worker)
         self.want_heartbeat(worker)
 
     def want_heartbeat(self, worker: Worker) -> None:
@@ -69,25 +58,28 @@ class Fleet:
         assert worker.link is not None
         self._drop_heartbeat(worker)
         self._listen(worker)
-        if not self._is_thread(worker):
+        if worker.join and not worker.join.is_thread:
             self._out.send(worker.link, cluster.WantHeartbeat(worker.link))
 
     def ready(self, worker: Worker, ready: cluster.Ready) -> None:
         assert worker.link is not None and worker.join is not None
-        hub, since = self._registry(worker), self._out.now - (ready.served_s or 0.0)
+        hub = self._registry(worker)
+        seniority = worker.seniority or next(hub.term.serials)
         known = (each for each in hub.versions if not mismatch(ready.model, each.model))
         if (version := next(known, None)) is None:
-            if not self._may_add_version(worker, ready):
+            if not self._may_add_version(worker):
                 why = f"{mismatch(ready.model, hub.current.model)}"
                 why += "" if worker.incarnation else "; to replace that, join with --upgrade"
                 self._out.send(worker.link, cluster.Failed("bad_config", why))
                 self.fail(worker, Error("bad_config", why))
                 return
-            hub.versions.append(version := Version(ready.model, since))
+            hub.versions.append(version := Version(ready.model, seniority))
             version.costs.note_ready(ready)
         if worker.join.upgrade:
-            version.upgraded_at = max(version.upgraded_at, since)
-        worker.version, worker.ready, worker.ready_at = version, ready, self._out.now
+            version.upgraded = max(version.upgraded, seniority)
+        version.seniority = min(version.seniority, seniority)
+        worker.version, worker.ready, worker.seniority = version, ready, seniority
+        hub.tell_standing(worker)
         announce_worker(worker, "ready")
         self._listen(worker)
         self._share_allowance()
@@ -107,71 +99,48 @@ class Fleet:
         ]:
             self._out.send(OBSERVER, local.Called(worker.id, calls))
 
-    def exited(self, exit: local.WorkerExited) -> None:
-        worker = self._pools.worker(exit.worker)
-        if worker and worker.incarnation == exit.incarnation:
-            self.fail(worker, Error(exit.code, exit.cause))
-
     def fail(self, worker: Worker, error: Error, *, crashed: bool = True) -> None:
         """Fence a worker: nothing that it says from now on is heard."""
-        hub, now = self._registry(worker), self._out.now
-        has_left = error.code == "closed" or (worker.leaving and not worker.sessions)
-        if has_left and not worker.incarnation:
+        hub = self._registry(worker)
+        if error.code == "closed" or (worker.leaving and not worker.sessions):
             hub.counters["worker_exits"] += 1
             announce_worker(worker, "left")
         else:
             hub.counters["worker_failures"] += 1
-            exit = local.WorkerExited(worker.id, worker.incarnation, error.message)
-            self._out.send(OBSERVER, exit)
-        if worker.incarnation and worker.incarnation <= self._first_workers and not worker.ready:
-            text = f"worker {worker.id} could not start: {error.message}"
-            hub.start_failure = hub.start_failure or Error(error.code, text)
-        # A thread's successor would find the same process, such as one with a dead CUDA context.
-        if self._is_thread(worker) and error.code == "bad_config":
-            self._give_up(worker, error)
-            return
-        self._remove(worker, error.message, crashed=crashed)
-        if worker.incarnation and not worker.retiring:
-            healthy = now - worker.ready_at >= _HEALTHY_AFTER_S
-            failures = 0 if healthy else min(worker.failures_in_a_row + 1, 20)
+            announce_failure(worker.id, error.message)
+        if worker.link:
+            del self.by_link[worker.link]
+            self._out.send(worker.link, HangUp(error.message))
+        self._drop_heartbeat(worker)
+        worker.link = worker.ready = None
+        self._share_allowance()
+        crashed = crashed and error.code != "closed"
+        self._pools[worker.pool].recovery.lose_worker(worker, error.message, crashed=crashed)
+        del hub.workers[worker.id]
+        if worker.incarnation:  # its supervisor will send another in its place
             hub.workers[worker.id] = Worker(
                 worker.id,
                 worker.pool,
-                next(self._incarnations),
+                worker.incarnation,
                 version=worker.version,
-                restart_at=now + min(_FIRST_BACKOFF_S * 2**failures, _LONGEST_BACKOFF_S),
-                failures_in_a_row=failures,
-                draining=worker.draining,
+                failure=error,
+                draining=worker.draining and not worker.leaving,
             )
-        else:
-            del hub.workers[worker.id]
 
     def tick(self) -> None:
-        for worker in list(self._pools.workers()):
-            if worker.restart_at is not None and self._out.now >= worker.restart_at:
-                worker.restart_at = None
-                self._out.send(
-                    DRIVER, local.StartWorker(worker.id, worker.incarnation, worker.pool)
-                )
-            elif worker.retiring and not worker.draining:  # its sessions found no other place
-                worker.retiring = False
-            elif worker.retiring and not worker.sessions:
-                self._remove(worker, "it is no longer needed")
-                del self._registry(worker).workers[worker.id]
         for pool in self._pools.values():
             self._forget_versions(pool)
-            self._scale(pool)
 
     def _registry(self, worker: Worker) -> Registry:
         return self._pools[worker.pool].registry
 
-    def _may_add_version(self, worker: Worker, ready: cluster.Ready) -> bool:
+    def _may_add_version(self, worker: Worker) -> bool:
         """A hub that restarts during an upgrade meets both versions again, in either order."""
         assert worker.join is not None
         hub = self._registry(worker)
         own = [each for each in hub.workers.values() if each.incarnation]
         is_first_own = worker in own and not any(each.version for each in own)
-        return worker.join.upgrade or not hub.is_ready or ready.served_s is not None or is_first_own
+        return worker.join.upgrade or not hub.is_ready or bool(worker.seniority) or is_first_own
 
     def _forget_versions(self, pool: Pool) -> None:
         hub = pool.registry
@@ -182,18 +151,6 @@ class Fleet:
                 for each in hub.versions
                 if each in used or pool.loads.version_totals(each).admitted.total()
             ]
-
-    def _scale(self, pool: Pool) -> None:
-        if (change := pool.autoscaler.change_due()) > 0:
-            self._add(pool)
-        elif change < 0:
-            own = [each for each in pool.registry.workers.values() if each.incarnation]
-            serving = [each for each in reversed(own) if each.in_service]
-            emptiest = min(serving, key=lambda each: len(each.sessions))
-            emptiest.draining = emptiest.retiring = True
-
-    def _is_thread(self, worker: Worker) -> bool:
-        return bool(worker.incarnation) and not self._fence_own_workers
 
     def _take_heartbeat(self, link: str, worker: Worker | None, join: cluster.Join) -> None:
         if worker is None or worker.join != replace(join, heartbeat_of=None):
@@ -212,12 +169,12 @@ class Fleet:
 
     def _listen(self, worker: Worker) -> None:
         """A worker that is known to be there may be silent for as long as a call may take."""
-        assert worker.link is not None
+        assert worker.link is not None and worker.join is not None
         settings = self._registry(worker).settings
-        is_there = bool(worker.heartbeat) or self._is_thread(worker)
+        is_there = bool(worker.heartbeat) or worker.join.is_thread
         timeout_s: float | None = settings.worker_timeout_s
         if not worker.ready:
-            timeout_s = None if worker.incarnation or is_there else _LOADING_SILENCE_S
+            timeout_s = None if is_there else _LOADING_SILENCE_S
         elif is_there:
             timeout_s = max(settings.worker_timeout_s, settings.step_timeout_s + 2 * TICK_S)
         self._out.send(worker.link, Expect(timeout_s))
@@ -229,19 +186,10 @@ class Fleet:
             share_bytes = max(1, hub.settings.max_connection_bytes // len(ready))
             hub.tell(worker, cluster.Allowance(share_bytes))
 
-    def _give_up(self, worker: Worker, error: Error) -> None:
-        hub, lifecycle = self._registry(worker), self._pools[worker.pool].lifecycle
-        text = f"worker {worker.id} cannot be replaced: {error.message}"
-        hub.start_failure = hub.start_failure or Error(error.code, text)
-        self._remove(worker, error.message, crashed=False)
-        del hub.workers[worker.id]
-        for session in [] if hub.workers else list(lifecycle.sessions.values()):
-            lifecycle.end(session, "lost", Error("lost", text))
-
-    def _turn_away(self, link: str, join: cluster.Join, holder: Worker | None) -> None:
+    def _turn_away(self, link: str, join: cluster.Join, holder: Worker) -> None:
         """The holder may be its dead predecessor, so it is refused for good only after a while."""
         why = f"the id {join.worker} is taken by another worker"
-        if holder and holder.ready and not join.incarnation:
+        if holder.ready and not join.incarnation:
             now, patience_s = self._out.now, 2 * self._registry(holder).settings.worker_timeout_s
             if now > holder.contested_at + patience_s:
                 holder.contested_since = now
@@ -249,23 +197,6 @@ class Fleet:
             if now >= holder.contested_since + patience_s:
                 self._out.send(link, cluster.Failed("bad_config", why))
         self._out.send(link, HangUp(why))
-
-    def _add(self, pool: Pool) -> None:
-        worker_id = next(name for n in count() if not self._pools.worker(name := f"w{n}"))
-        worker = Worker(worker_id, pool.name, next(self._incarnations))
-        pool.registry.workers[worker_id] = worker
-        self._out.send(DRIVER, local.StartWorker(worker.id, worker.incarnation, worker.pool))
-
-    def _remove(self, worker: Worker, why: str, *, crashed: bool = True) -> None:
-        if worker.link:
-            del self.by_link[worker.link]
-            self._out.send(worker.link, HangUp(why))
-        if worker.incarnation:
-            self._out.send(DRIVER, local.StopWorker(worker.id))
-        self._drop_heartbeat(worker)
-        worker.link = worker.ready = None
-        self._share_allowance()
-        self._pools[worker.pool].recovery.lose_worker(worker, why, crashed=crashed)
 
 
 def _check_limits(join: cluster.Join, settings: Settings) -> None:

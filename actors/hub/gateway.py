@@ -37,9 +37,10 @@ _RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
     "worker": frozenset({client.Configure, client.Goodbye}),
     None: _CLIENT | {client.Configure, client.Drain, client.Migrate},
 }
+_SUPERVISOR = frozenset[type[Message]]({cluster.Child, cluster.StartFailed, client.Drain})
 _AFTER_JOIN = frozenset[type[Message]](
     {*kinds_in(cluster), client.Grant, client.Piece, client.Refused}
-)
+).difference({cluster.Supervise}, _SUPERVISOR)
 # These finish what has begun, so a refusal would only lose it. Each has a bound of its own.
 _UNMETERED = (
     client.Close,
@@ -66,6 +67,7 @@ class _Peer:
     # What overflowed the allowance. A stall or a new epoch bunches inputs that were made in time.
     spare_inputs: float = 0.0
     rights: frozenset[type[Message]] = frozenset()
+    is_server: bool = False  # a worker or a supervisor, whose messages are not metered
     unread_bytes: int = 0
 
 
@@ -98,7 +100,7 @@ class Gateway(Actor):
             peer.unread_bytes = message.nbytes
         elif isinstance(message, local.ExpectResends):
             self._add_spare(peer, self._backlog_inputs)
-        elif peer.rights is _AFTER_JOIN and type(message) in _AFTER_JOIN:
+        elif peer.is_server and type(message) in peer.rights:
             self.out.send(DIRECTOR, message, sender)
         else:
             try:
@@ -143,13 +145,17 @@ class Gateway(Actor):
                 client.REVISION,
             )
             self.out.send(sender, welcome)
+        elif isinstance(message, cluster.Supervise) and peer.role is None:
+            peer.rights, peer.is_server = _SUPERVISOR, True
+            self.out.send(sender, Expect(None))
+            self.out.send(DIRECTOR, message, sender)
         elif not isinstance(message, cluster.Join):
             raise Error("bad_message", f"a link starts with Hello, not {type(message).__name__}")
         elif peer.role not in (None, "worker"):
             raise Error("forbidden", f"a key with the role '{peer.role}' may not join as a worker")
         else:
             _check_name(message.worker, "a worker id")
-            peer.rights = _AFTER_JOIN
+            peer.rights, peer.is_server = _AFTER_JOIN, True
             self.out.send(DIRECTOR, message, sender)
 
     def _meter(self, peer: _Peer, message: Message) -> None:

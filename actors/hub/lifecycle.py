@@ -10,7 +10,7 @@ Three numbers keep late messages from doing harm:
 - The *epoch* grows whenever an owner starts or restarts to serve. Inputs and chunks carry it.
 - A *transfer* numbers one attempt to get a state out of a worker or onto one. A copy on a worker
   is known by the transfer that brought it there.
-- An *incarnation*, which `fleet.py` keeps, tells a restarted worker from its predecessor.
+- The hub's *term* puts both of these above an earlier hub's.
 """
 
 import logging
@@ -33,8 +33,6 @@ from tempoact.errors import Error, describe
 
 _log = logging.getLogger("tempoact.hub")
 _REMEMBERED_CLOSES = 256
-# The last hub may have issued epochs that only a worker that is now cut off has heard of.
-_EPOCH_GAP = 1000
 _RESETS = ("rebuild", "snapshot", "reopen")  # the client must hear that its state has changed
 
 Cause = client.Cause | Literal["rebuild"]
@@ -215,7 +213,9 @@ class Lifecycle:
         self._change(session, event, session.owner, target)
 
     def adopt(self, session: Session, worker: Worker, claim: cluster.Claim) -> None:
-        session.epoch, session.reset_epoch = claim.epoch + _EPOCH_GAP, claim.reset_epoch
+        # The last hub may have issued epochs that only a worker that is now cut off has heard of.
+        session.epoch = max(claim.epoch, self._hub.term.first_epoch)
+        session.reset_epoch = claim.reset_epoch
         session.transfer = claim.transfer
         self._change(session, Event.ADOPT_SUSPENDED if claim.suspended else Event.ADOPT, worker)
 

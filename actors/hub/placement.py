@@ -89,7 +89,7 @@ class Placement:
         limit_s = self._settings.recovery_timeout_s
         for session in list(self._lifecycle.in_state[State.UNPLACED]):
             if self._out.now >= session.since + limit_s:
-                text = f"no worker had room for it within {limit_s:g} s"
+                text = f"{self._lack(session)} within {limit_s:g} s"
                 self._lifecycle.end(session, "lost", Error("lost", text))
             elif session.version is not self._hub.current:  # those before it may be stuck for good
                 with self._lifecycle.guard(session):
@@ -98,6 +98,17 @@ class Placement:
             self._count_lost_play()
             self._rebalance()
         self.settle(most=None)
+
+    def _lack(self, session: Session) -> str:
+        hub, version = self._hub, self._loads.version_for(session)
+        if hub.in_service(version) or (
+            session.may_reopen_on(hub.current) and hub.in_service(hub.current)
+        ):
+            return "no worker had room for it"
+        if version is hub.current:
+            return "no worker came into service"
+        name = version.model.fingerprint
+        return f"its version {name!r:.200} has been replaced, and no worker of that came back"
 
     def _place_waiting(self) -> None:
         """Smaller states go past a few that fit nowhere."""

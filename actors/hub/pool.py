@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.announcements import Announcements
-from tempoact.actors.hub.autoscaler import Autoscaler
 from tempoact.actors.hub.blame import Blame
+from tempoact.actors.hub.demand import Demand
 from tempoact.actors.hub.lateness import Lateness
 from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.placement import Placement
 from tempoact.actors.hub.recovery import Recovery
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.registry import Registry, Term
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.hub.saves import Saves
 from tempoact.actors.hub.snapshots import Snapshots
@@ -36,10 +36,12 @@ class PoolSpec(NamedTuple):
 
 
 class Pool:
-    def __init__(self, name: str, spec: PoolSpec, out: Outbox, counters: Counter[str]) -> None:
+    def __init__(
+        self, name: str, spec: PoolSpec, out: Outbox, counters: Counter[str], term: Term
+    ) -> None:
         self.name = name
         self.worker_config = spec.worker_config
-        hub = self.registry = Registry(spec.settings, spec.policy, out, counters)
+        hub = self.registry = Registry(spec.settings, spec.policy, out, counters, term)
         lifecycle = self.lifecycle = Lifecycle(hub)
         loads = self.loads = Loads(hub, lifecycle)
         self.blame = Blame(hub, lifecycle)
@@ -53,7 +55,7 @@ class Pool:
             hub, lifecycle, loads, self.moves, self.placement, self.snapshots, self.lateness
         )
         self.recovery = Recovery(lifecycle, self.moves, self.blame)
-        self.autoscaler = Autoscaler(hub, loads, self.placement.admission)
+        self.demand = Demand(hub, loads, self.placement.admission)
 
     def settle(self) -> None:
         with self.lifecycle.guard(None):
@@ -70,7 +72,7 @@ class Pool:
         if hub.start_failure and not hub.workers:
             raise Error(*hub.start_failure.args)
         if not hub.is_ready:
-            self.autoscaler.note_turned_away()
+            self.demand.note_turned_away()
             raise Error("loading", f"the model {self.name!r} is still loading: no worker is ready")
         parent = lifecycle.session_of(link, spec.parent) if spec.parent is not None else None
         if parent and not parent.epoch:
@@ -142,9 +144,11 @@ class Pool:
 class Pools(dict[str, Pool]):
     """By name. They share the counters, and the ids of sessions and workers."""
 
-    def __init__(self, specs: Mapping[str, PoolSpec], out: Outbox) -> None:
-        self.counters = Counter[str]()
-        self.update({name: Pool(name, spec, out, self.counters) for name, spec in specs.items()})
+    def __init__(self, specs: Mapping[str, PoolSpec], out: Outbox, term: Term) -> None:
+        self.counters, self.term = Counter[str](), term
+        self.update(
+            {name: Pool(name, spec, out, self.counters, term) for name, spec in specs.items()}
+        )
         self.first = next(iter(self.values()))
 
     def named(self, name: str | None) -> Pool:

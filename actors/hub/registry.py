@@ -1,13 +1,14 @@
 """What all of a pool's parts need: its settings, its versions, its workers and the outbox."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
 from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
-from tempoact.actors.messages import client
+from tempoact.actors.messages import client, cluster
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
@@ -22,9 +23,21 @@ class Requester(NamedTuple):
     request: int
 
 
+class Term:
+    """A hub's place in the order of hubs: the Unix time of its start, in milliseconds.
+
+    All that a hub numbers begins above what any earlier one has numbered.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.first_epoch = number * 1000  # of an adopted session. JavaScript holds it exactly
+        self.serials: Iterator[int] = count(number << 20)
+
+
 class Registry:
     def __init__(
-        self, settings: Settings, policy: Policy, out: Outbox, counters: Counter[str]
+        self, settings: Settings, policy: Policy, out: Outbox, counters: Counter[str], term: Term
     ) -> None:
         self.settings = settings
         self.policy = policy
@@ -33,7 +46,8 @@ class Registry:
         self.start_failure: Error | None = None
         self.workers: dict[str, Worker] = {}
         self.counters = counters
-        self.transfers = count(1)
+        self.term = term
+        self.transfers = term.serials
 
     @property
     def is_ready(self) -> bool:
@@ -56,11 +70,15 @@ class Registry:
         if worker and worker.link:
             self.out.send(worker.link, message)
 
+    def tell_standing(self, worker: Worker) -> None:
+        is_drained = worker.draining and not worker.leaving  # which it says itself
+        self.tell(worker, cluster.Standing(self.term.number, worker.seniority, is_drained))
+
     def answer(self, requester: Requester | None, outcome: Payload | Error | None = None) -> None:
         if requester and isinstance(outcome, Error):
             self.out.send(requester.link, client.Reply(requester.request, None, *outcome.args))
         elif requester and not isinstance(outcome, Error):
             self.out.send(requester.link, client.Reply(requester.request, outcome))
 
-    def _rank(self, version: Version) -> tuple[bool, float, float]:
-        return bool(self.in_service(version)), version.upgraded_at, version.started_at
+    def _rank(self, version: Version) -> tuple[bool, int, int]:
+        return bool(self.in_service(version)), version.upgraded, version.seniority

@@ -60,7 +60,7 @@ def _describe_pool(pool: Pool) -> dict[str, Any]:
     ready = Counter(worker.version for worker in hub.workers.values() if worker.ready)
     return {
         "state": "ready" if hub.is_ready else "loading",
-        "demand_workers": pool.autoscaler.demand_workers(),
+        "demand_workers": pool.demand.workers(),
         "versions": [
             {
                 **_describe_model(version.model),
@@ -76,12 +76,6 @@ def _describe_pool(pool: Pool) -> dict[str, Any]:
 def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
     totals = loads.totals(worker)
     sizes = [loads.state_bytes(session) for session in worker.sessions.values()]
-    if worker.ready is None:
-        state = "loading" if worker.restart_at is None else "down"
-    elif worker.draining:
-        state = "draining" if worker.sessions else "drained"
-    else:
-        state = "ready"
     return {
         "id": worker.id,
         "model": worker.pool,
@@ -91,7 +85,7 @@ def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
         "device": worker.ready and worker.ready.device,
         "hardware": worker.ready and worker.ready.hardware,
         "fast_paths": worker.ready.fast_paths if worker.ready else {},
-        "state": state,
+        "state": worker.state,
         "sessions": totals.owned.total(),
         "active": totals.active,
         "slots": loads.slots(worker),

@@ -1,6 +1,5 @@
 """The versions of a pool's model. A state belongs to one, and only its workers ever hold it."""
 
-import math
 from dataclasses import dataclass, field
 
 from tempoact.actors.hub.transfer_costs import TransferCosts
@@ -13,11 +12,11 @@ _AGREED = ("recovery", "has_records", "kept_records", "forms", *_SEEN_BY_CLIENTS
 
 @dataclass(eq=False)
 class Version:
-    """Its times are by the workers' account, so that a restarted hub finds the same order."""
+    """It ranks by its workers' seniority, so that a restarted hub finds the same order."""
 
     model: ModelInfo
-    started_at: float
-    upgraded_at: float = -math.inf  # when the last of its workers with `upgrade` began to serve
+    seniority: int  # of its first worker
+    upgraded: int = 0  # of the last of its workers that joined with `upgrade`
     costs: TransferCosts = field(default_factory=TransferCosts)
 
     def can_take_over(self, other: "Version") -> bool:

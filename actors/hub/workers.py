@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tempoact.actors.hub.versions import Version
 from tempoact.actors.messages import cluster
+from tempoact.errors import Error
 
 if TYPE_CHECKING:
     from tempoact.actors.hub.lifecycle import Session
@@ -18,20 +19,19 @@ class Worker:
 
     id: str
     pool: str
-    incarnation: int = 0  # 0 if the hub did not start it, and so cannot restart it
+    incarnation: int = 0  # its supervisor's number for it, or 0
     link: str | None = None
     heartbeat: str | None = None  # the link that echoes beats even while a step holds the GIL
     join: cluster.Join | None = None
     ready: cluster.Ready | None = None
     version: Version | None = None  # until it is ready, that of its predecessor
-    restart_at: float | None = None
-    failures_in_a_row: int = 0
-    ready_at: float = math.inf
+    failure: Error | None = None  # that ended this incarnation
+    is_down: bool = False  # its supervisor waits to start it again
+    seniority: int = 0
     contested_since: float = -math.inf  # another worker has been asking for this id
     contested_at: float = -math.inf
     draining: bool = False  # an operator's drain sets this too
     leaving: bool = False  # it drains itself, and will stop
-    retiring: bool = False  # stop it once it is drained
     stats: cluster.Stats | None = None
     clock_offset_s: float = math.inf
     busy_s: float = 0.0
@@ -50,6 +50,14 @@ class Worker:
     @property
     def capacity(self) -> float:
         return self.stats.capacity if self.stats else 1.0
+
+    @property
+    def state(self) -> cluster.WorkerState:
+        if self.ready is None:
+            return "down" if self.failure or self.is_down else "loading"
+        if self.draining:
+            return "draining" if self.sessions or self.claims else "drained"
+        return "ready"
 
     @property
     def in_service(self) -> bool:

@@ -15,6 +15,8 @@ RELEASE = __version__  # a worker and its hub may differ only in the last number
 SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both ends enforce them
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
+ChildState = Literal["started", "down", "gone"]
+WorkerState = Literal["down", "loading", "ready", "draining", "drained"]
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
 LateCause = Literal["queue", "model", "encoding", "move", "recovery", "client"]
 
@@ -77,15 +79,25 @@ class SuspectCall(Struct, frozen=True):
 # About a worker.
 
 
+class Standing(Message):
+    """What a hub has said of a worker, which the worker says again to the next one."""
+
+    term: int = 0  # of that hub. A later hub has a greater one
+    seniority: int = 0  # the order in which workers first became ready, under any hub
+    draining: bool = False
+
+
 class Join(Message):
     worker: str
-    incarnation: int  # 0 for a worker that the hub did not start
+    incarnation: int  # by which a supervisor knows this start of it, or else 0
     pid: int
     heartbeat_of: str | None = None  # this link only echoes beats, for the worker on that one
     pool: str | None = None
     upgrade: bool = False  # its version replaces the pool's
-    release: str = "0.1.0"  # that one does not say
+    release: str = ""
     limits: dict[str, int] = field(default_factory=dict)  # its values of `SHARED_LIMITS`
+    is_thread: bool = False  # of the hub's process, so that it can be slow but never unreachable
+    standing: Standing = field(default_factory=Standing)
 
 
 class WantHeartbeat(Message):
@@ -111,7 +123,6 @@ class Ready(Message):
     channel_on_loopback: bool = True
     fast_paths: dict[str, str] = field(default_factory=dict)
     handoff_s: Finite | None = None  # by its profile
-    served_s: Finite | None = None  # since a hub first accepted it
 
 
 class Failed(Message):
@@ -164,6 +175,41 @@ class ForgetChannel(Message):
     group: str
 
 
+# Between the hub and a supervisor.
+
+
+class Supervise(Message):
+    """A supervisor's greeting."""
+
+
+class Child(Message):
+    worker: str
+    pool: str
+    incarnation: int  # that runs, or that will be started next
+    state: ChildState
+    exit: tuple[Code, str] | None = None  # of the one that has just ended
+
+
+class StartFailed(Message):
+    pool: str
+    code: Code
+    message: str
+
+
+class Listed(Struct):
+    worker: str
+    incarnation: int
+    state: WorkerState
+    is_current: bool  # it is ready, with its pool's current version
+    sessions: int
+    failure: tuple[Code, str] | None  # for which the hub has given it up
+
+
+class Roster(Message):
+    workers: list[Listed]
+    trends: dict[str, int]  # by pool: 1 if it needs another worker, and -1 if it can spare one
+
+
 # From the hub, about a session.
 
 
@@ -175,7 +221,7 @@ class Place(Message):
     """
 
     session: str
-    transfer: int  # unique in the hub, unlike an id, which a client may use again
+    transfer: int  # unique under all hubs, unlike an id, which a client may use again
     spec: Open
     snapshot_bytes: int = 0
     group: str | None = None

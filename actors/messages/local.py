@@ -290,7 +290,7 @@ class Retired(Message):
     session: str
 
 
-# Between the director and its driver.
+# Between the supervisor and its driver.
 
 
 class StartWorker(Message):
@@ -310,12 +310,21 @@ class WorkerExited(Message):
     code: Code = "start_failed"  # which users see only if it was still starting
 
 
+# Between the director, the gateway and their driver.
+
+
 class ExpectResends(Message):
     """To the gateway, as from a client's link: one of its sessions has a new epoch."""
 
 
 class Shutdown(Message):
     pass
+
+
+class StartOver(Message):
+    """A later hub has existed, so all that this one knows may be false. Begin again, empty."""
+
+    term: int
 
 
 class Called(Message):

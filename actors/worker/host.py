@@ -52,7 +52,7 @@ class Host(Actor):
         self._numbers = count()
         self._suspect_named = False
         self._is_accepted = False  # by the hub at the other end of this link
-        self._first_accepted_at = math.inf
+        self._standing = cluster.Standing()
         self._leave_by = math.inf
 
     @property
@@ -85,9 +85,10 @@ class Host(Actor):
                 self._leave_if_done()
             case Wake():
                 self._leave_if_done()
+            case cluster.Standing():
+                self._standing = message
             case cluster.Allowance():
                 self._is_accepted = True
-                self._first_accepted_at = min(self._first_accepted_at, self.out.now)
                 self.out.send(BATCHER, message)
             case cluster.Suspect():
                 self.out.send(BATCHER, message)
@@ -99,6 +100,7 @@ class Host(Actor):
                 self.out.send(DRIVER, message)
             case LinkUp():
                 self._is_accepted = False
+                self._join = replace(self._join, standing=self._standing)
                 self.out.send(HUB, self._join)
                 if self._leave_by < math.inf:
                     self.out.send(HUB, cluster.Leave(self._leave_by - self.out.now))
@@ -113,9 +115,7 @@ class Host(Actor):
                 self.out.effects.append(Spawn(BATCHER, batcher))
                 self.out.send(HUB, self._ready)
             case local.SendReady() if self._ready:
-                served_s = self.out.now - self._first_accepted_at
-                ready = replace(self._ready, served_s=served_s if served_s >= 0 else None)
-                self.out.send(HUB, ready)
+                self.out.send(HUB, self._ready)
                 self.out.send(BATCHER, LinkUp())
             case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):
                 self.out.send(HUB, cluster.Failed(code, text))

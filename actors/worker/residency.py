@@ -44,7 +44,6 @@ class Boundary(NamedTuple):
 
 @dataclass
 class _Copy:
-    export: Export | None  # that it serves. Its number will not do, since each hub counts from 1
     next_index: int
     started_at: float
     released_at: float = math.inf
@@ -126,7 +125,7 @@ class Residency:
             job = CopyOut(self._address, transfer, at.next_index, group, self._suspect, self.nbytes)
             if self._prepared:
                 job.buffer, self._prepared = self._prepared.buffer, None
-            self._copy, self.is_held = _Copy(export, at.next_index, self._out.now), True
+            self._copy, self.is_held = _Copy(at.next_index, self._out.now), True
             self._out.send(BATCHER, job)
 
     def release(self, copied: Copied) -> None:
@@ -144,7 +143,7 @@ class Residency:
                 self.location, self._suspended = Location.HOST, result.pieces
                 self._out.send(BATCHER, Free(self._address, self._suspect))
             self._out.send(HUB, Suspended(self._session, at.epoch, self.location is Location.HOST))
-        elif self.export and self.export is copy.export:
+        elif self.export and self.export.transfer == result.transfer:
             until = self._out.now if self.export.freeze else min(copy.released_at, self._out.now)
             self._answer(result, at, copy.next_index, until - copy.started_at)
 

@@ -19,7 +19,7 @@ from tempoact.config import load_config
 from tempoact.errors import Error
 from tempoact.runtime import children, signals, teardown
 from tempoact.runtime.child_main import run_worker
-from tempoact.runtime.joined import Joined
+from tempoact.runtime.joined import LEAVING_GRACE_S, Joined
 from tempoact.runtime.probes import ProbeServer
 from tempoact.runtime.serving import Runtime
 from tempoact.runtime.worker import Worker, WorkerSpec
@@ -31,7 +31,6 @@ from tempoact.transport.sockets import Context
 
 _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
-_GRACE_S = 25.0  # Kubernetes and Slurm kill a process 30 s after SIGTERM, by default
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -57,9 +56,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--grace",
         type=arguments.positive,
-        default=_GRACE_S,
+        default=LEAVING_GRACE_S,
         metavar="SECONDS",
-        help=f"to hand its sessions over after SIGTERM; default: {_GRACE_S:g}",
+        help=f"to hand its sessions over after SIGTERM; default: {LEAVING_GRACE_S:g}",
     )
     arguments.add_config(parser)
     arguments.add_access(parser)

@@ -1,5 +1,6 @@
 """Where the hub's process and the workers' processes start."""
 
+import json
 import os
 import resource
 import signal
@@ -10,15 +11,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import orjson
-
 from tempoact.config import Config, parse_config
 from tempoact.errors import Error, explaining_descriptors
-from tempoact.runtime import children, log_relay, signals
+from tempoact.runtime import children, log_relay
 from tempoact.runtime.hub import Hub
+from tempoact.runtime.joined import LEAVING_GRACE_S, Joined
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
 from tempoact.transport.threads import start_thread
+
+_SIGTERM_DELAY_S = 2
 
 
 def main(arguments: dict[str, Any]) -> NoReturn:
@@ -40,11 +42,10 @@ def _run(arguments: dict[str, Any]) -> NoReturn:
     worker = Worker(config, WorkerSpec(**arguments["spec"]), Context())
 
     def report() -> None:
-        if worker.failure:
-            os.write(arguments["answer_fd"], orjson.dumps(worker.failure.args))
+        ending = worker.failure or Error("closed", "it was asked to stop")
+        os.write(arguments["answer_fd"], json.dumps(ending.args).encode())
 
-    # The hub is ending it, or the whole server is being stopped, so there is nowhere to drain to.
-    signals.watch([signal.SIGTERM], lambda _: worker.stop())
+    Joined(LEAVING_GRACE_S).worker = worker
     run_worker(worker, report)
 
 
@@ -76,14 +77,22 @@ def _run_hub(config: Config, arguments: dict[str, Any]) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # an unlimited one may be refused
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with os.fdopen(arguments["answer_fd"], "wb") as answer:
+    with os.fdopen(arguments["answer_fd"], "w") as answer:
         try:
             with explaining_descriptors("start the hub"):
-                hub = Hub(config)
+                hub = Hub(config, arguments["private"], arguments["private_fd"])
         except Error as error:
-            answer.write(orjson.dumps({"error": error.args}))
+            answer.write(json.dumps({"error": error.args}))
             return
-        signal.signal(signal.SIGTERM, lambda *_: hub.stop())
-        children.follow_parent(arguments["parent"], hub.stop)
-        answer.write(orjson.dumps({"addresses": hub.addresses, "private": hub.private_address}))
+
+        def stop(*_: object) -> None:
+            signal.alarm(0)
+            hub.stop()
+
+        # Only its parent's SIGINT ends sessions. A SIGTERM for the whole server leaves time for
+        # that, and after one for the hub alone, the next hub takes them over.
+        signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SIGTERM_DELAY_S))
+        children.follow_parent(arguments["parent"], stop)
+        answer.write(json.dumps({"addresses": hub.addresses}))
     hub.run()

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from tempoact.kernels.device.backends import usable_cores
@@ -53,8 +53,8 @@ def spawn(
     return child
 
 
-def stop(child: subprocess.Popen[bytes], grace_s: float) -> None:
-    child.terminate()
+def stop(child: subprocess.Popen[bytes], grace_s: float, number: int = signal.SIGTERM) -> None:
+    child.send_signal(number)
     try:
         child.wait(grace_s)
     except subprocess.TimeoutExpired:
@@ -70,8 +70,9 @@ def describe_exit(status: int) -> str:
 
 def exit_now(status: int) -> NoReturn:
     """Skip the interpreter's shutdown, which a model stuck in native code would block."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):  # its reader may have gone
+            stream.flush()
     os._exit(status)
 
 

@@ -1,9 +1,10 @@
 """Finding a model's or a policy's class by its name."""
 
+import os
 import sys
 import threading
 from importlib import util
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -81,11 +82,16 @@ def _name_script(path: Path) -> str:
 
 
 def _import(where: str) -> Any:
-    is_path = where.endswith(".py")
+    is_path = where.endswith(".py") or os.sep in where
     name = _name_script(Path(where)) if is_path else where
     if name in sys.modules:
         return sys.modules[name]
-    spec = util.spec_from_file_location(name, where) if is_path else util.find_spec(name)
+    loader = SourceFileLoader(name, where)  # a script's name need not end in .py
+    spec = (
+        util.spec_from_file_location(name, where, loader=loader)
+        if is_path
+        else util.find_spec(name)
+    )
     if spec is None or spec.loader is None:
         raise ModuleNotFoundError(f"no module named {where!r}")
     if name in sys.modules:  # its package has imported it

@@ -1,10 +1,12 @@
-"""What a supervisor sees of a joined worker: its probes, and how it takes signals."""
+"""What a supervisor sees of a worker's process: its probes, and how it takes signals."""
 
 import logging
 import signal
 
 from tempoact.runtime import children, signals
 from tempoact.runtime.worker import Worker
+
+LEAVING_GRACE_S = 25.0  # Kubernetes and Slurm kill a process 30 s after SIGTERM, by default
 
 _log = logging.getLogger("tempoact.worker")
 

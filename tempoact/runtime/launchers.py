@@ -1,16 +1,15 @@
-"""Starting and stopping the hub's own workers, as threads or as processes."""
+"""Starting and stopping a host's workers, as threads or as processes."""
 
 import dataclasses
+import json
 import logging
+import os
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
-
-import orjson
 
 from tempoact.actors.messages.local import WorkerExited
 from tempoact.config import Config
@@ -23,6 +22,7 @@ from tempoact.transport.threads import start_thread
 
 _log = logging.getLogger("tempoact.worker")
 _GRACE_S = 3.0
+_PIPE_BYTES = 2**16
 _JOIN_TIMEOUT_S = 5.0  # a worker's thread may be stuck in the model
 
 _Spawned = Future[subprocess.Popen[bytes] | None]
@@ -73,7 +73,7 @@ class ThreadLauncher(Launcher):
         spec = dataclasses.replace(spec, link_host=None)
         try:
             worker = Worker(self._config, spec, self._context, make_model=self._make_model)
-        except Error as error:  # such as too many open files, which must not end the hub
+        except Error as error:  # such as too many open files, which must not end the supervisor
             failure = error
             self._watch(spec, lambda _: failure)
             return
@@ -113,9 +113,10 @@ class ProcessLauncher(Launcher):
         def serve(cleanup: ExitStack) -> Error | str:
             # Spawned here, because the kernel ends the child with the thread that started it.
             try:
-                # A file, since the model's own children could hold a pipe open.
-                failure_file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                fd = failure_file.fileno()
+                # It is read without waiting, since the model's own children could hold it open.
+                answers, fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+                for end in (answers, fd):
+                    cleanup.callback(os.close, end)
                 process = children.spawn(
                     "worker",
                     arguments | {"answer_fd": fd},
@@ -130,10 +131,9 @@ class ProcessLauncher(Launcher):
                 return f"its process could not be started: {error}"
             spawned.set_result(process)
             status = process.wait()
-            failure_file.seek(0)
             try:
-                return Error(*orjson.loads(failure_file.read()))
-            except orjson.JSONDecodeError:
+                return Error(*json.loads(os.read(answers, _PIPE_BYTES)))
+            except (BlockingIOError, ValueError):
                 return children.describe_exit(status)
 
         self._watch(spec, serve)

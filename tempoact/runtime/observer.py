@@ -1,4 +1,4 @@
-"""What the hub lets others see: warnings, probes, metrics and the dispatch log."""
+"""What the hub lets others see: probes, metrics and the dispatch log."""
 
 import logging
 import queue
@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tempoact.actors.messages.local import Called, WorkerExited
+from tempoact.actors.messages.local import Called
 from tempoact.config import Config
 from tempoact.errors import Error, require
 from tempoact.logs import DISPATCH_LOG, LogWriter, Row
@@ -82,9 +82,6 @@ class Observer:
             self._metrics.record(message)
         if self._dispatch_log and isinstance(message, Called):
             self._dispatch_log.add(message)
-        elif isinstance(message, WorkerExited):
-            extra = {"event": "worker_failed", "worker": message.worker}
-            _log.warning("worker %s failed: %r", message.worker, message.cause, extra=extra)
 
     def close(self) -> None:
         self._cleanup.close()

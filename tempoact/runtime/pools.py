@@ -30,7 +30,7 @@ def pool_specs(config: Config) -> dict[str, PoolSpec]:
     }
 
 
-def own_worker_configs(config: Config) -> dict[str, Config]:
+def local_worker_configs(config: Config) -> dict[str, Config]:
     """A worker shares its memory and cores with all others on its kind of device, in any pool."""
     pools, configs = config.pools(), {}
     for name, pool in pools.items():

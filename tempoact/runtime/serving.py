@@ -3,7 +3,7 @@
 import atexit
 import dataclasses
 import os
-import shutil
+import secrets
 import sys
 import threading
 import time
@@ -17,19 +17,20 @@ from unicodedata import normalize
 import orjson
 
 from tempoact.actors.hub.gateway import STATUS_COST
-from tempoact.config import BRIDGES, Config, load_config
+from tempoact.config import BRIDGES, Config, load_config, parse_config
 from tempoact.errors import Error, explaining_descriptors, require
 from tempoact.kernels.model import Model
-from tempoact.runtime import children
 from tempoact.runtime.hub import Hub
+from tempoact.runtime.hub_process import HubProcess
 from tempoact.runtime.importing import build_model, find_model_class, stop_if_importing
+from tempoact.runtime.supervisor import LocalWorkers
 from tempoact.sdk.blocking import connect
 from tempoact.sdk.connection import SHORTCUTS
+from tempoact.transport.address import host_towards
 from tempoact.transport.sockets import Context
 from tempoact.transport.threads import start_thread
 
 _READY_POLL_S = 0.01
-_HUB_GRACE_S = 15.0
 
 _Given = Model | type[Model] | None  # a model that the caller passed as an object, not by name
 _Models = _Given | Mapping[str, _Given]  # with `models`, by the pool's name
@@ -83,6 +84,7 @@ class Runtime:
         self._config = config
         self._first_workers = sum(pool.workers for pool in config.pools().values())
         models = model if isinstance(model, Mapping) else dict.fromkeys(config.pools(), model)
+        self._hub_process: HubProcess | None = None
         self._closing = threading.Lock()
         self._bridge_checks: list[Callable[[], None]] = []
         with explaining_descriptors("start a server"), ExitStack() as cleanup:
@@ -112,6 +114,10 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _hub_pid(self) -> int:
+        return self._hub_process.pid if self._hub_process else os.getpid()
+
     def _start_threads(self, cleanup: ExitStack, models: Mapping[str, _Given]) -> None:
         make_models: dict[str, Callable[[], Model]] = {}
         for name, pool in self._config.pools().items():
@@ -119,13 +125,16 @@ class Runtime:
                 # Here, because the caller may be in the middle of importing the model's module.
                 factory = models.get(name) or find_model_class(pool.model)
                 make_models[name] = partial(build_model, pool, factory)
-        hub = Hub(self._config, make_models)
+        self._private_address = f"inproc://tempoact-{secrets.token_hex(8)}"
+        hub = Hub(self._config, self._private_address)
+        after_hub = cleanup.enter_context(ExitStack())
+        hub.context.hold()  # or the hub's end would wait for the workers' sockets
+        after_hub.callback(hub.context.release)
         thread = start_thread("hub", hub.run)
         cleanup.callback(thread.join)
         cleanup.callback(hub.stop)
-        self.addresses, self._private_address = hub.addresses, hub.private_address
-        self._is_alive = thread.is_alive
-        self._hub_pid = os.getpid()
+        self.addresses, self._is_alive = hub.addresses, thread.is_alive
+        self._supervise(cleanup, after_hub, self._config, hub.context, make_models)
         self._offer_shortcut(cleanup, hub.context)
 
     def _start_processes(self, cleanup: ExitStack, models: Mapping[str, _Given]) -> None:
@@ -133,28 +142,33 @@ class Runtime:
         if config.bind.startswith("inproc://"):
             raise Error("bad_config", "'bind' can be inproc:// only with isolation = \"thread\"")
         try:
-            arguments = {"config": orjson.loads(orjson.dumps(dataclasses.asdict(config)))}
+            config = parse_config(orjson.loads(orjson.dumps(dataclasses.asdict(config))))
         except TypeError as error:
             raise Error("bad_config", f"'model_options' must be plain data: {error}") from None
-        reader, writer = os.pipe()
-        with os.fdopen(reader, "rb") as answers:
-            try:
-                arguments["answer_fd"] = writer
-                hub = children.spawn("hub", arguments, cleanup, pass_fds=[writer])
-            finally:
-                os.close(writer)
-            afterwards = cleanup.enter_context(ExitStack())
-            cleanup.callback(children.stop, hub, _HUB_GRACE_S)
-            answer = orjson.loads(answers.read() or b"{}")
-        if "addresses" not in answer:
-            raise Error(*answer.get("error", ("start_failed", "the hub's process did not start")))
-        self.addresses, self._private_address = answer["addresses"], answer["private"]
-        # The folder of a hub that was killed goes in any case, but maybe only after `close`.
-        folder = Path(self._private_address.removeprefix("ipc://")).parent
-        afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._is_alive = lambda: hub.poll() is None
-        self._hub_pid = hub.pid
+        after_hub = cleanup.enter_context(ExitStack())
+        hub = self._hub_process = HubProcess(config)
+        cleanup.callback(hub.close)
+        self.addresses, self._private_address = dict(hub.addresses), hub.private_address
+        self._is_alive = lambda: True
+        self._supervise(cleanup, after_hub, config, None, {})
         self._offer_shortcut(cleanup, None)
+
+    def _supervise(
+        self,
+        cleanup: ExitStack,
+        after_hub: ExitStack,
+        config: Config,
+        context: Context | None,
+        make_models: Mapping[str, Callable[[], Model]],
+    ) -> None:
+        """The workers stop after the hub has ended their sessions, which it would else recover."""
+        if any(pool.workers or pool.max_workers for pool in config.pools().values()):
+            link_host = config.link_host or host_towards(self.address)
+            workers = LocalWorkers(
+                config, self._private_address, link_host, context or Context(), make_models
+            )
+            after_hub.callback(workers.close)
+            cleanup.callback(workers.stop_supervising)
 
     def _offer_shortcut(self, cleanup: ExitStack, context: Context | None) -> None:
         addresses = {self._private_address}
@@ -213,4 +227,4 @@ def _importable(name: str, model: _Given) -> str:
     if module != "__main__":
         return name
     spec = sys.modules["__main__"].__spec__  # after python -m, which allows relative imports
-    return f"{spec.name if spec and spec.parent else script}:{attribute}"
+    return f"{spec.name if spec and spec.parent else Path(str(script)).absolute()}:{attribute}"

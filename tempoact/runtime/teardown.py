@@ -21,11 +21,6 @@ def ending_group(leader_pid: int) -> AbstractContextManager[None]:
     return _run_on_exit(_END_GROUP, str(leader_pid))
 
 
-def removing_socket(path: Path) -> AbstractContextManager[None]:
-    """Also removes the folder that was made for the socket."""
-    return _run_on_exit('rm -f -- "$1"; rmdir -- "${1%/*}"', str(path))
-
-
 @contextmanager
 def _run_on_exit(script: str, argument: str) -> Iterator[None]:
     """Run a script when the block ends, or when this process does, even by SIGKILL.

@@ -57,6 +57,10 @@ class WorkerSpec:
     pool: str | None = None
     upgrade: bool = False
 
+    @property
+    def is_thread(self) -> bool:
+        return self.hub.startswith("inproc://")
+
 
 class Worker:
     def __init__(
@@ -89,6 +93,7 @@ class Worker:
         join = cluster.Join(
             spec.id, spec.incarnation, os.getpid(), None, spec.pool, spec.upgrade, cluster.RELEASE
         )
+        join.is_thread = spec.is_thread
         host = self._host = Host(
             join, config, build_policy(config.policy), lambda *given: self._check_input(*given)
         )
@@ -109,7 +114,7 @@ class Worker:
         """Run the actors. Another thread must call `execute`."""
         try:
             self._loop.run()
-            if not self._spec.incarnation:  # so that the hub need not wait for the silence
+            if not self._spec.incarnation:  # no supervisor will tell the hub
                 self.emit([(HUB, cluster.Failed("closed", "it was asked to stop"))])
         finally:
             self._loop.close(linger=self.failure is not None or not self._spec.incarnation)
@@ -167,8 +172,7 @@ class Worker:
         fault = str(error) if isinstance(error, DeviceFailure) else find_device_fault(error)
         if fault is None:
             return describe(error, "start_failed")
-        is_thread = self._spec.incarnation and self._config.isolation == "thread"
-        if is_thread and not (self._executor and self._executor.has_served):
+        if self._spec.is_thread and not (self._executor and self._executor.has_served):
             text = (
                 f"its device has failed for this whole process ({fault:.500}); restart the "
                 'program, and set isolation = "process" to have such workers replaced'

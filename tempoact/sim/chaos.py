@@ -342,7 +342,7 @@ class Scenario:
         if "its parent gave no snapshot" in remote.closed.message:  # as it was stranded itself
             return True
         has_way_out = remote.spec.reopen and self._config.slots == _AMPLE_SLOTS
-        return "no worker had room" in remote.closed.message and not has_way_out
+        return "no worker" in remote.closed.message and not has_way_out
 
 
 def main() -> int:

@@ -8,11 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.actors.actor import CLIENT, DIRECTOR, DRIVER, EXECUTOR, GATEWAY, HOST, HUB, OBSERVER
+from tempoact.actors.actor import (
+    CLIENT,
+    DIRECTOR,
+    DRIVER,
+    EXECUTOR,
+    GATEWAY,
+    HOST,
+    HUB,
+    OBSERVER,
+    SUPERVISOR,
+    Actor,
+)
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Dialler, Handlers, Listener
+from tempoact.actors.supervisor import Supervisor
 from tempoact.actors.worker.driver import Channels, Envelope, SideTask, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
@@ -35,8 +47,8 @@ Spend = Callable[[float], None]  # how a simulated model takes time
 MakeModel = Callable[[Spend], Model]
 
 
-def _plain_director(config: Config) -> Director:
-    return Director(pool_specs(config))
+def _plain_director(config: Config, term: int) -> Director:
+    return Director(pool_specs(config), term)
 
 
 def invoke(client: Process[Dialler], action: Action) -> None:
@@ -45,6 +57,7 @@ def invoke(client: Process[Dialler], action: Action) -> None:
 
 
 _LONGEST_PREPARATION_S = 0.2
+_UNIX_TIME_S = 1_800_000_000
 
 
 class Cluster:
@@ -54,7 +67,7 @@ class Cluster:
         config: Config,
         profile: Profile,
         make_model: MakeModel | Mapping[str, MakeModel],
-        make_director: Callable[[Config], Director] = _plain_director,
+        make_director: Callable[[Config, int], Director] = _plain_director,
     ) -> None:
         self.world = world
         self.config = config
@@ -73,19 +86,20 @@ class Cluster:
         self.channels = SimulatedChannels(world, profile.handoff_s, config.transfer_timeout_s)
         self.channels.backend = None if profile.handoff_path == "rebuild" else "sim"
         self.channels.enabled = profile.handoff_path == "channel"
+        self.clock_error_s = 0.0  # of the host that the next hub starts on
         self.start_hub()
+        if any(pool.workers or pool.max_workers for pool in config.pools().values()):
+            actors = {SUPERVISOR: Supervisor(config.pools())}
+            node = Dialler(actors, SUPERVISOR, {DRIVER: self._obey}, world.new_token)
+            self.supervisor = Process(world, "supervisor", node)
 
     def start_hub(self) -> None:
-        self.director = self.make_director(self.config)
-        actors = {GATEWAY: Gateway(self.config, {}), DIRECTOR: self.director}
-        node = Listener(actors, GATEWAY, {DRIVER: self._obey, OBSERVER: self._observe})
+        handlers: Handlers = {DRIVER: self._obey, OBSERVER: self._observe}
+        node = Listener(self._begin_term(0), GATEWAY, handlers)
         self.hub = self.world.hub = Process(self.world, "hub", node)
 
     def kill_hub(self) -> None:
         self.hub.alive = False
-        for worker in self.workers.values():
-            if worker.incarnation:
-                worker.stop()
 
     def start_worker(
         self,
@@ -111,8 +125,15 @@ class Cluster:
         known = list(self.director.pools.workers())
         return bool(known) and all(worker.stats for worker in known)
 
+    def _begin_term(self, least: int) -> dict[str, Actor]:
+        clock_ms = round(1000 * (_UNIX_TIME_S + self.world.now + self.clock_error_s))
+        self.director = self.make_director(self.config, max(least, clock_ms))
+        return {GATEWAY: Gateway(self.config, {}), DIRECTOR: self.director}
+
     def _obey(self, message: Message) -> None:
-        if isinstance(message, local.StartWorker):
+        if isinstance(message, local.StartOver):
+            self.hub.node.start_over(self._begin_term(message.term))
+        elif isinstance(message, local.StartWorker):
             self.start_worker(message.worker, message.incarnation, message.pool)
         elif isinstance(message, local.StopWorker) and message.worker in self.workers:
             self.workers[message.worker].stop()
@@ -177,12 +198,15 @@ class SimulatedWorker:
 
     def kill(self, cause: str = "it was killed") -> None:
         if self.process.alive and self.incarnation:
-            hub, exit = self._home.hub, local.WorkerExited(self.id, self.incarnation, cause)
-            hub.later(self._world.now + 0.001, lambda: hub.node.tell(DIRECTOR, exit))
+            parent, exit = (
+                self._home.supervisor,
+                local.WorkerExited(self.id, self.incarnation, cause),
+            )
+            parent.later(self._world.now + 0.001, lambda: parent.node.tell(SUPERVISOR, exit))
         self.stop()
 
     def terminate(self, grace_s: float) -> None:
-        """What SIGTERM does to a joined worker."""
+        """What SIGTERM does."""
         self.emit([(HOST, cluster.Leave(grace_s))])
 
     def stop(self) -> None:

@@ -18,8 +18,8 @@ _TOTALS = ("hosted", "active", "idle", "resident_bytes")
 
 
 class WatchedDirector(Director):
-    def __init__(self, config: Config, opens: Counter[str]) -> None:
-        super().__init__(pool_specs(config))
+    def __init__(self, config: Config, term: int, opens: Counter[str]) -> None:
+        super().__init__(pool_specs(config), term)
         self._opens = opens
         self._newest_ids: dict[str, int] = {}  # of the inputs that have reached the hub
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with

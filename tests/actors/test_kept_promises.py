@@ -278,14 +278,14 @@ def test_the_directors_work_for_a_session_does_not_grow_with_their_number(monkey
 
 
 def test_a_copy_for_an_earlier_hub_does_not_answer_the_next_hubs_order():
-    """Both hubs call their first transfer 1, and the stream goes on between the two orders."""
+    """The stream goes on between the two orders."""
     out, place = Outbox(), cluster.Place("s", 7, new_spec(None))
     residency = Residency(out, "address", place, "model")
     residency.location = Location.DEVICE
     boundary = Boundary(1, 9, cluster.Pending(None, 0.0), idle=False)
     residency.export = cluster.Export("s", 1, 1, 0.0, True, None)
     residency.start_copy(boundary)
-    residency.export = cluster.Export("s", 1002, 1, 0.0, True, None)
+    residency.export = cluster.Export("s", 1002, 2, 0.0, True, None)
     residency.finish_copy(local.CopiedOut(1, []), boundary)
     assert not [each for each in out.effects if isinstance(each.message, cluster.Exported)]
     assert residency.wants_copy

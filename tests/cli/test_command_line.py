@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import Adder, is_running, wait_for, wait_until_told_of_loading
+from support import Adder, hub_of, is_running, wait_for, wait_until_told_of_loading
 
 import tempoact
 from tempoact.cli import main
@@ -35,24 +35,13 @@ def server(*arguments):
             process.kill()
 
 
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-
-
-def hub_of(process, worker):
-    """An orphan's parent is a stranger, which a test must not signal."""
-    hub = parent_of(worker)
-    assert parent_of(hub) == process.pid
-    return hub
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_child_outlives_the_server(number):
     arguments = ("--model", "support:Adder", "--workers", "2", "--log-level", "warning")
     with server(*arguments) as (process, address):
         assert process.stdout.readline().startswith("ready")
         workers = [w["pid"] for w in json.loads(run("status", address, "--json").stdout)["workers"]]
-        children = [*workers, hub_of(process, workers[0])]
+        children = [*workers, hub_of(process.pid)]
         assert all(map(is_running, children))
         process.send_signal(number)
         wait_for(lambda: not any(map(is_running, children)))
@@ -60,16 +49,14 @@ def test_no_child_outlives_the_server(number):
             assert (process.wait(), process.stderr.read()) == (0, "")
 
 
-def test_a_killed_hub_takes_even_a_stopped_worker_along():
+def test_a_killed_server_takes_even_a_stopped_worker_along():
     with server("--model", "support:Adder") as (process, address):
         process.stdout.readline()
         with tempoact.connect(address) as client:
             worker = client.status()["workers"][0]["pid"]
         os.kill(worker, signal.SIGSTOP)
-        os.kill(hub_of(process, worker), signal.SIGKILL)
+        process.kill()
         wait_for(lambda: not is_running(worker))
-        assert process.wait() == 1
-        assert "the hub has died" in process.stderr.read()
 
 
 def test_a_server_that_is_loading_says_so(tmp_path):
@@ -96,7 +83,10 @@ def test_a_dead_server_ends_even_calls_without_a_timeout():
         process.stdout.readline()
         with tempoact.connect(address) as client:
             session = client.open()
-            os.kill(hub_of(process, client.status()["workers"][0]["pid"]), signal.SIGKILL)
+            hub = hub_of(process.pid)
+            process.send_signal(signal.SIGSTOP)  # so that it starts no other hub
+            os.kill(hub, signal.SIGKILL)
+            process.kill()
             with pytest.raises(tempoact.Error) as caught:
                 next(session.frames())
     assert (caught.value.code, session.close_reason) == ("disconnected", "lost")

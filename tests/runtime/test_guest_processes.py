@@ -7,8 +7,9 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
-from support import PATIENCE_S, is_running, wait_for
+from support import PATIENCE_S, hub_of, is_running, wait_for
 
 import tempoact
 
@@ -101,16 +102,12 @@ class Parent(tempoact.Model):
 """
 
 
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
-
-
 @pytest.mark.parametrize(
     ("way", "victims", "number"),
     [
         ("process", "server", signal.SIGTERM),
         ("process", "worker", signal.SIGKILL),
-        ("process", "hub", signal.SIGKILL),
+        ("process", "server", signal.SIGKILL),
         ("process", "server hub", signal.SIGKILL),
         ("thread", "server", signal.SIGTERM),
         ("joined", "worker", signal.SIGTERM),
@@ -136,8 +133,7 @@ def test_a_models_children_obey_sigterm_and_nothing_is_left_behind(tmp_path, way
         assert all(map(is_running, report["children"]))
         pids = {"server": server.pid, "worker": report["worker"]}
         if "hub" in victims:
-            pids["hub"] = parent_of(report["worker"])
-            assert parent_of(pids["hub"]) == server.pid
+            pids["hub"] = hub_of(server.pid)
             os.kill(pids["hub"], signal.SIGSTOP)  # so that it cannot tidy up after the server
         for victim in victims.split():
             os.kill(pids[victim], number)
@@ -283,6 +279,6 @@ def test_a_hub_that_is_short_of_descriptors_turns_clients_away_and_still_recover
             for _ in range(56):
                 clients.enter_context(tempoact.connect(address))
         assert caught.value.code == "at_capacity"
-        assert parent_of(parent_of(worker)) == server.pid
+        assert psutil.Process(worker).ppid() == server.pid
         os.kill(worker, signal.SIGKILL)
         assert session.step({"add": 1}).data["values"][0] == 2

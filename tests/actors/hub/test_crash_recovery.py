@@ -100,7 +100,7 @@ def test_a_session_that_finds_no_worker_in_time_is_told_so(tmp_path):
     with serving("Fragile", model_options=options, recovery_timeout_s=0.2) as client:
         account = open_account(client)
         (tmp_path / "broken").touch()
-        with refused("lost", match="no worker had room"):
+        with refused("lost", match="no worker came into service"):
             account.step(fault="quit")
 
 

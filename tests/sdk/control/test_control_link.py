@@ -29,6 +29,9 @@ def sessions(arm):
 
 def restart_server(arm, down_s=2):
     arm.cluster.kill_hub()
+    for worker in arm.cluster.workers.values():
+        if worker.incarnation:
+            worker.kill()
     ticks = arm.run(down_s)
     arm.cluster.start_hub()
     return ticks

@@ -1,4 +1,4 @@
-"""How many workers a pool needs, and whether the hub should start or stop one of its own."""
+"""How many workers a pool needs, for whoever starts and stops them."""
 
 import math
 
@@ -12,20 +12,17 @@ _SHRINK_BELOW = 0.5
 _STILL_WAITING_S = 5.0  # a client that finds no worker asks again well within this
 
 
-class Autoscaler:
+class Demand:
     def __init__(self, registry: Registry, loads: Loads, admission: Admission) -> None:
         self._hub = registry
-        self._settings = registry.settings
         self._loads = loads
         self._admission = admission
-        self._trend = 0
-        self._trend_since = 0.0
         self._turned_away_at = -math.inf
 
     def note_turned_away(self) -> None:
         self._turned_away_at = self._hub.out.now
 
-    def demand_workers(self) -> float:
+    def workers(self) -> float:
         """How many of its average workers the pool's sessions would fill, in compute or slots."""
         hub, loads, admission = self._hub, self._loads, self._admission
         waiting = sum(map(admission.unplaced, hub.versions))
@@ -37,29 +34,14 @@ class Autoscaler:
         compute_share = demand / (sum(worker.capacity for worker in ready) or 1)
         return len(ready) * max(compute_share, states / sum(map(loads.slots, ready)))
 
-    def change_due(self) -> int:
-        """+1 or -1 once that change has been wanted for long enough, and otherwise 0."""
-        settings, now = self._settings, self._hub.out.now
-        if settings.max_workers is None and settings.min_workers is None:
+    def trend(self) -> int:
+        """1 if it needs another worker, -1 if it could spare one, and otherwise 0."""
+        hub, admission = self._hub, self._admission
+        if not hub.versions or not (hub.settings.max_workers or hub.settings.min_workers):
             return 0
-        if (trend := self._wanted_change()) != self._trend:
-            self._trend, self._trend_since = trend, now
-        wait_s = settings.scale_up_after_s if trend > 0 else settings.scale_down_after_s
-        if now - self._trend_since < wait_s:
-            return 0
-        self._trend_since = now  # in case a retiring worker's sessions cannot be moved
-        return trend
-
-    def _wanted_change(self) -> int:
-        settings, admission = self._settings, self._admission
-        own = [worker for worker in self._hub.workers.values() if worker.incarnation]
-        if not self._hub.versions or any(worker.retiring or not worker.ready for worker in own):
-            return 0  # wait for the last change to take effect
-        version = self._hub.current
-        if any(worker.version is not version for worker in own):
-            return 0  # the hub can start only the version that has been replaced
+        version = hub.current
         loads = self._loads.in_service(version)
-        nbytes = max(map(self._loads.mean_bytes, self._hub.workers.values()), default=0)
+        nbytes = max(map(self._loads.mean_bytes, hub.workers.values()), default=0)
         free_slots = self._loads.all_free_slots(version, nbytes)
         demand = sum(load.demand for load in loads)
         capacity = sum(load.capacity for load in loads)
@@ -67,11 +49,10 @@ class Autoscaler:
         if demand > _GROW_ABOVE * capacity or (
             crowded and (admission.unplaced(version) or not admission.is_full)
         ):
-            return len(own) < (settings.max_workers or settings.workers)
-        serving = [worker for worker in own if worker.in_service]
-        if crowded or len(serving) <= (settings.min_workers or settings.workers):
+            return 1
+        if crowded:
             return 0
         fewer_capacity = capacity - max(load.capacity for load in loads)
         # A slot must stay free, or the worker would be wanted back at once.
-        fewer_slots = free_slots - max(self._loads.slots(worker) for worker in serving)
+        fewer_slots = free_slots - max(map(self._loads.slots, hub.in_service(version)))
         return -(demand <= _SHRINK_BELOW * fewer_capacity and fewer_slots > 0)

@@ -1,0 +1,66 @@
+"""What the hub and a host's supervisor tell each other of the workers that it starts."""
+
+from tempoact.actors.actor import Outbox
+from tempoact.actors.hub.fleet import Fleet
+from tempoact.actors.hub.pool import Pool, Pools
+from tempoact.actors.hub.workers import Worker
+from tempoact.actors.messages import cluster
+from tempoact.errors import Error
+
+
+class Roster:
+    def __init__(self, pools: Pools, fleet: Fleet, out: Outbox) -> None:
+        self.link: str | None = None
+        self._pools = pools
+        self._fleet = fleet
+        self._out = out
+        self._published: cluster.Roster | None = None
+
+    def attach(self, link: str) -> None:
+        self.link, self._published = link, None
+
+    def take_child(self, child: cluster.Child) -> None:
+        """Keep a worker's place while it starts, and fail it as soon as it has exited."""
+        known, is_gone = self._pools.worker(child.worker), child.state == "gone"
+        if known and known.incarnation > child.incarnation:
+            return  # its successor has joined already
+        if known and not known.failure and (is_gone or known.incarnation < child.incarnation):
+            self._fleet.fail(known, Error(*child.exit or ("lost", "it was replaced")))
+        workers = self._pools.named(child.pool).registry.workers
+        if is_gone:
+            workers.pop(child.worker, None)
+            return
+        worker = workers.setdefault(child.worker, Worker(child.worker, child.pool))
+        if worker.incarnation < child.incarnation:
+            worker.incarnation, worker.failure = child.incarnation, None
+        worker.is_down = child.state == "down"
+
+    def take_failure(self, failure: cluster.StartFailed) -> None:
+        pool = self._pools.named(failure.pool)
+        pool.registry.start_failure = Error(failure.code, failure.message)
+        for session in [] if pool.registry.workers else list(pool.lifecycle.sessions.values()):
+            pool.lifecycle.end(session, "lost", Error("lost", failure.message))
+
+    def tick(self) -> None:
+        if self.link:
+            pools = self._pools
+            listed = [_list(worker, pools[worker.pool]) for worker in pools.workers()]
+            roster = cluster.Roster(listed, {name: x.demand.trend() for name, x in pools.items()})
+            if roster != self._published:
+                self._published = roster
+                self._out.send(self.link, roster)
+
+
+def _list(worker: Worker, pool: Pool) -> cluster.Listed:
+    is_current = bool(worker.ready) and worker.version is pool.registry.current
+    # One that has left is still closing its model, and its supervisor will see it exit.
+    error = worker.failure
+    failure = (error.code, error.message) if error and error.code != "closed" else None
+    return cluster.Listed(
+        worker.id,
+        worker.incarnation,
+        worker.state,
+        is_current,
+        len(worker.sessions),
+        failure,
+    )

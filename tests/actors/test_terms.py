@@ -1,0 +1,68 @@
+"""What passes from one hub to the next, under the virtual clock."""
+
+import pytest
+from simulated_rig import Rig
+
+from tempoact.actors.messages import client
+
+
+def indices(rig, session):
+    return [chunk.index for chunk in rig.actor.chunks[session.id]]
+
+
+@pytest.mark.parametrize("clock_error_s", [0, -3600])
+def test_a_later_hub_has_a_greater_term_even_if_its_clock_is_behind(clock_error_s):
+    rig = Rig(workers=2)
+    session = rig.open()
+    rig.run(3)
+    term, serial, made = rig.hub.term.number, next(rig.hub.transfers), len(indices(rig, session))
+    rig.cluster.clock_error_s = clock_error_s
+    rig.restart_hub()
+    rig.run(5)
+    assert rig.hub.term.number > term and next(rig.hub.transfers) > serial
+    assert session.closed is None and len(indices(rig, session)) > made + 2
+    assert indices(rig, session) == list(range(session.received))
+
+
+def test_a_hub_that_has_been_superseded_gives_no_order_from_what_it_knew():
+    rig = Rig(workers=2)
+    session = rig.open()
+    rig.run(3)
+    first, director = rig.cluster.hub, rig.cluster.director
+    rig.restart_hub()
+    rig.run(3)
+    owner = rig.cluster.workers[session.assigned.worker]
+    states = list(owner.executor.states)
+    rig.cluster.kill_hub()
+    first.alive, rig.cluster.director = True, director
+    rig.cluster.hub = rig.world.hub = first
+    rig.run(15)
+    assert rig.cluster.director is not director and list(owner.executor.states) == states
+    assert session.closed is None and indices(rig, session) == list(range(session.received))
+    assert rig.cluster.director.pools.counters["recoveries"] == 0
+
+
+def test_a_drain_and_its_undoing_outlast_the_hub():
+    rig = Rig(workers=0)
+    rig.start_workers("good", "faulty")
+    for undo, state in ((False, "drained"), (True, "ready")):
+        rig.ask(client.Drain(1, "faulty", undo))
+        rig.run(1)
+        rig.restart_hub()
+        rig.run(2)
+        assert {x.id: x.state for x in rig.hub.workers.values()} == {
+            "good": "ready",
+            "faulty": state,
+        }
+
+
+def test_a_session_that_went_down_with_the_last_hub_is_counted_as_lost():
+    rig = Rig()
+    session = rig.open()
+    rig.run(2)
+    rig.cluster.kill_hub()
+    rig.cluster.workers["w0"].kill()
+    rig.cluster.start_hub()
+    rig.run(15)
+    assert (session.closed.reason, rig.hub.counters["closed_lost"]) == ("lost", 1)
+    assert rig.hub.workers["w0"].state == "ready"
