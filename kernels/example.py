@@ -1,11 +1,11 @@
 """An example observation, which fixes the keys, shapes and dtypes of all others."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tempoact.arrays import as_array
+from tempoact.arrays import as_array, find_nonfinite, names_in
 from tempoact.kernels.model import Tree
 
 
@@ -15,33 +15,19 @@ class Example:
     def __init__(self, tree: Tree, allow_nonfinite: Collection[str] = ()) -> None:
         self._template = to_arrays(tree, "example")
         self.is_dict = isinstance(self._template, dict)
-        # A control loop sends anything but a dict under this key.
-        keys = set(_keys(self._template)) if self.is_dict else {"observation"}
-        if unknown := [key for key in allow_nonfinite if key not in keys]:
-            raise ValueError(f"allow_nonfinite names {unknown[0]!r}, but it has {sorted(keys)}")
-        self._nonfinite_keys = frozenset(allow_nonfinite)
+        names = set(names_in(self._template))
+        if unknown := [name for name in allow_nonfinite if name not in names]:
+            raise ValueError(f"allow_nonfinite names {unknown[0]!r}, but it has {sorted(names)}")
+        self._allow_nonfinite = frozenset(allow_nonfinite)
         self.conform(tree, "example")  # NumPy makes text of a list that mixes text and numbers
         self.value = self.conform(self._template, "example")
 
     def conform(self, value: Tree, name: str) -> Tree:
         """Give a value the example's keys and dtypes."""
-        finite = self.is_dict or not self._nonfinite_keys
-        return self._conform(value, self._template, name, finite=finite)
-
-    def _conform(self, value: Tree, template: Tree, name: str, *, finite: bool) -> Tree:
-        if not isinstance(template, dict):
-            return _conform_leaf(value, template, name, finite=finite)
-        if not isinstance(value, Mapping):
-            raise ValueError(f"{name} must be a dict with the keys {list(template)}")
-        return {
-            key: self._conform(
-                field(value, key, name),
-                each,
-                f"{name}[{key!r}]",
-                finite=finite and key not in self._nonfinite_keys,
-            )
-            for key, each in template.items()
-        }
+        conformed = _conform(value, self._template, name)
+        if fault := find_nonfinite(conformed, name, self._allow_nonfinite):
+            raise ValueError(fault)
+        return conformed
 
 
 def field(value: Mapping[str, Any], key: str, name: str) -> Any:
@@ -78,13 +64,18 @@ def stack(values: Sequence[Tree]) -> Tree:
     return np.stack(values) if isinstance(values[0], np.ndarray) else list(values)
 
 
-def _keys(tree: Tree) -> Iterator[str]:
-    for key, each in tree.items() if isinstance(tree, dict) else ():
-        yield key
-        yield from _keys(each)
+def _conform(value: Tree, template: Tree, name: str) -> Tree:
+    if not isinstance(template, dict):
+        return _conform_leaf(value, template, name)
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict with the keys {list(template)}")
+    return {
+        key: _conform(field(value, key, name), each, f"{name}[{key!r}]")
+        for key, each in template.items()
+    }
 
 
-def _conform_leaf(value: Any, template: np.ndarray, name: str, *, finite: bool) -> Any:
+def _conform_leaf(value: Any, template: np.ndarray, name: str) -> Any:
     if _has_text(value):
         array = np.asarray(value, object)  # a dtype of text would pad every item to the longest
     elif isinstance(value, list):
@@ -99,7 +90,7 @@ def _conform_leaf(value: Any, template: np.ndarray, name: str, *, finite: bool) 
     if array.shape != template.shape:
         raise ValueError(f"{name} must have the shape {template.shape}, not {array.shape}")
     if template.dtype.kind != "U":
-        return _cast(array, template.dtype, name, finite=finite)
+        return _cast(array, template.dtype, name)
     if not all(isinstance(each, str) for each in array.flat):
         raise ValueError(f"{name} must hold text")
     return array.tolist()
@@ -111,7 +102,7 @@ def _has_text(value: Any) -> bool:
     return isinstance(value, str | bytes)
 
 
-def _cast(array: np.ndarray, dtype: np.dtype, name: str, *, finite: bool) -> np.ndarray:
+def _cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """A number may be rounded to a float, but not overflow. Any other must stay what it is."""
     if dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers or text, not {dtype.name}")
@@ -119,10 +110,7 @@ def _cast(array: np.ndarray, dtype: np.dtype, name: str, *, finite: bool) -> np.
         raise ValueError(f"{name} must hold {dtype}, not {array.dtype.name}")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(dtype, copy=False)
-    if dtype.kind == "f" and finite:
-        if not np.isfinite(cast).all():
-            raise ValueError(f"{name} has a value that is NaN or infinite as {dtype}")
-    elif cast is not array:
+    if cast is not array:
         changed = np.isinf(cast) != np.isinf(array) if dtype.kind == "f" else cast != array
         if changed.any():
             raise ValueError(f"{name} has a value that does not fit {dtype}")

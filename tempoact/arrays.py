@@ -4,8 +4,9 @@ Whatever NumPy reads as one is taken as the plain ndarray that it gives, unless 
 its meaning.
 """
 
+import math
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -81,7 +82,37 @@ def acts_as_plain_array(value: Any) -> bool:
     return all(name.startswith("_") for name in set(dir(value)).difference(shared))
 
 
-def is_named(path: Sequence[object], names: Collection[str]) -> bool:
-    """Whether a leaf lies below one of `names`: each a key at any depth, or a dotted path."""
-    keys = [key for key in path if isinstance(key, str)]
-    return any(key in names or ".".join(keys[: i + 1]) in names for i, key in enumerate(keys))
+def find_nonfinite(tree: Any, name: str, allowed: Collection[str] = ()) -> str | None:
+    """Say where nested dicts and lists hold NaN or infinity, if they do.
+
+    Anything goes below a name in `allowed`: a key at any depth, or a dotted path from the top.
+    A tree that is no dict has the key "observation", under which a control loop sends it.
+    """
+
+    def find(value: Any, dotted: str) -> str | None:
+        if isinstance(value, dict | list):
+            is_dict = isinstance(value, dict)
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                below = f"{dotted}.{key}" if is_dict else dotted
+                if is_dict and (key in allowed or below[1:] in allowed):
+                    continue
+                if (place := find(each, below)) is not None:
+                    return f"[{key!r:.80}]{place}"
+        elif isinstance(value, float):
+            return None if math.isfinite(value) else ""
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
+            return None if np.isfinite(value).all() else ""
+        return None
+
+    if not isinstance(tree, dict) and "observation" in allowed:
+        return None
+    place = find(tree, "")
+    return None if place is None else f"{name}{place} has a NaN or infinite value"
+
+
+def names_in(tree: Any, above: str = "") -> Iterator[str]:
+    """All that `find_nonfinite` could be allowed in nested dicts like this one."""
+    if not (above or isinstance(tree, dict)):
+        yield "observation"
+    for key, each in tree.items() if isinstance(tree, dict) else ():
+        yield from (key, above + key, *names_in(each, f"{above}{key}."))

@@ -20,6 +20,9 @@ from tempoact.transport.wire.payload import Payload, check_size
 
 _log = logging.getLogger("tempoact.client")
 
+_MAX_CLOSING_BYTES = 64 * 2**20
+_SESSION_BYTES = 16 * 2**10  # that a session holds beside its `init`, generously
+
 _AboutSession = (
     client.Assigned | client.Chunk | client.Closed | client.Grant | client.Queued | client.Refused
 )
@@ -39,16 +42,23 @@ class ClientActor(Actor):
         self.sessions: dict[str, RemoteSession] = {}
         self.replies: dict[int, client.Reply | None] = {}
         self._ready: deque[Action] = deque()  # to be called at the end of the turn
-        self.waiters = Waiters(self._ready)  # for the greeting and for replies
+        self.waiters = Waiters(self._ready)  # for the greeting, replies and room to open
         self.timers: dict[Action, float] = {}
         self.stopped = False
+        self.is_welcome = False  # the hub has answered on this link
         self._has_link = True
+        self._closing_bytes = 0  # of the sessions whose Close the hub has yet to confirm
         self._request_numbers = count(1)
         self._unreported: dict[str, RemoteSession] = {}
 
     @property
     def now(self) -> float:
         return self.out.now
+
+    @property
+    def can_open(self) -> bool:
+        """An open that was given up stays on the link until the hub answers, which it may never."""
+        return self._closing_bytes < _MAX_CLOSING_BYTES
 
     def call_at(self, at: float, action: Action) -> None:
         """An action has one timer, which this replaces."""
@@ -90,6 +100,7 @@ class ClientActor(Actor):
         if not session.closed:
             self._stop_uploading(session)  # first, or the Close could overtake the Open
             self.out.send(HUB, client.Close(session.id))
+            self._closing_bytes += session.spec.init.nbytes + _SESSION_BYTES
             session.end(client.Closed(session.id, "closed", "closed", "the session is closed"))
 
     def stop(self) -> None:
@@ -130,11 +141,13 @@ class ClientActor(Actor):
             case client.Reply() if message.request in self.replies:
                 self.replies[message.request] = message
             case client.Welcome():
-                self.limits = message
+                self.limits, self.is_welcome = message, True
                 self.out.send(HUB, Expect(message.lease_s))
             case LinkUp():
                 self._has_link = True
                 self.out.send(HUB, client.Hello())
+                if self.sessions and self.limits:  # which must end if no hub takes them back
+                    self.out.send(HUB, Expect(self.limits.lease_s))
                 for each in self.sessions.values():
                     resume = client.Resume(each.id, each.spec.token, each.epoch, each.received)
                     self.out.send(HUB, resume)
@@ -170,7 +183,7 @@ class ClientActor(Actor):
         self._unreported.clear()
 
     def _lose_link(self, down: LinkDown) -> None:
-        self._has_link = False
+        self._has_link, self.is_welcome, self.fault = False, False, None
         error = Error("disconnected", f"the connection to the server was lost: {down.cause}")
         self._fail_requests(error)
         for session in list(self.sessions.values()):
@@ -190,6 +203,9 @@ class ClientActor(Actor):
 
     def _end(self, session: RemoteSession, closed: client.Closed) -> None:
         del self.sessions[session.id]
+        if session.closed:
+            self._closing_bytes -= session.spec.init.nbytes + _SESSION_BYTES
+            self.waiters.wake()
         self._stop_uploading(session)
         self._unreported.pop(session.id, None)
         session.end(closed)

@@ -111,7 +111,8 @@ class Session(BlockingSessionBase):
     ) -> Chunk:
         """Apply an input exactly once, and return its chunk. This ends any streaming.
 
-        After a timeout the input still applies, and its chunk goes to `chunks()`.
+        After a timeout the input still applies, and its chunk goes to `chunks()`. If the time runs
+        out before there is room to queue it, it is not sent, and the error is `busy`.
         """
         return self._connection.run(operations.step(self._remote, pack(value), form), timeout)
 

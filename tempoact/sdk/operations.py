@@ -27,6 +27,9 @@ from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _QUIET_ENDS = ("closed", "end_of_stream")
 _LOADING_POLL_S = 0.2
+_STEP_NOT_SENT = (
+    "the step was not sent: too many earlier ones are unanswered, or their chunks unread"
+)
 
 
 class Wait(Struct):
@@ -108,9 +111,10 @@ def _chunk_index(at: Any) -> int | None:
 
 
 def greet(actor: ClientActor) -> Operation[None]:
-    while actor.limits is None:
+    """Nothing is queued for a hub that is away, or it would all be done whenever one came back."""
+    while not actor.is_welcome:
         if actor.fault:
-            raise actor.fault
+            raise Error(*actor.fault.args)
         yield Wait(actor.waiters)
 
 
@@ -121,6 +125,7 @@ def leave(actor: ClientActor) -> Operation[None]:
 
 
 def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload]:
+    yield from greet(actor)
     number = actor.ask(lambda number: checked(make(number)))
     try:
         while (reply := actor.replies[number]) is None:
@@ -185,6 +190,9 @@ def open_session(
     """Ask again while the server is loading. If time runs out first, that is the error."""
     loading = ""
     while True:
+        while not actor.can_open:
+            yield Wait(actor.waiters)
+        yield from greet(actor)
         session = actor.open(spec, pieces, playback)
         try:
             while not (session.assigned or session.closed):
@@ -241,9 +249,14 @@ def emit(session: RemoteSession, value: Payload) -> Operation[int]:
 
 def step(session: RemoteSession, value: Payload, form: Any) -> Operation[Chunk]:
     form = None if form is None else _form(form)
-    while not session.can_queue_step:
-        session.check_open()
-        yield Wait(session.waiters)
+    try:
+        while not session.can_queue_step:
+            session.check_open()
+            yield Wait(session.waiters)
+    except Error as error:  # `timeout` promises that the step still applies
+        if error.code == "timeout":
+            raise Error("busy", _STEP_NOT_SENT) from None
+        raise
     input_id = session.submit("step", value, form)
     session.answers[input_id] = None
     try:

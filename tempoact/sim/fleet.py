@@ -13,7 +13,7 @@ from tempoact.kernels.model import Form, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.control.controller import Controller, open_controller
-from tempoact.sdk.control.options import ControlOptions, control_spec
+from tempoact.sdk.control.options import ControlOptions, control_spec, parse_options
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import World, without_collector
@@ -95,7 +95,7 @@ def simulate_fleet(
 
     def start(group: Robots) -> Robot:
         start_at = world.now + world.random.uniform(0, chunk_s)
-        return Robot(cluster, ControlOptions(**group.options), start_at)
+        return Robot(cluster, parse_options(group.options), start_at)
 
     groups = [[start(group) for _ in range(group.count or 0)] for group in fleet]
     robots = [robot for group in groups for robot in group]

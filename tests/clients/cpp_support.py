@@ -51,6 +51,7 @@ class Driver:
     def __init__(self, program):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen([program], **pipes)
+        self.pid = self._process.pid
         self.cost = None  # of the last `tick`, `reset` or `prime`
 
     def finish(self):

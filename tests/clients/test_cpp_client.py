@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +21,7 @@ import pytest
 from cpp_support import FREE, ROOT, Driver, build
 from proxy import Proxy
 from robot_support import HORIZON, Tracer, tick_until
-from support import PATIENCE_S, Adder, wait_for
+from support import PATIENCE_S, Adder, Gated, wait_for
 
 import tempoact
 from tempoact.transport.curve import generate_key
@@ -454,6 +455,37 @@ def test_a_session_steps_streams_and_ends(client):
     assert client.step({"add": 0, "end": True}).final
     with refused("closed"):
         wait_for(lambda: not client.next_chunk())
+
+
+def test_a_step_that_timed_out_applies_and_one_that_was_not_sent_is_busy(cpp):
+    model, codes = Gated(), []
+    with tempoact.serve(model=model, input_window=2) as runtime:
+        cpp.connect(runtime.address, timeout_s=2).call("open", lossless=True)
+        model.gate.clear()
+        for add in (1, 2, 4):
+            with pytest.raises(tempoact.Error) as caught:
+                cpp.step({"add": add})
+            codes.append(caught.value.code)
+        model.gate.set()
+        assert codes == ["timeout", "timeout", "busy"]
+        assert cpp.step({"add": 0}).data["values"][0] == 3
+
+
+def test_opens_that_time_out_in_an_outage_do_not_pile_up(cpp):
+    def resident_mb():
+        return int(Path(f"/proc/{cpp.pid}/statm").read_text().split()[1]) * 4096 // 2**20
+
+    def fail_to_open(times):
+        for _ in range(times):
+            with pytest.raises(tempoact.Error, match="timeout"):
+                cpp.call("open", init=np.zeros(48 * 2**20, np.uint8))
+
+    with tempoact.serve(model=Adder, lease_s=600) as runtime, Proxy(runtime.address) as proxy:
+        cpp.connect(proxy.address, timeout_s=1)
+    fail_to_open(3)
+    before_mb = resident_mb()
+    fail_to_open(4)
+    assert resident_mb() - before_mb < 2 * 48
 
 
 def test_latest_delivery_drops_what_nobody_takes(client):

@@ -87,7 +87,7 @@ def test_a_module_is_served_without_gradients_or_dropout():
         (observation(np.zeros(3)), "observation['arm']['q'] must have the shape (2,), not (3,)"),
         (observation([[1.0], [1.0, 2.0]]), "rows of different lengths"),
         (observation([0, math.nan]), "NaN or infinite"),
-        (observation([0, 1e300]), "NaN or infinite as float32"),
+        (observation([0, 1e300]), "does not fit float32"),
         (observation(["a", "b"]), "must hold float32"),
         (observation([0, 0], image=np.full((2, 2), 0.5)), "does not fit uint8"),
         (observation([0, 0], image=[[0, 1], [2, -1]]), "does not fit uint8"),
@@ -229,7 +229,7 @@ def test_only_named_keys_may_hold_nan_and_infinity():
     example = {"sensors": {"depth": {"wrist": holes}}, "q": np.zeros(2)}
     model = tempoact.wrap(len, example, rate=50, allow_nonfinite=["depth"])
     model.check_input(example)
-    with pytest.raises(ValueError, match=r"observation\['q'\] has a value that is NaN"):
+    with pytest.raises(ValueError, match=r"observation\['q'\] has a NaN"):
         model.check_input(example | {"q": holes})
     tempoact.wrap(len, holes, rate=50, allow_nonfinite="observation").check_input(holes)
 

@@ -11,7 +11,7 @@ from tempoact.sdk.connection import Connection
 from tempoact.sdk.control.buffer import Counters
 from tempoact.sdk.control.controller import Controller, Tick, open_controller
 from tempoact.sdk.control.observations import freeze
-from tempoact.sdk.control.options import ControlOptions, control_spec
+from tempoact.sdk.control.options import control_spec, parse_options
 from tempoact.sdk.operations import Operation
 from tempoact.sdk.remote import RemoteSession
 
@@ -84,7 +84,7 @@ class AsyncControlLoop(_Loop, AsyncSessionBase):
 def open_loop(
     kind: type[_Kind], connection: Connection, init: Any, given: dict[str, Any]
 ) -> Operation[_Kind]:
-    options = ControlOptions(**given)
+    options = parse_options(given)
     spec = control_spec(init, options)
     if options.encoding == "jpeg":
         require("simplejpeg", "jpeg")

@@ -1,12 +1,11 @@
 """An observation's way to the model: frozen by the tick, then checked on the I/O thread."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from tempoact.arrays import as_array, is_named
+from tempoact.arrays import as_array, find_nonfinite
 from tempoact.errors import Error
 from tempoact.transport.wire.payload import MAX_DEPTH
 
@@ -51,34 +50,29 @@ def frozen_bytes(frozen: Any) -> int:
 
 def thaw(frozen: Any, allow_nonfinite: Collection[str]) -> dict[str, Any]:
     """The model's input, but for its "control" key."""
-    if not isinstance(frozen, dict):
-        allowed = () if "observation" not in allow_nonfinite else None
-        return {"observation": _thaw(frozen, (), allowed)}
-    observation: dict[str, Any] = _thaw(frozen, (), allow_nonfinite)
+    observation = _thaw(frozen, ())
+    if fault := find_nonfinite(observation, "observation", allow_nonfinite):
+        raise Error("bad_input", f"{fault}, and is not in allow_nonfinite")
+    if not isinstance(observation, dict):
+        return {"observation": observation}
     if "control" in observation:
         raise Error("bad_input", 'the key "control" is reserved for the step and the delay')
     return observation
 
 
-def _thaw(value: Any, path: tuple[Any, ...], allowed: Collection[str] | None) -> Any:
-    """`allowed` names what may hold NaN and infinity, and None is everything."""
+def _thaw(value: Any, path: tuple[Any, ...]) -> Any:
     if len(path) >= MAX_DEPTH:
         raise Error("too_large", f"the observation nests deeper than {MAX_DEPTH} levels")
     if isinstance(value, dict):
-        return {key: _thaw(each, (*path, key), allowed) for key, each in value.items()}
+        return {key: _thaw(each, (*path, key)) for key, each in value.items()}
     if isinstance(value, list):
-        return [_thaw(each, (*path, index), allowed) for index, each in enumerate(value)]
-    if isinstance(value, tuple):
-        data, dtype, shape = value
-        if dtype.kind not in "biufcU":
-            raise refusal(path, f"has dtype {dtype}, which cannot be sent")
-        value = np.frombuffer(data, dtype).reshape(shape)
-        finite = dtype.kind in "biuU" or np.isfinite(value).all()
-    else:
-        finite = not isinstance(value, float | np.floating) or math.isfinite(value)
-    if not (finite or allowed is None or is_named(path, allowed)):
-        raise refusal(path, "has a NaN or infinite value, and is not in allow_nonfinite")
-    return value
+        return [_thaw(each, (*path, index)) for index, each in enumerate(value)]
+    if not isinstance(value, tuple):
+        return value
+    data, dtype, shape = value
+    if dtype.kind not in "biufcU":
+        raise refusal(path, f"has dtype {dtype}, which cannot be sent")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def refusal(path: tuple[Any, ...], fault: str) -> Error:

@@ -1,19 +1,24 @@
 """A control loop's options, and the numbers that follow from them once the model is known."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk import operations
-from tempoact.sdk.arguments import plain, whole
+from tempoact.sdk.arguments import whole
+from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt, parse_table
 
-MAX_HISTORY = 64
 _MAX_TICKS_PER_STEP = 1000
 _DEFAULT_MAX_AGE_CHUNKS = 1.5
 _ROUNDING = 1e-9  # so that a tick that falls on a step belongs to it
+_AGELESS_S = 1e12  # stands in for infinity, which no table takes
+
+_Steps = Annotated[int, Meta(ge=1, le=64)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,50 +30,20 @@ class ControlOptions:
     seed: int = 0
     priority: client.Priority = "high"
     rate: float | None = None
-    servo_rate: float | None = None
-    horizon: int | None = None
-    weight: float = 1.0
+    servo_rate: PositiveFloat | None = None
+    horizon: PositiveInt | None = None
+    weight: PositiveFloat = 1.0
     when_starved: Literal["advance", "wait"] = "advance"
-    prefetch: int | None = None
-    blend: float = 0.0
+    prefetch: NonNegativeInt | None = None
+    blend: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     fallback: Any = None
-    max_age: float | None = None
+    max_age: PositiveFloat | None = None
     action_key: str | None = "actions"
-    history: int | Mapping[str, int] | None = None
-    allow_nonfinite: Collection[str] = ()
+    history: _Steps | Annotated[dict[str, _Steps], Meta(min_length=1)] | None = None
+    allow_nonfinite: Sequence[str] = ()
     encoding: Literal["raw", "jpeg"] = "raw"
     reopen: bool = False
-    on_chunk: Callable[[Any], object] | None = None
-
-    def __post_init__(self) -> None:
-        def accept(
-            name: str, convert: Callable[[Any], Any], is_valid: Callable[[Any], bool], wanted: str
-        ) -> None:
-            given = getattr(self, name)
-            if given is None and getattr(ControlOptions, name) is None:
-                return
-            if not is_valid(value := convert(given)):
-                raise Error("bad_input", f"{name} must be {wanted}, not {given!r:.60}")
-            object.__setattr__(self, name, value)
-
-        def choose(name: str, *choices: object) -> None:
-            wanted = " or ".join(map(repr, choices))
-            accept(name, plain, lambda x: isinstance(x, str | bool) and x in choices, wanted)
-
-        accept("servo_rate", plain, _is_positive, "a positive number of ticks a second")
-        accept("horizon", whole, _is_count, "a number of actions, 1 or more")
-        accept("weight", plain, _is_positive, "a positive number")
-        accept("prefetch", whole, lambda x: _is_count(x, 0), "a number of actions, 0 or more")
-        accept("blend", plain, _is_share, "at least 0 and less than 1")
-        accept("max_age", plain, _is_positive, "a positive number of seconds")
-        accept("fallback", lambda x: x, _is_fallback, 'an action, a function or "hold"')
-        accept("action_key", plain, _is_key, "the name of an output, or None")
-        accept("history", _as_history, _is_history, f"1 to {MAX_HISTORY} steps, or a dict of those")
-        accept("allow_nonfinite", _as_names, _is_names, "a list of the observation's keys")
-        accept("on_chunk", lambda x: x, callable, "a function")
-        choose("when_starved", "advance", "wait")
-        choose("encoding", "raw", "jpeg")
-        choose("reopen", False, True)
+    on_chunk: Any = None
 
     @property
     def waits(self) -> bool:
@@ -80,6 +55,28 @@ class ControlOptions:
         if isinstance(self.history, Mapping):
             return max(self.history.values())
         return self.history or 1
+
+
+def parse_options(given: Mapping[str, Any]) -> ControlOptions:
+    own = {name: given[name] for name in ("fallback", "on_chunk") if name in given}
+    table = {name: _plain(each) for name, each in given.items() if name not in own}
+    if isinstance(table.get("allow_nonfinite"), str):
+        table["allow_nonfinite"] = [table["allow_nonfinite"]]
+    if table.get("max_age") == math.inf:
+        table["max_age"] = _AGELESS_S
+    options = replace(parse_table(ControlOptions, table, "control()", "bad_input"), **own)
+    if isinstance(options.fallback, str) and options.fallback != "hold":
+        raise Error("bad_input", "control(): 'fallback' must be an action, a function or 'hold'")
+    if not (options.on_chunk is None or callable(options.on_chunk)):
+        raise Error("bad_input", "control(): 'on_chunk' must be a function")
+    return options
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: whole(each) for key, each in value.items()}
+    value = whole(value)
+    return list(value) if isinstance(value, Collection) and not isinstance(value, str) else value
 
 
 def control_spec(init: Any, options: ControlOptions) -> client.Open:
@@ -120,44 +117,3 @@ class Cadence:
 
     def first_tick_of(self, step: int) -> int:
         return math.ceil((step - _ROUNDING) / self.steps_per_tick)
-
-
-def _is_count(value: Any, least: int = 1) -> bool:
-    return type(value) is int and value >= least
-
-
-def _is_positive(value: Any) -> bool:
-    return isinstance(value, int | float) and value > 0
-
-
-def _is_share(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 <= value < 1
-
-
-def _is_fallback(value: Any) -> bool:
-    return not isinstance(value, str) or value == "hold"
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, str | None)
-
-
-def _as_history(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: whole(each) for key, each in value.items()}
-    return whole(value)
-
-
-def _is_history(value: Any) -> bool:
-    counts = list(value.values()) if isinstance(value, dict) else [value]
-    return bool(counts) and all(_is_count(each) and each <= MAX_HISTORY for each in counts)
-
-
-def _as_names(value: Any) -> Any:
-    if isinstance(value, str):
-        return (value,)
-    return tuple(value) if isinstance(value, Collection) else value
-
-
-def _is_names(value: Any) -> bool:
-    return isinstance(value, tuple) and all(isinstance(each, str) for each in value)

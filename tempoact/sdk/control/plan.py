@@ -7,6 +7,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from tempoact.arrays import find_nonfinite
 from tempoact.errors import Error
 from tempoact.sdk.control.options import Cadence, ControlOptions
 from tempoact.sdk.results import Reset, Timing
@@ -66,9 +67,8 @@ class Planner:
                 name: self._blend(old.arrays[name][passed:], new) if name in old.arrays else new
                 for name, new in arrays.items()
             }
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise Error("model_error", f"the model's {name!r} has a NaN or infinite value")
+        if fault := find_nonfinite(arrays, "the model's output"):
+            raise Error("model_error", fault)
         rows = zip(*(self._interpolate(each, chunk.step) for each in arrays.values()), strict=True)
         named = self._options.action_key is None
         actions = tuple(dict(zip(arrays, row, strict=True)) if named else row[0] for row in rows)

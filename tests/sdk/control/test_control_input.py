@@ -73,7 +73,7 @@ def test_non_finite_actions_never_reach_the_loop(client):
     ticks += [loop.tick(overflowing) for _ in range(HORIZON)]
     assert [tick.action[0] for tick in ticks[:-1]] == [1.0] * HORIZON and ticks[-1].starved
     error = tick_until(loop, overflowing, lambda tick: tick.error).error
-    assert error.code == "model_error" and "'actions' has a NaN or infinite" in error.message
+    assert error.code == "model_error" and "['actions'] has a NaN or infinite" in error.message
 
 
 def test_an_empty_chunk_leaves_the_plan_as_it_was(client, model):

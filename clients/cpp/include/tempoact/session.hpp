@@ -28,9 +28,15 @@ public:
     }
 
     /// Makes one chunk from this input, and waits for it. This ends any streaming.
+    /// After `timeout` the input still applies. After `busy` it was not sent.
     Chunk step(Value input) {
         const double deadline = connection_->deadline();
-        connection_->wait(deadline, [&] { return remote_->can_queue_step(); });
+        const auto has_room = [&] { return remote_->ended || remote_->can_queue_step(); };
+        if (!connection_->wait_until(deadline, has_room)) {
+            throw Error("busy",
+                        "the step was not sent: too many earlier ones are unanswered, or their "
+                        "chunks unread");
+        }
         const std::int64_t id = submit("step", std::move(input));
         return await_chunk(deadline, [id](std::int64_t input_id) { return input_id == id; });
     }

@@ -18,6 +18,9 @@ public:
     double heard_at = -never;
     bool has_left = false;
 
+    /// An open that was given up stays on the link until the hub answers, which it may never.
+    bool can_open() const { return is_welcome_ && link_.unacked_bytes() < most_unacked_bytes; }
+
     std::shared_ptr<Remote> open(const Spec& spec) {
         auto remote = std::make_shared<Remote>(link_, *limits, spec);
         return sessions_[remote->id] = remote;
@@ -80,13 +83,15 @@ private:
         const auto size = [&](const char* key) {
             return static_cast<std::size_t>(fields[key].integer());
         };
+        is_welcome_ = true;
         lease_s_ = fields["lease_s"].number();
         limits = {size("input_window"), size("buffer_chunks"), size("max_message_bytes")};
     }
 
     void redial(const std::string& cause, bool can_resume) {
         link_ = Link();
-        lease_s_ = never;
+        is_welcome_ = false;
+        if (!can_resume) lease_s_ = never;
         link_.send("Hello");
         const Error error("disconnected", "the connection to the server was lost: " + cause);
         for (auto& [id, remote] : sessions_) {
@@ -95,8 +100,11 @@ private:
         }
     }
 
+    static constexpr std::size_t most_unacked_bytes = 64 << 20;
+
     Link link_;
-    double lease_s_ = never;  // a link that was never welcomed waits for as long as it takes
+    bool is_welcome_ = false;  // the hub has answered on this link
+    double lease_s_ = never;   // a link with no session to resume waits for as long as it takes
     double beat_at_ = now_s() + beat_s;
     std::map<std::string, std::shared_ptr<Remote>> sessions_;
 };

@@ -64,15 +64,19 @@ public:
         return unacked_.empty() ? 0 : beat_s * static_cast<double>(beats_ - unacked_.front().beat);
     }
 
+    std::size_t unacked_bytes() const { return unacked_bytes_; }
+
     void send(std::string type, Map fields = {}, std::shared_ptr<const Parts> parts = nullptr) {
         unacked_.push_back({++sent_, beats_, std::move(type), std::move(fields), std::move(parts)});
-        transmit(unacked_.back());
+        unacked_bytes_ += unacked_.back().nbytes = transmit(unacked_.back());
     }
 
     /// Returns whether the packet holds the next message.
     bool receive(const Incoming& packet) {
         heard_at_beat_ = beats_;
-        while (!unacked_.empty() && unacked_.front().seq <= packet.ack) unacked_.pop_front();
+        for (; !unacked_.empty() && unacked_.front().seq <= packet.ack; unacked_.pop_front()) {
+            unacked_bytes_ -= unacked_.front().nbytes;
+        }
         if (packet.type == "Beat") {
             if (packet.fields["resend"].as<bool>() && !std::exchange(has_resent_, true)) {
                 for (const Message& message : unacked_) transmit(message);
@@ -101,11 +105,20 @@ private:
         std::string type;
         Map fields;
         std::shared_ptr<const Parts> parts;
+        std::size_t nbytes = 0;
     };
 
-    void transmit(const Message& message) {
+    static constexpr std::size_t fields_bytes = 2048;  // that a message's map holds, generously
+
+    /// Returns how much memory the message holds.
+    std::size_t transmit(const Message& message) {
         List header{protocol_version, token_, message.seq, received_, message.type, message.fields};
         outgoing_.push_back({Encoder::encode(std::move(header)), message.parts});
+        std::size_t nbytes = fields_bytes + outgoing_.back().header.size();
+        if (message.parts) {
+            for (const Bytes& part : *message.parts) nbytes += part.size();
+        }
+        return nbytes;
     }
 
     void transmit_beat(bool resend) {
@@ -120,6 +133,7 @@ private:
     bool has_asked_ = false;  // since the last beat
     bool has_resent_ = false;
     std::deque<Message> unacked_;
+    std::size_t unacked_bytes_ = 0;
     std::vector<Outgoing> outgoing_;
 };
 

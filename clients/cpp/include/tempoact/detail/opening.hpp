@@ -31,6 +31,7 @@ inline Spec make_spec(const OpenOptions& options, Priority usual_priority) {
 inline std::shared_ptr<Remote> try_opening(Connection& connection, const Spec& spec,
                                            double deadline) {
     Dialler& dialler = connection.dialler;
+    connection.wait(deadline, [&] { return dialler.can_open(); });
     const auto remote = connection.call([&] {
         dialler.fault.reset();
         return dialler.open(spec);

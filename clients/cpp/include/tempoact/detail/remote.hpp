@@ -75,8 +75,9 @@ public:
     }
 
     bool can_queue_step() const {
-        const auto steps = std::count_if(inputs_.begin(), inputs_.end(), is_step);
-        return static_cast<std::size_t>(steps) < limits_.input_window;
+        const std::size_t steps = std::count_if(inputs_.begin(), inputs_.end(), is_step);
+        // Answers that nobody waited for stay in the buffer, which must not grow without end.
+        return steps < limits_.input_window && chunks.size() <= limits_.buffer_chunks + steps;
     }
 
     bool has_delivered_all() const { return is_attached && in_window_.empty(); }
