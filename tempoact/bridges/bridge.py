@@ -8,12 +8,11 @@ from contextlib import AbstractAsyncContextManager, ExitStack, closing
 from typing import Protocol
 
 from tempoact.errors import Error, describe
-from tempoact.sdk.connection import Connection
+from tempoact.sdk.aio import AsyncClient, as_async
+from tempoact.sdk.blocking import connect
 from tempoact.transport.threads import start_thread
 
 _log = logging.getLogger("tempoact.bridges")
-
-_GREETING_TIMEOUT_S = 30.0
 
 
 class Frontend(Protocol):
@@ -21,7 +20,7 @@ class Frontend(Protocol):
 
     address: str
 
-    def serving(self, hub: Connection) -> AbstractAsyncContextManager[object]: ...
+    def serving(self, hub: AsyncClient) -> AbstractAsyncContextManager[object]: ...
 
     def close(self) -> None: ...
 
@@ -29,8 +28,7 @@ class Frontend(Protocol):
 class Bridge:
     """Closing starts no thread, which Python forbids once its exit closes a forgotten runtime.
 
-    So the hub's connection is closed here and not by `AsyncClient.close`, and a frontend must not
-    use asyncio's default executor, which takes a thread to shut down.
+    So a frontend must not use asyncio's default executor, which takes a thread to shut down.
     """
 
     def __init__(self, frontend: Frontend, hub_address: str, timeout_s: float) -> None:
@@ -39,16 +37,14 @@ class Bridge:
         self._stopped: Future[None] = Future()
         with ExitStack() as cleanup:
             cleanup.enter_context(closing(frontend))
-            hub = Connection(hub_address, None, False, _GREETING_TIMEOUT_S)
-            hub.greet()
-            hub.timeout_s = timeout_s
-            cleanup.callback(hub.close)
-            thread = start_thread("bridge", asyncio.run, self._serve(frontend, hub))
+            hub = cleanup.enter_context(connect(hub_address))
+            serving = self._serve(frontend, as_async(hub, timeout_s))
+            thread = start_thread("bridge", asyncio.run, serving)
             cleanup.callback(thread.join)
             cleanup.callback(self._stopped.set_result, None)
             self.close: Callable[[], None] = cleanup.pop_all().close
 
-    async def _serve(self, frontend: Frontend, hub: Connection) -> None:
+    async def _serve(self, frontend: Frontend, hub: AsyncClient) -> None:
         async with frontend.serving(hub):
             await asyncio.wrap_future(self._stopped)
 

@@ -4,6 +4,8 @@ import io
 import math
 import re
 from contextlib import suppress
+from itertools import accumulate
+from operator import mul
 from typing import Any, Literal, NoReturn
 
 import msgpack
@@ -15,20 +17,33 @@ from tempoact.transport.wire.payload import MAX_DEPTH
 Dialect = Literal["npy", "msgpack-numpy", "openpi"]
 
 # A byte of MessagePack can become 70 in memory, so a limit on bytes is not enough.
-_MAX_ITEMS = 4096  # in one list, map or array of text
+_MAX_ITEMS = 4096  # in one list or map
 _MAX_VALUES = 65_536  # in a whole message
 _DTYPE_NAME = re.compile(r"[<>|=]?[\w?]{1,16}")  # leaves out all that NumPy would parse as fields
 
 
+class Budget:
+    """What one stage of reading may make of a request, counted before it is made if it can be."""
+
+    def __init__(self, max_bytes: float = math.inf) -> None:
+        self._max_bytes = max_bytes
+        self._values = self._bytes = 0
+
+    def spend(self, values: int, nbytes: int = 0) -> None:
+        self._values += values
+        self._bytes += nbytes
+        if self._values > _MAX_VALUES:
+            raise Error("too_large", f"the request makes over {_MAX_VALUES} values")
+        if self._bytes > self._max_bytes:
+            raise Error("too_large", f"the request makes over {self._max_bytes} bytes")
+
+
 def parse(frame: bytes | memoryview) -> dict[Any, Any]:
     """Read a message's structure, and leave its arrays in their envelopes."""
-    values = 0
+    budget = Budget()
 
     def count(container: Any) -> Any:
-        nonlocal values
-        values += 1 + len(container)
-        if values > _MAX_VALUES:
-            raise ValueError(f"it has over {_MAX_VALUES} values outside arrays")
+        budget.spend(1 + len(container))
         return container
 
     def refuse_extension(*_: object) -> NoReturn:
@@ -54,6 +69,7 @@ def parse(frame: bytes | memoryview) -> dict[Any, Any]:
 def decode(parsed: dict[Any, Any]) -> tuple[dict[str, Any], Dialect | None]:
     """Open the envelopes, and name the dialect of the first. Arrays of text become lists."""
     dialects: list[Dialect] = []
+    budget = Budget()
 
     def walk(value: Any, path: tuple[Any, ...]) -> Any:
         if not isinstance(value, dict | list):
@@ -66,7 +82,7 @@ def decode(parsed: dict[Any, Any]) -> tuple[dict[str, Any], Dialect | None]:
             if marker in value:
                 dialects.append(dialect)
                 try:
-                    return read(value)
+                    return _text_as_lists(read(value), budget)
                 except Exception as error:  # NumPy's header parser alone raises five types
                     reason = describe(error, "bad_input").message
                     raise Error("bad_input", f"{name_of(path)} is refused: {reason}") from None
@@ -122,7 +138,7 @@ def _read_msgpack_numpy(envelope: dict[Any, Any]) -> Any:
     dtype = kind if kind in (b"O", b"V", "O", "V") else envelope[b"type"]
     if envelope[b"nd"]:
         return _view(envelope[b"data"], dtype, envelope[b"shape"])
-    return np.asarray(_view(envelope[b"data"], dtype, ())).item()
+    return _view(envelope[b"data"], dtype, ()).item()
 
 
 def _read_complex(envelope: dict[Any, Any]) -> Any:
@@ -145,12 +161,14 @@ def _view(data: bytes | memoryview, name: Any, shape: Any, order: Literal["C", "
         raise Error("bad_input", f"{shape!r:.80} is not a shape")
     if math.prod(shape) * dtype.itemsize != len(data):
         raise Error("bad_input", f"{len(data)} bytes do not make {dtype} of shape {shape!r:.80}")
-    array = np.frombuffer(data, dtype).reshape(shape, order=order)
-    if dtype.kind not in "SU":
-        return array
-    if math.prod(side or 1 for side in shape) > _MAX_ITEMS:  # (2**40, 0) is that many lists
-        raise Error("bad_input", f"an array of text may have at most {_MAX_ITEMS} items")
-    return array.tolist()
+    return np.frombuffer(data, dtype).reshape(shape, order=order)
+
+
+def _text_as_lists(value: Any, budget: Budget) -> Any:
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in "SU"):
+        return value
+    budget.spend(sum(accumulate(value.shape, mul)))  # (2**40, 0) has no bytes, but that many lists
+    return value.tolist()
 
 
 def _read_dtype(name: Any) -> np.dtype:

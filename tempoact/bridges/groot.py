@@ -10,11 +10,11 @@ from msgspec import Meta
 from tempoact.bridges import dialects, groot_layout
 from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.options import Options, parse_options
-from tempoact.bridges.robot_sessions import RobotSessions, checked_id
+from tempoact.bridges.robot_sessions import RobotSessions, checked_id, most_robots
 from tempoact.bridges.router import Peer, Router
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.sdk.connection import Connection
+from tempoact.sdk.aio import AsyncClient
 from tempoact.transport.wire.payload import check_size
 from tempoact.validation import parse_table
 
@@ -70,8 +70,8 @@ class _Frontend:
         self._router = Router(host, port, max_frame_bytes, options.max_connections)
         self.address = self._router.address
 
-    def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
-        self._sessions = RobotSessions(hub, self._options, self._config)
+    def serving(self, hub: AsyncClient) -> AbstractAsyncContextManager[None]:
+        self._sessions = RobotSessions(hub, self._options, most_robots(self._options, self._config))
         return self._router.serving(self)
 
     def close(self) -> None:
@@ -135,9 +135,11 @@ class _Frontend:
         count, most = groot_layout.count_environments(observation), self._config.max_sessions
         if count is not None and not 0 < count <= most:
             raise Error("bad_input", f"a batch must have 1 to {most} environments, not {count}")
-        observations = groot_layout.split(observation, count) if count else [observation]
-        if options:
-            observations = [each | {"options": options} for each in observations]
+        shared = {"options": options} if options else {}
+        observations = [observation | shared]
+        if count:
+            budget = dialects.Budget(2 * self._config.max_message_bytes)
+            observations = groot_layout.split(observation, shared, count, budget)
         chunks = await self._sessions.step(peer.session_id or peer, observations)
         outputs = [chunk.data for chunk in chunks]
         return groot_layout.stack(outputs) if count else groot_layout.separate(outputs[0])

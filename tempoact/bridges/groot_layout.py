@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.bridges.dialects import name_of
+from tempoact.bridges.dialects import Budget, name_of
 from tempoact.errors import Error
 
 _BATCHED_RANKS = {"state": 3, "video": 5}  # (N, T, D) and (N, T, H, W, 3)
@@ -16,17 +16,22 @@ def count_environments(observation: dict[str, Any]) -> int | None:
     return next(_batch_lengths(observation), None)
 
 
-def split(value: Any, count: int, path: tuple[str, ...] = ()) -> Sequence[Any]:
-    """Take the first axis off every array and list. All environments share the other values."""
-    if isinstance(value, dict):
-        columns = {key: split(item, count, (*path, key)) for key, item in value.items()}
-        return [{key: column[row] for key, column in columns.items()} for row in range(count)]
-    if not (isinstance(value, list) or _has_rows(value)):
-        return [value] * count
-    if len(value) != count:
-        text = f"{name_of(path)} has {len(value)} rows, but the batch has {count} environments"
-        raise Error("bad_input", text)
-    return list(value)
+def split(
+    observation: dict[str, Any], shared: dict[str, Any], count: int, budget: Budget
+) -> list[Any]:
+    """Take the first axis off every array and list. Each environment gets all other values."""
+
+    def take_row(value: Any, row: int, path: tuple[str, ...]) -> Any:
+        if isinstance(value, dict):
+            return {key: take_row(item, row, (*path, key)) for key, item in value.items()}
+        if not (isinstance(value, list) or _has_rows(value)):
+            return value
+        if len(value) != count:
+            text = f"{name_of(path)} has {len(value)} rows, but the batch has {count} environments"
+            raise Error("bad_input", text)
+        return value[row]
+
+    return [_charged(take_row(observation, row, ()) | shared, budget) for row in range(count)]
 
 
 def separate(output: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -46,6 +51,17 @@ def stack(outputs: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, 
         {key: np.stack([action[key] for action in actions]) for key in actions[0]},
         {key: [info.get(key) for info in infos] for each in infos for key in each},
     )
+
+
+def _charged(value: Any, budget: Budget) -> Any:
+    """What the environments share is copied for each of them, when it is sent."""
+    budget.spend(1, len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0))
+    if isinstance(value, dict):
+        budget.spend(0, sum(map(len, value)))
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _charged(each, budget)
+    return value
 
 
 def _batch_lengths(observation: dict[str, Any]) -> Iterator[int]:

@@ -16,22 +16,20 @@ from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from tempoact.bridges import dialects
+from tempoact.bridges import dialects, origins
 from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.listener import Listener
 from tempoact.bridges.options import Options, parse_options
-from tempoact.bridges.robot_sessions import RobotSessions, checked_id
+from tempoact.bridges.robot_sessions import RobotSessions, checked_id, most_robots
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.sdk.connection import Connection
+from tempoact.sdk.aio import AsyncClient
 from tempoact.transport.address import as_ip
 from tempoact.transport.wire.payload import check_size
 
 _TABLE = "[openpi]"
 _SPARE_SOCKETS = 64  # beyond max_connections: for health probes, and for telling robots why not
 _HEADER_VALUE = re.compile(r"[\t -~\xa0-\xff]*[!-~\xa0-\xff]")  # Latin-1, and no space at its end
-_HOST_NAME = re.compile(r"[\w.-]+")
-_PORT = re.compile(r":\d+$")
 _RESET_REPLY: bytes = msgpack.packb({"status": "reset successful"})  # text would mean an error
 
 
@@ -46,9 +44,7 @@ class OpenpiOptions(Options):
         if self.token and not _HEADER_VALUE.fullmatch(normalize("NFC", self.token)):
             text = "must be one line of Latin-1 text, with no space at its end"
             raise ValueError(f"'token' goes in an HTTP header, so it {text}")
-        for host in self.hosts:
-            if not _HOST_NAME.fullmatch(host):
-                raise ValueError(f"'hosts' takes bare host names, not {host!r}")
+        origins.check_host_names(self.hosts)
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
@@ -73,8 +69,8 @@ class _Frontend:
         self._host_names = {name.lower() for name in ("localhost", host, *options.hosts)}
         self.address = f"ws://{host}:{self._listener.port}"
 
-    def serving(self, hub: Connection) -> AbstractAsyncContextManager[None]:
-        self._sessions = RobotSessions(hub, self._options, self._config)
+    def serving(self, hub: AsyncClient) -> AbstractAsyncContextManager[None]:
+        self._sessions = RobotSessions(hub, self._options, most_robots(self._options, self._config))
         return self._listener.serving(
             self._handle_socket,
             process_request=self._handle_http,
@@ -95,12 +91,14 @@ class _Frontend:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "No worker is ready\n")
         if not self._options.admits(_api_key(request)):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Invalid API key\n")
-        if why := self._origin_refusal(request):
-            return connection.respond(HTTPStatus.FORBIDDEN, f"{why}\n")
         try:
+            if "Origin" in request.headers:  # a page always sends one, and so do some clients
+                authority, origin = _header(request, "Host"), _header(request, "Origin")
+                origins.check_request(authority, origin, self._is_own, _TABLE)
             _session_id(request)
         except Error as error:
-            return connection.respond(HTTPStatus.BAD_REQUEST, f"{error}\n")
+            status = HTTPStatus.FORBIDDEN if error.code == "forbidden" else HTTPStatus.BAD_REQUEST
+            return connection.respond(status, f"{error}\n")
         if len(self._handlers) >= self._options.max_connections:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "Too many connections\n")
         handler = asyncio.current_task()  # the one that goes on to run `_handle_socket`
@@ -109,18 +107,9 @@ class _Frontend:
         handler.add_done_callback(self._handlers.discard)
         return None
 
-    def _origin_refusal(self, request: Request) -> str | None:
-        """Keep out web pages. Some clients send the bridge's own origin, which serves none."""
-        origin, authority = _header(request, "Origin").lower(), _header(request, "Host").lower()
-        if "Origin" not in request.headers:
-            return None
-        if origin not in (f"http://{authority}", f"https://{authority}"):
-            return "Pages from other origins may not connect"
-        # A page can point its own name at this address, but it can send no API key.
-        host = _PORT.sub("", authority)
-        if self._options.token or as_ip(host) or host in self._host_names:
-            return None
-        return f"This host name is not among 'hosts' in {_TABLE}"
+    def _is_own(self, host: str) -> bool:
+        """A page can point its own name at this address, but it can send no API key."""
+        return bool(self._options.token or as_ip(host) or host in self._host_names)
 
     async def _handle_socket(self, connection: ServerConnection) -> None:
         assert connection.request is not None

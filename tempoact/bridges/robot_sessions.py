@@ -1,22 +1,19 @@
-"""The sessions that a bridge keeps for robots whose protocol has none."""
+"""The sessions that a bridge keeps for its robots."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Hashable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unicodedata import normalize
 
-import numpy as np
-
-from tempoact.bridges.dialects import name_of
+from tempoact.arrays import find_nonfinite
 from tempoact.bridges.options import Options
 from tempoact.config import Config
-from tempoact.errors import Code, Error
+from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncClient, AsyncSession
-from tempoact.sdk.connection import Connection
 from tempoact.sdk.results import Chunk
 
 _log = logging.getLogger("tempoact.bridges")
@@ -26,12 +23,13 @@ _MAX_ID_CHARACTERS = 128
 
 
 @dataclass
-class _Robot:
+class Robot:
     sessions: list[AsyncSession] = field(default_factory=list)  # one for each environment
     init: dict[str, Any] = field(default_factory=dict)  # from its last reset
+    terms: Any = None  # what its protocol has agreed with it
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     callers: int = 0
-    used_at: float = 0.0
+    expires_at: float = 0.0
 
     async def end_episode(self) -> None:
         sessions, self.sessions = self.sessions, []
@@ -39,41 +37,59 @@ class _Robot:
 
 
 class RobotSessions:
-    """A robot's key is its connection or its session_id. Its requests are served one at a time."""
+    """A robot's key is its connection, or an id that it or its protocol gives."""
 
-    def __init__(self, hub: Connection, options: Options, config: Config) -> None:
+    def __init__(self, hub: AsyncClient, options: Options, max_robots: int) -> None:
         """Create it on the event loop. Its expiry task ends with that loop."""
-        self._client = AsyncClient(hub)
+        self._client = hub
         self._options = options
-        pool = config.pools()[options.model]
-        self._max_robots = pool.max_sessions + pool.admission_queue
-        self._robots: dict[Hashable, _Robot] = {}
+        self._max_robots = max_robots
+        self._robots: dict[Hashable, Robot] = {}
         self._ready_until = 0.0
         self._expiry = asyncio.create_task(self._expire_forever())
+
+    def get(self, key: Hashable) -> Robot | None:
+        robot = self._robots.get(key)
+        return robot if robot and robot.sessions else None
+
+    async def open(self, key: Hashable, timeout_s: float) -> Robot:
+        """For a protocol in which a robot asks for its session."""
+        with self._held(key) as robot:
+            await self._begin_episode(robot, 1, timeout_s)
+        return robot
+
+    async def end(self, key: Hashable) -> None:
+        """Unlike `reset`, this does not wait for the robot's requests."""
+        if self.get(key):
+            with self._held(key) as robot:
+                await robot.end_episode()
 
     async def step(self, key: Hashable, observations: Sequence[dict[str, Any]]) -> list[Chunk]:
         """Step one session for each observation. If their number changes, so does the episode."""
         for each in observations:
-            _check_finite(each, "bad_input", "the observation's", self._options.allow_nonfinite)
-        async with self._locked(key) as robot:
-            if len(robot.sessions) != len(observations):
-                await self._begin_episode(robot, len(observations))
-            steps = map(AsyncSession.step, robot.sessions, observations)
-            results = await asyncio.gather(*steps, return_exceptions=True)
-            chunks = [result for result in results if isinstance(result, Chunk)]
-            if any(s.close_reason for s in robot.sessions) or any(c.final for c in chunks):
-                await robot.end_episode()
+            if fault := find_nonfinite(each, "observation", self._options.allow_nonfinite):
+                raise Error("bad_input", f"{fault}, and is not in allow_nonfinite")
+        with self._held(key) as robot:
+            async with robot.lock:
+                if len(robot.sessions) != len(observations):
+                    await self._begin_episode(robot, len(observations), self._options.timeout_s)
+                steps = map(AsyncSession.step, robot.sessions, observations)
+                results = await asyncio.gather(*steps, return_exceptions=True)
+                chunks = [result for result in results if isinstance(result, Chunk)]
+                if any(s.close_reason for s in robot.sessions) or any(c.final for c in chunks):
+                    await robot.end_episode()
         _raise_first_error(results)
         for chunk in chunks:
-            _check_finite(chunk.data, "model_error", "the model's output")
+            check_output(chunk.data)
         return chunks
 
     async def reset(self, key: Hashable, init: dict[str, Any] | None = None) -> None:
         """End the robot's episode. Without an `init` for the next, it is forgotten."""
         if init or key in self._robots:
-            async with self._locked(key) as robot:
-                robot.init = init or {}
-                await robot.end_episode()
+            with self._held(key) as robot:
+                async with robot.lock:
+                    robot.init = init or {}
+                    await robot.end_episode()
 
     async def can_serve(self) -> bool:
         # Remembered, or health probes could use up the message allowance that the robots share.
@@ -91,31 +107,32 @@ class RobotSessions:
         while True:
             await asyncio.sleep(expire_s / 10)
             for key, robot in list(self._robots.items()):
-                if not robot.callers and time.monotonic() - robot.used_at > expire_s:
-                    _log.info("a robot's session expired after %g s without a request", expire_s)
+                if not robot.callers and time.monotonic() > robot.expires_at:
+                    _log.info(
+                        "a robot's session expired after %g s without a sign of life", expire_s
+                    )
                     await self.reset(key)
 
-    @asynccontextmanager
-    async def _locked(self, key: Hashable) -> AsyncIterator[_Robot]:
+    @contextmanager
+    def _held(self, key: Hashable) -> Iterator[Robot]:
         if key not in self._robots and len(self._robots) >= self._max_robots:
             raise Error("at_capacity", f"the bridge serves {self._max_robots} robots already")
-        robot = self._robots.setdefault(key, _Robot())
+        robot = self._robots.setdefault(key, Robot())
         robot.callers += 1
         try:
-            async with robot.lock:
-                yield robot
+            yield robot
         finally:
             robot.callers -= 1
-            robot.used_at = time.monotonic()
+            robot.expires_at = time.monotonic() + self._options.expire_s
             if not (robot.callers or robot.sessions or robot.init):
                 del self._robots[key]
 
-    async def _begin_episode(self, robot: _Robot, environments: int) -> None:
+    async def _begin_episode(self, robot: Robot, environments: int, timeout_s: float) -> None:
         await robot.end_episode()
         init = self._options.init | robot.init or None
         model, priority = self._options.model, self._options.priority
         opening = (
-            self._client.open(init, model=model, seed=seed, priority=priority)
+            self._client.open(init, model=model, seed=seed, priority=priority, timeout=timeout_s)
             for seed in range(environments)
         )
         results = await asyncio.gather(*opening, return_exceptions=True)
@@ -123,6 +140,17 @@ class RobotSessions:
         if len(robot.sessions) < environments:
             await robot.end_episode()
             _raise_first_error(results)
+
+
+def most_robots(options: Options, config: Config) -> int:
+    """Where an id can outlast its connection, only the hub's admission bounds them."""
+    pool = config.pools()[options.model]
+    return pool.max_sessions + pool.admission_queue
+
+
+def check_output(output: dict[str, Any]) -> None:
+    if fault := find_nonfinite(output, "the model's output"):
+        raise Error("model_error", fault)
 
 
 def checked_id(session_id: object) -> str:
@@ -135,16 +163,3 @@ def _raise_first_error(results: Sequence[object]) -> None:
     for result in results:
         if isinstance(result, BaseException):
             raise result
-
-
-def _check_finite(
-    value: Any, code: Code, whose: str, exempt: Collection[str] = (), path: tuple[Any, ...] = ()
-) -> None:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if key not in exempt:
-                _check_finite(item, code, whose, exempt, (*path, key))
-    elif isinstance(value, float | np.ndarray | np.generic):
-        array = np.asarray(value)
-        if array.dtype.kind in "fc" and not np.isfinite(array).all():
-            raise Error(code, f"{whose} {name_of(path)} holds NaN or infinity")

@@ -9,6 +9,7 @@ from typing import Any
 from tempoact.actors.messages import client
 from tempoact.sdk import operations, saves
 from tempoact.sdk.base import AsyncSessionBase
+from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection, KeyPath
 from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING, RemoteSession
@@ -21,6 +22,12 @@ def connect_async(
 ) -> "AsyncClient":
     """Like `connect`. Await the result, or use it in `async with`."""
     return AsyncClient(Connection(address, key, insecure, timeout))
+
+
+def as_async(client: Client, timeout_s: float) -> "AsyncClient":
+    """For an event loop whose client another thread opens and closes. Both get this timeout."""
+    client._connection.timeout_s = timeout_s
+    return AsyncClient(client._connection)
 
 
 class AsyncClient:

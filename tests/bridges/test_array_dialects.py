@@ -114,7 +114,8 @@ def test_a_complex_number_decodes():
         (npy_header("|O", (1,)), "never decoded"),
         (npy(np.zeros(2, "f4,i4")), "never decoded"),
         (npy_header("<f8", (2**40,)), "0 bytes do not make"),
-        (npy_header("<U4", (2**40, 0)), "at most 4096 items"),
+        (npy_header("<U4", (2**40, 0)), "over 65536 values"),
+        (npy_header("<U1", (4096, *[1] * 30, 0)), "over 65536 values"),
         (openpi(PAIR) | {b"shape": [3]}, "8 bytes do not make"),
         (openpi(PAIR) | {b"shape": [-1, -2]}, "not a shape"),
         ({b"__npgeneric__": True, b"data": [1]}, "one number"),
@@ -143,6 +144,14 @@ def test_unsafe_and_malformed_arrays_are_refused_by_name(envelope, reason):
 def test_a_message_is_bounded_in_more_than_bytes(packed, reason):
     with pytest.raises(tempoact.Error, match=reason):
         read(packed)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("text", [np.empty((4000, 0), "U1"), np.full((2000, 1), "a", "S1")])
+def test_a_requests_arrays_of_text_share_one_bound(write, text):
+    assert len(read(msgpack.packb([text] * 16, default=write))[0]) == 16
+    with pytest.raises(tempoact.Error, match="over 65536 values"):
+        read(msgpack.packb([text] * 17, default=write))
 
 
 @settings(deadline=None, derandomize=True, max_examples=300)

@@ -258,7 +258,7 @@ def test_a_bad_request_gets_its_reason_and_leaves_the_state_alone(lab):
     robot.move(1, 2)
     arms = nested(1, 2)
     for observation, options, reason in [
-        (nested(1, np.nan), None, "'state.arm' holds NaN or infinity [bad_input]"),
+        (nested(1, np.nan), None, "['state']['arm'] has a NaN or infinite value"),
         (arms | {"state": {}}, None, "the arm's state is missing"),
         (arms | {"language": {"task": [["one"]]}}, None, "'language.task' has 1 rows"),
         (nested(), None, "1 to 64 environments, not 0"),
@@ -278,9 +278,22 @@ def test_a_bad_request_gets_its_reason_and_leaves_the_state_alone(lab):
     assert robot.move(1, 2) == [2, 4]
 
 
+def test_what_a_batch_shares_counts_once_for_each_environment(lab):
+    lab.serve(max_message_bytes=100_000)
+    robot, many = lab.robot(), nested(*[1] * 64)
+    for observation, options, reason in [
+        (many | {"note": bytes(5000)}, None, "over 200000 bytes"),
+        (many, {"mask": np.zeros(5000, np.uint8)}, "over 200000 bytes"),
+        (many, {"nothing": [[]] * 2000}, "over 65536 values"),
+    ]:
+        assert f"{reason} [too_large]" in robot.act(observation, options)["error"]
+    assert lab.model.opened == []
+    assert robot.act(nested(1, 2) | {"note": bytes(5000)})[1] == {"total": [1, 2]}
+
+
 def test_an_output_that_would_mislead_a_robot_is_an_error(lab):
     lab.serve()
-    assert "output 'actions' holds NaN" in lab.robot().act(nested(1) | {"trick": "nan"})["error"]
+    assert "['actions'] has a NaN" in lab.robot().act(nested(1) | {"trick": "nan"})["error"]
     assert "actions differ" in lab.robot().act(nested(1, 2) | {"trick": "short"})["error"]
     reply = lab.robot().call("get_action", flat(1) | {"trick": "error"})
     assert "[model_error]" in reply["error"]
@@ -341,9 +354,10 @@ def test_a_frame_too_large_to_answer_is_logged(lab, monkeypatch, caplog):
     wait_until(lambda: "a frame of over 20000 bytes" in caplog.text)
 
 
-def test_named_keys_may_hold_nan_and_infinity(lab):
-    lab.serve({"allow_nonfinite": ["depth"]})
+@pytest.mark.parametrize("name", ["depth", "sensors.depth"])
+def test_named_keys_may_hold_nan_and_infinity(lab, name):
+    lab.serve({"allow_nonfinite": [name]})
     robot, holes = lab.robot(), np.array([[np.nan, np.inf]])
     assert robot.act(nested(1) | {"sensors": {"depth": {"wrist": holes}}})[1] == {"total": [1]}
     np.testing.assert_equal(lab.model.seen[0]["sensors"]["depth"]["wrist"], holes[0])
-    assert "'lidar' holds NaN" in robot.act(nested(1) | {"lidar": holes})["error"]
+    assert "['lidar'] has a NaN" in robot.act(nested(1) | {"lidar": holes})["error"]

@@ -103,7 +103,7 @@ def test_the_real_client_drives_several_sessions_at_once(server, openpi_python):
     assert (fleet["version"], len(fleet["robots"])) == ("0.1.2", 4)
     for stride, robot in enumerate(fleet["robots"], 1):
         assert robot["metadata"] == metadata
-        assert "'state' holds NaN or infinity" in robot["error"]
+        assert "['state'] has a NaN or infinite" in robot["error"]
         assert robot["actions"] == [[stride * n] * 2 for n in (1, 2, 3) for _ in range(HORIZON)]
         assert robot["timing"] == ["infer_ms", "prev_total_ms"]
     seen = server.model.seen[0]

@@ -379,6 +379,15 @@ def test_messages_that_cannot_be_read_are_answered(echo):
         infer(arm, observe(0))
 
 
+def test_an_image_is_not_decoded_if_the_model_takes_nothing_so_large(echo):
+    with robot(echo) as arm:
+        body = {"features": {STATE: RGBImage(np.zeros((2048, 2048, 3), np.uint8), "jpeg")}}
+        request = Envelope("observation", arm.instance_id, arm.session_id, 0, "vast", body)
+        arm.transport.publish(arm._key + "/obs", encode_message(request))
+        assert "exceed limit" in decode_message(arm._actions.get(PATIENCE_S)).body["message"]
+        infer(arm, observe(0))
+
+
 def test_a_session_expires_only_if_its_robot_never_shows_itself(echo):
     with robot(echo) as arm, connect(echo) as ghost:
         ghost.transport.declare_token = lambda key: None

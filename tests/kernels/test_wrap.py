@@ -224,10 +224,11 @@ def test_a_value_that_fits_is_cast(dtype, given):
     assert (output["actions"].dtype, output["actions"][0].tolist()) == (dtype, list(given))
 
 
-def test_only_named_keys_may_hold_nan_and_infinity():
+@pytest.mark.parametrize("name", ["depth", "sensors.depth", "sensors.depth.wrist"])
+def test_only_named_keys_may_hold_nan_and_infinity(name):
     holes = np.array([np.nan, np.inf])
     example = {"sensors": {"depth": {"wrist": holes}}, "q": np.zeros(2)}
-    model = tempoact.wrap(len, example, rate=50, allow_nonfinite=["depth"])
+    model = tempoact.wrap(len, example, rate=50, allow_nonfinite=[name])
     model.check_input(example)
     with pytest.raises(ValueError, match=r"observation\['q'\] has a NaN"):
         model.check_input(example | {"q": holes})

@@ -83,6 +83,7 @@ class Contract:
             "training_max_delay": rtc.get("training_max_delay", 0),
             "rtc_horizon": rtc.get("horizon", 0),
         }
+        self.observation_bytes = sum(getattr(each, "nbytes", 0) for each in example.values())
         self.extensions = [ALIGNMENT]
         if rtc and (width := output["model_actions"].shape[1]) != actions.shape[1]:
             self.capabilities["model_action_dim"] = width

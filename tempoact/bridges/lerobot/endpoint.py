@@ -20,20 +20,20 @@ from lerobot.transport import (
     decode_message,
     encode_message,
 )
-from lerobot.transport.protocol.codec import peek_envelope
+from lerobot.transport.protocol.codec import CodecLimits, peek_envelope
 
 from tempoact.bridges.lerobot.contract import TABLE, LeRobotOptions
 from tempoact.bridges.lerobot.robots import Robots
 from tempoact.config import Config
 from tempoact.errors import Error, explaining_os_errors
 from tempoact.sdk.aio import AsyncClient
-from tempoact.sdk.connection import Connection
 
 _log = logging.getLogger("tempoact.bridges")
 
 _MOST_UNREAD = 16  # messages that wait for the event loop
 _UNREAD_TIMEOUT_S = 5.0
 _MAX_QUERY_BYTES = 2**16
+_SPARE_DECODED_BYTES = 2**20  # for the rest of a chunk, which a robot sends back
 _TOPICS = {"obs": "act", "language/request": "language/result"}  # and where the answers go
 
 _Handler = Callable[[Any], Coroutine[Any, Any, None]]
@@ -75,8 +75,8 @@ class Endpoint:
                 raise
 
     @asynccontextmanager
-    async def serving(self, hub: Connection) -> AsyncIterator[None]:
-        self._robots = Robots(AsyncClient(hub), self._options)
+    async def serving(self, hub: AsyncClient) -> AsyncIterator[None]:
+        self._robots = Robots(hub, self._options)
         self._loop.set_result(asyncio.get_running_loop())
         deployment, session = self._options.deployment, self._session
         self._prefix = instance_prefix(deployment, self._robots.instance_id)
@@ -122,13 +122,13 @@ class Endpoint:
         if sample.kind == zenoh.SampleKind.PUT:
             self._robots.arrive(session_id)
         else:  # for good: a client that has lost sight of its server never goes on
-            await self._robots.end(session_id)
+            await self._robots.sessions.end(session_id)
 
     async def _on_query(self, query: Any) -> None:
         with query:
             fits = query.payload is not None and len(query.payload) <= _MAX_QUERY_BYTES
             try:
-                request = decode_message(query.payload.to_bytes() if fits else b"")
+                request = self._decode(query.payload.to_bytes() if fits else b"")
             except ProtocolError as error:
                 query.reply_err(f"{error}; a query has up to {_MAX_QUERY_BYTES} bytes")
             else:
@@ -137,7 +137,7 @@ class Endpoint:
     async def _on_data(self, topic: str, sample: Any) -> None:
         payload = sample.payload.to_bytes()
         try:
-            reply = await self._answer(decode_message(payload))
+            reply = await self._answer(self._decode(payload))
         except ProtocolError as error:
             _log.warning("%s cannot read a robot's message: %s", TABLE, error)
             try:
@@ -147,6 +147,11 @@ class Endpoint:
         key = str(sample.key_expr).removesuffix(topic) + _TOPICS[topic]
         # A robot that does not read must not hold up the others.
         self._session.put(key, reply, congestion_control=zenoh.CongestionControl.DROP)
+
+    def _decode(self, payload: bytes) -> Envelope:
+        """A JPEG of 1 kB can claim 48 MB. Twice, so that most wrong shapes are refused by name."""
+        most_bytes = 2 * self._robots.observation_bytes + _SPARE_DECODED_BYTES
+        return decode_message(payload, CodecLimits(max_decoded_bytes=most_bytes))
 
     async def _answer(self, request: Envelope) -> bytes:
         if len(self._tasks) > 4 * self._options.max_connections + _MOST_UNREAD:

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import numpy as np
@@ -11,10 +13,12 @@ from lerobot.transport import Envelope, ErrorCode, MessageType, ProtocolError
 
 from tempoact.bridges.bridge import explain
 from tempoact.bridges.lerobot.contract import Contract, LeRobotOptions
+from tempoact.bridges.robot_sessions import RobotSessions, check_output
 from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncClient, AsyncSession
 
 _log = logging.getLogger("tempoact.bridges")
+_Opened = TypeVar("_Opened")
 
 _OPEN_TIMEOUT_S = 8.0  # a robot gives up after 10 s, and should hear why before then
 _MOST_STEPS = 2  # of one robot: one that it has abandoned by a reset, and the next
@@ -40,11 +44,9 @@ _CODES = {
 
 
 @dataclass
-class _Robot:
-    session: AsyncSession
+class _Terms:
     contract: Contract
     has_rtc: bool
-    expiry: asyncio.Task[None]  # until it shows its liveliness token
     generation: int = 0
     episode: int = 0
     steps: int = 0
@@ -53,10 +55,11 @@ class _Robot:
 class Robots:
     def __init__(self, client: AsyncClient, options: LeRobotOptions) -> None:
         self.instance_id = uuid4().hex
+        self.sessions = RobotSessions(client, options, options.max_connections)
+        self.observation_bytes = 0  # the most that any contract so far has asked of a robot
         self._client = client
         self._options = options
-        self._robots: dict[str, _Robot] = {}
-        self._opening = 0
+        self._open_s = min(_OPEN_TIMEOUT_S, options.timeout_s)
         self._contract: Contract | None = None
         self._probing = asyncio.Lock()
 
@@ -82,14 +85,9 @@ class Robots:
         return request.error(code, text)
 
     def arrive(self, session_id: str) -> None:
-        if robot := self._robots.get(session_id):
-            robot.expiry.cancel()
-
-    async def end(self, session_id: str) -> None:
-        if robot := self._robots.pop(session_id, None):
-            if robot.expiry is not asyncio.current_task():
-                robot.expiry.cancel()
-            await robot.session.close()
+        """From now on its liveliness token says whether the robot is there."""
+        if robot := self.sessions.get(session_id):
+            robot.expires_at = math.inf
 
     async def contract(self) -> Contract:
         """That of the model's current version."""
@@ -107,22 +105,27 @@ class Robots:
         examples = (await self._client.describe(model=self._options.model))["example_inputs"]
         if not examples:
             raise Error("bad_config", "[lerobot]: the model must have example_inputs")
-        async with await self._open_session() as session:
+        options = self._options
+        opening = self._client.open(
+            options.init or None,
+            model=options.model,
+            priority=options.priority,
+            timeout=self._open_s,
+        )
+        async with await self._admitted(opening) as session:
             output = (await session.step(examples[0])).data
-            return Contract(self._options, session.version, session.rate, examples[0], output)
+            contract = Contract(options, session.version, session.rate, examples[0], output)
+        self.observation_bytes = max(self.observation_bytes, contract.observation_bytes)
+        return contract
 
-    async def _open_session(self) -> AsyncSession:
-        options, timeout_s = self._options, min(_OPEN_TIMEOUT_S, self._options.timeout_s)
+    async def _admitted(self, opening: Awaitable[_Opened]) -> _Opened:
         try:
-            return await self._client.open(
-                options.init or None,
-                model=options.model,
-                priority=options.priority,
-                timeout=timeout_s,
-            )
+            return await opening
         except Error as error:
             if error.code == "timeout":
-                raise Error("at_capacity", f"no room for a robot within {timeout_s:g} s") from None
+                raise Error(
+                    "at_capacity", f"no room for a robot within {self._open_s:g} s"
+                ) from None
             raise
 
     def _descriptor(self, contract: Contract) -> dict[str, Any]:
@@ -146,77 +149,65 @@ class Robots:
         contract, wish = self._contract or await self.contract(), request.body
         if difference := contract.find_difference(wish):
             raise ProtocolError(ErrorCode.INCOMPATIBLE, f"the robot does not fit: {difference}")
-        if len(self._robots) + self._opening >= self._options.max_connections:
-            raise Error("at_capacity", f"the bridge serves {len(self._robots)} robots already")
-        self._opening += 1
-        try:
-            session = await self._open_session()
-        finally:
-            self._opening -= 1
-        if session.version != contract.version:
-            await session.close()
-            raise ProtocolError(ErrorCode.INCOMPATIBLE, "the policy has changed; connect again")
         session_id = uuid4().hex
-        expiry = asyncio.create_task(self._expire(session_id))
-        self._robots[session_id] = _Robot(session, contract, wish["mode"] != "chunk", expiry)
+        robot = await self._admitted(self.sessions.open(session_id, self._open_s))
+        if robot.sessions[0].version != contract.version:
+            await self.sessions.end(session_id)
+            raise ProtocolError(ErrorCode.INCOMPATIBLE, "the policy has changed; connect again")
+        robot.terms = _Terms(contract, wish["mode"] != "chunk")
         # Both ways of merging chunks are the client's own work.
-        terms = {key: wish[key] for key in ("mode", "chunk_settings") if key in wish}
-        reply = request.reply(MessageType.ACCEPTED, self._descriptor(contract) | terms)
+        echo = {key: wish[key] for key in ("mode", "chunk_settings") if key in wish}
+        reply = request.reply(MessageType.ACCEPTED, self._descriptor(contract) | echo)
         return replace(reply, session_id=session_id)
 
-    async def _expire(self, session_id: str) -> None:
-        await asyncio.sleep(self._options.expire_s)
-        await self.end(session_id)
-
     async def _control(self, request: Envelope) -> Envelope:
-        robot, operation = self._robot(request), request.body.get("operation")
+        (terms, _), operation = self._find(request), request.body.get("operation")
         if operation not in ("close", "invalidate", "reset", "status"):
             raise ProtocolError(ErrorCode.MALFORMED, f"{operation!r:.60} is no operation")
         if operation == "close":
-            await self.end(request.session_id)
-        elif request.generation < robot.generation:
+            await self.sessions.end(request.session_id)
+        elif request.generation < terms.generation:
             raise ProtocolError(ErrorCode.STALE, "a later generation has begun")
         if operation != "status":
-            robot.episode += operation == "reset" and request.generation > robot.generation
-            robot.generation = request.generation
-        applied = {"operation": operation, "applied_generation": robot.generation}
+            terms.episode += operation == "reset" and request.generation > terms.generation
+            terms.generation = request.generation
+        applied = {"operation": operation, "applied_generation": terms.generation}
         return request.reply(MessageType.ACK, applied)
 
     async def _step(self, request: Envelope) -> Envelope:
-        robot, body = self._robot(request), request.body
-        if request.generation != robot.generation:
+        (terms, session), body = self._find(request), request.body
+        if request.generation != terms.generation:
             raise ProtocolError(ErrorCode.STALE, "the observation is of another generation")
-        if robot.steps >= _MOST_STEPS:
+        if terms.steps >= _MOST_STEPS:
             raise Error("busy", "this robot's earlier observations are still running")
-        robot.steps += 1
+        terms.steps += 1
         try:
-            output = (await robot.session.step(_model_input(robot, body))).data
+            output = (await session.step(_model_input(terms, body))).data
         finally:
-            robot.steps -= 1
-        steps = robot.contract.capabilities[
-            "prediction_steps" if robot.has_rtc else "execution_steps"
+            terms.steps -= 1
+        steps = terms.contract.capabilities[
+            "prediction_steps" if terms.has_rtc else "execution_steps"
         ]
         actions = np.asarray(output["actions"][:steps], np.float32)
-        if not np.isfinite(actions).all():
-            raise Error("model_error", "the model's actions hold NaN or infinity")
         result = {
             "canonical_actions": actions,
-            "model_actions": output["model_actions"] if robot.has_rtc else None,
+            "model_actions": output["model_actions"] if terms.has_rtc else None,
             "execution_steps": steps,
         }
+        check_output(result)
         echo = {key: body[key] for key in _ECHOED if key in body}
         return request.reply(MessageType.ACTION, echo | result)
 
-    def _robot(self, request: Envelope) -> _Robot:
-        if request.session_id not in self._robots:
+    def _find(self, request: Envelope) -> tuple[_Terms, AsyncSession]:
+        if (robot := self.sessions.get(request.session_id)) is None:
             raise ProtocolError(ErrorCode.STALE, "the session has ended")
-        return self._robots[request.session_id]
+        return robot.terms, robot.sessions[0]
 
 
-def _model_input(robot: _Robot, body: dict[str, Any]) -> dict[str, Any]:
+def _model_input(terms: _Terms, body: dict[str, Any]) -> dict[str, Any]:
     """As a control loop would send it."""
     arrays, value = body.get("features"), {}
-    for feature in robot.contract.capabilities["features"]:
+    for feature in terms.contract.capabilities["features"]:
         name, shape, dtype = feature["name"], tuple(feature["shape"]), feature["dtype"]
         array = value[name] = arrays.get(name) if isinstance(arrays, dict) else None
         if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (shape, dtype):
@@ -225,10 +216,10 @@ def _model_input(robot: _Robot, body: dict[str, Any]) -> dict[str, Any]:
     if not (type(step) is type(delay) is int and isinstance(body.get("task"), str)):
         raise Error("bad_input", "an observation must have a cursor, a delay and a task")
     value["task"] = body["task"]
-    value["control"] = {"episode": robot.episode, "step": step, "delay": delay}
-    if robot.contract.capabilities["rtc_horizon"]:
+    value["control"] = {"episode": terms.episode, "step": step, "delay": delay}
+    if terms.contract.capabilities["rtc_horizon"]:
         # The robot knows best what is left of its last chunk.
         rest = {"actions": "canonical_continuation", "model_actions": "model_continuation"}
-        continues = robot.has_rtc and body.get("model_continuation") is not None
+        continues = terms.has_rtc and body.get("model_continuation") is not None
         value["previous"] = {key: body.get(rest[key]) for key in rest} if continues else None
     return value

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from tempoact.bridges.origins import check_host_names, check_request
 from tempoact.bridges.web.tickets import MIN_SECRET_CHARACTERS, Visitor, read_ticket
 from tempoact.errors import Error
 from tempoact.transport.address import as_ip, check_exposure, is_loopback, split_host_port
 from tempoact.validation import NonNegativeInt, PositiveInt, parse_table
 
 _TOKEN = r"[A-Za-z0-9_.~-]{16,256}"  # too long to guess, and the same inside a URL
-_AUTHORITY = re.compile(r"(?P<host>\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:(?P<port>[0-9]{1,5}|\*))?")
 _ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:[0-9]{1,5})?")
 
 
@@ -37,10 +37,7 @@ class Options:
             token = getattr(self, key)
             if token is not None and not re.fullmatch(_TOKEN, token):
                 raise ValueError(f"'{key}' must be 16 to 256 letters, digits or _.~-")
-        for host in self.hosts:
-            match = _AUTHORITY.fullmatch(host.lower())
-            if not match or match["port"]:
-                raise ValueError(f"'hosts' takes bare host names, not {host!r}")
+        check_host_names(self.hosts)
         if self.ticket_secret is not None and len(self.ticket_secret) < MIN_SECRET_CHARACTERS:
             raise ValueError(f"'ticket_secret' needs at least {MIN_SECRET_CHARACTERS} characters")
         for origin in self.origins:
@@ -64,16 +61,8 @@ class Access:
         self._all_operate = not (self._protected or options.operator_token or hub_has_keys)
 
     def check_request(self, authority: str, origin: str | None, *, for_sites: bool = False) -> None:
-        """Checking Host stops DNS rebinding, and checking Origin stops other sites' pages."""
-        match = _AUTHORITY.fullmatch(authority.lower())
-        if not (match and self._answers_to(match["host"])):
-            raise Error("forbidden", "this host name is not among 'hosts' in [web]")
-        if origin in (None, f"http://{authority}", f"https://{authority}"):
-            return
-        if not for_sites:
-            raise Error("forbidden", "pages from other origins may not connect")
-        if origin not in self.origins:
-            raise Error("forbidden", f"{origin!r:.200} is not among 'origins' in [web]")
+        sites = self.origins if for_sites else None
+        check_request(authority, origin, self._answers_to, "[web]", sites)
 
     def admit(self, token: str) -> bool:
         """Return whether the bearer is an operator, or raise if they may not even look."""

@@ -23,7 +23,7 @@ from tempoact.bridges.web.seats import Seats
 from tempoact.bridges.web.visits import Lobby, Visit
 from tempoact.config import Config
 from tempoact.errors import Error
-from tempoact.sdk.connection import Connection
+from tempoact.sdk.aio import AsyncClient
 
 _STATIC = Path(__file__).parent / "static"
 _VIEWS = {"/": "/player.html", "/server": "/server.html"}
@@ -70,8 +70,8 @@ class _Frontend:
         self.address = f"http://{host}:{self._listener.port}/"
 
     @asynccontextmanager
-    async def serving(self, hub: Connection) -> AsyncIterator[None]:
-        context, options = Context(hub, self._config), self._access.options
+    async def serving(self, hub: AsyncClient) -> AsyncIterator[None]:
+        context, options = Context(hub._connection, self._config), self._access.options
         seats = Seats(context, options.max_watchers)
         lobby = Lobby(context, options, seats, self._file_worker, self._transcoder)
         async with self._listener.serving(
@@ -84,7 +84,7 @@ class _Frontend:
             max_size=wire.PIECE_BYTES,
         ):
             yield
-        hub.abandon()  # so that joined workers keep the players' worlds for the next hub
+        hub._connection.abandon()  # so that workers keep the players' worlds for the next hub
 
     def close(self) -> None:
         self._file_worker.shutdown()
