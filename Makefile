@@ -10,7 +10,7 @@ OPTIONS ?=
 WHEELS ?= wheels
 FOR_PYTHON ?=
 FOR_PLATFORM ?=
-HOST_HAS ?= torch transformers numpy
+HOST_HAS ?= torch transformers numpy matplotlib
 
 BIN := .venv/bin
 # -P keeps this folder off sys.path, where kernels/ would hide a package that transformers needs.

@@ -23,7 +23,7 @@ import tomllib
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 
-_LARGEST = ("torch", "transformers", "numpy")  # which are worth leaving out if a host has them
+_LARGEST = ("torch", "transformers", "numpy", "matplotlib")  # worth leaving out if a host has them
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}  # by glibc
 
 

@@ -20,7 +20,7 @@ from tempoact.bench.checks.gpu import (
 from tempoact.bench.speed.kernel_speed import parse_options
 from tempoact.errors import Error
 from tempoact.kernels.device import emulated_graph
-from tempoact.kernels.wan import cache, dit, encoders, preflight
+from tempoact.kernels.wan import cache, dit, encoders, paths, preflight
 
 pytestmark = pytest.mark.timeout(900)  # many processes, each of which imports torch
 
@@ -149,7 +149,9 @@ def test_a_wrong_text_encoder_fails(spoils_resident, error, tmp_path, monkeypatc
 
 def test_a_fallback_from_what_was_asked_for_is_a_failure():
     options = parse_options({"dtype": "fp8", "compile": True})
-    assert not model_steps.judge_paths(options, {"linear": "fp8", "elementwise": "triton"})
+    best, second = paths._fused_ways(torch.device("cuda"))
+    assert not model_steps.judge_paths(options, {"linear": "fp8", "elementwise": best})
+    assert model_steps.judge_paths(options, {"linear": "fp8", "elementwise": second})
     slow = {"linear": "fp8-widened", "elementwise": "eager"}
     assert "fp8 and triton" in model_steps.judge_paths(options, slow)["error"]
     assert not model_steps.judge_paths(parse_options({}), slow)

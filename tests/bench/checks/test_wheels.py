@@ -87,8 +87,8 @@ sys.exit(7)
 @pytest.mark.parametrize(
     ("wanted", "named", "host_has"),
     [
-        (WANTED, "sample-inner", "torch transformers numpy"),
-        (["numpy>=999"], "numpy>=999", "torch transformers"),
+        (WANTED, "sample-inner", "torch transformers numpy matplotlib"),
+        (["numpy>=999"], "numpy>=999", "torch transformers matplotlib"),
     ],
 )
 def test_a_missing_package_gives_one_line_with_the_cure(wanted, named, host_has, gather, capfd):
