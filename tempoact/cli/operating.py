@@ -4,6 +4,8 @@ import argparse
 import json
 import math
 import os
+import re
+import secrets
 import signal
 import socket
 import time
@@ -49,7 +51,7 @@ def add_commands(commands: Commands) -> None:
 
     parser = add_command(commands, "worker", work)
     parser.add_argument("--join", required=True, metavar="ADDRESS")
-    parser.add_argument("--id", help="default: the host's name and the process id")
+    parser.add_argument("--id", help="default: the host's name and a random ending")
     parser.add_argument("--pool", metavar="NAME", help="which of the hub's models it serves")
     parser.add_argument("--upgrade", action="store_true", help="replace that model's version")
     parser.add_argument("--device", help="default: the hub's; cuda means cuda:$LOCAL_RANK")
@@ -119,12 +121,12 @@ def serve(options: Options) -> None:
 
 def work(options: Options) -> None:
     """Join a running hub as a worker, with the hub's config unless given another."""
-    worker_id = options.id or f"{socket.gethostname().partition('.')[0][:48]}-{os.getpid()}"
+    worker_id = options.id or _new_worker_id()
     with ExitStack() as cleanup:
         joined = Joined(options.grace)
         cleanup.enter_context(log_output.writing(options, worker_id))
         if options.probe_bind is not None:
-            probes = ProbeServer(options.probe_bind, joined.find_obstacle)
+            probes = ProbeServer(options.probe_bind, lambda _: joined.find_obstacle())
             print(f"probes on {probes.url}", flush=True)
         worker = joined.worker = _build_worker(worker_id, options)
         print(f"worker {worker_id} is joining {options.join}", flush=True)
@@ -136,6 +138,12 @@ def work(options: Options) -> None:
                 log_output.print_failure(options, str(worker.failure))
 
         run_worker(worker, finish)
+
+
+def _new_worker_id() -> str:
+    """Containers can share both a host's name and a process id, so neither tells workers apart."""
+    host = re.sub(r"[^A-Za-z0-9_-]", "_", socket.gethostname().partition(".")[0])
+    return f"{host[-55:].lstrip('-') or 'worker'}-{secrets.token_hex(4)}"  # Pods differ at the end
 
 
 def _build_worker(worker_id: str, options: Options) -> Worker:
@@ -175,10 +183,10 @@ def show_status(options: Options) -> None:
 def _print_overview(address: str, status: dict[str, Any]) -> None:
     workers, sessions = status["workers"], status["sessions"]
     print(f"{address} is {status['state']}: {len(workers)} workers, {len(sessions)} sessions")
-    labelled = ("label",) if any(each.get("label") for each in sessions) else ()
+    labelled = ("label",) if any(each["label"] for each in sessions) else ()
     versions = [
         {"model": name, "version": version.get("fingerprint")} | version
-        for name, model in status.get("models", {}).items()  # an older hub has none
+        for name, model in status["models"].items()
         for version in model["versions"] or [{"workers": 0, "sessions": 0}]
     ]
     several = ("model", "version") if len(versions) > 1 else ()
@@ -190,7 +198,7 @@ def _print_overview(address: str, status: dict[str, Any]) -> None:
         if rows:
             print()
             print_table([{column: row.get(column) for column in columns} for row in rows])
-    paths = {each["id"]: each.get("fast_paths", {}) for each in workers}  # an older hub has none
+    paths = {each["id"]: each["fast_paths"] for each in workers}
     if kinds := sorted({kind for used in paths.values() for kind in used}):
         print()
         print_table(

@@ -9,13 +9,14 @@ from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tempoact.actors.messages.client import Chunk, CloseReason
 from tempoact.actors.messages.cluster import LateCause
 from tempoact.actors.messages.local import Called, Delivered
+from tempoact.runtime.probes import ProbeHandler
 from tempoact.transport.wire.codec import Message
 
 Status = dict[str, Any]
@@ -216,3 +217,9 @@ def _family(
     for label_value, sample in samples.items():
         family.add_metric([label_value], sample)
     return family
+
+
+class MetricsAndProbes(ProbeHandler, MetricsHandler):
+    def do_GET(self) -> None:
+        is_scrape = self.path.partition("?")[0] == "/metrics"
+        (MetricsHandler if is_scrape else ProbeHandler).do_GET(self)

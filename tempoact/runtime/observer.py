@@ -14,6 +14,7 @@ from tempoact.config import Config
 from tempoact.errors import Error, require
 from tempoact.logs import DISPATCH_LOG, LogWriter, Row
 from tempoact.runtime.probes import ProbeServer
+from tempoact.transport.address import check_exposure, split_host_port
 from tempoact.transport.threads import start_thread
 from tempoact.transport.wire.codec import Message
 
@@ -51,9 +52,12 @@ class Observer:
         """Return the addresses, by name, of what it serves. Any thread may call `read_status`."""
         config, addresses = self._config, {}
 
-        def find_obstacle() -> str | None:
-            is_ready = any(worker["state"] == "ready" for worker in read_status()["workers"])
-            return None if is_ready else "no worker is ready"
+        def find_obstacle(model: str | None) -> str | None:
+            status = read_status()
+            if model is not None and model not in status["models"]:
+                return "the hub has no model of that name"
+            ready = {each["model"] for each in status["workers"] if each["state"] == "ready"}
+            return None if (ready if model is None else model in ready) else "no worker is ready"
 
         if config.probe_bind is not None:
             probes = ProbeServer(config.probe_bind, find_obstacle)
@@ -61,13 +65,14 @@ class Observer:
             addresses["probes"] = probes.url
         if config.metrics_bind is not None:
             require("prometheus_client", "server")
-            from tempoact.runtime.metrics import Metrics
-            from tempoact.runtime.metrics_http import MetricsServer
+            from tempoact.runtime.metrics import Metrics, MetricsAndProbes
 
+            split_host_port(config.metrics_bind, "'metrics_bind'")  # malformed is not exposed
+            remedy = "'metrics_bind' has no authentication, so serving other hosts needs insecure"
+            check_exposure(config.metrics_bind, protected=config.insecure, remedy=remedy)
             self._metrics = Metrics(read_status)
-            server = MetricsServer(
-                config.metrics_bind, self._metrics.registry, find_obstacle, insecure=config.insecure
-            )
+            handler = MetricsAndProbes.factory(self._metrics.registry)
+            server = ProbeServer(config.metrics_bind, find_obstacle, handler, "metrics")
             self._cleanup.callback(server.close)
             addresses["metrics"] = server.url
         # Last, so that a server whose port is taken does not move the log of the one that has it.

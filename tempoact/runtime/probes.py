@@ -1,5 +1,6 @@
-"""The HTTP server behind /healthz and /readyz, of a hub or of a joined worker."""
+"""The HTTP server behind /healthz, /readyz and /metrics, of a hub or of a joined worker."""
 
+import io
 import socket
 import sys
 import threading
@@ -9,6 +10,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
+from unicodedata import normalize
+from urllib.parse import parse_qsl
 
 from tempoact.errors import Error
 from tempoact.transport.address import family_of, split_host_port
@@ -18,27 +21,36 @@ _MOST_CONNECTIONS = 32  # any more are closed unanswered
 _SILENCE_TIMEOUT_S = 5.0
 _STOP_POLL_S = 0.1
 
-# Why it is not ready, if it is not. It takes a turn on the loop, and so returns only if that runs.
-FindObstacle = Callable[[], str | None]
+# Why it is not ready for the model of that name, or else for any. It takes a turn on the loop, and
+# so returns only if that runs.
+FindObstacle = Callable[[str | None], str | None]
 
 
 class ProbeHandler(BaseHTTPRequestHandler):
     server: "ProbeServer"
     timeout = _SILENCE_TIMEOUT_S
-    paths = "/healthz or /readyz"
 
     def do_GET(self) -> None:
-        match self.path.partition("?")[0]:
-            case "/healthz":
-                self.server.find_obstacle()
-                self._answer(HTTPStatus.OK, "alive")
-            case "/readyz":
-                if obstacle := self.server.find_obstacle():
-                    self._answer(HTTPStatus.SERVICE_UNAVAILABLE, obstacle)
-                else:
-                    self._answer(HTTPStatus.OK, "ready")
-            case _:
-                self._answer(HTTPStatus.NOT_FOUND, f"try {self.paths}")
+        path, _, query = self.path.partition("?")
+        if path == "/healthz":
+            self.server.find_obstacle(None)
+            self._answer(HTTPStatus.OK, "alive")
+        elif path == "/readyz":
+            model = dict(parse_qsl(query, keep_blank_values=True)).get("model")
+            if obstacle := self.server.find_obstacle(model and normalize("NFC", model)):
+                self._answer(HTTPStatus.SERVICE_UNAVAILABLE, obstacle)
+            else:
+                self._answer(HTTPStatus.OK, "ready")
+        else:
+            self._answer(HTTPStatus.NOT_FOUND, "try /healthz, /readyz, or /metrics at metrics_bind")
+
+    def do_HEAD(self) -> None:
+        self.do_GET()
+
+    def end_headers(self) -> None:
+        super().end_headers()
+        if self.command == "HEAD":
+            self.wfile = io.BytesIO()  # which takes the body
 
     def log_message(self, *_: Any, **__: Any) -> None:
         """A probe comes every few seconds."""
@@ -57,25 +69,24 @@ class ProbeServer(ThreadingTCPServer):
 
     allow_reuse_address = True
     request_queue_size = _MOST_CONNECTIONS
-    serves = "probes"
-    setting = "'probe_bind'"
 
     def __init__(
         self,
         bind: str,
         find_obstacle: FindObstacle,
         handler: type[BaseHTTPRequestHandler] = ProbeHandler,
+        serves: str = "probe",
     ) -> None:
-        host, port = split_host_port(bind, self.setting)
+        host, port = split_host_port(bind, f"'{serves}_bind'")
         self.address_family = family_of(host)
         try:
             super().__init__((host.strip("[]"), port), handler)
         except OSError as error:
-            raise Error("start_failed", f"cannot serve {self.serves} on {bind}: {error}") from None
+            raise Error("start_failed", f"cannot listen on {serves}_bind {bind}: {error}") from None
         self.url = f"http://{host}:{self.server_address[1]}"
-        self.find_obstacle = find_obstacle
+        self.find_obstacle, self._serves = find_obstacle, serves
         self._connections: dict[threading.Thread, socket.socket] = {}
-        self._acceptor = start_thread(self.serves, self.serve_forever, _STOP_POLL_S)
+        self._acceptor = start_thread(serves, self.serve_forever, _STOP_POLL_S)
 
     def close(self) -> None:
         self.shutdown()
@@ -91,7 +102,9 @@ class ProbeServer(ThreadingTCPServer):
             thread: each for thread, each in self._connections.items() if thread.is_alive()
         }
         if len(self._connections) < _MOST_CONNECTIONS:
-            thread = start_thread(self.serves, self.process_request_thread, request, client_address)
+            thread = start_thread(
+                self._serves, self.process_request_thread, request, client_address
+            )
             self._connections[thread] = request
         else:
             self.shutdown_request(request)

@@ -2,10 +2,10 @@
 
 import io
 import threading
-import time
 
 import msgpack
 import numpy as np
+from support import wait_for
 
 import tempoact
 
@@ -61,20 +61,13 @@ def _arm(observation):
     return state.get("arm") if isinstance(state, dict) else state
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-
-
 def status(runtime):
     with tempoact.connect(runtime.address) as client:
         return client.status()
 
 
 def wait_for_sessions(runtime, count):
-    wait_until(lambda: len(status(runtime)["sessions"]) == count)
+    wait_for(lambda: len(status(runtime)["sessions"]) == count)
 
 
 def npy(array):

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 import msgpack
 import pytest
 import zmq
-from robot_fixtures import PATIENCE_S, Odometer, wait_until
+from robot_fixtures import PATIENCE_S, Odometer
+from support import wait_for
 from websockets.sync.client import connect
 
 import tempoact
@@ -130,7 +131,7 @@ def stop_in_the_middle_of_requests():
             assert model.stepping.wait(PATIENCE_S)
             closing = threading.Thread(target=runtime.close)
             closing.start()
-            wait_until(lambda: all(t.name != "tempoact-bridge" for t in threading.enumerate()))
+            wait_for(lambda: all(t.name != "tempoact-bridge" for t in threading.enumerate()))
             model.may_step.set()
             closing.join()
 
@@ -140,7 +141,7 @@ def test_stopping_waits_for_no_request_and_leaves_nothing_behind(caplog):
     before = resources()
     for _ in range(3):
         stop_in_the_middle_of_requests()
-    wait_until(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
+    wait_for(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
     errors = {record.getMessage() for record in caplog.records if record.levelname == "ERROR"}
     assert errors <= {"opening handshake failed"}  # older websockets, about the silent peer
 

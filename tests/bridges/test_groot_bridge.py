@@ -14,8 +14,8 @@ from robot_fixtures import (
     status,
     unpack,
     wait_for_sessions,
-    wait_until,
 )
+from support import wait_for
 
 import tempoact
 
@@ -163,12 +163,12 @@ def test_robots_share_a_batch_but_no_state_and_pings_pass_meanwhile(lab):
     lab.model.may_step.clear()
     for number, robot in enumerate(robots):
         robot.send("get_action", {"observation": nested(number)})
-    wait_until(lambda: len(lab.model.seen) > 4)
-    wait_until(lambda: len(lab.model.seen) + status(lab.runtime)["workers"][0]["waiting"] >= 8)
+    wait_for(lambda: len(lab.model.seen) > 4)
+    wait_for(lambda: len(lab.model.seen) + status(lab.runtime)["workers"][0]["waiting"] >= 8)
     assert lab.robot().call("ping") == PONG
     lab.model.may_step.set()
     assert [robot.receive()[1]["total"] for robot in robots] == [[100], [101], [102], [103]]
-    wait_until(lambda: status(lab.runtime)["workers"][0]["batch_sizes"].keys() - {"1"})
+    wait_for(lambda: status(lab.runtime)["workers"][0]["batch_sizes"].keys() - {"1"})
 
 
 def test_reset_and_kill_end_only_the_callers_episode(lab):
@@ -351,7 +351,7 @@ def test_a_frame_too_large_to_answer_is_logged(lab, monkeypatch, caplog):
     caplog.set_level("INFO", "tempoact.bridges")
     lab.serve(max_message_bytes=10_000)
     lab.robot().socket.send(bytes(30_000))
-    wait_until(lambda: "a frame of over 20000 bytes" in caplog.text)
+    wait_for(lambda: "a frame of over 20000 bytes" in caplog.text)
 
 
 @pytest.mark.parametrize("name", ["depth", "sensors.depth"])

@@ -20,8 +20,8 @@ from robot_fixtures import (
     openpi,
     unpack,
     wait_for_sessions,
-    wait_until,
 )
+from support import wait_for
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -238,7 +238,7 @@ def test_connections_are_bounded_before_and_after_the_handshake(server):
     assert server.status_of_dialling() == 503
     assert server.health()[0] == 200
     first.close()
-    wait_until(lambda: server.status_of_dialling() == 101)
+    wait_for(lambda: server.status_of_dialling() == 101)
     for _ in range(70):
         silent = socket.create_connection(("127.0.0.1", server.port), timeout=PATIENCE_S)
         server.cleanup.enter_context(silent)

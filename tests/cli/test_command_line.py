@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from support import Adder, hub_of, is_running, wait_for, wait_until_told_of_load
 
 import tempoact
 from tempoact.cli import main
+from tempoact.cli.operating import _new_worker_id
 from tempoact.logs import DISPATCH_LOG, read_log
 
 TESTS = Path(__file__).parents[1]
@@ -151,3 +154,11 @@ def test_status_shows_every_workers_fast_paths_in_one_table(capsys):
 def test_the_command_the_package_and_the_chart_have_one_version():
     chart = yaml.safe_load((TESTS.parent / "deploy/helm/tempoact/Chart.yaml").read_text())
     assert run("--version").stdout.strip() == tempoact.__version__ == chart["version"]
+
+
+@pytest.mark.parametrize("host", ["play-" * 12 + "x2k", "gpu.example.org", "Zoë's laptop", ""])
+def test_workers_with_one_host_name_and_one_process_id_get_valid_ids_that_differ(monkeypatch, host):
+    monkeypatch.setattr(socket, "gethostname", lambda: host)
+    first, second = _new_worker_id(), _new_worker_id()
+    assert first != second
+    assert re.fullmatch(r"\w[\w.-]{0,63}", first, re.ASCII)

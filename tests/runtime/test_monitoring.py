@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from itertools import islice
 from pathlib import Path
@@ -19,14 +20,13 @@ from urllib.parse import urlencode, urlsplit
 
 import numpy as np
 import pytest
-from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
-from support import require, succeeds
+from support import require, succeeds, wait_for
 
 import tempoact
 from tempoact.config import BUILTIN_FOLDER
 from tempoact.logs import DISPATCH_LOG, read_log
-from tempoact.runtime.metrics_http import MetricsServer
+from tempoact.runtime.probes import ProbeServer
 
 SHIPPED = BUILTIN_FOLDER / "monitoring"
 MANUAL = Path(__file__).parents[2] / "docs" / "monitoring.md"
@@ -45,7 +45,7 @@ class Puppet(tempoact.Model):
         self.graphs = SimpleNamespace(mode="graph", fallbacks=0)
 
     def load(self, device):
-        until(lambda: not (self.gate and Path(self.gate).exists()))
+        wait_for(lambda: not (self.gate and Path(self.gate).exists()))
 
     def open(self, init, seed):
         return {"seed": np.array(seed)}
@@ -60,14 +60,6 @@ class Puppet(tempoact.Model):
             self.graphs.fallbacks += 1
             time.sleep(2 * self.chunk_items / self.rate)
         return [(state, {"values": np.zeros(self.chunk_items)}) for state in states]
-
-
-def until(condition):
-    give_up_at = time.monotonic() + PATIENCE_S
-    while not (result := condition()):
-        assert time.monotonic() < give_up_at, "the condition never held"
-        time.sleep(0.05)
-    return result
 
 
 @contextmanager
@@ -225,9 +217,29 @@ def test_a_drained_server_is_not_ready():
         assert get(url, "/")[0] == 404
 
 
+def test_each_model_has_a_readiness_of_its_own():
+    models = {"wörld": {"model": Puppet}, "arm": {"model": Puppet, "workers": 0}}
+    with tempoact.serve(models=models, probe_bind=ANY_PORT) as runtime:
+        ask = partial(get, runtime.addresses["probes"])
+        assert ask("/readyz") == ask("/readyz?model=wo%CC%88rld") == (200, "ready\n")
+        assert ask("/readyz?model=arm") == (503, "no worker is ready\n")
+        for name in ("", "leg"):
+            assert ask(f"/readyz?model={name}") == (503, "the hub has no model of that name\n")
+
+
+def test_head_gets_the_status_of_get_and_no_body():
+    expected = {"/healthz": 200, "/metrics": 200, "/readyz": 200, "/readyz?model=x": 503, "/": 404}
+    with serving() as (url, _):
+        for path, status in expected.items():
+            with dial(url) as link, link.makefile("rb") as answer:
+                link.sendall(f"HEAD {path} HTTP/1.0\r\n\r\n".encode())
+                head, _, body = answer.read().partition(b"\r\n\r\n")
+            assert (int(head.split()[1]), body) == (status, b"")
+
+
 def test_health_is_not_reported_while_the_hub_is_stuck():
     turn = threading.Event()
-    with closing(MetricsServer(ANY_PORT, CollectorRegistry(), turn.wait, insecure=False)) as server:
+    with closing(ProbeServer(ANY_PORT, lambda _: turn.wait())) as server:
         try:
             with pytest.raises(TimeoutError):
                 get(server.url, "/healthz", timeout_s=0.2)
@@ -238,7 +250,7 @@ def test_health_is_not_reported_while_the_hub_is_stuck():
 
 def test_connections_are_bounded_and_end_with_the_server(monkeypatch):
     monkeypatch.setattr("tempoact.runtime.probes._MOST_CONNECTIONS", 2)
-    monkeypatch.setattr("tempoact.runtime.metrics_http._Handler.timeout", None)
+    monkeypatch.setattr("tempoact.runtime.probes.ProbeHandler.timeout", None)
     with ExitStack() as cleanup:
         with serving() as (url, _):
             *silent, one_too_many = (cleanup.enter_context(dial(url)) for _ in range(3))
@@ -304,7 +316,7 @@ def test_the_dispatch_log_can_be_read_while_the_server_runs(tmp_path):
         with pytest.raises(tempoact.Error, match="as ordered"):
             session.step({"be": "broken"})
         session.step({"be": "slow"})
-        until(lambda: len(read_log(log, DISPATCH_LOG)[1]) == 3)
+        wait_for(lambda: len(read_log(log, DISPATCH_LOG)[1]) == 3)
     header, rows = read_log(log, DISPATCH_LOG)
     assert header["policy"] == "latency"
     assert [(row["mode"], row["outcome"], sum(row["items"])) for row in rows] == [
@@ -368,16 +380,16 @@ def prometheus(tmp_path_factory):
         )
         cleanup.enter_context(process)
         cleanup.callback(process.kill)
-        listening = until(lambda: re.search(r'"Listening on".* address=(\S+)', log.read_text()))
+        listening = wait_for(lambda: re.search(r'"Listening on".* address=(\S+)', log.read_text()))
         api = f"http://{listening[1]}"
-        until(lambda: get(api, "/-/ready")[0] == 200)
+        wait_for(lambda: get(api, "/-/ready")[0] == 200)
 
         def ask(endpoint, **parameters):
             status, body = get(api, f"/api/v1/{endpoint}?{urlencode(parameters)}")
             assert status == 200, f"{parameters}: {body}"
             return json.loads(body)["data"]
 
-        until(lambda: ask("query", query="rate(tempoact_chunks_total[1m])")["result"])
+        wait_for(lambda: ask("query", query="rate(tempoact_chunks_total[1m])")["result"])
         yield SimpleNamespace(ask=ask, instance=instance)
 
 
