@@ -1,6 +1,10 @@
-"""The report's drawings, as inline SVG. Every function escapes the text that it is given."""
+"""The report's drawings, as inline SVG. Every function escapes the text that it is given.
+
+matplotlib draws the curves. The timelines are plain paths, which a style sheet can zoom.
+"""
 
 import heapq
+import io
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tempoact.bench.analysis.history import History, find_handoffs
+from tempoact.errors import require
 from tempoact.logs import Row
 
 ZOOMS = (1, 4, 16, 64)
@@ -24,7 +29,16 @@ _REDUCED_PX = 3
 _TICK_STEPS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800)
 _BATCH_CLASSES = ((1, "1"), (2, "2"), (3, "3"), (4, "4"), (8, "5-8"), (math.inf, "9+"))
 _CHARACTERS_ACROSS = 200
-_CURVE_POINTS = 400
+_CURVE_STYLE = {
+    "figure.figsize": (4, 2.2),
+    "font.size": 8,
+    "axes.grid": True,
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+    "xtick.bottom": False,
+    "ytick.left": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",  # the same logs give the same page
+}
 
 _Span = tuple[float, float]
 
@@ -155,32 +169,21 @@ def session_timeline(
 
 def distribution(series: Sequence[Series]) -> str:
     """The share of each series' samples at or under a time, with the far tail cut off."""
-    left, top, width, height = 40, 8, 300, 160
-    longest_s = max(0.001, *(np.quantile(one.values, 0.995, method="higher") for one in series))
-    step_s = _round_up(longest_s / 5)
-    steps = math.ceil(longest_s / step_s)
-
-    parts = []
-    for share in (0, 0.25, 0.5, 0.75, 0.95):
-        y = top + height * (1 - share)
-        parts.append(
-            f'<path class="{"guide" if share == 0.95 else "grid"}" d="M{left} {y:g}h{width}"/>'
-            f'<text x="{left - 6}" y="{y + 4:g}" text-anchor="end">{share:.0%}</text>'
-        )
-    for i in range(steps + 1):
-        position = f'x="{left + width * i / steps:g}" y="{top + height + 17}"'
-        parts.append(f'<text {position} text-anchor="middle">{i * step_s:g} s</text>')
-    shares = np.linspace(0, 1, _CURVE_POINTS + 1)
-    for label, style, values in series:
-        xs = np.quantile(values, shares, method="inverted_cdf") / (steps * step_s)
-        points = " ".join(
-            f"{left + width * max(0, x):.1f},{top + height * (1 - share):.1f}"
-            for x, share in zip(xs, shares, strict=True)
-            if x <= 1
-        )
-        tip = f"<title>{escape(label)}: {len(values):,} samples</title>"
-        parts.append(f'<polyline class="{style}" points="{points}">{tip}</polyline>')
-    return f'<svg class="curves" viewBox="0 0 360 192" role="img">{"".join(parts)}</svg>'
+    with require("matplotlib.style", "server").context(["default", _CURVE_STYLE]):
+        figure = require("matplotlib.figure", "server").Figure(layout="constrained")
+        axes = figure.subplots()
+        for one in series:
+            axes.ecdf(one.values, gid=one.style)
+        longest_s = max(np.quantile(one.values, 0.995, method="higher") for one in series)
+        axes.set(xlim=(0, 1.05 * max(0.001, longest_s)), ylim=(0, 1.02))
+        axes.set_yticks([0, 0.25, 0.5, 0.75, 0.95])
+        axes.xaxis.set_major_formatter("{x:g} s")
+        axes.yaxis.set_major_formatter("{x:.0%}")
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(file := io.StringIO(), format="svg", transparent=True, metadata=no_metadata)
+    # The style sheet colours a curve by its class.
+    drawing = file.getvalue().partition("<svg")[2].replace('<g id="', '<g class="')
+    return f'<svg class="curves" role="img"{drawing}'
 
 
 def _call_items(call: Row) -> int:
@@ -246,12 +249,6 @@ def _strip(title: str, keys: str, labels: str, drawing: str, height_px: int) -> 
         f'<div class="strip"><div class="labels">{labels}</div>'
         f'<svg height="{height_px}" role="img" aria-label="{title} over time">{drawing}</svg></div>'
     )
-
-
-def _round_up(value: float) -> float:
-    """The next of 1, 2, 5, 10, 20 and so on."""
-    decade = 10.0 ** math.floor(math.log10(value))
-    return next(decade * m for m in (1, 2, 5, 10) if decade * m >= value)
 
 
 def _clock_time(t_s: float) -> str:

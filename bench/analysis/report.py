@@ -107,7 +107,7 @@ def _comparison(runs: Sequence[_Run]) -> str:
     for title, samples in _DISTRIBUTIONS.items():
         series = [plots.Series(run.label, run.style, samples(run)) for run in runs]
         if series := [one for one in series if one.values]:
-            keys = plots.legend((one.style, one.label) for one in series)
+            keys = plots.legend((one.style, f"{one.label} ({len(one.values):,})") for one in series)
             curves.append(_card(title, badge, plots.distribution(series) + keys))
     return (
         f"<section><h2>{'Simulated' if badge else 'Measured'} results</h2>"

@@ -2,9 +2,11 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tempoact import Error
+from tempoact.bench.analysis.plots import Series, distribution
 from tempoact.bench.analysis.report import write_report
 from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, LogWriter, read_log
 
@@ -56,7 +58,8 @@ def write_run(directory, calls=CALLS, client_rows=CLIENT_ROWS, **facts):
 def test_a_call_is_as_high_as_its_chunks_are_long_and_less_effort_is_marked(report, tmp_path):
     calls = [CALLS[0] | {"items": [1], "reduced": True}, *CALLS[1:]]
     page = report(write_run(tmp_path / "run", calls))
-    heights = {a["class"]: re.search(r"v(\d+)", a["d"]) for _, a in page.elements if "d" in a}
+    paths = (a for _, a in page.elements if {"class", "d"} <= a.keys())
+    heights = {a["class"]: re.search(r"v(\d+)", a["d"]) for a in paths}
     assert (heights["batch0"][1], heights["batch1"][1]) == ("11", "22")
     assert page.spans_s("reduced") == [(0, 0.5)]
     assert not report(V1).spans_s("reduced")
@@ -75,8 +78,23 @@ def test_calls_stalls_and_handoffs_are_drawn_when_they_happened(report):
     assert {"41.67%", "Action latency", "Time to first frame"} <= set(page.texts)
 
 
+def test_a_curve_steps_up_at_each_sample():
+    drawing = distribution([Series("", "run0", [1.0, 2.0, 2.0, 4.0])])
+    path = re.search(r'class="run0">\s*<path d="([^"]+)"', drawing)[1]
+    xs, ys = np.array(re.findall(r"([\d.]+) ([\d.]+)", path), float).T
+    label_x = {s: float(re.search(rf' x="([\d.]+)"[^>]*>{s} s<', drawing)[1]) for s in (0, 4)}
+    times_s = 4 * (xs - label_x[0]) / (label_x[4] - label_x[0])
+    shares = (ys[0] - ys) / (ys[0] - ys[-1])
+    reached = dict(zip(times_s.round(3), shares.round(3), strict=True))
+    assert reached == {1: 0.25, 2: 0.75, 4: 1}
+
+
+def test_the_same_logs_give_the_same_page(report):
+    assert report(V1).html == report(V1).html
+
+
 def test_the_page_loads_nothing_and_runs_nothing(report):
-    assert not re.search(r"<script|src=|href=|url\(|@import", report(V1).html)
+    assert not re.search(r"<script|src=|href=|url\((?!#)|@import", report(V1).html)
 
 
 def test_names_stay_text(report, tmp_path):
