@@ -31,12 +31,35 @@ def test_freezes_are_the_time_with_no_frame_showing(shown_at, total_s, longest_s
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the hub's memory in /proc")
 def test_the_stand_in_runs_small(tmp_path):
     small = "--stand-in-megabytes 20 --speedup 10 --seconds 1 --kills 1 --parts snapshots records"
-    status = recovery_speed.main(["--out", str(tmp_path), *small.split()])
+    recovery_speed.main(["--out", str(tmp_path), *small.split()])
     report = json.loads((tmp_path / "recovery.json").read_text())
-    assert status == (not all(report["targets"].values())) and len(report["targets"]) == 5
-    assert 0 <= report["snapshots"]["frozen_share"] < 1
     assert report["snapshots"]["hub_peak_bytes"] > 10**7
     assert [len(row["streaming_again_s"]) for row in report["rebuilds"]] == [2]
+
+
+MET = {"streaming_again_s": [0.2, 1.5], "bystander_freeze_s": 0.25, "hub_peak_bytes": 499e6}
+
+
+@pytest.mark.parametrize(
+    ("change", "missed"),
+    [
+        ({}, []),
+        ({"streaming_again_s": [0.2, 1.51]}, ["rebuilt within 1.5 s"]),
+        ({"bystander_freeze_s": 0.26}, ["no other freezes for over 0.25 s"]),
+        ({"hub_peak_bytes": 500e6}, ["the hub stays under 500 MB"]),
+        ({"frozen_share": 0.006}, ["frozen for at most 0.5%"]),
+        ({"streams_with_snapshots": 1}, ["all streams have snapshots"]),
+    ],
+)
+def test_a_missed_target_is_named_and_fails_the_run(tmp_path, monkeypatch, change, missed):
+    snapshots = {"frozen_share": 0.005, "streams_with_snapshots": recovery_speed.STREAMS}
+    monkeypatch.setattr(recovery_speed, "measure_snapshots", lambda **_: snapshots | change)
+    rebuilds = [MET, {key: change.get(key, value) for key, value in MET.items()}]
+    monkeypatch.setattr(recovery_speed, "measure_rebuilds", lambda **_: rebuilds)
+    status = recovery_speed.main(["--out", str(tmp_path), "--parts", "snapshots", "records"])
+    targets = json.loads((tmp_path / "recovery.json").read_text())["targets"]
+    assert [name for name, is_met in targets.items() if not is_met] == missed
+    assert status == len(missed)
 
 
 def test_sigterms_run_small(tmp_path):
