@@ -2,22 +2,15 @@
 
 The bare relay is a client, a forwarder and an echo on plain pyzmq and msgpack, over the same
 transports as a server: IPC behind the middle process, and in front of it TCP, or IPC as for the
-process that called `serve`. The WebSocket rival has no middle process. The release is taken from
-git's history, if that is at hand, and runs in a process of its own. All are timed in turns.
+process that called `serve`. The WebSocket rival has no middle process. All are timed in turns.
 """
 
 import argparse
-import inspect
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,34 +20,18 @@ import zmq
 
 from tempoact.bench.scripting import python_process, read_line, write_json
 from tempoact.bench.speed.free_models import FreeVideo
-from tempoact.errors import Error, require
+from tempoact.errors import require
 from tempoact.runtime import children
 from tempoact.runtime.serving import serve
 from tempoact.sdk.blocking import connect
 
 RoundTrip = Callable[[str], np.ndarray]
-Turn = Callable[[str, int], list[float]]
 
-_RELEASE = "bf6c82b"
 _TURNS = 10
 _CALLS_PER_TURN = {"small": 300, "video": 8, "writable video": 8}
 
 
-# The release's benchmark makes its round trip as `_tempoact` does. `_time_turn` is prepended.
-_RELEASE_PROGRAM = """
-import contextlib, os, sys, time
-from tempoact.bench import relay_speed
-assert os.path.samefile(relay_speed.__file__, "bench/relay_speed.py")
-with contextlib.ExitStack() as stack:
-    round_trip = relay_speed._tempoact(stack, tcp=sys.argv[1] == "TCP")
-    print(flush=True)
-    for line in sys.stdin:
-        calls, want = line.strip().split(maxsplit=1)
-        print(*_time_turn(round_trip, want, int(calls)), flush=True)
-"""
-
-
-def _time_turn(round_trip: "RoundTrip", want: str, calls: int) -> list[float]:
+def _time_turn(round_trip: RoundTrip, want: str, calls: int) -> list[float]:
     assert round_trip(want).flat[-1] == 1
     times_s = []
     for _ in range(calls):
@@ -159,36 +136,6 @@ def _tempoact(stack: ExitStack, *, tcp: bool) -> RoundTrip:
     return round_trip
 
 
-def _release_source(stack: ExitStack) -> str | None:
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    export = ["git", "archive", "--output", f"{folder}/source.tar", _RELEASE]
-    try:
-        subprocess.run(export, cwd=Path(__file__).resolve().parents[2], check=True)
-    except (OSError, subprocess.CalledProcessError):
-        print(f"{_RELEASE} is left out, since git's history is not at hand")
-        return None
-    subprocess.run(["tar", "-xf", "source.tar"], cwd=folder, check=True)
-    return folder
-
-
-def _release(stack: ExitStack, folder: str, transport: str) -> Turn:
-    command = [sys.executable, "-c", inspect.getsource(_time_turn) + _RELEASE_PROGRAM, transport]
-    environment, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
-    process = subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, cwd=folder, env=environment, text=True
-    )
-    orders, answers = stack.enter_context(process).stdin, process.stdout
-    assert orders and answers
-    if not answers.readline():
-        raise Error("start_failed", f"{_RELEASE} did not start")
-
-    def turn(want: str, calls: int) -> list[float]:
-        print(calls, want, file=orders, flush=True)
-        return list(map(float, answers.readline().split()))
-
-    return turn
-
-
 def measure() -> dict[str, dict[str, float]]:
     """The median seconds of each kind of round trip, for each rival."""
     with ExitStack() as stack:
@@ -199,17 +146,12 @@ def measure() -> dict[str, dict[str, float]]:
             "tempoact, TCP": _tempoact(stack, tcp=True),
             "WebSocket": _websocket(stack),
         }
-        turns: dict[str, Turn] = {
-            name: partial(_time_turn, each) for name, each in round_trips.items()
-        }
-        if folder := _release_source(stack):
-            turns |= {f"{_RELEASE}, {by}": _release(stack, folder, by) for by in ("IPC", "TCP")}
         medians_s = {}
         for want, calls in _CALLS_PER_TURN.items():
-            times_s: dict[str, list[float]] = {name: [] for name in turns}
+            times_s: dict[str, list[float]] = {name: [] for name in round_trips}
             for _ in range(_TURNS):
-                for name, turn in turns.items():
-                    times_s[name] += turn(want, calls)
+                for name, round_trip in round_trips.items():
+                    times_s[name] += _time_turn(round_trip, want, calls)
             medians_s[want] = {name: statistics.median(each) for name, each in times_s.items()}
     return medians_s
 
@@ -228,10 +170,9 @@ def main() -> None:
     for want, row in medians_s.items():
         print(f"{want:16}", *(f"{1000 * median_s:14.3f}" for median_s in row.values()))
     small_s = medians_s["small"]
-    for (rival, target), by in product({"relay": 3, _RELEASE: 2 / 3}.items(), ("IPC", "TCP")):
-        if rival_s := small_s.get(f"{rival}, {by}"):
-            ratio = small_s[f"tempoact, {by}"] / rival_s
-            print(f"small, {by}: {ratio:.2f} times {rival}'s time (target: {target:.2f} at most)")
+    for by in ("IPC", "TCP"):
+        ratio = small_s[f"tempoact, {by}"] / small_s[f"relay, {by}"]
+        print(f"small, {by}: {ratio:.2f} times the relay's time (target: 3 at most)")
     write_json(options.out / "relay.json", medians_s)
 
 
