@@ -64,7 +64,7 @@ class Adoption:
         lifecycle = self._pools.of_session(resume.session).lifecycle
         session = lifecycle.sessions.get(resume.session)
         if session and compare_digest(session.spec.token, resume.token):
-            if self._out.now < self._resumed_at.get(session, -math.inf) + TICK_S:  # each resends
+            if not self._may_reattach(session, resume):
                 self._keep_waiting(link, resume)
                 return
             self._forget_resume(resume.session, resume.token)
@@ -88,6 +88,9 @@ class Adoption:
             waiting.worker.claims -= 1
             self._drop(waiting.worker, session_id)
 
+    def is_waiting(self, link: str, session_id: str | None) -> bool:
+        return session_id in self._tokens.get(link, ())
+
     def forget_client(self, link: str, session_id: str | None = None) -> None:
         tokens = self._tokens.get(link, {})
         for each in list(tokens) if session_id is None else [session_id]:
@@ -101,7 +104,7 @@ class Adoption:
                 self.dismiss(session_id)
         for link, resume, expires_at in list(self._resumes.values()):
             session = self._pools.session(resume.session)
-            if session and compare_digest(session.spec.token, resume.token):  # it came too soon
+            if session and self._may_reattach(session, resume):
                 self.resume(link, resume)
             elif now >= expires_at:
                 self._forget_resume(resume.session, resume.token)
@@ -109,6 +112,12 @@ class Adoption:
                 self._out.send(link, client.Closed(resume.session, "lost", "lost", text))
                 self._pools.counters["closed_lost"] += 1
                 announce_loss(resume.session, text)
+
+    def _may_reattach(self, session: Session, resume: client.Resume) -> bool:
+        """Each resume has chunks sent again. A later epoch than ours is a later hub's."""
+        is_rested = self._out.now >= self._resumed_at.get(session, -math.inf) + TICK_S
+        is_own = compare_digest(session.spec.token, resume.token)
+        return is_own and is_rested and resume.epoch <= session.epoch
 
     def _keep_waiting(self, link: str, resume: client.Resume) -> None:
         self.forget_client(link, resume.session)

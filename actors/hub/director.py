@@ -178,9 +178,12 @@ class Director(Actor):
         if spec.session in pool.lifecycle.sessions:
             self._adoption.dismiss(spec.session)
             old = pools.session(spec.replaces or "")
+            replaced = Error("closed", "another session has replaced it")
             if old and old.link == link and old.spec.model != pool.name:  # or admission ended it
-                replaced = Error("closed", "another session has replaced it")
                 pools.of_session(old.id).lifecycle.end(old, "closed", replaced)
+            elif spec.replaces and self._adoption.is_waiting(link, spec.replaces):
+                self._adoption.forget_client(link, spec.replaces)
+                self.out.send(link, client.Closed(spec.replaces, "closed", *replaced.args))
 
     def _forget_client(self, link: str, reason: client.CloseReason, error: Error) -> None:
         self._adoption.forget_client(link)

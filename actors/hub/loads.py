@@ -72,6 +72,7 @@ class Loads:
         self._sessions = lifecycle.sessions
         self._totals = WeakKeyDictionary[Worker, Totals]()
         self._version_totals = WeakKeyDictionary[Version, VersionTotals]()
+        self._demanding: dict[Session, None] = {}  # whose demand their device's capacity may cap
         self._expiries: list[tuple[float, str]] = []  # a heap, of when sessions stop being active
         lifecycle.listeners.append(self._hear)
 
@@ -228,6 +229,11 @@ class Loads:
                 self.activity[session].expiring = False
                 self._recount(session)
 
+    def tick(self) -> None:
+        """A worker's capacity changes as it measures its steps."""
+        for session in self._demanding:
+            self._recount(session)
+
     def share_of(self, session: Session) -> _Share:
         if session.state is State.ENDED:
             return _Share()
@@ -245,6 +251,9 @@ class Loads:
         self._recount(session)
         if event is Event.END:
             del self.activity[session]
+            self._demanding.pop(session, None)
+        elif session.demand > 1:
+            self._demanding[session] = None
 
     def _recount(self, session: Session) -> None:
         activity, share = self.activity[session], self.share_of(session)

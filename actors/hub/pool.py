@@ -63,7 +63,7 @@ class Pool:
             self.snapshots.start_due()
 
     def tick(self) -> None:
-        for part in (self.saves, self.snapshots, self.moves, self.placement):
+        for part in (self.loads, self.saves, self.snapshots, self.moves, self.placement):
             with self.lifecycle.guard(None):
                 part.tick()
 

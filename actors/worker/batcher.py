@@ -222,7 +222,7 @@ class Batcher(Actor):
             batch = [offer for offer in batch if offer.task.address not in finished.put_off]
         if self._state_jobs or self._backlog.parked or self._rebuilds.queue or any(self._queues):
             self._plan_at = self.out.now
-        self._suspects.announce(None, survived=True)
+        self._suspects.announce(None, survived=not finished.put_off)
         if not batch:
             return
         self._rebuilds.note_finished(batch, finished.elapsed_s)

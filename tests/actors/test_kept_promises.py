@@ -308,3 +308,15 @@ def test_a_step_that_raises_between_two_crashes_clears_no_blame(caplog):
     rig.submit(session, "event", "a"), rig.submit(session, "event", "b")
     rig.run(60)
     assert session.closed.reason == "poisoned" and rig.hub.counters["worker_failures"] <= 3
+
+
+def test_a_fast_streams_demand_follows_what_its_worker_turns_out_to_manage():
+    rig = Rig()
+    rig.open(rate=8 * FAST.rate)
+    rig.run(0.3)
+    loads, worker = rig.cluster.director.pools.first.loads, rig.hub.workers["w0"]
+    assert loads.of(worker).demand == 8
+    rig.cluster.workers["w0"].model._draw_call_s = lambda *_: 0.6
+    rig.run(30)
+    assert loads.of(worker).demand == pytest.approx(worker.capacity, rel=0.1)
+    assert worker.capacity < 5

@@ -5,6 +5,7 @@ from simulated_rig import Rig
 from tempoact.actors.messages import client
 from tempoact.kernels.heavy import HeavyModel
 from tempoact.sim.stand_in import StandIn
+from tempoact.sim.world import Crash
 from tempoact.transport.wire.payload import unpack
 
 
@@ -43,3 +44,14 @@ def test_a_session_that_closes_while_it_is_prepared_leaves_nothing():
     rig.send(client.Close(session.id))
     rig.run(1)
     assert "a new prompt" in worker.model.known and not worker.executor.states
+
+
+def test_a_call_that_is_put_off_for_its_preparation_clears_no_blame():
+    class Fatal(Prompted):
+        def open(self, init, seed):
+            raise Crash
+
+    rig = Rig(model=Fatal)
+    session = rig.open("a prompt that each new worker prepares", stream=False)
+    rig.run(30)
+    assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)

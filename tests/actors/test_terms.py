@@ -1,9 +1,11 @@
 """What passes from one hub to the next, under the virtual clock."""
 
 import pytest
+from msgspec.structs import replace
 from simulated_rig import Rig
 
 from tempoact.actors.messages import client
+from tempoact.sdk.operations import new_spec
 
 
 def indices(rig, session):
@@ -66,3 +68,32 @@ def test_a_session_that_went_down_with_the_last_hub_is_counted_as_lost():
     rig.run(15)
     assert (session.closed.reason, rig.hub.counters["closed_lost"]) == ("lost", 1)
     assert rig.hub.workers["w0"].state == "ready"
+
+
+def test_a_superseded_hub_that_hears_a_client_before_any_worker_does_not_answer_it():
+    rig = Rig()
+    session = rig.open()
+    rig.run(3)
+    first, director = rig.cluster.hub, rig.cluster.director
+    rig.restart_hub()
+    rig.run(3)
+    rig.cluster.workers["w0"].process.freeze(1)
+    rig.cluster.kill_hub()
+    first.alive, rig.cluster.director = True, director
+    rig.cluster.hub = rig.world.hub = first
+    received = session.received
+    rig.run(5)
+    assert session.closed is None and session.received > received
+
+
+def test_a_session_that_is_replaced_while_it_waits_for_its_worker_ends():
+    rig = Rig(workers=2)
+    old = rig.open()
+    rig.run(2)
+    rig.cluster.workers[old.assigned.worker].process.freeze(2)
+    rig.restart_hub()
+    rig.run(1)
+    new = rig.invoke(rig.actor.open, replace(new_spec(None), replaces=old.id))
+    rig.run(15)
+    assert (old.closed.reason, new.closed) == ("closed", None)
+    assert sum(len(worker.executor.states) for worker in rig.cluster.workers.values()) == 1

@@ -36,7 +36,7 @@ class Reopener:
         try:
             if attempt is None:
                 is_lost = current.closed or now >= self._detached_at + _RESUME_PATIENCE_S
-                if is_lost and now >= self._retry_at:
+                if is_lost and now >= self._retry_at and self._actor.is_welcome:
                     self._attempt = self._actor.open(operations.renamed(current.spec))
                 return None
             attempt.check_open()
