@@ -1,6 +1,7 @@
 """A profile: what one model costs on one kind of device."""
 
 import dataclasses
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -8,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
 from tempoact.errors import Error
@@ -79,7 +79,7 @@ class Profile:
 def read_profile(path: str | os.PathLike[str]) -> Profile:
     where = f"cannot use the profile {path}"
     try:
-        document = msgspec.json.decode(read_text(path))
+        document = json.loads(read_text(path))
     except (OSError, ValueError, RecursionError) as error:
         raise Error("bad_profile", f"{where}: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:

@@ -1,5 +1,6 @@
 """CURVE keys, the allow-list, and the handler that admits or refuses a connection."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Literal, get_args
 from unicodedata import category, normalize
 
-import msgspec
 import zmq
 from zmq.utils import z85
 
@@ -57,7 +57,7 @@ def generate_key(folder: Path, role: Role, name: str) -> Path:
 
 def read_keys(path: str | os.PathLike[str]) -> Keys:
     try:
-        stored = msgspec.json.decode(read_text(_as_stored(Path(path))))
+        stored = json.loads(read_text(_as_stored(Path(path))))
         if any(stored[key] != value for key, value in _FORMAT.items()):
             raise ValueError("it is not a version 1 tempoact key")
         return Keys(*(_checked(stored[name]) for name in ("public", "secret", "hub")))

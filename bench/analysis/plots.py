@@ -176,6 +176,7 @@ def distribution(series: Sequence[Series]) -> str:
             axes.ecdf(one.values, gid=one.style)
         longest_s = max(np.quantile(one.values, 0.995, method="higher") for one in series)
         axes.set(xlim=(0, 1.05 * max(0.001, longest_s)), ylim=(0, 1.02))
+        axes.locator_params(axis="x", nbins=6)
         axes.set_yticks([0, 0.25, 0.5, 0.75, 0.95])
         axes.xaxis.set_major_formatter("{x:g} s")
         axes.yaxis.set_major_formatter("{x:.0%}")

@@ -1,6 +1,7 @@
 """The `tempoact` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     # For "module:Class". Last, so that a folder here cannot hide an installed package.
     sys.path.append(str(Path.cwd()))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options.run(options)
     except (Error, OSError) as error:

@@ -4,6 +4,7 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tempoact.cli.arguments import Commands, Options, add_command, positive, who
 from tempoact.config import load_config
 from tempoact.errors import Error, require
 from tempoact.files import replacing
-from tempoact.runtime.serving import Runtime
+from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Session, connect
 
 _MOVES = ("W", "W", "WJ", "WL", "J", "L", "WA", "WD")
@@ -41,9 +42,8 @@ def demo(options: Options) -> None:
         raise Error("bad_config", "--sessions must be at least 1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = load_config("demo", {"isolation": "process"})
-    with Runtime(config) as runtime:
-        print(f"starting {config.workers} workers at {runtime.address}", flush=True)
-        runtime._wait_until_ready()
+    starting = partial(print, f"starting {config.workers} workers at", flush=True)
+    with start(config, listening=starting) as runtime:
         print(f"serving {options.sessions} sessions for {options.seconds:g} s\n", flush=True)
         # The client closes first, which ends the walks if the demo is interrupted.
         with ThreadPoolExecutor(options.sessions) as pool, connect(runtime.address) as client:

@@ -8,7 +8,6 @@ import re
 import secrets
 import signal
 import socket
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -23,10 +22,11 @@ from tempoact.runtime import children, signals, teardown
 from tempoact.runtime.child_main import run_worker
 from tempoact.runtime.joined import LEAVING_GRACE_S, Joined
 from tempoact.runtime.probes import ProbeServer
-from tempoact.runtime.serving import Runtime
+from tempoact.runtime.serving import start, watch
 from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.sdk import operations
 from tempoact.sdk.blocking import Client, connect
+from tempoact.sdk.connection import Connection
 from tempoact.transport import curve
 from tempoact.transport.address import host_towards, with_scheme
 from tempoact.transport.sockets import Context
@@ -104,17 +104,14 @@ def serve(options: Options) -> None:
         with (
             log_output.writing(options, "server"),
             teardown.ending_descendants(),
-            Runtime(config) as runtime,
+            start(config, listening=lambda at: print(f"listening on {at}", flush=True)) as runtime,
         ):
-            print(f"listening on {runtime.address}", flush=True)
-            runtime._wait_until_ready()
             for name, address in runtime.addresses.items():
                 if name != "hub":
                     print(f"{name} on {address}")
-            print(f"ready, with {runtime._first_workers} workers; Ctrl-C stops", flush=True)
-            while runtime._is_alive():
-                time.sleep(0.2)
-            raise Error("lost", "the hub has died")
+            workers = sum(pool.workers for pool in config.pools().values())
+            print(f"ready, with {workers} workers; Ctrl-C stops", flush=True)
+            watch(runtime)
     except KeyboardInterrupt:
         print("stopped")
 
@@ -147,8 +144,10 @@ def _new_worker_id() -> str:
 
 
 def _build_worker(worker_id: str, options: Options) -> Worker:
-    with _connect(options.join, options) as hub:
-        shared = hub._run(operations.configure(hub._actor, options.pool, cluster.RELEASE), None)
+    hub = Connection(options.join, options.key, options.insecure, options.timeout)
+    hub.greet()
+    with Client(hub):
+        shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE), None)
     overrides = arguments.read_overrides(options, "device")
     # This host's workers share its memory and its GPUs.
     neighbours = _from_launcher("LOCAL_WORLD_SIZE", least=1)

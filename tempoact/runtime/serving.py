@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unicodedata import normalize
 
 import orjson
@@ -63,15 +63,25 @@ def _take_model(table: dict[str, Any]) -> _Given:
     return model
 
 
-def start(config: Config, model: _Models = None) -> "Runtime":
-    """Return a server whose workers are ready."""
+def start(
+    config: Config, model: _Models = None, listening: Callable[[str], object] = lambda _: None
+) -> "Runtime":
+    """Return a server whose workers are ready. `listening` is told its address before they are."""
     runtime = Runtime(config, model)
     try:
+        listening(runtime.address)
         runtime._wait_until_ready()
     except BaseException:
         runtime.close()
         raise
     return runtime
+
+
+def watch(runtime: "Runtime") -> NoReturn:
+    """Wait for as long as the server runs."""
+    while runtime._is_alive():
+        time.sleep(0.2)
+    raise Error("lost", "the hub has died")
 
 
 class Runtime:

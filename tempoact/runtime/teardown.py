@@ -1,34 +1,31 @@
-"""Removes a process's temporary folder and ends a model's child processes, however it exits."""
+"""Ends a model's child processes, however their parent exits."""
 
 import os
 import signal
 import subprocess
-import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
+
+import psutil
 
 # SIGTERM comes first, which lets multiprocessing's tracker free shared memory.
 _GRACE_POLLS, _POLL_S = 10, 0.05
 _END_GROUP = f"""
+trap '' HUP INT TERM; read _
 kill -s TERM -- "-$1" || exit
 for _ in {"_ " * _GRACE_POLLS}; do sleep {_POLL_S}; kill -s 0 -- "-$1" || exit; done
 kill -s KILL -- "-$1"
 """
 
 
-def ending_group(leader_pid: int) -> AbstractContextManager[None]:
-    return _run_on_exit(_END_GROUP, str(leader_pid))
-
-
 @contextmanager
-def _run_on_exit(script: str, argument: str) -> Iterator[None]:
-    """Run a script when the block ends, or when this process does, even by SIGKILL.
+def ending_group(leader_pid: int) -> Iterator[None]:
+    """End a process group when the block ends, or when this process does, even by SIGKILL.
 
     A shell waits for the end of a pipe that only this process holds.
     """
     with subprocess.Popen(
-        ["/bin/sh", "-c", f"trap '' HUP INT TERM; read _; {script}", "tempoact-cleanup", argument],
+        ["/bin/sh", "-c", _END_GROUP, "tempoact-cleanup", str(leader_pid)],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -43,35 +40,25 @@ def ending_descendants() -> Iterator[None]:
 
     This is for a process whose group may have others in it, such as the rest of a pipeline.
     """
-    earlier = _group_parents().keys() - {os.getpid()}
+    earlier = _descendants(set())
     try:
         yield
     finally:
-        parents, family = _group_parents(), {os.getpid()}
-        while more := {pid for pid in parents if parents[pid] in family} - family - earlier:
-            family |= more
-        _end(family - {os.getpid()})
+        alive = list(_descendants(earlier))
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for process in alive:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+            _, alive = psutil.wait_procs(alive, _GRACE_POLLS * _POLL_S)
 
 
-def _end(pids: set[int]) -> None:
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for pid in pids:
-            with suppress(OSError):
-                os.kill(pid, number)
-        for _ in range(_GRACE_POLLS):
-            if not (pids := pids & _group_parents().keys()):
-                return
-            time.sleep(_POLL_S)
-
-
-def _group_parents() -> dict[int, int]:
-    """The parent of each running process in our group. Only Linux can tell."""
-    parents = {}
-    with suppress(OSError):
-        for path in Path("/proc").iterdir():
-            with suppress(OSError, ValueError):  # it has ended, or is no process
-                pid = int(path.name)
-                state, parent, group = (path / "stat").read_bytes().rpartition(b")")[2].split()[:3]
-                if int(group) == os.getpgrp() and state != b"Z":
-                    parents[pid] = int(parent)
-    return parents
+def _descendants(spared: set[psutil.Process]) -> set[psutil.Process]:
+    """Those that are in our group, and do not come from a spared one."""
+    found = set()
+    with suppress(psutil.Error):
+        for process in psutil.Process().children(recursive=True):
+            with suppress(OSError, psutil.Error):  # it has ended
+                line = [process, *process.parents()]
+                if os.getpgid(process.pid) == os.getpgrp() and spared.isdisjoint(line):
+                    found.add(process)
+    return found

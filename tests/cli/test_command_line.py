@@ -162,3 +162,9 @@ def test_workers_with_one_host_name_and_one_process_id_get_valid_ids_that_differ
     first, second = _new_worker_id(), _new_worker_id()
     assert first != second
     assert re.fullmatch(r"\w[\w.-]{0,63}", first, re.ASCII)
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = run("keygen", tmp_path, "--role=client", "--name=zoë")
+    assert (done.returncode, done.stdout) == (0, f"client: {tmp_path}/zo\\xeb.key\n")
