@@ -108,6 +108,8 @@ def _normalise_numbers(value: Any, hint: Any) -> Any:
         return [item if type(item) is list else _normalise_numbers(item, hint) for item in value]
     if type(value) is dict and (hints := _fields(hint)):  # a free table stays as it is
         return {key: _normalise_numbers(item, hints.get(key)) for key, item in value.items()}
+    if type(value) is int and abs(value) >= 2**64:  # no message could carry it
+        return _NOT_FINITE
     if type(value) is not float:
         return value
     if not math.isfinite(value):

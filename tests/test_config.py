@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import queue
 import re
 from pathlib import Path
@@ -186,3 +187,9 @@ def test_a_profiles_count_must_be_a_count(tmp_path, count):
     path.write_text(json.dumps(json.loads(PROFILE.read_text()) | {"chunk_items": count}))
     with pytest.raises(tempoact.Error, match=f"'chunk_items' .* {count!r}"):
         read_profile(path)
+
+
+@pytest.mark.parametrize("value", [b"bytes", {1: "a number as a key"}, {"a", "set"}, math.nan])
+def test_options_that_another_process_would_get_changed_are_refused(value):
+    with pytest.raises(tempoact.Error, match="must be plain data"):
+        tempoact.serve(model="support:Adder", isolation="process", model_options={"x": value})

@@ -141,3 +141,10 @@ def test_a_profile_may_write_its_forms_counts_as_floats(tmp_path):
     )
     assert read_profile(saved) == read_profile(clean)
     assert {type(form.items) for form in read_profile(saved).forms} == {int}
+
+
+def test_a_number_that_no_message_could_carry_is_refused(tmp_path):
+    profile = json.loads((FIXTURES / "profile-v2.json").read_text()) | {"state_bytes": 10**400}
+    (tmp_path / "p.json").write_text(json.dumps(profile))
+    with pytest.raises(tempoact.Error, match="'state_bytes' must be a whole number"):
+        read_profile(tmp_path / "p.json")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import orjson
+import msgspec
 
 from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
 from tempoact.actors.hub.adoption import Adoption
@@ -141,7 +141,7 @@ class Director(Actor):
                 status = self.status(
                     link if request.own_sessions_only else None, request.late_chunks_of
                 )
-                answer(requester, pack(orjson.dumps(status)))  # it may outgrow a header
+                answer(requester, pack(msgspec.json.encode(status)))  # it may outgrow a header
             case client.Describe():
                 hub = pools.named(request.model).registry
                 if not hub.versions:

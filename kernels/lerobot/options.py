@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-import orjson
+import msgspec
 
 from tempoact.errors import Error, explaining_os_errors, require
 from tempoact.validation import PositiveFloat, PositiveInt
@@ -50,7 +50,7 @@ def find_checkpoint(options: Options) -> Path:
 def fingerprint(folder: Path, options: Options) -> str:
     """It follows all that decides the actions, and not where the files lie."""
     settings = asdict(options) | {"weights": None, "revision": None}
-    digest = hashlib.sha256(orjson.dumps(settings, option=orjson.OPT_SORT_KEYS))
+    digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted"))
     paths = [folder / "config.json", *folder.glob("model*.safetensors"), *folder.glob("policy_*")]
     for path in sorted(filter(Path.is_file, paths)):
         digest.update(f"{path.name} {path.stat().st_size}".encode())

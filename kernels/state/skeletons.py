@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
-import orjson
 
 from tempoact.errors import Error
 from tempoact.kernels.model import Tree
@@ -38,7 +37,7 @@ def flatten(tree: Tree) -> tuple[str, list[Leaf]]:
     """Return a state's skeleton and its leaves, which are not copied."""
     found: list[tuple[LeafSpec, Leaf]] = []
     root = _to_node(tree, "state", 0, found)
-    skeleton = orjson.dumps({"tree": root, "leaves": [tuple(spec) for spec, _ in found]})
+    skeleton = msgspec.json.encode({"tree": root, "leaves": [tuple(spec) for spec, _ in found]})
     return skeleton.decode(), [leaf for _, leaf in found]
 
 
@@ -178,7 +177,7 @@ def _from_node(node: Any, depth: int, leaves: dict[int, Any]) -> Any:
 
 def _parse(skeleton: str) -> tuple[Any, list[LeafSpec]]:
     try:
-        document = orjson.loads(skeleton)
+        document = msgspec.json.decode(skeleton)
         specs = msgspec.convert(document["leaves"], list[LeafSpec])
         for spec in specs:
             spec.check()

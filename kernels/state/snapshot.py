@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
-import orjson
 
 from tempoact.errors import Error, explaining_os_errors
 from tempoact.files import replacing
@@ -77,7 +77,7 @@ class Encoder:
             "format": FORMAT,
             "version": str(VERSION),
             "checksum": _BLANK_CHECKSUM.decode(),  # before any text that could look like it
-            "fingerprint": fingerprint,
+            "fingerprint": str(fingerprint),  # it may be a subclass, such as NumPy's
             "index": str(index),
             "skeleton": skeleton,
         }
@@ -183,7 +183,7 @@ class _Reader:
 
 
 def _write_head(contents: dict[str, Any]) -> bytes:
-    header = orjson.dumps(contents)
+    header = msgspec.json.encode(contents)
     header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT_BYTES)
     if len(header) > MAX_HEADER_BYTES:
         raise Error(
@@ -203,8 +203,8 @@ def _read_head(reader: _Reader) -> bytes:
 
 def _parse_header(header: bytes) -> tuple[dict[str, str], dict[str, Any]]:
     try:
-        table = orjson.loads(header)
-    except orjson.JSONDecodeError:
+        table = msgspec.json.decode(header)
+    except (ValueError, RecursionError):
         raise _bad("is corrupt or not a tempoact snapshot: its header is not JSON") from None
     metadata = table.pop("__metadata__", None) if type(table) is dict else None
     if type(metadata) is not dict or metadata.get("format") != FORMAT:

@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
-import orjson
+import msgspec
 from msgspec import Meta
 
 from tempoact.bridges import dialects, groot_layout
@@ -173,7 +173,7 @@ def _modality_envelope(name: str, table: Any, generation: str) -> dict[str, Any]
     fields = asdict(parse_table(_Modality, table, where))
     if generation == "B":
         known = {key: fields[key] for key in ("delta_indices", "modality_keys")}
-        return {"__ModalityConfig_class__": True, "as_json": orjson.dumps(known).decode()}
+        return {"__ModalityConfig_class__": True, "as_json": msgspec.json.encode(known).decode()}
     given = {key: value for key, value in fields.items() if value is not None}
     # Clients raise on either, as they read the reply.
     if not (keys := given["modality_keys"]):

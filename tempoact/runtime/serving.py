@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import json
 import os
 import secrets
 import sys
@@ -13,8 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 from unicodedata import normalize
-
-import orjson
 
 from tempoact.actors.hub.gateway import STATUS_COST
 from tempoact.config import BRIDGES, Config, load_config, parse_config
@@ -152,9 +151,11 @@ class Runtime:
         if config.bind.startswith("inproc://"):
             raise Error("bad_config", "'bind' can be inproc:// only with isolation = \"thread\"")
         try:
-            config = parse_config(orjson.loads(orjson.dumps(dataclasses.asdict(config))))
+            if json.loads(json.dumps(plain := dataclasses.asdict(config))) != plain:
+                raise TypeError("it has NaN, or a key that is not text")
         except TypeError as error:
             raise Error("bad_config", f"'model_options' must be plain data: {error}") from None
+        config = parse_config(plain)
         after_hub = cleanup.enter_context(ExitStack())
         hub = self._hub_process = HubProcess(config)
         cleanup.callback(hub.close)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import orjson
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -152,7 +152,7 @@ def configure(actor: ClientActor, model: str | None, release: str) -> Operation[
 
 def status(actor: ClientActor, session: str | None = None) -> Operation[dict[str, Any]]:
     asking = partial(client.Status, late_chunks_of=session)
-    document: dict[str, Any] = orjson.loads(unpack((yield from request(actor, asking))))
+    document: dict[str, Any] = msgspec.json.decode(unpack((yield from request(actor, asking))))
     return document
 
 

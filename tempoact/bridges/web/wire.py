@@ -11,7 +11,7 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar, cast
 
-import orjson
+import msgspec
 from msgspec import Struct
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
@@ -130,7 +130,7 @@ class Page:
         return _parse(data, {kind.__name__.lower(): kind for kind in kinds if kind is not Piece})
 
     async def send(self, kind: str, **fields: Any) -> None:
-        await self._write(orjson.dumps({"type": kind, **fields}), text=True)
+        await self._write(msgspec.json.encode({"type": kind, **fields}), text=True)
 
     async def send_error(self, kind: str, error: Error) -> None:
         """Never raises: whoever reads from the page will notice if it has gone."""
@@ -138,7 +138,7 @@ class Page:
             await self.send(kind, code=error.code, message=error.message)
 
     async def send_parts(self, kind: str, parts: Sequence[bytes], **fields: Any) -> None:
-        header = orjson.dumps({"type": kind, "sizes": list(map(len, parts)), **fields})
+        header = msgspec.json.encode({"type": kind, "sizes": list(map(len, parts)), **fields})
         await self._write(b"".join([len(header).to_bytes(4, "big"), header, *parts]), text=False)
 
     async def send_file(self, file: bytes) -> None:
@@ -171,8 +171,8 @@ async def race(*coroutines: Coroutine[Any, Any, Result]) -> Result:
 
 def _parse(text: str | bytes, kinds: dict[str, type[Expected]]) -> Expected:
     try:
-        fields = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
+        fields = msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
         raise Error("bad_message", f"malformed message: {error}") from None
     name = fields.get("type") if isinstance(fields, dict) else None
     if not isinstance(name, str) or name not in kinds:
