@@ -60,6 +60,7 @@ class Blame:
         if named.call == "step":  # one that only raised in between has cleared nothing
             again = (again or index == suspicion.fatal_index) and session not in at_a_new_age
             suspicion.fatal_index = index
+            suspicion.strikes.add("replay")  # its chunk may have left before its commit struck
         suspicion.strikes.add(named.call)
         return session if again else None
 

@@ -320,3 +320,20 @@ def test_a_fast_streams_demand_follows_what_its_worker_turns_out_to_manage():
     rig.run(30)
     assert loads.of(worker).demand == pytest.approx(worker.capacity, rel=0.1)
     assert worker.capacity < 5
+
+
+def test_a_commit_that_kills_after_its_chunk_has_left_takes_three_workers():
+    class Fatal(Recorder):
+        def commit(self, states):
+            self._spend(0.01)
+            if any(state[-1] == "fatal" for state in states):
+                raise Crash
+
+    rig = Rig(model=Fatal)
+    session = rig.open(stream=False)
+    rig.run(1)
+    rig.submit(session, "hold", "fatal")
+    rig.run(0.05)
+    rig.world.cut.add(rig.cluster.workers["w0"].process.name)  # so the first such chunk is lost
+    rig.run(60)
+    assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
