@@ -25,7 +25,9 @@ class Fifo(Policy):
     def __init__(self) -> None:
         self._seen_at: dict[str, float] = {}
 
-    def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
+    def plan(
+        self, now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs
+    ) -> Plan:
         seen_at = self._seen_at = {
             offer.task.address: self._seen_at.get(offer.task.address, now) for offer in queue
         }
@@ -49,7 +51,9 @@ class Reference(Policy):
     _MAX_BATCH = 3
     _MATURE_CHUNKS = 6
 
-    def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
+    def plan(
+        self, now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs
+    ) -> Plan:
         if chore := next((offer for offer in queue if offer.work != "step"), None):
             return Plan([chore])
         eligible = sorted(

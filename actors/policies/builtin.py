@@ -5,18 +5,14 @@ from collections.abc import Callable, Sequence
 
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
-from tempoact.actors.policies.deadline import plan_by_deadline
-from tempoact.actors.policies.forms import plan_with_forms
+from tempoact.actors.policies.planner import plan
 from tempoact.actors.policies.policy import Handoff, Load, Migration, Plan, Policy
-from tempoact.actors.policies.robots import plan_for_robots
 
 # A neighbour that takes less of a chunk's duration than this is not worth a handoff.
 _NOTICEABLE_SHARE = 0.1
 
 # Nothing tells whether an idle session will be active some seconds from now, so it counts half.
 _RESUMING_SHARE = 0.5
-
-_LEAST_WINDOW = 0.02  # of a chunk: nobody notices it, and any batch spares the runtime work
 
 # How bad a place a worker is for one more session, beside this much other demand.
 Score = Callable[[Load, float], float]
@@ -25,23 +21,10 @@ Score = Callable[[Load, float], float]
 class Latency(Policy):
     _FULL_BATCHES = False
 
-    def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
-        # Running early ignores newer input, so a peer does so only as far as batching pays.
-        window = max(costs.saving() / 2, _LEAST_WINDOW)
-        # On a shared device, keep half a step in hand for the newcomer that may cut in.
-        lead_s = 1.5 * costs.safe_s(1) if len(queue) > 1 else 0.0
-        plan = plan_by_deadline(now, queue, costs, open_s, window=window, lead_s=lead_s)
-        return plan_for_robots(now, queue, costs, plan)
-
-    def plan_forms(
-        self,
-        now: float,
-        queue: Sequence[Offer],
-        others: Sequence[Offer],
-        costs: Costs,
-        open_s: float,
+    def plan(
+        self, now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs
     ) -> Plan:
-        return plan_with_forms(now, queue, others, costs, open_s, full_batches=self._FULL_BATCHES)
+        return plan(now, queue, others, costs, full_batches=self._FULL_BATCHES)
 
     def place(self, loads: Sequence[Load]) -> Load | None:
         return min((load for load in loads if load.has_room), key=_outlook, default=None)
@@ -73,13 +56,6 @@ class Throughput(Latency):
     """A stream starts where its first chunk comes soonest, and is then moved beside others."""
 
     _FULL_BATCHES = True
-
-    def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
-        # Time for a batch with a newcomer in it, and for the gap to that newcomer's deadline,
-        # which is a quarter of a chunk on average.
-        lead_s = costs.safe_s(min(len(queue) + 1, costs.max_batch)) + queue[0].chunk_s / 4
-        plan = plan_by_deadline(now, queue, costs, open_s, window=1, lead_s=lead_s)
-        return plan_for_robots(now, queue, costs, plan)
 
     def place_on_resume(self, source: Load, others: Sequence[Load]) -> Load | None:
         return super().place_on_resume(source, others) if _is_full(source, source.demand) else None

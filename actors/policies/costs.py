@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 
-from tempoact.actors.messages.local import Loaded
+from tempoact.actors.messages.local import Loaded, Offer
 
 _COMMON_GAIN = 0.15  # a slow call says that the device is slow for every size and form...
 _OWN_GAIN = 0.05  # ...and a little about its own size
@@ -31,6 +31,7 @@ class Costs:
         self.length = 1.0  # of this form's chunks, over the usual one's
         self.effort = 0
         self.open_s = 0.0  # an open's or a restore's
+        self._redos: Costs | None = None  # until one is measured, a redo counts as a step
         self._device = _Device(max_batch)
         self._usual = self
         self._known_s = _by_size(batch_s)
@@ -79,6 +80,10 @@ class Costs:
     def observe_open(self, elapsed_s: float) -> None:
         self.open_s += (elapsed_s - self.open_s) * (_OPEN_GAIN if self.open_s else 1)
 
+    def observe_redo(self, size: int, elapsed_s: float) -> None:
+        self._redos = self._redos or Costs(self.max_batch)
+        self._redos.observe(size, elapsed_s)
+
     def _learn(self, size: int, elapsed_s: float) -> None:
         device = self._device
         expected_s = self.expected_s(size)
@@ -101,6 +106,19 @@ class Costs:
     def safe_s(self, size: int) -> float:
         """A time that few batches of this size exceed."""
         return self.expected_s(size) * self.margin
+
+    def call_s(self, batch: Sequence[Offer]) -> float:
+        """A safe time for this batch, whatever its work and its form."""
+        work, form = batch[0].work, batch[0].form
+        if work in ("open", "restore"):
+            return self.open_s
+        return ((work == "redo" and self._redos) or self.forms[form]).safe_s(len(batch))
+
+    def fit(self, batch: Sequence[Offer], spare_s: float) -> Sequence[Offer]:
+        """As many of the first as can run together in this time."""
+        while batch and self.call_s(batch) > spare_s:
+            batch = batch[:-1]
+        return batch
 
     def batched_s(self, count: int, size: int = 0) -> float:
         """A safe time for `count` chunks, in batches of `size` or else as large as allowed."""

@@ -1,8 +1,8 @@
-"""Choosing a chunk's form together with its batch, by playing the next calls through.
+"""Choosing the form of adaptive streams' chunks, by playing the next calls through.
 
 The goal is the shortest form at full effort that the device can sustain for all its streams, or
-else the most efficient one. It runs just in time. If it would let a stream freeze, another form
-runs at once, and earns the credit that the goal needs. Only that one may have less effort.
+else the most efficient one. Deadlines then decide when it runs. If it would let a stream freeze,
+another form runs at once, and earns the credit that the goal needs. Only that may have less effort.
 """
 
 import math
@@ -17,8 +17,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.messages.local import Offer
 from tempoact.actors.policies.costs import Costs
-from tempoact.actors.policies.deadline import HARMLESS_SHARE
-from tempoact.actors.policies.policy import Plan, can_share
+from tempoact.actors.policies.policy import can_share
 
 _ROUNDS = 2  # each stream's next chunk, and the one that this must leave time for
 _OVERLOAD_CHUNKS = 8  # how long an overload is taken to last
@@ -41,30 +40,31 @@ class _Outlook(NamedTuple):
     pace: _Pace
 
 
-def plan_with_forms(
-    now: float,
-    queue: Sequence[Offer],
-    others: Sequence[Offer],
-    costs: Costs,
-    open_s: float,
-    *,
-    full_batches: bool,
-) -> Plan:
-    released = [offer for offer in queue if offer.earliest <= now]
-    next_release = min((each.earliest for each in queue if each.earliest > now), default=math.inf)
-    if not released:
-        return Plan(wake_at=next_release)
-    setup = next((offer for offer in released if offer.work != "step"), None)
-    if setup and open_s <= HARMLESS_SHARE * setup.chunk_s:
-        return Plan([setup])
+class Choice(NamedTuple):
+    form: int
+    batch: Sequence[Offer]
+    start_by: float  # from this moment on, that batch must run
 
+
+def in_form(queue: Sequence[Offer], form: int, costs: Costs) -> list[Offer]:
+    length = costs.forms[form].length
+    return [
+        replace(offer, form=form, chunk_s=length * offer.chunk_s) if offer.adaptive else offer
+        for offer in queue
+    ]
+
+
+def choose_form(
+    now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs, *, full_batches: bool
+) -> Choice:
+    released = [offer for offer in queue if offer.earliest <= now]
     streams = [*queue, *others]
     eager = [offer for offer in released if offer.eager][:1]
     leaders = eager if released[0].eager else [*eager, released[0]]
 
     def foresee(pace: _Pace) -> _Outlook:
         """An eager offer goes first, unless that is worse for the others."""
-        outlooks = map(partial(_play_through, now, queue, costs, open_s, pace), leaders)
+        outlooks = map(partial(_play_through, now, queue, costs, pace), leaders)
         return min(outlooks, key=lambda each: (each.frozen_s, max(0.0, now - each.start_at)))
 
     if not any(offer.wants_credit for offer in released):
@@ -74,8 +74,7 @@ def plan_with_forms(
             key=lambda each: (each.frozen_s, each.pace.load if full_batches else -each.start_at),
         )
         if not best.frozen_s:
-            waits = now < best.start_at and best.pace.load <= 1 and not eager
-            return Plan(wake_at=min(best.start_at, next_release)) if waits else Plan(best.batch)
+            return Choice(best.pace.form, best.batch, best.start_at if best.pace.load <= 1 else now)
 
     def harm(outlook: _Outlook) -> tuple[float, int, float]:
         form, _, load = outlook.pace
@@ -86,7 +85,8 @@ def plan_with_forms(
         return outlook.frozen_s + lost_s, -costs.forms[form].effort, load
 
     paces = [pace for form in range(len(costs.forms)) for pace in _paces(streams, costs, form)]
-    return Plan(min(map(foresee, paces), key=harm).batch)
+    best = min(map(foresee, paces), key=harm)
+    return Choice(best.pace.form, best.batch, now)
 
 
 def _goals(queue: Sequence[Offer], costs: Costs) -> list[_Pace]:
@@ -104,7 +104,7 @@ def _paces(queue: Sequence[Offer], costs: Costs, form: int) -> list[_Pace]:
     kinds = Counter(
         (form, length * offer.chunk_s, offer.batch_key)
         if offer.adaptive or offer.adapts_later
-        else (offer.form, offer.chunk_s, offer.batch_key)
+        else (offer.form, _period_s(offer), offer.batch_key)
         for offer in queue
         if offer.work == "step"
     )
@@ -121,7 +121,7 @@ def _paces(queue: Sequence[Offer], costs: Costs, form: int) -> list[_Pace]:
 
 
 def _play_through(
-    now: float, queue: Sequence[Offer], costs: Costs, open_s: float, pace: _Pace, leader: Offer
+    now: float, queue: Sequence[Offer], costs: Costs, pace: _Pace, leader: Offer
 ) -> _Outlook:
     """Run the leader's batch, and then the earliest deadline again and again, without a pause.
 
@@ -139,7 +139,7 @@ def _play_through(
         batch = _take_batch(waiting, pace.size, costs, math.inf if first else now)
         spared = head.adaptive and head.lost_effort < leader.lost_effort
         form = costs.forms[spare_form if spared else head.form]
-        spent_s += form.safe_s(len(batch)) if head.work == "step" else open_s
+        spent_s += form.safe_s(len(batch)) if head.work == "step" else costs.open_s
         first, left, done_at = first or batch, left - len(batch), now + spent_s
         for offer in batch:
             start_at = min(start_at, offer.deadline - spent_s)
@@ -164,9 +164,16 @@ def _take_batch(waiting: list[Offer], size: int, costs: Costs, now: float) -> li
     return [waiting.pop(at) for at in reversed(positions)][::-1]
 
 
+def _period_s(offer: Offer) -> float:
+    """A robot may play only a part of each chunk."""
+    return min(offer.need.horizon_s, offer.chunk_s) if offer.need else offer.chunk_s
+
+
 def _following(offer: Offer, done_at: float, form: int, length: float) -> Offer:
     """What the session will offer after this chunk."""
-    playback = offer.playback.after(done_at, offer.chunk_s * (length if offer.adaptive else 1))
+    playback = offer.playback.after(
+        done_at, offer.chunk_s * length if offer.adaptive else _period_s(offer)
+    )
     adaptive = offer.adaptive or offer.adapts_later
     form = form if adaptive else offer.form
     return replace(

@@ -55,20 +55,14 @@ class Policy(ABC):
     """The least time between two calls of `rebalance`. Its moves may wait this long for a turn."""
 
     @abstractmethod
-    def plan(self, now: float, queue: Sequence[Offer], costs: Costs, open_s: float) -> Plan:
-        """Choose from a non-empty queue, sorted by deadline. Other work takes `open_s`."""
-
-    def plan_forms(
-        self,
-        now: float,
-        queue: Sequence[Offer],
-        others: Sequence[Offer],
-        costs: Costs,
-        open_s: float,
+    def plan(
+        self, now: float, queue: Sequence[Offer], others: Sequence[Offer], costs: Costs
     ) -> Plan:
-        """As `plan`, if an offer is adaptive or names a form. The batch may have copies of adaptive
-        offers in another form. `others` cannot run now, but need their share of the device."""
-        return self.plan(now, queue, costs, open_s)
+        """Choose from a non-empty queue of one priority, sorted by deadline.
+
+        The batch may have copies of adaptive offers in another form. `others` cannot run now, but
+        need their share of the device.
+        """
 
     @abstractmethod
     def place(self, loads: Sequence[Load]) -> Load | None:

@@ -11,20 +11,20 @@ import numpy as np
 
 from tempoact.actors.messages.local import Need, Offer
 from tempoact.actors.policies.costs import Costs
-from tempoact.actors.policies.policy import Plan, can_share
+from tempoact.actors.policies.policy import can_share
 
 
-def plan_for_robots(now: float, queue: Sequence[Offer], costs: Costs, plan: Plan) -> Plan:
-    """Deadlines have decided that a batch runs now. If it is for a robot, choose its members."""
-    if not (plan.batch and plan.batch[0].need and costs.expected_s(1)):
-        return plan
-    peers = [each for each in queue if each.earliest <= now and can_share(plan.batch[0], each)]
-    robots = [offer for offer in peers if offer.need]
-    if len(robots) == 1:
-        return plan
+def choose_robots(
+    now: float, batch: Sequence[Offer], released: Sequence[Offer], costs: Costs
+) -> Sequence[Offer]:
+    """This batch is to run now. If it is for a robot, choose its members anew."""
+    head, costs = batch[0], costs.forms[batch[0].form]
+    robots = [offer for offer in released if offer.need and can_share(head, offer)]
+    if not (head.need and len(robots) > 1 and costs.expected_s(1)):
+        return batch
     calls_s = [costs.expected_s(size + 1) for size in range(min(len(robots), costs.max_batch))]
     chosen = best_batch(now, [offer.need for offer in robots if offer.need], calls_s)
-    return Plan([robots[index] for index in chosen])
+    return [robots[index] for index in chosen]
 
 
 def best_batch(now: float, needs: Sequence[Need], calls_s: Sequence[float]) -> list[int]:

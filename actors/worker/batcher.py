@@ -1,4 +1,4 @@
-"""The batcher: keeps the sessions' offers in deadline order, and feeds one executor."""
+"""The batcher: feeds one executor with what the scheduler plans, and learns what that costs."""
 
 import math
 from collections import deque
@@ -27,17 +27,14 @@ from tempoact.actors.messages.local import (
 )
 from tempoact.actors.node import LinkUp
 from tempoact.actors.policies.costs import Costs
-from tempoact.actors.policies.policy import Plan, Policy
+from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.backlog import Backlog
-from tempoact.actors.worker.deadline_queue import DeadlineQueue
-from tempoact.actors.worker.rebuilds import Rebuilds
+from tempoact.actors.worker.scheduler import Scheduler
 from tempoact.actors.worker.suspects import SuspectReporter
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
 
-_LOOKAHEAD = 64  # offers that a policy sees, so that planning costs the same at any load
-_OVERHEAD_S = 0.0003  # about what the runtime itself spends on a chunk
 _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else miss a whole batch
 _ENCODE_GAIN = 0.05
 _REGROW_S = 60.0
@@ -48,18 +45,15 @@ class Batcher(Actor):
     def __init__(self, settings: Settings, policy: Policy, costs: Costs, chunk_s: float) -> None:
         super().__init__()
         self._settings = settings
-        self._policy = policy
         self._chunk_s = chunk_s
         self._costs = costs
-        self._queues = [DeadlineQueue(), DeadlineQueue(), DeadlineQueue()]
-        self._rebuilds = Rebuilds(self._costs)
+        self._scheduler = Scheduler(policy, costs, chunk_s)
         self._encode_s = 0.0  # for each chunk, on average
         self._state_jobs: deque[CopyOut | Free] = deque()  # which go before any offer
         self._backlog = Backlog(settings.max_connection_bytes)
         self._suspects = SuspectReporter(self.out)
         self._busy = False
         self._batch: list[Offer] = []  # that is running; none for a state job
-        self._returning: dict[str, Offer] = {}  # the last batch's streams, until they offer again
         self._watchdog_at = math.inf
         self._allowed_s = 0.0  # for the running job, after the watchdog's next look
         self._plan_at = math.inf
@@ -73,13 +67,14 @@ class Batcher(Actor):
     def receive(self, message: Message, sender: str) -> None:
         match message:
             case Offer():
-                self._take_offer(sender, message)
+                self._take_offer(message)
             case Wake():
                 self._wake()
             case Finished():
                 self._finish(message)
             case Withdraw():
-                self._remove(sender)
+                self._scheduler.remove(sender)
+                self._backlog.parked.pop(sender, None)
             case CopyOut() | Free():
                 self._state_jobs.append(message)
                 self._plan_at = self.out.now
@@ -102,31 +97,17 @@ class Batcher(Actor):
                 self._plan_at = self._stats_at = self.out.now
         self.out.wake_at(min(self._stats_at, self._watchdog_at if self._busy else self._plan_at))
 
-    def _take_offer(self, address: str, offer: Offer) -> None:
-        if offer.is_rebuild:
-            self._remove(address)
-            self._rebuilds.queue.add(address, offer)
-            self._plan_at = self.out.now
-            return
-        if offer.work == "step":
+    def _take_offer(self, offer: Offer) -> None:
+        if offer.work == "step" and not offer.is_rebuild:
             self._hold_until = -math.inf
-        old = self._remove(address)
-        in_sight = self._queues[offer.rank].add(address, offer) < _LOOKAHEAD
-        if offer.eager or (in_sight and (old is None or old.deadline != offer.deadline)):
+        self._backlog.parked.pop(offer.task.address, None)
+        if self._scheduler.add(offer):
             # The alarm fires after the waiting messages, so the plan sees all of their offers.
             self._plan_at = self.out.now
 
-    def _remove(self, address: str) -> Offer | None:
-        self._returning.pop(address, None)
-        for level in (*self._queues, self._rebuilds.queue):
-            if address in level:
-                return level.remove(address)
-        self._backlog.parked.pop(address, None)
-        return None
-
     def _unpark(self) -> None:
         for offer in self._backlog.release():
-            self._queues[offer.rank].add(offer.task.address, offer)
+            self._scheduler.add(offer)
             self._plan_at = self.out.now
 
     def _wake(self) -> None:
@@ -149,13 +130,10 @@ class Batcher(Actor):
             self._start(self._state_jobs.popleft())
 
     def _start_batch(self) -> None:
-        plan = self._plan()
-        batch, self._plan_at = (
-            self._rebuilds.plan(self.out.now, plan) if self._rebuilds.queue else plan
-        )
+        batch, self._plan_at = self._scheduler.plan(self.out.now)
         if stopped := [offer for offer in batch if self._backlog.stops(offer)]:
             for offer in stopped:
-                self._remove(offer.task.address)
+                self._scheduler.remove(offer.task.address)
                 self._backlog.parked[offer.task.address] = offer
             self._plan_at = self.out.now
         elif batch and batch[0].work == "step" and self.out.now < self._hold_until:
@@ -163,10 +141,9 @@ class Batcher(Actor):
         elif self._suspects.announce(_suspect_call(batch[0]) if batch else None) and batch:
             self._batch = list(batch)
             self._start(Run(batch[0].work, [offer.task for offer in batch], batch[0].form))
+            self._scheduler.start(batch)
             for offer in batch:
-                self._remove(offer.task.address)
                 self.out.send(offer.task.address, Dispatched())
-            self._returning = {offer.task.address: offer for offer in batch if offer.adaptive}
 
     def _start(self, job: Message) -> None:
         self._busy, self._allowed_s = True, self._settings.step_timeout_s
@@ -182,51 +159,17 @@ class Batcher(Actor):
             self._watchdog_at, limit_s = math.inf, self._settings.step_timeout_s
             self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
 
-    def _plan(self) -> Plan:
-        """A lower priority runs only while no higher one is due, and then in the time left."""
-        now, costs, wake_at = self.out.now, self._costs, math.inf
-        for rank, level in enumerate(self._queues):
-            if level:
-                queue = level.front(max(_LOOKAHEAD, 2 * costs.max_batch))
-                # The offers out of sight may all be due at once, so plan that much ahead.
-                ahead_s = min((len(level) - len(queue)) * _OVERHEAD_S, self._chunk_s / 4)
-                batch, level_wake_at = self._ask_policy(now + ahead_s, queue, rank)
-                level_wake_at -= ahead_s
-                while (
-                    len(batch) > 1 and now + costs.forms[batch[0].form].safe_s(len(batch)) > wake_at
-                ):
-                    batch = batch[:-1]
-                if batch and self._may_run_before(batch[0], wake_at):
-                    return Plan(batch)
-                wake_at = min(wake_at, level_wake_at)
-        return Plan(wake_at=wake_at)
-
-    def _ask_policy(self, now: float, queue: list[Offer], rank: int) -> Plan:
-        costs = self._costs
-        if len(costs.forms) == 1 or not any(offer.adaptive or offer.form for offer in queue):
-            return self._policy.plan(now, queue, costs, self._costs.open_s)
-        others = [offer for level in self._queues[:rank] for offer in level.front(_LOOKAHEAD)]
-        others += [offer for offer in self._returning.values() if offer.rank <= rank]
-        return self._policy.plan_forms(now, queue, others, costs, self._costs.open_s)
-
-    def _may_run_before(self, offer: Offer, wake_at: float) -> bool:
-        """Work that fits no gap runs once it is overdue, and so delays others by one step."""
-        length_s = (
-            self._costs.forms[offer.form].safe_s(1) if offer.work == "step" else self._costs.open_s
-        )
-        return self.out.now + length_s <= wake_at or self.out.now > offer.deadline
-
     def _finish(self, finished: Finished) -> None:
         batch, self._batch, self._busy = self._batch, [], False
         if finished.put_off:
             batch = [offer for offer in batch if offer.task.address not in finished.put_off]
-        if self._state_jobs or self._backlog.parked or self._rebuilds.queue or any(self._queues):
+        if self._state_jobs or self._backlog.parked or self._scheduler:
             self._plan_at = self.out.now
         self._suspects.announce(None, survived=not finished.put_off)
         if not batch:
             return
-        self._rebuilds.note_finished(batch, finished.elapsed_s)
         if batch[0].work == "redo":
+            self._costs.observe_redo(len(batch), finished.elapsed_s)
             return
         if batch[0].work != "step":
             self._costs.observe_open(finished.elapsed_s)
@@ -265,7 +208,7 @@ class Batcher(Actor):
             step_s=self._costs.safe_s(1),
             capacity=capacity,
             max_batch=self._costs.max_batch,
-            waiting=sum(len(level) for level in (*self._queues, self._rebuilds.queue)),
+            waiting=len(self._scheduler),
             states=self._gauges.states,
             graph_fallbacks=self._gauges.graph_fallbacks,
             memory_bytes=self._gauges.memory_bytes,

@@ -19,9 +19,6 @@ class DeadlineQueue:
     def __len__(self) -> int:
         return len(self._order)
 
-    def __contains__(self, address: str) -> bool:
-        return address in self._entries
-
     def add(self, address: str, offer: Offer) -> int:
         """Return how many offers are more urgent."""
         entry = self._entries[address] = (offer.deadline, next(self._arrivals), offer)

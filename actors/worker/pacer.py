@@ -43,7 +43,7 @@ class Pacer:
         self._rate = spec.rate or model.rate
         self._chunk_s = model.chunk_items / self._rate
         self._rank = _RANKS.index(spec.priority)
-        self._adaptive = spec.adaptive and bool(model.forms)
+        self._adaptive = spec.adaptive and len(model.forms) > 1
         self._clock = RobotClock()
         self._robot = Robot(spec.control, model.chunk_items, self._rate) if spec.control else None
 

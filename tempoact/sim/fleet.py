@@ -46,7 +46,7 @@ class PolicyStandIn(StandIn):
     def step(
         self, states: list[Tree], inputs: list[Tree], form: Form | None = None
     ) -> Sequence[tuple[Tree, dict[str, Any]]]:
-        actions = np.zeros((self.chunk_items, 1), np.float32)
+        actions = np.zeros((form.items if form else self.chunk_items, 1), np.float32)
         return [(state, {"actions": actions}) for state, _ in super().step(states, inputs, form)]
 
 

@@ -24,7 +24,7 @@ def offer(name, deadline, **options):
 
 
 def planned(policy, *queue, now=0.0):
-    plan = policy.plan(now, queue, Costs(3, FAST.batch_s), 0.0)
+    plan = policy.plan(now, queue, (), Costs(3, FAST.batch_s))
     return [each.task.session for each in plan.batch] or plan.wake_at
 
 
