@@ -57,7 +57,7 @@ docs: $(DEV)
 	$(BIN)/mkdocs build --strict --quiet
 
 parity: $(SERVER)
-	$(RUN) tempoact.bench.parity "$(GOLDEN)"
+	$(RUN) tempoact.bench.checks.parity "$(GOLDEN)"
 
 chaos: $(SERVER)
 	$(RUN) tempoact.sim.chaos --runs $(RUNS)
@@ -76,38 +76,38 @@ bench: $(SERVER)
 		$(addprefix out/bench/,fifo reference rebalanced latency throughput adaptive real)
 
 bench-kernels: $(SERVER)
-	$(RUN) tempoact.bench.kernel_speed --out out/kernels.json
+	$(RUN) tempoact.bench.speed.kernel_speed --out out/kernels.json
 
 bench-latency: $(SERVER)
-	$(RUN) tempoact.bench.relay_speed --out out
-	$(RUN) tempoact.bench.control_speed --out out
+	$(RUN) tempoact.bench.speed.relay_speed --out out
+	$(RUN) tempoact.bench.speed.control_speed --out out
 
 bench-link: $(SERVER)
-	$(RUN) tempoact.bench.link_speed --out out
+	$(RUN) tempoact.bench.speed.link_speed --out out
 
 bench-fleet: $(SERVER)
-	$(RUN) tempoact.bench.fleet_speed --out out
+	$(RUN) tempoact.bench.speed.fleet_speed --out out
 
 bench-recovery: $(SERVER)
-	$(RUN) tempoact.bench.recovery_speed --out out
+	$(RUN) tempoact.bench.speed.recovery_speed --out out
 
 bench-video: $(DEV)
-	$(RUN) tempoact.bench.video_speed --out out
+	$(RUN) tempoact.bench.speed.video_speed --out out
 
 bench-web: $(DEV)
-	$(RUN) tempoact.bench.web_speed --out out
+	$(RUN) tempoact.bench.speed.web_speed --out out
 
 bench-scale: $(SERVER)
-	$(RUN) tempoact.bench.scale --out out
+	$(RUN) tempoact.bench.speed.scale --out out
 
 soak: $(SERVER)
-	$(RUN) tempoact.bench.soak --out out
+	$(RUN) tempoact.bench.checks.soak --out out
 
 gpu-count: $(DEV)
-	$(RUN) tempoact.bench.gpu_count --out out/gpu-count.json
+	$(RUN) tempoact.bench.checks.gpu.gpu_count --out out/gpu-count.json
 
 gpu-check: $(if $(OFFLINE),,$(ABOT))
-	$(if $(OFFLINE),$(PYTHON) $(WITH_WHEELS) run,$(RUN)) tempoact.bench.gpu_check $(GOLDENS) \
+	$(if $(OFFLINE),$(PYTHON) $(WITH_WHEELS) run,$(RUN)) tempoact.bench.checks.gpu.gpu_check $(GOLDENS) \
 		--out out/gpu $(if $(STEPS),--only $(STEPS)) $(OPTIONS) \
 		$(if $(WEIGHTS),--weights $(call parts,$(WEIGHTS)) --version "$(VERSION)")
 

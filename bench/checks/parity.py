@@ -1,6 +1,6 @@
 """Checks the serving code against tensors recorded from a model's official implementation.
 
-python -P -m tempoact.bench.parity GOLDEN_FOLDER [--device cuda] [--graphs]
+python -P -m tempoact.bench.checks.parity GOLDEN_FOLDER [--device cuda] [--graphs]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times ABot-World's serving code beside the plain implementation, on one CPU thread.
 
-python -P -m tempoact.bench.kernel_speed [--out out/kernels.json]
+python -P -m tempoact.bench.speed.kernel_speed [--out out/kernels.json]
 """
 
 import math

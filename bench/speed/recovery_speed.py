@@ -1,6 +1,6 @@
 """What handoffs, snapshots, crashes and SIGTERM cost the streams, with small and real sizes.
 
-python -P -m tempoact.bench.recovery_speed --out FOLDER
+python -P -m tempoact.bench.speed.recovery_speed --out FOLDER
 
 All are measured where a viewer would see them: in the frames that a client plays.
 """

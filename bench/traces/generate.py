@@ -145,7 +145,7 @@ def _exponential(rng: Random) -> float:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m tempoact.bench.generate", description="Write a seeded lifecycle CSV."
+        prog="python -m tempoact.bench.traces.generate", description="Write a seeded lifecycle CSV."
     )
     parser.add_argument("out", type=Path, help="the file to write")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")

@@ -1,32 +1,26 @@
-"""Every `python -m` command that the manual gives starts."""
+"""Every `python -m` command that the manual or the Makefile gives starts."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
-import pytest
-
-COMMANDS = """
-    control_speed fleet_speed full_size_check generate gpu_check gpu_count instruction_count
-    kernel_speed link_speed parity recovery_speed relay_speed scale sim.chaos soak video_speed
-    web_speed
-"""
-
-
-def test_the_documented_commands_start():
-    program = """
+ROOT = Path(__file__).parents[2]
+HELP_OF_EACH = """
 import runpy, sys
 for name in sys.argv[1:]:
     sys.argv[1:] = ["--help"]
     try:
-        runpy.run_module("tempoact.bench." + name, run_name="__main__", alter_sys=True)
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
     except SystemExit as exit:
         assert not exit.code, name
 """
-    names = COMMANDS.split()
-    printed = subprocess.check_output([sys.executable, "-P", "-c", program, *names], text=True)
+
+
+def test_the_documented_commands_start():
+    pages = [ROOT / "Makefile", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").rglob("*.md")]
+    text = "".join(page.read_text("utf-8") for page in pages)
+    names = set(re.findall(r"(?:-m|\(RUN\)+) (tempoact\.[\w.]*\w)", text))
+    assert {"tempoact.bench.checks.gpu.gpu_check", "tempoact.bench.traces.generate"} < names
+    printed = subprocess.check_output([sys.executable, "-P", "-c", HELP_OF_EACH, *names], text=True)
     assert printed.count("usage: ") == len(names)
-
-
-def test_an_unknown_command_is_not_found():
-    with pytest.raises(ModuleNotFoundError):
-        import tempoact.bench.nothing  # noqa: F401

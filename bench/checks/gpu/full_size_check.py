@@ -1,6 +1,6 @@
 """Loads a random checkpoint of the released size on a CPU, and compares two chunks with plain.
 
-python -P -m tempoact.bench.full_size_check [--out out/full-size.json]
+python -P -m tempoact.bench.checks.gpu.full_size_check [--out out/full-size.json]
 
 It needs 11 GB in the temporary folder, and runs one process at a time.
 """

@@ -1,6 +1,6 @@
 """Counts what one chunk of each full-size model asks of an H100. It needs no GPU.
 
-python -P -m tempoact.bench.gpu_count [--config NAME ...] [--out out/gpu-count.json]
+python -P -m tempoact.bench.checks.gpu.gpu_count [--config NAME ...] [--out out/gpu-count.json]
 """
 
 import math

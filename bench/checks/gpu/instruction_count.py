@@ -1,6 +1,6 @@
 """Counts the instructions of the one-pass kernels and of the compiler's, built for an H100.
 
-python -P -m tempoact.bench.instruction_count [--rows N] [--out out/instruction-count.json]
+python -P -m tempoact.bench.checks.gpu.instruction_count [--rows N] [--out FILE]
 """
 
 from collections.abc import Callable, Sequence

@@ -51,7 +51,13 @@ def test_launches_bytes_and_arithmetic_are_those_worked_out_on_paper(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_each_one_pass_kernel_issues_fewer_instructions_than_the_compilers(tmp_path):
-    command = [sys.executable, "-m", "tempoact.bench.instruction_count", "--out", "count.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "tempoact.bench.checks.gpu.instruction_count",
+        "--out",
+        "count.json",
+    ]
     subprocess.check_call(command, cwd=tmp_path, env=os.environ | {"TRITON_CACHE_DIR": tmp_path})
     kernels = json.loads((tmp_path / "count.json").read_text())["kernels"]
     gains = [x["compiled_millions"] / x["triton_millions"] for x in kernels if x["triton_millions"]]

@@ -12,7 +12,13 @@ from tempoact.errors import Error
 
 @pytest.mark.timeout(900)  # many processes, each of which imports torch
 def test_the_runtime_check_passes_on_a_cpu(tmp_path):
-    check = [sys.executable, "-m", "tempoact.bench.gpu_check", "--only=runtime", "--out=."]
+    check = [
+        sys.executable,
+        "-m",
+        "tempoact.bench.checks.gpu.gpu_check",
+        "--only=runtime",
+        "--out=.",
+    ]
     subprocess.run([*check, "--device=cpu", "--small", "--no-compile"], cwd=tmp_path, check=True)
     steps = json.loads((tmp_path / "runtime.json").read_text())["steps"]
     assert [each["passed"] for each in steps.values()] == [True] * 3

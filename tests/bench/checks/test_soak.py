@@ -48,7 +48,7 @@ def soak(folder, *options):
     command = [
         sys.executable,
         "-m",
-        "tempoact.bench.soak",
+        "tempoact.bench.checks.soak",
         "--seconds",
         "0",
         "--out",
