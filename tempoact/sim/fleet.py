@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from msgspec import Meta
 
 from tempoact.config import Config
 from tempoact.errors import Error
@@ -33,7 +34,7 @@ class Robots:
     weight: PositiveFloat = 1.0
     when_starved: Literal["advance", "wait"] = "advance"
     prefetch: NonNegativeInt | None = None
-    rate: PositiveFloat | None = None
+    rate: Annotated[float, Meta(ge=0.001)] | None = None  # the warm-up lasts for some ticks
 
     @property
     def options(self) -> dict[str, Any]:

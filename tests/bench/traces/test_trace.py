@@ -307,3 +307,9 @@ def test_a_run_that_would_not_fit_is_refused_unless_it_is_cut(
     assert main(command) == 1
     assert "7,200,000 frames" in capsys.readouterr().err
     assert main([*command, "--until=2"]) == 0
+
+
+def test_a_fleet_that_would_warm_up_for_years_is_refused(tmp_path, capsys):
+    (tmp_path / "fleet.toml").write_text("[[robots]]\ncount = 1\nrate = 1e-9\n")
+    assert main(["plan", str(tmp_path / "fleet.toml"), "--config=l40s-published"]) == 1
+    assert "'rate' must be at least 0.001" in capsys.readouterr().err
