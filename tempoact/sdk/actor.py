@@ -13,7 +13,7 @@ from tempoact.actors.actor import HUB, Actor, Wake
 from tempoact.actors.messages import client
 from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp
 from tempoact.errors import Error
-from tempoact.sdk.remote import Action, MakePlayback, RemoteSession, Waiters
+from tempoact.sdk.remote import Action, RemoteSession, Waiters
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 from tempoact.transport.wire.link import TICK_S
 from tempoact.transport.wire.payload import Payload, check_size
@@ -72,27 +72,19 @@ class ClientActor(Actor):
         self.replies[request.request] = None
         return request.request
 
-    def open(
-        self, spec: client.Open, pieces: Sequence[Payload] = (), playback: MakePlayback = None
-    ) -> RemoteSession:
+    def open(self, spec: client.Open, pieces: Sequence[Payload] = ()) -> RemoteSession:
         assert self.limits is not None
         check_size(spec.init.nbytes, self.limits.max_message_bytes)
-        session = RemoteSession(self.out, Waiters(self._ready), spec, self.limits, playback)
-        self.sessions[spec.session] = session
         self.out.send(HUB, spec)
         for piece in pieces:
             self.out.send(HUB, client.Piece(spec.session, 0, piece))
-        return session
+        return self._add(spec)
 
-    def adopt(self, spec: client.Open, playback: MakePlayback, last_input_id: int) -> RemoteSession:
-        """Take over a session from a client that has gone, whose ids were at most this one."""
-        assert self.limits is not None
-        if spec.session in self.sessions:
-            raise Error("busy", "this client already has that session")
-        session = RemoteSession(self.out, Waiters(self._ready), spec, self.limits, playback)
-        session._last_id = last_input_id
-        self.sessions[spec.session] = session
+    def adopt(self, spec: client.Open) -> RemoteSession:
+        """Take over a session that an earlier hub served to a client that has gone."""
         self.out.send(HUB, client.Resume(spec.session, spec.token, 0, 0, may_skip=True))
+        session = self._add(spec)
+        session.is_adopted = True
         return session
 
     def close(self, session: RemoteSession) -> None:
@@ -126,6 +118,12 @@ class ClientActor(Actor):
         # A lost link is replaced at once, but what is sent between the two would vanish.
         while self._ready and self._has_link:
             self._ready.popleft()()
+
+    def _add(self, spec: client.Open) -> RemoteSession:
+        assert self.limits is not None
+        session = RemoteSession(self.out, Waiters(self._ready), spec, self.limits)
+        self.sessions[spec.session] = session
+        return session
 
     def _fire_timers(self) -> None:
         while self.timers and self._has_link:

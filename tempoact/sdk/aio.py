@@ -103,7 +103,7 @@ class AsyncClient:
         await self._run(operations.drain(self._actor, worker_id, undo), timeout)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._connection.close)
+        await self._connection.close_async()
 
     def __await__(self) -> Generator[Any, None, "AsyncClient"]:
         return self.__aenter__().__await__()

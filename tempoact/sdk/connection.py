@@ -46,17 +46,20 @@ class Connection:
         insecure: bool,
         timeout_s: float,
         actor: ClientActor | None = None,
+        context: Context | None = None,
     ) -> None:
         self.address = with_scheme(address)
         self.timeout_s = arguments.seconds(timeout_s)
         self.actor = actor or ClientActor()
+        self._key, self._insecure = key, insecure
+        self._branches: WeakSet[Connection] = WeakSet()
         self._closed = False
         self._inherited = False
         self._keys = read_keys(key) if key else None
         self._node = Dialler(
             {CLIENT: self.actor}, CLIENT, {}, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
         )
-        socket = self._dial(insecure)
+        socket = self._dial(insecure, context)
         self.loop = Loop(socket, Codec(kinds_in(client)), self._node, answers_junk=False)
         self._thread = threading.Thread(target=self._serve, name="tempoact-client", daemon=True)
         _connections.add(self)
@@ -129,6 +132,23 @@ class Connection:
             self.close()
             raise
 
+    def branch(self) -> "Connection":
+        """Another link to the hub, on the same ZeroMQ threads, and abandoned when this ends."""
+        address, key, insecure = self.address, self._key, self._insecure
+        branch = Connection(address, key, insecure, self.timeout_s, context=self._context)
+        self._branches.add(branch)
+        return branch
+
+    async def close_async(self) -> None:
+        if self._inherited:
+            return
+        try:
+            if timeout_s := self.close_timeout_s:
+                with contextlib.suppress(Error):
+                    await self.run_async(operations.leave(self.actor), timeout_s)
+        finally:
+            self.abandon()
+
     def close(self) -> None:
         if self._inherited:
             return
@@ -139,17 +159,20 @@ class Connection:
 
     def abandon(self) -> None:
         """Go without a goodbye, so that the sessions can be resumed within their lease."""
+        for branch in list(self._branches):
+            branch.abandon()
         self.loop.stop()
         self._thread.join()
 
-    def _dial(self, insecure: bool) -> Socket:
+    def _dial(self, insecure: bool, shared: Context | None) -> Socket:
         address = self.address
         remedy = "give a key (see tempoact keygen), or allow plain text with insecure"
         check_exposure(address, protected=bool(self._keys) or insecure, remedy=remedy)
         context, target = SHORTCUTS.get(address, (None, address))
         if context is None and target.startswith("inproc://"):
             raise Error("bad_config", f"no server that this process started is at {address}")
-        socket = Socket(context or Context(), listens=False)
+        self._context = context or shared or Context()
+        socket = Socket(self._context, listens=False)
         try:
             socket.connect(target, self._keys)
         except Error:

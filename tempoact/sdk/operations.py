@@ -19,7 +19,7 @@ from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.remote import NOTHING, Action, MakePlayback, RemoteSession, Waiters
+from tempoact.sdk.remote import NOTHING, Action, RemoteSession, Waiters
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.saves import Saved
 from tempoact.transport.wire.codec import Message, Unreadable, transcode
@@ -181,19 +181,20 @@ def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> 
     return Saved(about, pieces)
 
 
+def wait_to_open(actor: ClientActor) -> Operation[None]:
+    while not actor.can_open:
+        yield Wait(actor.waiters)
+    yield from greet(actor)
+
+
 def open_session(
-    actor: ClientActor,
-    spec: client.Open,
-    pieces: Sequence[Payload] = (),
-    playback: MakePlayback = None,
+    actor: ClientActor, spec: client.Open, pieces: Sequence[Payload] = ()
 ) -> Operation[RemoteSession]:
     """Ask again while the server is loading. If time runs out first, that is the error."""
     loading = ""
     while True:
-        while not actor.can_open:
-            yield Wait(actor.waiters)
-        yield from greet(actor)
-        session = actor.open(spec, pieces, playback)
+        yield from wait_to_open(actor)
+        session = actor.open(spec, pieces)
         try:
             while not (session.assigned or session.closed):
                 yield Wait(session.waiters)
@@ -302,7 +303,7 @@ def next_frame(actor: ClientActor, session: RemoteSession) -> Operation[Frame | 
 def _take_error(session: RemoteSession) -> Operation[Error]:
     error = session.errors.popleft()
     yield Undo(session.waiters, partial(session.errors.appendleft, error))
-    return error
+    return Error(*error.args)
 
 
 def _may_go_on(session: RemoteSession) -> Operation[bool]:

@@ -17,7 +17,12 @@ NOTHING = pack(None)
 _KEPT = ("step", "event")  # until they are answered, since no later input replaces them
 
 Action = Callable[[], object]
-MakePlayback = Callable[["RemoteSession"], Playback] | None  # called once the rate is known
+
+
+class InputError(Error):
+    """Why a streamed input or an event was refused."""
+
+    input_id = 0
 
 
 class Waiters(set[Action]):
@@ -34,12 +39,7 @@ class Waiters(set[Action]):
 
 class RemoteSession:
     def __init__(
-        self,
-        out: Outbox,
-        waiters: Waiters,
-        spec: client.Open,
-        limits: client.Welcome,
-        make_playback: MakePlayback,
+        self, out: Outbox, waiters: Waiters, spec: client.Open, limits: client.Welcome
     ) -> None:
         self.id = spec.session
         self.spec = spec
@@ -48,9 +48,10 @@ class RemoteSession:
         self.rate = 0.0
         self.closed: client.Closed | None = None
         self.queued = False
+        self.is_adopted = False  # its last client's ids are unknown, and must not be used again
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0
-        self.playback = Playback(1, spec.delivery, limits.buffer_chunks)  # until the rate is known
+        self.playback = Playback(1, spec.delivery, limits.buffer_chunks)  # rate unknown as yet
         self.waiters = waiters
         self.answers: dict[int, Chunk | Error | None] = {}  # to the steps that callers wait for
         self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
@@ -58,14 +59,13 @@ class RemoteSession:
         self.obsolete_id = 0  # nobody wants to hear of the failure of inputs up to this one
         self._out = out
         self._limits = limits
-        self._make_playback = make_playback
         self._credit = Credit(limits.input_window)
         self._last_id = 0
         # What a new owner would have to be told: unanswered steps and events, and the streamed
         # inputs from the last acknowledged one on, since a newer one may yet be refused.
         self._inputs: list[client.Input] = []
         self._sent_id = 0
-        self.refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
+        self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
         self._reported = (0, 0, False, False)
         self._wants_key = False
         self._runs = Runs()
@@ -154,8 +154,9 @@ class RemoteSession:
         self.attached, self.queued = True, False
         if first:
             self.received = assigned.next_index
-            default = Playback(self.rate, self.spec.delivery, self._limits.buffer_chunks)
-            self.playback = self._make_playback(self) if self._make_playback else default
+            self.playback.period_s = 1 / self.rate
+            if self.is_adopted:  # hubs' epochs lie further apart than a client can send inputs
+                self._last_id = assigned.epoch
         if assigned.cause in ("snapshot", "reopen"):
             self._reset = "rebuilt" if assigned.rebuilt else assigned.cause
         self._credit.reset()
@@ -185,15 +186,17 @@ class RemoteSession:
         return lockstep  # the next step will carry the report, if it comes soon
 
     def take_refusal(self, refused: client.Refused) -> None:
-        if refused.input_id in self.refused_ids or refused.epoch != self.epoch:
+        if refused.input_id in self._refused_ids or refused.epoch != self.epoch:
             return  # a change of epoch repeats refusals, and has had the input sent again
-        self.refused_ids.append(refused.input_id)
+        self._refused_ids.append(refused.input_id)
         error = Error(refused.code, refused.message)
         if refused.input_id in self.answers:
             self.answers[refused.input_id] = error
         elif refused.stale:
             self.stale_inputs += 1
         elif refused.input_id > self.obsolete_id:
+            error = InputError(*error.args)
+            error.input_id = refused.input_id
             self.errors.append(error)
         self._inputs = [
             each

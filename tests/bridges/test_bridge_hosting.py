@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import os
 import socket
 import subprocess
 import sys
@@ -160,5 +161,6 @@ except tempoact.Error as error:
     print(error.code)
 """
     command = [sys.executable, "-c", script]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, timeout=60)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=60)
     assert (done.stdout, done.stderr) == (b"hub groot\nmissing_extra\n", b"")

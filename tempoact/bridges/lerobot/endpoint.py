@@ -58,12 +58,12 @@ class Endpoint:
         for key, limit in limits.items():
             settings.insert_json5(key, str(limit))
         try:
-            self._session = zenoh.open(settings)
+            self._zenoh = zenoh.open(settings)
         except zenoh.ZError as error:
             raise Error("start_failed", f"cannot listen on {self.address}: {error}") from None
 
     def close(self) -> None:
-        self._session.close()
+        self._zenoh.close()
 
     def check(self) -> None:
         """Fail now if every robot would be refused."""
@@ -78,21 +78,25 @@ class Endpoint:
     async def serving(self, hub: AsyncClient) -> AsyncIterator[None]:
         self._robots = Robots(hub, self._options)
         self._loop.set_result(asyncio.get_running_loop())
-        deployment, session = self._options.deployment, self._session
+        deployment = self._options.deployment
         self._prefix = instance_prefix(deployment, self._robots.instance_id)
         robots = f"{self._prefix}/sessions/*"
         with ExitStack() as declared:
-            keep, liveliness = declared.enter_context, session.liveliness()
+            keep, liveliness = declared.enter_context, self._zenoh.liveliness()
             keep(
                 liveliness.declare_subscriber(f"{robots}/alive", self._callback(self._on_presence))
             )
             for topic in _TOPICS:
                 callback = self._callback(partial(self._on_data, topic))
-                keep(session.declare_subscriber(f"{robots}/{topic}", callback))
+                keep(self._zenoh.declare_subscriber(f"{robots}/{topic}", callback))
             keep(liveliness.declare_token(f"{self._prefix}/alive"))
             describe = f"{deployment_prefix(deployment)}/describe"
             for key in (f"{robots}/control", f"{self._prefix}/open", describe):
-                keep(session.declare_queryable(key, self._callback(self._on_query), complete=True))
+                keep(
+                    self._zenoh.declare_queryable(
+                        key, self._callback(self._on_query), complete=True
+                    )
+                )
             yield
 
     def _callback(self, handler: _Handler) -> Any:
@@ -146,7 +150,7 @@ class Endpoint:
                 return
         key = str(sample.key_expr).removesuffix(topic) + _TOPICS[topic]
         # A robot that does not read must not hold up the others.
-        self._session.put(key, reply, congestion_control=zenoh.CongestionControl.DROP)
+        self._zenoh.put(key, reply, congestion_control=zenoh.CongestionControl.DROP)
 
     def _decode(self, payload: bytes) -> Envelope:
         """A JPEG of 1 kB can claim 48 MB. Twice, so that most wrong shapes are refused by name."""

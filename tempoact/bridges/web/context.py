@@ -3,13 +3,11 @@
 from tempoact.bridges.web.previews import Screen
 from tempoact.config import Config
 from tempoact.sdk.aio import AsyncClient
-from tempoact.sdk.connection import Connection
 
 
 class Context:
-    def __init__(self, connection: Connection, config: Config) -> None:
-        self.connection = connection
-        self.hub = AsyncClient(connection)
+    def __init__(self, hub: AsyncClient, config: Config) -> None:
+        self.hub = hub  # for the operators' view. Players have connections of their own
         self.config = config
         self.pools = config.pools()  # the first is for those who name no model
         self.screens: dict[str, Screen] = {}  # by session id

@@ -7,8 +7,7 @@ from typing import Any
 
 from tempoact.bridges.web import pictures
 from tempoact.bridges.web.recording import Entry
-from tempoact.bridges.web.relay import Refusal
-from tempoact.bridges.web.seats import Seat
+from tempoact.bridges.web.seats import Refusal, Seat
 from tempoact.bridges.web.wire import Page
 from tempoact.errors import Error
 from tempoact.transport.wire import h264

@@ -1,4 +1,4 @@
-"""Seats. A seat is one player's place on the server, and outlasts both sockets and sessions.
+"""A seat is one player's place and connection to the hub. It outlasts sockets and sessions.
 
 A reload or a dropped connection leaves it vacant for a lease. A new world, a rewind or an opened
 save puts another session in it, which on a full server takes the old one's place at the hub too.
@@ -11,28 +11,37 @@ import re
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Protocol
-
-from msgspec.structs import replace
+from collections.abc import Coroutine, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tempoact.actors.messages import client
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.previews import Screen
 from tempoact.bridges.web.recording import Entry, Recording
-from tempoact.bridges.web.relay import Attachment, Event, PageInput, Played, Refusal, RelayedSession
 from tempoact.bridges.web.tickets import Visitor
 from tempoact.errors import Error
-from tempoact.sdk import operations
-from tempoact.sdk.remote import MakePlayback, RemoteSession
+from tempoact.sdk.paced import Attachment, PacedClient, PacedSession
+from tempoact.sdk.results import Chunk
 from tempoact.sdk.saves import Saved
-from tempoact.transport.wire.payload import Payload
 
-_KEY = re.compile(r"(?P<secret>[\w-]{22})(\.(?P<session>[0-9a-f]{16})\.(?P<token>[0-9a-f]{32}))?")
-_OWN_WORKER = re.compile(r"w\d+")  # which ends with its hub, whereas a joined one outlives it
+_KEY = re.compile(r"(?P<secret>[\w-]{22})(\.(?P<session>[0-9a-f]{16})\.[0-9a-f]{32})?")
+_REMEMBERED_INPUTS = 1024  # a chunk that applied an older one names no input
 _ADOPTION_LEASES = 3  # after its start, in which a hub may be taking sessions over from the last
+_GONE = "the server no longer has that world"
 _NO_VIDEO = "the model's output has no uint8 array [n, height, width, 3]"
+
+_Result = TypeVar("_Result")
+_Opening = Coroutine[Any, Any, PacedSession]
+
+
+class PageInput(NamedTuple):
+    id: int = 0  # for an event, or an input that is forgotten
+    prompt: str | None = None
+
+
+class Refusal(NamedTuple):
+    error: Error
+    page_input_id: int = 0
 
 
 class Viewer(Protocol):
@@ -43,42 +52,29 @@ class Viewer(Protocol):
     def dismiss(self, error: Error) -> None: ...
 
 
-class _Successor(NamedTuple):
-    """A session that takes the seat once the hub has accepted it."""
-
-    session: RelayedSession
-    prompt: str | None
-    may_queue: bool
-    refusal: asyncio.Future[Error | None]
-
-
 class Seat:
     def __init__(self, context: Context, visitor: Visitor, secret: str) -> None:
         self.name = visitor.name
         self.model = visitor.model
         self.watch_id = _watch_id(secret)
+        self.key = secret  # gets the seat back. With its session's key, from the next bridge too
         self.player: Viewer | None = None
         self.watchers: set[Viewer] = set()
         self.recording = Recording()
-        self.session: RelayedSession | None = None
+        self.session: PacedSession | None = None
         self.attachment = Attachment()
         self.prompt: str | None = None  # never one that a chunk has yet to apply: it may be refused
         self.paused = True
         self._context = context
         self._secret = secret
-        self._successor: _Successor | None = None
+        self._client = PacedClient(context.hub)
+        self._opening: asyncio.Task[Error | None] | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._inputs: dict[int, PageInput] = {}  # by the ids that the session gave them
         # The hub may be some chunks ahead, and counts back from there.
         config = context.pools[visitor.model]
         reach = max(1, config.rewind_chunks - config.buffer_chunks)
         self._past: deque[tuple[int, int]] = deque(maxlen=reach)  # chunks' indices and items
-
-    @property
-    def key(self) -> str:
-        """What gets the seat back. With a session's token, it does so from the next hub too."""
-        assigned = self.attachment.assigned
-        if self.session and assigned and not _OWN_WORKER.fullmatch(assigned.worker):
-            return f"{self._secret}.{self.session.id}.{self.session.remote.spec.token.hex()}"
-        return self._secret
 
     @property
     def rate(self) -> float:
@@ -86,11 +82,11 @@ class Seat:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.session or self._successor)
+        return not (self.session or self._opening)
 
     @property
     def has_world(self) -> bool:
-        return bool(self._successor or (self.session and not self.attachment.closed))
+        return bool(self._opening or (self.session and not self.attachment.closed))
 
     def describe(self) -> dict[str, Any]:
         """What both the player and watchers are told."""
@@ -100,33 +96,30 @@ class Seat:
             cause = "rebuilt" if assigned.rebuilt else assigned.cause
             about |= {"session": assigned.session, "worker": assigned.worker, "cause": cause}
             about |= {"epoch": assigned.epoch, "rate": assigned.rate}
-        if closed and not self._successor:
+        if closed and not self._opening:
             return about | {"state": "ended", "code": closed.code, "message": closed.message}
-        if self._successor or not attached:
+        if self._opening or not attached:
             return about | {"state": "queued" if queued else "opening"}
         return about | {"state": "live"}
 
-    async def open(self, spec: client.Open, pieces: Sequence[Payload], prompt: str | None) -> None:
-        """The old world outlasts a refusal, unless the model refuses where only one has room."""
-        if self._successor or (self.attachment.queued and not self.attachment.closed):
+    async def open(
+        self, options: dict[str, Any], prompt: str | None, saved: Saved | None = None
+    ) -> None:
+        if self._opening or (self.attachment.queued and not self.attachment.closed):
             raise Error("busy", "the last world is still waiting to open")
-        actor = self._context.connection.actor
-        if self.has_world:
-            try:
-                return await self._start(partial(actor.open, spec, pieces), prompt, may_queue=False)
-            except Error as error:
-                if error.code != "at_capacity":
-                    raise
-        # The hub ends the replaced session at once, before the model has seen the new one.
-        spec = replace(operations.renamed(spec), replaces=self.session and self.session.id)
-        return await self._start(partial(actor.open, spec, pieces), prompt)
+        opening = self._change_world(self._open_next(options, saved), prompt)
+        if error := await asyncio.shield(opening):
+            raise error
 
-    async def adopt(self, spec: client.Open) -> None:
-        actor = self._context.connection.actor
-        last_input_id = time.time_ns() // 1000  # more than any earlier bridge can have reached
-        await self._start(lambda playback: actor.adopt(spec, playback, last_input_id), None)
+    async def resume(self, key: str, options: dict[str, Any]) -> None:
+        """A seat that is empty was an earlier bridge's, whose session a worker may have kept."""
+        if self.is_empty:
+            self.key = key
+            self._change_world(self._client.adopt(key.partition(".")[2], **options), None)
+        if self._opening and (error := await asyncio.shield(self._opening)) and self.is_empty:
+            raise Error("unknown_session", f"{_GONE}: {error.message}")
 
-    async def rewind(self, seconds: float, spec: client.Open) -> None:
+    async def rewind(self, seconds: float, options: dict[str, Any]) -> None:
         session, past = self._live_session(), list(self._past)
         if not past:
             raise Error("bad_input", "this world has no past to go back to yet")
@@ -134,16 +127,17 @@ class Seat:
         while past and frames < seconds * self.rate:
             at, items = past.pop()
             frames += items
-        await self.open(replace(spec, parent=session.id, at=at), (), self.prompt)
+        await self.open(options | {"parent": session.id, "at": at}, self.prompt)
         self._past.extendleft(reversed(past))
 
     async def save(self) -> Saved:
-        connection, remote = self._context.connection, self._live_session().remote
-        return await connection.run_async(operations.save(connection.actor, remote, None, True))
+        return await self._live_session().save()
 
-    def send(self, origin: PageInput, value: Payload, events: Sequence[Payload]) -> None:
-        if self.session:
-            self.session.send(origin, value, events)
+    def send(self, origin: PageInput, value: Any, events: Sequence[Any]) -> None:
+        if self.session and (input_id := self.session.send(value, events)):
+            self._inputs[input_id] = origin
+            if len(self._inputs) > _REMEMBERED_INPUTS:
+                del self._inputs[next(iter(self._inputs))]
             self._set_paused(False)
 
     def pause(self) -> None:
@@ -152,83 +146,95 @@ class Seat:
             self._set_paused(True)
 
     def close(self) -> None:
-        if self.session:
-            self._drop(self.session)
-        if self._successor:
-            self._drop(self._successor.session)
-        self.session = self._successor = None
+        self.session = None
+        self._spawn(self._client.close())  # which ends its sessions, and so its other tasks
         for watcher in self.watchers:
             watcher.dismiss(Error("closed", "the player has left"))
 
-    def _live_session(self) -> RelayedSession:
+    def _live_session(self) -> PacedSession:
         if not (self.session and self.attachment.attached):
             raise Error("bad_input", "no world is open")
         return self.session
 
-    async def _start(
-        self,
-        start: Callable[[MakePlayback], RemoteSession],
-        prompt: str | None,
-        *,
-        may_queue: bool = True,
-    ) -> None:
-        session = RelayedSession(self._context.connection, start, self._hear)
-        refusal = asyncio.get_running_loop().create_future()
-        self._successor = _Successor(session, prompt, may_queue, refusal)
+    async def _open_next(self, options: dict[str, Any], saved: Saved | None) -> PacedSession:
+        """The old world outlasts a refusal, unless the model refuses where only one has room."""
+        if self.session and not self.attachment.closed:
+            try:
+                beside = await self._client.open_paced(saved, **options)
+                if not beside.attachment.queued:
+                    return beside
+                beside.close()
+            except Error as error:
+                if error.code != "at_capacity":
+                    raise
+        # The hub ends the replaced session at once, before the model has seen the new one.
+        replaces = self.session and self.session.id
+        return await self._client.open_paced(saved, replaces=replaces, **options)
+
+    def _change_world(self, opening: _Opening, prompt: str | None) -> asyncio.Task[Error | None]:
+        """In a task of the seat's, since the page may go meanwhile and come back."""
+        self._opening = self._spawn(self._take_seat(opening, prompt))
         self._wake()
-        if error := await asyncio.shield(refusal):  # its page may go meanwhile
-            raise error
+        return self._opening
 
-    def _hear(self, session: RelayedSession, event: Event) -> None:
-        successor = self._successor
-        if successor and session is successor.session and isinstance(event, Attachment):
-            self._successor = None
-            successor.refusal.set_result(self._settle(successor, event))
-        if session is self.session:
-            match event:
-                case Attachment() if not self.attachment.closed:
-                    self.attachment = event
-                case Played():
-                    self._record(session, event)
-                case Refusal() if self.player:
-                    self.player.refuse(event)
-        self._wake()
-
-    def _settle(self, successor: _Successor, answer: Attachment) -> Error | None:
-        if closed := answer.closed:
-            if self.attachment.closed:  # "replaced" would not say why there is no world
-                self.attachment = self.attachment._replace(closed=closed)
-            return Error(closed.code, closed.message)
-        if answer.queued and not successor.may_queue:
-            successor.session.close()
-            return Error("at_capacity", "there is no room for both worlds")
-        self._seat(successor.session, successor.prompt)
-        return None
-
-    def _seat(self, session: RelayedSession, prompt: str | None) -> None:
+    async def _take_seat(self, opening: _Opening, prompt: str | None) -> Error | None:
+        try:
+            session = await opening
+        except Error as error:
+            if self.session and self.session.attachment.closed:  # "replaced" would not say why
+                self._end(self.session, error)
+            return error
+        finally:
+            self._opening = None
+            self._wake()
         if self.session:
-            self._drop(self.session)
-        self.session, self.prompt = session, prompt
-        self.attachment, self.paused = Attachment(), True
+            self.session.close()
+        self.session, self.prompt, self.key = session, prompt, f"{self._secret}.{session.key}"
+        self.attachment, self.paused = session.attachment._replace(closed=None), True
         self.recording.clear()
         self._past.clear()
-        self._context.screens[session.id] = Screen("browser")
+        self._inputs.clear()
+        self._spawn(self._follow(session))
+        return None
 
-    def _drop(self, session: RelayedSession) -> None:
-        self._context.screens.pop(session.id, None)
+    async def _follow(self, session: PacedSession) -> None:
+        screen = self._context.screens[session.id] = Screen("browser")
+        try:
+            async for news in session.news():
+                if session is not self.session or self.attachment.closed:
+                    return
+                if isinstance(news, Attachment):
+                    self.attachment = news
+                elif isinstance(news, Chunk):
+                    self._record(session, news, screen)
+                elif self.player:
+                    self.player.refuse(Refusal(news, self._origin(news.input_id).id))
+                self._wake()
+        finally:
+            del self._context.screens[session.id]
+
+    def _origin(self, input_id: int) -> PageInput:
+        return self._inputs.get(input_id, PageInput())
+
+    def _end(self, session: PacedSession, error: Error) -> None:
+        closed = client.Closed(session.id, "closed", error.code, error.message)
+        self.attachment = self.attachment._replace(attached=False, closed=closed)
         session.close()
 
-    def _record(self, session: RelayedSession, played: Played) -> None:
-        chunk, applied = played
+    def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _record(self, session: PacedSession, chunk: Chunk, screen: Screen) -> None:
+        applied = self._origin(chunk.input_id)
         if applied.prompt is not None:
             self.prompt = applied.prompt
         if (video := next(iter(chunk.videos.values()), None)) is None:
-            closed = client.Closed(session.id, "closed", "model_error", _NO_VIDEO)
-            self.attachment = self.attachment._replace(attached=False, closed=closed)
-            self._drop(session)
+            self._end(session, Error("model_error", _NO_VIDEO))
             return
-        if screen := self._context.screens.get(session.id):
-            screen.play(chunk, self.rate)
+        screen.play(chunk, self.rate)
         self._past.append((chunk.index, chunk.items))
         number = self.recording.next_number
         entry = Entry(number, chunk.index, applied.id, chunk.timing, video)
@@ -272,13 +278,12 @@ class Seats:
         return seat
 
     def take_back(self, key: str, visitor: Visitor, player: Viewer) -> Seat:
-        """An empty seat is one that the last hub's bridge had: see `to_adopt`."""
         found = _KEY.fullmatch(key)
         seat = found and self._seats.get(_watch_id(found["secret"]))
-        if found and not seat and found["token"] and time.monotonic() < self._adopts_until:
+        if found and not seat and self._may_adopt(found["session"]):
             return self.create(visitor, player, found["secret"])
         if not seat or (seat.name, seat.model) != (visitor.name, visitor.model) or seat.is_empty:
-            raise Error("unknown_session", "the server no longer has that world")
+            raise Error("unknown_session", _GONE)
         if timer := self._vacancies.pop(seat, None):
             timer.cancel()
         if seat.player:  # a browser may also notice a dead socket before we do
@@ -310,17 +315,15 @@ class Seats:
         else:
             self._release(seat)
 
+    def _may_adopt(self, session_id: str | None) -> bool:
+        is_elsewhere = session_id in self._context.screens
+        return bool(session_id) and not is_elsewhere and time.monotonic() < self._adopts_until
+
     def _release(self, seat: Seat) -> None:
         if timer := self._vacancies.pop(seat, None):
             timer.cancel()
         del self._seats[seat.watch_id]
         seat.close()
-
-
-def to_adopt(key: str, spec: client.Open) -> client.Open:
-    """The spec with the id and the token of the session that a key names."""
-    _, session, token = key.split(".")
-    return replace(spec, session=session, token=bytes.fromhex(token))
 
 
 def _watch_id(secret: str) -> str:

@@ -71,7 +71,7 @@ class _Frontend:
 
     @asynccontextmanager
     async def serving(self, hub: AsyncClient) -> AsyncIterator[None]:
-        context, options = Context(hub._connection, self._config), self._access.options
+        context, options = Context(hub, self._config), self._access.options
         seats = Seats(context, options.max_watchers)
         lobby = Lobby(context, options, seats, self._file_worker, self._transcoder)
         async with self._listener.serving(
@@ -84,7 +84,6 @@ class _Frontend:
             max_size=wire.PIECE_BYTES,
         ):
             yield
-        hub._connection.abandon()  # so that workers keep the players' worlds for the next hub
 
     def close(self) -> None:
         self._file_worker.shutdown()

@@ -13,18 +13,15 @@ from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
-from tempoact.actors.messages import client
 from tempoact.bridges.web import pictures, tickets, wire, worlds
 from tempoact.bridges.web.access import Options
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.feed import Feed
-from tempoact.bridges.web.relay import PageInput, Refusal
-from tempoact.bridges.web.seats import Seat, Seats, to_adopt
+from tempoact.bridges.web.seats import PageInput, Refusal, Seat, Seats
 from tempoact.errors import Error
 from tempoact.kernels.controls import WASD
-from tempoact.sdk import operations
+from tempoact.sdk.paced import PacedClient
 from tempoact.transport.wire import h264
-from tempoact.transport.wire.payload import pack
 
 Result = TypeVar("Result")
 
@@ -81,7 +78,8 @@ class Visit:
 
     async def _welcome(self) -> None:
         context = self._lobby.context
-        about = self._about = await context.hub.describe(model=self._model)
+        async with PacedClient(context.hub) as own:  # so that a flood of visits limits nobody else
+            about = self._about = await own.describe(model=self._model)
         model_options = context.pools[self._model].model_options
         example = worlds.defaults(about)
         await self._page.send(
@@ -142,7 +140,7 @@ class Visit:
                 prompt = seat.prompt if prompt is None else worlds.check_prompt(prompt)
                 value |= {} if prompt is None else {"prompt": prompt}
             origin = PageInput(message.id, value.get("prompt"))
-            seat.send(origin, pack(value), list(map(pack, message.events)))
+            seat.send(origin, value, message.events)
         except Error as error:
             self._feed.refuse(Refusal(error, message.id))
 
@@ -185,17 +183,16 @@ class Visit:
                 raise Error("forbidden", "you may watch here, but not play")
             case wire.Resume(key):
                 feed.follow(seat := lobby.seats.take_back(key, self._visitor, feed))
-                if seat.is_empty:
-                    await seat.adopt(to_adopt(key, self._spec()))
+                await seat.resume(key, self._options())
             case wire.Open(seed, prompt):
                 init = await self._work(worlds.make_init, self._about, prompt, self._upload)
-                await self._own_seat().open(self._spec(init, seed=seed), (), prompt)
+                await self._own_seat().open(self._options(init=init, seed=seed), prompt)
             case wire.Restore():
                 await self._restore()
             case _ if feed.seat is None:
                 raise Error("bad_input", "no world is open")
             case wire.Rewind(seconds):
-                await feed.seat.rewind(seconds, self._spec())
+                await feed.seat.rewind(seconds, self._options())
             case wire.Save():
                 saved, limit_bytes = await feed.seat.save(), lobby.options.max_save_bytes
                 await self._page.send_file(await self._work(worlds.write_save, saved, limit_bytes))
@@ -208,9 +205,8 @@ class Visit:
         if self._upload and self._upload.tell() > limit_bytes:
             raise Error("too_large", f"a save may have {limit_bytes} bytes at most")
         saved = await self._work(worlds.read_save, self._about, self._upload)
-        operations.check_compact(self._lobby.context.connection.actor, saved)
         # No prompt, because the world's own may have changed since it was opened.
-        await self._own_seat().open(self._spec(**saved.fields), saved.pieces, None)
+        await self._own_seat().open(self._options(), None, saved)
 
     def _own_seat(self) -> Seat:
         seat = self._feed.seat or self._lobby.seats.create(self._visitor, self._feed)
@@ -223,19 +219,17 @@ class Visit:
             self._feed.follow(None)
             self._lobby.seats.leave(seat, self._feed, may_return=may_return)
 
-    def _spec(self, init: Any = None, **fields: Any) -> client.Open:
+    def _options(self, **more: Any) -> dict[str, Any]:
         options = self._lobby.options
         best = options.encoding or ("h264" if h264.is_available() else "jpeg")
-        return operations.new_spec(
-            init,
-            delivery="lossless",
-            encoding=best if self._decodes_h264 else "jpeg",
-            quality=options.quality,
-            adaptive=True,
-            model=self._model,
-            label=self._visitor.name,
-            **fields,
-        )
+        return more | {
+            "delivery": "lossless",
+            "encoding": best if self._decodes_h264 else "jpeg",
+            "quality": options.quality,
+            "adaptive": True,
+            "model": self._model,
+            "label": self._visitor.name,
+        }
 
     async def _work(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.wrap_future(self._lobby.file_worker.submit(function, *arguments))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tempoact.sdk.control.options import Cadence, ControlOptions
-from tempoact.sdk.control.plan import Plan, Shapes
+from tempoact.sdk.control.plan import ActionPlan, Shapes
 
 _WAITING_OBSERVATIONS = 64  # beyond these the oldest, which would not be sent, goes unchecked
 
@@ -33,7 +33,7 @@ class Episode:
 
     number: int
     next_tick: int = 0
-    plan: Plan = field(default_factory=Plan)
+    plan: ActionPlan = field(default_factory=ActionPlan)
     recent: Recent = ()
 
 

@@ -14,7 +14,7 @@ from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.control.buffer import ActionBuffer, Moment
 from tempoact.sdk.control.intake import Intake
 from tempoact.sdk.control.pacing import Pacing
-from tempoact.sdk.control.plan import ActionChunk, LoopTiming, Plan, Planner
+from tempoact.sdk.control.plan import ActionChunk, ActionPlan, ActionPlanner, LoopTiming
 from tempoact.sdk.playback import Playback
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Reset
@@ -56,7 +56,7 @@ class Feed(Playback):
         self.misfit: Error | None = None  # for as long as it has
         self._intake = Intake(buffer, remote)
         self._pacing = Pacing(buffer.options, buffer.cadence)
-        self._planner = Planner(buffer.options, buffer.cadence)
+        self._planner = ActionPlanner(buffer.options, buffer.cadence)
         self._last: _Sent | None = None
         self._unanswered: dict[int, _Sent] = {}
         self._is_offered = False  # the server may still hold an observation
@@ -204,7 +204,7 @@ class Feed(Playback):
 
     def _adopt(self, chunk: Chunk, moment: Moment, timing: LoopTiming, now: float) -> None:
         episode, index = moment.episode, self._buffer.counters.chunks
-        old = episode.plan if now <= episode.plan.expires_at else Plan()
+        old = episode.plan if now <= episode.plan.expires_at else ActionPlan()
         try:
             whole = ActionChunk(
                 index, episode.number, moment.step, chunk.version, chunk.reset, timing, chunk.data

@@ -38,7 +38,7 @@ class ActionChunk:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ActionPlan:
     """The newest chunk. Action `i` is for the tick `first_tick + i`."""
 
     chunk: ActionChunk | None = None
@@ -53,12 +53,14 @@ class Plan:
         return {name: each.shape[1:] for name, each in self.arrays.items()}
 
 
-class Planner:
+class ActionPlanner:
     def __init__(self, options: ControlOptions, cadence: Cadence) -> None:
         self._options = options
         self._cadence = cadence
 
-    def make(self, chunk: ActionChunk, old: Plan, observed_at: float, expires_at: float) -> Plan:
+    def make(
+        self, chunk: ActionChunk, old: ActionPlan, observed_at: float, expires_at: float
+    ) -> ActionPlan:
         """Raise if the chunk has no usable actions. `old` is the plan to blend with."""
         arrays = self._select(chunk.data)
         if self._options.blend and old.chunk:
@@ -73,7 +75,7 @@ class Planner:
         named = self._options.action_key is None
         actions = tuple(dict(zip(arrays, row, strict=True)) if named else row[0] for row in rows)
         first_tick = self._cadence.first_tick_of(chunk.step)
-        return Plan(chunk, first_tick, observed_at, expires_at, arrays, actions)
+        return ActionPlan(chunk, first_tick, observed_at, expires_at, arrays, actions)
 
     def _select(self, data: dict[str, Any]) -> Arrays:
         key, horizon = self._options.action_key, self._options.horizon

@@ -21,7 +21,7 @@ import tempoact
 from tempoact.actors.messages import client
 from tempoact.bridges.web import pictures, wire
 from tempoact.bridges.web.access import Access
-from tempoact.bridges.web.relay import PagePlayback
+from tempoact.sdk.paced import FarPlayback
 from tempoact.sdk.results import Chunk
 from tempoact.transport.wire.payload import pack
 
@@ -185,7 +185,7 @@ def add_chunk(playback, index, now):
 
 
 def test_credit_counts_from_when_the_chunk_left():
-    playback = PagePlayback(rate=10, buffer_chunks=4)
+    playback = FarPlayback(rate=10, buffer_chunks=4)
     add_chunk(playback, 0, now=100.0)
     playback.take_report(0, 5.0)  # of a chunk that the page cannot have seen
     assert (playback.room, playback.credit_s(100.0)) == (3, 1.0)
@@ -197,7 +197,7 @@ def test_credit_counts_from_when_the_chunk_left():
 
 
 def test_understating_credit_buys_a_bounded_lead():
-    playback = PagePlayback(rate=10, buffer_chunks=4)
+    playback = FarPlayback(rate=10, buffer_chunks=4)
     for index in range(10):
         add_chunk(playback, index, now=0.0)
         playback.take_chunk(0.0)
