@@ -77,7 +77,9 @@ class Blame:
         self.suspects[session].redo_alone = True
 
     def must_redo_alone(self, session: Session) -> bool:
-        return session in self.suspects and self.suspects[session].redo_alone
+        """An input is redone by a whole step, which may be the one that killed."""
+        suspicion = self.suspects.get(session)
+        return bool(suspicion and (suspicion.redo_alone or not session.model.has_records))
 
     def probation_chunks(self, session: Session) -> int:
         if session not in self.suspects:
@@ -103,8 +105,9 @@ class Blame:
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if event is Event.END:
             self.suspects.pop(session, None)
-        elif event is Event.LOSE:
-            self.suspects.setdefault(session, Suspicion())
+        elif event is Event.LOSE:  # its next step runs alone, even if it is handed off before that
+            suspicion, index = self.suspects[session], session.stream.next_index
+            suspicion.probation_until_index = max(suspicion.probation_until_index, index + 1)
         elif event is Event.COMMIT and session in self.suspects:
             self.suspects[session].strikes.discard("replay")
             self.suspects[session].redo_alone = False

@@ -337,3 +337,22 @@ def test_a_commit_that_kills_after_its_chunk_has_left_takes_three_workers():
     rig.world.cut.add(rig.cluster.workers["w0"].process.name)  # so the first such chunk is lost
     rig.run(60)
     assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
+
+
+def test_a_handoff_does_not_end_a_probation():
+    class Fatal(Recorder):
+        def step(self, states, inputs):
+            raise Crash
+
+    rig = Rig(model=Fatal, workers=3)
+    session = rig.open(stream=False)
+    rig.run(1)
+    rig.submit(session, "step")
+    rig.run(0.001)
+    rig.process.freeze(3)  # so that it resends the step only after the handoff
+    rig.run(1)
+    pool = rig.cluster.director.pools.first
+    pool.moves.hand_off(pool.lifecycle.sessions[session.id], rig.hub.workers["w2"])
+    rig.run(30)
+    assert rig.hub.counters["handoffs"] == 1
+    assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
