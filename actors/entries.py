@@ -1,10 +1,9 @@
-"""A session's journal entries by chunk: the model's records, or else the inputs that it applied."""
+"""A session's journal entries by chunk."""
 
 from collections import deque
 
-from tempoact.actors.messages.cluster import ModelInfo
+from tempoact.actors.messages.cluster import ModelInfo, Record
 from tempoact.actors.settings import Settings
-from tempoact.transport.wire.payload import Payload
 
 _OVERHEAD_BYTES = 256
 
@@ -22,8 +21,8 @@ class Entries:
         self.start = 0  # of the run
         self.nbytes = 0
         self._limit_bytes = settings.journal_bytes
-        self._first: dict[int, Payload] = {}
-        self._run: deque[Payload] = deque()
+        self._first: dict[int, Record] = {}
+        self._run: deque[Record] = deque()
 
     @property
     def end(self) -> int:
@@ -40,7 +39,7 @@ class Entries:
         held, kept = len(self._first) + len(self._run), self.first_count + self.latest_count
         return self.nbytes * kept <= self._limit_bytes * held
 
-    def __getitem__(self, index: int) -> Payload:
+    def __getitem__(self, index: int) -> Record:
         return (
             self._run[index - self.start] if self.start <= index < self.end else self._first[index]
         )
@@ -56,13 +55,13 @@ class Entries:
         indices = {*run, *(index for index in self._first if index < before)}
         return sorted(indices, reverse=True)
 
-    def append(self, index: int, entry: Payload) -> None:
+    def append(self, index: int, entry: Record) -> None:
         if index != self.end:
             self.end_at(index)
         self._run.append(entry)
         self._count(index, entry)
 
-    def add_older(self, index: int, entry: Payload) -> None:
+    def add_older(self, index: int, entry: Record) -> None:
         if index == self.start - 1:
             self._run.appendleft(entry)
             self.start = index
@@ -88,12 +87,12 @@ class Entries:
         self.start, self.nbytes = other.start, other.nbytes
         self._first, self._run = other._first.copy(), other._run.copy()
 
-    def _count(self, index: int, entry: Payload) -> None:
+    def _count(self, index: int, entry: Record) -> None:
         self.nbytes += _size(entry)
         self._keep_if_first(index, entry)
         self._fit()
 
-    def _keep_if_first(self, index: int, entry: Payload) -> None:
+    def _keep_if_first(self, index: int, entry: Record) -> None:
         if 0 <= index < self.first_count:
             if replaced := self._first.get(index):
                 self.nbytes -= _size(replaced)
@@ -108,5 +107,5 @@ class Entries:
                 self.nbytes -= _size(self._first.popitem()[1])
 
 
-def _size(entry: Payload) -> int:
+def _size(entry: Record) -> int:
     return entry.nbytes + _OVERHEAD_BYTES

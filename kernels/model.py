@@ -1,6 +1,5 @@
 """The contract between the runtime and a model."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -159,22 +158,8 @@ class Model(ABC):
 
 def has_records(model: Model) -> bool:
     """A model that goes back in time after a crash has no use for them."""
-    methods = {name: getattr(type(model), name) for name in ("record", "redo")}
-    own = [callable(each) and each is not getattr(Model, name) for name, each in methods.items()]
+    own = (getattr(type(model), name) is not getattr(Model, name) for name in ("record", "redo"))
     return all(own) and model.recovery in ("replay", "rebuild", None)
-
-
-def forms_of(model: Model) -> list[Form]:
-    """An older model may have an attribute of this name for a purpose of its own, or inherit
-    forms that its own `step` knows nothing of."""
-    forms = model.forms if isinstance(model.forms, list | tuple) else ()
-    if not forms or not all(isinstance(form, Form) for form in forms):
-        return []
-    try:
-        inspect.signature(model.step).bind([], [], *forms[1:2])
-    except TypeError:
-        return []
-    return list(forms)
 
 
 def are_valid_forms(forms: Sequence[tuple[int, int]]) -> bool:

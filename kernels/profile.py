@@ -14,7 +14,7 @@ from msgspec import Meta
 from tempoact.errors import Error
 from tempoact.files import encode_json, read_text, write_file
 from tempoact.kernels.device.backends import Device
-from tempoact.kernels.model import Model, are_valid_forms, forms_of, step_in_form
+from tempoact.kernels.model import Model, are_valid_forms, step_in_form
 from tempoact.validation import NonNegativeFloat, NonNegativeInt, PositiveInt, parse_table
 
 FORMAT = "tempoact.profile"
@@ -141,7 +141,7 @@ def run_trial(model: Model, device: Device, size: int, chunks: int, form_chunks:
             if index >= 0:
                 trial.step_s.append(step_s)
                 trial.commit_s.append(commit_s)
-        for form in range(1, len(forms_of(model))):
+        for form in range(1, len(model.forms or ())):
             trial.forms_s.append([sum(time_call(index, form)) for index in range(form_chunks)])
     finally:
         for state in states:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.announcements import announce_loss
-from tempoact.actors.hub.lifecycle import Cause, Lifecycle, Session
+from tempoact.actors.hub.journal import Begin, Cut
+from tempoact.actors.hub.lifecycle import Lifecycle, Session
 from tempoact.actors.hub.pool import Pools
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
@@ -153,13 +154,14 @@ class Adoption:
     ) -> None:
         pool = self._pools[worker.pool]
         session.stream.start_at(resume.received)
-        session.journal.end_at(resume.received)
+        if session.model.has_records:  # a fork has its parent's, and a compact save its own
+            session.journal.apply(Begin(from_init=not claim.spec.snapshot_bytes))
+        session.journal.apply(Cut(resume.received))
         pool.lifecycle.adopt(session, worker, claim)
         pool.loads.note_size(session, claim.state_bytes)
         self._pools.counters["adopted"] += 1
         self._reattach(pool.lifecycle, session, session.link, resume)
-        if session.model.has_records:  # a fork has its parent's, and a compact save its own
-            session.journal.from_init = not claim.spec.snapshot_bytes
+        if session.model.has_records:
             pool.registry.tell(worker, cluster.SendEntries(session.id, resume.received))
 
     def _reattach(
@@ -171,24 +173,13 @@ class Adoption:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
             lifecycle.relink(session, link)
-        oldest_index = stream.retained_from if session.owner else stream.next_index
-        if not oldest_index <= resume.received <= stream.next_index:
+        if not stream.received <= resume.received <= stream.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
             lifecycle.end(session, "lost", Error("lost", text))
             return
-        stream.start_at(resume.received)
-        # The news that its state went back in time may have gone down with the old link.
-        untold = resume.epoch < session.reset_epoch
-        reset: Cause = "reopen" if session.spec.reopen else session.model.recovery
-        cause = reset if untold else "resume"
-        if session.owner and session.target:
-            lifecycle.abort(session, "the client reconnected", cause)
-        elif session.owner:
-            lifecycle.resume(session, cause)
-        elif cause == "reopen" and session.spec.reopen:  # a replay would not tell it
-            if session.target:
-                lifecycle.lose(session, "the client reconnected")
-            lifecycle.start_afresh(session, session.version)
+        stream.go_back(resume.received)
+        if session.owner:
+            lifecycle.resume(session)
 
     def _drop(self, worker: Worker, session_id: str) -> None:
         self._pools[worker.pool].registry.tell(worker, cluster.Drop(session_id))

@@ -66,8 +66,7 @@ class Director(Actor):
 
     def _contain(self, bug: Exception, message: Message, sender: str) -> None:
         """End the sender's session that the message was about, and answer the message."""
-        subject = message.chunk if isinstance(message, cluster.Made) else message
-        session_id = getattr(subject, "session", "")
+        session_id = getattr(message, "session", "")
         lifecycle = self.pools.of_session(session_id).lifecycle
         worker = self._fleet.by_link.get(sender)
         session = (worker.sessions if worker else lifecycle.by_link.get(sender, {})).get(session_id)

@@ -13,6 +13,7 @@ from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.registry import Registry, Requester
+from tempoact.actors.hub.suspension import Suspension
 from tempoact.actors.hub.workers import Worker
 from tempoact.errors import Error
 
@@ -21,11 +22,19 @@ _RETRY_S = 0.25  # so that a drain that is stuck does not cost every message a s
 
 
 class Drains:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
+    def __init__(
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        loads: Loads,
+        moves: Moves,
+        suspension: Suspension,
+    ) -> None:
         self._hub = registry
         self._lifecycle = lifecycle
         self._loads = loads
         self._moves = moves
+        self._suspension = suspension
         self._requesters: dict[Worker, list[Requester]] = {}
         self._failures: dict[Session, list[str]] = {}  # of its moves in this drain
         self._retry_at: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()
@@ -64,6 +73,8 @@ class Drains:
             if len(self._failures.get(session, ())) >= _ATTEMPTS:
                 stuck.append(session)
             elif self._loads.best_worker(session, version) is None:
+                if self._suspension.make_room(self._hub.in_service(session.version)):
+                    return
                 if staying := worker.version is not self._hub.current:
                     continue
                 text = f"no other worker has room for the {len(worker.sessions)} sessions left"

@@ -1,16 +1,16 @@
 """The journal: the snapshots and entries from which a session's state can be built again."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tempoact.actors.entries import Entries
-from tempoact.actors.messages.cluster import ModelInfo
+from tempoact.actors.messages.cluster import ModelInfo, Record
 from tempoact.actors.pieces import Snapshot
 from tempoact.actors.settings import Settings
-from tempoact.transport.wire.payload import Payload
 
 
 class Recipe(NamedTuple):
-    """Restore the snapshot, or else open the session, and then apply these chunks' entries."""
+    """A state: a base, which is this snapshot or else `init`, and then these chunks' entries."""
 
     snapshot: Snapshot | None
     spans: tuple[range, ...] = ()
@@ -18,6 +18,44 @@ class Recipe(NamedTuple):
     @property
     def indices(self) -> list[int]:
         return [index for span in self.spans for index in span]
+
+
+class Begin(NamedTuple):
+    """Take on a history: a parent's, a save's, or what is known of it after a hub's restart."""
+
+    from_init: bool
+    snapshots: Sequence[Snapshot] = ()
+    entries: Entries | None = None
+    saved: range = range(0)
+
+
+class Opened(NamedTuple):
+    """Only a worker can read the index of a snapshot that was uploaded."""
+
+    next_index: int
+
+
+class Add(NamedTuple):
+    chunk_index: int
+    record: Record
+
+
+class AddOlder(NamedTuple):
+    chunk_index: int
+    record: Record
+
+
+class AddBase(NamedTuple):
+    snapshot: Snapshot
+
+
+class Cut(NamedTuple):
+    """Forget that chunk and all later ones, which will now be made differently."""
+
+    next_index: int
+
+
+Change = Begin | Opened | Add | AddOlder | AddBase | Cut
 
 
 class Journal:
@@ -75,42 +113,39 @@ class Journal:
         """One that needs only the kept records."""
         return self._recipe_from(None, next_index - self.entries.latest_count, next_index)
 
-    def append(self, index: int, entry: Payload) -> None:
-        self.entries.append(index, entry)
-        self._prune()
+    def origin(self) -> Begin:
+        """What makes another journal share this one's history."""
+        return Begin(self.from_init, self._snapshots, self.entries, self._saved)
 
-    def rebase(self, snapshot: Snapshot) -> None:
-        self._snapshots = [
-            each for each in self._snapshots if each.next_index < snapshot.next_index
-        ]
-        self._snapshots.append(snapshot)
+    def apply(self, change: Change) -> None:
+        """The only way in which a journal changes."""
+        match change:
+            case Add(index, record):
+                self.entries.append(index, record)
+                self._prune()
+            case AddOlder(index, record):
+                self.entries.add_older(index, record)
+            case AddBase(snapshot):
+                self._rebase(snapshot)
+            case Cut(next_index) if self._model.has_journal:
+                kept = [each for each in self._snapshots if each.next_index <= next_index]
+                self._snapshots = kept
+                self.entries.end_at(next_index)
+            case Begin(from_init, snapshots, entries, saved):
+                self.from_init, self._snapshots, self._saved = from_init, list(snapshots), saved
+                if entries:
+                    self.entries.copy_from(entries)
+            case Opened(next_index):
+                if self.snapshot and next_index and not self.entries.end:
+                    self.snapshot.next_index = next_index
+                self.apply(Cut(next_index))
+                self._prune()
+
+    def _rebase(self, snapshot: Snapshot) -> None:
+        earlier = [each for each in self._snapshots if each.next_index < snapshot.next_index]
+        self._snapshots = [*earlier * self._model.has_records, snapshot]
         if not self._model.has_records:
-            del self._snapshots[:-1]
             self.entries.forget_before(snapshot.next_index)
-
-    def inherit(self, parent: "Journal", next_index: int) -> None:
-        """Begin as a fork that shares the history before that chunk."""
-        self.from_init, self._saved = parent.from_init, parent._saved
-        self._snapshots = parent._snapshots.copy()
-        self.entries.copy_from(parent.entries)
-        self.end_at(next_index)
-
-    def begin_as_compact(self, latest: range) -> None:
-        """A save's records have all been appended. Another config may have kept fewer of them."""
-        self.from_init, self._saved = True, latest
-
-    def end_at(self, next_index: int) -> None:
-        """Forget that chunk and all later ones, which will now be made differently."""
-        if self._model.has_journal:
-            self._snapshots = [each for each in self._snapshots if each.next_index <= next_index]
-            self.entries.end_at(next_index)
-
-    def note_open(self, next_index: int) -> None:
-        """Only a worker can read the index of a snapshot that was uploaded."""
-        if self.snapshot and next_index and not self.entries.end:
-            self.snapshot.next_index = next_index
-        self.end_at(next_index)
-        self._prune()
 
     def _recipe_from(self, base: Snapshot | None, gap_end: int, next_index: int) -> Recipe | None:
         start, entries = base.next_index if base else 0, self.entries

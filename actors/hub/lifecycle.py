@@ -19,23 +19,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
 
 from tempoact.actors.actor import GATEWAY
-from tempoact.actors.hub.journal import Journal
+from tempoact.actors.hub.journal import Cut, Journal
 from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.stream import Stream
+from tempoact.actors.hub.stream import RESETS, Stream
 from tempoact.actors.hub.versions import Version
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.messages.cluster import Cause
 from tempoact.actors.node import CancelBulk
 from tempoact.errors import Error, describe
 
 _log = logging.getLogger("tempoact.hub")
 _REMEMBERED_CLOSES = 256
-_RESETS = ("rebuild", "snapshot", "reopen")  # the client must hear that its state has changed
-
-Cause = client.Cause | Literal["rebuild"]
 
 
 class State(Enum):
@@ -123,10 +120,10 @@ class Session:
     owner: Worker | None = None
     target: Worker | None = None
     epoch: int = 0
+    last_epoch: int = 0  # that it or a target has been given
     transfer: int = 0  # that brought the owner its copy
     cause: Cause | None = None  # of that transfer
-    reset_epoch: int = 0  # the last in which its state changed other than by a step
-    reset_index: int = 0  # and the first chunk of that epoch
+    reset_index: int = 0  # the first chunk since its state last changed other than by a step
 
     @property
     def id(self) -> str:
@@ -201,7 +198,7 @@ class Lifecycle:
         from_init = not (index and version.model.has_journal)  # entries count from chunk 0
         session.version = version
         session.journal = Journal(version.model, self._hub.settings, from_init=from_init)
-        session.journal.end_at(index)
+        session.journal.apply(Cut(index))
 
     def relink(self, session: Session, link: str) -> None:
         self._unlink(session)
@@ -214,28 +211,41 @@ class Lifecycle:
 
     def adopt(self, session: Session, worker: Worker, claim: cluster.Claim) -> None:
         # The last hub may have issued epochs that only a worker that is now cut off has heard of.
-        session.epoch = max(claim.epoch, self._hub.term.first_epoch)
-        session.reset_epoch = claim.reset_epoch
-        session.transfer = claim.transfer
+        session.epoch = session.last_epoch = max(claim.epoch, self._hub.term.first_epoch)
+        session.transfer, session.stream.handovers = claim.transfer, claim.handovers
         self._change(session, Event.ADOPT_SUSPENDED if claim.suspended else Event.ADOPT, worker)
 
+    def reserve_epoch(self, session: Session) -> int:
+        """No two copies of a session ever hold the same one, even if a move does not commit."""
+        session.last_epoch += 1
+        return session.last_epoch
+
     def commit(
-        self, session: Session, transfer: int, cause: Cause, pending: cluster.Pending | None
+        self,
+        session: Session,
+        transfer: int,
+        cause: Cause,
+        standby: cluster.Standby,
+        pending: cluster.Pending | None,
     ) -> None:
         assert session.target and session.target.version is session.version
         session.transfer, session.cause = transfer, cause
-        if cause in _RESETS:
+        session.stream.handovers = standby.handovers
+        if cause in RESETS:
             session.reset_index = session.stream.next_index
         self._change(session, Event.COMMIT, session.target)
-        self._start_epoch(session, cause, pending)
+        self._start_epoch(session, standby.epoch, cause, pending)
 
-    def abort(self, session: Session, why: str, cause: Cause = "resume") -> None:
+    def abort(self, session: Session, why: str) -> None:
         self._change(session, Event.ABORT, session.owner, error=Error("handoff_failed", why))
-        self._start_epoch(session, cause)
+        self._start_epoch(session, self.reserve_epoch(session), "resume")
 
-    def resume(self, session: Session, cause: Cause) -> None:
-        self._change(session, Event.RESUME, session.owner)
-        self._start_epoch(session, cause)
+    def resume(self, session: Session) -> None:
+        if session.target:
+            self.abort(session, "the client reconnected")
+        else:
+            self._change(session, Event.RESUME, session.owner)
+            self._start_epoch(session, self.reserve_epoch(session), "resume")
 
     def lose(self, session: Session, why: str) -> None:
         self._change(session, Event.LOSE, None, error=Error("handoff_failed", why))
@@ -300,16 +310,19 @@ class Lifecycle:
         self._hub.tell(worker, cluster.Drop(session.id))
 
     def _start_epoch(
-        self, session: Session, cause: Cause, pending: cluster.Pending | None = None
+        self, session: Session, epoch: int, cause: Cause, pending: cluster.Pending | None = None
     ) -> None:
         owner, model, stream = session.owner, session.model, session.stream
         assert owner is not None
         if cause != "open":
             self._out.send(GATEWAY, local.ExpectResends(), session.link)
-        session.epoch += 1
-        if cause in _RESETS:
-            session.reset_epoch = session.epoch
+        session.epoch = epoch
         received, limit = stream.start_epoch()
+        here, ahead = stream.handover_here, stream.next_handover
+        if here and here.cause in RESETS:  # the news may have gone down with an earlier link
+            cause = here.cause
+        elif ahead:
+            cause = "resume"
         order = cluster.Activate(
             session.id,
             session.epoch,
@@ -318,7 +331,7 @@ class Lifecycle:
             limit,
             session.link,
             stream.resent_input_id,
-            session.reset_epoch,
+            stream.handovers,
             pending,
         )
         self._hub.tell(owner, order)
@@ -333,7 +346,7 @@ class Lifecycle:
             model.chunk_items,
             rebuilt=cause == "rebuild",
             model=session.spec.model or "",
-            version=model.fingerprint,
+            version=ahead.earlier_version if ahead else model.fingerprint,
         )
         self._out.send(session.link, assigned)
 

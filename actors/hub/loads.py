@@ -19,6 +19,7 @@ UNIT = 2**20  # of one session at the model's rate: totals are whole numbers, wh
 _ACTIVE_CHUNKS = 2  # how long a single request counts as demand
 _SUSPENDED = (State.SUSPENDED, State.MOVING_SUSPENDED)
 _REMEMBERED_SIZES = 64
+_FIRST_EXPORT_REST_S = 1.0
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Activity:
     streaming: bool = False
     active_until: float = -math.inf
     expiring: bool = False  # it is in the heap
+    export_rest_s: float = 0.0  # since its last export failed, before it is tried unasked
+    export_at: float = -math.inf
     counted: _Share = field(default_factory=_Share)
 
 
@@ -221,6 +224,15 @@ class Loads:
         activity.input_at = self._out.now
         if active_s:
             activity.active_until = self._out.now + active_s
+
+    def note_export(self, session: Session, *, failed: bool) -> None:
+        """An export holds up its whole worker, so one that keeps failing is tried ever less."""
+        activity = self.activity[session]
+        activity.export_rest_s = failed * max(_FIRST_EXPORT_REST_S, 2 * activity.export_rest_s)
+        activity.export_at = self._out.now + activity.export_rest_s
+
+    def may_export(self, session: Session) -> bool:
+        return self._out.now >= self.activity[session].export_at
 
     def expire_activity(self) -> None:
         while self._expiries and self._expiries[0][0] <= self._out.now:

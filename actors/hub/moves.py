@@ -1,8 +1,8 @@
 """Getting a session's state onto a target worker, which then becomes its owner.
 
-    open or recovery:                   Place -> Placed -> COMMIT
-    handoff:      Export(freeze) -> Exported -> Place -> Placed -> COMMIT
-    handoff by records:  Place -> Placed -> Export(freeze, no copy) -> Exported -> COMMIT
+    open or recovery:                            Place, Standby -> Placed -> COMMIT
+    handoff:       Export(freeze) -> Exported -> Place, Standby -> Placed -> COMMIT
+    by records:    Place -> Placed -> Export(freeze) -> Exported -> Standby -> Placed -> COMMIT
 
 In the last, the source plays on while the target rebuilds, and each new record is passed on. A
 session reopens on another version by the same steps, but the target starts from `init` alone.
@@ -19,17 +19,17 @@ from msgspec.structs import replace
 
 from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.channels import Channels, can_connect
-from tempoact.actors.hub.journal import Recipe
-from tempoact.actors.hub.lifecycle import TRANSITIONS, Cause, Event, Lifecycle, Session
+from tempoact.actors.hub.journal import Cut, Opened, Recipe
+from tempoact.actors.hub.lifecycle import TRANSITIONS, Event, Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.transfer_costs import Path
 from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster
+from tempoact.actors.messages.cluster import Cause
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
-from tempoact.transport.wire.payload import Payload
 
 _BESIDE_THE_STREAM = ("rebuild", "reopen")  # the source is frozen last, and copies nothing
 
@@ -45,6 +45,7 @@ class _Move:
     exported: Snapshot | None = None  # as it arrives from the source
     sent_from: int | None = None  # once the target has been told: the chunks that it will redo
     placed: cluster.Placed | None = None
+    standby: cluster.Standby | None = None
     pending: cluster.Pending | None = None  # once the source is frozen
     exported_at: float = 0.0
     frozen_at: float = 0.0
@@ -83,7 +84,7 @@ class Moves:
         if session.is_new and target.version is not session.version:
             self._lifecycle.start_afresh(session, target.version)
         index = session.stream.next_index
-        session.journal.end_at(index)
+        session.journal.apply(Cut(index))
         recipe = session.journal.recipe(index) if target.version is session.version else None
         self._lifecycle.apply(session, Event.PLACE, target)
         self._moves[session] = _Move(reopens=recipe is None, transfer=next(self._hub.transfers))
@@ -114,10 +115,10 @@ class Moves:
         self._moves[session] = _Move(None, deadline, requester, reopens, group)
         self._start_handoff(session)
 
-    def pass_on(self, session: Session, index: int, entry: Payload) -> None:
+    def pass_on(self, session: Session, index: int, record: cluster.Record) -> None:
         """The source has made another chunk."""
         if (move := self._moves[session]).path == "rebuild":
-            self._hub.tell(session.target, cluster.Entry(session.id, move.transfer, index, entry))
+            self._hub.tell(session.target, cluster.Entry(session.id, move.transfer, index, record))
 
     def is_arriving(self, session: Session, worker: Worker, transfer: int) -> bool:
         return session.target is worker and self._moves[session].transfer == transfer
@@ -137,7 +138,7 @@ class Moves:
         move.pending, move.exported_at = exported.pending, self._out.now
         move.frozen_at = self._out.now - exported.held_s
         if move.path in _BESIDE_THE_STREAM:
-            self._commit_if_level(session)
+            self._stand_by_if_level(session)
         elif exported.skeleton:
             self._send_state(session, Recipe(None), exported.skeleton)
         else:
@@ -173,21 +174,21 @@ class Moves:
     def take_placed(self, session: Session, placed: cluster.Placed) -> None:
         move = self._moves[session]
         first, move.placed = move.placed is None, placed
-        if move.path in _BESIDE_THE_STREAM:
+        if placed.stands_by and session.epoch:
+            self._commit(session)
+        elif placed.stands_by:
+            self._finish_open(session, placed)
+        elif move.path in _BESIDE_THE_STREAM:
             if first:
                 self._freeze(session)
-            self._commit_if_level(session)
-        elif session.epoch:
-            self._commit(session)
-        else:
-            self._finish_open(session, placed)
+            self._stand_by_if_level(session)
 
     def _finish_open(self, session: Session, placed: cluster.Placed) -> None:
         """Only now is the state's size known for sure."""
         assert session.target is not None
         if self._loads.note_open(session, placed.state_bytes):
             session.stream.start_at(placed.next_index)  # a restored stream goes on counting
-            session.journal.note_open(placed.next_index)
+            session.journal.apply(Opened(placed.next_index))
             self._commit(session)
         elif self._loads.best_worker(session):
             self._lifecycle.lose(session, "its worker had no room for it")
@@ -196,22 +197,39 @@ class Moves:
             text = f"no worker has room for a state of {placed.state_bytes} bytes"
             self._lifecycle.end(session, "refused", Error("at_capacity", text))
 
-    def _commit_if_level(self, session: Session) -> None:
+    def _stand_by_if_level(self, session: Session) -> None:
         move = self._moves[session]
         is_level = move.placed and move.placed.next_index == session.stream.next_index
-        if move.pending and (is_level or move.reopens):
-            self._commit(session)
+        if move.pending and not move.standby and (is_level or move.reopens):
+            self._stand_by(session)
+
+    def _stand_by(self, session: Session) -> None:
+        """Give the target all that it needs to go on, should this hub die as it commits."""
+        move, stream = self._moves[session], session.stream
+        for made in stream.unreceived:  # another version must never redo their records
+            self._hub.tell(session.target, replace(made, record=None) if move.reopens else made)
+        move.standby = cluster.Standby(session.id, self._lifecycle.reserve_epoch(session), None, [])
+        if session.epoch:
+            handovers = stream.with_handover(self._cause(session), session.model.fingerprint)
+            move.standby.next_index, move.standby.handovers = stream.next_index, handovers
+        self._hub.tell(session.target, move.standby)
+
+    def _cause(self, session: Session) -> Cause:
+        move, recovery = self._moves[session], session.model.recovery
+        if move.reopens:
+            return "reopen"
+        if move.path:
+            return "rebuild" if move.path == recovery == "rebuild" else "handoff"
+        return recovery if session.epoch else "open"
 
     def _commit(self, session: Session) -> None:
-        move, target, now = self._moves.pop(session), session.target, self._out.now
-        assert target is not None and target.ready is not None and move.sent_from is not None
-        recovery = session.model.recovery
-        cause: Cause = recovery if session.epoch else "open"
+        cause, target, now = self._cause(session), session.target, self._out.now
+        move = self._moves.pop(session)
+        assert target and target.ready and move.standby and move.sent_from is not None
         if move.reopens:
-            cause = "reopen"
             self._reopen(session, move)
+            session.stream.unreceived = [replace(x, record=None) for x in session.stream.unreceived]
         elif move.path:
-            cause = "rebuild" if move.path == recovery == "rebuild" else "handoff"
             carrier = target.ready.channel_backend if move.group else "zeromq"
             self.tallies[session].handoffs += 1
             self.tallies[session].handoff_path = "records" if move.path == "rebuild" else carrier
@@ -222,10 +240,9 @@ class Moves:
         elif session.epoch:
             self.tallies[session].recoveries += 1
             self._hub.counters["recoveries"] += 1
-        session.stream.change_owner()
         if pending := move.pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - now + move.exported_at)
-        self._lifecycle.commit(session, move.transfer, cause, pending)
+        self._lifecycle.commit(session, move.transfer, cause, move.standby, pending)
         self._hub.answer(move.requester)
         if session.model.has_records:  # so that the new owner can give them to the next hub
             older = session.journal.entries.newest_first(move.sent_from)
@@ -289,6 +306,8 @@ class Moves:
         for piece in snapshot.pieces if snapshot else ():
             self._hub.tell(session.target, client.Piece(session.id, move.transfer, piece))
         self._send_entries(session, session.target, move.transfer, indices)
+        if move.path not in _BESIDE_THE_STREAM:
+            self._stand_by(session)
 
     def _send_entries(
         self, session: Session, worker: Worker | None, transfer: int, indices: Iterable[int]

@@ -38,7 +38,7 @@ class _Request(NamedTuple):
 class Placement:
     def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
         self.suspension = Suspension(registry, lifecycle, loads, moves)
-        self.drains = Drains(registry, lifecycle, loads, moves)
+        self.drains = Drains(registry, lifecycle, loads, moves, self.suspension)
         self.admission = Admission(registry, lifecycle, loads, self.suspension)
         self._hub = registry
         self._out = registry.out

@@ -11,6 +11,7 @@ from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.announcements import Announcements
 from tempoact.actors.hub.blame import Blame
 from tempoact.actors.hub.demand import Demand
+from tempoact.actors.hub.journal import AddOlder
 from tempoact.actors.hub.lateness import Lateness
 from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
 from tempoact.actors.hub.loads import Loads
@@ -124,11 +125,11 @@ class Pool:
                 error = Error(message.code, message.message)
                 self.recovery.lose_copy(session, worker, error, guilty=message.guilty)
             case cluster.Entry() if is_owner and session.transfer == message.transfer:
-                session.journal.entries.add_older(message.index, message.value)
+                session.journal.apply(AddOlder(message.index, message.record))
             case cluster.Grown() if is_owner:
                 self.loads.note_size(session, message.state_bytes)
             case cluster.Suspended() if session.state is State.SUSPENDING:
-                self.placement.suspension.finish(session, done=message.done)
+                self.placement.suspension.finish(session, message)
             case _ if not _owned(worker, session.id, getattr(message, "epoch", None)):
                 pass
             case client.Grant():

@@ -1,6 +1,7 @@
 """The hot path: inputs and reports to a session's owner, and chunks back through the journal."""
 
 from tempoact.actors.actor import OBSERVER
+from tempoact.actors.hub.journal import Add
 from tempoact.actors.hub.lateness import Lateness
 from tempoact.actors.hub.lifecycle import Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
@@ -36,7 +37,8 @@ class Relay:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
         session.stream.timeline.note_input(message, self._out.now)
-        if message.epoch < session.epoch or session.owner is None:
+        is_catching_up = session.stream.handovers and session.stream.next_handover
+        if message.epoch < session.epoch or session.owner is None or is_catching_up:
             session.stream.skip_input(message)  # the client resends it when it is next Assigned
         elif message.id > session.stream.credit.ack:  # else a repeat crossed its acknowledgement
             session.stream.take_input(message)
@@ -50,11 +52,11 @@ class Relay:
 
     def chunk(self, session: Session, made: cluster.Made) -> None:
         chunk = made.chunk
-        session.stream.take_chunk(chunk)
-        if made.entry is not None:
-            session.journal.append(chunk.index, made.entry)
+        session.stream.take_chunk(made)
+        if made.record:
+            session.journal.apply(Add(chunk.index, made.record))
             if session.target:
-                self._moves.pass_on(session, chunk.index, made.entry)
+                self._moves.pass_on(session, chunk.index, made.record)
         self._out.send(session.link, chunk)
         self._out.send(OBSERVER, chunk)
         self._lateness.note_chunk(session, made)
@@ -62,6 +64,9 @@ class Relay:
             error = Error("closed", "the model ended the stream")
             self._lifecycle.end(session, "end_of_stream", error)
             self._placement.settle()
+        elif session.stream.handovers and session.stream.handover_here:
+            # Only now does the client know which inputs the earlier owner applied.
+            self._lifecycle.resume(session)
         else:
             self._snapshots.consider(session)
 

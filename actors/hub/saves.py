@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
+from tempoact.actors.entries import Entries
+from tempoact.actors.hub.journal import AddBase, Begin, Cut
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
 from tempoact.actors.hub.registry import Registry, Requester
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.messages import client
+from tempoact.actors.messages.cluster import Record
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import MAX_LIST_ITEMS
@@ -22,6 +25,7 @@ _MAY_REOPEN = "a session that may reopen cannot be saved, forked or restored"
 @dataclass
 class _Upload:
     snapshot: Snapshot | None  # None for a compact save, whose pieces are records
+    entries: Entries | None = None
     chunks: deque[int] = field(default_factory=deque)  # whose records have yet to arrive
     latest_from: int = 0  # where their last unbroken run begins
     piece_at: float = -math.inf
@@ -61,7 +65,7 @@ class Saves:
         if (count := len(recipe.indices)) > MAX_LIST_ITEMS:  # or no Open could restore it
             text = f"a compact save holds at most {MAX_LIST_ITEMS} records"
             raise Error("too_large", f"{text}, and the model's kept_records ask for {count}")
-        pieces = [session.spec.init, *(journal.entries[index] for index in recipe.indices)]
+        pieces = [session.spec.init, *(journal.entries[index].value for index in recipe.indices)]
         about = {
             "fingerprint": model.fingerprint,
             "seed": session.spec.seed,
@@ -92,8 +96,8 @@ class Saves:
         at = self._past_index(parent, child.spec.at)
         if parent.journal.recipe(at) is None:
             raise Error("bad_input", _not_back_to(at))
-        child.journal.inherit(parent.journal, at)
-        child.stream.start_at(at)
+        child.journal.apply(parent.journal.origin())
+        self._start(child, at)
 
     def expect_upload(self, session: Session, spec: client.Open) -> None:
         model = session.model
@@ -106,12 +110,12 @@ class Saves:
             raise Error(
                 "bad_snapshot", "the file is a compact save, but the model keeps no records"
             )
-        elif spec.chunks:
-            gap_ends = (chunk for before, chunk in pairwise(spec.chunks) if chunk != before + 1)
-            latest_from = max(0, spec.chunks[0], *gap_ends)
-            self._uploads[session] = _Upload(None, deque(spec.chunks), latest_from)
         else:
-            self._finish_records(session, 0)
+            gap_ends = (chunk for before, chunk in pairwise(spec.chunks) if chunk != before + 1)
+            latest_from = max([0, *spec.chunks[:1], *gap_ends])
+            entries = Entries(model, self._hub.settings)
+            self._uploads[session] = _Upload(None, entries, deque(spec.chunks), latest_from)
+            self._finish_records(session)
 
     def add_upload(self, session: Session, piece: client.Piece) -> None:
         if (upload := self._uploads.get(session)) is None:
@@ -121,12 +125,11 @@ class Saves:
             if upload.snapshot:
                 upload.snapshot.add(piece.data)
                 if upload.snapshot.complete:
-                    session.journal.rebase(upload.snapshot)
+                    session.journal.apply(AddBase(upload.snapshot))
                     self._start(session, 0)
-            else:
-                session.journal.entries.append(upload.chunks.popleft(), piece.data)
-                if not upload.chunks:
-                    self._finish_records(session, upload.latest_from)
+            elif upload.entries:
+                upload.entries.append(upload.chunks.popleft(), Record(piece.data))
+                self._finish_records(session)
         except Error as error:
             self._lifecycle.end(session, "refused", error)
 
@@ -169,13 +172,16 @@ class Saves:
             self._lifecycle.end(child, "refused", snapshot)
             return
         if parent.model.has_records:
-            child.journal.inherit(parent.journal, snapshot.next_index)
-        child.journal.rebase(snapshot)
+            child.journal.apply(parent.journal.origin())
+        child.journal.apply(AddBase(snapshot))
         self._start(child, snapshot.next_index)
 
-    def _finish_records(self, session: Session, latest_from: int) -> None:
-        at = session.spec.at or 0
-        session.journal.begin_as_compact(range(latest_from, at))
+    def _finish_records(self, session: Session) -> None:
+        """Once all have arrived. Another config may have kept fewer of them than this one does."""
+        upload, at = self._uploads[session], session.spec.at or 0
+        if upload.chunks:
+            return
+        session.journal.apply(Begin(True, (), upload.entries, range(upload.latest_from, at)))
         if session.journal.compact_recipe(at) is None:
             text = "the file lacks records that the model needs, or they exceed journal_bytes"
             raise Error("bad_snapshot", text)
@@ -184,7 +190,7 @@ class Saves:
     def _start(self, session: Session, next_index: int) -> None:
         self._uploads.pop(session, None)
         session.stream.start_at(next_index)
-        session.journal.end_at(next_index)
+        session.journal.apply(Cut(next_index))
         if session.state is State.PREPARING:
             self._lifecycle.apply(session, Event.PREPARED)
 

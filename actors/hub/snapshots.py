@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tempoact.actors.hub.journal import AddBase
 from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
 from tempoact.actors.hub.loads import Loads
 from tempoact.actors.hub.registry import Registry
@@ -84,7 +85,7 @@ class Snapshots:
             self._unprotected[session] = None
         elif not journal.needs_snapshots:
             return
-        if session in self._exports or session.target:
+        if session in self._exports or session.target or not self._loads.may_export(session):
             return
         aged = session.stream.next_index - journal.base_index >= settings.snapshot_every_chunks
         filling = not has_gap and 2 * journal.unsaved_bytes > settings.journal_bytes
@@ -112,7 +113,7 @@ class Snapshots:
             for session in list(self._unprotected):
                 if self._is_protected(session):
                     del self._unprotected[session]
-                elif self._is_rested(session):
+                elif self._is_rested(session) and self._loads.may_export(session):
                     self._make_due(session)
 
     def _may_start(self, size_class: _SizeClass) -> bool:
@@ -181,8 +182,9 @@ class Snapshots:
         if snapshot.complete:
             del self._exports[session]
             self._hub.counters["snapshots"] += 1
+            self._loads.note_export(session, failed=False)
             if self._should_keep(session, asked_for=bool(export.waiters)):
-                session.journal.rebase(snapshot)
+                session.journal.apply(AddBase(snapshot))
             for waiter in export.waiters:
                 waiter(snapshot)
 
@@ -191,6 +193,7 @@ class Snapshots:
         if export and export.transfer == failure.transfer:
             del self._exports[session]
             self._hub.counters["exports_failed"] += 1
+            self._loads.note_export(session, failed=True)
             for waiter in export.waiters:
                 waiter(Error(failure.code, failure.message))
 

@@ -1,20 +1,29 @@
 """The hub's account of one session's inputs and chunks."""
 
+from msgspec.structs import replace
+
 from tempoact.actors.hub.timeline import Timeline
 from tempoact.actors.messages import client
+from tempoact.actors.messages.cluster import Cause, Handover, Made
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.mailbox import Credit
+
+RESETS = ("rebuild", "snapshot", "reopen")  # the client must hear that its state has changed
 
 
 class Stream:
     def __init__(self, settings: Settings) -> None:
         self.next_index = 0
-        self.retained_from = 0  # the owner can send chunks again from here
+        self.received = 0
+        # A new owner gets these, so that it can send them again under this hub or the next.
+        self.unreceived: list[Made] = []
+        self.handovers: list[Handover] = []
         self.timeline = Timeline(settings.buffer_chunks)
         self.credit = Credit(settings.input_window)
         self._settings = settings
         self._last_report = (0, 0, False, False)
+        self._goes_back = False
         self._last_input_id = 0
         self._last_refused_id = 0
 
@@ -23,22 +32,44 @@ class Stream:
         """The newest input that the client is sure to send again under a new epoch, if in force."""
         return self._last_input_id if self._last_input_id > self._last_refused_id else 0
 
+    @property
+    def next_handover(self) -> Handover | None:
+        """One that lies ahead, because the client is being sent earlier owners' chunks again."""
+        return next((each for each in self.handovers if each.index > self.next_index), None)
+
+    @property
+    def handover_here(self) -> Handover | None:
+        return next((each for each in self.handovers if each.index == self.next_index), None)
+
     def is_unread(self, now: float) -> bool:
         """Whether the client has fallen silent with chunks on their way.
 
         A handoff would take those off their worker's count, and let it make more.
         """
-        return self.retained_from < self.next_index and now > self.timeline.dry_at
+        return bool(self.unreceived) and now > self.timeline.dry_at
 
     def start_at(self, index: int) -> None:
-        self.next_index = self.retained_from = index
+        self.next_index = self.received = index
+        self.unreceived = []
         self._last_report = (index, 0, False, False)
 
-    def change_owner(self) -> None:
-        self.retained_from = self.next_index
+    def go_back(self, index: int) -> None:
+        """The client has reconnected, and lacks this chunk. The next epoch begins with it."""
+        self._take_received(index)
+        self._goes_back = True
+
+    def with_handover(self, cause: Cause, earlier_version: str) -> list[Handover]:
+        """The handovers, if the next chunk were another copy's. A reset is never overwritten."""
+        new, old = Handover(self.next_index, cause, earlier_version), self.handover_here
+        if old:
+            new = replace(old, cause=cause if cause in RESETS else old.cause)
+        return [*(each for each in self.handovers if each.index < self.next_index), new]
 
     def start_epoch(self) -> tuple[int, int]:
         """Return the chunks received and the limit, as last reported."""
+        if self._goes_back:
+            self._goes_back = False
+            self.start_at(self.received)
         received, limit, _, _ = self._last_report
         self._last_report = (received, -1, False, False)  # so that the next report is passed on
         self.credit.reset()
@@ -70,12 +101,17 @@ class Stream:
         self._last_report = news
         return True
 
-    def take_chunk(self, chunk: client.Chunk) -> None:
-        assert chunk.index == self.next_index, "an owner numbers its chunks in order"
+    def take_chunk(self, made: Made) -> None:
+        assert made.chunk.index == self.next_index, "an owner numbers its chunks in order"
         self.next_index += 1
-        self.credit.refund(chunk.ack)
+        self.unreceived.append(made)
+        self.credit.refund(made.chunk.ack)
 
     def _take_received(self, received: int) -> None:
         if not 0 <= received <= self.next_index:
             raise Error("bad_message", f"only {self.next_index} chunks have been sent")
-        self.retained_from = max(self.retained_from, received)
+        if received > self.received:
+            del self.unreceived[: received - self.received]
+            self.received = received
+            if self.handovers:
+                self.handovers = [each for each in self.handovers if each.index >= received]

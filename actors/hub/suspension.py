@@ -44,14 +44,20 @@ class Suspension:
         else:
             self.make_room([owner])
 
-    def make_room(self, workers: list[Worker]) -> None:
-        """Suspend the idlest session on these workers, unless one is being suspended already."""
-        totals = [self._loads.totals(worker) for worker in workers]
-        idle = [next(iter(each.idle)) for each in totals if each.idle]
-        if self._after_s and idle and not any(each.owned[State.SUSPENDING] for each in totals):
-            self._suspend(min(idle, key=lambda session: self._loads.activity[session].input_at))
+    def make_room(self, workers: list[Worker]) -> bool:
+        """Suspend the idlest session on these workers. Return whether a slot is being freed."""
+        loads = self._loads
+        totals = [loads.totals(worker) for worker in workers if self._after_s]
+        if any(each.owned[State.SUSPENDING] for each in totals):
+            return True
+        idle = [found for x in totals if (found := next(filter(loads.may_export, x.idle), None))]
+        if idle:
+            self._suspend(min(idle, key=lambda session: loads.activity[session].input_at))
+        return bool(idle)
 
-    def finish(self, session: Session, *, done: bool) -> None:
+    def finish(self, session: Session, result: cluster.Suspended) -> None:
+        done = result.done
+        self._loads.note_export(session, failed=result.failed)
         self._loads.keep_awake(session, 0.0 if done else _RETRY_S)  # so that no retry is immediate
         self._lifecycle.apply(session, Event.SUSPEND_DONE if done else Event.SUSPEND_FAILED)
         self._hub.counters["suspensions"] += done
@@ -60,7 +66,7 @@ class Suspension:
         if self._after_s is None:
             return
         for worker in self._hub.workers.values():
-            for session in list(self._loads.totals(worker).idle):
+            for session in list(filter(self._loads.may_export, self._loads.totals(worker).idle)):
                 if self._out.now > self._loads.activity[session].input_at + self._after_s:
                     self._suspend(session)
 

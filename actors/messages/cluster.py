@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
+from tempoact.actors.messages.client import Cause as ClientCause
 from tempoact.actors.messages.client import Chunk, Input, Open
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
@@ -15,6 +16,7 @@ RELEASE = __version__  # a worker and its hub may differ only in the last number
 SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both ends enforce them
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
+Cause = Literal[ClientCause, "rebuild"]
 ChildState = Literal["started", "down", "gone"]
 WorkerState = Literal["down", "loading", "ready", "draining", "drained"]
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
@@ -67,6 +69,26 @@ class Delay(Struct):
     cause: LateCause  # the stage that lost the most
     cause_s: Finite
     total_s: Finite
+
+
+class Record(Struct):
+    """What repeats one step: the model's own record of it, or by default all that it was given."""
+
+    value: Payload
+    events: list[Payload] = field(default_factory=list)
+    form: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.value.nbytes + sum(event.nbytes for event in self.events)
+
+
+class Handover(Struct):
+    """Where a session's chunks began to come from another copy of its state."""
+
+    index: int
+    cause: Cause
+    earlier_version: str
 
 
 class SuspectCall(Struct, frozen=True):
@@ -216,7 +238,7 @@ class Roster(Message):
 class Place(Message):
     """Build a session's state, and answer Placed. It does not serve before Activate.
 
-    The state comes from the tensor channel `group`, or from Pieces, or else from `Model.open`.
+    Its base comes from the tensor channel `group`, or from Pieces, or else from `Model.open`.
     Then `entries` are applied to it. More may follow, which are answered by another Placed.
     """
 
@@ -233,13 +255,25 @@ class Place(Message):
 
 
 class Entry(Message):
-    """One chunk's record or input. Once a session serves, each side sends what the other lacks."""
+    """One chunk's record. Once a session serves, each side sends what the other lacks."""
 
     bulk: ClassVar[bool] = True
     session: str
     transfer: int
     index: int
-    value: Payload
+    record: Record
+
+
+class Standby(Message):
+    """No more entries will come. Once built, be ready to go on under this hub or the next.
+
+    The Made of each chunk that the client may still lack has come just before.
+    """
+
+    session: str
+    epoch: int
+    next_index: int | None  # None as it opens, when only its worker can tell
+    handovers: list[Handover]
 
 
 class Activate(Message):
@@ -252,7 +286,7 @@ class Activate(Message):
     limit: int
     connection: str
     last_input_id: int  # the client has sent this one, so stream with none before it
-    reset_epoch: int  # the last in which the state went back in time
+    handovers: list[Handover]  # that the client may not have passed
     pending: Pending | None = None
 
 
@@ -299,6 +333,7 @@ class Placed(Message):
     transfer: int
     next_index: int
     state_bytes: int
+    stands_by: bool
 
 
 class Grown(Message):
@@ -310,8 +345,12 @@ class Grown(Message):
 
 class Made(Message):
     chunk: Chunk
-    entry: Payload | None  # for the journal
+    record: Record | None  # for the journal
     delay: Delay
+
+    @property
+    def session(self) -> str:
+        return self.chunk.session
 
 
 class Exported(Message):
@@ -339,6 +378,7 @@ class Suspended(Message):
     session: str
     epoch: int
     done: bool
+    failed: bool  # its export did, as opposed to an input having come
 
 
 class Lost(Message):
@@ -360,5 +400,5 @@ class Claim(Message):
     oldest_index: int
     next_index: int
     suspended: bool
-    reset_epoch: int
+    handovers: list[Handover]
     state_bytes: int

@@ -36,7 +36,7 @@ class Task(Struct):
     session: str
     value: Payload | None = None  # the input, the record, or `init`
     seed: int = 0
-    output: Literal["raw", "jpeg", "h264", "discard"] = "raw"
+    output: Literal["raw", "jpeg", "h264"] = "raw"
     unchecked: bool = False  # the executor has yet to check the input
     staged: Staged | None = None
     prepared: Prepared | None = None
@@ -98,7 +98,7 @@ class Offer(Message):
 
     @property
     def is_rebuild(self) -> bool:
-        return self.task.output == "discard"
+        return self.work == "redo"
 
 
 class Unreported(Message):
@@ -193,7 +193,7 @@ class Stepped(Message):
     compute_s: float
     batch_size: int
     jpeg: list[str] = field(default_factory=list)
-    entry: Payload | None = None  # for the journal, unless that is the input as it came
+    record: Payload | None = None  # the model's own
     form: int = 0
     encode_s: float = 0.0
     encoder_wait_s: float = 0.0  # behind other chunks

@@ -220,5 +220,5 @@ class Batcher(Actor):
 def _suspect_call(offer: Offer) -> SuspectCall | None:
     if not offer.on_probation:
         return None
-    call: CallName = "replay" if offer.work == "redo" or offer.is_rebuild else offer.work
+    call: CallName = "replay" if offer.work == "redo" else offer.work
     return SuspectCall(offer.task.session, call)

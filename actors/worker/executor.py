@@ -5,7 +5,7 @@ It is the one actor that blocks, so it has a thread of its own and speaks throug
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import count
@@ -23,10 +23,10 @@ from tempoact.actors.worker.transfers import Exporter
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.heavy import HeavyModel
-from tempoact.kernels.model import Model, Tree, forms_of, has_records, step_in_form
+from tempoact.kernels.model import Model, Tree, has_records, step_in_form
 from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.payload import Payload, pack, unpack
+from tempoact.transport.wire.payload import unpack
 
 _log = logging.getLogger("tempoact.executor")
 _GAUGE_INTERVAL_S = 1.0
@@ -51,10 +51,8 @@ class Executor:
         self._gauges = local.Gauges()
         self._declared_bytes = int(model.state_bytes() or 0)
         self._has_records = has_records(model)
-        self._journals_inputs = model.recovery in ("replay", None) and not self._has_records
-        self._forms = forms_of(model)
+        self._forms = model.forms or ()
         self._form = 0  # of the job at hand
-        self._entries: dict[str, Payload] = {}  # its inputs, where the journal needs more of them
         # No snapshot shows such a state's size, which can grow until it has all its kept records.
         is_unmeasured = model.recovery == "rebuild" and not self._declared_bytes
         self._growing_chunks = sum(model.kept_records or ()) if is_unmeasured else 0
@@ -72,9 +70,10 @@ class Executor:
             job = replace(job, tasks=[task for task in job.tasks if task.address not in put_off])
         match job:
             case local.Run("step", tasks, form):
-                self._form, self._entries = form, {}
+                self._form = form
                 self._step(tasks)
-            case local.Run("redo", tasks):
+            case local.Run("redo", tasks, form):
+                self._form = form
                 self._redo([task for task in tasks if task.address in self.states])
             case local.Run(work, [task]):
                 self._build(work, task)
@@ -101,6 +100,7 @@ class Executor:
             return False
         try:
             state = None if work == "open" else self.states[task.address]
+            work = "step" if work == "redo" and not self._has_records else work
             value = self._read_input(task) if work == "step" else unpack(task.value)
             preparation = self._model.preparation(work, state, value)
         except Exception:
@@ -149,10 +149,8 @@ class Executor:
 
     def _redo(self, tasks: list[local.Task]) -> None:
         try:
-            # Copies, since a state may keep a record's arrays and later write to them.
-            records = [deepcopy(unpack(task.value)) for task in tasks if task.value]
             states = [self.states[task.address] for task in tasks]
-            states = list(self._model.redo(states, records)) if tasks else []
+            states = list(self._repeat(states, tasks)) if tasks else []
             if len(states) != len(tasks):
                 raise Error("model_error", "redo must return one state for each session")
             self.states.update(zip((task.address for task in tasks), states, strict=True))
@@ -161,9 +159,8 @@ class Executor:
         except Exception as error:
             self._device.check_after(error)
             _log.warning("the model's redo failed", exc_info=error)
-            failure = describe(
-                error, "bad_snapshot" if isinstance(error, ValueError) else "model_error"
-            )
+            is_refusal = self._has_records and isinstance(error, ValueError)
+            failure = describe(error, "bad_snapshot" if is_refusal else "model_error")
             # After a batch has failed, the hub has each state built again alone.
             failure = failure if len(tasks) == 1 else Error("lost", failure.message)
             for task in tasks:
@@ -172,6 +169,17 @@ class Executor:
             self._measure_growth(tasks)
             for task, key in zip(tasks, keys, strict=True):
                 self._envelopes.append((task.address, local.Redone(key)))
+
+    def _repeat(self, states: list[Tree], tasks: list[local.Task]) -> Sequence[Tree]:
+        """By default a record is a step's input, and to redo it is to step and commit again."""
+        if self._has_records:
+            # Copies, since a state may keep a record's arrays and later write to them.
+            records = [deepcopy(unpack(task.value)) for task in tasks if task.value]
+            return self._model.redo(states, records)
+        inputs = [self._read_input(task) for task in tasks]
+        states = [state for state, _ in step_in_form(self._model, states, inputs, self._form)]
+        self._model.commit(states)
+        return states
 
     def _step(self, tasks: list[local.Task]) -> None:
         inputs = {}
@@ -188,15 +196,9 @@ class Executor:
 
     def _read_input(self, task: local.Task) -> Tree:
         assert task.value is not None
-        if task.output == "discard":
-            return unpack(task.value)[1] if self._forms else read_input(task.value, ())
         if task.unchecked:
             self._check_input(task.value, task.events)
-        value = read_input(task.value, task.events)
-        if self._journals_inputs and (task.events or self._forms):
-            entry = [self._form, value] if self._forms else value
-            self._entries[task.address] = pack(entry, borrow_read_only=True)
-        return value
+        return read_input(task.value, task.events)
 
     def _try_batch(self, tasks: list[local.Task], inputs: list[Tree]) -> bool:
         """Return whether each session has its outcome, and so needs no retry."""
@@ -230,15 +232,14 @@ class Executor:
         ):
             raise Error("model_error", "step must return one (state, output) for each session")
         return [
-            (state, self._batch_key(state), self._read(state, output, task))
-            for (state, output), task in zip(results, tasks, strict=True)
+            (state, self._batch_key(state), self._read(state, output)) for state, output in results
         ]
 
-    def _read(self, state: Tree, output: Any, task: local.Task) -> Output:
-        max_bytes = None if task.output == "discard" else self._max_output_bytes
+    def _read(self, state: Tree, output: Any) -> Output:
+        max_bytes = self._max_output_bytes
         items = self._forms[self._form].items if self._form else int(self._model.chunk_items)
         read = read_output(output, self._device, items, max_bytes)
-        if self._has_records and max_bytes:
+        if self._has_records:
             return with_record(read, self._model.record(state), self._device, max_bytes)
         return read
 
@@ -250,8 +251,7 @@ class Executor:
             self._publish(task, output, batch_key, started_at, len(tasks))
         try:
             if self._commits:
-                if tasks[0].output != "discard":  # a replay has gone well only once it commits
-                    self._flush()
+                self._flush()
                 self._model.commit([state for state, _, _ in results])
             self._device.wait()
         except Exception as error:
@@ -266,8 +266,7 @@ class Executor:
     def _publish(
         self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int
     ) -> None:
-        entry, form = output.record or self._entries.pop(task.address, None), self._form
-        published_at = self._driver.now()
+        form, published_at = self._form, self._driver.now()
 
         def finish() -> Envelope:
             stepped = local.Stepped(
@@ -285,7 +284,7 @@ class Executor:
             except Exception as error:  # too late to undo the step
                 self._device.check_after(error)
                 return task.address, local.Broken(*describe(error, "model_error").args)
-            stepped.entry, stepped.form = entry, form
+            stepped.record, stepped.form = output.record, form
             stepped.compute_s = self._driver.now() - started_at
             return task.address, stepped
 

@@ -25,6 +25,8 @@ _ForSession = (
     | cluster.Drop
     | cluster.Export
     | cluster.Entry
+    | cluster.Made
+    | cluster.Standby
     | cluster.SendEntries
     | cluster.SwapIn
     | cluster.Suspend

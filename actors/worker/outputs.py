@@ -20,17 +20,12 @@ class Output(NamedTuple):
     copies: tuple[Wait, ...] = ()  # from the device, which must end before either is read
 
 
-def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int | None) -> Output:
-    """Check an output and take it out of the model's hands, which may then reuse its buffers.
-
-    Without `max_bytes` it is only checked, and then discarded.
-    """
+def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int) -> Output:
+    """Check an output and take it out of the model's hands, which may then reuse its buffers."""
     if not isinstance(output, dict):
         raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
     final, output = isinstance(output, Final), with_plain_arrays(output)
     items = _count_items(output, chunk_items)
-    if max_bytes is None:
-        return Output(items, final)
     data, copies = _take(output, "the output", device, max_bytes)
     return Output(items, final, data, None, copies)
 

@@ -114,7 +114,7 @@ class Pacer:
     def offer_setup(self, task: Task, work: Work) -> Offer:
         """For an open, a restore or a rebuild."""
         chunk_s, rank = self._share()
-        patience_s = 0.0 if task.output == "discard" else _OPEN_PATIENCE * self._costs.open_s
+        patience_s = 0.0 if work == "redo" else _OPEN_PATIENCE * self._costs.open_s
         return Offer(task, work, self._woken_at + chunk_s + patience_s, chunk_s, True, rank=rank)
 
     def offer_chunk(self, task: Task, head: Input, *, is_first: bool) -> Offer:

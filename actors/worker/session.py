@@ -1,35 +1,27 @@
-"""The session actor: what one session does next, given its inbox, its credit and its state.
+"""The session actor: after each message, it offers the batcher the one thing that it would do next.
 
-Its model state lives with the executor, under this actor's address. After every message the actor
-works out the one thing that it would do next, and offers that to the batcher.
+Its model state lives with the executor, under this actor's address. `lifecycle` has the table of
+its states. The builder, the streamer and the copier each do one kind of its work.
 
-    Place -> build the state -> redo   -> Placed -> Activate -> serve -> Drop
-                                                       ^          |
-                                                       +- frozen -+  (a handoff, or a new hub)
+    Place -> TARGET -> Standby, once built -> STANDBY -> Activate -> OWNER
+                                                 ^                    |
+                                                 +--------------------+  a handoff, or a new hub
 """
-
-from functools import partial
-from typing import Literal
-
-from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
 from tempoact.actors.messages import client, cluster, local
-from tempoact.actors.messages.client import Input
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.settings import Settings
-from tempoact.actors.worker.history import History
-from tempoact.actors.worker.inbox import Inbox, Selection
+from tempoact.actors.worker.builder import Builder
+from tempoact.actors.worker.copier import Boundary, Copier
 from tempoact.actors.worker.inputs import CheckInput
-from tempoact.actors.worker.outputs import Compressor
+from tempoact.actors.worker.lifecycle import Event, Lifecycle, Role, State
 from tempoact.actors.worker.pacer import Pacer
-from tempoact.actors.worker.residency import Boundary, Location, Residency
 from tempoact.actors.worker.stream import Stream
-from tempoact.errors import Error
+from tempoact.actors.worker.streamer import Streamer
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.payload import unpack
 
-_LEAST_BACKLOG_BYTES = 64 * 1024  # less is not worth two more messages for each chunk
+_BUSY = (State.OPENING, State.RESTORING, State.WORKING, State.COPYING, State.SUSPENDING)
 
 
 class Session(Actor):
@@ -43,357 +35,201 @@ class Session(Actor):
         check_input: CheckInput,
     ) -> None:
         super().__init__()
+        out, stream = self.out, Stream(settings.buffer_chunks)
         self.id = place.session
         self.epoch = 0
-        self._transfer = place.transfer
-        self.role: Literal["building", "placed", "serving", "frozen"] = "building"
-        self._address = address
-        self._spec = place.spec
-        self._forms = model.forms
-        self._is_new = not (place.snapshot_bytes or place.group or place.entries)  # just opened
-        self._journals_inputs = model.has_journal and not model.has_records
-        self._rate = place.spec.rate or model.rate
-        self._suspected = place.suspected
-        self._probation_chunks = place.probation_chunks
-        self._reset_epoch = 0
-        self._connection = ""
-        self._unreported = local.Unreported("", 0)
+        self.role = Role.TARGET
+        self._place = place
+        has_base = place.snapshot_bytes or place.group
+        self._lifecycle = Lifecycle(State.ARRIVING if has_base else State.UNOPENED)
+        self._pacer = pacer = Pacer(out, place.spec, model, settings, costs, stream)
+        self._builder = Builder(out, address, place, model, settings, pacer)
+        self.streamer = Streamer(out, address, place, model, settings, check_input, stream, pacer)
+        self._copier = Copier(out, address, place, self._lifecycle)
 
-        self._residency = Residency(self.out, address, place, model.fingerprint)
+        self._standby: cluster.Standby | None = None
+        self._placed: cluster.Placed | None = None  # what the hub has last heard of a target
+        self._handovers: list[cluster.Handover] = []
         self._batch_key = ""
-        self._history = History(place, model, settings)
-        self._redo_alone = place.redo_alone
-
-        confirms = place.spec.control is not None
-        self._inbox = Inbox(self.out, self.id, settings, check_input, confirms=confirms)
-        self._stream = Stream(settings.buffer_chunks)
-        self._pacer = Pacer(self.out, place.spec, model, settings, costs, self._stream)
-        self._compressor = Compressor(self._spec, self._rate)
-        self._ended = False
-
-        self._offer: local.Offer | None = None
-        self._selection: Selection | None = None
+        self._has_offer = False
         self._prepared: local.Prepared | None = None  # for the task that was last dispatched
-        self._working = False  # the executor has the state
 
     def receive(self, message: Message, sender: str) -> None:
+        streamer = self.streamer
         match message:
-            case Input():
-                # The check may be what kills workers, so a suspect's must run under blame.
-                self._take_input(message, check=not self._probation_chunks)
-            case local.Unchecked():
-                self._take_input(message.input, check=False)
+            case client.Input():
+                streamer.take_input(message, check=True)
             case local.Dispatched():
-                self._offer, self._prepared, self._working = None, None, True
+                self._lifecycle.apply(Event.DISPATCH)
+                self._has_offer, self._prepared = False, None
                 self._pacer.note_dispatch()
                 return
-            case local.Stepped() | local.StepFailed():
-                self._working = False
-                if not self._finish_step(message):
-                    return
+            case local.Stepped():
+                self._finish_call(message.batch_key)
+                made = streamer.emit(message)
+                if message.record and made.record:
+                    self._builder.keep(made.chunk.index, made.record)
             case client.Report():
                 self._pacer.take_report(message)
+            case local.Broken(code, text, guilty):
+                self.out.send(HUB, cluster.Lost(self.id, self._place.transfer, code, text, guilty))
+                self._retire()
+                return
             case cluster.Drop():
                 self._retire()
                 return
-            case local.Broken(code, text, guilty):
-                self._give_up(Error(code, text), guilty=guilty)
-                return
-            case local.Reconnected() if self.role in ("building", "placed"):
+            case local.Reconnected() if self.role is Role.TARGET:
                 self._retire()
                 return
-            case _:
+            case _ if sender == HOST:
                 self._take_order(message)
-        self._declare_unreported(self._stream.backlog_bytes)
-        self._advance()
+            case _:
+                self._take_result(message)
+        streamer.declare_unreported(streamer.stream.backlog_bytes)
+        if self._lifecycle.state not in _BUSY:
+            self._advance()
 
     def _take_order(self, message: Message) -> None:
-        """The rarer messages, which move the state or its ownership."""
+        """From the hub, by way of the host."""
+        builder, copier, transfer = self._builder, self._copier, self._place.transfer
         match message:
-            case client.Piece() if message.transfer == self._transfer:
-                self._residency.add_piece(message.data)
-            case cluster.Entry() if message.transfer == self._transfer:
-                if self.role in ("building", "placed"):
-                    self._history.add_waiting(message)
-                else:
-                    self._history.keep_older(message)
-            case local.Prepared():
-                self._prepared, self._working = message, False
-            case local.Redone():
-                self._finish_entry(message.batch_key)
-            case cluster.SendEntries():
-                for entry in self._history.before(message.before):
-                    self.out.send(HUB, entry)
-            case local.Staged():
-                self._residency.location, self._residency.staged = Location.STAGED, message
-                if self.role == "building":
-                    self._stream.next_index = message.next_index
-            case local.Built():
-                self._residency.location, self._residency.staged = Location.DEVICE, None
-                self._residency.nbytes = message.state_bytes
-                self._batch_key, self._working = message.batch_key, False
-            case local.Measured(nbytes) if nbytes > self._residency.nbytes:
-                self._residency.nbytes = nbytes
-                self.out.send(HUB, cluster.Grown(self.id, nbytes))
-            case cluster.Activate():
-                self._activate(message)
-            case cluster.Export():
-                self._residency.export = message
-                self._pacer.expect_copy()
-            case local.CopyPrepared():
-                self._residency.take_prepared(message)
-                self._pacer.expect_copy()
-            case local.Copied():
-                self._residency.release(message)
-            case local.CopiedOut() | local.CopyFailed():
-                self._residency.finish_copy(message, self._boundary())
+            case local.Unchecked():
+                self.streamer.take_input(message.input, check=False)
             case client.Refused():  # by the hub, so the awaited input will not come
-                self._inbox.awaited_id = 0
+                self.streamer.inbox.awaited_id = 0
+            case client.Piece() if message.transfer == transfer:
+                builder.add_piece(message.data)
+            case cluster.Entry() if message.transfer == transfer:
+                (builder.add_entry if self.role is Role.TARGET else builder.keep_older)(message)
+            case cluster.Made():
+                self.streamer.stream.inherit(message, self.out.now)
+            case cluster.Standby():
+                self._standby = message
+            case cluster.Activate():
+                assert message.epoch >= self.epoch, "an epoch only grows"
+                self.role, self.epoch, self._handovers = (
+                    Role.OWNER,
+                    message.epoch,
+                    message.handovers,
+                )
+                copier.export = None
+                self.streamer.start_epoch(message)
+            case cluster.SendEntries():
+                builder.send_kept(message.before)
+            case cluster.Export():
+                copier.export = message
+                self._pacer.expect_copy()
             case cluster.Suspend():
-                self._residency.suspending = True
-                self._compressor = Compressor(self._spec, self._rate)  # an encoder holds megabytes
-            case cluster.SwapIn():
-                self._residency.swap_in()
+                copier.wants_suspension = True
+                self.streamer.drop_encoder()
+            case cluster.SwapIn() if self._lifecycle.state is State.SUSPENDED:
+                builder.stage(copier.take_suspended())
             case local.Reconnected():
+                self.role, copier.export, copier.wants_suspension = Role.STANDBY, None, False
                 self._claim()
 
-    # Inputs and reports.
+    def _take_result(self, message: Message) -> None:
+        """From the executor and the side threads."""
+        copier = self._copier
+        match message:
+            case local.StepFailed():
+                self._finish_call(self._batch_key)
+                self.streamer.fail(message)
+            case local.Prepared():
+                self._lifecycle.apply(Event.PUT_OFF)
+                self._prepared = message
+            case local.Staged():
+                self._lifecycle.apply(Event.DECODED)
+                self._builder.take_staged(message)
+            case local.Built():
+                self._finish_call(message.batch_key)
+                self._builder.take_staged(None)
+                copier.nbytes = message.state_bytes
+            case local.Redone():
+                self._finish_call(message.batch_key)
+                self._builder.finish_entry()
+            case local.Measured(nbytes) if nbytes > copier.nbytes:
+                copier.nbytes = nbytes
+                self.out.send(HUB, cluster.Grown(self.id, nbytes))
+            case local.CopyPrepared():
+                copier.take_buffer(message)
+                self._pacer.expect_copy()
+            case local.Copied():
+                copier.release()
+            case local.CopiedOut() | local.CopyFailed():
+                copier.finish(message, self._boundary())
 
-    def _take_input(self, message: Input, *, check: bool) -> None:
-        if message.epoch != self.epoch:
-            return  # the client resends it when it hears of the new epoch
-        inbox = self._inbox
-        self._stream.acknowledge(message.received)
-        if not inbox.mailbox.is_repeat(message) and self._pacer.is_stale(message):
-            inbox.refuse_stale(message)
-            return
-        was_empty, head = inbox.is_empty, inbox.mailbox.head
-        if was_empty and not inbox.mailbox.is_repeat(message):
-            self._pacer.wake()
-        inbox.take(message, check=check)
-        if was_empty or inbox.mailbox.head is not head:
-            self._pacer.note_input()
-
-    def _declare_unreported(self, nbytes: int) -> None:
-        if nbytes >= _LEAST_BACKLOG_BYTES or self._unreported.nbytes:
-            unreported = local.Unreported(self._connection, nbytes)
-            if unreported != self._unreported:
-                self._unreported = unreported
-                self.out.send(BATCHER, unreported)
-
-    # Choosing what to do next.
+    def _finish_call(self, batch_key: str) -> None:
+        self._lifecycle.apply(Event.DONE)
+        self._batch_key = batch_key
 
     def _advance(self) -> None:
-        residency = self._residency
-        if self._working or residency.is_held:
-            return
-        offer = self._next_offer()
-        residency.prepare_copy()
-        if residency.wants_copy and not (offer and self._gets_ahead(offer)):
-            if residency.export and residency.export.freeze:
-                self.role = "frozen"
-            residency.start_copy(self._boundary())
-            offer = None if residency.is_held else self._next_offer()
+        """A copy goes first, unless the stream must get ahead to last through it."""
+        copier, offer = self._copier, self._next_offer()
+        if copier.is_due() and not (offer and self._gets_ahead(offer)):
+            if copier.export and copier.export.freeze:
+                self.role = Role.STANDBY
+            copier.start(self._boundary())
+            offer = None if self._lifecycle.state in _BUSY else self._next_offer()
         if offer:
             offer.task.prepared, offer.batch_key = self._prepared, self._batch_key
             self.out.send(BATCHER, offer)
-        elif self._offer:
+        elif self._has_offer:
             self.out.send(BATCHER, local.Withdraw())
-        self._offer = offer
-
-    def _gets_ahead(self, offer: local.Offer) -> bool:
-        export, chosen = self._residency.export, self._selection
-        return bool(export and chosen and self._pacer.get_ahead(offer, chosen.head, export.hold_s))
+        self._has_offer = offer is not None
 
     def _next_offer(self) -> local.Offer | None:
-        residency = self._residency
-        encoding = self._spec.encoding
-        if residency.location is Location.UNOPENED:
-            task = local.Task(self._address, self.id, self._spec.init, self._spec.seed, encoding)
-            task.is_copy = self._spec.is_copy
-            return self._offer_setup("open", task)
-        if residency.location is Location.STAGED:
-            task = local.Task(self._address, self.id, output=encoding, staged=residency.staged)
-            return self._offer_setup("restore", task)
-        if residency.location is not Location.DEVICE:
-            return None
-        if self.role == "building" and not self._history.announced:
+        state = self._lifecycle.state
+        if state is State.IDLE and self.role is Role.OWNER:
+            return self.streamer.offer(is_prepared=self._prepared is not None)
+        if state is State.IDLE and self.role is Role.TARGET and self._builder.is_level:
             self._report_placed()
-        if waiting := self._history.waiting:
-            task = local.Task(self._address, self.id, waiting[0].value, output="discard")
-            offer = self._offer_setup("step" if self._journals_inputs else "redo", task)
-            if self._journals_inputs and self._forms:
-                offer.form = unpack(waiting[0].value)[0]
-            return offer
-        if self.role != "serving" or self._ended:
             return None
-        if self._prepared and self._selection:  # a newer input might need preparing too, for ever
-            return self._offer_chunk(self._selection, self._form_of(self._selection.head))
-        while selection := self._inbox.select():
-            try:
-                form = self._form_of(selection.head)
-            except Error as error:
-                self._inbox.fail(Selection(selection.head), error, can_retry=False)
-            else:
-                self._selection = selection
-                return self._offer_chunk(selection, form)
-        return None
-
-    @property
-    def _is_first(self) -> bool:
-        return self._is_new or not self._stream.next_index
-
-    def _form_of(self, step: Input) -> int:
-        if not step.form:
-            return 0
-        if step.form not in self._forms:
-            known = ", ".join(map(str, self._forms)) or "none"
-            raise Error("bad_input", f"the model has no form {step.form}; its forms are: {known}")
-        if step.form != self._forms[0] and self._is_first:
-            raise Error("bad_input", f"a first chunk has the form {self._forms[0]}")
-        return self._forms.index(step.form)
-
-    def _offer_setup(self, work: local.Work, task: local.Task) -> local.Offer:
-        if self._offer is None:
+        if state in (State.ARRIVING, State.SUSPENDED):
+            return None
+        if not self._has_offer:
             self._pacer.wake()
-        offer = self._pacer.offer_setup(task, work)
-        offer.on_probation = self._redo_alone if work == "redo" else self._suspected
-        return offer
+        return self._builder.offer(state)
 
-    def _offer_chunk(self, selection: Selection, form: int) -> local.Offer | None:
-        stream, head = self._stream, selection.head
-        lockstep = head.mode == "step"
-        if not stream.has_room or (
-            not lockstep and (stream.next_index >= stream.limit or self._inbox.is_outdated)
-        ):
-            return None
-        unchecked = self._inbox.is_unchecked(selection)
-        task = local.Task(self._address, self.id, head.value, 0, self._spec.encoding, unchecked)
-        if selection.events:
-            task.events = [event.value for event in selection.events]
-        if self._spec.encoding != "raw":
-            key = stream.needs_key(lockstep=lockstep)
-            task.compress = partial(self._compressor.compress, key=key)
-        offer = self._pacer.offer_chunk(task, head, is_first=self._is_first)
-        offer.form, offer.on_probation = form, self._probation_chunks > 0
-        offer.connection = self._connection
-        offer.backlog_share = stream.backlog_share(lockstep=lockstep)
-        return offer
-
-    # Results.
-
-    def _finish_step(self, result: local.Stepped | local.StepFailed) -> bool:
-        """Return whether the session lives on."""
-        if self._history.waiting:
-            if isinstance(result, local.StepFailed):
-                self._give_up(Error(result.code, f"replay failed: {result.message}"), guilty=True)
-                return False
-            self._finish_entry(result.batch_key)
-            return True
-        assert self._selection is not None
-        if isinstance(result, local.StepFailed):
-            error = Error(result.code, result.message)
-            self._inbox.fail(self._selection, error, can_retry=not result.spoilt)
-        else:
-            self._probation_chunks = max(0, self._probation_chunks - 1)
-            self._inbox.finish(self._selection)
-            self._emit(self._selection, result)
-        return True
-
-    def _finish_entry(self, batch_key: str) -> None:
-        self._batch_key, self._working = batch_key, False
-        self._stream.next_index = self._history.finish_waiting()
-        if self.role == "placed" and not self._history.waiting:  # it has caught up with its source
-            self._report_placed()
+    def _gets_ahead(self, offer: local.Offer) -> bool:
+        export, chosen = self._copier.export, self.streamer.selection
+        return bool(export and chosen and self._pacer.get_ahead(offer, chosen.head, export.hold_s))
 
     def _report_placed(self) -> None:
-        self.role, nbytes = "placed", self._residency.nbytes
-        self.out.send(HUB, cluster.Placed(self.id, self._transfer, self._stream.next_index, nbytes))
-
-    def _emit(self, selection: Selection, result: local.Stepped) -> None:
-        applied, events = selection
-        assert result.data is not None
-        chunk = client.Chunk(
-            self.id,
-            self.epoch,
-            self._stream.next_index,
-            applied.id,
-            self._inbox.mailbox.ack,
-            result.items,
-            result.data,
-            self._pacer.queue_s(result),
-            result.compute_s,
-            result.batch_size,
-            result.final,
-            result.jpeg,
-            self._forms[result.form] if self._forms else None,
-            events[-1].id if events else 0,
-            h264=result.h264,
-            delta=result.delta,
-        )
-        made = cluster.Made(
-            chunk,
-            result.entry or (applied.value if self._journals_inputs else None),
-            self._pacer.explain(result),
-        )
-        if result.entry:
-            self._history.keep(chunk.index, result.entry)
-        if result.encode_s:
-            self.out.send(BATCHER, local.Encoded(result.encode_s))
-        self._stream.emit(made, self.out.now, self._pacer.note_chunk(applied, result))
-        self._batch_key, self._ended, self._is_new = result.batch_key, result.final, False
-        self.out.send(HUB, made)
-
-    # Ownership.
-
-    def _activate(self, order: cluster.Activate) -> None:
-        assert order.epoch >= self.epoch, "an epoch only grows"
-        stream = self._stream
-        if self.role == "placed":
-            stream.next_index = order.next_index
-            self._history.start_serving(order.next_index)
-        self.epoch, self.role, self._residency.export = order.epoch, "serving", None
-        self._connection, self._reset_epoch = order.connection, order.reset_epoch
-        self._pacer.activate(order)
-        stream.acknowledge(order.received)
-        stream.limit = order.limit
-        stream.want_key(stream.next_index)
-        if held := order.pending and order.pending.held:
-            self._inbox.mailbox.replace(held, held.id)
-        self._inbox.start_epoch(order.epoch, order.last_input_id)
-        # The hub discarded whatever was still on its way under the old epoch.
-        for made in stream.since(order.next_index):
-            self.out.send(HUB, replace(made, chunk=replace(made.chunk, epoch=self.epoch)))
+        index, standby = self._builder.next_index, self._standby
+        if standby:
+            index = index if standby.next_index is None else standby.next_index
+            self.role, self.epoch, self._handovers = Role.STANDBY, standby.epoch, standby.handovers
+            self.streamer.stream.next_index = index
+            self._builder.finish(index)
+        transfer, nbytes = self._place.transfer, self._copier.nbytes
+        placed = cluster.Placed(self.id, transfer, index, nbytes, stands_by=bool(standby))
+        if placed != self._placed:
+            self._placed = placed
+            self.out.send(HUB, placed)
 
     def _claim(self) -> None:
-        self.role, self._residency.export, self._residency.suspending = "frozen", None, False
-        stream, suspended = self._stream, self._residency.location is Location.HOST
-        self.out.send(
-            HUB,
-            cluster.Claim(
-                self._spec,
-                self._transfer,
-                self.epoch,
-                stream.oldest_index,
-                stream.next_index,
-                suspended,
-                self._reset_epoch,
-                self._residency.nbytes,
-            ),
+        stream = self.streamer.stream
+        claim = cluster.Claim(
+            spec=self._place.spec,
+            transfer=self._place.transfer,
+            epoch=self.epoch,
+            oldest_index=stream.oldest_index,
+            next_index=stream.next_index,
+            suspended=self._lifecycle.state is State.SUSPENDED,
+            handovers=self._handovers,
+            state_bytes=self._copier.nbytes,
         )
-
-    def _give_up(self, error: Error, *, guilty: bool) -> None:
-        lost = cluster.Lost(self.id, self._transfer, error.code, error.message, guilty)
-        self.out.send(HUB, lost)
-        self._retire()
+        self.out.send(HUB, claim)
 
     def _retire(self) -> None:
         self.out.send(BATCHER, local.Withdraw())
-        self._declare_unreported(0)
-        self._residency.free()
+        self.streamer.declare_unreported(0)
+        self._copier.free()
         self.out.send(HOST, local.Retired(self.id))
         self.out.effects.append(Retire())
 
     def _boundary(self) -> Boundary:
-        pending = cluster.Pending(self._inbox.portable, self._pacer.credit_s)
-        return Boundary(self.epoch, self._stream.next_index, pending, idle=self._inbox.is_empty)
+        inbox, next_index = self.streamer.inbox, self.streamer.stream.next_index
+        pending = cluster.Pending(inbox.portable, self._pacer.credit_s)
+        return Boundary(self.epoch, next_index, pending, idle=inbox.is_empty)

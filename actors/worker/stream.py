@@ -52,7 +52,7 @@ class Stream:
         return None if lockstep else 1.0
 
     def emit(self, made: Made, now: float, duration_s: float) -> None:
-        nbytes = made.chunk.data.nbytes + (made.entry.nbytes if made.entry else 0)
+        nbytes = made.chunk.data.nbytes + (made.record.nbytes if made.record else 0)
         if self.backlog_share(lockstep=not duration_s) is None:
             nbytes = 0
         self.unreceived.append(Sent(made, now, duration_s, nbytes))
@@ -61,6 +61,10 @@ class Stream:
             self._key_index = self.next_index
         self._was_lockstep = not duration_s
         self.next_index += 1
+
+    def inherit(self, made: Made, now: float) -> None:
+        """An earlier owner's chunk, in case it must be sent again. It has had its allowance."""
+        self.unreceived.append(Sent(made, now, 0.0, 0))
 
     def since(self, index: int) -> list[Made]:
         return [sent.made for sent in self.unreceived if sent.made.chunk.index >= index]

@@ -14,7 +14,7 @@ from tempoact.errors import Error, describe, require
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.dry_run import find_export_error, first_output, signature, spoils_states
-from tempoact.kernels.model import Form, Model, are_valid_forms, forms_of, has_records
+from tempoact.kernels.model import Form, Model, are_valid_forms, has_records
 from tempoact.kernels.profile import Profile, read_profile, run_trial
 from tempoact.kernels.state.skeletons import state_bytes as count_bytes
 from tempoact.runtime.fitting import fit_config
@@ -44,7 +44,7 @@ def load_profile(config: Config, device: Device) -> Profile | None:
 
 def bring_up(model: Model, device: Device, config: Config, profile: Profile | None) -> Loaded:
     for name in _METHODS:
-        if not callable(getattr(model, name)) and name not in ("record", "redo"):
+        if not callable(getattr(model, name)):
             raise Error("bad_config", f"{type(model).__name__}.{name} must be a method")
     config = fit_config(model, device, config)
     model.load(device.name)
@@ -108,7 +108,9 @@ def describe_model(model: Model) -> ModelInfo:
     if required := _as_list(_attribute(model, "required_init_fields")):
         about["required_init_fields"] = required
     vars(model).update(about, chunk_items=chunk_items)
-    if isinstance(model.controls, Controls):  # an older model may use the name for something else
+    if model.controls is not None:
+        if not isinstance(model.controls, Controls):
+            raise Error("bad_config", f"{name}.controls must be a tempoact.Controls")
         about["controls"] = model.controls.to_plain(f"{name}.controls")
     try:
         packed = pack(about)
@@ -125,17 +127,14 @@ def describe_model(model: Model) -> ModelInfo:
 
 
 def _check_forms(model: Model) -> list[tuple[int, int]]:
-    name, given = type(model).__name__, forms_of(model)
-    if not given:
-        if not isinstance(model.forms, list | tuple | None) or model.forms:
-            text = "%s.forms is ignored: it must be a list of tempoact.Form, and step must take one"
-            _log.warning(text, name)
+    name, forms = type(model).__name__, []
+    if not model.forms:
         return []
-    forms = []
     with suppress(TypeError, ValueError, OverflowError):
-        forms = [(int(items), int(effort)) for items, effort in given]
-    if forms != given:
-        raise Error("bad_config", f"{name}.forms must have whole numbers for items and effort")
+        forms = [(int(items), int(effort)) for items, effort in model.forms]
+    if not forms or forms != list(model.forms):
+        text = "must be a list of tempoact.Form, with whole numbers for items and effort"
+        raise Error("bad_config", f"{name}.forms {text}")
     if not (forms[0][0] == model.chunk_items and are_valid_forms(forms)):
         text = "must differ, have 1 to chunk_items items, and begin with the most items and effort"
         raise Error("bad_config", f"{name}.forms {text}")

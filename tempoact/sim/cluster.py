@@ -219,7 +219,7 @@ class SimulatedWorker:
 
     @property
     def is_replaying(self) -> bool:
-        return isinstance(self._job, local.Run) and self._job.tasks[0].output == "discard"
+        return isinstance(self._job, local.Run) and self._job.work == "redo"
 
     def session_in_call(self, state: Tree) -> str | None:
         """Whose call the model is in, if it is one session's or `state` says."""
@@ -268,7 +268,7 @@ class SimulatedWorker:
         self._busy = bool(self._jobs)
         if self._busy:
             self._job, self._job_clock = self._jobs.popleft(), self._world.now
-            if isinstance(self._job, local.Run) and self._job.work != "step":
+            if isinstance(self._job, local.Run) and self._job.work in ("open", "restore"):
                 self._sessions[self._job.tasks[0].address] = self._job.tasks[0].session
             self._home.executing = self
             try:

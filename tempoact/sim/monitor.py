@@ -7,6 +7,7 @@ from tempoact.actors.hub import lifecycle
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.pool import Pool
 from tempoact.actors.messages import client, cluster
+from tempoact.actors.worker.lifecycle import Role
 from tempoact.actors.worker.session import Session
 from tempoact.config import Config
 from tempoact.runtime.pools import pool_specs
@@ -119,15 +120,17 @@ class WorkerMonitor:
         for session in worker.process.node.actors.values():
             if type(session) is not Session:
                 continue
-            stream = session._stream
-            assert len(session._inbox.mailbox.queue) <= config.input_window
+            stream = session.streamer.stream
+            assert len(session.streamer.inbox.mailbox.queue) <= config.input_window
             assert len(stream.unreceived) <= config.buffer_chunks
             number = self._open_numbers.setdefault(session, self._opens[session.id])
-            if session.role == "serving":
+            if session.role is Role.OWNER:
                 owner = self._owners.setdefault((session.id, number, session.epoch), session)
                 assert owner is session, "a session has two owners"
             if stream.backlog_bytes >= BALLAST.nbytes:
-                streamed[session._connection] += sum(s.duration_s > 0 for s in stream.unreceived)
+                streamed[session.streamer.connection] += sum(
+                    s.duration_s > 0 for s in stream.unreceived
+                )
         most = config.max_connection_bytes / BALLAST.nbytes + config.max_batch
         assert max(streamed.values(), default=0) <= most, "a connection holds too many bytes"
         assert len(worker.executor.states) <= (config.slots or 0), "a worker is over its slots"
