@@ -160,6 +160,9 @@ class Adoption:
         pool.lifecycle.adopt(session, worker, claim)
         pool.loads.note_size(session, claim.state_bytes)
         self._pools.counters["adopted"] += 1
+        if claim.has_ended and resume.received == claim.next_index:
+            pool.relay.end_stream(session)
+            return
         self._reattach(pool.lifecycle, session, session.link, resume)
         if session.model.has_records:
             pool.registry.tell(worker, cluster.SendEntries(session.id, resume.received))

@@ -39,7 +39,7 @@ _RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
 }
 _SUPERVISOR = frozenset[type[Message]]({cluster.Child, cluster.StartFailed, client.Drain})
 _AFTER_JOIN = frozenset[type[Message]](
-    {*kinds_in(cluster), client.Grant, client.Piece, client.Refused}
+    {*kinds_in(cluster), client.Assigned, client.Grant, client.Piece, client.Refused}
 ).difference({cluster.Supervise}, _SUPERVISOR)
 # These finish what has begun, so a refusal would only lose it. Each has a bound of its own.
 _UNMETERED = (

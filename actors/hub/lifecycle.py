@@ -20,6 +20,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from tempoact.actors.actor import GATEWAY
 from tempoact.actors.hub.journal import Cut, Journal
 from tempoact.actors.hub.registry import Registry
@@ -314,6 +316,7 @@ class Lifecycle:
     ) -> None:
         owner, model, stream = session.owner, session.model, session.stream
         assert owner is not None
+        is_standby = cause != "resume"
         if cause != "open":
             self._out.send(GATEWAY, local.ExpectResends(), session.link)
         session.epoch = epoch
@@ -334,7 +337,6 @@ class Lifecycle:
             stream.handovers,
             pending,
         )
-        self._hub.tell(owner, order)
         rate = session.spec.rate or model.rate
         assigned = client.Assigned(
             session.id,
@@ -348,7 +350,10 @@ class Lifecycle:
             model=session.spec.model or "",
             version=ahead.earlier_version if ahead else model.fingerprint,
         )
-        self._out.send(session.link, assigned)
+        # The next hub adopts only a copy that holds its client's epoch. A standby holds it already.
+        if is_standby:
+            self._out.send(session.link, assigned)
+        self._hub.tell(owner, order if is_standby else replace(order, assigned=assigned))
 
     def _unlink(self, session: Session) -> None:
         del self.by_link[session.link][session.id]

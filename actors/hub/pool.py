@@ -132,6 +132,8 @@ class Pool:
                 self.placement.suspension.finish(session, message)
             case _ if not _owned(worker, session.id, getattr(message, "epoch", None)):
                 pass
+            case client.Assigned():
+                self.registry.out.send(session.link, message)
             case client.Grant():
                 self.relay.grant(session, message)
             case client.Refused():

@@ -61,14 +61,16 @@ class Relay:
         self._out.send(OBSERVER, chunk)
         self._lateness.note_chunk(session, made)
         if chunk.final:
-            error = Error("closed", "the model ended the stream")
-            self._lifecycle.end(session, "end_of_stream", error)
-            self._placement.settle()
+            self.end_stream(session)
         elif session.stream.handovers and session.stream.handover_here:
             # Only now does the client know which inputs the earlier owner applied.
             self._lifecycle.resume(session)
         else:
             self._snapshots.consider(session)
+
+    def end_stream(self, session: Session) -> None:
+        self._lifecycle.end(session, "end_of_stream", Error("closed", "the model ended the stream"))
+        self._placement.settle()
 
     def grant(self, session: Session, grant: client.Grant) -> None:
         session.stream.credit.refund(grant.ack)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct, field
 
 from tempoact.actors.messages.client import Cause as ClientCause
-from tempoact.actors.messages.client import Chunk, Input, Open
+from tempoact.actors.messages.client import Assigned, Chunk, Input, Open
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
@@ -288,6 +288,7 @@ class Activate(Message):
     last_input_id: int  # the client has sent this one, so stream with none before it
     handovers: list[Handover]  # that the client may not have passed
     pending: Pending | None = None
+    assigned: Assigned | None = None  # send this back first, for the client
 
 
 class Export(Message):
@@ -402,3 +403,4 @@ class Claim(Message):
     suspended: bool
     handovers: list[Handover]
     state_bytes: int
+    has_ended: bool  # its last chunk was final

@@ -219,6 +219,7 @@ class Session(Actor):
             suspended=self._lifecycle.state is State.SUSPENDED,
             handovers=self._handovers,
             state_bytes=self._copier.nbytes,
+            has_ended=self.streamer.has_ended,
         )
         self.out.send(HUB, claim)
 

@@ -40,7 +40,7 @@ class Streamer:
         self._pacer = pacer
         self._probation_chunks = place.probation_chunks
         self._is_new = not (place.snapshot_bytes or place.group or place.entries)  # just opened
-        self._has_ended = False
+        self.has_ended = False
         self._unreported = local.Unreported("", 0)
         self.drop_encoder()
 
@@ -50,6 +50,8 @@ class Streamer:
 
     def start_epoch(self, order: cluster.Activate) -> None:
         stream, self.connection = self.stream, order.connection
+        if order.assigned:
+            self._out.send(HUB, order.assigned)
         self._pacer.activate(order)
         stream.acknowledge(order.received)
         stream.limit = order.limit
@@ -86,7 +88,7 @@ class Streamer:
 
     def offer(self, *, is_prepared: bool) -> local.Offer | None:
         """A prepared input runs even if a newer has come, which might need preparing too."""
-        if self._has_ended:
+        if self.has_ended:
             return None
         while selection := (is_prepared and self.selection) or self.inbox.select():
             try:
@@ -135,7 +137,7 @@ class Streamer:
         if result.encode_s:
             self._out.send(BATCHER, local.Encoded(result.encode_s))
         self.stream.emit(made, self._out.now, self._pacer.note_chunk(applied, result))
-        self._has_ended, self._is_new = result.final, False
+        self.has_ended, self._is_new = result.final, False
         self._out.send(HUB, made)
         return made
 

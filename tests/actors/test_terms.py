@@ -4,8 +4,12 @@ import pytest
 from msgspec.structs import replace
 from simulated_rig import Rig
 
+from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
+from tempoact.actors.node import HangUp
+from tempoact.kernels.model import Final
 from tempoact.sdk.operations import new_spec
+from tempoact.sim.stand_in import StandIn
 
 
 def indices(rig, session):
@@ -97,3 +101,37 @@ def test_a_session_that_is_replaced_while_it_waits_for_its_worker_ends():
     rig.run(15)
     assert (old.closed.reason, new.closed) == ("closed", None)
     assert sum(len(worker.executor.states) for worker in rig.cluster.workers.values()) == 1
+
+
+def test_a_hub_that_dies_between_a_resume_and_the_workers_hearing_of_it_loses_nothing():
+    rig = Rig()
+    session = rig.open()
+    rig.run(2)
+    rig.world.cut.add(rig.cluster.workers["w0"].process.name)
+    rig.invoke(rig.process.node.tell, HUB, HangUp("it was dropped"))
+    rig.run(0.5)
+    rig.restart_hub()
+    rig.world.cut.clear()
+    received = session.received
+    rig.run(15)
+    assert session.closed is None and session.received > received
+
+
+def test_a_stream_whose_end_went_down_with_the_hub_is_ended_by_the_next():
+    class Brief(StandIn):
+        def step(self, states, inputs):
+            return [(state, Final(output)) for state, output in super().step(states, inputs)]
+
+    def die(*_):
+        rig.world.cut.add(rig.cluster.hub.name)
+
+    rig = Rig(model=Brief)
+    rig.world.taps[client.Closed] = die
+    session = rig.open()
+    rig.run(2)
+    assert (session.received, session.closed) == (1, None)
+    rig.world.taps.clear()
+    rig.restart_hub()
+    rig.run(2)
+    assert session.closed.reason == "end_of_stream"
+    assert not rig.cluster.workers["w0"].executor.states
