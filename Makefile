@@ -59,7 +59,7 @@ docs: $(DEV)
 parity: $(SERVER)
 	$(RUN) tempoact.bench.checks.parity "$(GOLDEN)"
 
-chaos: $(SERVER)
+chaos: $(DEV)
 	$(RUN) tempoact.sim.chaos --runs $(RUNS)
 
 check-install: $(DEV)

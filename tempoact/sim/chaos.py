@@ -5,20 +5,24 @@ python -m tempoact.sim.chaos --seed 1234     # again, exactly as it failed
 """
 
 import argparse
+import gc
 import logging
+import math
 import random
 import sys
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal, get_args
 
 from tempoact.actors.actor import HUB
-from tempoact.actors.node import HangUp
+from tempoact.actors.hub.director import Director
+from tempoact.actors.messages.client import Encoding
+from tempoact.actors.node import HangUp, Listener
 from tempoact.config import Config
 from tempoact.kernels.model import Form, Tree
 from tempoact.kernels.profile import Profile
@@ -28,21 +32,23 @@ from tempoact.sim.hash_chain import (
     ENDS,
     FORMS,
     MILD_TRIGGERS,
+    TRIGGER_OF,
     TRIGGERS,
     HashChain,
     RecordingHashChain,
 )
 from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
 from tempoact.sim.rollout import EXTRA_WORKERS, Rollout, weights_of
-from tempoact.sim.user import Tracked, User
+from tempoact.sim.user import User
+from tempoact.sim.witness import Witness
 from tempoact.sim.world import Network, Process, World, without_collector
 
 _FAULTS_S = 8.0
 _HEALING_S = 90.0
-_MOST_DEATHS = 8  # of workers, by one triggered session under one hub
+_MOST_DEATHS = 3  # of workers, by one input or init
+_MOST_ELUSIVE_DEATHS = 5
 _SPOILING = ("open", "commit", "restore")  # an error in any other method leaves the state
 _REPORT_EVERY = 500
-_AMPLE_SLOTS = 16
 _POOLS = {"first": ("w0", "w1", "w2"), "second": ("w3", "w4")}
 _PROFILE = Profile(
     model="HashChain",
@@ -69,10 +75,11 @@ Fault = Literal[
     "lose client",
     "stop hub",
     "kill hub",
+    "stale hub",
     "leave",
     "upgrade",
 ]
-_FAULT_WEIGHTS = (30, 15, 9, 6, 14, 8, 2, 6, 18, 12, 14)
+_FAULT_WEIGHTS = (30, 15, 9, 6, 14, 8, 2, 6, 14, 6, 12, 14)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,12 @@ class Conditions:
     max_batch: int
     jitter_s: float
     prepared_share: float
+    encoding: Encoding
+    robot_share: float
+    awkward_share: float
+    rate: float  # max_messages_per_s
+    input_window: int
+    autoscales: bool
 
     @classmethod
     def draw(cls, chance: random.Random) -> "Conditions":
@@ -109,6 +122,12 @@ class Conditions:
             max_batch=chance.choice((1, 4)),
             jitter_s=chance.choice((0, 0.002, 0.03)),
             prepared_share=chance.choice((0, 0, 0.2)),
+            encoding=chance.choices(get_args(Encoding), (88, 9, 3))[0],
+            robot_share=chance.choice((0, 0, 0.5)),
+            awkward_share=chance.choice((0, 0, 0.15)),
+            rate=chance.choice((math.inf, math.inf, math.inf, 10)),
+            input_window=chance.choice((2, 8, 8)),
+            autoscales=chance.random() < 0.3,
         )
 
 
@@ -119,40 +138,20 @@ class Scenario:
         chance = self._chance = random.Random(seed)
         given = self._conditions = replace(Conditions.draw(chance), **chosen)
         self._failure_rate = chance.choice((0, 0, 0.003))
-        self._may_lose = False  # whether something happened that no session has to survive
-        self._failures: Counter[str] = Counter()  # of the model's calls, by session
-        self._offences: Counter[str] = Counter()  # those that cost a worker or the state
-        self._deaths = defaultdict[str, set[SimulatedWorker]](set)  # by a session's trigger
-        self._struck: set[str] = set()  # sessions whose worker took a fault
+        # By hub, session and trigger: the workers that it has killed, and the bound that each sets.
+        self._deaths = defaultdict[tuple[int, str, int], dict[SimulatedWorker, int]](dict)
+        self._broken_links = Counter[User]()
+        self._has_stale_hub = False
         pools, upgrades = dict(islice(_POOLS.items(), given.pools)), "upgrade" in given.faults
-        self._config = Config(
-            models={
-                name: {"model": "HashChain", "workers": 0 if given.separate_workers else len(ids)}
-                for name, ids in pools.items()
-            },
-            policy=chance.choice(("latency", "throughput")),
-            max_batch=given.max_batch,
-            max_sessions=chance.choice((5, 16)),
-            admission_queue=chance.choice((0, 2)),
-            slots=chance.choice((3, _AMPLE_SLOTS)),
-            suspend_after_s=chance.choice((None, 0.3)),
-            snapshot_every_chunks=chance.choice((2, 16)),
-            rewind_chunks=chance.choice((0, 3, 32)),
-            journal_bytes=chance.choice((1500, 10**6, 10**6, 10**6)),
-            max_connection_bytes=chance.choice((2, 8)) * BALLAST.nbytes,
-            lease_s=6,
-            worker_timeout_s=1.5,
-            step_timeout_s=chance.choice((1, 1, 2.5)),
-            transfer_timeout_s=1,
-            recovery_timeout_s=6 if upgrades else Config.recovery_timeout_s,
-        )
-        world = self.world = World(seed, encode=chance.random() < 0.05)
+        self._config = self._draw_config(pools)
+        encode = chance.random() < 0.05 and given.encoding == "raw"  # a task holds its encoder
+        world = self.world = World(seed, encode=encode)
         world.network = Network(0.001, given.jitter_s, chance.choice((0, 0.01, 0.1)))
-        opens = Counter[str]()
-        make_director = partial(WatchedDirector, opens=opens)
+        self._witness = Witness(world, self._config)
+        make_director = partial(WatchedDirector, witness=self._witness)
         make_models = {name: partial(self._make_model, weights_of(name)) for name in pools}
         self.cluster = Cluster(world, self._config, _PROFILE, make_models, make_director)
-        self.cluster.after_worker_turn = WorkerMonitor(self._config, opens).check
+        self.cluster.after_worker_turn = WorkerMonitor(self._config).check
         self.cluster.heartbeats = chance.random() < 0.3
         self.cluster.channels.backend = "sim" if given.channels else None
         self.cluster.channels.enabled = chance.random() < 0.8
@@ -160,8 +159,10 @@ class Scenario:
         workers = [*chain(*pools.values()), *EXTRA_WORKERS * upgrades]
         self.users = [User(chance, workers, given.unusual_inputs) for _ in range(2)]
         for user in self.users:
-            user.failures, user.rebuilds = self._failures, given.recovery == "rebuild"
-            user.models = [None, *pools]
+            user.models, user.encodings = [None, *pools], ("raw", *[given.encoding] * 3)
+            user.robot_share, user.awkward_share = given.robot_share, given.awkward_share
+            user.rebuilds, user.rate = given.recovery == "rebuild", given.rate
+        self.users[0].is_rude = chance.random() < 0.5
         self._clients = [self.cluster.add_client(user) for user in self.users]
         self._rollout = Rollout(chance, self.cluster, self._make_model)
         for name, ids in pools.items() if given.separate_workers else ():
@@ -176,7 +177,44 @@ class Scenario:
             self._check_progress()
             self._check_release()
             self._check_ends()
-        return sum((user.counts for user in self.users), self.cluster.director.pools.counters)
+        counts = self.cluster.director.pools.counters + self._witness.excuses
+        return sum((user.counts for user in self.users), counts)
+
+    def _draw_config(self, pools: Mapping[str, Sequence[str]]) -> Config:
+        chance, given = self._chance, self._conditions
+        models: dict[str, dict[str, Any]] = {}
+        for name, ids in pools.items():
+            models[name] = {
+                "model": "HashChain",
+                "workers": len(ids) * (not given.separate_workers),
+            }
+            if given.autoscales and not given.separate_workers:
+                models[name] |= {"workers": 2, "min_workers": 1, "max_workers": len(ids)}
+        is_light = not given.heavy and given.encoding == "raw"
+        return Config(
+            models=models,
+            policy=chance.choice(("latency", "throughput")),
+            max_batch=given.max_batch,
+            max_sessions=chance.choice((5, 16)),
+            admission_queue=chance.choice((0, 2)),
+            slots=chance.choice((3, 16)),
+            suspend_after_s=chance.choice((None, 0.3)),
+            snapshot_every_chunks=chance.choice((2, 16)),
+            rewind_chunks=chance.choice((0, 3, 32)),
+            journal_bytes=chance.choice((1500, 10**6, 10**6, 10**6)),
+            max_connection_bytes=chance.choice((2, 8)) * BALLAST.nbytes,
+            max_message_bytes=chance.choice((1024, 2**26)) if is_light else 2**26,
+            max_messages_per_s=min(given.rate, Config.max_messages_per_s),
+            input_window=given.input_window,
+            buffer_chunks=chance.choice((1, 4, 4, 4)),
+            scale_up_after_s=0.3,
+            scale_down_after_s=1,
+            lease_s=6,
+            worker_timeout_s=1.5,
+            step_timeout_s=chance.choice((1, 1, 2.5)),
+            transfer_timeout_s=1,
+            recovery_timeout_s=6 if "upgrade" in given.faults else Config.recovery_timeout_s,
+        )
 
     # Faults.
 
@@ -193,7 +231,7 @@ class Scenario:
         records = self._conditions.records or self._conditions.recovery == "rebuild"
         kind = RecordingHashChain if records else HashChain
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
-        model.weights = weights
+        model.weights, model.has_video = weights, self._conditions.encoding != "raw"
         for name in ("recovery", "steps_in_place", "forms", "heavy", "prepared_share"):
             setattr(model, name, getattr(self._conditions, name))
         return model
@@ -202,52 +240,69 @@ class Scenario:
         worker = self.cluster.executing
         if worker and (session := worker.session_in_call(state)):
             fatal = way != "raise"
-            self._failures[session] += 1
-            self._offences[session] += fatal or method in _SPOILING or worker.is_replaying
+            offends = fatal or method in _SPOILING or worker.is_replaying
+            self._witness.histories[session].offences += offends
             if fatal and triggered:
-                self._deaths[session].add(worker)
+                self._count_death(worker, session, method, TRIGGER_OF[method, way])
+
+    def _count_death(self, worker: SimulatedWorker, name: str, method: str, trigger: int) -> None:
+        """docs/limits.md gives the bounds. A hub knows nothing of the deaths under another."""
+        session = self.cluster.director.pools.session(name)
+        goes_back = self._conditions.recovery in ("snapshot", "reopen")
+        is_elusive = (
+            method == "close" or goes_back or bool(session and session.owner and session.target)
+        )
+        deaths = self._deaths[self._witness.hubs, name, trigger]
+        deaths[worker] = _MOST_ELUSIVE_DEATHS if is_elusive else _MOST_DEATHS
+        times_sent = max(1, sum(user.unusual_sent[name, trigger] for user in self.users))
+        if len(deaths) > times_sent * max(deaths.values()):  # raised here, it would be the model's
+            self.world.at(self.world.now, partial(_fail, f"{name} kills on and on, in {method}"))
 
     def _supervise(self) -> None:
         """What systemd or torchrun would do for workers that are started separately."""
-        most_deaths = max(map(len, self._deaths.values()), default=0)
-        assert most_deaths <= _MOST_DEATHS, "a session kills on and on"
         self._rollout.restart_dead()
         self.world.at(self.world.now + 1, self._supervise)
 
     def _strike(self, fault: Fault) -> None:
         chance, world, cluster = self._chance, self.world, self.cluster
+        client, user = chance.choice(list(zip(self._clients, self.users, strict=True)))
         if fault == "cut client":
-            self._cut([chance.choice(self._clients)], chance.uniform(0.1, 1.5))
-        elif fault == "redial":  # which ends the sessions that are still opening
-            self._may_lose = True
-            client = chance.choice(self._clients)
+            self._cut([client], chance.uniform(0.1, 1.5))
+        elif fault == "redial":
+            self._broken_links[user] += 1
             client.later(world.now, lambda: client.node.tell(HUB, HangUp("it was dropped")))
         elif fault == "lose client":
-            self._may_lose = True
-            self._cut([chance.choice(self._clients)], 8)
+            self._broken_links[user] += 1
+            for tracked in user.live:
+                self._witness.histories[tracked.remote.id].is_cut_off = True
+            self._cut([client], self._config.lease_s + 2)
         elif fault == "stop hub":
             cluster.hub.freeze(chance.uniform(0.1, 1.5))
         elif fault == "upgrade":
             self._rollout.upgrade()
         elif fault == "leave":
             self._rollout.terminate(chance.choice(list(cluster.workers)))
-        elif fault != "kill hub":
+        elif fault not in ("kill hub", "stale hub"):
             self._strike_worker(chance.choice(list(cluster.workers.values())), fault)
-        elif cluster.hub.alive:
-            self._may_lose = True
+        elif cluster.hub.alive and not self._has_stale_hub:
             cluster.kill_hub()
-            self._deaths.clear()
-            world.at(world.now + chance.uniform(0.05, 1), cluster.start_hub)
+            world.at(start_at := world.now + chance.uniform(0.05, 1), cluster.start_hub)
+            if fault == "stale hub":
+                self._has_stale_hub = True
+                thaw = partial(self._thaw_hub, cluster.hub, cluster.director)
+                world.at(start_at + chance.uniform(0.1, 2), thaw)
+
+    def _thaw_hub(self, hub: Process[Listener], director: Director) -> None:
+        """A hub that was given up for dead gets its address back, with all that it knew."""
+        cluster = self.cluster
+        cluster.kill_hub()
+        cluster.hub, cluster.director, self.world.hub = hub, director, hub
+        hub.alive, self._has_stale_hub = True, False
+        self._witness.hubs += 1
+        hub.later(self.world.now, lambda: None)
 
     def _strike_worker(self, worker: SimulatedWorker, fault: Fault) -> None:
-        """Two faults in the same call of one session look like its doing, to any hub."""
-        pools = self.cluster.director.pools
-        record = pools.worker(worker.id)
-        suspects = pools[record.pool].blame.suspects if record else {}
-        struck = [each for each in suspects if suspects[each].strikes]
-        if record and any(record in (each.owner, each.target) for each in struck):
-            return
-        self._struck.update(record.sessions if record else ())
+        self._witness.struck.add(worker.process)
         duration_s = self._chance.uniform(0.1, 3)
         if fault == "kill":
             worker.kill()
@@ -271,13 +326,19 @@ class Scenario:
         assert self.world.run_until(lambda: not found(), _HEALING_S, 0.1), f"{what}: {found()}"
 
     def _have_users(self, act: Callable[[User], None]) -> None:
+        if self._conditions.rate < math.inf:  # so that they have the allowance for it
+            self.world.run(self.world.now + 1)
         for process, user in zip(self._clients, self.users, strict=True):
             invoke(process, partial(act, user))
         self.world.run(self.world.now)
 
     def _check_progress(self) -> None:
         cluster = self.cluster
-        self.world.run_until(lambda: cluster.hub.alive and not self.world.cut, _HEALING_S, 0.1)
+        self.world.run_until(
+            lambda: cluster.hub.alive and not (self.world.cut or self._has_stale_hub),
+            _HEALING_S,
+            0.1,
+        )
         self._expect_none(
             "endless drains",
             lambda user: [
@@ -323,26 +384,16 @@ class Scenario:
 
     def _check_ends(self) -> None:
         for user in self.users:
+            most = self._witness.hubs - 1 + self._broken_links[user]
+            assert user.lost_links <= most, "a client's link broke for no cause"
             for tracked in user.tracked_sessions.values():
                 closed = tracked.remote.closed
-                if closed and closed.reason == "poisoned":
-                    # A fault that falls in a suspect's call cannot be told from its first offence.
-                    needed = 1 if closed.session in self._struck else 2
-                    guilty = self._offences[closed.session] >= needed
-                    assert guilty, f"an innocent was poisoned: {closed}"
-                elif closed and closed.reason in ("lost", "lease_expired"):
-                    overflowed = "journal" in closed.message and self._config.journal_bytes < 10**6
-                    assert self._may_lose or overflowed or self._is_stranded(tracked), closed
+                if closed and closed.reason in ("lost", "lease_expired"):
+                    self._witness.check_loss(closed, had_opened=bool(tracked.epoch))
 
-    def _is_stranded(self, tracked: Tracked) -> bool:
-        """An upgrade may take away its version's workers, and leave the next one few slots."""
-        remote = tracked.remote
-        if not (remote.closed and "upgrade" in self._conditions.faults):
-            return False
-        if "its parent gave no snapshot" in remote.closed.message:  # as it was stranded itself
-            return True
-        has_way_out = remote.spec.reopen and self._config.slots == _AMPLE_SLOTS
-        return "no worker" in remote.closed.message and not has_way_out
+
+def _fail(complaint: str) -> None:
+    raise AssertionError(complaint)
 
 
 def main() -> int:
@@ -351,6 +402,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="of the first run")
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # the model's failures are planned
+    gc.freeze()  # or the collection after each run would walk every module
     totals, failed, started_s = Counter[str](), [], time.process_time()
     for seed in range(options.seed, options.seed + options.runs):
         try:

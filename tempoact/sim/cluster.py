@@ -112,7 +112,8 @@ class Cluster:
     ) -> None:
         if (last := self.workers.get(worker_id)) and not last.process.alive:
             last.stop()
-        join = cluster.Join(worker_id, incarnation, 0, None, pool, upgrade, cluster.RELEASE)
+        pid = len(self.world.processes)
+        join = cluster.Join(worker_id, incarnation, pid, None, pool, upgrade, cluster.RELEASE)
         self.workers[worker_id] = SimulatedWorker(self, join, make_model or self.make_models[pool])
 
     def add_client(self, actor: ClientActor) -> Process[Dialler]:

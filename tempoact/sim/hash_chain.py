@@ -43,6 +43,11 @@ def advance(digest: int, values: Sequence[int], form: tuple[int, int]) -> int:
     return digest
 
 
+def shade_of(digest: int) -> int:
+    """Of a chunk's frames. Shades lie far enough apart to outlast compression."""
+    return 32 + digest % 7 * 32
+
+
 def values_in(given: Tree) -> list[int]:
     return [*([given["value"]] if "value" in given else []), *given.get("events", ())]
 
@@ -67,6 +72,7 @@ class HashChain(HeavyModel):
         ),
     ) -> None:
         self.heavy = False
+        self.has_video = False
         self.prepared_share = 0.0  # of its calls
         self.weights = "HashChain"
         self._chance = chance
@@ -74,6 +80,7 @@ class HashChain(HeavyModel):
         self._failure_rate = failure_rate
         self._on_failure = on_failure
         self._device_failed = False
+        self._values: list[int] = []  # of the last inputs, which its errors name
 
     def fingerprint(self) -> str:
         return self.weights
@@ -93,7 +100,8 @@ class HashChain(HeavyModel):
         return digests | {"trigger": 0, "left": left, "weights": self.weights}
 
     def check_input(self, value: Tree) -> None:
-        for each in values_in(value):
+        self._values = values_in(value)
+        for each in self._values:
             self._enter("check_input", each, None)
 
     def step(
@@ -102,6 +110,7 @@ class HashChain(HeavyModel):
         share = form.items * form.effort / (FORMS[0].items * FORMS[0].effort)
         self._spend(self._chance.uniform(0.01, 0.02) * (1 + share * len(states)))
         results = []
+        self._values = [value for each in inputs for value in values_in(each)]
         for state, values in zip(states, map(values_in, inputs), strict=True):
             before = int(state["digest"][0])
             state["next"][0] = digest = advance(before, values, form)
@@ -116,6 +125,8 @@ class HashChain(HeavyModel):
             output = {"before": before, "digest": digest, "values": values, "form": list(form)}
             output["weights"] = self.weights
             output |= {"x": BALLAST.reshape(form.items, -1)} if self.heavy else {}
+            if self.has_video:
+                output["frames"] = np.full((form.items, 16, 16, 3), shade_of(digest), np.uint8)
             stepped = state | {"trigger": trigger, "left": state["left"] - 1}
             results.append((stepped, Final(output) if ENDS in values else output))
         return results
@@ -155,7 +166,7 @@ class HashChain(HeavyModel):
         if self._device_failed and method != "check_input":
             raise PlannedError("CUDA error: device-side assert triggered")
         if way == "raise":
-            raise PlannedError(f"{method} raised")
+            raise PlannedError(f"{method} raised on {list(dict.fromkeys(self._values))}")
         if way:
             raise Crash(hangs=way == "hang")
 

@@ -1,6 +1,6 @@
 """The invariants that no client can see, checked from inside a simulated cluster."""
 
-from collections import Counter
+from typing import NoReturn
 
 from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
 from tempoact.actors.hub import lifecycle
@@ -13,54 +13,89 @@ from tempoact.config import Config
 from tempoact.runtime.pools import pool_specs
 from tempoact.sim.cluster import Cluster, SimulatedWorker
 from tempoact.sim.hash_chain import BALLAST
+from tempoact.sim.witness import Witness
 from tempoact.transport.wire.codec import Message
 
 _TOTALS = ("hosted", "active", "idle", "resident_bytes")
+_ORDERS = (cluster.Activate, cluster.Drop, cluster.Export, cluster.Place, cluster.Suspend)
+_WATCHED = {*_ORDERS, client.Assigned, client.Chunk, client.Closed, client.Refused, client.Reply}
 
 
 class WatchedDirector(Director):
-    def __init__(self, config: Config, term: int, opens: Counter[str]) -> None:
+    def __init__(self, config: Config, term: int, witness: Witness) -> None:
         super().__init__(pool_specs(config), term)
-        self._opens = opens
+        self._witness = witness
+        self._hearing = witness.add_hub()
         self._newest_ids: dict[str, int] = {}  # of the inputs that have reached the hub
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with
-        self._resent_ids: dict[tuple[str, int], int] = {}  # the last in each epoch
-        self._steps: set[tuple[str, int]] = set()
-        self._refusals: set[tuple[str, int]] = set()
+        self._refused_ids: dict[str, int] = {}  # the greatest that was not an event's
+        self._modes: dict[tuple[str, int], client.InputMode] = {}
         self._weights: dict[str, str] = {}  # that the worker on each link has loaded
         self._made_by: dict[str, str] = {}  # the weights behind each session's state
+        self._drains: dict[tuple[str, int], str] = {}  # their workers, by link and request
+        for pool in self.pools.values():
+            pool.lifecycle.listeners.append(witness.note_event)
+            pool.lifecycle.contain = _let_out  # type: ignore[method-assign]
 
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:
-        if isinstance(message, client.Input):
-            session = self.pools.session(message.session)
-            if session and session.link == sender and message.mode != "event":
-                self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
-            if session and message.epoch == session.epoch:
-                self._note_resent(message)
-            if message.mode in ("step", "event"):
-                self._steps.add((message.session, message.id))
-        elif isinstance(message, client.Open):
-            self._opens[message.session] += 1
-            self._made_by[message.session] = self._made_by.get(message.parent or "", "")
-        elif isinstance(message, cluster.Ready):
-            self._weights[sender] = message.model.fingerprint
+        self._note_heard(message, sender)
+        self._witness.hear(message, sender, self._hearing)
+        counters = self.pools.counters
+        snapshots = counters.get("snapshots")
         effects = super().handle(message, sender, now)
-        assert "internal_errors" not in self.pools.counters, "the director met an exception"
+        if counters.get("snapshots") != snapshots:
+            self._witness.note_snapshot(getattr(message, "session", ""))
         for effect in effects:
-            if isinstance(effect, Send):
-                self._check_freshness(effect.message)
-                self._check_weights(effect.message, effect.to)
-        if isinstance(message, Wake):
+            if type(effect) is Send and type(effect.message) in _WATCHED:
+                self._check_sent(effect.message, effect.to)
+        if type(message) is Wake:
             for pool in self.pools.values():
                 _check_records(pool)
+                self._witness.note_tick(pool, self._hearing)
+            self._hearing.ticked_at = now
         return effects
 
-    def _note_resent(self, message: client.Input) -> None:
-        """A client skips an input that it has since replaced, and then no owner can wait for it."""
-        name, key = message.session, (message.session, message.epoch)
-        if self._resent_ids.get(key, 0) < self._least_ids.get(name, 0) < message.id:
-            self._least_ids[name] = 0
-        self._resent_ids[key] = message.id
+    def _note_heard(self, message: Message, link: str) -> None:
+        if type(message) is client.Input:
+            session = self.pools.session(message.session)
+            if session and session.link == link and message.mode != "event":
+                self._newest_ids[session.id] = max(message.id, self._newest_ids.get(session.id, 0))
+            self._modes[message.session, message.id] = message.mode
+        elif type(message) is client.Refused and message.by_hub:  # the gateway's, of no event
+            self._note_refusal(message)
+        elif type(message) is client.Open:
+            self._made_by[message.session] = self._made_by.get(message.parent or "", "")
+        elif type(message) is client.Drain and not message.undo:
+            self._drains[link, message.request] = message.worker
+        elif type(message) is cluster.Ready:
+            self._weights[link] = message.model.fingerprint
+
+    def _note_refusal(self, refused: client.Refused) -> None:
+        if self._modes.get((refused.session, refused.input_id)) != "event":
+            last_id = self._refused_ids.get(refused.session, 0)
+            self._refused_ids[refused.session] = max(last_id, refused.input_id)
+
+    def _check_sent(self, sent: Message, link: str) -> None:
+        match sent:
+            case client.Chunk(session):
+                least_id = self._least_ids.get(session, 0)
+                if max(sent.input_id, self._refused_ids.get(session, 0)) < least_id:
+                    mode = self._modes.get((session, sent.input_id))
+                    assert mode in ("step", "event"), "a superseded input made a chunk"
+            case client.Refused():
+                self._note_refusal(sent)
+            case client.Assigned(session):  # the same owner may send older chunks again
+                moved = sent.cause in ("handoff", "replay")
+                self._least_ids[session] = moved * self._newest_ids.get(session, 0)
+            case client.Closed(session):
+                if not self.pools.session(session):  # or else another link has taken it over
+                    self._witness.judge(sent, self._hearing)
+            case client.Reply(request):
+                worker = self.pools.worker(self._drains.pop((link, request), ""))
+                assert sent.code or not (worker and worker.sessions), "a drain left sessions behind"
+            case _:
+                self._witness.note_order(sent, link, self._hearing)
+                self._check_weights(sent, link)
 
     def _check_weights(self, sent: Message, link: str) -> None:
         """Replayed inputs leave no mark of their version on a state, so they are caught here."""
@@ -72,16 +107,10 @@ class WatchedDirector(Director):
             made_by = self._made_by.get(sent.session)
             assert not made_by or made_by == self._weights[link], "a state crossed versions"
 
-    def _check_freshness(self, sent: Message) -> None:
-        if isinstance(sent, client.Chunk):
-            least_id = self._least_ids.get(sent.session, 0)
-            if sent.input_id < least_id and (sent.session, least_id) not in self._refusals:
-                assert (sent.session, sent.input_id) in self._steps, "a chunk missed a newer input"
-        elif isinstance(sent, client.Refused):
-            self._refusals.add((sent.session, sent.input_id))
-        elif isinstance(sent, client.Assigned):  # the same owner may send older chunks again
-            moved = sent.cause in ("handoff", "replay")
-            self._least_ids[sent.session] = moved * self._newest_ids.get(sent.session, 0)
+
+def _let_out(bug: Exception, session: lifecycle.Session | None) -> NoReturn:
+    """A real hub would end the session that met the bug, and carry on."""
+    raise bug
 
 
 def _check_records(pool: Pool) -> None:
@@ -108,35 +137,31 @@ def _kept(pool: Pool) -> list[lifecycle.Session]:
 
 
 class WorkerMonitor:
-    def __init__(self, config: Config, opens: Counter[str]) -> None:
+    def __init__(self, config: Config) -> None:
         self._config = config
-        # A client that has heard nothing on a link sends it all again, and so may open an id twice.
-        self._opens = opens
-        self._open_numbers: dict[Session, int] = {}
-        self._owners: dict[tuple[str, int, int], Session] = {}  # by epoch, under every hub so far
+        self._owners: dict[tuple[str, int], Session] = {}  # by epoch, under every hub so far
 
     def check(self, worker: SimulatedWorker) -> None:
-        config, streamed = self._config, Counter[str]()
+        config, states = self._config, worker.executor.states
+        streamed: dict[str, int] = {}  # chunks, by connection
         for session in worker.process.node.actors.values():
             if type(session) is not Session:
                 continue
             stream = session.streamer.stream
             assert len(session.streamer.inbox.mailbox.queue) <= config.input_window
             assert len(stream.unreceived) <= config.buffer_chunks
-            number = self._open_numbers.setdefault(session, self._opens[session.id])
             if session.role is Role.OWNER:
-                owner = self._owners.setdefault((session.id, number, session.epoch), session)
+                owner = self._owners.setdefault((session.id, session.epoch), session)
                 assert owner is session, "a session has two owners"
             if stream.backlog_bytes >= BALLAST.nbytes:
-                streamed[session.streamer.connection] += sum(
-                    s.duration_s > 0 for s in stream.unreceived
-                )
-        most = config.max_connection_bytes / BALLAST.nbytes + config.max_batch
-        assert max(streamed.values(), default=0) <= most, "a connection holds too many bytes"
-        assert len(worker.executor.states) <= (config.slots or 0), "a worker is over its slots"
-        weights = worker.model.fingerprint()
-        for state in worker.executor.states.values():
-            assert state["weights"] == weights, "a state crossed versions"
+                chunks = sum(each.duration_s > 0 for each in stream.unreceived)
+                link = session.streamer.connection
+                streamed[link] = streamed.get(link, 0) + chunks
+                most = config.max_connection_bytes / BALLAST.nbytes + config.max_batch
+                assert streamed[link] <= most, "a connection holds too many bytes"
+        assert len(states) <= (config.slots or 0), "a worker is over its slots"
+        for state in states.values():
+            assert state["weights"] == worker.model.fingerprint(), "a state crossed versions"
 
 
 def leftovers(home: Cluster) -> list[object]:

@@ -1,25 +1,32 @@
 """For chaos runs: a user who does things at random, and checks every output."""
 
+import math
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from tempoact.actors.messages import client
+from tempoact.actors.node import LinkDown
 from tempoact.actors.pieces import as_parts
 from tempoact.kernels.model import Form
 from tempoact.kernels.state.snapshot import read_fingerprint
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
-from tempoact.sim.hash_chain import FORMS, TRIGGERS, advance
+from tempoact.sdk.results import Chunk, Runs
+from tempoact.sim.hash_chain import FORMS, advance, shade_of
+from tempoact.transport.wire import cameras
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.payload import Payload, pack, unpack
+from tempoact.transport.wire.payload import MAX_DEPTH, MAX_HEADER_BYTES, Payload, pack, unpack
 
 _MODES: list[client.InputMode] = ["step", "step", "hold", "hold", "once", "event", "event"]
+_STALE_S = 0.1
 
 
 @dataclass(eq=False)
@@ -40,6 +47,9 @@ class Tracked:
     last_applied: int = 0
     epoch: int = 0
     version: str = ""
+    observed_at: dict[int, float] = field(default_factory=dict)  # of a robot's inputs
+    was_given_up: bool = False  # the user has closed it, or opened another in its place
+    runs: Runs = field(default_factory=Runs)
 
 
 @dataclass
@@ -59,12 +69,20 @@ class User(ClientActor):
     ) -> None:
         super().__init__()
         self.tracked_sessions: dict[str, Tracked] = {}
-        self.failures: Counter[str] = Counter()  # of the model's calls, by session
+        self.unusual_sent: Counter[tuple[str, int]] = Counter()  # times, by session and value
         self.drains: dict[int, str] = {}  # their workers, by request
         self.models: Sequence[str | None] = [None]
         self.busy = True
         self.rebuilds = False  # whether the model recovers that way
+        self.encodings: Sequence[client.Encoding] = ["raw"]
+        self.robot_share = 0.0  # of its sessions
+        self.awkward_share = 0.0  # of its inputs, which are as large or as deep as is allowed
+        self.rate = math.inf  # in messages a second, to which it keeps unless it is rude
+        self.is_rude = False
+        self.lost_links = 0
         self.counts: Counter[str] = Counter()
+        self._allowance = self._allowance_at = 0.0
+        self._has_overdrawn = False
         self._chance = chance
         self._workers = workers
         self._unusual_inputs = unusual_inputs
@@ -77,10 +95,13 @@ class User(ClientActor):
         return [each for each in self.tracked_sessions.values() if not each.remote.closed]
 
     def submit(self, tracked: Tracked, mode: client.InputMode, value: int) -> None:
-        if mode != "step" or tracked.remote.can_queue_step:
+        if (mode != "step" or tracked.remote.can_queue_step) and self._may_send():
             form = self._chance.choice((*FORMS, *[None] * 9)) if mode == "step" else None
-            given = value if mode == "event" else {"value": value}
-            input_id = tracked.remote.submit(mode, pack(given), form)
+            given = pack(value) if mode == "event" else self._pack_input(tracked, value)
+            observed = self._observe() if tracked.remote.spec.control and mode == "once" else None
+            input_id = tracked.remote.submit(mode, given, form, observed)
+            if observed and observed.stale_s:
+                tracked.observed_at[input_id] = self.now
             tracked.sent[input_id] = value
             if mode == "event":
                 tracked.events.append(input_id)
@@ -94,6 +115,7 @@ class User(ClientActor):
 
     def undo_drains(self) -> None:
         for worker in self._workers:
+            self._may_send()
             self.ask(partial(client.Drain, worker=worker, undo=True))
 
     def step_all(self) -> None:
@@ -103,12 +125,13 @@ class User(ClientActor):
 
     def close_all(self) -> None:
         for tracked in self.live:
-            self.close(tracked.remote)
+            self._close(tracked)
 
     def receive(self, message: Message, sender: str) -> None:
         tracked = self.tracked_sessions.get(getattr(message, "session", ""))
         if tracked and tracked.remote.id in self.sessions:
             self._check(tracked, message)
+        self.lost_links += isinstance(message, LinkDown)
         super().receive(message, sender)
         if isinstance(message, client.Reply) and message.request in self._saving:
             self._continue_save(self._saving.pop(message.request), message)
@@ -135,11 +158,14 @@ class User(ClientActor):
                 tracked.digests[max(tracked.digests)], tracked.was_reset = None, True
                 tracked.may_differ |= tracked.remote.spec.reopen
             self._check_version(tracked, message)
+            replaced = tracked.remote.spec.replaces
+            assert replaced not in self.sessions, "a session outlived its replacement"
+        elif isinstance(message, client.Closed):
+            is_asked_for = message.reason == "closed" and tracked.was_given_up
+            assert is_asked_for or message.reason not in ("closed", "shutdown"), message
         elif isinstance(message, client.Refused):
-            triggered = tracked.sent[message.input_id] in TRIGGERS
-            misformed = message.input_id in tracked.forms and "form" in message.message
-            failed = self.failures[message.session] or "check_input" in message.message
-            assert triggered or misformed or failed, message
+            assert self._deserves(tracked, message), f"a sound input was refused: {message}"
+            self.counts["stale observations"] += message.stale
             if message.input_id in tracked.events and message.epoch == tracked.epoch:
                 tracked.events.remove(message.input_id)
             tracked.answered.add(message.input_id)
@@ -147,6 +173,16 @@ class User(ClientActor):
                 tracked.held_id = None
         elif isinstance(message, client.Chunk):
             self._check_chunk(tracked, message)
+
+    def _deserves(self, tracked: Tracked, refused: client.Refused) -> bool:
+        input_id = refused.input_id
+        if refused.stale:
+            return self.now - tracked.observed_at.get(input_id, math.inf) > _STALE_S
+        if refused.code == "rate_limited":
+            return self._has_overdrawn
+        if named := re.search(r"raised on \[(.*)\]", refused.message):
+            return str(tracked.sent[input_id]) in named[1].split(", ")
+        return input_id in tracked.forms and "form" in refused.message
 
     def _check_version(self, tracked: Tracked, assigned: client.Assigned) -> None:
         spec, source = tracked.remote.spec, tracked.source
@@ -184,6 +220,10 @@ class User(ClientActor):
         expected = advance(before, values, form)
         self.counts.update({"events": len(events), "other forms": int(form != FORMS[0])})
         assert output["digest"] == expected, "an output is not what its input gives"
+        if chunk.jpeg or chunk.h264:
+            frames = Chunk(chunk, None, tracked.runs).data["frames"]
+            assert abs(frames.mean() - shade_of(expected)) < 16, "a chunk has another's frames"
+            self.counts[f"chunks as {spec.encoding}"] += 1
         assert chunk.input_id not in tracked.answered & tracked.steps, "a step applied twice"
         if chunk.input_id not in events:
             assert chunk.input_id >= tracked.last_applied, "inputs applied out of order"
@@ -198,7 +238,8 @@ class User(ClientActor):
         for tracked in self.live:
             remote = tracked.remote
             assert self.limits is not None
-            assert len(remote.playback) <= self.limits.buffer_chunks + 1, "the buffer overflowed"
+            most = self.limits.buffer_chunks * (2 if remote.spec.encoding == "h264" else 1) + 1
+            assert len(remote.playback) <= most, "the buffer overflowed"
             if not self.busy or self._chance.random() < 0.5:
                 while remote.playback.due_at <= self.now:
                     remote.playback.take_frame(remote.playback.due_at)
@@ -206,7 +247,7 @@ class User(ClientActor):
 
     def _act(self) -> None:
         chance, live = self._chance, self.live
-        if len(live) < 4 and chance.random() < 0.3:
+        if len(live) < 4 and chance.random() < 0.3 and self.is_welcome and self._may_send():
             draw = chance.random()
             if draw < 0.25 and self._saved:
                 self._open(self._saved.source, self._saved)
@@ -221,13 +262,18 @@ class User(ClientActor):
             else chance.randrange(1000)
         )
         if draw < 0.68:
-            mode = chance.choice(_MODES)
+            modes = chance.choices(_MODES, k=chance.choice((1, 3)))
+            if tracked.remote.spec.control and chance.random() < 0.8:
+                modes = ["once"]
+            self.unusual_sent[tracked.remote.id, value] += value < 0
             for _ in range(chance.choice((1, 1, 1, 1, 1, 1, 1, 12))):
-                self.submit(tracked, mode, value)
+                self.submit(tracked, chance.choice(modes), value)
         elif draw < 0.76:
             self.submit(tracked, "pause", 0)
         elif draw < 0.80:
-            self.close(tracked.remote)
+            self._close(tracked)
+        elif not self._may_send():
+            pass
         elif draw < 0.92:
             self.ask(lambda n: client.Migrate(n, tracked.remote.id, chance.choice(self._workers)))
         elif draw < 0.96 and tracked.remote.assigned:
@@ -238,7 +284,42 @@ class User(ClientActor):
             worker, undo = chance.choice(self._workers), chance.random() < 0.65
             self.drains[self.ask(lambda n: client.Drain(n, worker, undo))] = worker
 
+    def _may_send(self) -> bool:
+        """Count a message against the rate, if it is to be sent."""
+        if self.rate < math.inf:
+            earned = self._allowance + (self.now - self._allowance_at) * self.rate
+            self._allowance, self._allowance_at = min(self.rate, earned), self.now
+            if self._allowance < 1:
+                self._has_overdrawn = self.is_rude
+                return self.is_rude
+            self._allowance -= 1
+        return True
+
+    def _pack_input(self, tracked: Tracked, value: int) -> Payload:
+        assert self.limits is not None
+        if self._chance.random() >= self.awkward_share:
+            return pack({"value": value})
+        extra: Any = 0
+        if tracked.remote.spec.control:
+            extra = cameras.compress(np.zeros((32, 32, 3), np.uint8))  # far larger once decoded
+        elif self._chance.random() < 0.3:
+            for _ in range(MAX_DEPTH - 1):
+                extra = [extra]
+        else:
+            most_bytes = min(self.limits.max_message_bytes, MAX_HEADER_BYTES)
+            extra = "x" * (256 + most_bytes - pack({"value": value, "extra": "x" * 256}).nbytes)
+        return pack({"value": value, "extra": extra})
+
+    def _observe(self) -> client.Observed:
+        stale_s = self._chance.choice((None, _STALE_S))
+        return client.Observed(self.now, round(self.now * 8), self._chance.randrange(5), stale_s)
+
+    def _close(self, tracked: Tracked) -> None:
+        tracked.was_given_up = True
+        self.close(tracked.remote)
+
     def _continue_save(self, save: _Save, reply: client.Reply) -> None:
+        assert not (save.count and reply.code == "rate_limited"), "a fetch counted as a flood"
         if reply.value is None:
             return
         if save.count:
@@ -266,8 +347,16 @@ class User(ClientActor):
             delivery=chance.choice(("latest", "lossless")),
             priority=chance.choice(("high", "normal", "normal", "bulk")),
             adaptive=chance.random() < 0.5,
+            encoding=chance.choice(self.encodings),
             snapshot_bytes=sum(piece.nbytes for piece in pieces),
         )
+        if chance.random() < self.robot_share:
+            horizon, weight = chance.choice((None, 2)), chance.choice((1, 10))
+            spec = replace(spec, control=client.Control(horizon, weight, chance.random() < 0.3))
+        if self.live and chance.random() < 0.1:
+            replaced = chance.choice(self.live)
+            spec, replaced.was_given_up = replace(spec, replaces=replaced.remote.id), True
+            self.counts["replacements"] += 1
         if save and "chunks" in save.about:
             init, *pieces = pieces
             fields = {name: save.about[name] for name in ("seed", "chunks", "fingerprint")}
@@ -279,4 +368,5 @@ class User(ClientActor):
         else:
             spec = replace(spec, model=chance.choice(self.models), reopen=chance.random() < 0.3)
         self.tracked_sessions[spec.session] = Tracked(self.open(spec, pieces), source)
+        self.counts["robots"] += bool(spec.control)
         self.counts["restores" if save else "forks" if source else "opens"] += 1

@@ -62,6 +62,8 @@ class World:
         self.hub: Process[Listener] | None = None
         self.processes: dict[bytes, Process[Any]] = {}
         self.cut: set[bytes] = set()  # processes whose packets are lost, both ways
+        # Called with the sender of each message of these types, whether or not it arrives.
+        self.taps: dict[type, Callable[[Process[Any], Any], None]] = {}
         self._events: list[tuple[float, int, Event]] = []
         self._order = count()
         self._last_arrival: dict[tuple[bytes, bytes], float] = {}
@@ -85,11 +87,16 @@ class World:
             self.run(self.now + every_s)
         return bool(condition())
 
+    def process_of(self, pid: int) -> "Process[Any]":
+        return list(self.processes.values())[pid]
+
     def new_token(self) -> bytes:
         return self.random.randbytes(LINK_TOKEN_BYTES)
 
     def transmit(self, source: "Process[Any]", route: bytes, packet: Packet) -> None:
         """Like TCP under ZeroMQ, this delays and loses packets but never reorders them."""
+        if tap := self.taps.get(type(packet.message)):
+            tap(source, packet.message)
         target, network = self.processes.get(route) if route else self.hub, self.network
         if target is None or source.name in self.cut or target.name in self.cut:
             return
@@ -120,6 +127,10 @@ class Process(Generic[Machine]):
         if world.encode:
             its_node.transcode = transcode
         self.later(world.now, lambda: None)
+
+    @property
+    def is_reachable(self) -> bool:
+        return self.alive and self._frozen is None and self.name not in self.world.cut
 
     def later(self, time: float, event: Event) -> None:
         """Run `event` in this process, and then give the node a turn."""

@@ -2,16 +2,22 @@ import logging
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from tempoact.actors.hub import drains, fleet, journal, lifecycle, pool
+from tempoact.actors.hub.adoption import Adoption
 from tempoact.actors.hub.blame import Blame
+from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.hub.moves import Moves
+from tempoact.actors.hub.placement import Placement
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.hub.saves import Saves
 from tempoact.actors.hub.snapshots import Snapshots
 from tempoact.actors.hub.stream import Stream
+from tempoact.actors.messages import cluster
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.batcher import Batcher
+from tempoact.actors.worker.builder import Builder
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.inbox import Inbox
 from tempoact.errors import Error
@@ -56,13 +62,12 @@ def skip_the_oldest_of_the_latest(self):
     return [*first, *(latest[1:] if first and latest and first.stop < latest.start else latest)]
 
 
-def hide_rebuilds(self, session, cause, pending=None, start=lifecycle.Lifecycle._start_epoch):
-    start(self, session, "handoff" if cause == "rebuild" else cause, pending)
+def hide_rebuilds(self, session, name=Moves._cause):
+    return "handoff" if (cause := name(self, session)) == "rebuild" else cause
 
 
-def commit_before_level(self, session):
-    if self._moves[session].pending:
-        self._commit(session)
+def forget_resets(self, _, earlier_version, extend=Stream.with_handover):
+    return extend(self, "handoff", earlier_version)
 
 
 def keep_snapshots_in_a_cycle(self, nbytes, next_index=0, new=Snapshots.allocate):
@@ -102,6 +107,18 @@ def fork_onto_the_newest(self, spec, link, version, create=lifecycle.Lifecycle.c
     return create(self, spec, link, self._hub.current if spec.parent else version)
 
 
+def place_only_new_sessions(self, session, place=Placement._place):
+    return not session.epoch and place(self, session)
+
+
+def join_in_any_term(self, link, join, accept=fleet.Fleet.join):
+    accept(self, link, replace(join, standing=cluster.Standing()))
+
+
+def any_later_id_ends_the_wait(self):
+    return self.mailbox.last_id < self.awaited_id
+
+
 UPGRADES = {"separate_workers": True, "faults": ["upgrade", "kill"] * 3, "recovery": "replay"}
 RESTARTS = {"separate_workers": True, "faults": ["kill hub", "kill", "cut client"] * 4}
 CRASHING_EXPORTS = {
@@ -109,14 +126,13 @@ CRASHING_EXPORTS = {
     "recovery": "replay",
     "faults": [],
 }
-ALWAYS_0 = property(lambda _: 0, lambda *_: None)
 
 # What to replace with what, the conditions in which that soon shows, and how it shows.
 BUGS = {
     "a missing epoch check": (
         (pool, "_owned", owned_in_any_epoch),
         {"jitter_s": 0.03, "faults": ["redial"] * 8},
-        None,
+        "an owner numbers its chunks in order",
     ),
     "a short replay": (
         (journal.Recipe, "indices", property(replay_all_but_the_last)),
@@ -127,6 +143,23 @@ BUGS = {
         (Inbox, "_grant", lambda _: None),
         {"unusual_inputs": [INVALID]},
         "stall|unanswered",
+    ),
+    # A hub's restart.
+    "a hub that adopts nothing": (
+        (Adoption, "_pair", lambda *_: None),
+        {"faults": ["kill hub"]},
+        "lost for no cause.*the hub lost this session",
+    ),
+    "a stale hub's order": (
+        (fleet.Fleet, "join", join_in_any_term),
+        {"faults": ["stale hub"]},
+        "a stale hub gave an order",
+    ),
+    # Limits.
+    "resends that count as a flood": (
+        (Gateway, "_add_spare", lambda *_: None),
+        {"rate": 10, "faults": ["kill", "cut client"] * 4},
+        "a sound input was refused.*rate_limited",
     ),
     # Accounting of bytes.
     "no bound on a connection": (
@@ -150,9 +183,14 @@ BUGS = {
         {"steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
-    "a key lost in a handoff": ((Stream, "resent_input_id", 0), {}, "missed a newer input"),
+    "a key lost in a handoff": ((Stream, "resent_input_id", 0), {}, "a superseded input"),
+    "a superseded input after a handoff, let in by an event": (
+        (Inbox, "is_outdated", property(any_later_id_ends_the_wait)),
+        {"recovery": "replay", "input_window": 2, "jitter_s": 0.03, "faults": [], "robot_share": 0},
+        "a superseded input",
+    ),
     "a reset that goes untold": (
-        (lifecycle.Session, "reset_epoch", ALWAYS_0),
+        (Stream, "with_handover", forget_resets),
         RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
@@ -163,7 +201,7 @@ BUGS = {
         "untold|what its input gives",
     ),
     "a rebuild that goes untold": (
-        (lifecycle.Lifecycle, "_start_epoch", hide_rebuilds),
+        (Moves, "_cause", hide_rebuilds),
         {"recovery": "rebuild"},
         "rebuilt, untold",
     ),
@@ -173,9 +211,9 @@ BUGS = {
         "another chunk",
     ),
     "a move that ends before its target has caught up": (
-        (Moves, "_commit_if_level", commit_before_level),
+        (Builder, "is_level", True),
         {"recovery": "rebuild", "channels": False, "jitter_s": 0.0},
-        None,
+        "the state changed, untold",
     ),
     # Versions.
     "new weights taken for the old": (
@@ -192,6 +230,16 @@ BUGS = {
         (lifecycle.Lifecycle, "create", fork_onto_the_newest),
         UPGRADES,
         "crossed versions",
+    ),
+    "room that is overlooked in an upgrade": (
+        (Placement, "_place", place_only_new_sessions),
+        UPGRADES,
+        "lost for no cause.*no worker had room",
+    ),
+    "a fork that waits in vain in an upgrade": (
+        (Snapshots, "want", lambda *_: None),
+        UPGRADES | {"faults": ["upgrade"]},
+        "lost for no cause.*its parent gave no snapshot",
     ),
     # Blame and progress.
     "exports that nobody answers for": (
@@ -226,6 +274,6 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
             Scenario(seed, **conditions).run()
         except AssertionError as failure:
             print(f"seed {seed}: {failure}")
-            if re.search(complaint or "", str(failure)):
+            if re.search(complaint, str(failure)):
                 return
     pytest.fail(f"no run complained of {complaint!r}")
