@@ -17,6 +17,8 @@ _LONGEST_FIRST_PROBATION_CHUNKS = 64
 class Suspicion:
     strikes: set[str] = field(default_factory=set)  # the calls in which a worker died, last time
     fatal_index: int | None = None  # of the chunk in whose step a worker last died
+    fatal_input_id: int = 0  # the inputs that were waiting then, any of which may be the cause
+    probation_input_id: int = 0  # and those that were when it last lost its state
     age_at_death: int | None = None  # the chunks that it lost with its last worker
     probation_until_index: int = 0  # until then its steps run alone
     spoilt_at_index: int | None = None
@@ -58,8 +60,10 @@ class Blame:
         suspicion, index = self.suspects[session], session.stream.next_index
         again = named.call in suspicion.strikes
         if named.call == "step":  # one that only raised in between has cleared nothing
-            again = (again or index == suspicion.fatal_index) and session not in at_a_new_age
-            suspicion.fatal_index = index
+            again |= index == suspicion.fatal_index
+            again |= session.stream.applied_id < suspicion.fatal_input_id
+            again &= session not in at_a_new_age
+            suspicion.fatal_index, suspicion.fatal_input_id = index, session.stream.taken_id
             suspicion.strikes.add("replay")  # its chunk may have left before its commit struck
         suspicion.strikes.add(named.call)
         return session if again else None
@@ -87,6 +91,10 @@ class Blame:
         at_least_one = session.owner is None or bool(self.suspects[session].strikes)
         return max(int(at_least_one), self.probation_left(session))
 
+    def probation_input_id(self, session: Session) -> int:
+        last_id = self.suspects[session].probation_input_id if session in self.suspects else 0
+        return last_id if last_id > session.stream.applied_id else 0
+
     def _extend_probation(self, session: Session) -> bool:
         """A state that goes back in time meets a fatal step again only when it is as old again.
 
@@ -108,6 +116,7 @@ class Blame:
         elif event is Event.LOSE:  # its next step runs alone, even if it is handed off before that
             suspicion, index = self.suspects[session], session.stream.next_index
             suspicion.probation_until_index = max(suspicion.probation_until_index, index + 1)
+            suspicion.probation_input_id = session.stream.taken_id
         elif event is Event.COMMIT and session in self.suspects:
             self.suspects[session].strikes.discard("replay")
             self.suspects[session].redo_alone = False

@@ -301,6 +301,7 @@ class Moves:
             session in self._blame.suspects,
             self._blame.probation_chunks(session),
             self._blame.must_redo_alone(session),
+            self._blame.probation_input_id(session),
         )
         self._hub.tell(session.target, place)
         for piece in snapshot.pieces if snapshot else ():

@@ -21,6 +21,8 @@ class Stream:
         self.handovers: list[Handover] = []
         self.timeline = Timeline(settings.buffer_chunks)
         self.credit = Credit(settings.input_window)
+        self.taken_id = 0  # of the newest input or event that an owner was given to apply
+        self.applied_id = 0
         self._settings = settings
         self._last_report = (0, 0, False, False)
         self._goes_back = False
@@ -85,6 +87,8 @@ class Stream:
             raise Error("busy", f"{window} inputs are unacknowledged; wait for a Grant")
         self._take_received(message.received)
         self.credit.spend(message.id)
+        if message.mode != "pause":
+            self.taken_id = max(self.taken_id, message.id)
         self.skip_input(message)
 
     def take_refusal(self, input_id: int) -> None:
@@ -105,6 +109,7 @@ class Stream:
         assert made.chunk.index == self.next_index, "an owner numbers its chunks in order"
         self.next_index += 1
         self.unreceived.append(made)
+        self.applied_id = max(self.applied_id, made.chunk.input_id, made.chunk.event_id)
         self.credit.refund(made.chunk.ack)
 
     def _take_received(self, received: int) -> None:

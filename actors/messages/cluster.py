@@ -252,6 +252,7 @@ class Place(Message):
     suspected: bool = False  # name its opens, restores, exports and closes to the hub
     probation_chunks: int = 0  # and the steps of this many chunks, which run alone
     redo_alone: bool = False  # and each of its redos, since something failed the last time
+    probation_input_id: int = 0  # and the steps that first apply an input up to this one
 
 
 class Entry(Message):

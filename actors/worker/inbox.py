@@ -1,5 +1,6 @@
 """A session's inputs and events, from their arrival until they are applied or refused."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -118,6 +119,11 @@ class Inbox:
     def is_unchecked(self, selection: Selection) -> bool:
         first_id = selection.events[0].id if selection.events else selection.head.id
         return min(first_id, selection.head.id) <= self._last_unchecked_id
+
+    def first_unproven_id(self, selection: Selection) -> float:
+        """The least id in it that no step has taken well yet."""
+        given = (selection.head, *selection.events[:1])
+        return min((each.id for each in given if each.id != self._proven_id), default=math.inf)
 
     def finish(self, applied: Selection) -> None:
         self._proven_id, self._ungranted = applied.head.id, 0

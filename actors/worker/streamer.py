@@ -39,6 +39,7 @@ class Streamer:
         self._model = model
         self._pacer = pacer
         self._probation_chunks = place.probation_chunks
+        self._probation_input_id = place.probation_input_id
         self._is_new = not (place.snapshot_bytes or place.group or place.entries)  # just opened
         self.has_ended = False
         self._unreported = local.Unreported("", 0)
@@ -75,7 +76,8 @@ class Streamer:
         if was_empty and not inbox.mailbox.is_repeat(message):
             self._pacer.wake()
         # The check may be what kills workers, so a suspect's must run under blame.
-        inbox.take(message, check=check and not self._probation_chunks)
+        is_suspect = self._probation_chunks or message.id <= self._probation_input_id
+        inbox.take(message, check=check and not is_suspect)
         if was_empty or inbox.mailbox.head is not head:
             self._pacer.note_input()
 
@@ -171,7 +173,8 @@ class Streamer:
             key = stream.needs_key(lockstep=lockstep)
             task.compress = partial(self._compressor.compress, key=key)
         offer = self._pacer.offer_chunk(task, head, is_first=self._is_first)
-        offer.form, offer.on_probation = form, self._probation_chunks > 0
+        is_suspect = self.inbox.first_unproven_id(selection) <= self._probation_input_id
+        offer.form, offer.on_probation = form, self._probation_chunks > 0 or is_suspect
         offer.connection = self.connection
         offer.backlog_share = stream.backlog_share(lockstep=lockstep)
         return offer

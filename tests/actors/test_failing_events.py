@@ -6,6 +6,7 @@ import pytest
 from simulated_rig import Rig
 
 from tempoact.sim.stand_in import StandIn
+from tempoact.sim.world import Crash
 from tempoact.transport.wire.payload import unpack
 
 
@@ -38,3 +39,21 @@ def test_it_ends_although_every_chunk_has_a_new_input(mode, caplog):
         f"event {ids['bad']} was refused: RuntimeError: it raised"
     ]
     assert chunks[-1].input_id > last_id - 50
+
+
+def test_sound_steps_before_a_fatal_one_do_not_use_up_a_probation():
+    class Fatal(StandIn):
+        def step(self, states, inputs):
+            if "fatal" in inputs:
+                raise Crash
+            return super().step(states, inputs)
+
+    rig = Rig(model=Fatal)
+    session = rig.open(stream=False)
+    rig.run(1)
+    for value in ("sound", "sound", "fatal"):
+        rig.submit(session, "step", value)
+    rig.run(0.01)
+    rig.world.cut.add(rig.cluster.workers["w0"].process.name)  # so the sound ones run again
+    rig.run(60)
+    assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
