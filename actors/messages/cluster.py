@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct, field
 
-from tempoact.actors.messages.client import Cause as ClientCause
 from tempoact.actors.messages.client import Assigned, Chunk, Input, Open
+from tempoact.actors.messages.client import Cause as ClientCause
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload

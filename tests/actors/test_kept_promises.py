@@ -14,7 +14,8 @@ from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.moves import Moves
 from tempoact.actors.hub.relay import Relay
 from tempoact.actors.messages import client, cluster, local
-from tempoact.actors.worker.residency import Boundary, Location, Residency
+from tempoact.actors.worker import lifecycle as worker_lifecycle
+from tempoact.actors.worker.copier import Boundary, Copier
 from tempoact.sdk.operations import new_spec
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
@@ -280,15 +281,14 @@ def test_the_directors_work_for_a_session_does_not_grow_with_their_number(monkey
 def test_a_copy_for_an_earlier_hub_does_not_answer_the_next_hubs_order():
     """The stream goes on between the two orders."""
     out, place = Outbox(), cluster.Place("s", 7, new_spec(None))
-    residency = Residency(out, "address", place, "model")
-    residency.location = Location.DEVICE
+    copier = Copier(out, "address", place, worker_lifecycle.Lifecycle(worker_lifecycle.State.IDLE))
     boundary = Boundary(1, 9, cluster.Pending(None, 0.0), idle=False)
-    residency.export = cluster.Export("s", 1, 1, 0.0, True, None)
-    residency.start_copy(boundary)
-    residency.export = cluster.Export("s", 1002, 2, 0.0, True, None)
-    residency.finish_copy(local.CopiedOut(1, []), boundary)
+    copier.export = cluster.Export("s", 1, 1, 0.0, True, None)
+    copier.start(boundary)
+    copier.export = cluster.Export("s", 1002, 2, 0.0, True, None)
+    copier.finish(local.CopiedOut(1, []), boundary)
     assert not [each for each in out.effects if isinstance(each.message, cluster.Exported)]
-    assert residency.wants_copy
+    assert copier.is_due()
 
 
 def test_a_step_that_raises_between_two_crashes_clears_no_blame(caplog):
