@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tempoact
-from tempoact.actors.hub.lifecycle import TRANSITIONS, Event, State
+from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
 from tempoact.actors.messages import client as messages
 from tempoact.actors.messages import kinds_in
 from tempoact.bench.planning import read_fleet

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 
 from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
-from tempoact.actors.hub.adoption import Adoption
-from tempoact.actors.hub.fleet import Fleet, check_release
+from tempoact.actors.hub.core.members import Worker
+from tempoact.actors.hub.core.registry import Requester, Term
 from tempoact.actors.hub.gateway import may_be_awaited, refusal
-from tempoact.actors.hub.pool import Pool, Pools, PoolSpec
-from tempoact.actors.hub.registry import Requester, Term
-from tempoact.actors.hub.roster import Roster
+from tempoact.actors.hub.pools.adoption import Adoption
+from tempoact.actors.hub.pools.fleet import Fleet, check_release
+from tempoact.actors.hub.pools.pool import Pool, Pools, PoolSpec
+from tempoact.actors.hub.pools.roster import Roster
 from tempoact.actors.hub.status import describe_server
-from tempoact.actors.hub.workers import Worker
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import HangUp, LinkDown
 from tempoact.errors import Error

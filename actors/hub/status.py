@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.moves import Moves, Tally
-from tempoact.actors.hub.pool import Pool, Pools
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.moves import Moves, Tally
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages.cluster import ModelInfo
 
 _STATS = ("capacity", "max_batch", "waiting", "states", "memory_bytes", "graph_fallbacks")
@@ -117,8 +118,8 @@ def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str,
         "worker": session.owner and session.owner.id,
         "epoch": session.epoch,
         "state": state,
-        "next_index": session.stream.next_index,
-        "unacknowledged_inputs": len(session.stream.credit),
+        "next_index": session.ledger.next_index,
+        "unacknowledged_inputs": len(session.ledger.credit),
         "journal_bytes": session.journal.entries.nbytes,
         "snapshot_index": session.journal.snapshot and session.journal.base_index,
         **vars(moves.tallies.get(session, Tally())),

@@ -13,7 +13,7 @@ from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.inputs import CheckInput
-from tempoact.actors.worker.session import Session
+from tempoact.actors.worker.session import SessionActor
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 
 _ForSession = (
@@ -132,5 +132,7 @@ class Host(Actor):
         assert self._ready is not None
         address = self._addresses[place.session] = f"session {next(self._numbers)}"
         model = self._ready.model
-        session = Session(address, place, model, self._settings, self._costs, self._check_input)
+        session = SessionActor(
+            address, place, model, self._settings, self._costs, self._check_input
+        )
         self.out.effects.append(Spawn(address, session))

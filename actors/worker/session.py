@@ -24,7 +24,7 @@ from tempoact.transport.wire.codec import Message
 _BUSY = (State.OPENING, State.RESTORING, State.WORKING, State.COPYING, State.SUSPENDING)
 
 
-class Session(Actor):
+class SessionActor(Actor):
     def __init__(
         self,
         address: str,

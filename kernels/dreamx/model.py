@@ -47,7 +47,11 @@ class DreamX(Family):
     rate = 16
     # The same keys, but a mouse or a stick moves the camera by any amount.
     controls = replace(
-        WASD, axes=[{**x, "keys": None, "field": _FIELD_OF_KEYS[x["keys"]]} for x in WASD.axes]
+        WASD,
+        axes=[
+            *({"keys": x["keys"]} for x in WASD.axes),
+            *({**x, "keys": None, "field": _FIELD_OF_KEYS[x["keys"]]} for x in WASD.axes),
+        ],
     )
     action_fields = ("keys", "events", *camera.AXES, "speed")
     sampler = Sampler(refresh_sigma=0.1 / TIMESTEPS_PER_SIGMA)

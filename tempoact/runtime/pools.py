@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from tempoact.actors.hub.pool import PoolSpec
+from tempoact.actors.hub.pools.pool import PoolSpec
 from tempoact.config import BRIDGES, Config
 from tempoact.runtime.importing import build_policy
 

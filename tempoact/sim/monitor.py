@@ -3,12 +3,12 @@
 from typing import NoReturn
 
 from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
-from tempoact.actors.hub import lifecycle
+from tempoact.actors.hub.core import members, states
 from tempoact.actors.hub.director import Director
-from tempoact.actors.hub.pool import Pool
+from tempoact.actors.hub.pools.pool import Pool
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.worker.lifecycle import Role
-from tempoact.actors.worker.session import Session
+from tempoact.actors.worker.session import SessionActor
 from tempoact.config import Config
 from tempoact.runtime.pools import pool_specs
 from tempoact.sim.cluster import Cluster, SimulatedWorker
@@ -108,24 +108,24 @@ class WatchedDirector(Director):
             assert not made_by or made_by == self._weights[link], "a state crossed versions"
 
 
-def _let_out(bug: Exception, session: lifecycle.Session | None) -> NoReturn:
+def _let_out(bug: Exception, session: members.Session | None) -> NoReturn:
     """A real hub would end the session that met the bug, and carry on."""
     raise bug
 
 
 def _check_records(pool: Pool) -> None:
     settings, loads = pool.registry.settings, pool.loads
-    assert len(pool.lifecycle.in_state[lifecycle.State.QUEUED]) <= settings.admission_queue
-    assert all(each.state is not lifecycle.State.ENDED for each in _kept(pool)), (
+    assert len(pool.lifecycle.in_state[states.State.QUEUED]) <= settings.admission_queue
+    assert all(each.state is not states.State.ENDED for each in _kept(pool)), (
         "the hub keeps a session that has ended"
     )
     for session, activity in loads.activity.items():
         assert activity.counted == loads.share_of(session), "a running total is out of date"
         assert session.journal.entries.nbytes <= settings.journal_bytes
-        assert len(session.stream.credit) <= settings.input_window
+        assert len(session.ledger.credit) <= settings.input_window
 
 
-def _kept(pool: Pool) -> list[lifecycle.Session]:
+def _kept(pool: Pool) -> list[members.Session]:
     """The sessions that any of a pool's parts has data about."""
     parts = [*vars(pool).values(), *vars(pool.placement).values()]
     tables = [each for part in parts for each in getattr(part, "__dict__", {}).values()]
@@ -133,19 +133,19 @@ def _kept(pool: Pool) -> list[lifecycle.Session]:
     tables += [pool.loads.version_totals(each).unplaced for each in pool.registry.versions]
     tables += pool.lifecycle.in_state.values()
     keys = [key for table in tables if isinstance(table, dict) for key in table]
-    return [key for key in keys if isinstance(key, lifecycle.Session)]
+    return [key for key in keys if isinstance(key, members.Session)]
 
 
 class WorkerMonitor:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._owners: dict[tuple[str, int], Session] = {}  # by epoch, under every hub so far
+        self._owners: dict[tuple[str, int], SessionActor] = {}  # by epoch, under every hub so far
 
     def check(self, worker: SimulatedWorker) -> None:
         config, states = self._config, worker.executor.states
         streamed: dict[str, int] = {}  # chunks, by connection
         for session in worker.process.node.actors.values():
-            if type(session) is not Session:
+            if type(session) is not SessionActor:
                 continue
             stream = session.streamer.stream
             assert len(session.streamer.inbox.mailbox.queue) <= config.input_window

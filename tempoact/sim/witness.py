@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from tempoact.actors.hub.lifecycle import Event, Session, State
-from tempoact.actors.hub.pool import Pool
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.states import Event, State
+from tempoact.actors.hub.pools.pool import Pool
 from tempoact.actors.messages import client, cluster
 from tempoact.config import Config
 from tempoact.sim.world import Process, World

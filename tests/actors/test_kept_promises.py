@@ -10,9 +10,9 @@ import pytest
 from simulated_rig import FAST, Rig
 
 from tempoact.actors.actor import Outbox
+from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.hub.director import Director
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.relay import Relay
+from tempoact.actors.hub.traffic.relay import Relay
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.worker import lifecycle as worker_lifecycle
 from tempoact.actors.worker.copier import Boundary, Copier

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from simulated_rig import FAST, Rig
 
-from tempoact.actors.hub import lifecycle
-from tempoact.actors.hub.lifecycle import State
+from tempoact.actors.hub.core import lifecycle, members
+from tempoact.actors.hub.core.states import State
 from tempoact.actors.messages import client
 
 
 def test_no_other_module_assigns_to_a_session():
-    fields = {each.name for each in dataclasses.fields(lifecycle.Session)}
+    fields = {each.name for each in dataclasses.fields(members.Session)}
     writers = {
         path.name
         for path in Path(lifecycle.__file__).parent.glob("*.py")

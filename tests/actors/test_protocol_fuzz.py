@@ -55,7 +55,7 @@ def test_nothing_from_a_past_life_reaches_a_session_that_reuses_its_id(delay_ms,
     say(restoring(saved_state(1000), pieces), delay_ms / 1000)
     say([client.Close("a"), *restoring(saved_state(0), 1)], 1)
     say([client.Input("a", 1, 1, "step", pack({"value": 1}))], 0.2)
-    assert cluster.director.pools.first.lifecycle.sessions["a"].stream.next_index == 1
+    assert cluster.director.pools.first.lifecycle.sessions["a"].ledger.next_index == 1
 
 
 class Babbler(ClientActor):

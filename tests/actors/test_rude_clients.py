@@ -10,9 +10,9 @@ import pytest
 from support import Adder, Gated, RawClient, wait_for
 
 import tempoact
-from tempoact.actors.hub import lifecycle
+from tempoact.actors.hub.core import members
 from tempoact.actors.messages import client as wire
-from tempoact.actors.worker.session import Session
+from tempoact.actors.worker.session import SessionActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.transport.wire.codec import Beat, Fault, Reset
 from tempoact.transport.wire.payload import Payload, pack
@@ -206,7 +206,8 @@ def test_nothing_remains_after_a_thousand_sessions():
     def survivors():
         gc.collect()
         return sum(
-            type(each) in (Session, lifecycle.Session, RemoteSession) for each in gc.get_objects()
+            type(each) in (SessionActor, members.Session, RemoteSession)
+            for each in gc.get_objects()
         )
 
     def cycle(client, seed):

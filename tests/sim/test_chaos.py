@@ -4,16 +4,18 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from tempoact.actors.hub import drains, fleet, journal, lifecycle, pool
-from tempoact.actors.hub.adoption import Adoption
-from tempoact.actors.hub.blame import Blame
+from tempoact.actors.hub.copies.blame import Blame
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.copies.saves import Saves
+from tempoact.actors.hub.copies.snapshots import Snapshots
+from tempoact.actors.hub.core import journal, lifecycle
+from tempoact.actors.hub.core.ledger import Ledger
 from tempoact.actors.hub.gateway import Gateway
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.relay import Relay
-from tempoact.actors.hub.saves import Saves
-from tempoact.actors.hub.snapshots import Snapshots
-from tempoact.actors.hub.stream import Stream
+from tempoact.actors.hub.placement import drains
+from tempoact.actors.hub.placement.placement import Placement
+from tempoact.actors.hub.pools import fleet, pool
+from tempoact.actors.hub.pools.adoption import Adoption
+from tempoact.actors.hub.traffic.relay import Relay
 from tempoact.actors.messages import cluster
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.batcher import Batcher
@@ -54,7 +56,7 @@ def rebuilds_without_a_base(self, next_index, recipe=journal.Journal.recipe):
 
 
 def fork_the_present(self, session, at):
-    return session.stream.next_index
+    return session.ledger.next_index
 
 
 def skip_the_oldest_of_the_latest(self):
@@ -66,7 +68,7 @@ def hide_rebuilds(self, session, name=Moves._cause):
     return "handoff" if (cause := name(self, session)) == "rebuild" else cause
 
 
-def forget_resets(self, _, earlier_version, extend=Stream.with_handover):
+def forget_resets(self, _, earlier_version, extend=Ledger.with_handover):
     return extend(self, "handoff", earlier_version)
 
 
@@ -183,14 +185,14 @@ BUGS = {
         {"steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
-    "a key lost in a handoff": ((Stream, "resent_input_id", 0), {}, "a superseded input"),
+    "a key lost in a handoff": ((Ledger, "resent_input_id", 0), {}, "a superseded input"),
     "a superseded input after a handoff, let in by an event": (
         (Inbox, "is_outdated", property(any_later_id_ends_the_wait)),
         {"recovery": "replay", "input_window": 2, "jitter_s": 0.03, "faults": [], "robot_share": 0},
         "a superseded input",
     ),
     "a reset that goes untold": (
-        (Stream, "with_handover", forget_resets),
+        (Ledger, "with_handover", forget_resets),
         RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),

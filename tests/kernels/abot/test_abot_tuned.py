@@ -30,7 +30,8 @@ from tempoact.kernels.wan.rowwise import Rowwise
 from tempoact.kernels.wan.weights import random_weights
 from tempoact.transport.wire.payload import pack, unpack
 
-pytestmark = pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
+# Compiling takes a minute on a busy machine.
+pytestmark = [pytest.mark.timeout(600), pytest.mark.usefixtures("compiler")]
 
 TUNED = {"dtype": "fp8", "compile": True}
 # The released model's head size and text length.

@@ -130,7 +130,7 @@ def test_a_part_of_an_axis_gives_a_stream_of_its_own():
 
 def test_the_model_takes_all_that_its_controls_offer():
     controls = (model := make(**SMALL)).controls.to_plain()
-    axes = {x["field"]: (x["mouse"], x["gamepad"]) for x in controls["axes"]}
+    axes = {x["field"]: (x["mouse"], x["gamepad"]) for x in controls["axes"] if x["field"]}
     assert axes == {"right": (None, 0), "back": (None, 1), "turn": ("x", 2), "look": ("y", 3)}
     model.check_input(
         {"keys": "".join(x["key"] for x in controls["keys"])} | dict.fromkeys(axes, -1)

@@ -6,10 +6,12 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tempoact.actors.hub.journal import AddBase
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.core.journal import AddBase
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import Event
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
@@ -87,7 +89,7 @@ class Snapshots:
             return
         if session in self._exports or session.target or not self._loads.may_export(session):
             return
-        aged = session.stream.next_index - journal.base_index >= settings.snapshot_every_chunks
+        aged = session.ledger.next_index - journal.base_index >= settings.snapshot_every_chunks
         filling = not has_gap and 2 * journal.unsaved_bytes > settings.journal_bytes
         if filling or ((aged or has_gap) and self._is_rested(session)):
             self._make_due(session, urgent=filling)
@@ -126,7 +128,7 @@ class Snapshots:
         return self._out.now >= self._rested_at.get(session, -math.inf)
 
     def _is_protected(self, session: Session) -> bool:
-        if session.model.recovery == "snapshot" and session.stream.next_index:
+        if session.model.recovery == "snapshot" and session.ledger.next_index:
             return session.journal.snapshot is not None
         return session.can_rebuild
 

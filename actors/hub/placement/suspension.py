@@ -3,11 +3,12 @@
 import math
 from collections import OrderedDict
 
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.messages import cluster
 from tempoact.errors import Error
 

@@ -3,9 +3,10 @@
 import logging
 from typing import Literal
 
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
-from tempoact.actors.hub.timeline import Late
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.states import Event
+from tempoact.actors.hub.core.timeline import Late
 from tempoact.errors import Error
 
 _log = logging.getLogger("tempoact.hub")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tempoact.actors.hub.timeline import Timeline
+from tempoact.actors.hub.core.timeline import Timeline
 from tempoact.actors.messages import client
 from tempoact.actors.messages.cluster import Cause, Handover, Made
 from tempoact.actors.settings import Settings
@@ -12,7 +12,7 @@ from tempoact.transport.mailbox import Credit
 RESETS = ("rebuild", "snapshot", "reopen")  # the client must hear that its state has changed
 
 
-class Stream:
+class Ledger:
     def __init__(self, settings: Settings) -> None:
         self.next_index = 0
         self.received = 0

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import Event
 from tempoact.actors.messages.cluster import Suspect, SuspectCall
 from tempoact.errors import Error
 
@@ -57,25 +58,25 @@ class Blame:
         named = self.calls.pop(worker, None)
         if not crashed or named is None or (session := self._sessions.get(named.session)) is None:
             return None
-        suspicion, index = self.suspects[session], session.stream.next_index
+        suspicion, index = self.suspects[session], session.ledger.next_index
         again = named.call in suspicion.strikes
         if named.call == "step":  # one that only raised in between has cleared nothing
             again |= index == suspicion.fatal_index
-            again |= session.stream.applied_id < suspicion.fatal_input_id
+            again |= session.ledger.applied_id < suspicion.fatal_input_id
             again &= session not in at_a_new_age
-            suspicion.fatal_index, suspicion.fatal_input_id = index, session.stream.taken_id
+            suspicion.fatal_index, suspicion.fatal_input_id = index, session.ledger.taken_id
             suspicion.strikes.add("replay")  # its chunk may have left before its commit struck
         suspicion.strikes.add(named.call)
         return session if again else None
 
     def judge_loss(self, session: Session) -> bool:
         """A call has spoilt its state. Return whether one did just before, too."""
-        suspicion, index = self.suspects[session], session.stream.next_index
+        suspicion, index = self.suspects[session], session.ledger.next_index
         last_index, suspicion.spoilt_at_index = suspicion.spoilt_at_index, index
         return last_index is not None and index <= last_index + 1
 
     def probation_left(self, session: Session) -> int:
-        return self.suspects[session].probation_until_index - session.stream.next_index
+        return self.suspects[session].probation_until_index - session.ledger.next_index
 
     def note_failed_build(self, session: Session) -> None:
         self.suspects[session].redo_alone = True
@@ -93,14 +94,14 @@ class Blame:
 
     def probation_input_id(self, session: Session) -> int:
         last_id = self.suspects[session].probation_input_id if session in self.suspects else 0
-        return last_id if last_id > session.stream.applied_id else 0
+        return last_id if last_id > session.ledger.applied_id else 0
 
     def _extend_probation(self, session: Session) -> bool:
         """A state that goes back in time meets a fatal step again only when it is as old again.
 
         So it stays on probation until then. Return whether its last worker died at about this age.
         """
-        suspicion, index = self.suspects[session], session.stream.next_index
+        suspicion, index = self.suspects[session], session.ledger.next_index
         age = index - max(session.reset_index, session.journal.base_index)
         last_age, suspicion.age_at_death = suspicion.age_at_death, age
         recurs = last_age is not None and abs(age - last_age) <= _MARGIN_CHUNKS + age // 10
@@ -114,9 +115,9 @@ class Blame:
         if event is Event.END:
             self.suspects.pop(session, None)
         elif event is Event.LOSE:  # its next step runs alone, even if it is handed off before that
-            suspicion, index = self.suspects[session], session.stream.next_index
+            suspicion, index = self.suspects[session], session.ledger.next_index
             suspicion.probation_until_index = max(suspicion.probation_until_index, index + 1)
-            suspicion.probation_input_id = session.stream.taken_id
+            suspicion.probation_input_id = session.ledger.taken_id
         elif event is Event.COMMIT and session in self.suspects:
             self.suspects[session].strikes.discard("replay")
             self.suspects[session].redo_alone = False

@@ -1,9 +1,9 @@
 """What the hub and a host's supervisor tell each other of the workers that it starts."""
 
 from tempoact.actors.actor import Outbox
-from tempoact.actors.hub.fleet import Fleet
-from tempoact.actors.hub.pool import Pool, Pools
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.members import Worker
+from tempoact.actors.hub.pools.fleet import Fleet
+from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages import cluster
 from tempoact.errors import Error
 

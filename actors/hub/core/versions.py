@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tempoact.actors.hub.transfer_costs import TransferCosts
+from tempoact.actors.hub.core.transfer_costs import TransferCosts
 from tempoact.actors.messages.cluster import ModelInfo
 
 # Models with one fingerprint share their states, but may differ in what a journal or a client sees.

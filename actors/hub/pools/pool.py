@@ -8,21 +8,22 @@ from unicodedata import normalize
 from msgspec.structs import replace
 
 from tempoact.actors.actor import Outbox
-from tempoact.actors.hub.announcements import Announcements
-from tempoact.actors.hub.blame import Blame
-from tempoact.actors.hub.demand import Demand
-from tempoact.actors.hub.journal import AddOlder
-from tempoact.actors.hub.lateness import Lateness
-from tempoact.actors.hub.lifecycle import Lifecycle, Session, State
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.recovery import Recovery
-from tempoact.actors.hub.registry import Registry, Term
-from tempoact.actors.hub.relay import Relay
-from tempoact.actors.hub.saves import Saves
-from tempoact.actors.hub.snapshots import Snapshots
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.blame import Blame
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.copies.recovery import Recovery
+from tempoact.actors.hub.copies.saves import Saves
+from tempoact.actors.hub.copies.snapshots import Snapshots
+from tempoact.actors.hub.core.announcements import Announcements
+from tempoact.actors.hub.core.journal import AddOlder
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry, Term
+from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.placement.demand import Demand
+from tempoact.actors.hub.placement.placement import Placement
+from tempoact.actors.hub.traffic.lateness import Lateness
+from tempoact.actors.hub.traffic.relay import Relay
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings

@@ -1,14 +1,15 @@
 """The hot path: inputs and reports to a session's owner, and chunks back through the journal."""
 
 from tempoact.actors.actor import OBSERVER
-from tempoact.actors.hub.journal import Add
-from tempoact.actors.hub.lateness import Lateness
-from tempoact.actors.hub.lifecycle import Lifecycle, Session
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.placement import Placement
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.snapshots import Snapshots
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.copies.snapshots import Snapshots
+from tempoact.actors.hub.core.journal import Add
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.placement.placement import Placement
+from tempoact.actors.hub.traffic.lateness import Lateness
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
 
@@ -36,23 +37,23 @@ class Relay:
     def input(self, session: Session, message: client.Input) -> None:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
-        session.stream.timeline.note_input(message, self._out.now)
-        is_catching_up = session.stream.handovers and session.stream.next_handover
+        session.ledger.timeline.note_input(message, self._out.now)
+        is_catching_up = session.ledger.handovers and session.ledger.next_handover
         if message.epoch < session.epoch or session.owner is None or is_catching_up:
-            session.stream.skip_input(message)  # the client resends it when it is next Assigned
-        elif message.id > session.stream.credit.ack:  # else a repeat crossed its acknowledgement
-            session.stream.take_input(message)
+            session.ledger.skip_input(message)  # the client resends it when it is next Assigned
+        elif message.id > session.ledger.credit.ack:  # else a repeat crossed its acknowledgement
+            session.ledger.take_input(message)
             self._placement.note_input(session, message.mode)
             self._hub.tell(session.owner, message)
 
     def report(self, session: Session, report: client.Report) -> None:
-        if session.stream.take_report(report):
+        if session.ledger.take_report(report):
             self._hub.tell(session.owner, report)
             self._lateness.note_report(session, report)
 
     def chunk(self, session: Session, made: cluster.Made) -> None:
         chunk = made.chunk
-        session.stream.take_chunk(made)
+        session.ledger.take_chunk(made)
         if made.record:
             session.journal.apply(Add(chunk.index, made.record))
             if session.target:
@@ -62,7 +63,7 @@ class Relay:
         self._lateness.note_chunk(session, made)
         if chunk.final:
             self.end_stream(session)
-        elif session.stream.handovers and session.stream.handover_here:
+        elif session.ledger.handovers and session.ledger.handover_here:
             # Only now does the client know which inputs the earlier owner applied.
             self._lifecycle.resume(session)
         else:
@@ -73,14 +74,14 @@ class Relay:
         self._placement.settle()
 
     def grant(self, session: Session, grant: client.Grant) -> None:
-        session.stream.credit.refund(grant.ack)
+        session.ledger.credit.refund(grant.ack)
         self._out.send(session.link, grant)
 
     def refusal(self, session: Session, refused: client.Refused) -> None:
         if refused.stopped:
             self._loads.note_stop(session)
-        session.stream.timeline.note_refusal(refused)
-        session.stream.take_refusal(refused.input_id)
+        session.ledger.timeline.note_refusal(refused)
+        session.ledger.take_refusal(refused.input_id)
         self._out.send(session.link, refused)
 
     def stop_awaiting(self, link: str, refused: client.Refused) -> None:
@@ -89,6 +90,6 @@ class Relay:
         if not session or session.epoch != refused.epoch:
             return
         # A later input may have replaced the awaited one before the client could resend that.
-        if 0 < (awaited_id := session.stream.resent_input_id) <= refused.input_id:
-            session.stream.take_refusal(awaited_id)
+        if 0 < (awaited_id := session.ledger.resent_input_id) <= refused.input_id:
+            session.ledger.take_refusal(awaited_id)
             self._hub.tell(session.owner, refused)

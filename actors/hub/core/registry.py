@@ -6,8 +6,8 @@ from itertools import count
 from typing import NamedTuple
 
 from tempoact.actors.actor import Outbox
-from tempoact.actors.hub.versions import Version
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.members import Worker
+from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings

@@ -1,4 +1,4 @@
-"""A session's states, and the only code that changes its state, owner, epoch or version.
+"""The only code that changes a session's state, owner, epoch or version.
 
 The owner is the one worker whose chunks count. A move builds a second copy of the state on a
 target, and nothing changes hands until COMMIT. A worker that is no longer the owner or the target
@@ -17,17 +17,16 @@ import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from enum import Enum, auto
 
 from msgspec.structs import replace
 
 from tempoact.actors.actor import GATEWAY
-from tempoact.actors.hub.journal import Cut, Journal
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.stream import RESETS, Stream
-from tempoact.actors.hub.versions import Version
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.journal import Cut, Journal
+from tempoact.actors.hub.core.ledger import RESETS, Ledger
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
+from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.cluster import Cause
 from tempoact.actors.node import CancelBulk
@@ -35,129 +34,6 @@ from tempoact.errors import Error, describe
 
 _log = logging.getLogger("tempoact.hub")
 _REMEMBERED_CLOSES = 256
-
-
-class State(Enum):
-    QUEUED = auto()  # waits to be admitted
-    PREPARING = auto()  # waits for the snapshot or records that a fork or a restore starts from
-    UNPLACED = auto()  # waits for a worker with room
-    BUILDING = auto()  # has no owner, and a target builds its state from the journal
-    RUNNING = auto()  # is on its owner's device, whether or not it has input
-    SUSPENDING = auto()  # is being copied to its owner's host memory
-    SUSPENDED = auto()  # is in host memory, and takes no slot
-    MOVING = auto()  # is being handed from its owner to a target
-    MOVING_SUSPENDED = auto()  # the same, from host memory
-    ENDED = auto()
-
-
-class Event(Enum):
-    ADMIT = auto()
-    PREPARED = auto()  # there is something to build the state from
-    ADOPT = auto()  # a worker has kept the session since before this hub started
-    ADOPT_SUSPENDED = auto()
-    PLACE = auto()
-    HAND_OFF = auto()  # for a drain, a migration, or a better balance
-    COMMIT = auto()  # the target has the state, and becomes the owner in a new epoch
-    ABORT = auto()  # the handoff failed or its target died, so the owner gets a new epoch
-    SUSPEND = auto()
-    SUSPEND_DONE = auto()
-    SUSPEND_FAILED = auto()
-    SWAP_IN = auto()  # input has come, and the owner has a free slot
-    RESUME = auto()  # the client has reconnected, so the owner gets a new epoch
-    LOSE = auto()  # the only copy is gone, and the journal can rebuild it
-    END = auto()  # in any state
-
-
-TRANSITIONS = {
-    State.QUEUED: {
-        Event.ADMIT: State.PREPARING,
-        Event.ADOPT: State.RUNNING,
-        Event.ADOPT_SUSPENDED: State.SUSPENDED,
-    },
-    State.PREPARING: {Event.PREPARED: State.UNPLACED},
-    State.UNPLACED: {Event.PLACE: State.BUILDING},
-    State.BUILDING: {Event.COMMIT: State.RUNNING, Event.LOSE: State.UNPLACED},
-    State.RUNNING: {
-        Event.HAND_OFF: State.MOVING,
-        Event.SUSPEND: State.SUSPENDING,
-        Event.RESUME: State.RUNNING,
-        Event.LOSE: State.UNPLACED,
-    },
-    State.SUSPENDING: {
-        Event.SUSPEND_DONE: State.SUSPENDED,
-        Event.SUSPEND_FAILED: State.RUNNING,
-        Event.RESUME: State.SUSPENDING,
-        Event.LOSE: State.UNPLACED,
-    },
-    State.SUSPENDED: {
-        Event.HAND_OFF: State.MOVING_SUSPENDED,
-        Event.SWAP_IN: State.RUNNING,
-        Event.RESUME: State.SUSPENDED,
-        Event.LOSE: State.UNPLACED,
-    },
-    State.MOVING: {
-        Event.COMMIT: State.RUNNING,
-        Event.ABORT: State.RUNNING,
-        Event.LOSE: State.UNPLACED,
-    },
-    State.MOVING_SUSPENDED: {
-        Event.COMMIT: State.RUNNING,
-        Event.ABORT: State.SUSPENDED,
-        Event.LOSE: State.UNPLACED,
-    },
-}
-
-
-@dataclass(eq=False)
-class Session:
-    """Only `Lifecycle` assigns to these fields."""
-
-    spec: client.Open
-    link: str  # to its client
-    version: Version  # that made its state
-    journal: Journal
-    stream: Stream
-    state: State = State.QUEUED
-    since: float = 0.0  # its last event
-    owner: Worker | None = None
-    target: Worker | None = None
-    epoch: int = 0
-    last_epoch: int = 0  # that it or a target has been given
-    transfer: int = 0  # that brought the owner its copy
-    cause: Cause | None = None  # of that transfer
-    reset_index: int = 0  # the first chunk since its state last changed other than by a step
-
-    @property
-    def id(self) -> str:
-        return self.spec.session
-
-    @property
-    def model(self) -> cluster.ModelInfo:
-        return self.version.model
-
-    @property
-    def weight(self) -> float:
-        """Its rate over the model's."""
-        return self.spec.rate / self.model.rate if self.spec.rate else 1.0
-
-    @property
-    def demand(self) -> float:
-        """Its chunks for each of a plain stream's. A robot with a short horizon needs more."""
-        items, control = self.model.chunk_items, self.spec.control
-        horizon = control.horizon if control else None
-        return self.weight * items / min(horizon or items, items)
-
-    @property
-    def is_new(self) -> bool:
-        """It has yet to open, and from its `init` alone, so any version will do."""
-        return not self.epoch and not self.spec.is_copy
-
-    @property
-    def can_rebuild(self) -> bool:
-        return self.journal.recipe(self.stream.next_index) is not None
-
-    def may_reopen_on(self, version: Version) -> bool:
-        return self.spec.reopen and version.can_take_over(self.version)
 
 
 # It hears each event after the change, and the cause of an ABORT, a LOSE or an END.
@@ -188,7 +64,7 @@ class Lifecycle:
     def create(self, spec: client.Open, link: str, version: Version) -> Session:
         settings = self._hub.settings
         journal = Journal(version.model, settings, from_init=not spec.is_copy)
-        session = Session(spec, link, version, journal, Stream(settings))
+        session = Session(spec, link, version, journal, Ledger(settings))
         self.sessions[session.id] = self.by_link.setdefault(link, {})[session.id] = session
         self.in_state[session.state][session] = None
         return session
@@ -196,7 +72,7 @@ class Lifecycle:
     def start_afresh(self, session: Session, version: Version) -> None:
         """The only way to another version: all that could bring the old state back is dropped."""
         assert session.is_new or session.may_reopen_on(version)
-        index = session.stream.next_index
+        index = session.ledger.next_index
         from_init = not (index and version.model.has_journal)  # entries count from chunk 0
         session.version = version
         session.journal = Journal(version.model, self._hub.settings, from_init=from_init)
@@ -214,7 +90,7 @@ class Lifecycle:
     def adopt(self, session: Session, worker: Worker, claim: cluster.Claim) -> None:
         # The last hub may have issued epochs that only a worker that is now cut off has heard of.
         session.epoch = session.last_epoch = max(claim.epoch, self._hub.term.first_epoch)
-        session.transfer, session.stream.handovers = claim.transfer, claim.handovers
+        session.transfer, session.ledger.handovers = claim.transfer, claim.handovers
         self._change(session, Event.ADOPT_SUSPENDED if claim.suspended else Event.ADOPT, worker)
 
     def reserve_epoch(self, session: Session) -> int:
@@ -232,9 +108,9 @@ class Lifecycle:
     ) -> None:
         assert session.target and session.target.version is session.version
         session.transfer, session.cause = transfer, cause
-        session.stream.handovers = standby.handovers
+        session.ledger.handovers = standby.handovers
         if cause in RESETS:
-            session.reset_index = session.stream.next_index
+            session.reset_index = session.ledger.next_index
         self._change(session, Event.COMMIT, session.target)
         self._start_epoch(session, standby.epoch, cause, pending)
 
@@ -314,14 +190,14 @@ class Lifecycle:
     def _start_epoch(
         self, session: Session, epoch: int, cause: Cause, pending: cluster.Pending | None = None
     ) -> None:
-        owner, model, stream = session.owner, session.model, session.stream
+        owner, model, ledger = session.owner, session.model, session.ledger
         assert owner is not None
         is_standby = cause != "resume"
         if cause != "open":
             self._out.send(GATEWAY, local.ExpectResends(), session.link)
         session.epoch = epoch
-        received, limit = stream.start_epoch()
-        here, ahead = stream.handover_here, stream.next_handover
+        received, limit = ledger.start_epoch()
+        here, ahead = ledger.handover_here, ledger.next_handover
         if here and here.cause in RESETS:  # the news may have gone down with an earlier link
             cause = here.cause
         elif ahead:
@@ -329,12 +205,12 @@ class Lifecycle:
         order = cluster.Activate(
             session.id,
             session.epoch,
-            stream.next_index,
+            ledger.next_index,
             received,
             limit,
             session.link,
-            stream.resent_input_id,
-            stream.handovers,
+            ledger.resent_input_id,
+            ledger.handovers,
             pending,
         )
         rate = session.spec.rate or model.rate
@@ -343,7 +219,7 @@ class Lifecycle:
             session.epoch,
             "snapshot" if cause == "rebuild" else cause,  # which a released client can read
             owner.id,
-            stream.next_index,
+            ledger.next_index,
             rate,
             model.chunk_items,
             rebuilt=cause == "rebuild",

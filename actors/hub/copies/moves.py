@@ -17,15 +17,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tempoact.actors.hub.blame import Blame
-from tempoact.actors.hub.channels import Channels, can_connect
-from tempoact.actors.hub.journal import Cut, Opened, Recipe
-from tempoact.actors.hub.lifecycle import TRANSITIONS, Event, Lifecycle, Session
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.registry import Registry, Requester
-from tempoact.actors.hub.snapshots import Snapshots
-from tempoact.actors.hub.transfer_costs import Path
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.blame import Blame
+from tempoact.actors.hub.copies.channels import Channels, can_connect
+from tempoact.actors.hub.copies.snapshots import Snapshots
+from tempoact.actors.hub.core.journal import Cut, Opened, Recipe
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry, Requester
+from tempoact.actors.hub.core.states import TRANSITIONS, Event
+from tempoact.actors.hub.core.transfer_costs import Path
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.messages.cluster import Cause
 from tempoact.actors.pieces import Snapshot
@@ -83,7 +84,7 @@ class Moves:
         assert target.version is not None
         if session.is_new and target.version is not session.version:
             self._lifecycle.start_afresh(session, target.version)
-        index = session.stream.next_index
+        index = session.ledger.next_index
         session.journal.apply(Cut(index))
         recipe = session.journal.recipe(index) if target.version is session.version else None
         self._lifecycle.apply(session, Event.PLACE, target)
@@ -187,7 +188,7 @@ class Moves:
         """Only now is the state's size known for sure."""
         assert session.target is not None
         if self._loads.note_open(session, placed.state_bytes):
-            session.stream.start_at(placed.next_index)  # a restored stream goes on counting
+            session.ledger.start_at(placed.next_index)  # a restored stream goes on counting
             session.journal.apply(Opened(placed.next_index))
             self._commit(session)
         elif self._loads.best_worker(session):
@@ -199,19 +200,19 @@ class Moves:
 
     def _stand_by_if_level(self, session: Session) -> None:
         move = self._moves[session]
-        is_level = move.placed and move.placed.next_index == session.stream.next_index
+        is_level = move.placed and move.placed.next_index == session.ledger.next_index
         if move.pending and not move.standby and (is_level or move.reopens):
             self._stand_by(session)
 
     def _stand_by(self, session: Session) -> None:
         """Give the target all that it needs to go on, should this hub die as it commits."""
-        move, stream = self._moves[session], session.stream
-        for made in stream.unreceived:  # another version must never redo their records
+        move, ledger = self._moves[session], session.ledger
+        for made in ledger.unreceived:  # another version must never redo their records
             self._hub.tell(session.target, replace(made, record=None) if move.reopens else made)
         move.standby = cluster.Standby(session.id, self._lifecycle.reserve_epoch(session), None, [])
         if session.epoch:
-            handovers = stream.with_handover(self._cause(session), session.model.fingerprint)
-            move.standby.next_index, move.standby.handovers = stream.next_index, handovers
+            handovers = ledger.with_handover(self._cause(session), session.model.fingerprint)
+            move.standby.next_index, move.standby.handovers = ledger.next_index, handovers
         self._hub.tell(session.target, move.standby)
 
     def _cause(self, session: Session) -> Cause:
@@ -228,7 +229,7 @@ class Moves:
         assert target and target.ready and move.standby and move.sent_from is not None
         if move.reopens:
             self._reopen(session, move)
-            session.stream.unreceived = [replace(x, record=None) for x in session.stream.unreceived]
+            session.ledger.unreceived = [replace(x, record=None) for x in session.ledger.unreceived]
         elif move.path:
             carrier = target.ready.channel_backend if move.group else "zeromq"
             self.tallies[session].handoffs += 1
@@ -269,7 +270,7 @@ class Moves:
         if move.reopens:
             self._send_state(session, Recipe(None))
         elif move.path == "rebuild" and (
-            recipe := session.journal.recipe(session.stream.next_index)
+            recipe := session.journal.recipe(session.ledger.next_index)
         ):
             self._send_state(session, recipe)
         else:
@@ -287,7 +288,7 @@ class Moves:
 
     def _send_state(self, session: Session, recipe: Recipe, skeleton: str = "") -> None:
         move, snapshot, indices = self._moves[session], recipe.snapshot, recipe.indices
-        move.sent_from = recipe.spans[-1].start if recipe.spans else session.stream.next_index
+        move.sent_from = recipe.spans[-1].start if recipe.spans else session.ledger.next_index
         if not skeleton:  # no channel carried this state, but its cost counts for the path asked
             move.group = None
         place = cluster.Place(

@@ -1,9 +1,9 @@
 """What becomes of sessions when a worker dies, or loses a state."""
 
-from tempoact.actors.hub.blame import Blame
-from tempoact.actors.hub.lifecycle import Lifecycle, Session
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.blame import Blame
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.errors import Error
 
 

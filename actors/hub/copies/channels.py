@@ -1,7 +1,7 @@
 """Tensor channels: one for each ordered pair of workers, under a new name after every failure."""
 
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.members import Worker
+from tempoact.actors.hub.core.registry import Registry
 from tempoact.actors.messages import cluster
 
 

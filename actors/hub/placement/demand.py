@@ -2,9 +2,9 @@
 
 import math
 
-from tempoact.actors.hub.admission import Admission
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.registry import Registry
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.placement.admission import Admission
 
 # The gap between these two is the hysteresis.
 _GROW_ABOVE = 0.85

@@ -7,10 +7,11 @@ from heapq import heappop, heappush
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.versions import Version
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import Event, State
+from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.messages.client import InputMode, Open
 from tempoact.actors.policies.policy import Load
 from tempoact.errors import Error

@@ -6,15 +6,16 @@ from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from tempoact.actors.hub.admission import Admission
-from tempoact.actors.hub.drains import Drains
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.registry import Registry, Requester
-from tempoact.actors.hub.suspension import Suspension
-from tempoact.actors.hub.versions import Version
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry, Requester
+from tempoact.actors.hub.core.states import Event, State
+from tempoact.actors.hub.core.versions import Version
+from tempoact.actors.hub.placement.admission import Admission
+from tempoact.actors.hub.placement.drains import Drains
+from tempoact.actors.hub.placement.suspension import Suspension
 from tempoact.actors.messages.client import InputMode
 from tempoact.actors.policies.policy import Activity, Handoff, Load, Migration
 from tempoact.errors import Error
@@ -198,14 +199,14 @@ class Placement:
             session
             for session in (source.sessions.values() if active else loads.totals(source).idle)
             if (loads.activity[session].streaming or not active)
-            and not (self._is_pinned(session) or session.stream.is_unread(now))
+            and not (self._is_pinned(session) or session.ledger.is_unread(now))
             and session.version is target.version
             and self._moves.can_hand_off(session, target)
             and loads.has_room(target, session)
             and self._pays(session, here, there, "playing" if active else "idle")
         ]
         # The one with the most credit to last through the move, or the likeliest to resume.
-        if session := max(movable, key=lambda each: each.stream.timeline.dry_at, default=None):
+        if session := max(movable, key=lambda each: each.ledger.timeline.dry_at, default=None):
             if active:
                 self._pinned_until[session] = now + _SETTLE_CHUNKS * session.model.chunk_s
                 self._lost_s.pop(source, None)

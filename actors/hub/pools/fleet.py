@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, OBSERVER, Outbox
-from tempoact.actors.hub.announcements import announce_failure, announce_worker
-from tempoact.actors.hub.pool import Pool, Pools
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.versions import Version, mismatch
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.announcements import announce_failure, announce_worker
+from tempoact.actors.hub.core.members import Worker
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.versions import Version, mismatch
+from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages import cluster, local
 from tempoact.actors.node import Expect, HangUp
 from tempoact.actors.settings import Settings

@@ -1,16 +1,16 @@
-"""The director's record of a worker."""
+"""The hub's records of a session and of a worker, which refer to each other."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from tempoact.actors.hub.versions import Version
-from tempoact.actors.messages import cluster
+from tempoact.actors.hub.core.journal import Journal
+from tempoact.actors.hub.core.ledger import Ledger
+from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.core.versions import Version
+from tempoact.actors.messages import client, cluster
+from tempoact.actors.messages.cluster import Cause
 from tempoact.errors import Error
-
-if TYPE_CHECKING:
-    from tempoact.actors.hub.lifecycle import Session
 
 
 @dataclass(eq=False)
@@ -62,3 +62,55 @@ class Worker:
     @property
     def in_service(self) -> bool:
         return self.ready is not None and not self.draining
+
+
+@dataclass(eq=False)
+class Session:
+    """Only `Lifecycle` assigns to these fields."""
+
+    spec: client.Open
+    link: str  # to its client
+    version: Version  # that made its state
+    journal: Journal
+    ledger: Ledger
+    state: State = State.QUEUED
+    since: float = 0.0  # its last event
+    owner: Worker | None = None
+    target: Worker | None = None
+    epoch: int = 0
+    last_epoch: int = 0  # that it or a target has been given
+    transfer: int = 0  # that brought the owner its copy
+    cause: Cause | None = None  # of that transfer
+    reset_index: int = 0  # the first chunk since its state last changed other than by a step
+
+    @property
+    def id(self) -> str:
+        return self.spec.session
+
+    @property
+    def model(self) -> cluster.ModelInfo:
+        return self.version.model
+
+    @property
+    def weight(self) -> float:
+        """Its rate over the model's."""
+        return self.spec.rate / self.model.rate if self.spec.rate else 1.0
+
+    @property
+    def demand(self) -> float:
+        """Its chunks for each of a plain stream's. A robot with a short horizon needs more."""
+        items, control = self.model.chunk_items, self.spec.control
+        horizon = control.horizon if control else None
+        return self.weight * items / min(horizon or items, items)
+
+    @property
+    def is_new(self) -> bool:
+        """It has yet to open, and from its `init` alone, so any version will do."""
+        return not self.epoch and not self.spec.is_copy
+
+    @property
+    def can_rebuild(self) -> bool:
+        return self.journal.recipe(self.ledger.next_index) is not None
+
+    def may_reopen_on(self, version: Version) -> bool:
+        return self.spec.reopen and version.can_take_over(self.version)

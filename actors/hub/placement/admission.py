@@ -2,11 +2,13 @@
 
 import math
 
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
-from tempoact.actors.hub.loads import UNIT, Loads
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.suspension import Suspension
-from tempoact.actors.hub.versions import Version
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import UNIT, Loads
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import Event, State
+from tempoact.actors.hub.core.versions import Version
+from tempoact.actors.hub.placement.suspension import Suspension
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 

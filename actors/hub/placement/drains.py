@@ -8,13 +8,14 @@ sessions reopen on the new one if they may, and otherwise stay until they end.
 import math
 from weakref import WeakKeyDictionary
 
-from tempoact.actors.hub.announcements import announce_worker
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
-from tempoact.actors.hub.loads import Loads
-from tempoact.actors.hub.moves import Moves
-from tempoact.actors.hub.registry import Registry, Requester
-from tempoact.actors.hub.suspension import Suspension
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.core.announcements import announce_worker
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.loads import Loads
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.registry import Registry, Requester
+from tempoact.actors.hub.core.states import Event
+from tempoact.actors.hub.placement.suspension import Suspension
 from tempoact.errors import Error
 
 _ATTEMPTS = 3  # for each session

@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from tempoact.actors.actor import Outbox
-from tempoact.actors.hub.announcements import announce_loss
-from tempoact.actors.hub.journal import Begin, Cut
-from tempoact.actors.hub.lifecycle import Lifecycle, Session
-from tempoact.actors.hub.pool import Pools
-from tempoact.actors.hub.workers import Worker
+from tempoact.actors.hub.core.announcements import announce_loss
+from tempoact.actors.hub.core.journal import Begin, Cut
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.pools.pool import Pools
 from tempoact.actors.messages import client, cluster
 from tempoact.errors import Error
 from tempoact.transport.wire.link import TICK_S
@@ -70,7 +70,7 @@ class Adoption:
                 return
             self._forget_resume(resume.session, resume.token)
             self._resumed_at[session] = self._out.now
-            resume = _skipping_to(session.stream.next_index, resume)
+            resume = _skipping_to(session.ledger.next_index, resume)
             self._reattach(lifecycle, session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
@@ -153,7 +153,7 @@ class Adoption:
         self, session: Session, worker: Worker, claim: cluster.Claim, resume: client.Resume
     ) -> None:
         pool = self._pools[worker.pool]
-        session.stream.start_at(resume.received)
+        session.ledger.start_at(resume.received)
         if session.model.has_records:  # a fork has its parent's, and a compact save its own
             session.journal.apply(Begin(from_init=not claim.spec.snapshot_bytes))
         session.journal.apply(Cut(resume.received))
@@ -171,16 +171,16 @@ class Adoption:
         self, lifecycle: Lifecycle, session: Session, link: str, resume: client.Resume
     ) -> None:
         """What the old link had not delivered is gone, so the owner emits it again."""
-        stream = session.stream
+        ledger = session.ledger
         if session.link != link:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
             lifecycle.relink(session, link)
-        if not stream.received <= resume.received <= stream.next_index:
+        if not ledger.received <= resume.received <= ledger.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
             lifecycle.end(session, "lost", Error("lost", text))
             return
-        stream.go_back(resume.received)
+        ledger.go_back(resume.received)
         if session.owner:
             lifecycle.resume(session)
 

@@ -7,10 +7,12 @@ from functools import partial
 from itertools import pairwise
 
 from tempoact.actors.entries import Entries
-from tempoact.actors.hub.journal import AddBase, Begin, Cut
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session, State
-from tempoact.actors.hub.registry import Registry, Requester
-from tempoact.actors.hub.snapshots import Snapshots
+from tempoact.actors.hub.copies.snapshots import Snapshots
+from tempoact.actors.hub.core.journal import AddBase, Begin, Cut
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.registry import Registry, Requester
+from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.messages import client
 from tempoact.actors.messages.cluster import Record
 from tempoact.actors.pieces import Snapshot
@@ -145,7 +147,7 @@ class Saves:
                 self._lifecycle.end(session, "lost", Error("lost", text))
 
     def _past_index(self, session: Session, at: int | None) -> int:
-        now, rewind_chunks = session.stream.next_index, self._hub.settings.rewind_chunks
+        now, rewind_chunks = session.ledger.next_index, self._hub.settings.rewind_chunks
         if at is not None and not (oldest := max(0, now - rewind_chunks)) <= at <= now:
             text = f"at must be a chunk index from {oldest} to {now}, not {at}"
             raise Error("bad_input", f"{text} (rewind_chunks is {rewind_chunks})")
@@ -189,7 +191,7 @@ class Saves:
 
     def _start(self, session: Session, next_index: int) -> None:
         self._uploads.pop(session, None)
-        session.stream.start_at(next_index)
+        session.ledger.start_at(next_index)
         session.journal.apply(Cut(next_index))
         if session.state is State.PREPARING:
             self._lifecycle.apply(session, Event.PREPARED)

@@ -6,10 +6,12 @@ from typing import Any
 from unicodedata import normalize
 
 from tempoact.actors.actor import OBSERVER
-from tempoact.actors.hub.announcements import announce_late
-from tempoact.actors.hub.lifecycle import Event, Lifecycle, Session
-from tempoact.actors.hub.registry import Registry
-from tempoact.actors.hub.timeline import Late
+from tempoact.actors.hub.core.announcements import announce_late
+from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.registry import Registry
+from tempoact.actors.hub.core.states import Event
+from tempoact.actors.hub.core.timeline import Late
 from tempoact.actors.messages import client, cluster
 from tempoact.actors.messages.cluster import LateCause
 from tempoact.errors import Error
@@ -41,12 +43,12 @@ class Lateness:
     def note_chunk(self, session: Session, made: cluster.Made) -> None:
         assert session.owner is not None
         rate = session.spec.rate or session.model.rate
-        chunk_s, timeline = session.model.chunk_items / rate, session.stream.timeline
+        chunk_s, timeline = session.model.chunk_items / rate, session.ledger.timeline
         for late in timeline.note_chunk(made, session.owner.id, rate, chunk_s, self._out.now):
             self._keep(session, late)
 
     def note_report(self, session: Session, report: client.Report) -> None:
-        found, delivered = session.stream.timeline.note_report(report, self._out.now)
+        found, delivered = session.ledger.timeline.note_report(report, self._out.now)
         for late in found:
             self._keep(session, late)
         if delivered:
@@ -107,9 +109,9 @@ class Lateness:
             case Event.LOSE if session.epoch:
                 self._held[session] = "recovery"
             case Event.COMMIT | Event.ABORT if session in self._held:
-                session.stream.timeline.held_by = self._held.pop(session)
+                session.ledger.timeline.held_by = self._held.pop(session)
             case Event.RESUME:
-                session.stream.timeline.held_by = "client"
+                session.ledger.timeline.held_by = "client"
             case Event.END:
                 if session.epoch:
                     self._ended.append(self._history(session))

@@ -1,0 +1,1 @@
+"""The hot path of inputs and chunks, and what is reported of it."""
