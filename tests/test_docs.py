@@ -18,6 +18,7 @@ import tempoact
 from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
 from tempoact.actors.messages import client as messages
 from tempoact.actors.messages import kinds_in
+from tempoact.actors.worker import lifecycle as on_worker
 from tempoact.bench.planning import read_fleet
 from tempoact.bridges.web.access import Options as WebOptions
 from tempoact.cli import main
@@ -233,8 +234,20 @@ def test_the_design_page_has_the_lifecycle_of_the_code(name):
     assert quoted(first_cells) == {each.name for each in (*State, *Event)}
 
 
+@pytest.mark.parametrize("name", ["design.md", "zh/design.md"])
+def test_the_design_page_has_the_workers_table(name):
+    def words(member):
+        return member.name.lower().replace("_", " ")
+
+    listed = re.findall(r"^\| ([a-z]+) \|.*\| ([a-z ]+ → .*) \|$", read(name), re.MULTILINE)
+    assert dict(listed) == {
+        words(state): ", ".join(f"{words(event)} → {words(to)}" for event, to in arrows.items())
+        for state, arrows in on_worker.TRANSITIONS.items()
+    }
+
+
 def test_the_map_of_the_hub_names_its_files_and_every_event():
     text = (ROOT / "CONTRIBUTING.md").read_text("utf-8")
-    parts = dict(re.findall(r"^\| `(\w+\.py)` \|.*\|(.*)\|$", text, re.MULTILINE))
+    parts = dict(re.findall(r"^\| `([\w/]+\.py)` \|.*\|(.*)\|$", text, re.MULTILINE))
     assert [name for name in parts if not (ROOT / "actors/hub" / name).exists()] == []
     assert quoted(" ".join(parts.values())) == {event.name for event in Event}

@@ -2,13 +2,14 @@
 
 import pytest
 from msgspec.structs import replace
-from simulated_rig import Rig
+from simulated_rig import Rig, Watcher
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.messages import client
 from tempoact.actors.node import HangUp
 from tempoact.kernels.model import Final
 from tempoact.sdk.operations import new_spec
+from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
 
 
@@ -135,3 +136,26 @@ def test_a_stream_whose_end_went_down_with_the_hub_is_ended_by_the_next():
     rig.run(2)
     assert session.closed.reason == "end_of_stream"
     assert not rig.cluster.workers["w0"].executor.states
+
+
+def test_chunks_that_a_former_owner_made_still_arrive_after_a_restart():
+    rig = Rig(workers=2)
+    session = rig.open(stream=False, delivery="lossless")
+    rig.run(1)
+    target = ({"w0", "w1"} - {session.assigned.worker}).pop()
+    operator = Watcher()
+    process = rig.cluster.add_client(operator)
+    rig.run(1)
+    rig.submit(session, "step")
+    rig.run(0.01)
+    rig.world.cut.add(rig.process.name)
+    rig.run(0.5)
+    invoke(process, lambda: operator.ask(lambda number: client.Migrate(number, session.id, target)))
+    rig.run(1)
+    assert rig.cluster.workers[target].executor.states and session.received == 0
+    rig.restart_hub()
+    rig.world.cut.clear()
+    rig.run(5)
+    rig.submit(session, "step")
+    rig.run(2)
+    assert session.closed is None and indices(rig, session) == [0, 1]

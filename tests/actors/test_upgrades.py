@@ -160,6 +160,7 @@ def test_when_its_version_is_gone_a_session_is_lost_and_not_moved():
     site.run(30)
     assert places(mover) == [("new", "v2")]
     assert (stayer.closed.reason, stayer.assigned.version) == ("lost", "v1")
+    assert "its version 'v1' has been replaced" in stayer.closed.message
     assert site.versions() == {"v2": True}
 
 

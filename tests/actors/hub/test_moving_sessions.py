@@ -33,7 +33,9 @@ def test_a_numpy_state_moves_between_processes_in_pieces_while_another_streams()
 
 
 def test_a_gpu_state_moves_over_nccl():
-    gpus = pytest.importorskip("torch").cuda.device_count()
+    import torch  # here, because worker processes import this module for its models
+
+    gpus = torch.cuda.device_count()
     if gpus < 2:
         pytest.skip(f"NCCL needs two GPUs, and torch sees {gpus}")
     with serving("OnTensors", workers=2, isolation="process", device="cuda") as client:

@@ -42,13 +42,7 @@ def outcome(findings):
     return runner._merge(list(findings))
 
 
-@pytest.fixture
-def abot_extra():
-    for package in ("tokenizers", "transformers", "diffusers"):
-        pytest.importorskip(package)
-
-
-def test_the_groups_on_random_weights_pass(tmp_path, monkeypatch, abot_extra):
+def test_the_groups_on_random_weights_pass(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     groups = {"model": 3, "families": 3, "attention": 2}
     assert gpu_check.main([*SMALL, "--out=.", "--only", *groups]) == 0
@@ -62,7 +56,7 @@ def test_the_groups_on_random_weights_pass(tmp_path, monkeypatch, abot_extra):
 
 
 @pytest.mark.parametrize("version", ["0", "dreamx"])
-def test_a_checkpoint_in_two_folders_is_checked(version, tmp_path, monkeypatch, abot_extra):
+def test_a_checkpoint_in_two_folders_is_checked(version, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     subject, own, extra = small(plan.CONFIGS[version]), Path("own"), Path("extra")
     options = parse_options(subject["options"], subject["model"])
@@ -134,7 +128,7 @@ def test_graphs_that_a_server_would_refuse_are_not_tried(monkeypatch):
         (False, "the streamed text encoder differs from the resident one"),
     ],
 )
-def test_a_wrong_text_encoder_fails(spoils_resident, error, tmp_path, monkeypatch, abot_extra):
+def test_a_wrong_text_encoder_fails(spoils_resident, error, tmp_path, monkeypatch):
     load = encoders.load_umt5
 
     def spoil(*arguments):

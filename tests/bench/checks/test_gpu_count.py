@@ -10,8 +10,6 @@ import pytest
 from tempoact.bench.checks.gpu import gpu_count
 from tempoact.bench.checks.gpu.assembly import assemble, instructions_issued
 
-pytest.importorskip("triton")
-
 PROGRAM = """
 import json, torch
 from tempoact.bench.checks.gpu.fake_h100 import fake_h100

@@ -1,6 +1,8 @@
 """Options, `init` and inputs are checked, and a refusal names its cause."""
 
 import numpy as np
+import PIL.Image
+import PIL.ImageOps
 import pytest
 import torch
 from abot_support import TINY, assert_identical, build, solo
@@ -119,7 +121,7 @@ def test_the_image_and_the_references_shape_the_stream():
 
 @pytest.mark.parametrize("mode", ["L", "LA", "RGBA"])
 def test_grey_and_alpha_open_as_pillow_converts_them(mode):
-    picture = pytest.importorskip("PIL.Image").fromarray(np.dstack([IMAGE, IMAGE[..., 0]]))
+    picture = PIL.Image.fromarray(np.dstack([IMAGE, IMAGE[..., 0]]))
     picture, model = picture.convert(mode), build(references=1)
     given, rgb = np.asarray(picture), np.asarray(picture.convert("RGB"))
     assert_identical(*(solo(model, 0, 1, {"image": x, "references": [x]}) for x in (given, rgb)))
@@ -139,19 +141,20 @@ def test_iris_has_its_own_defaults(version):
 
 
 def test_iris_masks_only_the_views_that_are_missing_and_scales_bicubically():
-    pillow, tools = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageOps")
     model = build(version="iris", event_len=2, references=3)
     opening = model.open({"image": IMAGE, "references": [None, IMAGE, None]}, 0).opening
     assert opening.reference_mask.tolist() == [0, 1, 0]
     assert opening.references.flatten(1).any(1).tolist() == [False, True, False]
-    fitted = np.asarray(tools.fit(pillow.fromarray(IMAGE), (64, 32), pillow.Resampling.BICUBIC))
+    fitted = np.asarray(
+        PIL.ImageOps.fit(PIL.Image.fromarray(IMAGE), (64, 32), PIL.Image.Resampling.BICUBIC)
+    )
     assert_identical(opening.first_latent, model.open({"image": fitted}, 0).opening.first_latent)
 
 
 def test_a_huge_image_is_thinned_before_it_is_resampled(monkeypatch):
-    pillow, sizes = pytest.importorskip("PIL.Image"), []
-    convert = pillow.fromarray
-    monkeypatch.setattr(pillow, "fromarray", lambda x: sizes.append(x.shape) or convert(x))
+    sizes = []
+    convert = PIL.Image.fromarray
+    monkeypatch.setattr(PIL.Image, "fromarray", lambda x: sizes.append(x.shape) or convert(x))
     model, colour = build(references=1), np.array([200, 40, 90], np.uint8)
     huge, small = (np.broadcast_to(colour, (n, 2 * n, 3)) for n in (4096, 96))
     streams = [solo(model, 0, 1, {"image": x, "references": [x]}) for x in (huge, small)]

@@ -3,9 +3,12 @@
 import math
 import shutil
 
+import ftfy
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 from abot_support import advance, assert_identical, build, play, solo, write_checkpoint
 from safetensors.torch import save_file
 
@@ -53,7 +56,7 @@ def test_prompts_are_cleaned_truncated_and_cached(model):
 
 
 def test_unknown_text_gets_the_tokenizers_own_id_and_the_end_token_survives_truncation(complete):
-    transformers, seen = pytest.importorskip("transformers"), []
+    seen = []
     words = checkpoint.read(complete / checkpoint.TEXT_FILE)["token_embedding.weight"].float()
     model = build(weights=complete, **OPTIONS)
 
@@ -175,7 +178,7 @@ def test_a_name_of_the_wrong_version_is_refused_before_any_download(
 
 
 def test_a_prompt_cannot_make_its_cleaning_repeat(model, monkeypatch):
-    ftfy, rounds = pytest.importorskip("ftfy"), []
+    rounds = []
     fix = ftfy.fix_encoding_and_explain
     monkeypatch.setattr(ftfy, "fix_encoding_and_explain", lambda *x: rounds.append(x) or fix(*x))
     model.conditioner.prompt("Ã©\n" * 1000 + "&" + "amp;" * 1000)
@@ -261,13 +264,13 @@ def test_a_builtin_folder_offers_starts_for_the_seed_to_pick(complete, tmp_path,
 
 
 def test_a_hub_name_fetches_only_the_files_in_use(complete, monkeypatch):
-    hub, asked = pytest.importorskip("huggingface_hub"), {}
+    asked = {}
 
     def download(name, allow_patterns):
         asked[name] = allow_patterns
         return complete
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     build(weights="someone/small-world", **OPTIONS, **NO_ENCODERS)
     assert Abot.dit_file in asked["someone/small-world"]
     assert checkpoint.TEXT_FILE not in asked["someone/small-world"]

@@ -6,7 +6,9 @@ import shutil
 import signal
 from dataclasses import replace
 
+import huggingface_hub
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from abot_support import (
@@ -210,8 +212,10 @@ def test_wrongly_compiled_camera_code_is_not_used(monkeypatch, caplog, wrong):
 
 
 def test_its_picture_is_stretched_and_not_cropped():
-    pillow, model = pytest.importorskip("PIL.Image"), build(**SMALL)
-    stretched = np.asarray(pillow.fromarray(IMAGE).resize((64, 32), pillow.Resampling.BILINEAR))
+    model = build(**SMALL)
+    stretched = np.asarray(
+        PIL.Image.fromarray(IMAGE).resize((64, 32), PIL.Image.Resampling.BILINEAR)
+    )
     assert_identical(
         *(model.open({"image": x}, 0).opening.first_latent for x in (IMAGE, stretched))
     )
@@ -235,7 +239,7 @@ def test_each_source_is_asked_only_for_the_files_that_are_still_missing(tmp_path
             shutil.copy(whole / file, tmp_path / name / file)
         return tmp_path / name
 
-    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     init = {"prompt": "a hill", "image": IMAGE}
     expected = solo(build(**sizes, weights=whole), 0, 2, init)
     assert not fetched

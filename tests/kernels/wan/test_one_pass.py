@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 from tempoact.bench.checks.gpu.fake_triton import Driver
 from tempoact.kernels.wan.one_pass import OnePass
-
-triton = pytest.importorskip("triton", reason="it comes with the dev extra, on Linux")
 
 pytestmark = pytest.mark.timeout(600)
 

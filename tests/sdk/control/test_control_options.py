@@ -40,6 +40,29 @@ def test_images_travel_as_jpeg_and_reach_the_model_as_arrays(client, model):
         np.testing.assert_array_equal(seen[name], array)
 
 
+def test_an_image_that_outgrows_a_message_once_decoded_is_journalled_and_harms_no_worker():
+    class Adaptive(tempoact.Model):
+        rate, chunk_items = 20, 4
+        forms = (tempoact.Form(4, 2), tempoact.Form(4, 1))
+
+        def open(self, init, seed):
+            return 0
+
+        def step(self, states, inputs, form=None):
+            return [(0, {"actions": np.full((4, 1), each["front"].size)}) for each in inputs]
+
+    image = np.zeros((1024, 1024, 3), np.uint8)
+    with (
+        tempoact.serve(model=Adaptive(), max_message_bytes=2**20) as runtime,
+        tempoact.connect(runtime.address) as client,
+    ):
+        with client.control(encoding="jpeg", max_age=math.inf) as loop:
+            loop.prime({"front": image})
+            assert loop.tick({"front": image}).action == [image.size]
+        assert client.open().step({"front": np.zeros(3)}).data["actions"][0] == [3]
+        assert "worker_failures" not in client.status()["counters"]
+
+
 def test_a_history_of_images_is_compressed_too(client, model):
     loop = client.control(encoding="jpeg", history=2, prefetch=HORIZON, max_age=math.inf)
     model.output = lambda value: {"actions": np.zeros((HORIZON, 1))}
