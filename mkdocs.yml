@@ -43,7 +43,8 @@ nav:
       - Limits: limits.md
   - Models:
       - ABot-World: abot-world.md
-      - ABot-World's speed: abot-speed.md
+      - DreamX-World: dreamx-world.md
+      - The world models' speed: abot-speed.md
       - The demo world: demo-world.md
       - CUDA Graphs: cuda-graphs.md
   - Measuring:
