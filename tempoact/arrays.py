@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ def as_array(value: Any) -> np.ndarray | None:
             "or np.asarray for its own channels"
         )
     try:
+        if hasattr(type(value), "getpalette") and "exif" in value.info:  # a photo may lie sideways
+            value = import_module("PIL.ImageOps").exif_transpose(value)
         if hasattr(type(value), "detach"):  # a torch tensor, recognised without importing torch
             value = widen_bfloat16(value).numpy(force=True)
         array = np.asarray(value)

@@ -3,6 +3,7 @@
 import array
 import collections
 import ctypes
+import io
 import tempfile
 from types import MappingProxyType
 
@@ -91,6 +92,15 @@ def assert_plain(got, kind, columns=3):
     expected = sample(columns).ravel() if kind == "array.array" else sample(columns)
     assert type(got) is np.ndarray
     np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_a_photo_is_sent_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    Image.fromarray(sample()).save(file := io.BytesIO(), "PNG", exif=exif)
+    with Image.open(file) as photo:
+        for image in (photo, photo.convert("L")):
+            np.testing.assert_array_equal(unpack(pack(image)), np.rot90(sample(), -1))
 
 
 def moved(tree):

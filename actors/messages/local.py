@@ -26,7 +26,8 @@ class Staged(Message):
 class Prepared(Message):
     """A session's task has not run, but its slow part has, off the executor. Offer it again."""
 
-    result: Any  # which the model counts on staying alive until the task has run
+    address: str
+    result: Any = None  # which the model counts on staying alive until the task has run
 
 
 class Task(Struct):

@@ -3,12 +3,11 @@
 import math
 from collections import deque
 
-from tempoact.actors.actor import EXECUTOR, HOST, HUB, Actor, Wake
+from tempoact.actors.actor import EXECUTOR, HUB, Actor, Wake
 from tempoact.actors.messages.cluster import (
     Allowance,
     Call,
     CallName,
-    Failed,
     Stats,
     Suspect,
     SuspectCall,
@@ -21,6 +20,7 @@ from tempoact.actors.messages.local import (
     Free,
     Gauges,
     Offer,
+    Prepared,
     Run,
     Unreported,
     Withdraw,
@@ -32,6 +32,7 @@ from tempoact.actors.settings import Settings
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.scheduler import Scheduler
 from tempoact.actors.worker.suspects import SuspectReporter
+from tempoact.actors.worker.watchdog import Watchdog
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
 
@@ -54,8 +55,9 @@ class Batcher(Actor):
         self._suspects = SuspectReporter(self.out)
         self._busy = False
         self._batch: list[Offer] = []  # that is running; none for a state job
-        self._watchdog_at = math.inf
-        self._allowed_s = 0.0  # for the running job, after the watchdog's next look
+        self._watchdog = Watchdog(self.out, settings.step_timeout_s)
+        self._preparing = 0  # below 0 while a preparation has ended before its job
+        self._preparation_watchdog = Watchdog(self.out, settings.step_timeout_s)
         self._plan_at = math.inf
         self._hold_until = -math.inf
         self._regrow_at = math.inf
@@ -72,6 +74,10 @@ class Batcher(Actor):
                 self._wake()
             case Finished():
                 self._finish(message)
+            case Prepared():
+                self._preparation_watchdog.stop()
+                self._count_preparations(-1)
+                self.out.send(message.address, message)
             case Withdraw():
                 self._scheduler.remove(sender)
                 self._backlog.parked.pop(sender, None)
@@ -95,7 +101,8 @@ class Batcher(Actor):
             case LinkUp():
                 self._suspects.reset()
                 self._plan_at = self._stats_at = self.out.now
-        self.out.wake_at(min(self._stats_at, self._watchdog_at if self._busy else self._plan_at))
+        next_at = self._watchdog.look_at if self._busy else self._plan_at
+        self.out.wake_at(min(self._stats_at, self._preparation_watchdog.look_at, next_at))
 
     def _take_offer(self, offer: Offer) -> None:
         if offer.work == "step" and not offer.is_rebuild:
@@ -114,9 +121,10 @@ class Batcher(Actor):
         now = self.out.now
         if now >= self._stats_at:
             self._send_stats()
-        if self._busy and now >= self._watchdog_at:
-            self._watch()
-        elif not self._busy and now >= self._plan_at:
+        for watchdog in (self._watchdog, self._preparation_watchdog):
+            if now >= watchdog.look_at:
+                watchdog.look()
+        if not self._busy and now >= self._plan_at:
             self._plan_at = math.inf
             if self._state_jobs:
                 self._start_state_job()
@@ -146,26 +154,25 @@ class Batcher(Actor):
                 self.out.send(offer.task.address, Dispatched())
 
     def _start(self, job: Message) -> None:
-        self._busy, self._allowed_s = True, self._settings.step_timeout_s
-        self._watch()
+        self._busy = True
+        self._watchdog.start()
         self.out.send(EXECUTOR, job)
 
-    def _watch(self) -> None:
-        """A job's time is counted in ticks, so that a pause of the whole process is not a hang."""
-        if self._allowed_s > 0:
-            self._watchdog_at = self.out.now + min(TICK_S, self._allowed_s)
-            self._allowed_s -= TICK_S
-        else:
-            self._watchdog_at, limit_s = math.inf, self._settings.step_timeout_s
-            self.out.send(HOST, Failed("timeout", f"a model call ran for over {limit_s:g} s"))
+    def _count_preparations(self, change: int) -> None:
+        """They run one after another, so it is the first whose time counts."""
+        self._preparing += change
+        if self._preparing > 0 and self._preparation_watchdog.look_at == math.inf:
+            self._preparation_watchdog.start()
 
     def _finish(self, finished: Finished) -> None:
         batch, self._batch, self._busy = self._batch, [], False
+        self._watchdog.stop()
         if finished.put_off:
+            self._count_preparations(len(finished.put_off))
             batch = [offer for offer in batch if offer.task.address not in finished.put_off]
         if self._state_jobs or self._backlog.parked or self._scheduler:
             self._plan_at = self.out.now
-        self._suspects.announce(None, survived=not finished.put_off)
+        self._suspects.announce(None, survived=True)
         if not batch:
             return
         if batch[0].work == "redo":

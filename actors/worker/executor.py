@@ -110,11 +110,11 @@ class Executor:
 
         def prepare() -> Envelope:
             try:
-                return task.address, local.Prepared(preparation())
+                return BATCHER, local.Prepared(task.address, preparation())
             except Exception as error:
                 self._device.check_after(error)
                 _log.warning("the model could not prepare a call", exc_info=error)
-                return task.address, local.Prepared(None)
+                return BATCHER, local.Prepared(task.address)
 
         self._driver.offload("preparations", prepare)
         return True

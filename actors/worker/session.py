@@ -172,7 +172,9 @@ class SessionActor(Actor):
             copier.start(self._boundary())
             offer = None if self._lifecycle.state in _BUSY else self._next_offer()
         if offer:
-            offer.task.prepared, offer.batch_key = self._prepared, self._batch_key
+            # A suspect does all its work in the call itself, where a crash can be blamed on it.
+            in_call = local.Prepared(offer.task.address) if offer.on_probation else None
+            offer.task.prepared, offer.batch_key = self._prepared or in_call, self._batch_key
             self.out.send(BATCHER, offer)
         elif self._has_offer:
             self.out.send(BATCHER, local.Withdraw())

@@ -98,7 +98,8 @@ class CudaDevice(Device):
         self._cuda = self._torch.cuda
         self._index, present = self._torch.device(name).index or 0, self._cuda.device_count()
         if self._index >= present:
-            raise Error("bad_config", f"there is no device {name}: torch sees {present} GPUs")
+            cure = "" if present else "; install torch for CUDA, or try the config demo on the CPU"
+            raise Error("bad_config", f"there is no device {name}: torch sees {present} GPUs{cure}")
         self.make_current()
         self._copy_stream = self._cuda.Stream()
 

@@ -136,7 +136,8 @@ def decode(pieces: Sequence[Piece], *, fingerprint: str) -> Decoded:
         raise _bad("is corrupt: its checksum does not match")
     # After the checksum, so that a damaged fingerprint is not blamed on another model.
     if metadata["fingerprint"] != fingerprint:
-        raise _bad(f"is of another model: {metadata['fingerprint']!r:.200}, not {fingerprint!r}")
+        text = f"{metadata['fingerprint']!r:.200}, not {fingerprint!r}"
+        raise _bad(f"is of another model: {text}; its weights or its options differ")
     return Decoded(
         metadata["skeleton"], [buffers[spec.path] for spec in specs], int(metadata["index"])
     )

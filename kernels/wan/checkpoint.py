@@ -154,6 +154,8 @@ def _gather(options: Options) -> list[Path]:
 def _fetch(source: str, names: list[str]) -> Path:
     if (folder := as_folder(source)).is_dir():
         return folder
+    if folder.exists():
+        raise Error("bad_checkpoint", f"weights {source!r} is a file: name its folder")
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise Error("bad_checkpoint", f"weights {source!r}: there is no folder {folder}")
     hub = require("huggingface_hub", "abot")

@@ -21,7 +21,9 @@ from tempoact.kernels.wan.prompts import Encode, TextCache
 from tempoact.kernels.wan.sampler import SIGMAS
 from tempoact.kernels.wan.weights import Weights, encoder_shapes
 
-_MOST_SHRINKAGE = 3  # a picture with longer sides than this, over those wanted, is thinned first
+_MOST_SHRINKAGE = (
+    3  # a picture with longer sides than this, over those wanted, is averaged down first
+)
 
 
 class Prompt(NamedTuple):
@@ -147,14 +149,12 @@ class Conditioner:
         if not family.crops_picture:
             return self._encode_stretched(image, size, family.picture_filter)
         pillow, tools = require("PIL.Image", "server"), require("PIL.ImageOps", "server")
-        step = min(_thinning_steps(image, size))
-        picture = pillow.fromarray(image[::step, ::step])
+        picture = _averaged(image, min(_reductions(image, size)))
         return self._encode(tools.fit(picture, size, pillow.Resampling[family.picture_filter]))
 
     def _encode_stretched(self, image: inputs.Image, size: tuple[int, int], kernel: str) -> Tensor:
         pillow = require("PIL.Image", "server")
-        across, down = _thinning_steps(image, size)
-        picture = pillow.fromarray(image[::down, ::across])
+        picture = _averaged(image, tuple(_reductions(image, size)))
         return self._encode(picture.resize(size, pillow.Resampling[kernel]))
 
     def _encode(self, picture: Any) -> Tensor:
@@ -162,8 +162,14 @@ class Conditioner:
         return self._encode_pictures(pixels.movedim(-1, 0)[None] / 255)[0]
 
 
-def _thinning_steps(image: inputs.Image, size: tuple[int, int]) -> list[int]:
-    """Every how many columns and rows to keep: all sessions wait while a picture is resampled."""
+def _averaged(image: inputs.Image, factors: int | tuple[int, ...]) -> Any:
+    is_grey = not image.strides[-1]  # Pillow would copy its three colours byte by byte
+    picture = require("PIL.Image", "server").fromarray(image[..., 0] if is_grey else image)
+    return picture.reduce(factors).convert("RGB")
+
+
+def _reductions(image: inputs.Image, size: tuple[int, int]) -> list[int]:
+    """How many columns and rows to average: that is faster than a filter, and all sessions wait."""
     sides = zip(image.shape[1::-1], size, strict=True)
     return [math.ceil(side / (_MOST_SHRINKAGE * wanted)) for side, wanted in sides]
 

@@ -1,6 +1,6 @@
 """Checks what clients send. Each function raises a ValueError that names the cause."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,20 +38,27 @@ def parse_input(value: Any, options: Options) -> Input:
     texts = ("prompt", "event") if options.settings.event_len else ("prompt",)
     fields = check_fields(value, "an input", (*options.family.action_fields, *texts))
     action = options.family.read_action(fields)
-    prompt = check_text(fields["prompt"], "prompt") if "prompt" in fields else None
+    prompt = None
+    for each in (fields, *_events(fields)):
+        prompt = check_text(each["prompt"], "prompt") if "prompt" in each else prompt
     event = fields.get("event")
     return Input(action, prompt, check_text("" if event is None else event, "event"))
 
 
 def tapped_keys(fields: Mapping[str, Any]) -> str:
-    """A client's `events` are taps of keys. They have nothing to do with the `event` text."""
+    return "".join(check_keys(each.get("keys", ""), "a tap's keys") for each in _events(fields))
+
+
+def _events(fields: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    """What a client has emitted. These have nothing to do with the `event` text."""
     events = fields.get("events", [])
     if not isinstance(events, list | tuple):
         raise ValueError(f"events must be a list, not {type(events).__name__}")
-    for tap in events:
-        if not isinstance(tap, dict) or set(tap) != {"keys"}:
-            raise ValueError(f'an event must be a tap, such as {{"keys": "J"}}, not {tap!r:.40}')
-    return "".join(check_keys(tap["keys"], "a tap's keys") for tap in events)
+    for each in events:
+        if not (isinstance(each, dict) and each and set(each) <= {"keys", "prompt"}):
+            wanted = 'a tap, such as {"keys": "J"}, or a prompt'
+            raise ValueError(f"an event must be {wanted}, not {each!r:.40}")
+    return events
 
 
 def check_keys(keys: Any, what: str) -> str:

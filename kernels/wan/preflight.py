@@ -92,8 +92,9 @@ def _wrong_pictures(options: Options) -> str | None:
     sees = is_released or (folder / checkpoint.VAE_FILE).exists()
     if sees and options.image_encoder == "none" and not (folder / checkpoint.STARTS_FILE).exists():
         return 'image_encoder = "none" starts every world from noise: set image_encoder = "wan"'
-    if is_released and options.dims.num_heads != Dims.num_heads:
-        return f"these weights give noise unless num_heads is {Dims.num_heads}: remove that line"
+    for key in ("num_heads", "text_len", "eps"):  # no tensor's shape would show the mistake
+        if is_released and getattr(options.dims, key) != (trained := getattr(Dims, key)):
+            return f"these weights give wrong pictures unless {key} is {trained}: remove that line"
     return None
 
 

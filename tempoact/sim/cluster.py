@@ -250,7 +250,13 @@ class SimulatedWorker:
             takes_s = max(0.0, profile.handoff_s - included_s)
         done_at = max(self.now(), self._threads_free_at.get(side_thread, 0.0)) + takes_s
         self._threads_free_at[side_thread] = done_at
-        self.process.later(done_at, lambda: self.emit([result] if (result := task()) else []))
+        self.process.later(done_at, lambda: self._run_side_task(task))
+
+    def _run_side_task(self, task: SideTask) -> None:
+        try:
+            self.emit([result] if (result := task()) else [])
+        except Crash:
+            self.kill("a side thread crashed")
 
     def _deliver(self, envelopes: Sequence[Envelope]) -> None:
         for to, message in envelopes:

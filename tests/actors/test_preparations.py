@@ -1,5 +1,6 @@
 """Calls whose slow part runs off the executor, under the virtual clock."""
 
+import pytest
 from simulated_rig import Rig
 
 from tempoact.actors.messages import client
@@ -55,3 +56,43 @@ def test_a_call_that_is_put_off_for_its_preparation_clears_no_blame():
     session = rig.open("a prompt that each new worker prepares", stream=False)
     rig.run(30)
     assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
+
+
+@pytest.mark.parametrize("is_in_init", [True, False])
+def test_a_prompt_that_kills_in_its_preparation_is_blamed_on_its_own_session(is_in_init):
+    def encode(prompt):
+        if prompt:
+            raise Crash
+
+    class Fatal(StandIn, HeavyModel):
+        def preparation(self, work, state, value):
+            return value and (lambda: encode(value))
+
+        def open(self, init, seed):
+            encode(init)
+            return super().open(init, seed)
+
+        def step(self, states, inputs):
+            for value in inputs:
+                encode(value)
+            return super().step(states, inputs)
+
+    rig = Rig(model=Fatal)
+    calm, culprit = rig.open(), rig.open("fatal" if is_in_init else None, stream=False)
+    rig.submit(culprit, "hold", "fatal")
+    rig.run(60)
+    assert (culprit.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
+    assert calm.closed is None
+
+
+def test_a_preparation_that_hangs_fails_its_worker():
+    rig = Rig(model=Prompted, step_timeout_s=5)
+    session = rig.open()
+    rig.submit(session, "hold", "prepared in good time")
+    rig.run(10)
+    rig.cluster.workers["w0"]._threads_free_at["preparations"] = rig.world.now + 1000
+    rig.submit(session, "hold", "never prepared")
+    rig.run(4)
+    assert rig.hub.counters["worker_failures"] == 0
+    rig.run(3)
+    assert rig.hub.counters["worker_failures"] == 1

@@ -107,7 +107,8 @@ class Saves:
             self._uploads[session] = _Upload(self._snapshots.allocate(spec.snapshot_bytes))
         elif spec.fingerprint != model.fingerprint:
             text = f"the file is of another model: {spec.fingerprint!r:.200}"
-            raise Error("bad_snapshot", f"{text}, not {model.fingerprint!r}")
+            text += f", not {model.fingerprint!r}; its weights or its options differ"
+            raise Error("bad_snapshot", text)
         elif not model.kept_records:
             raise Error(
                 "bad_snapshot", "the file is a compact save, but the model keeps no records"

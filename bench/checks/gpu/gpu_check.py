@@ -43,6 +43,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("golden", nargs="*", type=_absolute, help="folders of golden data")
     add("--device", default="cuda", help="default: cuda")
+    add("--config", default=TUNED, help=f"whose model to check; default: {TUNED}")
     add("--small", action="store_true", help="use very small models")
     add("--no-compile", dest="compile", action="store_false", help="skip torch.compile")
     add("--attention", default="auto", metavar="KERNEL", help="the first kernel to try")
@@ -149,7 +150,7 @@ def _steps(group: Group) -> list[Step]:
 
 def _describe(plan: Plan) -> dict[str, Any]:
     device = plan.device if plan.device == "cpu" else torch.cuda.get_device_name(plan.device)
-    about = {"config": TUNED, "options": plan.subject()["options"], "weights": plan.weights}
+    about = {"config": plan.config, "options": plan.subject()["options"], "weights": plan.weights}
     return {"device": device, "torch": str(torch.__version__), **about}
 
 

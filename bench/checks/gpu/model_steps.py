@@ -23,6 +23,7 @@ from tempoact.kernels.wan.checkpoint import Checkpoint
 from tempoact.kernels.wan.dims import CHUNK_LATENTS
 from tempoact.kernels.wan.model import WanWorld
 from tempoact.kernels.wan.options import Options
+from tempoact.runtime.importing import find_model_class
 
 TARGET_MS = 100
 
@@ -40,19 +41,21 @@ def speed(
     model: str,
     options: dict[str, Any],
     device: str,
+    graphs: bool,
     batches: list[int],
     kernels_file: str | None = None,
 ) -> Iterator[Findings]:
     """Time a chunk for so many sessions, eagerly and in graphs, and require the same frames."""
-    unit, world = open_device(device), kernel_speed.build(options, max(batches), device, model)
+    unit = open_device(device)
+    find_model_class(model)(**options).preflight(device, graphs)
+    world = kernel_speed.build(options, max(batches), device, model)
     yield _paths_in_use(world)
-    world.preflight(device, has_graphs(options, device))  # some GPUs would hang in graphs
     eager = {}
     for batch in batches:
         eager[batch] = _time(world, unit, batch)
         yield {f"eager_b{batch}_ms": eager[batch].took_ms}
     chunk_ms = eager[1].took_ms
-    if has_graphs(options, device):
+    if graphs:
         world.warm_up(max(batches), cuda_graphs=True)
         for batch in batches:
             graphed = _time(world, unit, batch)
@@ -70,8 +73,10 @@ def speed(
         Path(kernels_file).write_text(_costliest_kernels(world, unit))
 
 
-def attention_speed(model: str, options: dict[str, Any], device: str) -> Iterator[Findings]:
-    findings = speed(model, options, device, [1])
+def attention_speed(
+    model: str, options: dict[str, Any], device: str, graphs: bool
+) -> Iterator[Findings]:
+    findings = speed(model, options, device, graphs, [1])
     yield (first := next(findings))
     if first["fast_paths"]["attention"] == options["attention"]:
         yield from findings
@@ -107,6 +112,7 @@ def beside_plain(model: str, options: dict[str, Any], device: str) -> Iterator[F
 def golden(folders: list[str], device: str) -> Iterator[Findings]:
     """Compare with the official implementations' tensors, at their small size."""
     open_device(device)
+    yield expect(bool(folders), "no golden folder was given, so nothing was compared: set GOLDEN")
     for folder in folders:
         data = read_golden(Path(folder), device)
         errors = parity.worst_errors(data, graphs=True)
@@ -117,11 +123,6 @@ def golden(folders: list[str], device: str) -> Iterator[Findings]:
         yield {f"{data.model} bfloat16": error}
         is_close = error <= _GOLDEN_BFLOAT16_TOLERANCE
         yield expect(is_close, f"{data.model} is out of tolerance in bfloat16")
-
-
-def has_graphs(options: Mapping[str, Any], device: str) -> bool:
-    """A CPU's emulated graphs cannot record compiled code."""
-    return device != "cpu" or not options["compile"]
 
 
 def judge_paths(options: Options, names: Mapping[str, str]) -> Findings:

@@ -67,10 +67,11 @@ class Plan:
     version: str
     weights: list[str]  # the checkpoint, and then where to find the files that it lacks
     picture: str | None
+    config: str = TUNED
 
-    def subject(self, config: str = TUNED) -> dict[str, Any]:
+    def subject(self, config: str | None = None) -> dict[str, Any]:
         """What every step on a model is given: here that of `config`, with random weights."""
-        loaded = load_config(config)
+        loaded = load_config(config or self.config)
         small = SMALL_OPTIONS | SMALL_FAMILIES[loaded.model] if self.small else {}
         chosen = {"weights": "random", "compile": self.compile, "attention": self.attention}
         options = loaded.model_options | small | chosen
@@ -78,8 +79,15 @@ class Plan:
             options["dtype"] = "bfloat16"  # a GPU's server refuses FP8 that is not compiled
         return {"model": loaded.model, "options": options, "device": self.device}
 
+    def timed(self, config: str | None = None) -> dict[str, Any]:
+        """A subject, and whether it runs in graphs. A CPU's cannot record compiled code."""
+        can_record = self.device != "cpu" or not self.compile
+        graphs = can_record and load_config(config or self.config).cuda_graphs
+        return self.subject(config) | {"graphs": graphs}
+
     def trained(self) -> dict[str, Any]:
-        subject, (first, *extra) = self.subject(CONFIGS[self.version]), self.weights or ["random"]
+        subject = self.subject(CONFIGS[self.version] if self.config == TUNED else None)
+        first, *extra = self.weights or ["random"]
         subject["options"] |= {"weights": first} | ({"extra_weights": extra} if extra else {})
         return subject
 
@@ -93,21 +101,20 @@ class Plan:
             "weights": [*self._weights_steps()],
         }
 
-    def _model_steps(self) -> Iterator[Step | LeftOut]:
+    def _model_steps(self) -> Iterator[Step]:
         tuned = self.subject()
         kernels = {"batches": [1, 3], "kernels_file": str(self.out / "kernels.txt")}
-        yield Step("tuned", model_steps.speed, tuned | kernels, 200)
+        yield Step("tuned", model_steps.speed, self.timed() | kernels, 200)
         yield Step("tuned_beside_plain", model_steps.beside_plain, tuned, 100)
         widths = {"widths": SMALL_ENCODERS if self.small else {}}
         yield Step("encoders", encoder_steps.encoders, tuned | widths, 120)
         golden = {"folders": self.golden, "device": self.device}
-        step = Step("golden", model_steps.golden, golden, 120)
-        yield _unless(step, None if self.golden else "no golden folder was given")
+        yield Step("golden", model_steps.golden, golden, 120)
 
     def _runtime_steps(self) -> Iterator[Step | LeftOut]:
-        options = self.subject()["options"]
-        graphs = model_steps.has_graphs(options, self.device)
-        overrides = {"device": self.device, "cuda_graphs": graphs, "model_options": options}
+        tuned = self.timed()
+        overrides = {key: tuned[key] for key in ("model", "device")}
+        overrides |= {"cuda_graphs": tuned["graphs"], "model_options": tuned["options"]}
         server = {"overrides": overrides | ({"max_sessions": 3} if self.small else {})}
         file = {"file": str(self.out / "profile.json")}
         yield Step("profile", runtime_steps.profile, server | file, 240)
@@ -124,13 +131,13 @@ class Plan:
         for name in ("dreamx", "iris"):
             subject = self.subject(CONFIGS[name])
             yield Step(f"{name}_beside_plain", model_steps.beside_plain, subject, 190)
-        yield Step("bfloat16", model_steps.speed, self.subject("abot-h100") | {"batches": [1]}, 160)
+        yield Step("bfloat16", model_steps.speed, self.timed("abot-h100") | {"batches": [1]}, 160)
 
     def _attention_steps(self) -> Iterator[Step | LeftOut]:
         for index, name in enumerate(
             attention.preferred(torch.device(self.device), torch.bfloat16)
         ):
-            subject, package = self.subject(), _ATTENTION_PACKAGES.get(name, "torch")
+            subject, package = self.timed(), _ATTENTION_PACKAGES.get(name, "torch")
             subject["options"]["attention"] = name
             limit_s = 90 if index else 180
             step = Step(f"attention_{name}", model_steps.attention_speed, subject, limit_s)

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tempoact.errors import Error
 from tempoact.sdk.mp4 import write_mp4
@@ -27,7 +27,10 @@ def decode_upload(file: IO[bytes]) -> NDArray[np.uint8]:
         with Image.open(file, formats=("JPEG", "PNG")) as image:
             if max(image.size) > MAX_IMAGE_SIDE:
                 raise too_large
-            return np.asarray(image.convert("RGB"))
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode == "I;16":  # which `convert` would clip
+                upright = upright.point(lambda level: level / 257)
+            return np.asarray(upright.convert("RGB"))
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError):

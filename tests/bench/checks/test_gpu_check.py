@@ -42,13 +42,16 @@ def outcome(findings):
     return runner._merge(list(findings))
 
 
-def test_the_groups_on_random_weights_pass(tmp_path, monkeypatch):
+def test_the_groups_on_random_weights_pass_but_for_the_comparison_that_has_no_data(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     groups = {"model": 3, "families": 3, "attention": 2}
-    assert gpu_check.main([*SMALL, "--out=.", "--only", *groups]) == 0
+    assert gpu_check.main([*SMALL, "--out=.", "--only", *groups]) == 1
     assert {name: Path(f"{name}.md").read_text().count("| ok |") for name in groups} == groups
-    assert report("model")["left_out"] == {"golden": "no golden folder was given"}
+    assert "no golden folder was given" in report("model")["steps"]["golden"]["error"]
     steps = {name: each for group in groups for name, each in report(group)["steps"].items()}
+    assert [name for name, each in steps.items() if not each["passed"]] == ["golden"]
     assert steps["tuned"]["b1_equals_eager"] and steps["tuned"]["b3_equals_eager"]
     assert steps["attention_gathered"]["fast_paths"]["attention"] == "gathered"
     assert steps["encoders"]["text_error"] > 0 and steps["encoders"]["streamed_equals_resident"]
@@ -108,7 +111,10 @@ def test_graphs_that_go_stale_after_their_rehearsal_fail(monkeypatch):
         monkeypatch.setattr(emulated_graph.Recording, "replay", lambda _: None)
 
     monkeypatch.setattr(model_steps.WanWorld, "warm_up", spoil)
-    assert "differ from eager" in outcome(model_steps.speed(**small(), batches=[1]))["error"]
+    assert (
+        "differ from eager"
+        in outcome(model_steps.speed(**small(), graphs=True, batches=[1]))["error"]
+    )
 
 
 def test_graphs_that_a_server_would_refuse_are_not_tried(monkeypatch):
@@ -118,7 +124,7 @@ def test_graphs_that_a_server_would_refuse_are_not_tried(monkeypatch):
 
     monkeypatch.setattr(preflight, "check", check)
     with pytest.raises(Error, match="can hang"):
-        outcome(model_steps.speed(**small(), batches=[1]))
+        outcome(model_steps.speed(**small(), graphs=True, batches=[1]))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +158,7 @@ def test_a_fallback_from_what_was_asked_for_is_a_failure():
 
 
 def test_a_kernel_that_the_model_refuses_fails_and_is_not_timed():
-    found = outcome(model_steps.attention_speed(**small(attention="flash2")))
+    found = outcome(model_steps.attention_speed(**small(attention="flash2"), graphs=True))
     assert "refused" in found["error"]
     assert "chunk_ms" not in found
 

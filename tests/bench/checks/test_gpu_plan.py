@@ -104,7 +104,6 @@ def test_an_interrupted_check_leaves_no_earlier_result_standing(steps, monkeypat
     ("arguments", "named"),
     [
         (["--only", "tuned", "speed"], "no step speed"),
-        (["--only", "tuned", "golden"], "golden cannot run here: no golden folder"),
         (["--only=weights"], "weights cannot run here: no weights"),
         (["absent"], "no golden data in"),
         (["--seconds=0"], "more than 0"),
@@ -131,3 +130,12 @@ def test_make_installs_nothing_if_there_are_wheels_and_passes_on_what_was_named(
     assert "wheels.py" in offline and "pip install" not in offline
     assert "wheels.py" not in online and "pip install" in online
     assert all('gpu_check "no such" "folders"' in each for each in (offline, online))
+
+
+def test_another_config_gives_the_steps_its_options_and_its_choice_of_graphs():
+    groups = plan.Plan(Path(), "cpu", True, False, "auto", [], "0", [], None, "abot-24gb").groups()
+    tuned, served = groups["model"][0].arguments, groups["runtime"][0].arguments["overrides"]
+    assert (
+        tuned["options"]["text_encoder_on"] == served["model_options"]["text_encoder_on"] == "host"
+    )
+    assert not tuned["graphs"] and not served["cuda_graphs"]

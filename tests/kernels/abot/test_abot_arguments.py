@@ -9,6 +9,7 @@ from abot_support import TINY, assert_identical, build, solo
 
 from tempoact import Error
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.wan.inputs import parse_input
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
 
@@ -151,15 +152,17 @@ def test_iris_masks_only_the_views_that_are_missing_and_scales_bicubically():
     assert_identical(opening.first_latent, model.open({"image": fitted}, 0).opening.first_latent)
 
 
-def test_a_huge_image_is_thinned_before_it_is_resampled(monkeypatch):
-    sizes = []
-    convert = PIL.Image.fromarray
-    monkeypatch.setattr(PIL.Image, "fromarray", lambda x: sizes.append(x.shape) or convert(x))
-    model, colour = build(references=1), np.array([200, 40, 90], np.uint8)
-    huge, small = (np.broadcast_to(colour, (n, 2 * n, 3)) for n in (4096, 96))
-    streams = [solo(model, 0, 1, {"image": x, "references": [x]}) for x in (huge, small)]
-    assert_identical(*streams)
-    assert len(sizes) == 4 and max(sizes) == small.shape
+def test_the_last_emitted_prompt_replaces_that_of_the_held_input():
+    options, events = build().options, [{"prompt": "a"}, {"keys": "J"}, {"prompt": "b"}]
+    emitted = parse_input({"keys": "W", "prompt": "held", "events": events}, options)
+    assert emitted == parse_input({"keys": "WJ", "prompt": "b"}, options)
+
+
+def test_every_row_of_a_large_image_counts():
+    model, stripes = build(references=1), np.zeros((192, 384, 3), np.uint8)
+    stripes[1::2] = 200
+    pictures = (stripes, np.full_like(stripes, 100))
+    assert_identical(*(solo(model, 0, 1, {"image": x, "references": [x]}) for x in pictures))
 
 
 def test_the_fingerprint_covers_weights_dimensions_and_settings():

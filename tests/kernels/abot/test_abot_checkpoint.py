@@ -261,6 +261,8 @@ def test_a_builtin_folder_offers_starts_for_the_seed_to_pick(complete, tmp_path,
     assert_identical(solo(model, 5, 1)[1][0, 0], starts[2])
     with pytest.raises(Error, match="no folder"):
         build(weights="builtin:dales")
+    with pytest.raises(Error, match="is a file: name its folder"):
+        build(weights=str(folder / checkpoint.STARTS_FILE))
 
 
 def test_a_hub_name_fetches_only_the_files_in_use(complete, monkeypatch):

@@ -110,6 +110,8 @@ def test_too_small_a_memory_bytes_is_named_as_the_cause(monkeypatch):
         ((80,), {"text_encoder": "none"}, "never saw: remove that line"),
         ((80,), {"image_encoder": "none"}, 'set image_encoder = "wan"'),
         ((80,), {"num_heads": 12}, "num_heads is 24"),
+        ((80,), {"text_len": 64}, "text_len is 512"),
+        ((80,), {"eps": 1.0}, "eps is 1e-06"),
     ],
 )
 def test_a_hopeless_setting_stops_the_start_and_names_the_cure(monkeypatch, card, options, cure):
