@@ -4,7 +4,6 @@ from support import Adder
 import tempoact
 from tempoact import Controls
 from tempoact.runtime.loading import describe_model
-from tempoact.transport.wire.payload import unpack
 
 W, S = {"key": "W"}, {"key": "S"}
 
@@ -39,13 +38,10 @@ def test_a_client_reads_the_controls_with_every_field_filled_in():
         }
 
 
-def test_an_older_model_may_use_the_name_for_something_else():
-    assert "controls" not in unpack(describe_model(declaring({"throttle": 0.5})).about)
-
-
 @pytest.mark.parametrize(
     ("controls", "text"),
     [
+        ({"throttle": 0.5}, "tempoact.Controls"),
         (Controls(keys="WASD"), "keys must be a list of dicts"),
         (Controls(keys=["W"]), r"keys\[0\] must be a dict"),
         (Controls(keys=[W, {"key": "Space"}]), r"keys\[1\]: 'key' must be one character"),

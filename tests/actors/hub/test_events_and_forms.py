@@ -164,19 +164,19 @@ def test_forms_are_checked_as_a_worker_starts(forms):
 
 
 @pytest.mark.parametrize(
-    "members",
+    ("members", "code", "text"),
     [
-        {"forms": [(4, 2), (1, 2)]},
-        {"step": lambda self, states, inputs: Logbook.step(self, states, inputs)},
+        ({"forms": {"its": "own"}}, "bad_config", "Odd.forms must be a list of tempoact.Form"),
+        (
+            {"step": lambda self, states, inputs: Logbook.step(self, states, inputs)},
+            "start_failed",
+            "takes 3 positional arguments",
+        ),
     ],
-    ids=["plain pairs", "a subclass whose step takes no form"],
 )
-def test_forms_that_cannot_be_used_are_ignored_with_a_warning(members, caplog):
-    model = type("Odd", (Logbook,), {"example_inputs": [{}], **members})
-    with serving(model()) as client, client.open(adaptive=True) as session:
-        session.send({})
-        assert {frame.chunk.form for frame in islice(session.frames(), 8)} == {None}
-    assert "Odd.forms is ignored" in caplog.text
+def test_forms_that_cannot_be_used_stop_the_start(members, code, text):
+    with refused(code, text):
+        tempoact.serve(model=type("Odd", (Logbook,), {"example_inputs": [{}], **members})())
 
 
 def test_a_form_may_be_written_with_floats():
@@ -193,6 +193,6 @@ def test_a_model_without_forms_takes_adaptive_sessions_and_events_by_asyncio():
             chunk = await anext(session.chunks())
             return chunk.form, chunk.event_id == event_id, chunk.data["input"]
 
-    model = type("Released", (Logbook,), {"forms": {"its": "own"}})
+    model = type("Plain", (Logbook,), {"forms": ()})
     with tempoact.serve(model=model()) as runtime:
         assert asyncio.run(play(runtime.address)) == (None, True, {"events": ["shot"]})

@@ -241,11 +241,10 @@ def test_a_rebuild_needs_to_know_which_records_to_keep(kept):
         tempoact.serve(model=type("Odd", (Diary,), {"kept_records": kept})())
 
 
-@pytest.mark.parametrize("redo", [tempoact.Model.redo, ()])
-def test_a_released_model_may_have_an_attribute_called_record(redo):
-    released = type("Released", (ExactDiary,), {"record": ("what", "it", "likes"), "redo": redo})
-    with serving(released()) as client:
-        assert next_seen(written(client, 1))[0] == 1
+@pytest.mark.parametrize("name", ["record", "redo"])
+def test_record_and_redo_must_be_methods(name):
+    with refused("bad_config", f"Odd.{name} must be a method"):
+        tempoact.serve(model=type("Odd", (ExactDiary,), {name: ("no", "method")})())
 
 
 def test_the_asyncio_client_goes_back_too(tmp_path):
