@@ -22,6 +22,7 @@ SESSIONS = 8
 LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
 
 _TIMEOUT_S = 120.0
+_SETTLING_S = 3.0  # a hub that dies sooner after its start is restarted more slowly
 _PATHS = {"gloo": "tensors", "zeromq": "arrays"}  # a state without tensors goes through the hub
 
 Row = dict[str, Any]
@@ -140,6 +141,34 @@ def _crash(client: tempoact.Client, journal_chunks: int) -> Row:
     for viewer in viewers:
         viewer.close()
     return row
+
+
+def measure_hub_restarts(rounds: int) -> list[Row]:
+    with (
+        tempoact.serve("demo", isolation="process") as runtime,
+        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
+    ):
+        viewers = []
+        for seed in range(SESSIONS):
+            viewers.append(_watch(client, seed))
+            time.sleep(viewers[0].chunk_s / SESSIONS)  # so that some deadline is always near
+        rows = [_kill_hub(runtime, client, viewers) for _ in range(rounds)]
+        for viewer in viewers:
+            viewer.close()
+    return rows
+
+
+def _kill_hub(runtime: tempoact.Runtime, client: tempoact.Client, viewers: list[Viewer]) -> Row:
+    time.sleep(_SETTLING_S)
+    epochs = {viewer: viewer.session.epoch for viewer in viewers}
+    killed_at = time.monotonic()
+    os.kill(runtime._hub_pid, signal.SIGKILL)
+    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
+    time.sleep(2 * viewers[0].chunk_s)  # the next chunks could be late too
+    return {
+        "adopted": client.status()["counters"]["adopted"],
+        "worst_freeze_s": max(max(viewer.chunk_delays_s(killed_at)) for viewer in viewers),
+    }
 
 
 def _journal_lengths(client: tempoact.Client) -> list[int]:

@@ -26,6 +26,7 @@ from tempoact.errors import Error
 RECOVERY_TARGET_S = 2.0
 FROZEN_SHARE_TARGET = 0.005
 REBUILD_TARGET_S = 1.5
+RESTART_TARGET_S = 1.5
 BYSTANDER_TARGET_S = 0.25
 HUB_TARGET_MEGABYTES = 500
 SIGTERM_TARGET_S = 0.25
@@ -34,7 +35,7 @@ Outcome = tuple[dict[str, Any], dict[str, bool]]  # figures, and whether each ta
 
 
 def run_demo(args: argparse.Namespace) -> Outcome:
-    # Only this part needs torch.
+    # Only the demo's parts need torch.
     from tempoact.bench.speed.demo_recovery import SESSIONS, measure_handoffs, measure_recoveries
 
     print(f"Handoffs of a {args.megabytes} MB state, beside {SESSIONS} demo streams:", flush=True)
@@ -48,6 +49,17 @@ def run_demo(args: argparse.Namespace) -> Outcome:
     return figures | {"recoveries": recoveries}, {
         "no other session is late": not any(row["others_late"] for row in handoffs),
         f"streaming again within {RECOVERY_TARGET_S:g} s": slowest_s <= RECOVERY_TARGET_S,
+    }
+
+
+def run_demo_hub(args: argparse.Namespace) -> Outcome:
+    from tempoact.bench.speed.demo_recovery import SESSIONS, measure_hub_restarts
+
+    print(f"SIGKILL of the hub with {SESSIONS} demo streams:", flush=True)
+    print_table(rows := measure_hub_restarts(args.crashes))
+    is_met = all(x["adopted"] == SESSIONS and x["worst_freeze_s"] <= RESTART_TARGET_S for x in rows)
+    return {"hub_restarts": rows}, {
+        f"a new hub has all streams within {RESTART_TARGET_S:g} s": is_met
     }
 
 
@@ -113,6 +125,7 @@ def _stand_in(args: argparse.Namespace) -> dict[str, int]:
 
 _PARTS = {
     "demo": run_demo,
+    "demo-hub": run_demo_hub,
     "snapshots": run_snapshots,
     "records": run_records,
     "demo-sigterm": run_demo_sigterm,
