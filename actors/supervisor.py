@@ -40,7 +40,9 @@ class _Child:
     backoff: Backoff
     restart_at: float = math.inf
     ready_at: float = math.inf
+    draining: bool = False
     retiring: bool = False  # it is stopped once it has been drained
+    is_met: bool = False  # the present hub has listed it as loaded, and so knows of its drain
 
 
 class Supervisor(Actor):
@@ -63,6 +65,7 @@ class Supervisor(Actor):
                 self._roster = cluster.Roster([], {})
                 self.out.send(HUB, cluster.Supervise())
                 for child in self._children.values():
+                    child.is_met = False
                     self._report(child)
                 for failure in self._start_failures.values():
                     self.out.send(HUB, failure)
@@ -90,11 +93,12 @@ class Supervisor(Actor):
         if listed.failure:
             self._replace(child, Error(*listed.failure))
         elif listed.state in ("ready", "draining", "drained"):
-            child.ready_at = min(child.ready_at, self.out.now)
+            child.ready_at, child.draining = min(child.ready_at, self.out.now), listed.draining
             if child.retiring and listed.state == "drained":
                 self._replace(child, Error("closed", "it is no longer needed"))
-            elif child.retiring and listed.state == "ready":  # the hub that was asked has gone
-                self.out.send(HUB, client.Drain(child.incarnation, child.id))
+            elif child.retiring and not child.is_met:  # the hub that was asked has gone
+                self._retire(child)
+            child.is_met = True
 
     def _replace(self, child: _Child, error: Error) -> None:
         """It has exited, or the hub has given it up, in which case it may be stopped or stuck."""
@@ -134,10 +138,12 @@ class Supervisor(Actor):
         if change > 0:
             self._add(pool)
         else:
-            emptiest = self._children[min(reversed(serving), key=lambda x: x.sessions).worker]
-            emptiest.retiring = True
-            self.out.send(HUB, client.Drain(emptiest.incarnation, emptiest.id))
+            self._retire(self._children[min(reversed(serving), key=lambda x: x.sessions).worker])
         return math.inf
+
+    def _retire(self, child: _Child) -> None:
+        child.retiring = True
+        self.out.send(HUB, client.Drain(child.incarnation, child.id))
 
     def _listed(self, pool: str) -> list[cluster.Listed] | None:
         """Its workers in that pool, unless a change is under way or their version is replaced."""
@@ -166,4 +172,7 @@ class Supervisor(Actor):
         state: cluster.ChildState = "started" if child.restart_at == math.inf else "down"
         state = state if child.id in self._children else "gone"
         ended = (exit.code, exit.message) if exit else None
-        self.out.send(HUB, cluster.Child(child.id, child.pool, child.incarnation, state, ended))
+        draining = child.draining and child.ready_at == math.inf and not child.is_met
+        self.out.send(
+            HUB, cluster.Child(child.id, child.pool, child.incarnation, state, ended, draining)
+        )

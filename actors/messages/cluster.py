@@ -210,6 +210,7 @@ class Child(Message):
     incarnation: int  # that runs, or that will be started next
     state: ChildState
     exit: tuple[Code, str] | None = None  # of the one that has just ended
+    draining: bool = False  # as its predecessor was, which a new hub may never have met
 
 
 class StartFailed(Message):
@@ -225,6 +226,7 @@ class Listed(Struct):
     is_current: bool  # it is ready, with its pool's current version
     sessions: int
     failure: tuple[Code, str] | None  # for which the hub has given it up
+    draining: bool  # on request, and not because it is leaving
 
 
 class Roster(Message):

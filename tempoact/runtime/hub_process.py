@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import secrets
 import signal
@@ -28,6 +29,7 @@ class HubProcess:
         self._config = config
         self._stopping = threading.Event()
         self._spawning = threading.Lock()
+        self._failing_since = math.inf
         with ExitStack() as cleanup:
             # Its name is in no folder, which could be full or be cleaned. This process holds it
             # between two hubs, so that nobody else can take the name.
@@ -52,6 +54,10 @@ class HubProcess:
     def pid(self) -> int:
         return self._process.pid
 
+    def is_alive(self) -> bool:
+        """False once no hub could be started for so long that the sessions are gone."""
+        return time.monotonic() < self._failing_since + self._config.lease_s
+
     def close(self) -> None:
         with self._cleanup:
             with self._spawning:
@@ -70,18 +76,22 @@ class HubProcess:
             _log.error("restarting the hub: %s", text, extra={"event": "hub_failed"})
             self._stopping.wait(backoff.next_s(time.monotonic() - started_at))
             try:
-                with self._spawning:
-                    if not self._stopping.is_set():
-                        self._spawn()
-                cause = ""
+                self._spawn()
+                cause, self._failing_since = "", math.inf
             except (Error, OSError) as error:
                 cause = describe(error, "start_failed").message
+                self._failing_since = min(self._failing_since, time.monotonic())
+                if cause.startswith("'dispatch_log'"):  # a full disk must not cost the sessions
+                    self._config = replace(self._config, dispatch_log=None)
+                    cause += "; the next hub keeps no such log"
 
     def _spawn(self) -> dict[str, str]:
         self._logs.close()
         reader, writer = os.pipe()
         with os.fdopen(reader, "rb") as answers:
-            with os.fdopen(writer, "wb"):
+            with os.fdopen(writer, "wb"), self._spawning:
+                if self._stopping.is_set():
+                    raise Error("closed", "the server is stopping")
                 fds = {"answer_fd": writer, "private_fd": self._listener.fileno()}
                 arguments = {"config": asdict(self._config), "private": self.private_address, **fds}
                 self._process = children.spawn(

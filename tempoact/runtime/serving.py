@@ -160,7 +160,7 @@ class Runtime:
         hub = self._hub_process = HubProcess(config)
         cleanup.callback(hub.close)
         self.addresses, self._private_address = dict(hub.addresses), hub.private_address
-        self._is_alive = lambda: True
+        self._is_alive = hub.is_alive
         self._supervise(cleanup, after_hub, config, None, {})
         self._offer_shortcut(cleanup, None)
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from simulated_rig import Rig, Watcher
 
 from tempoact.actors.actor import HUB
+from tempoact.actors.hub.pools.fleet import LOADING_SILENCE_S
 from tempoact.actors.messages import client
 from tempoact.actors.node import HangUp
 from tempoact.kernels.model import Final
@@ -159,3 +160,37 @@ def test_chunks_that_a_former_owner_made_still_arrive_after_a_restart():
     rig.submit(session, "step")
     rig.run(2)
     assert session.closed is None and indices(rig, session) == [0, 1]
+
+
+def test_a_drain_goes_on_although_the_next_hub_meets_its_worker_first():
+    rig = Rig(workers=2)
+    sessions = [rig.open() for _ in range(6)]
+    rig.run(2)
+    rig.ask(client.Drain(1, "w0"))
+    rig.run(0.01)
+    rig.cluster.workers["w1"].process.freeze(1)
+    rig.restart_hub()
+    rig.run(20)
+    assert rig.hub.workers["w0"].state == "drained"
+    assert {(each.assigned.worker, each.closed) for each in sessions} == {("w1", None)}
+
+
+def test_a_drained_worker_that_dies_between_two_hubs_comes_back_drained():
+    rig = Rig(workers=2)
+    rig.ask(client.Drain(1, "w0"))
+    rig.run(1)
+    rig.cluster.kill_hub()
+    rig.cluster.workers["w0"].kill()
+    rig.run(1)
+    rig.cluster.start_hub()
+    rig.run(5)
+    assert [rig.hub.workers[name].state for name in ("w0", "w1")] == ["drained", "ready"]
+
+
+def test_a_frozen_worker_that_never_joins_the_next_hub_is_replaced():
+    rig = Rig()
+    frozen = rig.cluster.workers["w0"]
+    frozen.process.freeze(10_000)
+    rig.restart_hub()
+    rig.run(LOADING_SILENCE_S + 5)
+    assert rig.cluster.workers["w0"] is not frozen and rig.hub.workers["w0"].state == "ready"

@@ -7,12 +7,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from support import PATIENCE_S, Adder, require, wait_for
 
 import tempoact
+from tempoact.runtime.serving import watch
 
 ONE = {"add": 1}
 
@@ -154,3 +156,24 @@ def test_a_process_exits_although_its_output_has_no_reader():
         process.stdout.close()
         process.stdin.write(b"\n")
     assert process.returncode == 3
+
+
+def test_a_dispatch_log_that_the_next_hub_cannot_write_costs_no_session(tmp_path):
+    log = tmp_path / "dispatch.jsonl"
+    with (
+        serve(workers=1, dispatch_log=str(log)) as runtime,
+        tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
+    ):
+        session = client.open(seed=10)
+        log.unlink()
+        log.symlink_to("/dev/full")
+        os.kill(runtime._hub_pid, signal.SIGKILL)
+        assert total(session) == 11
+
+
+def test_a_server_whose_hub_cannot_start_again_counts_as_dead():
+    with serve(workers=0, lease_s=1) as runtime:
+        runtime._hub_process._config = replace(runtime._hub_process._config, keys="no such folder")
+        os.kill(runtime._hub_pid, signal.SIGKILL)
+        with pytest.raises(tempoact.Error, match="the hub has died"):
+            watch(runtime)

@@ -217,7 +217,7 @@ class Lifecycle:
         assigned = client.Assigned(
             session.id,
             session.epoch,
-            "snapshot" if cause == "rebuild" else cause,  # which a released client can read
+            "snapshot" if cause == "rebuild" else cause,  # as the protocol spells it
             owner.id,
             ledger.next_index,
             rate,

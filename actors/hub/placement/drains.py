@@ -1,8 +1,9 @@
 """Drains: a worker takes no new sessions, and hands its own to others, one at a time.
 
 An operator's drain fails if it cannot finish. A worker that is leaving has no way back, so its
-drain is tried again until the worker goes. So is that of a version that has been replaced, whose
-sessions reopen on the new one if they may, and otherwise stay until they end.
+drain is tried again until the worker goes. So is a drain that an earlier hub began, since nobody
+would hear of its failure, and that of a version that has been replaced, whose sessions reopen on
+the new one if they may, and otherwise stay until they end.
 """
 
 import math
@@ -55,7 +56,8 @@ class Drains:
     def undo(self, worker: Worker, requester: Requester) -> None:
         if worker.leaving:
             raise Error("busy", f"worker {worker.id} has been told to stop, and is leaving")
-        self._give_up(worker, Error("handoff_failed", "the drain was undone"))
+        self._return_to_service(worker)
+        self._answer(worker, Error("handoff_failed", "the drain was undone"))
         self._hub.answer(requester)
 
     def advance(self) -> None:
@@ -96,13 +98,16 @@ class Drains:
             self._give_up(worker, Error("handoff_failed", text))
 
     def _give_up(self, worker: Worker, error: Error) -> None:
-        if worker.leaving:
+        if worker.leaving or worker not in self._requesters:
             self._retry_at[worker] = self._hub.out.now + _RETRY_S
         else:
-            worker.draining = False
-            self._hub.tell_standing(worker)
-            self._forgive(worker)
+            self._return_to_service(worker)
         self._answer(worker, error)
+
+    def _return_to_service(self, worker: Worker) -> None:
+        worker.draining = False
+        self._hub.tell_standing(worker)
+        self._forgive(worker)
 
     def _answer(self, worker: Worker, error: Error | None = None) -> None:
         for requester in self._requesters.pop(worker, ()):

@@ -14,7 +14,7 @@ from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.wire.link import TICK_S
 
-_LOADING_SILENCE_S = 60.0  # loading may hold the GIL for long
+LOADING_SILENCE_S = 60.0  # loading may hold the GIL for long
 _CLOCK_DRIFT_S = 1e-4  # allowed between two reports
 
 
@@ -174,7 +174,7 @@ class Fleet:
         is_there = bool(worker.heartbeat) or worker.join.is_thread
         timeout_s: float | None = settings.worker_timeout_s
         if not worker.ready:
-            timeout_s = None if is_there else _LOADING_SILENCE_S
+            timeout_s = None if is_there else LOADING_SILENCE_S
         elif is_there:
             timeout_s = max(settings.worker_timeout_s, settings.step_timeout_s + 2 * TICK_S)
         self._out.send(worker.link, Expect(timeout_s))

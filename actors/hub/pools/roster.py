@@ -2,7 +2,7 @@
 
 from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.core.members import Worker
-from tempoact.actors.hub.pools.fleet import Fleet
+from tempoact.actors.hub.pools.fleet import LOADING_SILENCE_S, Fleet
 from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages import cluster
 from tempoact.errors import Error
@@ -15,6 +15,7 @@ class Roster:
         self._fleet = fleet
         self._out = out
         self._published: cluster.Roster | None = None
+        self._awaited_since: dict[Worker, float] = {}
 
     def attach(self, link: str) -> None:
         self.link, self._published = link, None
@@ -26,14 +27,17 @@ class Roster:
             return  # its successor has joined already
         if known and not known.failure and (is_gone or known.incarnation < child.incarnation):
             self._fleet.fail(known, Error(*child.exit or ("lost", "it was replaced")))
-        workers = self._pools.named(child.pool).registry.workers
+        registry = self._pools.named(child.pool).registry
         if is_gone:
-            workers.pop(child.worker, None)
+            registry.workers.pop(child.worker, None)
             return
-        worker = workers.setdefault(child.worker, Worker(child.worker, child.pool))
+        worker = registry.workers.setdefault(child.worker, Worker(child.worker, child.pool))
         if worker.incarnation < child.incarnation:
             worker.incarnation, worker.failure = child.incarnation, None
         worker.is_down = child.state == "down"
+        if child.draining:
+            worker.draining = True
+            registry.tell_standing(worker)
 
     def take_failure(self, failure: cluster.StartFailed) -> None:
         pool = self._pools.named(failure.pool)
@@ -42,6 +46,7 @@ class Roster:
             pool.lifecycle.end(session, "lost", Error("lost", failure.message))
 
     def tick(self) -> None:
+        self._fail_absent()
         if self.link:
             pools = self._pools
             listed = [_list(worker, pools[worker.pool]) for worker in pools.workers()]
@@ -49,6 +54,16 @@ class Roster:
             if roster != self._published:
                 self._published = roster
                 self._out.send(self.link, roster)
+
+    def _fail_absent(self) -> None:
+        """A worker that runs and has not joined has no link whose silence would be noticed."""
+        now = self._out.now
+        absent = (x for x in self._pools.workers() if not (x.link or x.failure or x.is_down))
+        self._awaited_since = {each: self._awaited_since.get(each, now) for each in absent}
+        for worker, since in self._awaited_since.items():
+            if now > since + LOADING_SILENCE_S:
+                text = f"it did not join within {LOADING_SILENCE_S:g} s"
+                self._fleet.fail(worker, Error("timeout", text))
 
 
 def _list(worker: Worker, pool: Pool) -> cluster.Listed:
@@ -63,4 +78,5 @@ def _list(worker: Worker, pool: Pool) -> cluster.Listed:
         is_current,
         len(worker.sessions),
         failure,
+        worker.draining and not worker.leaving,
     )
