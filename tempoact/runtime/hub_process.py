@@ -74,7 +74,8 @@ class HubProcess:
                 return
             text = cause or children.describe_exit(status)
             _log.error("restarting the hub: %s", text, extra={"event": "hub_failed"})
-            self._stopping.wait(backoff.next_s(time.monotonic() - started_at))
+            delay_s = backoff.next_s(time.monotonic() - started_at)
+            self._stopping.wait(min(delay_s, self._config.lease_s / 10))  # so that sessions last
             try:
                 self._spawn()
                 cause, self._failing_since = "", math.inf

@@ -171,6 +171,17 @@ def test_a_dispatch_log_that_the_next_hub_cannot_write_costs_no_session(tmp_path
         assert total(session) == 11
 
 
+def test_a_session_outlasts_many_hubs_in_a_row():
+    with (
+        serve(workers=1) as runtime,
+        tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
+    ):
+        session = client.open(seed=0)
+        for count in range(1, 10):
+            os.kill(runtime._hub_pid, signal.SIGKILL)
+            assert total(session) == count
+
+
 def test_a_server_whose_hub_cannot_start_again_counts_as_dead():
     with serve(workers=0, lease_s=1) as runtime:
         runtime._hub_process._config = replace(runtime._hub_process._config, keys="no such folder")
