@@ -255,7 +255,9 @@ class Scenario:
         deaths = self._deaths[self._witness.hubs, name, trigger]
         deaths[worker] = _MOST_ELUSIVE_DEATHS if is_elusive else _MOST_DEATHS
         times_sent = max(1, sum(user.unusual_sent[name, trigger] for user in self.users))
-        if len(deaths) > times_sent * max(deaths.values()):  # raised here, it would be the model's
+        # A worker that left while such a call hung was not taken down by it.
+        taken_down = sum(not each.has_left for each in deaths)
+        if taken_down > times_sent * max(deaths.values()):  # raised here, it would be the model's
             self.world.at(self.world.now, partial(_fail, f"{name} kills on and on, in {method}"))
 
     def _supervise(self) -> None:
