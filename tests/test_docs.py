@@ -249,5 +249,5 @@ def test_the_design_page_has_the_workers_table(name):
 def test_the_map_of_the_hub_names_its_files_and_every_event():
     text = (ROOT / "CONTRIBUTING.md").read_text("utf-8")
     parts = dict(re.findall(r"^\| `([\w/]+\.py)` \|.*\|(.*)\|$", text, re.MULTILINE))
-    assert [name for name in parts if not (ROOT / "actors/hub" / name).exists()] == []
+    assert [name for name in parts if not (ROOT / name).exists()] == []
     assert quoted(" ".join(parts.values())) == {event.name for event in Event}

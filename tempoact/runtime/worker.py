@@ -39,6 +39,7 @@ from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Message
 
 _log = logging.getLogger("tempoact.worker")
 _CHANNEL_POLL_S = 0.001
+_IDLE_WAIT_S = 1.0  # a signal that comes just before a wait is handled only after it
 _LAST_CALL_TIMEOUT_S = 2.0
 _TIDY_INTERVAL_S = 0.5
 
@@ -204,7 +205,7 @@ class Worker:
             while True:
                 try:
                     job = self._jobs.get(
-                        timeout=_CHANNEL_POLL_S if channels and channels.poll() else None
+                        timeout=_CHANNEL_POLL_S if channels and channels.poll() else _IDLE_WAIT_S
                     )
                 except queue.Empty:
                     continue

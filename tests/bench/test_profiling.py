@@ -47,7 +47,8 @@ class LargeTally(Tally):
 
 
 class LargeTallyWithoutRecords(LargeTally):
-    recovery, kept_records, record, redo = "replay", None, None, None
+    recovery, kept_records = "replay", None
+    record, redo = tempoact.Model.record, tempoact.Model.redo
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,9 @@ class Roster:
         if is_gone:
             registry.workers.pop(child.worker, None)
             return
-        worker = registry.workers.setdefault(child.worker, Worker(child.worker, child.pool))
+        # Listed in the order in which they were started, whichever has joined first.
+        worker = registry.workers.pop(child.worker, None) or Worker(child.worker, child.pool)
+        registry.workers[worker.id] = worker
         if worker.incarnation < child.incarnation:
             worker.incarnation, worker.failure = child.incarnation, None
         worker.is_down = child.state == "down"
