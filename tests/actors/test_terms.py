@@ -175,6 +175,21 @@ def test_a_drain_goes_on_although_the_next_hub_meets_its_worker_first():
     assert {(each.assigned.worker, each.closed) for each in sessions} == {("w1", None)}
 
 
+def test_an_earlier_hubs_drain_that_finds_no_room_returns_its_worker_to_service():
+    rig = Rig(workers=2, slots=2)
+    for _ in range(3):
+        rig.open()
+    rig.run(2)
+    rig.cluster.workers["w1"].process.freeze(1)  # so that the drain is still under way
+    rig.ask(client.Drain(1, "w0"))
+    rig.run(0.01)
+    rig.restart_hub()
+    rig.run(5)
+    assert rig.hub.workers["w0"].state == "draining"
+    rig.run(15)
+    assert rig.hub.workers["w0"].state == "ready"
+
+
 def test_a_drained_worker_that_dies_between_two_hubs_comes_back_drained():
     rig = Rig(workers=2)
     rig.ask(client.Drain(1, "w0"))

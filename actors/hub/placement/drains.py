@@ -1,9 +1,9 @@
 """Drains: a worker takes no new sessions, and hands its own to others, one at a time.
 
 An operator's drain fails if it cannot finish. A worker that is leaving has no way back, so its
-drain is tried again until the worker goes. So is a drain that an earlier hub began, since nobody
-would hear of its failure, and that of a version that has been replaced, whose sessions reopen on
-the new one if they may, and otherwise stay until they end.
+drain is tried again until the worker goes. So is that of a version that has been replaced, whose
+sessions reopen on the new one if they may, and otherwise stay until they end. A drain that an
+earlier hub began fails only once the other workers have had time to join again.
 """
 
 import math
@@ -40,6 +40,7 @@ class Drains:
         self._requesters: dict[Worker, list[Requester]] = {}
         self._failures: dict[Session, list[str]] = {}  # of its moves in this drain
         self._retry_at: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()
+        self._stuck_since: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()
         lifecycle.listeners.append(self._hear)
 
     def start(self, worker: Worker, requester: Requester) -> None:
@@ -98,8 +99,11 @@ class Drains:
             self._give_up(worker, Error("handoff_failed", text))
 
     def _give_up(self, worker: Worker, error: Error) -> None:
-        if worker.leaving or worker not in self._requesters:
-            self._retry_at[worker] = self._hub.out.now + _RETRY_S
+        now = self._hub.out.now
+        stuck_s = now - self._stuck_since.setdefault(worker, now)
+        is_early = worker not in self._requesters and stuck_s < self._hub.settings.lease_s
+        if worker.leaving or is_early:
+            self._retry_at[worker] = now + _RETRY_S
         else:
             self._return_to_service(worker)
         self._answer(worker, error)
