@@ -60,6 +60,11 @@ class Worker:
         return "ready"
 
     @property
+    def keeps_drain(self) -> bool:
+        """A requested drain outlasts this worker and this hub. A leaving worker's does not."""
+        return self.draining and not self.leaving
+
+    @property
     def in_service(self) -> bool:
         return self.ready is not None and not self.draining
 

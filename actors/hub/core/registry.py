@@ -71,8 +71,7 @@ class Registry:
             self.out.send(worker.link, message)
 
     def tell_standing(self, worker: Worker) -> None:
-        is_drained = worker.draining and not worker.leaving  # which it says itself
-        self.tell(worker, cluster.Standing(self.term.number, worker.seniority, is_drained))
+        self.tell(worker, cluster.Standing(self.term.number, worker.seniority, worker.keeps_drain))
 
     def answer(self, requester: Requester | None, outcome: Payload | Error | None = None) -> None:
         if requester and isinstance(outcome, Error):

@@ -124,7 +124,7 @@ class Fleet:
                 worker.incarnation,
                 version=worker.version,
                 failure=error,
-                draining=worker.draining and not worker.leaving,
+                draining=worker.keeps_drain,
             )
 
     def tick(self) -> None:

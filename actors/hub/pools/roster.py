@@ -80,5 +80,5 @@ def _list(worker: Worker, pool: Pool) -> cluster.Listed:
         is_current,
         len(worker.sessions),
         failure,
-        worker.draining and not worker.leaving,
+        worker.keeps_drain,
     )
