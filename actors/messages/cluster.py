@@ -33,6 +33,8 @@ class ModelInfo(Struct):
     kept_records: tuple[int, int] | None = None
     forms: list[tuple[int, int]] = field(default_factory=list)  # others name one by its position
     shapes: dict[str, str] = field(default_factory=dict)  # and dtypes, of its example and output
+    # Whether its trials made the same states and outputs twice. None: it has no examples to try.
+    repeats: bool | None = None
 
     @property
     def has_journal(self) -> bool:
