@@ -85,8 +85,8 @@ def balance(loop, plant, keep_going, show=None):
     started_at, step = time.monotonic(), 0
     while keep_going(step) and not plant.fallen:
         tick = loop.tick(plant.observation)
-        if tick.error:
-            raise tick.error
+        if tick.error:  # the plant does not wait, and the tick still has an action for it
+            print(tick.error)
         plant.step(tick.action)
         if show:
             show(tick, plant)

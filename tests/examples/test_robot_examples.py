@@ -1,15 +1,18 @@
 import importlib
+import math
 import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from robot_support import connected
 from support import PATIENCE_S, wait_for
 
+from tempoact import Error, Tick
 from tempoact.bench.speed import control_speed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -65,6 +68,14 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
         disturbing.result()
     assert (loop.counters.starved, loop.counters.state_losses) == (0, 1)
     assert plant.angle == pytest.approx(pendulum.LEAN_RAD, abs=0.2)
+
+
+def test_the_plant_is_steered_while_the_server_is_silent(pendulum, capsys):
+    error = Error("disconnected", "the server does not answer")
+    tick = Tick(pendulum.MOTOR_OFF, True, 0, math.inf, error, connected=False)
+    loop, shown = Mock(**{"tick.return_value": tick}), Mock()
+    assert pendulum.balance(loop, pendulum.Plant(), lambda step: step < 2, shown)
+    assert shown.call_count == capsys.readouterr().out.count("[disconnected]") == 2
 
 
 def test_the_plant_falls_without_prefetching(output_of):
