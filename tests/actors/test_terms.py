@@ -23,11 +23,12 @@ def test_a_later_hub_has_a_greater_term_even_if_its_clock_is_behind(clock_error_
     rig = Rig(workers=2)
     session = rig.open()
     rig.run(3)
-    term, serial, made = rig.hub.term.number, next(rig.hub.transfers), len(indices(rig, session))
+    term, serial = rig.hub.term.number, next(rig.hub.term.serials)
+    made = len(indices(rig, session))
     rig.cluster.clock_error_s = clock_error_s
     rig.restart_hub()
     rig.run(5)
-    assert rig.hub.term.number > term and next(rig.hub.transfers) > serial
+    assert rig.hub.term.number > term and next(rig.hub.term.serials) > serial
     assert session.closed is None and len(indices(rig, session)) > made + 2
     assert indices(rig, session) == list(range(session.received))
 

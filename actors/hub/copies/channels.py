@@ -26,7 +26,7 @@ class Channels:
         for group, ends in self.ends.items():
             if ends == (source, target):
                 return group
-        group = f"{source.id}>{target.id}#{next(self._hub.transfers)}"
+        group = f"{source.id}>{target.id}#{next(self._hub.term.serials)}"
         self.ends[group] = (source, target)
         return group
 

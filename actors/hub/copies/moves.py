@@ -88,7 +88,7 @@ class Moves:
         session.journal.apply(Cut(index))
         recipe = session.journal.recipe(index) if target.version is session.version else None
         self._lifecycle.apply(session, Event.PLACE, target)
-        self._moves[session] = _Move(reopens=recipe is None, transfer=next(self._hub.transfers))
+        self._moves[session] = _Move(reopens=recipe is None, transfer=next(self._hub.term.serials))
         self._send_state(session, recipe or Recipe(None))
 
     def hold_s(self, session: Session, target: Worker) -> float:
@@ -264,7 +264,7 @@ class Moves:
 
     def _start_handoff(self, session: Session) -> None:
         move = self._moves[session]
-        move.transfer = next(self._hub.transfers)
+        move.transfer = next(self._hub.term.serials)
         has_channel = move.group is not None
         move.path = "reopen" if move.reopens else self._path(session, has_channel=has_channel)
         if move.reopens:

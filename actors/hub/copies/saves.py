@@ -166,7 +166,7 @@ class Saves:
             return
         download = self._downloads.get(session)
         # Saves that share a snapshot share its number.
-        number = download[0] if download and download[1] is saved else next(self._hub.transfers)
+        number = download[0] if download and download[1] is saved else next(self._hub.term.serials)
         self._downloads[session] = (number, saved)
         self._hub.answer(requester, pack({"save": number, "pieces": len(saved.pieces), **about}))
 

@@ -158,7 +158,7 @@ class Snapshots:
             self._hub.counters["snapshots_skipped"] += 1
 
     def _start_export(self, session: Session) -> None:
-        transfer = next(self._hub.transfers)
+        transfer = next(self._hub.term.serials)
         self._exports[session] = _Export(transfer, self._waiters.pop(session, []))
         hold_s = session.version.costs.hold_s("snapshot", self._loads.state_bytes(session))
         self._hub.tell(session.owner, cluster.Export(session.id, session.epoch, transfer, hold_s))

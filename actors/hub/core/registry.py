@@ -47,7 +47,6 @@ class Registry:
         self.workers: dict[str, Worker] = {}
         self.counters = counters
         self.term = term
-        self.transfers = term.serials
 
     @property
     def is_ready(self) -> bool:
