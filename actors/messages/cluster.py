@@ -79,10 +79,12 @@ class Record(Struct):
     value: Payload
     events: list[Payload] = field(default_factory=list)
     form: int = 0
+    evidence: Payload | None = None  # of what the step must come to, which only workers read
 
     @property
     def nbytes(self) -> int:
-        return self.value.nbytes + sum(event.nbytes for event in self.events)
+        nbytes = self.value.nbytes + (self.evidence.nbytes if self.evidence else 0)
+        return nbytes + sum(event.nbytes for event in self.events)
 
 
 class Handover(Struct):
