@@ -25,7 +25,7 @@ Handlers = Mapping[str, Callable[[Message], None]]
 class LinkUp(Message):
     """To the node's entry actor, from a new link."""
 
-    key: str | None = None
+    key: str | None = None  # None: the server's own user, without a key
 
 
 class LinkDown(Message):

@@ -17,6 +17,7 @@ from tempoact.files import encode_json, read_text, replacing, write_file
 
 Role = Literal["client", "operator", "worker"]
 ROLES: tuple[Role, ...] = get_args(Role)
+STRANGER = "stranger"  # in place of the key of a peer that has none, and is not the server's user
 
 _FORMAT = {"format": "tempoact.key", "version": 1}
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
@@ -35,7 +36,6 @@ class Keys:
         socket.curve_secretkey = self.secret.encode()
         if listens:
             socket.curve_server = True
-            socket.zap_domain = b"tempoact"
         else:
             socket.curve_serverkey = self.hub.encode()
 
@@ -79,22 +79,26 @@ def read_allow_list(folder: Path) -> dict[str, Role]:
 class Authenticator:
     """A context's ZAP handler, which ZeroMQ asks about each new connection.
 
-    Without one, CURVE lets any key in. `admits` gets the peer's public key, or "" if it has none.
+    Without one, CURVE lets any key in. `admit` gets the domain, the peer's address and its public
+    key, or "" if it has none. It returns the "User-Id" of the peer's messages, or None to refuse.
     """
 
     def __init__(
-        self, context: zmq.Context[zmq.Socket[bytes]], admits: Callable[[str], bool]
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        admit: Callable[[bytes, bytes, str], str | None],
     ) -> None:
-        self._admits = admits
+        self._admit = admit
         self.socket = context.socket(zmq.REP)
         self.socket.linger = 0
         self.socket.bind(_ZAP_ADDRESS)
 
     def answer(self) -> None:
-        version, request, _, _, _, mechanism, *credentials = self.socket.recv_multipart()
+        version, request, domain, address, _, mechanism, *credentials = self.socket.recv_multipart()
         key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
-        status = [b"200", b"OK"] if self._admits(key.decode()) else [b"400", b"refused"]
-        self.socket.send_multipart([version, request, *status, key, b""])
+        name = self._admit(domain, address, key.decode())
+        status = [b"400", b"refused", b""] if name is None else [b"200", b"OK", name.encode()]
+        self.socket.send_multipart([version, request, *status, b""])
 
 
 def _as_stored(path: Path) -> Path:

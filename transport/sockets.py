@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 
 import zmq
 from zmq.utils.garbage import gc as zero_copy_collector
@@ -13,6 +13,7 @@ from tempoact.errors import Error
 from tempoact.transport.address import with_scheme
 from tempoact.transport.curve import Keys
 from tempoact.transport.descriptors import with_spare
+from tempoact.transport.senders import PRIVATE, PUBLIC, Senders
 from tempoact.transport.wire.codec import MAX_FRAMES
 from tempoact.transport.wire.payload import Part
 
@@ -57,7 +58,7 @@ class Socket:
 
     def __init__(self, context: Context, *, listens: bool) -> None:
         self._listens = listens
-        self._authenticates = False
+        self._senders: Senders | None = None
         self._borrowed: dict[Route, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._context = context
         self._dials_inproc = False
@@ -78,12 +79,17 @@ class Socket:
         if listens:
             self._socket.router_mandatory = 1
 
+    def screen(self, allowed_keys: Container[str]) -> dict[zmq.Socket[bytes], Callable[[], None]]:
+        """Before `bind`. Return more sockets, and what to call when each has a message."""
+        self._senders = with_spare("open a socket", lambda: Senders(self._socket, allowed_keys))
+        return self._senders.sources
+
     def bind(self, address: str, max_frame_bytes: int, keys: Keys | None = None) -> str:
         """Return the address with its port filled in. A larger frame costs its connection."""
         address = with_scheme(address)
         if keys is not None:
             keys.apply(self._socket, listens=True)
-            self._authenticates = True
+        self._socket.zap_domain = PUBLIC
         self._socket.maxmsgsize = max_frame_bytes
         self._tune_for(address)
         try:
@@ -94,7 +100,7 @@ class Socket:
 
     def bind_privately(self, address: str, listening_fd: int | None) -> None:
         """After `bind`: an inproc address, or a Unix socket that only this user may connect to."""
-        self._socket.curve_server = False
+        self._socket.curve_server, self._socket.zap_domain = False, PRIVATE
         if listening_fd is not None:
             self._socket.use_fd, self._socket.ipc_filter_uid = listening_fd, os.geteuid()
         self._tune_for(address)
@@ -145,14 +151,16 @@ class Socket:
                 raise
 
     def receive(self) -> tuple[Route, str | None, list[Part]] | None:
-        """Return a waiting message, if any, as (route, the sender's public key, frames)."""
+        """Return a waiting message, if any, as (route, sender, frames). See `Senders`."""
         recv = self._socket.recv
         try:
             route = recv(_DONTWAIT) if self._listens else b""
             frame = recv(_DONTWAIT, False)
         except zmq.Again:
             return None
-        key = _public_key(frame) if self._authenticates else None
+        key = None
+        if self._senders and not route.startswith(self._context.inproc_prefix):
+            key = self._senders.identify(frame)
         frames: list[Part] = []
         while True:
             if len(frames) <= MAX_FRAMES:  # one more than the limit shows the excess
@@ -170,6 +178,8 @@ class Socket:
     def close(self, *, linger: bool = True) -> None:
         if not linger:
             self._socket.linger = 0
+        if self._senders:
+            self._senders.close()
         self._socket.close()
         self._context.release()
 
@@ -203,10 +213,3 @@ _lent_before_fork: list[object] = []
 os.register_at_fork(
     after_in_child=lambda: _lent_before_fork.extend(zero_copy_collector.refs.values())
 )
-
-
-def _public_key(frame: zmq.Frame) -> str | None:
-    try:
-        return str(frame.get("User-Id")) or None
-    except zmq.ZMQError:  # it came by inproc
-        return None

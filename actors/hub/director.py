@@ -29,6 +29,7 @@ class Director(Actor):
     def __init__(self, pools: Mapping[str, PoolSpec], term: int) -> None:
         super().__init__()
         self.pools = Pools(pools, self.out, Term(term))
+        self.identities: dict[str, local.Identity] = {}  # of the clients, by link
         self._adoption = Adoption(self.pools, self.out)
         self._fleet = Fleet(self.pools, self.out)
         self._roster = Roster(self.pools, self._fleet, self.out)
@@ -127,7 +128,10 @@ class Director(Actor):
                 self._roster.take_child(message)
             case cluster.StartFailed():
                 self._roster.take_failure(message)
+            case local.Identity():
+                self.identities[link] = message
             case LinkDown():
+                self.identities.pop(link, None)
                 text = f"the client's lease ended: {message.cause}"
                 self._forget_client(link, "lease_expired", Error("closed", text))
 

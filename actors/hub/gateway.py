@@ -11,7 +11,7 @@ from tempoact.actors.messages import client, cluster, kinds_in, local
 from tempoact.actors.node import Expect, LinkDown, LinkUp, Unread
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.transport.curve import Role
+from tempoact.transport.curve import STRANGER, Role
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 from tempoact.transport.wire.payload import check_size
 
@@ -30,7 +30,7 @@ _CLIENT = frozenset[type[Message]](
         client.Status,
     }
 )
-# What each role may send after Hello. Without keys, everyone is an operator and may be a worker.
+# What each role may send after Hello. The server's own user has no role, and may do anything.
 _RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
     "client": _CLIENT,
     "operator": _CLIENT | {client.Drain, client.Migrate},
@@ -61,6 +61,7 @@ _WEIGHTS = (0.01, 100)
 
 @dataclass
 class _Peer:
+    key: str | None
     role: Role | None
     allowance: float  # messages, refilled at the rate limit up to one second's worth
     allowance_at: float
@@ -77,10 +78,14 @@ class Gateway(Actor):
         settings: Settings,
         roles: Mapping[str, Role],
         has_spare_descriptors: Callable[[], bool] = lambda: True,
+        *,
+        is_open: bool = False,
     ) -> None:
+        """A stranger may only be a client, unless the hub `is_open` to all."""
         super().__init__()
         self._settings = settings
-        self._roles = roles
+        self._roles: dict[str | None, Role | None] = {None: None}
+        self._roles.update([*roles.items(), (STRANGER, None if is_open else "client")])
         self._has_spare_descriptors = has_spare_descriptors
         self._peers: dict[str, _Peer] = {}
         # The most that a client keeps for a session: events, steps, and streamed inputs.
@@ -89,8 +94,10 @@ class Gateway(Actor):
     def receive(self, message: Message, sender: str) -> None:
         peer = self._peers.get(sender)
         if isinstance(message, LinkUp):
-            role = None if message.key is None else self._roles[message.key]
-            self._peers[sender] = _Peer(role, self._settings.max_messages_per_s, self.out.now)
+            allowance = self._settings.max_messages_per_s
+            self._peers[sender] = _Peer(
+                message.key, self._roles[message.key], allowance, self.out.now
+            )
         elif peer is None:
             return
         elif isinstance(message, LinkDown):
@@ -120,8 +127,7 @@ class Gateway(Actor):
             self._greet(message, sender, peer)
             return
         if type(message) not in peer.rights:
-            who = f"a key with the role '{peer.role}'" if peer.role else "a client"
-            raise Error("forbidden", f"{who} may not send {type(message).__name__}")
+            raise _forbid(peer, f"send {type(message).__name__}")
         if not isinstance(message, _UNMETERED):
             self._meter(peer, message)
         self._check(message, peer)
@@ -136,6 +142,9 @@ class Gateway(Actor):
                 text = "the server has too many open files: raise its limit (ulimit -n)"
                 raise Error("at_capacity", text)
             peer.rights = _RIGHTS[peer.role]
+            key = None if peer.key == STRANGER else peer.key
+            identity = local.Identity(key, peer.role or "operator", peer.key is None)
+            self.out.send(DIRECTOR, identity, sender)
             self.out.send(sender, Expect(settings.lease_s))
             welcome = client.Welcome(
                 settings.input_window,
@@ -145,14 +154,14 @@ class Gateway(Actor):
                 client.REVISION,
             )
             self.out.send(sender, welcome)
-        elif isinstance(message, cluster.Supervise) and peer.role is None:
+        elif isinstance(message, cluster.Supervise) and peer.key is None:
             peer.rights, peer.is_server = _SUPERVISOR, True
             self.out.send(sender, Expect(None))
             self.out.send(DIRECTOR, message, sender)
         elif not isinstance(message, cluster.Join):
             raise Error("bad_message", f"a link starts with Hello, not {type(message).__name__}")
         elif peer.role not in (None, "worker"):
-            raise Error("forbidden", f"a key with the role '{peer.role}' may not join as a worker")
+            raise _forbid(peer, "join as a worker")
         else:
             _check_name(message.worker, "a worker id")
             peer.rights, peer.is_server = _AFTER_JOIN, True
@@ -219,6 +228,14 @@ def refusal(message: Message, error: Error) -> Message:
         case client.Request():
             return client.Reply(message.request, None, *error.args)
     return Fault(*error.args)
+
+
+def _forbid(peer: _Peer, deed: str) -> Error:
+    if peer.role and peer.key == STRANGER:
+        text = f"without keys, only the user who runs the server may {deed}, from its host"
+        return Error("forbidden", f"{text}: be that user, or use keys (see tempoact keygen)")
+    who = f"a key with the role '{peer.role}'" if peer.role else "a client"
+    return Error("forbidden", f"{who} may not {deed}")
 
 
 def _check_control(control: client.Control) -> None:

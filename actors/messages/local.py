@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from tempoact.actors.messages.client import Input
 from tempoact.actors.messages.cluster import Call, Ready
 from tempoact.errors import Code
+from tempoact.transport.curve import Role
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload
 
@@ -312,6 +313,14 @@ class WorkerExited(Message):
 
 
 # Between the director, the gateway and their driver.
+
+
+class Identity(Message):
+    """To the director, from a client's link, ahead of all that the client says."""
+
+    key: str | None  # its public key
+    role: Role  # without a key, "operator" for those who may also join, and else "client"
+    is_own_user: bool  # it has no key, and runs on this host as the server's own user
 
 
 class ExpectResends(Message):

@@ -52,7 +52,7 @@ class Router:
         self._context: zmq.Context[zmq.Socket[bytes]] = with_spare("start a bridge", zmq.Context)
         self._context.linger = 0
         # ZeroMQ's authentication hook is the only way to turn a connection away.
-        self._authenticator = Authenticator(self._context, self._has_room)
+        self._authenticator = Authenticator(self._context, self._admit)
         self._socket = socket = self._context.socket(zmq.ROUTER)
         socket.zap_domain = b"bridge"
         socket.maxmsgsize = max_frame_bytes
@@ -117,11 +117,11 @@ class Router:
                 if peer.descriptor == descriptor:
                     self._spawn(handler.on_disconnect(self._peers.pop(route)))
 
-    def _has_room(self, _key: str) -> bool:
+    def _admit(self, *_: object) -> str | None:
         full = len(self._descriptors) > self._max_connections
         if full:
             _log.warning("refused a robot: max_connections is %d", self._max_connections)
-        return not full
+        return None if full else ""
 
     def _take_request(self, handler: Handler) -> None:
         frames = [last := self._socket.recv(copy=False)]

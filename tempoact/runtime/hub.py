@@ -15,7 +15,7 @@ from tempoact.config import Config
 from tempoact.runtime.observer import Observer
 from tempoact.runtime.pools import pool_specs
 from tempoact.transport import curve, descriptors
-from tempoact.transport.address import check_exposure, with_scheme
+from tempoact.transport.address import check_exposure, is_loopback, with_scheme
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import Codec, Message
@@ -46,12 +46,8 @@ class Hub:
             codec = Codec(kinds_in(client, cluster))
             self._loop = Loop(socket, codec, self._node, answers_junk=True)
             cleanup.callback(self._loop.close)
-            if keys:
-                # Only the private address lets a peer get as far as this without a key.
-                admits = {"", *self._roles}.__contains__
-                authenticator = curve.Authenticator(self.context.zmq, admits)
-                cleanup.callback(authenticator.socket.close)
-                self._loop.watch(authenticator.socket, authenticator.answer)
+            for source, on_readable in socket.screen(self._roles).items():
+                self._loop.watch(source, on_readable)
             # Twice the limit, so that most oversized messages get an answer, not a hang-up.
             frame_bytes = max(2 * config.max_message_bytes, _LEAST_FRAME_LIMIT_BYTES)
             address = socket.bind(config.bind, frame_bytes, keys)
@@ -77,7 +73,9 @@ class Hub:
 
     def _begin(self, term: int) -> dict[str, Actor]:
         self._director = Director(pool_specs(self._config), term)
-        gateway = Gateway(self._config, self._roles, descriptors.have_spare)
+        # Beyond loopback, `insecure` was needed to start without keys, and it lets anyone in.
+        is_open = not is_loopback(with_scheme(self._config.bind))
+        gateway = Gateway(self._config, self._roles, descriptors.have_spare, is_open=is_open)
         return {GATEWAY: gateway, DIRECTOR: self._director}
 
     def _obey(self, message: Message) -> None:
