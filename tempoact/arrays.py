@@ -64,10 +64,8 @@ def with_plain_arrays(table: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, _SENT_AS_THEY_ARE) or hasattr(type(value), "detach"):
             continue
         with suppress(ValueError):  # packing it will say what is wrong
-            if (array := as_array(value)) is not None and array is not value:
-                # The one copy: its owner may write to it again, even if our view is read-only.
-                converted[key] = np.array(array, order="C")
-                converted[key].flags.writeable = False
+            if (array := as_array(value)) is not None:
+                converted[key] = array
     return converted
 
 

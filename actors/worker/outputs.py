@@ -62,9 +62,10 @@ def check_encoding(encoding: str) -> None:
 def _take(
     value: Any, name: str, device: Device, max_bytes: int
 ) -> tuple[Payload, tuple[Wait, ...]]:
-    value, wait = device.start_host_copies(value) if isinstance(value, dict) else (value, None)
+    taken, wait = device.start_host_copies(value) if isinstance(value, dict) else (value, None)
+    arriving = [each for key, each in taken.items() if each is not value[key]] if wait else []
     try:
-        payload = pack(value, borrow_read_only=True)
+        payload = pack(taken, owned=arriving)
     except Error as error:
         raise Error("model_error", f"{name} cannot be sent: {error.message}") from None
     if payload.nbytes > max_bytes:

@@ -10,6 +10,11 @@ from tempoact.kernels.model import Model, Tree
 VIDEO_SHAPE = (12, 480, 832, 3)  # a chunk of ABot-World: 14.4 MB
 
 
+def immutable(array: np.ndarray) -> np.ndarray:
+    """A copy that is sent as it is, like a GPU's pinned copy."""
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
 class Free(Model):
     """Answers with the constant array that the input names."""
 
@@ -33,17 +38,15 @@ class Free(Model):
 class FreeVideo(Free):
     def __init__(self) -> None:
         super().__init__()
-        for name in ("video", "writable video"):
-            self._outputs[name] = np.ones(VIDEO_SHAPE, np.uint8)
-        self._outputs["video"].flags.writeable = False  # sent as it is, like a GPU's pinned copy
+        self._outputs["writable video"] = np.ones(VIDEO_SHAPE, np.uint8)
+        self._outputs["video"] = immutable(self._outputs["writable video"])
 
 
 class Sized(Free):
     """Makes outputs and records of these sizes, whatever its input."""
 
     def __init__(self, output_bytes: int, record_bytes: int) -> None:
-        self._outputs = {"small": np.ones((self.chunk_items, output_bytes // 12), np.uint8)}
-        self._outputs["small"].flags.writeable = False
+        self._outputs = {"small": immutable(np.ones((12, output_bytes // 12), np.uint8))}
         self._latents = np.ones(record_bytes, np.uint8)
 
 

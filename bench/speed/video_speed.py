@@ -26,7 +26,7 @@ from tempoact.bench.scripting import (
     read_line,
     write_json,
 )
-from tempoact.bench.speed.free_models import VIDEO_SHAPE
+from tempoact.bench.speed.free_models import VIDEO_SHAPE, immutable
 from tempoact.kernels.model import Model, Tree
 from tempoact.runtime.serving import serve
 from tempoact.transport.wire import h264, jpeg, video
@@ -98,9 +98,7 @@ class Panning(Model):
     rate = chunk_items = _RATE
 
     def __init__(self, picture: str = "") -> None:
-        self._chunks = list(pan(picture, _LOOP_CHUNKS))
-        for chunk in self._chunks:
-            chunk.flags.writeable = False  # sent as it is, like a GPU's pinned copy
+        self._chunks = [immutable(chunk) for chunk in pan(picture, _LOOP_CHUNKS)]
 
     def open(self, init: Tree, seed: int) -> Tree:
         return 0

@@ -29,8 +29,7 @@ MILD_TRIGGERS = [  # these cost an input, a save or a move, and never the sessio
     for method in ("check_input", "step", "batch_key", "record", "export", "close")
 ]
 
-BALLAST = np.zeros((4, 2**14), np.uint8)
-BALLAST.flags.writeable = False
+BALLAST = np.frombuffer(bytes(2**16), np.uint8)  # which is sent without a copy
 
 
 FORMS = (Form(4, 2), Form(2, 2), Form(2, 1))

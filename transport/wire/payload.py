@@ -3,7 +3,7 @@
 import math
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final
@@ -19,6 +19,7 @@ MAX_PARTS = 256
 MAX_HEADER_BYTES = 64 * 1024
 
 Part = bytes | memoryview
+_Borrow = Callable[[np.ndarray], bool]
 
 _ARRAY, _BYTES, _IMAGES = 1, 2, 3  # msgpack extension codes; each takes the next part
 _INLINE_BYTES = 4096
@@ -54,14 +55,20 @@ class Images:
     files: Part
 
 
-def pack(value: Any, *, borrow_read_only: bool = False) -> Payload:
+def pack(value: Any, *, borrow_read_only: bool = False, owned: Collection[Any] = ()) -> Payload:
     """Pack nested dicts and lists of scalars, bytes and whatever `as_array` takes.
 
-    Arrays are copied, so that their owner may write to them again at once.
+    Arrays are copied, so that their owner may write to them again at once. A read-only flag does
+    not stop that, so only the runtime's own are borrowed: those in `owned`, or by that flag.
     """
+
+    def borrow(array: np.ndarray) -> bool:
+        is_own = borrow_read_only or any(array is each for each in owned)
+        return not array.flags.writeable and (is_own or _is_immutable(array))
+
     parts: list[Part] = []
     try:
-        header = msgpack.packb(_lower(value, parts, borrow_read_only, ()))
+        header = msgpack.packb(_lower(value, parts, borrow, ()))
     except (OverflowError, UnicodeEncodeError) as error:
         raise Error("bad_input", f"a number or text cannot be sent: {error}") from None
     payload = Payload(header, tuple(parts))
@@ -109,7 +116,7 @@ def unpack(payload: Payload, decode: Callable[[Images], np.ndarray] | None = Non
     return value
 
 
-def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, ...]) -> Any:
+def _lower(value: Any, parts: list[Part], borrow: _Borrow, path: tuple[str | int, ...]) -> Any:
     if type(value) in _PLAIN:
         return value
     if type(value) is np.ndarray:
@@ -145,12 +152,19 @@ def _lower(value: Any, parts: list[Part], borrow: bool, path: tuple[str | int, .
         raise Error("bad_input", f"{_name(path)} {error}") from None
     if array is None:
         raise Error("bad_input", f"{_name(path)} is a {type(value).__name__}, which cannot be sent")
-    # Never borrowed: a read-only view says nothing of what its owner may do.
-    return _lower_array(array, parts, False, path)
+    return _lower_array(array, parts, _is_immutable, path)
+
+
+def _is_immutable(array: np.ndarray) -> bool:
+    """Whether it is all of a `bytes`. A part of one would keep the rest in memory, uncounted."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return type(owner) is bytes and len(owner) == array.nbytes
 
 
 def _lower_array(
-    array: np.ndarray, parts: list[Part], borrow: bool, path: tuple[str | int, ...]
+    array: np.ndarray, parts: list[Part], borrow: _Borrow, path: tuple[str | int, ...]
 ) -> Any:
     description = _describe_array(array.dtype, array.shape)
     if description is None:
@@ -162,7 +176,7 @@ def _lower_array(
     if array.nbytes <= _INLINE_BYTES:
         parts.append(array.tobytes())
     else:
-        if not borrow or array.flags.writeable or not array.flags.c_contiguous:
+        if not (array.flags.c_contiguous and borrow(array)):
             array = np.array(array, order="C")  # unlike tobytes, this releases the GIL
         parts.append(array.reshape(-1).view(np.uint8).data.toreadonly())
     return description
