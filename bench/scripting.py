@@ -1,18 +1,21 @@
 """What the speed scripts, the checks and the command line share."""
 
 import argparse
+import math
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from tempoact.errors import Error
 from tempoact.files import encode_json, write_file
-from tempoact.sdk.blocking import Client, Session
+from tempoact.runtime.serving import Runtime, serve
+from tempoact.sdk.blocking import Client, Session, connect
 
+_PATIENCE_S = 120.0
 _POLL_S = 0.05
 
 
@@ -21,6 +24,17 @@ def make_parser(doc: str, out: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=doc.partition("\n")[0])
     parser.add_argument("--out", type=Path, default=Path(out), help=f"default: {out}")
     return parser
+
+
+def at_least(least: float) -> Callable[[str], float]:
+    """An option's type: a finite number, which must be whole if `least` is an int."""
+
+    def number(text: str) -> float:
+        if not least <= (value := type(least)(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least:g}, and finite")
+        return value
+
+    return number
 
 
 def write_json(path: Path, report: object) -> None:
@@ -35,6 +49,11 @@ def print_table(rows: list[dict[str, Any]]) -> None:
             print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def print_targets(targets: Mapping[str, bool]) -> None:
+    for target, is_met in targets.items():
+        print(f"{target}: {'met' if is_met else 'MISSED'}")
+
+
 def _show(cell: Any) -> str:
     if isinstance(cell, list):
         return ", ".join(map(_show, cell))
@@ -42,7 +61,7 @@ def _show(cell: Any) -> str:
     return text if text.isprintable() else ascii(text)
 
 
-def wait_for(what: str, condition: Callable[[], object], timeout_s: float = 120.0) -> None:
+def wait_for(what: str, condition: Callable[[], object], timeout_s: float = _PATIENCE_S) -> None:
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:
@@ -56,6 +75,11 @@ def status_of(client: Client, kind: str, name: str | None) -> dict[str, Any]:
     return next(each for each in entries if each["id"] == name)
 
 
+def ready_workers(client: Client) -> dict[str, int]:
+    """Their process ids, by name."""
+    return {x["id"]: x["pid"] for x in client.status()["workers"] if x["state"] == "ready"}
+
+
 def time_handoff(client: Client, session: Session) -> float:
     """Move a session to the other of two workers, and return the seconds that it took."""
     started_at = time.perf_counter()
@@ -64,9 +88,42 @@ def time_handoff(client: Client, session: Session) -> float:
 
 
 @contextmanager
-def python_process(*arguments: str) -> Iterator[subprocess.Popen[str]]:
-    """A Python whose output can be read. It is killed when the block ends."""
-    command = [sys.executable, *arguments]
+def served(config: str | None = None, **overrides: Any) -> Iterator[tuple[Runtime, Client]]:
+    """A server, which has processes unless told otherwise, and a client of it."""
+    with (
+        serve(config, **{"isolation": "process"} | overrides) as runtime,
+        connect(runtime.address, timeout=_PATIENCE_S) as client,
+    ):
+        yield runtime, client
+
+
+def command_process(*arguments: str) -> AbstractContextManager[subprocess.Popen[str]]:
+    """`tempoact serve` or `tempoact worker`."""
+    return _python_process("-m", "tempoact", *arguments, "--log-level=warning")
+
+
+def function_process(
+    function: Callable[..., object], *arguments: object
+) -> AbstractContextManager[subprocess.Popen[str]]:
+    """A call of a module's function, with plain data."""
+    script = (
+        "import pkgutil, tempoact.runtime.children as children; children.die_with_parent_thread();"
+        f"pkgutil.resolve_name({name_of(function)!r})(*{arguments!r})"
+    )
+    return _python_process("-c", script)
+
+
+def name_of(function: Callable[..., object]) -> str:
+    """The name by which another process finds it, even if this one runs its module as __main__."""
+    spec = sys.modules[function.__module__].__spec__
+    assert spec is not None
+    return f"{spec.name}:{function.__name__}"
+
+
+@contextmanager
+def _python_process(*arguments: str) -> Iterator[subprocess.Popen[str]]:
+    """Its output can be read, and it is killed when the block ends."""
+    command = [sys.executable, "-P", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process

@@ -10,17 +10,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tempoact.bench.scripting import make_parser, print_table, write_json
+from tempoact.bench.scripting import (
+    at_least,
+    make_parser,
+    print_table,
+    print_targets,
+    served,
+    write_json,
+)
 from tempoact.kernels.model import Model
 from tempoact.kernels.wrap import wrap
-from tempoact.runtime.serving import serve
-from tempoact.sdk.blocking import connect
 
 TICK_TARGET_US = 100
 
 _JOINTS = 14
 _OBSERVATION = {"positions": np.zeros(_JOINTS, "f4"), "speeds": np.zeros(_JOINTS, "f4")}
-_HERE = "tempoact.bench.speed.control_speed"
 
 _TICK_CHUNK_S = 0.4
 Trouble = Literal["none", "slow model", "killed worker"]
@@ -49,12 +53,11 @@ def make_idle_model(rate: int, busy_s: float) -> Model:
 
 def time_ticks(isolation: str, rate: int, trouble: Trouble, seconds: float) -> dict[str, Any]:
     options = {"rate": rate, "busy_s": 1.25 * _TICK_CHUNK_S * (trouble == "slow model")}
-    model = f"{_HERE}:make_idle_model"
+    model = f"{__spec__.name}:make_idle_model"
     count = round(seconds * max(rate, 150))  # a slow loop needs longer to show its p99
     cost_s, delay_s, waits = np.zeros(count), np.zeros(count), 0
     with (
-        serve(model=model, model_options=options, isolation=isolation, max_batch=1) as runtime,
-        connect(runtime.address) as client,
+        served(model=model, model_options=options, isolation=isolation, max_batch=1) as (_, client),
         client.control() as loop,
     ):
         loop.prime(_OBSERVATION)
@@ -97,22 +100,15 @@ def measure(seconds: float) -> dict[str, Any]:
     return {"ticks": ticks, "targets_met": {"tick": quick}}
 
 
-def describe(report: dict[str, Any]) -> str:
-    verdict = "met" if report["targets_met"]["tick"] else "MISSED"
-    return f"With processes, p99 within {TICK_TARGET_US} us and no waits: {verdict}"
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__, "out")
-    parser.add_argument("--seconds", type=float, default=3, help="the length of each case")
+    parser.add_argument("--seconds", type=at_least(0.1), default=3, help="the length of each case")
     args = parser.parse_args(argv)
-    if not args.seconds >= 0.1:
-        parser.error("--seconds must be at least 0.1")
-    args.out.mkdir(parents=True, exist_ok=True)
     report = measure(args.seconds)
     write_json(args.out / "control.json", report)
     print_table(report["ticks"])
-    print(describe(report))
+    target = f"With processes, p99 within {TICK_TARGET_US} us and no waits"
+    print_targets({target: report["targets_met"]["tick"]})
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """What a large handoff costs other demo streams, and how soon they return after a crash."""
 
-import os
-import signal
 import statistics
 import time
 from collections.abc import Callable
@@ -11,21 +9,19 @@ import numpy as np
 import torch
 
 import tempoact
-from tempoact.bench.scripting import status_of, time_handoff, wait_for
-from tempoact.bench.speed.viewer import Viewer
+from tempoact.bench.scripting import ready_workers, served, status_of, time_handoff, wait_for
+from tempoact.bench.speed.viewer import Row, Viewer, kill, watching
 from tempoact.config import load_config
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.model import Tree
 from tempoact.kernels.wan.model import State
 
 SESSIONS = 8
+WALKING = {"keys": "W"}
 LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
 
-_TIMEOUT_S = 120.0
 _SETTLING_S = 3.0  # a hub that dies sooner after its start is restarted more slowly
 _PATHS = {"gloo": "tensors", "zeromq": "arrays"}  # a state without tensors goes through the hub
-
-Row = dict[str, Any]
 
 
 class PaddedWorld(AbotWorld):
@@ -66,24 +62,17 @@ def _convert(tree: Tree, kind: type, function: Callable[[Any], Any]) -> Tree:
 
 
 def measure_handoffs(padding_bytes: int, rounds: int) -> list[Row]:
-    model = "tempoact.bench.speed.demo_recovery:PaddedWorld"
     with (
-        tempoact.serve("demo", model=model, workers=2, isolation="process") as runtime,
-        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
+        served("demo", model=PaddedWorld, workers=2) as (_, client),
+        watching(client, SESSIONS, WALKING) as others,
     ):
-        others = []
-        for seed in range(SESSIONS):
-            others.append(_watch(client, seed))
-            time.sleep(others[0].chunk_s / SESSIONS)  # so that some deadline is always near
         rows = []
         for path, form in _PATHS.items():
-            padded = _watch(client, 0, {"padding_bytes": padding_bytes, "form": form})
+            padded = Viewer(client.open({"padding_bytes": padding_bytes, "form": form}), WALKING)
             rows.append(_move_back_and_forth(client, padded, others, rounds))
             if rows[-1]["path"] != path:
                 raise RuntimeError(f"the state went over {rows[-1]['path']}, not {path}")
             padded.close()
-        for viewer in others:
-            viewer.close()
     return rows
 
 
@@ -109,61 +98,37 @@ def _move_back_and_forth(
     }
 
 
-def measure_recoveries(rounds: int, **overrides: Any) -> list[Row]:
-    """Each crash comes at the worst moment: just before the snapshots, with the most to replay."""
-    longest_journal = load_config("demo", overrides).snapshot_every_chunks - 1
-    with (
-        tempoact.serve("demo", workers=2, isolation="process", **overrides) as runtime,
-        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
-    ):
-        return [_crash(client, longest_journal) for _ in range(rounds)]
+def measure_recoveries(rounds: int) -> list[Row]:
+    with served("demo", workers=2) as (_, client):
+        return [_crash(client) for _ in range(rounds)]
 
 
-def _crash(client: tempoact.Client, journal_chunks: int) -> Row:
-    wait_for("workers", lambda: all(w["state"] == "ready" for w in client.status()["workers"]))
-    viewers = [_watch(client, seed) for seed in range(SESSIONS)]
-    for viewer in viewers:
-        client.migrate(viewer.session.id, "w0")  # which also keeps it there
-    wait_for("long journals", lambda: min(_journal_lengths(client)) >= journal_chunks)
-    replays = sum(_journal_lengths(client))
-    epochs = {viewer: viewer.session.epoch for viewer in viewers}
-    pid = status_of(client, "workers", "w0")["pid"]
-    killed_at = time.monotonic()
-    os.kill(pid, signal.SIGKILL)
-    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
-    back_at = max(each.first_frame_after(epochs[each]) or 0 for each in viewers)
-    row = {
-        "sessions": sum(each["recoveries"] for each in client.status()["sessions"]),
-        "replayed_chunks": replays,
-        "streaming_again_s": back_at - killed_at,
-        "worst_freeze_s": max(max(viewer.chunk_delays_s(killed_at)) for viewer in viewers),
-    }
-    for viewer in viewers:
-        viewer.close()
-    return row
+def _crash(client: tempoact.Client) -> Row:
+    """It comes at the worst moment: just before the snapshots, with the most to replay."""
+    longest_journal = load_config("demo").snapshot_every_chunks - 1
+    wait_for("workers", lambda: len(ready_workers(client)) == 2)
+    with watching(client, SESSIONS, WALKING, in_step=True) as viewers:
+        for viewer in viewers:
+            client.migrate(viewer.session.id, "w0")  # which also keeps it there
+        wait_for("long journals", lambda: min(_journal_lengths(client)) >= longest_journal)
+        replays = sum(_journal_lengths(client))
+        killed_at, again_s = kill(ready_workers(client)["w0"], viewers)
+        return {
+            "sessions": sum(each["recoveries"] for each in client.status()["sessions"]),
+            "replayed_chunks": replays,
+            "streaming_again_s": max(again_s),
+            "worst_freeze_s": max(max(viewer.chunk_delays_s(killed_at)) for viewer in viewers),
+        }
 
 
 def measure_hub_restarts(rounds: int) -> list[Row]:
-    with (
-        tempoact.serve("demo", isolation="process") as runtime,
-        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
-    ):
-        viewers = []
-        for seed in range(SESSIONS):
-            viewers.append(_watch(client, seed))
-            time.sleep(viewers[0].chunk_s / SESSIONS)  # so that some deadline is always near
-        rows = [_kill_hub(runtime, client, viewers) for _ in range(rounds)]
-        for viewer in viewers:
-            viewer.close()
-    return rows
+    with served("demo") as (runtime, client), watching(client, SESSIONS, WALKING) as viewers:
+        return [_kill_hub(runtime, client, viewers) for _ in range(rounds)]
 
 
 def _kill_hub(runtime: tempoact.Runtime, client: tempoact.Client, viewers: list[Viewer]) -> Row:
     time.sleep(_SETTLING_S)
-    epochs = {viewer: viewer.session.epoch for viewer in viewers}
-    killed_at = time.monotonic()
-    os.kill(runtime._hub_pid, signal.SIGKILL)
-    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in viewers))
+    killed_at, _ = kill(runtime._hub_pid, viewers)
     time.sleep(2 * viewers[0].chunk_s)  # the next chunks could be late too
     return {
         "adopted": client.status()["counters"]["adopted"],
@@ -174,7 +139,3 @@ def _kill_hub(runtime: tempoact.Runtime, client: tempoact.Client, viewers: list[
 def _journal_lengths(client: tempoact.Client) -> list[int]:
     sessions = client.status()["sessions"]
     return [each["next_index"] - (each["snapshot_index"] or 0) for each in sessions]
-
-
-def _watch(client: tempoact.Client, seed: int, init: Tree = None) -> Viewer:
-    return Viewer(client.open(init, seed=seed), {"keys": "W"})

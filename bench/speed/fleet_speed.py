@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tempoact.bench.planning import least
-from tempoact.bench.scripting import make_parser, print_table, write_json
+from tempoact.bench.scripting import at_least, make_parser, print_table, write_json
 from tempoact.bench.speed.rep_server import requesting_robots
 from tempoact.config import BUILTIN_FOLDER
 from tempoact.kernels.model import Model
@@ -201,11 +201,9 @@ def _largest(overloads: Callable[[int], bool], stride: int) -> int:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__, "out")
-    parser.add_argument("--seconds", type=float, default=20, help="for each of Armory's fleets")
+    parser.add_argument("--seconds", type=at_least(1.0), default=20, help="for each Armory fleet")
     parser.add_argument("--only", choices=("armory", "largest"))
     args = parser.parse_args(argv)
-    if not 1 <= args.seconds < 1e6:
-        parser.error("--seconds must be at least 1, and finite")
     report = {}
     if args.only != "largest":
         report["armory"] = [run_armory_fleet(name, args.seconds) for name in _ARMORY_FLEETS]

@@ -1,8 +1,6 @@
 """Three streams with full-size states on two workers: what snapshots and crashes cost them."""
 
-import os
 import re
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,19 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tempoact
-from tempoact.bench.scripting import status_of, time_handoff, wait_for
+from tempoact.bench.scripting import ready_workers, served, time_handoff, wait_for
 from tempoact.bench.speed.full_size_world import FullSizeWorld, RecordingWorld
 from tempoact.bench.speed.leaving import measure_leaving
-from tempoact.bench.speed.viewer import Viewer
+from tempoact.bench.speed.viewer import SETTLING_CHUNKS, Row, Viewer, kill, watching
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import available_host_bytes
 
 STREAMS = 3
-
-_TIMEOUT_S = 120.0
-_SETTLING_CHUNKS = 3
-
-Row = dict[str, Any]
 
 
 class _Scene(NamedTuple):
@@ -83,22 +76,16 @@ def _kill(scene: _Scene, phase: float) -> Row:
         _settle(scene)
     workers = [each.session.worker for each in viewers]
     *displaced, bystander = sorted(viewers, key=lambda each: -workers.count(each.session.worker))
-    victim = displaced[0].session.worker
-    pid = status_of(client, "workers", victim)["pid"]
-    epochs = {each: each.session.epoch for each in displaced}
+    pid = ready_workers(client)[displaced[0].session.worker]
 
     _sleep_until_phase(displaced[0], phase)
-    killed_at = time.monotonic()
-    os.kill(pid, signal.SIGKILL)
-    wait_for("frames", lambda: all(each.first_frame_after(epochs[each]) for each in displaced))
-    time.sleep(_SETTLING_CHUNKS * bystander.chunk_s)
-    _wait_for_workers(client)
+    killed_at, again_s = kill(pid, displaced)
+    time.sleep(SETTLING_CHUNKS * bystander.chunk_s)
+    wait_for("workers", lambda: len(ready_workers(client)) == 2)
     until = time.monotonic()
     return {
         "phase": phase,
-        "streaming_again_s": [
-            (each.first_frame_after(epochs[each]) or until) - killed_at for each in displaced
-        ],
+        "streaming_again_s": again_s,
         "freeze_s": [each.freezes(killed_at, until).longest_s for each in displaced],
         "bystander_freeze_s": bystander.freezes(killed_at, until).longest_s,
         "hub_peak_bytes": _peak_resident_bytes(hub_pid),
@@ -118,20 +105,11 @@ def _config(model: type[FullSizeWorld], state_bytes: int, speedup: int) -> dict[
 @contextmanager
 def _streaming(model: type[FullSizeWorld], state_bytes: int, speedup: int) -> Iterator[_Scene]:
     with (
-        tempoact.serve(
-            workers=2, isolation="process", **_config(model, state_bytes, speedup)
-        ) as runtime,
-        tempoact.connect(runtime.address, timeout=_TIMEOUT_S) as client,
+        served(workers=2, **_config(model, state_bytes, speedup)) as (runtime, client),
+        watching(client, STREAMS, {}) as viewers,
     ):
-        _wait_for_workers(client)
-        viewers = []
-        for session in [client.open(seed=seed) for seed in range(STREAMS)]:
-            viewers.append(Viewer(session, {}))
-            time.sleep(viewers[0].chunk_s / STREAMS)  # users do not start in step
         wait_for("frames", lambda: all(each.shown for each in viewers))
         yield _Scene(client, viewers, runtime._hub_pid)
-        for viewer in viewers:
-            viewer.close()
 
 
 def _settle(scene: _Scene) -> None:
@@ -143,16 +121,10 @@ def _settle(scene: _Scene) -> None:
 
     def stays() -> bool:
         before = places()
-        time.sleep(_SETTLING_CHUNKS * scene.viewers[0].chunk_s)
+        time.sleep(SETTLING_CHUNKS * scene.viewers[0].chunk_s)
         return places() == before and not any(is_moving for _, is_moving in before)
 
     wait_for("the streams to settle", stays)
-
-
-def _wait_for_workers(client: tempoact.Client) -> None:
-    wait_for(
-        "workers", lambda: [each["state"] for each in client.status()["workers"]] == ["ready"] * 2
-    )
 
 
 def _sleep_until_phase(viewer: Viewer, phase: float) -> None:

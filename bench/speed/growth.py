@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
-from tempoact.bench.scripting import cpu_s, python_process, read_line
+from tempoact.bench.scripting import command_process, cpu_s, read_line
 from tempoact.errors import Error
 from tempoact.sdk.aio import connect_async
 
@@ -43,15 +42,12 @@ def hub_growth(_: Path) -> dict[str, Any]:
 
 async def _measure(count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-
-        def start(*arguments: str) -> subprocess.Popen[str]:
-            return cleanup.enter_context(python_process("-P", "-m", "tempoact", *arguments))
-
         address = f"ipc://{folder}/hub"
         serve = ["serve", "--model", "tempoact.bench.speed.free_models:Free", "--bind", address]
         for setting in ("workers=0", "isolation=thread", f"max_sessions={count}", "lease_s=60"):
             serve += ["--set", setting]
-        hub, worker = start(*serve), start("worker", "--join", address)
+        hub = cleanup.enter_context(command_process(*serve))
+        worker = cleanup.enter_context(command_process("worker", "--join", address))
         async with connect_async(address, timeout=_TIMEOUT_S) as client:
             sessions = await _in_groups([client.open] * (count - _SAMPLE))
             before_s = cpu_s(hub.pid)
@@ -69,7 +65,7 @@ async def _measure(count: int) -> dict[str, float]:
             # Both sides wait until the new hub has started, whose cost would hide any growth.
             worker.send_signal(signal.SIGSTOP)
             with client._connection.loop:
-                hub = start(*serve)
+                hub = cleanup.enter_context(command_process(*serve))
                 read_line(hub)
                 before_s = cpu_s(hub.pid)
             worker.send_signal(signal.SIGCONT)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tempoact.bench.scripting import python_process, read_line, thread_cpu_s
+from tempoact.bench.scripting import command_process, read_line, thread_cpu_s
 from tempoact.sdk.aio import AsyncSession, connect_async
 from tempoact.transport import curve
 
@@ -43,7 +43,6 @@ async def _measure(traffic: _Traffic) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         worker_key = curve.generate_key(Path(folder), "worker", "worker")
         client_key = curve.generate_key(Path(folder), "client", "client")
-        command = ("-P", "-m", "tempoact")
         serve = [
             "serve",
             f"--model=tempoact.bench.speed.free_models:{traffic.model}",
@@ -51,10 +50,9 @@ async def _measure(traffic: _Traffic) -> dict[str, float]:
             f"--set=model_options.record_bytes={traffic.record_bytes}",
             *("--workers=0", "--set=isolation=thread", "--bind=127.0.0.1:0", f"--keys={folder}"),
         ]
-        hub = cleanup.enter_context(python_process(*command, *serve, "--log-level=warning"))
+        hub = cleanup.enter_context(command_process(*serve))
         address = read_line(hub).split()[-1]
-        join = ("worker", f"--join={address}", f"--key={worker_key}", "--log-level=warning")
-        cleanup.enter_context(python_process(*command, *join))
+        cleanup.enter_context(command_process("worker", f"--join={address}", f"--key={worker_key}"))
         async with connect_async(address, key=client_key) as client:
             sessions = [await client.open() for _ in range(_SESSIONS)]
             value = {"want": "small", "observation": np.ones(traffic.input_bytes, np.uint8)}

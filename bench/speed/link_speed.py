@@ -5,7 +5,6 @@ takes Linux, root and iproute2.
 """
 
 import math
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tempoact.bench.namespaces import network
-from tempoact.bench.scripting import make_parser, print_table, python_process, read_line, write_json
+from tempoact.bench.scripting import (
+    at_least,
+    command_process,
+    make_parser,
+    print_table,
+    print_targets,
+    read_line,
+    write_json,
+)
 from tempoact.bench.speed.video_speed import pan
 from tempoact.errors import Error
 from tempoact.kernels.model import Model
@@ -67,11 +74,10 @@ class Site:
             self.client = stack.enter_context(connect(self._address, insecure=True))
 
     def start_server(self) -> None:
-        command = f"-m tempoact serve --model {__spec__.name}:make_model --bind {self._address}"
-        command += " --insecure --set isolation=thread --set max_batch=1 --log-level error"
+        command = f"serve --model {__spec__.name}:make_model --bind {self._address} --insecure"
+        command += f" --set isolation=thread --set max_batch=1 --set lease_s={self._lease_s}"
         with self._host:
-            starting = python_process("-P", *command.split(), f"--set=lease_s={self._lease_s}")
-            self.server: subprocess.Popen[str] = self._stack.enter_context(starting)
+            self.server = self._stack.enter_context(command_process(*command.split()))
         while not (line := read_line(self.server)).startswith("ready"):
             if not line:
                 raise Error("start_failed", "the server did not start")
@@ -209,11 +215,9 @@ def measure(picture: str | None, seconds: float, down_s: float) -> dict[str, Any
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__, "out")
     parser.add_argument("--picture", help="a photograph for the cameras to pan over")
-    parser.add_argument("--seconds", type=float, default=30, help="the length of each case")
-    parser.add_argument("--down", type=float, default=30, help="the drop-out's seconds")
+    parser.add_argument("--seconds", type=at_least(1.0), default=30, help="the length of each case")
+    parser.add_argument("--down", type=at_least(1.0), default=30, help="the drop-out's seconds")
     args = parser.parse_args(argv)
-    if not (1 <= args.seconds < math.inf and 1 <= args.down < math.inf):
-        parser.error("--seconds and --down must be at least 1")
     try:
         report = measure(args.picture, args.seconds, args.down)
     except Error as error:
@@ -221,8 +225,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     write_json(args.out / "link.json", report)
     print_table(report["links"])
     print_table(report["faults"])
-    for name, is_met in report["targets_met"].items():
-        print(f"{name}: {'met' if is_met else 'MISSED'}")
+    print_targets(report["targets_met"])
 
 
 if __name__ == "__main__":

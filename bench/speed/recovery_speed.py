@@ -1,7 +1,5 @@
 """What handoffs, snapshots, crashes and SIGTERM cost the streams, with small and real sizes.
 
-python -P -m tempoact.bench.speed.recovery_speed --out FOLDER
-
 All are measured where a viewer would see them: in the frames that a client plays.
 """
 
@@ -9,10 +7,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from tempoact.bench.scripting import print_table, write_json
+from tempoact.bench.scripting import at_least, make_parser, print_table, print_targets, write_json
 from tempoact.bench.speed.full_size_recovery import (
     STREAMS,
     measure_rebuilds,
@@ -135,24 +132,19 @@ _PARTS = {
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Time handoffs, snapshots and crash recovery.")
-    parser.add_argument("--out", type=Path, default=Path("out"), metavar="FOLDER")
+    parser, count = make_parser(__doc__, "out"), at_least(1)
     parser.add_argument("--parts", nargs="+", choices=list(_PARTS), default=list(_PARTS))
-    parser.add_argument("--sigterms", type=int, default=3, help="in each part that sends them")
+    parser.add_argument("--sigterms", type=count, default=3, help="in each part that sends them")
     demo = parser.add_argument_group("the demo")
-    demo.add_argument("--megabytes", type=int, default=256, help="of the state that is moved")
-    demo.add_argument("--handoffs", type=int, default=8, help="over each path")
-    demo.add_argument("--crashes", type=int, default=3)
+    demo.add_argument("--megabytes", type=count, default=256, help="of the state that is moved")
+    demo.add_argument("--handoffs", type=count, default=8, help="over each path")
+    demo.add_argument("--crashes", type=count, default=3)
     big = parser.add_argument_group("the stand-in, whose targets are meant for these defaults")
-    big.add_argument("--stand-in-megabytes", type=int, default=STATE_BYTES // 10**6)
-    big.add_argument("--seconds", type=int, default=120, help="of streaming with snapshots")
-    big.add_argument("--kills", type=int, default=5, help="with records")
-    big.add_argument("--speedup", type=int, default=1, help="divides a chunk's time and size")
-    args = parser.parse_args(argv)
-    for name, value in vars(args).items():
-        if isinstance(value, int) and value < 1:
-            parser.error(f"--{name.replace('_', '-')} must be positive")
-    return args
+    big.add_argument("--stand-in-megabytes", type=count, default=STATE_BYTES // 10**6)
+    big.add_argument("--seconds", type=count, default=120, help="of streaming with snapshots")
+    big.add_argument("--kills", type=count, default=5, help="with records")
+    big.add_argument("--speedup", type=count, default=1, help="divides a chunk's time and size")
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -167,8 +159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             figures, met = {}, {f"the part {part!r} runs": False}
         report, targets = report | figures, targets | met
         print()
-    for target, is_met in targets.items():
-        print(f"{target}: {'met' if is_met else 'MISSED'}")
+    print_targets(targets)
     write_json(args.out / "recovery.json", report | {"targets": targets})
     return int(not all(targets.values()))
 

@@ -5,23 +5,20 @@ transports as a server: IPC behind the middle process, and in front of it TCP, o
 process that called `serve`. The WebSocket rival has no middle process. All are timed in turns.
 """
 
-import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import msgpack
 import numpy as np
 import zmq
 
-from tempoact.bench.scripting import python_process, read_line, write_json
+from tempoact.bench.scripting import function_process, make_parser, read_line, write_json
 from tempoact.bench.speed.free_models import FreeVideo
 from tempoact.errors import require
-from tempoact.runtime import children
 from tempoact.runtime.serving import serve
 from tempoact.sdk.blocking import connect
 
@@ -70,7 +67,7 @@ def _forward(address: str) -> None:
             (back if socket is front else front).send_multipart(frames, copy=False)
 
 
-def _serve_websocket(_: str) -> None:
+def _serve_websocket() -> None:
     model = FreeVideo()
 
     def handle(connection: Any) -> None:
@@ -84,22 +81,12 @@ def _serve_websocket(_: str) -> None:
         server.serve_forever()
 
 
-_ROLES = {"echo": _echo, "forward": _forward, "websocket": _serve_websocket}
-
-
-@contextmanager
-def _child(role: str, address: str = "") -> Iterator[str]:
-    """Yield the line that it prints when it is ready."""
-    with python_process("-m", __spec__.name, "--role", role, "--address", address) as process:
-        yield read_line(process)
-
-
 def _bare_relay(stack: ExitStack, *, tcp: bool) -> RoundTrip:
     back = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/relay"
     socket = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.DEALER))
-    tcp_address = stack.enter_context(_child("forward", back))
+    tcp_address = read_line(stack.enter_context(function_process(_forward, back)))
     socket.connect(tcp_address if tcp else f"{back}-front")
-    stack.enter_context(_child("echo", back))
+    read_line(stack.enter_context(function_process(_echo, back)))
 
     def round_trip(want: str) -> np.ndarray:
         socket.send(msgpack.packb({"want": want}))
@@ -112,7 +99,7 @@ def _bare_relay(stack: ExitStack, *, tcp: bool) -> RoundTrip:
 
 def _websocket(stack: ExitStack) -> RoundTrip:
     dial = require("websockets.sync.client", "server").connect
-    address = stack.enter_context(_child("websocket"))
+    address = read_line(stack.enter_context(function_process(_serve_websocket)))
     connection = stack.enter_context(dial(address, compression=None, max_size=None))
 
     def round_trip(want: str) -> np.ndarray:
@@ -157,14 +144,7 @@ def measure() -> dict[str, dict[str, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time lock-step round trips.")
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    parser.add_argument("--role", choices=_ROLES, help=argparse.SUPPRESS)
-    parser.add_argument("--address", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.role:
-        children.die_with_parent_thread()
-        _ROLES[options.role](options.address)
+    options = make_parser(__doc__, "out").parse_args()
     medians_s = measure()
     print(f"{'median, ms':16}", *(f"{name:>14}" for name in medians_s["small"]))
     for want, row in medians_s.items():

@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 import zmq
 
-from tempoact.bench.scripting import python_process, read_line
+from tempoact.bench.scripting import function_process, read_line
 
 
 def serve(factory: str, options: dict[str, Any]) -> None:
@@ -55,9 +55,8 @@ def requesting_robots(
     factory: str, options: dict[str, Any], horizons: Sequence[int], early: float, *, waits: bool
 ) -> Iterator[list[RequestingRobot]]:
     """Start a server, with robots that ask again when the share `early` of a horizon is left."""
-    script = f"from {__name__} import serve; serve({factory!r}, {options!r})"
     with ExitStack() as stack:
-        address = read_line(stack.enter_context(python_process("-P", "-c", script)))
+        address = read_line(stack.enter_context(function_process(serve, factory, options)))
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         stack.callback(context.destroy, linger=0)
         robots = []

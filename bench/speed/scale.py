@@ -14,14 +14,12 @@ import psutil
 from tempoact.bench.analysis.metrics import Summary, summarize
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
-from tempoact.bench.scripting import make_parser, write_json
+from tempoact.bench.scripting import make_parser, served, write_json
 from tempoact.bench.speed.growth import hub_growth
 from tempoact.bench.speed.hub_limit import hub_limit
 from tempoact.bench.traces.events import Trace
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.config import Config, load_config
-from tempoact.runtime.serving import start
-from tempoact.sdk.blocking import connect
 
 Figures = dict[str, Any]
 
@@ -54,7 +52,7 @@ def many_sessions(_: Path) -> Figures:
 
 def idle_memory(_: Path) -> Figures:
     """The growth of the client, the hub and the worker together, for sessions that made a chunk."""
-    with start(load_config(None, _FREE)) as runtime, connect(runtime.address) as client:
+    with served(None, **_FREE) as (runtime, client):
         client.open().step({"want": "small"})
         pids = [os.getpid(), runtime._hub_pid, client.status()["workers"][0]["pid"]]
         before_bytes = sum(map(_resident_bytes, pids))

@@ -19,10 +19,12 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from websockets.sync.client import connect
 
 from tempoact.bench.scripting import (
+    at_least,
     cpu_s,
+    function_process,
     make_parser,
     print_table,
-    python_process,
+    print_targets,
     read_line,
     write_json,
 )
@@ -131,21 +133,25 @@ def play(address: str, encoding: str) -> None:
                 send("input", id=next(ids), value={"keys": "W"})
 
 
+def play_all(address: str, encoding: str, players: int) -> None:
+    with ThreadPoolExecutor(players) as pool:
+        list(pool.map(play, [address] * players, [encoding] * players))
+
+
 def measure_relay(path: str | None, seconds: int, players: Sequence[int]) -> list[dict[str, Any]]:
     """This process is the bridge. All its CPU counts, and all the hub's, even that of idling."""
     options = {"picture": path or ""}
     model, rows = "tempoact.bench.speed.video_speed:Panning", []
     for encoding, number in [(name, each) for name in ("jpeg", "h264") for each in players]:
-        with serve(model=model, model_options=options, isolation="process", web={}) as runtime:
-            arguments = ("--play", runtime.addresses["web"], encoding, str(number))
-            with python_process(
-                "-P", "-m", "tempoact.bench.speed.video_speed", *arguments
-            ) as pages:
-                for _ in range(3 * number):  # until their buffers are full
-                    int(read_line(pages))
-                started = np.array([time.monotonic(), time.process_time(), cpu_s(runtime._hub_pid)])
-                nbytes = sum(int(read_line(pages)) for _ in range(seconds * number))
-                ended = np.array([time.monotonic(), time.process_time(), cpu_s(runtime._hub_pid)])
+        with (
+            serve(model=model, model_options=options, isolation="process", web={}) as runtime,
+            function_process(play_all, runtime.addresses["web"], encoding, number) as pages,
+        ):
+            for _ in range(3 * number):  # until their buffers are full
+                int(read_line(pages))
+            started = np.array([time.monotonic(), time.process_time(), cpu_s(runtime._hub_pid)])
+            nbytes = sum(int(read_line(pages)) for _ in range(seconds * number))
+            ended = np.array([time.monotonic(), time.process_time(), cpu_s(runtime._hub_pid)])
         took_s, bridge_s, hub_s = map(float, ended - started)
         played_s = seconds * number
         rows.append(
@@ -164,16 +170,9 @@ def measure_relay(path: str | None, seconds: int, players: Sequence[int]) -> lis
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(__doc__, "out")
     parser.add_argument("--picture", help="a photograph to pan over")
-    parser.add_argument("--seconds", type=int, default=20, help="of video, in each case")
-    parser.add_argument("--players", type=int, nargs="*", default=[1, 4], help="at once")
-    parser.add_argument("--play", nargs=3, help="be the players: address, encoding and number")
+    parser.add_argument("--seconds", type=at_least(1), default=20, help="of video, in each case")
+    parser.add_argument("--players", type=at_least(1), nargs="*", default=[1, 4], help="at once")
     args = parser.parse_args(argv)
-    if args.play:
-        address, encoding, number = args.play[0], args.play[1], int(args.play[2])
-        with ThreadPoolExecutor(number) as pool:
-            return len(list(pool.map(play, [address] * number, [encoding] * number)))
-    if min(args.seconds, *args.players, 1) < 1:
-        parser.error("--seconds and --players must be at least 1")
     encodings = as_jpeg, as_h264 = compare_encodings(args.picture, args.seconds)
     relay = measure_relay(args.picture, args.seconds, args.players)
     targets = {
@@ -189,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     print_table(encodings)
     print_table(relay)
-    print(", ".join(f"{name}: {'met' if met else 'MISSED'}" for name, met in targets.items()))
+    print_targets(targets)
     return int(not all(targets.values()))
 
 

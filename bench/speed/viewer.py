@@ -1,12 +1,21 @@
-"""A client's view of one stream: when each frame was played, and how long the picture stood."""
+"""Clients' views of streams: when each frame was played, and how long the picture stood."""
 
+import os
+import signal
 import threading
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tempoact
+from tempoact.bench.scripting import wait_for
 from tempoact.kernels.model import Tree
+
+SETTLING_CHUNKS = 3
+
+Row = dict[str, Any]
 
 
 class ShownFrame(NamedTuple):
@@ -37,8 +46,9 @@ class Viewer:
             if after.at >= since and after.offset == 0
         ]
 
-    def first_frame_after(self, epoch: int) -> float | None:
-        return next((each.at for each in self.shown[:] if each.epoch > epoch), None)
+    def first_frame_after(self, epoch: int) -> float:
+        """Or 0, until there is one."""
+        return next((each.at for each in self.shown[:] if each.epoch > epoch), 0)
 
     def freezes(self, since: float, until: float) -> "Freezes":
         return find_freezes([each.at for each in self.shown[:]], self.session.rate, since, until)
@@ -52,6 +62,27 @@ class Viewer:
             self.shown.append(
                 ShownFrame(time.monotonic(), frame.offset, frame.chunk._message.epoch)
             )
+
+
+@contextmanager
+def watching(
+    client: tempoact.Client, streams: int, value: Tree, *, in_step: bool = False
+) -> Iterator[list[Viewer]]:
+    """Users seldom start in step, so some deadline is always near."""
+    with ExitStack() as cleanup:
+        viewers = []
+        for session in [client.open(seed=seed) for seed in range(streams)]:
+            viewers.append(cleanup.enter_context(closing(Viewer(session, value))))
+            time.sleep(0 if in_step else viewers[0].chunk_s / streams)
+        yield viewers
+
+
+def kill(pid: int, displaced: Sequence[Viewer]) -> tuple[float, list[float]]:
+    """Return when it was killed, and how long each viewer took to play again from a new epoch."""
+    epochs, killed_at = [each.session.epoch for each in displaced], time.monotonic()
+    os.kill(pid, signal.SIGKILL)
+    wait_for("frames", lambda: all(map(Viewer.first_frame_after, displaced, epochs)))
+    return killed_at, [at - killed_at for at in map(Viewer.first_frame_after, displaced, epochs)]
 
 
 class Freezes(NamedTuple):

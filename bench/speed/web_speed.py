@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from tempoact.bench.scripting import make_parser, print_table, write_json
+from tempoact.bench.scripting import at_least, make_parser, print_table, print_targets, write_json
 from tempoact.runtime.serving import serve
 
 MOST_P95_S = 0.5
@@ -56,18 +56,16 @@ def measure(chromium: str, presses: int) -> dict[str, Any]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser(__doc__, "out")
-    parser.add_argument("--presses", type=int, default=80)
+    parser.add_argument("--presses", type=at_least(1), default=80)
     parser.add_argument("--chromium", default="chromium", help="the program")
     args = parser.parse_args(argv)
-    if args.presses < 1:
-        parser.error("--presses must be at least 1")
     if not (chromium := shutil.which(args.chromium)):
         parser.error(f"there is no {args.chromium} on PATH")
     row = measure(chromium, args.presses)
     met = row["p95_s"] <= MOST_P95_S
     write_json(args.out / "web.json", row | {"met": met})
     print_table([row])
-    print(f"p95 within {MOST_P95_S} s: {'met' if met else 'MISSED'}")
+    print_targets({f"p95 within {MOST_P95_S} s": met})
     return int(not met)
 
 

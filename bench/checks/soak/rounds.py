@@ -15,7 +15,13 @@ from typing import Any
 from tempoact.bench.checks.soak import users
 from tempoact.bench.checks.soak.usage import Usage
 from tempoact.bench.checks.soak.users import PATIENCE_S, Checked, SoakFailure
-from tempoact.bench.scripting import python_process, read_line, wait_for
+from tempoact.bench.scripting import (
+    command_process,
+    function_process,
+    read_line,
+    ready_workers,
+    wait_for,
+)
 from tempoact.runtime.serving import serve
 from tempoact.sdk.blocking import connect
 
@@ -60,9 +66,7 @@ class Soak:
         with self._traffic(), ExitStack() as viewers:
             expired = self.counters().get("closed_lease_expired", 0)
             for number in (signal.SIGKILL, signal.SIGSTOP):  # the second's connection stays open
-                viewer = viewers.enter_context(
-                    python_process("-m", users.__name__, self._tcp_address)
-                )
+                viewer = viewers.enter_context(function_process(users.watch, self._tcp_address))
                 if not read_line(viewer) or viewer.poll() is not None:
                     raise SoakFailure("a viewer failed")
                 viewer.send_signal(number)
@@ -117,15 +121,12 @@ class Soak:
     def _replace_worker(self, old_pid: int | None) -> None:
         if self._has_joined_worker:
             self._joined.close()
-            joining = python_process(
-                "-m", "tempoact", "worker", "--join", self._address, "--id", "w1"
-            )
+            joining = command_process("worker", "--join", self._address, "--id", "w1")
             self._joined.enter_context(joining)
         self._wait_for("a new worker", lambda: self._ready_pid("w1") not in (0, old_pid))
 
     def _ready_pid(self, worker_id: str) -> int:
-        ready = (each for each in self._client.status()["workers"] if each["state"] == "ready")
-        return next((each["pid"] for each in ready if each["id"] == worker_id), 0)
+        return ready_workers(self._client).get(worker_id, 0)
 
     def _sample_at_rest(self) -> None:
         self._wait_for(

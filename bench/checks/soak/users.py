@@ -1,7 +1,6 @@
-"""Clients that check every byte of every chunk. As a program, it is a viewer that never leaves."""
+"""Clients that check every byte of every chunk."""
 
 import random
-import sys
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -79,13 +78,10 @@ def visit(address: str, chance: random.Random) -> Counter[str]:
     return Counter(sessions=3, chunks=steps + 2 + 3 * 2)
 
 
-def _watch(address: str) -> None:
+def watch(address: str) -> None:
+    """A viewer that never leaves."""
     viewer = Checked.open(connect(address, timeout=PATIENCE_S), random.getrandbits(32))
     viewer.stream(0, chunks=1)
     print("watching", flush=True)
     while True:
         viewer.stream(random.getrandbits(32), chunks=4)
-
-
-if __name__ == "__main__":
-    _watch(sys.argv[1])
