@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from tempoact.actors.actor import HUB
 from tempoact.actors.hub.director import Director
@@ -30,6 +30,7 @@ from tempoact.sim.conditions import Conditions, Fault
 from tempoact.sim.hash_chain import (
     BALLAST,
     TRIGGER_OF,
+    TRIGGERS,
     HashChain,
     RecordingHashChain,
 )
@@ -61,6 +62,11 @@ _PROFILE = Profile(
 )
 
 
+class _Death(NamedTuple):
+    most: int  # the bound that a death of its kind sets
+    due_at: float  # when the call would end its worker
+
+
 class Scenario:
     """A time of faults, then calm, in which everything must be answered and then freed."""
 
@@ -68,8 +74,8 @@ class Scenario:
         chance = self._chance = random.Random(seed)
         given = self._conditions = replace(Conditions.draw(chance), **chosen)
         self._failure_rate = chance.choice((0, 0, 0.003))
-        # By hub, session and trigger: the workers that it has killed, and the bound that each sets.
-        self._deaths = defaultdict[tuple[int, str, int], dict[SimulatedWorker, int]](dict)
+        # By hub, session and trigger.
+        self._deaths = defaultdict[tuple[int, str, int], dict[SimulatedWorker, _Death]](dict)
         self._broken_links = Counter[User]()
         self._has_stale_hub = False
         pools, upgrades = dict(islice(_POOLS.items(), given.pools)), "upgrade" in given.faults
@@ -183,11 +189,12 @@ class Scenario:
             method == "close" or goes_back or bool(session and session.owner and session.target)
         )
         deaths = self._deaths[self._witness.hubs, name, trigger]
-        deaths[worker] = _MOST_ELUSIVE_DEATHS if is_elusive else _MOST_DEATHS
+        due_at = worker.now() + self._config.step_timeout_s * (TRIGGERS[trigger][1] == "hang")
+        deaths[worker] = _Death(_MOST_ELUSIVE_DEATHS if is_elusive else _MOST_DEATHS, due_at)
         times_sent = max(1, sum(user.unusual_sent[name, trigger] for user in self.users))
-        # A worker that left while such a call hung was not taken down by it.
-        taken_down = sum(not each.has_left for each in deaths)
-        if taken_down > times_sent * max(deaths.values()):  # raised here, it would be the model's
+        # A worker whose grace ended first left in what nobody could yet tell from a sound call.
+        bounds = [death.most for each, death in deaths.items() if each.left_at >= death.due_at]
+        if len(bounds) > times_sent * max(bounds):  # raised here, it would be the model's
             self.world.at(self.world.now, partial(_fail, f"{name} kills on and on, in {method}"))
 
     def _supervise(self) -> None:

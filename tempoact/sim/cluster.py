@@ -159,7 +159,7 @@ class SimulatedWorker:
         self.channels: Channels = _ChannelEnd(home.channels, self)
         self.buffers = BufferPool()
         self.heartbeat: Process[Echo] | None = None
-        self.has_left = False
+        self.left_at = math.inf
         self._home = home
         self._world = home.world
         self._jobs: deque[Message] = deque()
@@ -304,7 +304,7 @@ class SimulatedWorker:
         elif isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
         elif isinstance(message, local.Left):
-            self.has_left = True
+            self.left_at = self._world.now
             self.process.node.tell(HUB, cluster.Failed("closed", "it was asked to stop"))
             self.process.later(self._world.now, lambda: self.kill("it has left"))
         elif isinstance(message, cluster.Join) and self._home.heartbeats:

@@ -356,3 +356,50 @@ def test_a_handoff_does_not_end_a_probation():
     rig.run(30)
     assert rig.hub.counters["handoffs"] == 1
     assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
+
+
+def test_a_replayable_session_that_has_to_reopen_stays_on_probation():
+    class FatalFourth(Recorder):
+        recovery = "replay"
+
+        def step(self, states, inputs):
+            if any(len(state) > 3 for state in states):
+                raise Crash
+            return super().step(states, inputs)
+
+        def export(self, state):
+            raise RuntimeError("so a new hub never gets a snapshot")
+
+    rig = Rig(model=FatalFourth)
+    session = rig.open(stream=False, reopen=True)
+    rig.run(1)
+    for _ in range(3):
+        step(rig, session, None)
+    rig.restart_hub()
+    rig.run(3)
+    rig.submit(session, "hold")
+    rig.run(60)
+    assert session.closed.reason == "poisoned" and rig.hub.counters["worker_failures"] <= 3
+
+
+def test_a_worker_that_leaves_during_a_suspects_call_is_no_strike_against_it():
+    class Slow(Recorder):
+        def step(self, states, inputs):
+            self._spend(2)
+            return super().step(states, inputs)
+
+    rig = Rig(model=Slow, workers=0, worker_timeout_s=1)
+    rig.start_workers("a", "b", "c", "d")
+    session = rig.open(stream=False)
+    rig.run(1)
+    kill_owner(rig, session)
+    input_id = rig.submit(session, "step", "slow")
+    session.answers[input_id] = None
+    blame = rig.cluster.director.pools.first.recovery._blame
+    for _ in range(2):
+        assert rig.world.run_until(lambda: "step" in [x.call for x in blame.calls.values()], 5)
+        rig.cluster.workers[session.assigned.worker].terminate(0.1)
+        assert rig.world.run_until(lambda: not blame.calls, 1, 0.001)
+    rig.run(10)
+    assert rig.hub.counters["worker_exits"] == 2
+    assert session.answers[input_id].data["seen"][-1] == "slow"

@@ -21,6 +21,7 @@ class Suspicion:
     fatal_input_id: int = 0  # the inputs that were waiting then, any of which may be the cause
     probation_input_id: int = 0  # and those that were when it last lost its state
     age_at_death: int | None = None  # the chunks that it lost with its last worker
+    may_reopen: bool = False  # its journal may not be what brings it back from that death
     probation_until_index: int = 0  # until then its steps run alone
     spoilt_at_index: int | None = None
     redo_alone: bool = False  # its last rebuild failed, so the next must show whose fault that is
@@ -51,9 +52,12 @@ class Blame:
         at_a_new_age = set()
         for session in (*worker.sessions.values(), self._sessions.get(worker.last_released)):
             if session:
-                self.suspects.setdefault(session, Suspicion())
-                goes_back = not session.model.has_journal and session.owner is worker
-                if goes_back and not self._extend_probation(session):
+                suspicion = self.suspects[session]
+                if session.owner is not worker:
+                    continue
+                if session.model.has_journal:
+                    suspicion.may_reopen = True
+                elif not self._extend_probation(session, session.journal.base_index):
                     at_a_new_age.add(session)
         named = self.calls.pop(worker, None)
         if not crashed or named is None or (session := self._sessions.get(named.session)) is None:
@@ -96,13 +100,13 @@ class Blame:
         last_id = self.suspects[session].probation_input_id if session in self.suspects else 0
         return last_id if last_id > session.ledger.applied_id else 0
 
-    def _extend_probation(self, session: Session) -> bool:
+    def _extend_probation(self, session: Session, base_index: int = 0) -> bool:
         """A state that goes back in time meets a fatal step again only when it is as old again.
 
         So it stays on probation until then. Return whether its last worker died at about this age.
         """
         suspicion, index = self.suspects[session], session.ledger.next_index
-        age = index - max(session.reset_index, session.journal.base_index)
+        age = index - max(session.reset_index, base_index)
         last_age, suspicion.age_at_death = suspicion.age_at_death, age
         recurs = last_age is not None and abs(age - last_age) <= _MARGIN_CHUNKS + age // 10
         # Running alone is slow, and one death is little reason to make an old session do so long.
@@ -111,6 +115,12 @@ class Blame:
         suspicion.probation_until_index = max(suspicion.probation_until_index, until_index)
         return recurs
 
+    def _reopens_on_probation(self, session: Session) -> bool:
+        suspicion, target = self.suspects.get(session), session.target
+        if not (suspicion and suspicion.may_reopen and target and self.probation_left(session) > 0):
+            return False
+        return target.version is not session.version or not (session.owner or session.can_rebuild)
+
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if event is Event.END:
             self.suspects.pop(session, None)
@@ -118,6 +128,9 @@ class Blame:
             suspicion, index = self.suspects[session], session.ledger.next_index
             suspicion.probation_until_index = max(suspicion.probation_until_index, index + 1)
             suspicion.probation_input_id = session.ledger.taken_id
+        elif event in (Event.PLACE, Event.HAND_OFF) and self._reopens_on_probation(session):
+            self.suspects[session].may_reopen = False
+            self._extend_probation(session)
         elif event is Event.COMMIT and session in self.suspects:
             self.suspects[session].strikes.discard("replay")
             self.suspects[session].redo_alone = False
