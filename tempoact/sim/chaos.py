@@ -176,7 +176,8 @@ class Scenario:
         worker = self.cluster.executing
         if worker and (session := worker.session_in_call(state)):
             fatal = way != "raise"
-            offends = fatal or method in _SPOILING or worker.is_replaying
+            call = worker.work if method == "batch_key" else method  # as docs/models.md has it
+            offends = fatal or call in _SPOILING or worker.work == "redo"
             self._witness.histories[session].offences += offends
             if fatal and triggered:
                 self._count_death(worker, session, method, TRIGGER_OF[method, way])

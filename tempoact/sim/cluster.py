@@ -220,8 +220,8 @@ class SimulatedWorker:
         return [self.process, self.heartbeat] if self.heartbeat else [self.process]
 
     @property
-    def is_replaying(self) -> bool:
-        return isinstance(self._job, local.Run) and self._job.work == "redo"
+    def work(self) -> local.Work | None:
+        return self._job.work if isinstance(self._job, local.Run) else None
 
     def session_in_call(self, state: Tree) -> str | None:
         """Whose call the model is in, if it is one session's or `state` says."""
