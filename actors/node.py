@@ -57,7 +57,14 @@ class CancelBulk(Message):
     session: str
 
 
-_LINK_COMMANDS = frozenset({Expect, HangUp, CancelBulk})
+class Salvage(Message):
+    """To a link: send what `choose` makes of the messages that an earlier one has not delivered."""
+
+    earlier: str
+    choose: Callable[[list[Message]], list[Message]]
+
+
+_LINK_COMMANDS = frozenset({Expect, HangUp, CancelBulk, Salvage})
 
 
 @dataclass(slots=True)
@@ -151,6 +158,10 @@ class Node:
                 self._drop(address, LinkDown(command.cause))
             case CancelBulk(session):
                 peer.link.cancel_bulk(lambda bulk: getattr(bulk, "session", None) == session)
+            case Salvage(earlier, choose):
+                old = self._peers.get(earlier)
+                for message in choose(old.link.unacked if old else []):
+                    peer.link.send(message)
 
     def _tick(self) -> None:
         for address, peer in list(self._peers.items()):

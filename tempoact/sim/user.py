@@ -48,6 +48,7 @@ class Tracked:
     epoch: int = 0
     version: str = ""
     observed_at: dict[int, float] = field(default_factory=dict)  # of a robot's inputs
+    has_final: bool = False  # its stream's last chunk
     was_given_up: bool = False  # the user has closed it, or opened another in its place
     runs: Runs = field(default_factory=Runs)
 
@@ -163,6 +164,7 @@ class User(ClientActor):
         elif isinstance(message, client.Closed):
             is_asked_for = message.reason == "closed" and tracked.was_given_up
             assert is_asked_for or message.reason not in ("closed", "shutdown"), message
+            assert tracked.has_final or message.reason != "end_of_stream", "a stream was cut short"
         elif isinstance(message, client.Refused):
             assert self._deserves(tracked, message), f"a sound input was refused: {message}"
             self.counts["stale observations"] += message.stale
@@ -230,7 +232,7 @@ class User(ClientActor):
             tracked.last_applied = chunk.input_id
         if chunk.input_id in tracked.steps:
             assert all(each > chunk.input_id for each in tracked.events), "a step passed an event"
-        tracked.digests[chunk.index + 1] = expected
+        tracked.digests[chunk.index + 1], tracked.has_final = expected, chunk.final
         tracked.answered.add(chunk.input_id)
         self.counts["chunks"] += 1
 

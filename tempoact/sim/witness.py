@@ -38,7 +38,8 @@ class History:
     is_cut_off: bool = False  # its client was, for a whole lease
     parent: "History | None" = None
     parent_ownerless_s: float = 0.0  # when it was forked
-    has_ended: bool = False
+    ending: client.CloseReason | None = None
+    ended_under: int = 0  # the number of the hub that ended it
     excuse: str | None = None
 
 
@@ -124,9 +125,9 @@ class Witness:
     def judge(self, closed: client.Closed, hearing: Hearing) -> None:
         """A hub has ended a session. If its client does not hear, the next hub will say "lost"."""
         history = self.histories[closed.session]
-        if history.has_ended or closed.reason == "lease_expired":  # for which only a cut will do
+        if history.ending or closed.reason == "lease_expired":  # for which only a cut will do
             return
-        history.has_ended = True
+        history.ending, history.ended_under = closed.reason, hearing.number
         if closed.reason == "poisoned":
             # A fault in a call that is named to the hub cannot be told from that session's doing.
             named = [link for link, name in hearing.named.items() if name == closed.session]
@@ -134,8 +135,6 @@ class Witness:
             assert history.offences + mishaps >= 2, f"an innocent was poisoned: {closed}"
         if closed.reason == "lost":
             history.excuse = self._excuse(closed, history)
-        else:
-            history.excuse = "the news of its end was lost"
 
     def check_loss(self, closed: client.Closed, *, had_opened: bool) -> None:
         """Call this for each session that its client has seen lost."""
@@ -144,6 +143,9 @@ class Witness:
             excuse: str | None = "its client was cut off"
         elif closed.code == "disconnected":
             excuse = None if had_opened else "its link broke as it opened"
+        elif history.ending not in (None, "lost"):
+            has_new_hub = history.ended_under < self.hubs and "the hub lost" in closed.message
+            excuse = "the news of its end went with its hub" if has_new_hub else None
         else:
             excuse = history.excuse
         assert excuse, f"a session was lost for no cause: {closed}"

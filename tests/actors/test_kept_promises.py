@@ -14,8 +14,10 @@ from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.traffic.relay import Relay
 from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.node import HangUp
 from tempoact.actors.worker import lifecycle as worker_lifecycle
 from tempoact.actors.worker.copier import Boundary, Copier
+from tempoact.kernels.model import Final
 from tempoact.sdk.operations import new_spec
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
@@ -403,3 +405,65 @@ def test_a_worker_that_leaves_during_a_suspects_call_is_no_strike_against_it():
     rig.run(10)
     assert rig.hub.counters["worker_exits"] == 2
     assert session.answers[input_id].data["seen"][-1] == "slow"
+
+
+class Finite(Recorder):
+    def step(self, states, inputs):
+        results = super().step(states, inputs)
+        return [(state, Final(out) if state[-1] == "last" else out) for state, out in results]
+
+
+def end_stream_unheard(rig):
+    session = rig.open(stream=False)
+    rig.run(1)
+    for value in ("first", "last"):
+        rig.submit(session, "step", value)
+    rig.world.cut.add(rig.process.name)
+    rig.run(2)
+    assert rig.hub.counters["closed_end_of_stream"] == 1 and session.received == 0
+    return session
+
+
+@pytest.mark.parametrize("redials", [1, 2])
+def test_a_stream_that_ends_while_its_link_is_broken_still_gives_its_last_chunks(redials):
+    rig = Rig(model=Finite)
+    session = end_stream_unheard(rig)
+    for _ in range(redials):
+        rig.world.cut.clear()
+        rig.send(HangUp("it was dropped"))
+        rig.world.cut.add(rig.process.name)  # after its Resume has left
+        rig.run(0.1)
+    rig.world.cut.clear()
+    rig.run(2)
+    assert [each.index for each in rig.actor.chunks[session.id]] == [0, 1]
+    assert session.closed.reason == "end_of_stream"
+
+
+def test_a_stream_whose_last_chunks_went_with_its_lease_is_lost():
+    rig = Rig(model=Finite, lease_s=4)
+    session = end_stream_unheard(rig)
+    rig.process.freeze(5)
+    rig.run(4.9)
+    rig.world.cut.clear()
+    rig.run(2)
+    assert (session.closed.reason, session.closed.code, session.received) == ("lost", "lost", 0)
+
+
+def test_a_refusal_that_went_down_with_its_link_still_reaches_the_client():
+    rig = Rig(model=Recorder, max_messages_per_s=1)
+    session = rig.open(stream=False)
+    rig.run(1)
+    ids = [rig.submit(session, "event", number) for number in range(4)]
+    rig.world.cut.add(rig.process.name)
+    rig.run(3)
+    rig.world.cut.clear()
+    ids.append(rig.submit(session, "event", 4))
+    rig.world.cut.add(rig.process.name)
+    rig.run(1)
+    rig.world.cut.clear()
+    rig.send(HangUp("it was dropped"))
+    rig.run(2)
+    seen = unpack(rig.actor.chunks[session.id][-1].data)["seen"]
+    applied = [ids[number] for each in seen[1:] for number in each["events"]]
+    refused = [each.input_id for each in session.errors]
+    assert refused and ids[-1] in applied and sorted(applied + refused) == ids

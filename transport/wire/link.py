@@ -51,6 +51,10 @@ class Link:
         """The age of the oldest message that the peer has not acknowledged."""
         return (self._ticks - self._unacked[0].tick) * TICK_S if self._unacked else 0.0
 
+    @property
+    def unacked(self) -> list[Message]:
+        return [sent.message for sent in self._unacked]
+
     def send(self, message: Message) -> None:
         if message.bulk:
             self._bulk_waiting.setdefault(getattr(message, "session", ""), deque()).append(message)

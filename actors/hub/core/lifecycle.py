@@ -33,7 +33,7 @@ from tempoact.actors.node import CancelBulk
 from tempoact.errors import Error, describe
 
 _log = logging.getLogger("tempoact.hub")
-_REMEMBERED_CLOSES = 256
+REMEMBERED_CLOSES = 256
 
 
 # It hears each event after the change, and the cause of an ABORT, a LOSE or an END.
@@ -46,7 +46,7 @@ class Lifecycle:
         self.by_link: dict[str, dict[str, Session]] = {}
         # Oldest first. A plain dict is slow to find its first entry after many have left.
         self.in_state = {state: OrderedDict[Session, None]() for state in TRANSITIONS}
-        self.closed: deque[client.Closed] = deque(maxlen=_REMEMBERED_CLOSES)
+        self.closed: deque[client.Closed] = deque(maxlen=REMEMBERED_CLOSES)
         self.listeners: list[Listener] = []
         self._hub = registry
         self._out = registry.out

@@ -1,6 +1,7 @@
 """After a hub restarts, workers claim their sessions and clients resume them. This pairs them."""
 
 import math
+from functools import partial
 from hmac import compare_digest
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,9 +13,12 @@ from tempoact.actors.hub.core.announcements import announce_loss
 from tempoact.actors.hub.core.journal import Begin, Cut
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.pools.endings import Endings
 from tempoact.actors.hub.pools.pool import Pools
 from tempoact.actors.messages import client, cluster
+from tempoact.actors.node import Salvage
 from tempoact.errors import Error
+from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
 
 
@@ -37,6 +41,7 @@ class Adoption:
         self._out = out
         self._lease_s = pools.first.registry.settings.lease_s
         self._most_resumes = 2 * sum(pool.registry.settings.max_sessions for pool in pools.values())
+        self._endings = Endings(pools, out)
         self._claims: dict[str, _Claim] = {}
         self._resumes: dict[tuple[str, bytes], _Resume] = {}
         self._tokens: dict[str, dict[str, bytes]] = {}  # of the resumes, by link and session
@@ -47,7 +52,7 @@ class Adoption:
         rival = self._claims.get(session_id)
         if (
             self._pools.session(session_id)
-            or self._closed(session_id)
+            or session_id in self._endings
             or (rival and rival.worker.link and rival.claim.epoch >= claim.epoch)
         ):
             self._drop(worker, session_id)
@@ -74,8 +79,9 @@ class Adoption:
             self._reattach(lifecycle, session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
-        elif closed := self._closed(resume.session):
-            self._out.send(link, closed)
+        elif resume.session in self._endings:
+            self._forget_resume(resume.session, resume.token)
+            self._endings.answer(link, resume)
         elif len(self._tokens.get(link, ())) >= self._most_resumes:
             raise Error("busy", "too many sessions are waiting for their workers")
         else:
@@ -105,7 +111,7 @@ class Adoption:
                 self.dismiss(session_id)
         for link, resume, expires_at in list(self._resumes.values()):
             session = self._pools.session(resume.session)
-            if session and self._may_reattach(session, resume):
+            if self._may_reattach(session, resume) if session else resume.session in self._endings:
                 self.resume(link, resume)
             elif now >= expires_at:
                 self._forget_resume(resume.session, resume.token)
@@ -175,6 +181,7 @@ class Adoption:
         if session.link != link:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
+            self._out.send(link, Salvage(session.link, partial(_refusals_for, resume)))
             lifecycle.relink(session, link)
         if not ledger.received <= resume.received <= ledger.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
@@ -187,16 +194,18 @@ class Adoption:
     def _drop(self, worker: Worker, session_id: str) -> None:
         self._pools[worker.pool].registry.tell(worker, cluster.Drop(session_id))
 
-    def _closed(self, session_id: str) -> client.Closed | None:
-        closes = (each for pool in self._pools.values() for each in pool.lifecycle.closed)
-        return next((each for each in closes if each.session == session_id), None)
-
     def _expiry(self) -> float:
         return self._out.now + self._lease_s
 
 
 def _skipping_to(index: int, resume: client.Resume) -> client.Resume:
     return replace(resume, received=index) if resume.may_skip else resume
+
+
+def _refusals_for(resume: client.Resume, undelivered: list[Message]) -> list[Message]:
+    """Sent again, a refused input would pass for a repeat if a later one had been taken."""
+    refusals = (each for each in undelivered if isinstance(each, client.Refused))
+    return [x for x in refusals if (x.session, x.epoch) == (resume.session, resume.epoch)]
 
 
 def _continues(claim: cluster.Claim, resume: client.Resume) -> bool:
