@@ -30,7 +30,8 @@ _PATH_KEYS = ("dispatch_log", "keys", "profile")  # in a file, these are relativ
 _OF_ONE_MODEL = ("model", "model_options", "profile")
 # A pool cannot have its own: the hub has one of each, or tells a client before it names a model.
 _HUB_WIDE = (
-    *("models", "isolation", "bind", "keys", "insecure", "link_host"),
+    *("models", "isolation", "bind", "keys", "link_host"),
+    *("insecure", "insecure_metrics", "trusted_network"),
     *("lease_s", "buffer_chunks", "input_window"),
     *("max_message_bytes", "max_connection_bytes", "max_messages_per_s"),
     *("dispatch_log", "metrics_bind", "probe_bind", *BRIDGES),
@@ -57,6 +58,8 @@ class Config(Settings):
     bind: str = "tcp://127.0.0.1:*"
     keys: str | None = None
     insecure: bool = False
+    insecure_metrics: bool = False
+    trusted_network: bool = False
     link_host: str | None = None
 
     dispatch_log: str | None = None

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from tempoact.errors import Error
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _HOST_PORT = re.compile(r"([\w.*-]+|\[[\w:.%]+\]):([0-9]{1,5}|\*)")
 _MAX_PORT = 65535
 
@@ -62,13 +62,13 @@ def host_towards(address: str) -> str:
     """This host's IP address on the way to a hub, which other workers can then reach too."""
     host = _host_of(address)
     if is_loopback(address) or host == "*" or ((ip := as_ip(host)) and ip.is_unspecified):
-        return _LOOPBACK
+        return LOOPBACK
     try:
         with socket.socket(family_of(host), socket.SOCK_DGRAM) as probe:
             probe.connect((host, 1))  # only picks a route: nothing is sent
             return str(probe.getsockname()[0])
     except OSError:
-        return _LOOPBACK
+        return LOOPBACK
 
 
 def _host_of(address: str) -> str:

@@ -4,6 +4,8 @@ import os
 import socket
 import struct
 
+from tempoact.transport.address import split_host_port
+
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _ESTABLISHED = 1
 _ANY = 2**32 - 1
@@ -23,6 +25,21 @@ def is_own_user(descriptor: int) -> bool:
             connection.detach()
     except (OSError, AttributeError):  # it has closed, or this is not Linux
         return False
+
+
+def is_served_by_own_user(address: str, timeout_s: float) -> bool:
+    """The same for the hub at a tcp:// or ipc:// address."""
+    scheme, _, place = address.partition("://")
+    if scheme == "ipc":
+        probe = socket.socket(socket.AF_UNIX)
+    else:
+        host, port = split_host_port(place, "an address")
+        probe = socket.create_connection((host.strip("[]"), port), timeout_s)
+    with probe:
+        if scheme == "ipc":
+            probe.connect("\0" + place[1:] if place.startswith("@") else place)
+        probe.recv(1)  # of ZeroMQ's greeting: a connection has no user until it is accepted
+        return _user_of_peer(probe) == os.geteuid()
 
 
 def _user_of_peer(connection: socket.socket) -> int | None:

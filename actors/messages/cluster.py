@@ -146,7 +146,7 @@ class Ready(Message):
     device: str
     hardware: str
     channel_backend: str | None = None
-    channel_on_loopback: bool = True
+    channel_loopback: str | None = None  # which host's it is on; None on a trusted network
     fast_paths: dict[str, str] = field(default_factory=dict)
     handoff_s: Finite | None = None  # by its profile
 

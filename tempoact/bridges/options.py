@@ -1,6 +1,7 @@
 """What the robot bridges' tables have in common."""
 
 import hmac
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from unicodedata import normalize
@@ -34,6 +35,7 @@ class Options:
             raise ValueError(f"in 'init', {error.message}") from None
         if self.token == "":
             raise ValueError("'token' is empty; leave it out to let anyone in")
+        check_secret("token", self.token)
 
     def host_and_port(self, scheme: str, config: Config, where: str) -> tuple[str, int]:
         """Where to listen. An IPv6 host keeps its brackets, and port 0 is any free one."""
@@ -58,6 +60,13 @@ def parse_options(kind: type[_Table], values: dict[str, Any], config: Config, wh
         text = f"no model {name!r:.80}; there are: {', '.join(names):.1500}"
         raise Error("bad_config", f"{where}: {text}")
     return replace(options, model=name)
+
+
+def check_secret(key: str, secret: str | None) -> None:
+    """The manual's examples are public, and stay easy to guess when they are edited a little."""
+    if re.search(r"replace.me|and.me.with", secret or "", re.IGNORECASE):
+        command = 'python -c "import secrets; print(secrets.token_urlsafe())"'
+        raise ValueError(f"'{key}' is an example from the manual; make your own with {command}")
 
 
 def _bytes(token: str) -> bytes:

@@ -30,6 +30,7 @@ from tempoact.sdk.connection import Connection
 from tempoact.transport import curve
 from tempoact.transport.address import host_towards, with_scheme
 from tempoact.transport.sockets import Context
+from tempoact.transport.users import is_served_by_own_user
 
 _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
@@ -148,6 +149,9 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
     hub.greet()
     with Client(hub):
         shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE), None)
+    if not (options.key or options.insecure or is_served_by_own_user(hub.address, options.timeout)):
+        text = "belongs to another user, whose config would name the code that runs here"
+        raise Error("forbidden", f"{hub.address} {text}: use keys (see tempoact keygen)")
     overrides = arguments.read_overrides(options, "device")
     # This host's workers share its memory and its GPUs.
     neighbours = _from_launcher("LOCAL_WORLD_SIZE", least=1)

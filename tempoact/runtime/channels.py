@@ -1,15 +1,32 @@
 """Tensor channels as the executor sees them, for a worker that may not have torch."""
 
-import ipaddress
+import logging
+import socket
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.state import skeletons
+from tempoact.transport.address import LOOPBACK, as_ip
 
 if TYPE_CHECKING:
     from tempoact.transport.tensors.channels import TensorChannels
+
+_log = logging.getLogger("tempoact.worker")
+
+
+def choose_link(config: Config, host: str) -> tuple[str, str | None]:
+    """The IP address for channels, which are not encrypted. If it is loopback, also whose."""
+    if (address := as_ip(host)) is None:
+        raise Error("bad_config", f"'link_host' must be an IP address, not {host!r}")
+    if not address.is_loopback:
+        if config.trusted_network:
+            return str(address), None
+        if config.link_host:
+            _log.warning("'link_host' is unused, because 'trusted_network' is not set")
+    return str(address) if address.is_loopback else LOOPBACK, f"{socket.gethostname()} {address}"
 
 
 class StateChannels:
@@ -24,10 +41,6 @@ class StateChannels:
             return None
         from tempoact.transport.tensors.channels import TensorChannels
 
-        try:
-            ipaddress.ip_address(host)
-        except ValueError:
-            raise Error("bad_config", f"'link_host' must be an IP address, not {host!r}") from None
         self.tensor_channels = TensorChannels(device, host, timeout_s, publish)
         return self.tensor_channels.backend
 

@@ -68,8 +68,9 @@ class Observer:
             from tempoact.runtime.metrics import Metrics, MetricsAndProbes
 
             split_host_port(config.metrics_bind, "'metrics_bind'")  # malformed is not exposed
-            remedy = "'metrics_bind' has no authentication, so serving other hosts needs insecure"
-            check_exposure(config.metrics_bind, protected=config.insecure, remedy=remedy)
+            remedy = "metrics have no authentication, so serving other hosts needs insecure_metrics"
+            allowed = config.insecure_metrics or config.insecure
+            check_exposure(config.metrics_bind, protected=allowed, remedy=remedy)
             self._metrics = Metrics(read_status)
             handler = MetricsAndProbes.factory(self._metrics.registry)
             server = ProbeServer(config.metrics_bind, find_obstacle, handler, "metrics")

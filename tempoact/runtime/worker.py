@@ -26,11 +26,10 @@ from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, find_device_fault
 from tempoact.kernels.model import Model
 from tempoact.kernels.state.buffers import BufferPool
-from tempoact.runtime.channels import StateChannels
+from tempoact.runtime.channels import StateChannels, choose_link
 from tempoact.runtime.heartbeat import Heartbeat
 from tempoact.runtime.importing import build_model, build_policy
 from tempoact.runtime.loading import bring_up, choose_device, load_profile
-from tempoact.transport.address import is_loopback
 from tempoact.transport.curve import Keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
@@ -230,16 +229,14 @@ class Worker:
         self._check_input = input_checker(model)
         loaded = bring_up(model, device, config, profile)
         if link_host and device.has_channels:
+            host, loopback = choose_link(config, link_host)
             backend = self._state_channels.start(
                 device.name,
-                link_host,
+                host,
                 config.transfer_timeout_s,
                 lambda *key: self.emit([(HUB, cluster.ChannelKey(*key))]),
             )
-            on_loopback = is_loopback(f"{link_host}:0")
-            loaded.ready = replace(
-                loaded.ready, channel_backend=backend, channel_on_loopback=on_loopback
-            )
+            loaded.ready = replace(loaded.ready, channel_backend=backend, channel_loopback=loopback)
         executor = self._executor = Executor(model, device, self, config.max_message_bytes)
         self.emit([(HOST, loaded)])
         return executor

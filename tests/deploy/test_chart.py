@@ -206,6 +206,7 @@ def test_the_example_values_hold_a_valid_config(keys, tmp_path):
         ({"config": CONFIG + "workers = 2"}, "use pools.world.replicas"),
         ({"config": "max_workers = 2\n" + CONFIG}, "use a pool's maxReplicas"),
         ({"config": '[models.My_Arm]\nmodel = "a:B"', "pools": {"My_Arm": {}}}, "lower-case"),
+        ({"config": CONFIG + '[openpi]\nbind = "0.0.0.0:8000"'}, "openpi. is plain text"),
         ({"pools": {"arm": {}}}, "each of the config's models: arm, world"),
         ({"pools": {"arm": {"replica": 2}, "world": {}}}, 'unknown key "replica"'),
         ({"allowed": {"admin": {}}}, 'unknown role "admin"'),

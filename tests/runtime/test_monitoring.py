@@ -273,9 +273,16 @@ def test_other_hosts_are_served_only_with_insecure(monkeypatch):
         "tempoact.transport.address.is_loopback", lambda address: address != ANY_PORT
     )
     error = refusal()
-    assert (error.code, "insecure" in error.message) == ("bad_config", True)
-    with serving(insecure=True) as (url, _):
-        assert get(url, "/healthz")[0] == 200
+    assert (error.code, "insecure_metrics" in error.message) == ("bad_config", True)
+    for key in ("insecure", "insecure_metrics"):
+        with serving(**{key: True}) as (url, _):
+            assert get(url, "/healthz")[0] == 200
+    for exposed in ({"bind": f"tcp://{ANY_PORT}"}, {"openpi": {"bind": ANY_PORT}}):
+        monkeypatch.setattr(
+            "tempoact.transport.address.is_loopback", lambda at: not at.endswith(ANY_PORT)
+        )
+        error = refusal(insecure_metrics=True, trusted_network=True, **exposed)
+        assert error.message.endswith("with insecure")
 
 
 def test_a_second_server_on_the_port_fails_and_leaves_the_log_alone(tmp_path):

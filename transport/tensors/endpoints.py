@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import threading
 import time
 from contextlib import suppress
@@ -23,6 +24,7 @@ SENDER, RECEIVER = 0, 1
 
 # A launch blocks once CUDA's queue is full, and the executor's thread must not.
 _MAX_IN_FLIGHT = 256
+_PASSWORD_BYTES = 16
 
 
 class Endpoint(Protocol):
@@ -56,7 +58,16 @@ class GlooEndpoint:
         options._devices = [gloo.create_device(hostname=self._host, lazy_init=False)]
         options._timeout = timedelta(seconds=self._timeout_s)
         options._threads = 1
+        peer, password = 1 - self._rank, secrets.token_bytes(_PASSWORD_BYTES)
+        store.set(f"password for {self._rank}", password)
         self._group = gloo(store, self._rank, 2, options)
+        # Unlike NCCL, Gloo takes whoever reaches its port first. Only the peer reads the store.
+        theirs = torch.tensor(list(store.get(f"password for {peer}")), dtype=torch.uint8)
+        shown = torch.zeros(_PASSWORD_BYTES, dtype=torch.uint8)
+        for work in (self._group.send([theirs], peer, 0), self._group.recv([shown], peer, 0)):
+            work.wait()
+        if bytes(shown.tolist()) != password:
+            raise ConnectionRefusedError("something other than the peer has connected")
 
     def move(self, tensors: list[Tensor], deadline_s: float) -> None:
         for work in [_post(self._group, self._rank, tensor.cpu()) for tensor in tensors]:

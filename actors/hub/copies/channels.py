@@ -11,7 +11,7 @@ def can_connect(source: Worker, target: Worker) -> bool:
     return (
         ours.channel_backend is not None
         and ours.channel_backend == theirs.channel_backend
-        and ours.channel_on_loopback == theirs.channel_on_loopback
+        and ours.channel_loopback == theirs.channel_loopback
     )
 
 

@@ -2,8 +2,9 @@
 image: ""
 imagePullSecrets: []
 
-# The hub's config, as TOML text. The chart sets `bind`, `keys`, `workers`, `insecure`,
-# `metrics_bind` and `probe_bind`. A change restarts the hub.
+# The hub's config, as TOML text. The chart sets `bind`, `keys`, `workers`, `probe_bind`,
+# `metrics_bind` and `insecure_metrics`, and turns `trusted_network` on unless this turns it off.
+# A change restarts the hub.
 config: ""
 
 # The contents of files from `tempoact keygen`, which go into Secrets.

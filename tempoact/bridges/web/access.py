@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from tempoact.bridges.options import check_secret
 from tempoact.bridges.origins import check_host_names, check_request
 from tempoact.bridges.web.tickets import MIN_SECRET_CHARACTERS, Visitor, read_ticket
 from tempoact.errors import Error
@@ -37,6 +38,8 @@ class Options:
             token = getattr(self, key)
             if token is not None and not re.fullmatch(_TOKEN, token):
                 raise ValueError(f"'{key}' must be 16 to 256 letters, digits or _.~-")
+        for key in ("token", "operator_token", "ticket_secret"):
+            check_secret(key, getattr(self, key))
         check_host_names(self.hosts)
         if self.ticket_secret is not None and len(self.ticket_secret) < MIN_SECRET_CHARACTERS:
             raise ValueError(f"'ticket_secret' needs at least {MIN_SECRET_CHARACTERS} characters")
@@ -58,19 +61,19 @@ class Access:
             check_exposure(f"{host}:{self.port}", protected=self._protected, remedy=remedy)
         self._names = {name.lower() for name in (self.host, socket.gethostname(), *options.hosts)}
         # The bridge's way into the hub needs no key, so it must not hand out what keys withhold.
-        self._all_operate = not (self._protected or options.operator_token or hub_has_keys)
+        self._own_user_operates = not (self._protected or options.operator_token or hub_has_keys)
 
     def check_request(self, authority: str, origin: str | None, *, for_sites: bool = False) -> None:
         sites = self.origins if for_sites else None
         check_request(authority, origin, self._answers_to, "[web]", sites)
 
-    def admit(self, token: str) -> bool:
+    def admit(self, token: str, *, is_own_user: bool = False) -> bool:
         """Return whether the bearer is an operator, or raise if they may not even look."""
         if _matches(token, self.options.operator_token):
             return True
         if self._protected and not _matches(token, self.options.token):
             raise Error("forbidden", "the token is wrong" if token else "this server needs a token")
-        return self._all_operate
+        return is_own_user and self._own_user_operates
 
     def identify(self, token: str, ticket: str, *, watches: bool) -> Visitor:
         """Who has come to play, or to watch a player."""

@@ -24,6 +24,7 @@ from tempoact.bridges.web.visits import Lobby, Visit
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncClient
+from tempoact.transport.users import is_own_user
 
 _STATIC = Path(__file__).parent / "static"
 _VIEWS = {"/": "/player.html", "/server": "/server.html"}
@@ -125,7 +126,9 @@ class _Frontend:
                 visitor = self._access.identify(hello.token, hello.ticket, watches=hello.watches)
                 await Visit(lobby, page, hello, visitor).serve()
             else:
-                await console.serve(page, operator=self._access.admit(hello.token))
+                is_own = is_own_user(socket.transport.get_extra_info("socket").fileno())
+                operator = self._access.admit(hello.token, is_own_user=is_own)
+                await console.serve(page, operator=operator)
         except ConnectionClosed:
             pass
         except asyncio.TimeoutError:

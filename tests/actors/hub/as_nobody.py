@@ -8,6 +8,7 @@ import pwd
 import sys
 
 from support import RawClient
+from websockets.sync.client import connect
 
 import tempoact
 from tempoact.actors.messages import cluster, kinds_in
@@ -36,6 +37,20 @@ def greet_with(message, address):
         return raw.receive(Fault).code
 
 
+def try_console(url):
+    with connect(url.replace("http", "ws") + "watch", proxy=None) as socket:
+        socket.send(json.dumps({"type": "hello", "token": ""}))
+        socket.send(json.dumps({"type": "drain", "worker": "w0"}))
+        said = {each["type"]: each for each in (json.loads(socket.recv()) for _ in range(3))}
+    return [said["welcome"]["operator"], said["refused"]["code"]]
+
+
+def serve_anyone():
+    with tempoact.serve(model="any:Model", workers=0, bind="0.0.0.0:5870", insecure=True):
+        print("serving", flush=True)
+        sys.stdin.read()
+
+
 def try_hub(address, session_id):
     with tempoact.connect(address) as client:
         own = client.open()
@@ -52,6 +67,7 @@ def try_hub(address, session_id):
 
 if __name__ == "__main__":
     command("--version")  # which imports what it needs: Python may be where that user cannot read
+    "localhost".encode("idna")
     nobody = pwd.getpwnam("nobody")
     os.setgroups([])
     os.setgid(nobody.pw_gid)

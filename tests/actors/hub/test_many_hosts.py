@@ -29,10 +29,11 @@ NOBODY = "02:00:00:00:00:00"  # a hardware address at which packets vanish
 def site(tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys")
     timeouts = ["--set", "worker_timeout_s=3", "--set", "transfer_timeout_s=3"]
+    flags = ["--keys", keys, "--set", "trusted_network=true", *timeouts]
     with network(4) as (hub, desk, left, right), ExitStack() as stack:
         assert run_command("keygen", keys).returncode == 0
         with hub:
-            serving = bare_hub("OnTensors", "--keys", keys, *timeouts, bind=f"tcp://{hub.ip}:*")
+            serving = bare_hub("OnTensors", *flags, bind=f"tcp://{hub.ip}:*")
             _, address = stack.enter_context(serving)
         hosts = {"left": left, "right": right}
         for name, host in hosts.items():
@@ -98,6 +99,27 @@ def test_a_cut_link_ends_in_recovery_with_one_owner(site, account):
     )
     assert record(client, account.session)["recoveries"] == 1
     assert hand_off(client, account) == "gloo"
+
+
+def test_without_a_trusted_network_tensors_go_straight_only_within_a_host(site):
+    with network(2) as (here, there), ExitStack() as stack:
+        with here:
+            hub = bare_hub("OnTensors", "--keys", site.keys, bind=f"tcp://{here.ip}:*")
+            _, address = stack.enter_context(hub)
+            client = stack.enter_context(tempoact.connect(address, key=site.keys / "operator.key"))
+        for name, host in {"a": here, "b": here, "c": there}.items():
+            with host:
+                flags = ["--join", address, "--key", site.keys / "worker.key", "--id", name]
+                stack.enter_context(running("worker", *flags))
+        ready_workers(client, 3)
+        account, paths = open_account(client), []
+        for name in "abca":
+            client.migrate(account.session.id, name)
+            account.step()
+            paths.append(record(client, account.session)["handoff_path"])
+        assert paths[1:] == ["gloo", "zeromq", "zeromq"]
+        assert counter(client, "link_failures") == 0
+        account.session.close()
 
 
 def test_an_unknown_key_is_refused(site):

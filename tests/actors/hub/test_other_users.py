@@ -10,22 +10,26 @@ from pathlib import Path
 import pytest
 import support
 from durable_support import HERE, open_account, run_command
-from support import PATIENCE_S, require
+from namespaces import lone_host
+from support import require
 
 import tempoact
 
 
-def as_nobody(*arguments):
+def start_as_nobody(*arguments):
     require(os.geteuid() == 0, "root, to become the user nobody")
-    done = subprocess.run(
+    return subprocess.Popen(
         [sys.executable, HERE / "as_nobody.py", *arguments],
         env=os.environ | {"PYTHONPATH": str(Path(support.__file__).parent)},
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
-        timeout=PATIENCE_S,
     )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+
+
+def as_nobody(*arguments):
+    with start_as_nobody(*arguments) as child:
+        return json.loads(child.stdout.readlines()[-1])
 
 
 @pytest.mark.parametrize(
@@ -58,3 +62,16 @@ def test_another_user_is_a_client_and_neither_a_worker_nor_an_operator(settings)
         drained = run_command("drain", account.session.worker, "--address", runtime.address)
         assert drained.returncode == 0, drained.stderr
         account.step()
+
+
+def test_another_user_only_watches_the_console():
+    with tempoact.serve(model="durable_models:Ledger", web={}) as runtime:
+        assert as_nobody("try_console", runtime.addresses["web"]) == [False, "forbidden"]
+
+
+def test_a_worker_takes_no_config_from_another_users_hub():
+    with lone_host() as host, host, start_as_nobody("serve_anyone") as hub:
+        assert "serving\n" in hub.stdout
+        joining = run_command("worker", "--join", "127.0.0.1:5870")
+        assert joining.returncode == 1
+        assert "belongs to another user" in joining.stderr

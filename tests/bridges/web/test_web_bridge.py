@@ -3,10 +3,12 @@
 import http.client
 import io
 import os
+import re
 import socket
 import subprocess
 import sys
 import threading
+from itertools import product
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -113,6 +115,20 @@ def test_a_bad_table_names_its_fault(table, cause):
     assert raised.value.code == "bad_config"
 
 
+def test_no_secret_that_the_manual_shows_is_accepted():
+    pages = (Path(__file__).parents[3] / "docs").rglob("*.md")
+    text = "".join(page.read_text("utf-8") for page in pages)
+    secrets = set(re.findall(r'(?m)^\w*(?:token|secret) = "(.+?)"', text))
+    assert len(secrets) >= 3
+    for secret, key in product(secrets, ("token", "operator_token", "ticket_secret")):
+        for given in (secret, secret.upper().replace("-", "_") + "-2027"):
+            with refused("bad_config", f"'{key}' is an example from the manual"):
+                Access({key: given}, hub_has_keys=False)
+    for bridge in ("groot", "openpi"):
+        with refused("bad_config", "'token' is an example from the manual"):
+            tempoact.serve(model=Dial(), **{bridge: {"bind": "127.0.0.1:0", "token": secret}})
+
+
 def test_a_named_host_is_answered_behind_a_proxy():
     access = Access({"hosts": ["Play.example"], "token": PLAYER}, hub_has_keys=False)
     access.check_request("play.example", "https://play.example")
@@ -121,8 +137,8 @@ def test_a_named_host_is_answered_behind_a_proxy():
 
 
 def test_a_hub_with_keys_makes_nobody_an_operator_for_free():
-    assert Access({}, hub_has_keys=False).admit("") is True
-    assert Access({}, hub_has_keys=True).admit("") is False
+    assert Access({}, hub_has_keys=False).admit("", is_own_user=True) is True
+    assert Access({}, hub_has_keys=True).admit("", is_own_user=True) is False
 
 
 def test_tokens_separate_strangers_players_and_operators():

@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -165,6 +166,21 @@ def test_one_group_carries_many_transfers_between_processes(connect):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.parametrize("deceived", [endpoints.SENDER, endpoints.RECEIVER])
+def test_an_end_that_reaches_the_port_but_has_not_read_the_store_is_refused(cleanup, deceived):
+    def relay(to, group, key, value):
+        hidden = key == f"password for {deceived}"
+        ends[to].deliver(group, key, bytes(len(value)) if hidden else value)
+
+    ends = [TensorChannels("cpu", HOST, PATIENCE_S, partial(relay, to)) for to in (1, 0)]
+    for end in ends:
+        cleanup.callback(end.close)
+    sent = start(ends[endpoints.SENDER], "send", "0", pattern(SIZES))
+    received = start(ends[endpoints.RECEIVER], "receive", "0", SIZES)
+    assert "other than the peer" in (sent, received)[deceived]()
+    assert isinstance(received(), str)
+
+
 def test_a_peer_killed_in_mid_transfer_costs_only_its_own_pair(connect, monkeypatch):
     channels, doomed, healthy = connect(2, timeout_s=5)
     size = 2**27
@@ -210,7 +226,8 @@ def test_the_rendezvous_may_arrive_before_the_transfer(cleanup):
     cleanup.callback(first.close)
     cleanup.callback(second.close)
     sent = start(first, "send", "g", pattern(SIZES))
-    second.deliver(*entries.get(timeout=PATIENCE_S))
+    for _ in ("its password", "its address"):
+        second.deliver(*entries.get(timeout=PATIENCE_S))
     assert same(start(second, "receive", "g", SIZES)(), pattern(SIZES))
     assert sent() is None
 

@@ -34,3 +34,9 @@
 {{- if or $config.min_workers $config.max_workers }}
   {{- fail "min_workers and max_workers would start workers in the hub's Pod; use a pool's maxReplicas" }}
 {{- end }}
+{{- range $name := list "groot" "lerobot" "openpi" }}
+  {{- $bind := dig $name "bind" "localhost" $config }}
+  {{- if not (or $config.insecure (regexMatch `^(\w+://)?(localhost|127\.|\[::1\])` $bind)) }}
+    {{- fail (printf "the protocol of [%s] is plain text; allow that with insecure = true in config" $name) }}
+  {{- end }}
+{{- end }}

@@ -30,7 +30,9 @@ spec:
             - --workers=0
             - --probe-bind=0.0.0.0:5871
             - --set=metrics_bind=0.0.0.0:9464
-            - --insecure  # for the metrics; port 5870 still needs a key
+            # The network policies guard both.
+            - --set=insecure_metrics=true
+            - --set=trusted_network={{ dig "trusted_network" true (fromToml (include "tempoact.text" .Values.config)) }}
             - --log-format=json
           ports:
             - {name: hub, containerPort: 5870}
