@@ -1,7 +1,6 @@
 """Versioned JSON Lines logs: a header row that names the format, then one row per event."""
 
 from os import PathLike
-from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
@@ -22,7 +21,6 @@ Row = dict[str, Any]
 _COUNTS = {"dropped_chunks", "input", "items", "seed", "workers"}
 _COUNTS_AND_NAMES = _COUNTS | {"session", "sessions", "worker"}
 _ENCODER = msgspec.json.Encoder(enc_hook=np.generic.item)
-_BUFFER_BYTES = 1 << 16
 
 
 # The fields that readers compute with. A row may carry any others.
@@ -57,34 +55,12 @@ _ROWS: dict[str, type] = {CLIENT_LOG: _ClientRow, DISPATCH_LOG: _DispatchRow}
 
 
 def encode_log(format_name: str, rows: list[Row], **header: Any) -> bytes:
-    return _ENCODER.encode_lines([{"format": format_name, "version": VERSION, **header}, *rows])
+    return encode_rows([{"format": format_name, "version": VERSION, **header}, *rows])
 
 
-class LogWriter:
-    """Writes a log as it grows. Buffered, and for one thread at a time."""
-
-    def __init__(self, path: str | PathLike[str], format_name: str, **header: Any) -> None:
-        path = Path(path)
-        with explaining_os_errors("bad_log", f"write {path}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("wb", buffering=_BUFFER_BYTES)
-        self._file.write(encode_log(format_name, [], **header))
-        self.flush()  # the log is valid from the start, even if its server never makes a call
-
-    def write(self, row: Row) -> None:
-        self._file.write(_ENCODER.encode_lines([row]))
-
-    def flush(self) -> None:
-        self._file.flush()
-
-    def close(self) -> None:
-        self._file.close()
-
-    def __enter__(self) -> "LogWriter":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+def encode_rows(rows: list[Row]) -> bytes:
+    """To append to a log."""
+    return _ENCODER.encode_lines(rows)
 
 
 def read_log(path: str | PathLike[str], format_name: str) -> tuple[Row, list[Row]]:

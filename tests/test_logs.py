@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tempoact import Error
-from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, LogWriter, read_log
+from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, encode_log, encode_rows, read_log
 
 V1 = Path(__file__).parent / "fixtures" / "logs-v1"
 HEADER = '{"format":"tempoact.client","version":1}\n'
@@ -24,22 +24,18 @@ def refusal(path, format_name=CLIENT_LOG):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("client", CLIENT_LOG), ("dispatch", DISPATCH_LOG)])
-def test_version_1_is_read_and_written_byte_for_byte(path, name, kind):
+def test_version_1_is_read_and_written_byte_for_byte(name, kind):
     header, rows = read_log(V1 / f"{name}.jsonl", kind)
     facts = {key: value for key, value in header.items() if key not in ("format", "version")}
-    with LogWriter(path, kind, **facts) as log:
-        for row in rows:
-            log.write(row)
-    assert path.read_bytes() == (V1 / f"{name}.jsonl").read_bytes()
+    assert encode_log(kind, rows, **facts) == (V1 / f"{name}.jsonl").read_bytes()
 
 
-def test_a_log_is_readable_while_it_is_being_written(tmp_path):
-    path = tmp_path / "new folder" / "log.jsonl"
-    with LogWriter(path, CLIENT_LOG, rate=12) as log:
-        assert read_log(path, CLIENT_LOG) == ({"format": CLIENT_LOG, "version": 1, "rate": 12}, [])
-        log.write({"t": np.float64(0.5), "session": "a\nb", "event": "open", "extra": [1]})
-        log.flush()
-        _, rows = read_log(path, CLIENT_LOG)
+def test_a_log_is_readable_while_it_is_being_written(path):
+    path.write_bytes(encode_log(CLIENT_LOG, [], rate=12))
+    assert read_log(path, CLIENT_LOG) == ({"format": CLIENT_LOG, "version": 1, "rate": 12}, [])
+    row = {"t": np.float64(0.5), "session": "a\nb", "event": "open", "extra": [1]}
+    path.write_bytes(path.read_bytes() + encode_rows([row]))
+    _, rows = read_log(path, CLIENT_LOG)
     assert rows == [{"t": 0.5, "session": "a\nb", "event": "open", "extra": [1]}]
 
 
@@ -84,12 +80,10 @@ def test_a_foreign_newer_or_damaged_log_is_refused_with_its_line(path, text, cau
     ],
 )
 def test_an_impossible_call_is_refused(path, damage, cause):
-    with LogWriter(path, DISPATCH_LOG) as log:
-        log.write(read_log(V1 / "dispatch.jsonl", DISPATCH_LOG)[1][0] | damage)
+    call = read_log(V1 / "dispatch.jsonl", DISPATCH_LOG)[1][0] | damage
+    path.write_bytes(encode_log(DISPATCH_LOG, [call]))
     assert cause in refusal(path, DISPATCH_LOG)
 
 
 def test_an_unusable_path_is_a_coded_error(path):
     assert "cannot read" in refusal(path)
-    with pytest.raises(Error, match="cannot write"):
-        LogWriter(path.parent, CLIENT_LOG)

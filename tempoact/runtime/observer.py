@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tempoact.actors.messages.local import Called
 from tempoact.config import Config
 from tempoact.errors import Error, require
-from tempoact.logs import DISPATCH_LOG, LogWriter, Row
+from tempoact.logs import DISPATCH_LOG, Row, encode_log, encode_rows
 from tempoact.runtime.probes import ProbeServer
 from tempoact.transport.address import check_exposure, split_host_port
 from tempoact.transport.threads import start_thread
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("tempoact.hub")
 _MOST_UNWRITTEN_REPORTS = 4096
+_BUFFER_BYTES = 2**16  # what a failed write leaves here is tried again with the next
 
 
 def dispatch_rows(called: Called, started_at: float) -> list[Row]:
@@ -98,21 +99,17 @@ class _DispatchLog:
 
     def __init__(self, path: Path, policy: str) -> None:
         self._started_at = time.monotonic()
+        started = {"started_unix_s": time.time(), "started_monotonic_s": self._started_at}
         try:
             if path.is_file():  # an earlier server's log
                 older = (path.with_name(f"{path.name}.{number}") for number in count(1))
                 path.rename(next(each for each in older if not each.exists()))
-            self._writer = LogWriter(
-                path,
-                DISPATCH_LOG,
-                policy=policy,
-                started_unix_s=time.time(),
-                started_monotonic_s=self._started_at,
-            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("wb", buffering=_BUFFER_BYTES)
+            self._file.write(encode_log(DISPATCH_LOG, [], policy=policy, **started))
+            self._file.flush()  # the log is valid from the start, even if no call is ever made
         except OSError as error:
             raise Error("bad_config", f"'dispatch_log': cannot write {path}: {error}") from None
-        except Error as error:
-            raise Error("bad_config", f"'dispatch_log': {error.message}") from None
         self._reports: queue.Queue[Called | None] = queue.Queue(_MOST_UNWRITTEN_REPORTS)
         self._thread = start_thread("log", self._write)
 
@@ -129,10 +126,9 @@ class _DispatchLog:
     def _write(self) -> None:
         while called := self._reports.get():
             try:
-                for row in dispatch_rows(called, self._started_at):
-                    self._writer.write(row)
-                self._writer.flush()
+                self._file.write(encode_rows(dispatch_rows(called, self._started_at)))
+                self._file.flush()
             except OSError as error:
                 _log.warning("the dispatch log misses %d calls: %s", len(called.calls), error)
         with suppress(OSError):  # only rows that have been reported missing are left to write
-            self._writer.close()
+            self._file.close()

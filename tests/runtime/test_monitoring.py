@@ -348,6 +348,7 @@ def test_earlier_dispatch_logs_are_kept(tmp_path):
 
 def test_an_unwritable_dispatch_log_stops_the_start(tmp_path):
     error = refusal(dispatch_log=tmp_path)
+    assert "cannot write" in error.message
     assert (error.code, str(tmp_path) in error.message) == ("bad_config", True)
     assert not metrics_threads()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tempoact import Error
 from tempoact.bench.analysis.metrics import format_table, percentile, summarize, summarize_run
-from tempoact.logs import CLIENT_LOG, LogWriter
+from tempoact.logs import CLIENT_LOG, encode_log
 
 V1 = Path(__file__).parents[2] / "fixtures" / "logs-v1"
 
@@ -117,7 +117,7 @@ def test_percentiles_are_nearest_rank():
 
 
 def test_a_client_log_needs_its_rate(tmp_path):
-    LogWriter(tmp_path / "client.jsonl", CLIENT_LOG).close()
+    (tmp_path / "client.jsonl").write_bytes(encode_log(CLIENT_LOG, []))
     with pytest.raises(Error, match="line 1: the header needs a positive 'rate'"):
         summarize_run(tmp_path)
 

@@ -8,7 +8,7 @@ import pytest
 from tempoact import Error
 from tempoact.bench.analysis.plots import Series, distribution
 from tempoact.bench.analysis.report import write_report
-from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, LogWriter, read_log
+from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, encode_log, read_log
 
 V1 = Path(__file__).parents[2] / "fixtures" / "logs-v1"
 CLIENT_HEADER, CLIENT_ROWS = read_log(V1 / "client.jsonl", CLIENT_LOG)
@@ -45,13 +45,11 @@ def report(tmp_path):
 
 
 def write_run(directory, calls=CALLS, client_rows=CLIENT_ROWS, **facts):
-    with LogWriter(directory / "dispatch.jsonl", DISPATCH_LOG) as log:
-        for call in calls:
-            log.write(call)
+    directory.mkdir(exist_ok=True)
+    (directory / "dispatch.jsonl").write_bytes(encode_log(DISPATCH_LOG, calls))
     if client_rows is not None:
-        with LogWriter(directory / "client.jsonl", CLIENT_LOG, **CLIENT_HEADER | facts) as log:
-            for row in client_rows:
-                log.write(row)
+        log = encode_log(CLIENT_LOG, client_rows, **CLIENT_HEADER | facts)
+        (directory / "client.jsonl").write_bytes(log)
     return directory
 
 
