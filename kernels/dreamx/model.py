@@ -17,7 +17,7 @@ from tempoact.kernels.wan.model import WanWorld
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.paths import Paths
 from tempoact.kernels.wan.rowwise import Rowwise
-from tempoact.kernels.wan.sampler import TIMESTEPS_PER_SIGMA, Sampler
+from tempoact.kernels.wan.sampler import TIMESTEPS_PER_SIGMA
 from tempoact.kernels.wan.weights import Shapes, Weights
 from tempoact.validation import PositiveInt
 
@@ -54,7 +54,7 @@ class DreamX(Family):
         ],
     )
     action_fields = ("keys", "events", *camera.AXES, "speed")
-    sampler = Sampler(refresh_sigma=0.1 / TIMESTEPS_PER_SIGMA)
+    refresh_sigma = 0.1 / TIMESTEPS_PER_SIGMA
     picture_filter = "BILINEAR"
     crops_picture = False
     dit_file = "model.safetensors"

@@ -21,9 +21,7 @@ from tempoact.kernels.wan.prompts import Encode, TextCache
 from tempoact.kernels.wan.sampler import SIGMAS
 from tempoact.kernels.wan.weights import Weights, encoder_shapes
 
-_MOST_SHRINKAGE = (
-    3  # a picture with longer sides than this, over those wanted, is averaged down first
-)
+_MOST_SHRINKAGE = 3  # of a side, beyond which a picture is averaged down first
 
 
 class Prompt(NamedTuple):

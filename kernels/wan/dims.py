@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt
+
 KEYS = "WASDIJKL"
 CHUNK_LATENTS = 3  # in a whole chunk
 FRAMES_PER_LATENT = 4
@@ -14,22 +16,19 @@ PIXELS_PER_TOKEN = 32
 class Dims:
     """What fixes the shapes of the weights."""
 
-    dim: int = 3072
-    ffn_dim: int = 14336
-    num_layers: int = 30
-    num_heads: int = 24
-    latent_channels: int = 48
-    text_len: int = 512
-    text_dim: int = 4096
-    freq_dim: int = 256
-    eps: float = 1e-6
-    decoder_widths: tuple[int, ...] = (256, 128, 64, 64)
-    encoder_width: int = 64
+    dim: PositiveInt = 3072
+    ffn_dim: PositiveInt = 14336
+    num_layers: PositiveInt = 30
+    num_heads: PositiveInt = 24
+    latent_channels: PositiveInt = 48
+    text_len: PositiveInt = 512
+    text_dim: PositiveInt = 4096
+    freq_dim: PositiveInt = 256
+    eps: PositiveFloat = 1e-6
+    decoder_widths: tuple[PositiveInt, ...] = (256, 128, 64, 64)
+    encoder_width: PositiveInt = 64
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if min(value if isinstance(value, tuple) else [value], default=0) <= 0:
-                raise ValueError(f"{name} must be positive")
         if self.dim % (2 * self.num_heads):
             raise ValueError("dim must be a multiple of twice num_heads")
         if self.freq_dim % 2:
@@ -49,20 +48,18 @@ class Settings:
     height: int = 480
     width: int = 832
     window: int = 21  # latent frames that a chunk sees, counting its own and the sinks
-    sinks: int = 0  # opening latent frames that are never evicted
+    sinks: NonNegativeInt = 0  # opening latent frames that are never evicted
     positions: Literal["counter", "window"] = "counter"
     rebase_limit: int = 256
-    references: int = 0  # slots for views of a character
+    references: NonNegativeInt = 0  # slots for views of a character
     reference_height: int = 512
     reference_width: int = 512
-    event_len: int = 0  # the last rows of the text, which say what is happening now
+    event_len: NonNegativeInt = 0  # the last rows of the text, which say what is happening now
 
     def __post_init__(self) -> None:
         for name in ("height", "width", "reference_height", "reference_width"):
             if getattr(self, name) <= 0 or getattr(self, name) % PIXELS_PER_TOKEN:
                 raise ValueError(f"{name} must be a positive multiple of {PIXELS_PER_TOKEN}")
-        if min(self.sinks, self.references, self.event_len) < 0:
-            raise ValueError("sinks, references and event_len must not be negative")
         if self.window < self.sinks + CHUNK_LATENTS:
             raise ValueError(f"window must be at least sinks + {CHUNK_LATENTS}")
         if self.positions == "counter" and self.sinks:

@@ -128,8 +128,8 @@ def _tabulate_modulations(weights: Weights, options: Options) -> Tensor:
     def linear(name: str, x: Tensor) -> Tensor:
         return F.linear(x, weights[f"{name}.weight"].float(), weights[f"{name}.bias"].float())
 
-    dims, sampler, head = options.dims, options.family.sampler, weights["head.modulation"].float()
-    sigmas = [*sampler.sigmas, sampler.refresh_sigma, 0, 0]
+    dims, head = options.dims, weights["head.modulation"].float()
+    sigmas = [*SIGMAS, options.family.refresh_sigma, 0, 0]
     timesteps = TIMESTEPS_PER_SIGMA * torch.tensor(sigmas, dtype=torch.float64)
     angles = timesteps[:, None] * rotary.frequencies(dims.freq_dim, timesteps.device)
     waves = torch.cat([angles.cos(), angles.sin()], 1).to(head)

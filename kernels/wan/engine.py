@@ -21,7 +21,7 @@ from tempoact.kernels.wan.dims import CHUNK_LATENTS, Dims, Settings
 from tempoact.kernels.wan.dit import Context, Dit, from_patches, to_patches
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.paths import Paths
-from tempoact.kernels.wan.sampler import LEVELS
+from tempoact.kernels.wan.sampler import LEVELS, SIGMAS
 from tempoact.kernels.wan.text import text_attention
 from tempoact.kernels.wan.weights import Weights
 
@@ -128,7 +128,7 @@ class Engine:
         draws = to_patches(noise).unbind(1)
         clean = draws[0]  # any value will do: the first level is pure noise
         for level, draw in zip(LEVELS[len(draws)], draws, strict=True):
-            sigma = self._family.sampler.sigmas[level]
+            sigma = SIGMAS[level]
             x = pin(clean.lerp(draw, sigma))
             clean = x.sub(self.dit.flow(x, level, context), alpha=sigma)
         latents = from_patches(pin(clean), self._settings.grid)

@@ -1,4 +1,4 @@
-"""What tells one Wan model from another: its controls, sampler, opening pass and checkpoint."""
+"""What tells one Wan model from another: its controls, refresh, opening pass and checkpoint."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,6 @@ from torch import Tensor
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.wan.dims import Dims
 from tempoact.kernels.wan.rowwise import Operand, Rowwise
-from tempoact.kernels.wan.sampler import Sampler
 from tempoact.kernels.wan.weights import Shapes, Weights
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class Family(ABC):
     rate: ClassVar[int]  # video frames a second
     controls: ClassVar[Controls]
     action_fields: ClassVar[tuple[str, ...]] = ("keys", "events")
-    sampler: ClassVar[Sampler] = Sampler()
+    refresh_sigma: ClassVar[float] = 0.0  # the pass that fills the cache is told it, with no noise
 
     # The given frame and the references have a pass to themselves. Otherwise they join chunk 0.
     prefills: ClassVar[bool] = False

@@ -34,7 +34,7 @@ from tempoact.kernels.dreamx import attention, camera
 from tempoact.kernels.dreamx.model import DreamX, DreamXWorld
 from tempoact.kernels.model import Form
 from tempoact.kernels.wan import checkpoint, fused
-from tempoact.kernels.wan.sampler import LEVELS, Sampler
+from tempoact.kernels.wan.sampler import LEVELS
 from tempoact.kernels.wan.weights import random_weights
 from tempoact.transport.wire.payload import pack, unpack
 
@@ -66,7 +66,7 @@ def test_parity_takes_its_cases_and_keys_from_the_folder(golden, tmp_path, capsy
 
 @pytest.mark.parametrize(
     ("target", "name", "wrong"),
-    [(DreamX, "sampler", Sampler()), (camera, "_FIRST_POSED", (0, 4, 8))],
+    [(DreamX, "refresh_sigma", 0.0), (camera, "_FIRST_POSED", (0, 4, 8))],
     ids=["a refresh at t = 0", "the later chunks' poses in the first"],
 )
 def test_parity_sees_a_small_mistake(golden, monkeypatch, target, name, wrong):
