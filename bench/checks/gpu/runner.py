@@ -11,10 +11,12 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+
+from tempoact.bench.scripting import name_of
 
 # Figures by name. The name "error" is a verdict, which fails the step.
 Findings = dict[str, Any]
@@ -22,7 +24,7 @@ Findings = dict[str, Any]
 
 class Step(NamedTuple):
     name: str
-    function: Callable[..., Iterator[Findings]]  # at the top of a module that is not __main__
+    function: Callable[..., Iterator[Findings]]  # at the top of a module
     arguments: Mapping[str, Any]  # plain data, with absolute paths
     limit_s: float
 
@@ -30,7 +32,7 @@ class Step(NamedTuple):
 def run(step: Step) -> Findings:
     """Its findings, with "passed", which is true only if it ran to its end with no error."""
     started_at = time.monotonic()
-    order = json.dumps([step.function.__module__, step.function.__name__, step.arguments])
+    order = json.dumps([name_of(step.function), step.arguments])
     # An empty working folder keeps a checkout's `kernels` off the path.
     with TemporaryDirectory() as folder:
         (journal := Path(folder, "findings.jsonl")).touch()
@@ -67,9 +69,9 @@ def _merge(parts: list[Findings]) -> Findings:
     return merged | ({"error": "; ".join(errors)} if errors else {})
 
 
-def _perform(module: str, name: str, arguments: Mapping[str, Any]) -> Iterator[Findings]:
+def _perform(name: str, arguments: Mapping[str, Any]) -> Iterator[Findings]:
     try:
-        yield from getattr(import_module(module), name)(**arguments)
+        yield from resolve_name(name)(**arguments)
     except Exception as error:
         traceback.print_exc()
         yield {"error": repr(error)[:300]}
