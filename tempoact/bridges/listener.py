@@ -9,6 +9,7 @@ from typing import Any
 
 from websockets.asyncio.server import ServerConnection, serve
 
+from tempoact.bridges.tasks import Tasks
 from tempoact.errors import Error
 from tempoact.transport.address import family_of
 
@@ -30,7 +31,7 @@ class Listener:
         self.port: int = self._socket.getsockname()[1]
         self._max_sockets = max_sockets
         self._transports: set[asyncio.Transport] = set()
-        self._handlers: set[asyncio.Task[Any]] = set()
+        self._handlers = Tasks()
 
     @asynccontextmanager
     async def serving(
@@ -39,16 +40,12 @@ class Listener:
         """`options` are those of `websockets`. Leaving waits neither for a model nor for a peer."""
 
         async def tracked(connection: ServerConnection) -> None:
-            task = asyncio.current_task()
-            assert task is not None
-            self._handlers.add(task)
+            self._handlers.add_current()
             try:
                 await handle(connection)
             except Exception:
                 _log.exception("a bridge's connection failed")
                 raise
-            finally:
-                self._handlers.discard(task)
 
         async with serve(
             tracked,

@@ -1,6 +1,5 @@
 """openpi's WebSocket protocol. See docs/bridges.md."""
 
-import asyncio
 import re
 import time
 from collections.abc import Hashable
@@ -21,6 +20,7 @@ from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.listener import Listener
 from tempoact.bridges.options import Options, parse_options
 from tempoact.bridges.robot_sessions import RobotSessions, checked_id, most_robots
+from tempoact.bridges.tasks import Tasks
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncClient
@@ -58,7 +58,7 @@ class _Frontend:
     def __init__(self, options: OpenpiOptions, config: Config) -> None:
         self._options = options
         self._config = config
-        self._handlers: set[asyncio.Task[Any]] = set()
+        self._handlers = Tasks()
         try:
             self._metadata = dialects.encode(options.metadata, "openpi")
             msgpack.unpackb(self._metadata)  # as the client will, which takes only text for a key
@@ -101,10 +101,7 @@ class _Frontend:
             return connection.respond(status, f"{error}\n")
         if len(self._handlers) >= self._options.max_connections:
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "Too many connections\n")
-        handler = asyncio.current_task()  # the one that goes on to run `_handle_socket`
-        assert handler is not None
-        self._handlers.add(handler)
-        handler.add_done_callback(self._handlers.discard)
+        self._handlers.add_current()  # the one that goes on to run `_handle_socket`
         return None
 
     def _is_own(self, host: str) -> bool:

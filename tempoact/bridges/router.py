@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from tempoact.bridges.tasks import Tasks
 from tempoact.errors import Error
 from tempoact.transport.curve import Authenticator
 from tempoact.transport.descriptors import with_spare
@@ -46,7 +47,7 @@ class Router:
         self._max_connections = max_connections
         self._descriptors: set[int] = set()
         self._peers: dict[bytes, Peer] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._handler: Handler | None = None
 
         self._context: zmq.Context[zmq.Socket[bytes]] = with_spare("start a bridge", zmq.Context)
@@ -115,7 +116,7 @@ class Router:
             _log.info("a robot hung up, or sent a frame of over %d bytes", self._max_frame_bytes)
             for route, peer in list(self._peers.items()):
                 if peer.descriptor == descriptor:
-                    self._spawn(handler.on_disconnect(self._peers.pop(route)))
+                    self._tasks.spawn(handler.on_disconnect(self._peers.pop(route)))
 
     def _admit(self, *_: object) -> str | None:
         full = len(self._descriptors) > self._max_connections
@@ -143,7 +144,7 @@ class Router:
             self._socket.send_multipart([*envelope, handler.refuse(error)])
         else:
             peer.busy = True
-            self._spawn(self._reply(handler, peer, envelope, last.buffer))
+            self._tasks.spawn(self._reply(handler, peer, envelope, last.buffer))
 
     async def _reply(
         self, handler: Handler, peer: Peer, envelope: list[bytes], request: memoryview
@@ -153,11 +154,6 @@ class Router:
         if self._peers.get(envelope[0]) is peer:  # a successor may have taken the same identity
             self._socket.send_multipart([*envelope, reply])
             self._pump()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
 
 def _readable(socket: zmq.Socket[bytes]) -> bool:

@@ -24,9 +24,11 @@ from lerobot.transport.protocol.codec import CodecLimits, peek_envelope
 
 from tempoact.bridges.lerobot.contract import TABLE, LeRobotOptions
 from tempoact.bridges.lerobot.robots import Robots
+from tempoact.bridges.tasks import Tasks
 from tempoact.config import Config
 from tempoact.errors import Error, explaining_os_errors
 from tempoact.sdk.aio import AsyncClient
+from tempoact.transport.address import family_of
 
 _log = logging.getLogger("tempoact.bridges")
 
@@ -45,7 +47,7 @@ class Endpoint:
     def __init__(self, host: str, port: int, options: LeRobotOptions, config: Config) -> None:
         self._options = options
         self._room = threading.Semaphore(_MOST_UNREAD)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
         self.address = f"tcp/{host}:{_claim_port(host, port)}"
         # LeRobot's settings turn off scouting by multicast and by gossip, and shared memory.
@@ -83,30 +85,21 @@ class Endpoint:
         robots = f"{self._prefix}/sessions/*"
         with ExitStack() as declared:
             keep, liveliness = declared.enter_context, self._zenoh.liveliness()
-            keep(
-                liveliness.declare_subscriber(f"{robots}/alive", self._callback(self._on_presence))
-            )
+            callback = self._callback(self._on_presence)
+            keep(liveliness.declare_subscriber(f"{robots}/alive", callback))
             for topic in _TOPICS:
                 callback = self._callback(partial(self._on_data, topic))
                 keep(self._zenoh.declare_subscriber(f"{robots}/{topic}", callback))
             keep(liveliness.declare_token(f"{self._prefix}/alive"))
             describe = f"{deployment_prefix(deployment)}/describe"
             for key in (f"{robots}/control", f"{self._prefix}/open", describe):
-                keep(
-                    self._zenoh.declare_queryable(
-                        key, self._callback(self._on_query), complete=True
-                    )
-                )
+                callback = self._callback(self._on_query)
+                keep(self._zenoh.declare_queryable(key, callback, complete=True))
             yield
 
     def _callback(self, handler: _Handler) -> Any:
         """While the loop is behind, Zenoh's thread waits, which pushes back on the robots."""
         loop = self._loop.result()
-
-        def start(message: Any) -> None:
-            task = loop.create_task(read(message))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
 
         async def read(message: Any) -> None:
             self._room.release()
@@ -117,7 +110,7 @@ class Endpoint:
                 _log.warning("%s dropped a message after %g s", TABLE, _UNREAD_TIMEOUT_S)
                 return
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(start, message)
+                loop.call_soon_threadsafe(lambda: self._tasks.spawn(read(message)))
 
         return zenoh.handlers.Callback(receive, indirect=False)
 
@@ -168,9 +161,8 @@ class Endpoint:
 
 def _claim_port(host: str, port: int) -> int:
     """Zenoh does not tell which port it took, and so is given one that has just been free."""
-    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     with (
         explaining_os_errors("start_failed", f"listen on {host}:{port}"),
-        socket.create_server((host.strip("[]"), port), family=family) as holder,
+        socket.create_server((host.strip("[]"), port), family=family_of(host)) as holder,
     ):
         return int(holder.getsockname()[1])

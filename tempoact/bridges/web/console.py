@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tempoact.bridges.tasks import Tasks
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.simulated_players import SimulatedPlayers
@@ -38,7 +39,7 @@ class Console:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._simulated = SimulatedPlayers(context)
-        self._commands: set[asyncio.Task[None]] = set()
+        self._commands = Tasks()
         self._asking = asyncio.Lock()
         self._status: dict[str, Any] = {}
         self._status_at = -math.inf
@@ -116,9 +117,7 @@ class Console:
                 await page.send_error("refused", Error("busy", "earlier commands are under way"))
             else:
                 # Not in turn, or a drain that waits for room could never be undone.
-                task = asyncio.create_task(self._run_command(page, command))
-                self._commands.add(task)
-                task.add_done_callback(self._commands.discard)
+                self._commands.spawn(self._run_command(page, command))
 
     async def _run_command(self, page: Page, command: object) -> None:
         hub = self._context.hub

@@ -25,8 +25,6 @@ class Recording:
     def __init__(self) -> None:
         self.next_number = 0
         self._runs: deque[list[Entry]] = deque()  # each begins with a key chunk
-        self._frames = 0
-        self._nbytes = 0
 
     @property
     def is_empty(self) -> bool:
@@ -48,13 +46,8 @@ class Recording:
             return False
         self._runs[-1].append(entry)
         self.next_number += 1
-        self._count(entry.video, 1)
-        while len(self._runs) > 1:
-            later_frames = self._frames - sum(len(each.video.frames) for each in self._runs[0])
-            if later_frames < CLIP_S * rate and self._nbytes <= _MAX_BYTES:
-                break
-            for each in self._runs.popleft():
-                self._count(each.video, -1)
+        while len(self._runs) > 1 and self._can_spare_oldest(rate):
+            self._runs.popleft()
         return True
 
     def run_until(self, number: int) -> list[Entry]:
@@ -66,8 +59,8 @@ class Recording:
 
     def clear(self) -> None:
         self._runs.clear()
-        self._frames = self._nbytes = 0
 
-    def _count(self, video: Video, sign: int) -> None:
-        self._frames += sign * len(video.frames)
-        self._nbytes += sign * sum(map(len, video.frames))
+    def _can_spare_oldest(self, rate: float) -> bool:
+        frames = [frame for video in self.videos for frame in video.frames]
+        later = len(frames) - sum(len(each.video.frames) for each in self._runs[0])
+        return later >= CLIP_S * rate or sum(map(len, frames)) > _MAX_BYTES

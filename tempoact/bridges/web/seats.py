@@ -12,9 +12,10 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Coroutine, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from tempoact.actors.messages import client
+from tempoact.bridges.tasks import Tasks
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.previews import Screen
 from tempoact.bridges.web.recording import Entry, Recording
@@ -30,7 +31,6 @@ _ADOPTION_LEASES = 3  # after its start, in which a hub may be taking sessions o
 _GONE = "the server no longer has that world"
 _NO_VIDEO = "the model's output has no uint8 array [n, height, width, 3]"
 
-_Result = TypeVar("_Result")
 _Opening = Coroutine[Any, Any, PacedSession]
 
 
@@ -69,7 +69,7 @@ class Seat:
         self._secret = secret
         self._client = PacedClient(context.hub)
         self._opening: asyncio.Task[Error | None] | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self._inputs: dict[int, PageInput] = {}  # by the ids that the session gave them
         # The hub may be some chunks ahead, and counts back from there.
         config = context.pools[visitor.model]
@@ -147,7 +147,7 @@ class Seat:
 
     def close(self) -> None:
         self.session = None
-        self._spawn(self._client.close())  # which ends its sessions, and so its other tasks
+        self._tasks.spawn(self._client.close())  # which ends its sessions, and so its other tasks
         for watcher in self.watchers:
             watcher.dismiss(Error("closed", "the player has left"))
 
@@ -173,7 +173,7 @@ class Seat:
 
     def _change_world(self, opening: _Opening, prompt: str | None) -> asyncio.Task[Error | None]:
         """In a task of the seat's, since the page may go meanwhile and come back."""
-        self._opening = self._spawn(self._take_seat(opening, prompt))
+        self._opening = self._tasks.spawn(self._take_seat(opening, prompt))
         self._wake()
         return self._opening
 
@@ -194,7 +194,7 @@ class Seat:
         self.recording.clear()
         self._past.clear()
         self._inputs.clear()
-        self._spawn(self._follow(session))
+        self._tasks.spawn(self._follow(session))
         return None
 
     async def _follow(self, session: PacedSession) -> None:
@@ -220,12 +220,6 @@ class Seat:
         closed = client.Closed(session.id, "closed", error.code, error.message)
         self.attachment = self.attachment._replace(attached=False, closed=closed)
         session.close()
-
-    def _spawn(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def _record(self, session: PacedSession, chunk: Chunk, screen: Screen) -> None:
         applied = self._origin(chunk.input_id)
