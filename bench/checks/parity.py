@@ -1,7 +1,4 @@
-"""Checks the serving code against tensors recorded from a model's official implementation.
-
-python -P -m tempoact.bench.checks.parity GOLDEN_FOLDER [--device cuda] [--graphs]
-"""
+"""Checks the serving code against tensors recorded from a model's official implementation."""
 
 import argparse
 import sys

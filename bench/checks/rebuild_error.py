@@ -1,7 +1,4 @@
-"""How far a world model's next chunk is from the undisturbed stream's, after a rebuild.
-
-python -P -m tempoact.bench.checks.rebuild_error [--golden FOLDER]
-"""
+"""How far a world model's next chunk is from the undisturbed stream's, after a rebuild."""
 
 import argparse
 import math

@@ -1,7 +1,4 @@
-"""Times ABot-World's serving code beside the plain implementation, on one CPU thread.
-
-python -P -m tempoact.bench.speed.kernel_speed [--out out/kernels.json]
-"""
+"""Times ABot-World's serving code beside the plain implementation, on one CPU thread."""
 
 import math
 import platform

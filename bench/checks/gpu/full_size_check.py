@@ -1,7 +1,5 @@
 """Loads a random checkpoint of the released size on a CPU, and compares two chunks with plain.
 
-python -P -m tempoact.bench.checks.gpu.full_size_check [--out out/full-size.json]
-
 Its steps run one at a time, and pass the checkpoint and a session on in 11 GB of temporary files.
 """
 

@@ -1,8 +1,5 @@
 """Checks and times the world models on a GPU: `make gpu-check`.
 
-python -P -m tempoact.bench.checks.gpu.gpu_check [GOLDEN_FOLDER ...]
-    [--only GROUP_OR_STEP ...] --out FOLDER
-
 `--device cpu --small` runs the same steps on small models, which tests this script.
 """
 

@@ -1,7 +1,4 @@
-"""Counts what one chunk of each full-size model asks of an H100. It needs no GPU.
-
-python -P -m tempoact.bench.checks.gpu.gpu_count [--config NAME ...] [--out out/gpu-count.json]
-"""
+"""Counts what one chunk of each full-size model asks of an H100. It needs no GPU."""
 
 import math
 import sys

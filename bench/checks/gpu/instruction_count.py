@@ -1,7 +1,4 @@
-"""Counts the instructions of the one-pass kernels and of the compiler's, built for an H100.
-
-python -P -m tempoact.bench.checks.gpu.instruction_count [--rows N] [--out FILE]
-"""
+"""Counts the instructions of the one-pass kernels and of the compiler's, built for an H100."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
