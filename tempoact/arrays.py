@@ -5,6 +5,7 @@ its meaning.
 """
 
 import math
+import struct
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,10 @@ import numpy as np
 
 _ARITHMETIC = ("__add__", "__mul__", "__array_ufunc__")
 _SENT_AS_THEY_ARE = (type(None), int, float, str, bytes, bytearray, list, tuple, np.generic)
+_ORIENTATION = 0x0112
+# ImageOps.exif_transpose writes the other tags again, and fails on some that cameras store.
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 
 def as_array(value: Any) -> np.ndarray | None:
@@ -29,25 +34,58 @@ def as_array(value: Any) -> np.ndarray | None:
     masked = sys.modules.get("numpy.ma")  # slow to import, and no such array exists until it is
     if masked and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
         raise ValueError("has masked entries, which an array cannot mark: call its filled()")
-    if hasattr(type(value), "getpalette") and value.mode in ("P", "PA"):
-        raise ValueError(
-            'is an image with a palette: use convert("RGB") for its colours, '
-            "or np.asarray for its indices"
-        )
-    if hasattr(type(value), "getpalette") and value.mode in ("CMYK", "HSV", "LAB", "YCbCr"):
-        raise ValueError(
-            f'is a {value.mode} image, whose array would pass for RGB: use convert("RGB"), '
-            "or np.asarray for its own channels"
-        )
+    if is_image := hasattr(type(value), "getpalette"):  # recognised without importing Pillow
+        _check_mode(value)
     try:
-        if hasattr(type(value), "getpalette") and "exif" in value.info:  # a photo may lie sideways
-            value = import_module("PIL.ImageOps").exif_transpose(value)
+        if is_image:
+            value = upright(value)
+            if value.mode == "RGB" and "transparency" in value.info:  # an array cannot mark that
+                value = over_white(value)
         if hasattr(type(value), "detach"):  # a torch tensor, recognised without importing torch
             value = widen_bfloat16(value).numpy(force=True)
         array = np.asarray(value)
     except Exception as error:  # from the value's own code
         raise ValueError(f"is a {type(value).__name__} that NumPy cannot read: {error}") from None
     return None if array.dtype == object and not array.ndim else array
+
+
+def _check_mode(image: Any) -> None:
+    is_keyed = "transparency" in image.info
+    cure = f'convert("{"RGBA" if is_keyed or image.mode[-1] in "Aa" else "RGB"}")'
+    if image.mode in ("P", "PA"):
+        raise ValueError(
+            f"is an image with a palette: use {cure} for its colours, or np.asarray for its indices"
+        )
+    if image.mode in ("CMYK", "HSV", "LAB", "YCbCr", "RGBa", "La"):
+        raise ValueError(
+            f"is a {image.mode} image, whose array would pass for RGB: use {cure}, "
+            "or np.asarray for its own channels"
+        )
+    if image.mode == "L" and is_keyed:
+        raise ValueError(
+            f"is a grey image with a transparent level: use {cure} for a picture, "
+            "or np.asarray for its levels"
+        )
+
+
+def upright(image: Any) -> Any:
+    """A PIL image as viewers show it. Its orientation may be in EXIF, XMP or a PNG's text."""
+    image.load()  # which finds tags that follow the pixels, and turns a TIFF
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION))
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore damaged tags too
+        return image
+    return image.transpose(import_module("PIL.Image").Transpose[turn]) if turn else image
+
+
+def over_white(image: Any) -> Any:
+    """A PIL image without its transparency, so that colours which nobody sees count for nothing."""
+    if image.mode in ("L", "RGB") and "transparency" not in image.info:
+        return image
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    paper = import_module("PIL.Image").new("RGB", image.size, "white")
+    paper.paste(image, mask=image)
+    return paper
 
 
 def widen_bfloat16(tensor: Any, *, copy: bool = False) -> Any:

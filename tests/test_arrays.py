@@ -9,12 +9,13 @@ from types import MappingProxyType
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 import tempoact
 from tempoact.arrays import with_plain_arrays
 from tempoact.kernels.state import skeletons, snapshot
-from tempoact.transport.wire.payload import pack, unpack
+from tempoact.transport.wire import cameras
+from tempoact.transport.wire.payload import Images, pack, unpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
 
@@ -78,6 +79,7 @@ REFUSED = {
     "masked entries": lambda x: np.ma.masked_less(x, 2),
     "with a palette": lambda x: Image.fromarray(x).convert("P"),
     "pass for RGB": lambda x: Image.fromarray(x).convert("CMYK"),
+    "a transparent level": lambda x: reopened(x, transparency=0),
     "copy it to the host first": lambda x: OnAnotherDevice(),
     "inhomogeneous": lambda x: collections.deque([x[0], x[1, 1:]]),
 }
@@ -94,13 +96,55 @@ def assert_plain(got, kind, columns=3):
     np.testing.assert_array_equal(got, expected, strict=True)
 
 
-def test_a_photo_is_sent_upright():
+def tagged(orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6  # to be turned clockwise
-    Image.fromarray(sample()).save(file := io.BytesIO(), "PNG", exif=exif)
-    with Image.open(file) as photo:
-        for image in (photo, photo.convert("L")):
-            np.testing.assert_array_equal(unpack(pack(image)), np.rot90(sample(), -1))
+    exif[0x0112] = orientation
+    return exif
+
+
+def reopened(pixels, kind="PNG", **options):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind, **options)
+    return Image.open(file)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_a_photo_is_sent_upright(kind, orientation):
+    photo, converted, oracle = (reopened(sample(), kind, exif=tagged(orientation)) for _ in "abc")
+    expected = np.asarray(ImageOps.exif_transpose(oracle))
+    assert expected.shape[:2] == ((3, 4) if 5 <= orientation <= 8 else (4, 3))
+    for image in (photo, photo, converted.convert(photo.mode)):
+        np.testing.assert_array_equal(unpack(pack(image)), expected)
+
+
+@pytest.mark.parametrize("place", ["XML:com.adobe.xmp", "Raw profile type exif"])
+def test_an_orientation_counts_wherever_an_editor_has_put_it(place):
+    is_xmp, text = "xmp" in place, PngImagePlugin.PngInfo()
+    text.add_itxt(place, 'tiff:Orientation="6"' if is_xmp else f"\n\n\n{tagged(6).tobytes().hex()}")
+    sent = unpack(pack(reopened(sample(), pnginfo=text)))
+    np.testing.assert_array_equal(sent, np.rot90(sample(), -1))
+
+
+def test_a_photo_with_damaged_tags_is_sent_as_it_is_stored():
+    sent = unpack(pack(reopened(sample(), exif=b"Exif\0\0rubbish!")))
+    np.testing.assert_array_equal(sent, sample())
+
+
+def test_a_cameras_jpeg_file_is_turned_upright_or_else_refused():
+    stored = np.zeros((16, 32, 3), np.uint8)
+    stored[:, :16] = 255
+    Image.fromarray(stored).save(file := io.BytesIO(), "JPEG", exif=tagged(6))
+    sizes, files = [file.tell()], file.getvalue()
+    got = cameras.Decoder()(Images([32, 16, 3], sizes, files))
+    np.testing.assert_allclose(got, np.rot90(stored, -1) + 0.0, atol=2)
+    with pytest.raises(ValueError, match="of 16x32 stands for 32x16"):
+        cameras.Decoder()(Images([16, 32, 3], sizes, files))
+
+
+def test_a_colour_that_a_file_marks_as_transparent_is_sent_as_white():
+    pixels = np.array([[[0, 255, 0], [9, 8, 7]]], np.uint8)
+    sent = unpack(pack(reopened(pixels, transparency=(0, 255, 0))))
+    assert sent.tolist() == [[[255, 255, 255], [9, 8, 7]]]
 
 
 def moved(tree):

@@ -56,7 +56,7 @@ class Compressor:
 def check_encoding(encoding: str) -> None:
     if encoding == "h264" and not h264.is_available():
         cure = "install tempoact there with its 'video' extra"
-        raise Error("missing_extra", f"the server's worker has no av, which H.264 needs; {cure}")
+        raise Error("missing_extra", f"the server's worker has no av that can do H.264; {cure}")
 
 
 def _take(

@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 from websockets.sync.client import connect
 
+from tempoact.arrays import over_white, upright
 from tempoact.bench.scripting import (
     at_least,
     cpu_s,
@@ -56,7 +57,7 @@ def draw_picture() -> Image.Image:
 
 def pan(path: str | None, chunks: int) -> Iterator[np.ndarray]:
     """The view goes round in `_LOOP_CHUNKS`, at about 15 pixels a frame."""
-    picture = Image.open(path).convert("RGB") if path else draw_picture()
+    picture = over_white(upright(Image.open(path))).convert("RGB") if path else draw_picture()
     picture = ImageOps.fit(picture, _PICTURE_SIZE)
     for chunk in range(chunks):
         frames = []

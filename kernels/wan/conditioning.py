@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tempoact.arrays import over_white
 from tempoact.errors import require
 from tempoact.kernels.heavy import Preparation
 from tempoact.kernels.wan import checkpoint, encoders, inputs, preflight, taehv
@@ -161,9 +162,9 @@ class Conditioner:
 
 
 def _averaged(image: inputs.Image, factors: int | tuple[int, ...]) -> Any:
-    is_grey = not image.strides[-1]  # Pillow would copy its three colours byte by byte
+    is_grey = image.shape[2] == 1
     picture = require("PIL.Image", "server").fromarray(image[..., 0] if is_grey else image)
-    return picture.reduce(factors).convert("RGB")
+    return over_white(picture).reduce(factors).convert("RGB")
 
 
 def _reductions(image: inputs.Image, size: tuple[int, int]) -> list[int]:

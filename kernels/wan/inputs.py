@@ -84,7 +84,7 @@ def check_text(value: Any, what: str) -> str:
 
 
 def check_image(value: Any, what: str) -> Image:
-    """Return it as RGB. Grey is spread over the colours, and alpha is dropped, as Pillow does."""
+    """Return it with an axis of channels: grey or RGB, and then any alpha."""
     if isinstance(value, torch.Tensor) and value.dtype == torch.uint8:
         value = value.cpu().numpy()
     if not isinstance(value, np.ndarray) or value.dtype != np.uint8:
@@ -98,8 +98,7 @@ def check_image(value: Any, what: str) -> Image:
         raise ValueError(f"{what} must have the shape {wanted}, not {list(value.shape)}")
     if not all(1 <= side <= MAX_IMAGE_SIDE for side in value.shape[:2]):
         raise ValueError(f"{what} must have sides of 1 to {MAX_IMAGE_SIDE} pixels")
-    colours = value[..., : 3 if value.shape[2] >= 3 else 1]
-    return np.broadcast_to(colours, (*value.shape[:2], 3))
+    return np.asarray(value)
 
 
 def check_references(value: Any, options: Options) -> dict[int, Image]:

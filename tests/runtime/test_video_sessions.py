@@ -2,8 +2,10 @@
 
 import io
 import os
+import resource
 import signal
 import sys
+from contextlib import nullcontext
 from itertools import islice
 
 import av
@@ -13,6 +15,7 @@ from support import Adder, wait_for
 from video_fixtures import MOST_ERROR, Pan, Viewer, error, expected, pan
 
 import tempoact
+from tempoact.transport.wire import h264
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +159,55 @@ def test_an_interrupted_recording_plays(videos, tmp_path):
         tempoact.write_mp4(tmp_path / "12:30 é.mp4", interrupted(), np.float32(12))
     with (tmp_path / "12:30 é.mp4").open("rb") as file:
         assert error(read_mp4(file)[0], pan(0, 12)) < MOST_ERROR
+
+
+def test_a_recording_plays_up_to_its_last_second_at_any_moment(videos, tmp_path):
+    """A kill leaves just what is in the file by then."""
+    (path := tmp_path / "a.mp4").write_bytes(b"older")
+
+    def watched():
+        for count, video in enumerate(videos * 3):
+            if (frames := 4 * count) > 12:
+                assert len(read_mp4(io.BytesIO(path.read_bytes()))[0]) > frames - 12
+                assert [each.read_bytes() for each in tmp_path.glob("a.older-*")] == [b"older"]
+            yield video
+
+    assert tempoact.write_mp4(path, watched(), 12) == 72
+    assert list(tmp_path.iterdir()) == [path]
+    with av.open(path) as finished:
+        assert finished.streams.video[0].frames == 72  # which only an ordinary MP4 says
+
+
+@pytest.mark.parametrize("given", ["name", "file", "name of an older file"])
+def test_a_recording_plays_up_to_where_the_disk_was_full(videos, tmp_path, given):
+    tempoact.write_mp4(whole := io.BytesIO(), videos * 3, 12)
+    size, before = len(whole.getvalue()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for limit, least_frames in [(size // 2, 24), (size - 1, 61)]:  # the last is in the index
+        path = tmp_path / f"{limit}.mp4"
+        if "older" in given:
+            path.write_bytes(b"older")
+        with path.open("wb") if given == "file" else nullcontext(path) as file:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+            try:
+                with pytest.raises(tempoact.Error, match="File too large") as raised:
+                    tempoact.write_mp4(file, videos * 3, 12)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        if "older" in given:
+            assert path.read_bytes() == b"older"
+            path = raised.value.message.partition("what was recorded is in ")[2]
+        frames = read_mp4(path)[0]
+        assert len(frames) >= least_frames and error(frames[:24], pan(0, 24)) < MOST_ERROR
+
+
+def test_a_pyav_with_the_wrong_colours_is_refused(client, monkeypatch):
+    with client.open(encoding="h264") as session:
+        chunk = session.step(None)
+    monkeypatch.setattr(av, "__version__", "16.1.0")
+    monkeypatch.setattr(h264, "_version", lambda _: av.__version__)
+    for call in (lambda: chunk.data, lambda: client.open(encoding="h264")):
+        with pytest.raises(tempoact.Error, match=r"'video' extra.*missing_extra"):
+            call()
 
 
 def test_what_cannot_become_an_mp4_is_refused_before_the_file_is_touched(videos, tmp_path):

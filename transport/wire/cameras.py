@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tempoact.arrays import upright
 from tempoact.errors import Error, require
 from tempoact.transport.wire.payload import Images, Part
 
 MAX_DECODED_BYTES = 64 * 2**20  # of one input's images, which a small file could otherwise exceed
 _QUALITY = 90
+_TAGS_BYTES = 4096  # EXIF begins right after the first marker, or the second
 _SIDES = range(16, 65_501)  # anything smaller is more likely a table than a picture
 
 
@@ -54,9 +56,16 @@ class Decoder:
 def _decode(file: Part, shape: tuple[int, ...]) -> Any:
     simplejpeg = require("simplejpeg", "jpeg")
     height, width, *_ = simplejpeg.decode_jpeg_header(file)
-    if (height, width) != shape[:2]:
-        raise ValueError(f"a JPEG file of {width}x{height} stands for {shape[1]}x{shape[0]}")
-    return simplejpeg.decode_jpeg(file, "RGB")
+    if {height, width} == {*shape[:2]}:  # before it is decoded, as a small file can claim any size
+        pixels = simplejpeg.decode_jpeg(file, "RGB")
+        if (at := bytes(file[:_TAGS_BYTES]).find(b"Exif\0\0")) >= 0:
+            photo = require("PIL.Image", "server").fromarray(pixels)
+            photo.info["exif"] = bytes(file[at:])
+            pixels = np.asarray(upright(photo))
+        if pixels.shape == shape:
+            return pixels
+        height, width, _ = pixels.shape
+    raise ValueError(f"a JPEG file of {width}x{height} stands for {shape[1]}x{shape[0]}")
 
 
 def _is_images(shape: Any) -> bool:

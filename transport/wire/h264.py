@@ -7,7 +7,10 @@ the last key chunk. Every frame that goes into the encoder comes out at once.
 import threading
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from tempoact.transport.wire.video import Video, is_video, to_wire
 
 KEY_INTERVAL_FRAMES = 120  # bounds what a client keeps, and decodes to reach one frame
 
+_LEAST_AV = 17  # 14 cannot open the encoder, and 15 and 16 decode to the wrong colours
 _SPS = b"\0\0\1\x67"  # a start code, and the header of a sequence parameter set
 # Constrained Baseline is the profile that every browser decodes, and it never reorders frames.
 _X264_OPTIONS = {"preset": "veryfast", "tune": "zerolatency,psnr", "profile": "baseline"}
@@ -24,11 +28,24 @@ _X264_OPTIONS = {"preset": "veryfast", "tune": "zerolatency,psnr", "profile": "b
 _X264_PARAMS = (
     "keyint=infinite:scenecut=0:range=tv:colormatrix=bt709:colorprim=bt709:transfer=iec61966-2-1"
 )
+_version = cache(version)
 
 
 def is_available() -> bool:
     """This does not import PyAV, which is slow."""
-    return find_spec("av") is not None
+    return find_spec("av") is not None and _works(_version("av"))
+
+
+def require_av() -> ModuleType:
+    """Another package may have brought an older PyAV than the extra asks for."""
+    if not _works((av := require("av", "video")).__version__):
+        text = f"PyAV {av.__version__} is too old; install tempoact with its 'video' extra"
+        raise Error("missing_extra", text)
+    return av
+
+
+def _works(release: str) -> bool:
+    return int(release.partition(".")[0]) >= _LEAST_AV
 
 
 class Encoder:
@@ -60,7 +77,7 @@ class Encoder:
 
 class _Track:
     def __init__(self, height: int, width: int, rate: float, quality: int) -> None:
-        self._av = require("av", "video")
+        self._av = require_av()
         self._context = context = self._av.CodecContext.create("libx264", "w")
         context.height, context.width = height + height % 2, width + width % 2  # for 4:2:0
         context.pix_fmt = "yuv420p"
@@ -106,7 +123,7 @@ class Decoder:
 
     def decode(self, run: Sequence[Video]) -> np.ndarray:
         """Return the frames of the last of these videos, which follow each other from a key one."""
-        av, last = require("av", "video"), run[-1]
+        av, last = require_av(), run[-1]
         with self._lock:
             done = len(self._decoded)
             if not (0 < done < len(run) and run[done - 1] is self._decoded[-1]):

@@ -7,8 +7,9 @@ from typing import IO
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
+from tempoact.arrays import over_white, upright
 from tempoact.errors import Error
 from tempoact.sdk.mp4 import write_mp4
 from tempoact.transport.wire import h264, jpeg
@@ -27,10 +28,12 @@ def decode_upload(file: IO[bytes]) -> NDArray[np.uint8]:
         with Image.open(file, formats=("JPEG", "PNG")) as image:
             if max(image.size) > MAX_IMAGE_SIDE:
                 raise too_large
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode == "I;16":  # which `convert` would clip
-                upright = upright.point(lambda level: level / 257)
-            return np.asarray(upright.convert("RGB"))
+            shown = upright(image)
+            if shown.mode == "I;16":  # which `convert` would clip
+                levels = np.asarray(shown)
+                is_clear = levels == shown.info.get("transparency", -1)
+                shown = Image.fromarray(np.where(is_clear, 255, levels >> 8).astype(np.uint8))
+            return np.asarray(over_white(shown).convert("RGB"))
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, SyntaxError, ValueError):

@@ -1,5 +1,6 @@
 """A model that needs a picture gets the player's, and never its own example."""
 
+import io
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,6 +13,7 @@ from browser_fixtures import (
     wait_for_state,
     watch,
 )
+from PIL import Image
 from support import wait_for
 from web_fixtures import Keeper, Portrait, image_file, open_tab, refused, sessions
 
@@ -109,6 +111,20 @@ def test_the_page_asks_until_it_has_a_picture_and_keeps_the_prompt(visit, size):
         pick(page, "#first-picture", BLUE)
         assert blue_shown(page) == 200
         assert [init["prompt"] for init, _ in model.opened] == ["a fjord"]
+
+
+def test_a_picture_arrives_upright_and_over_white(visit):
+    drawing, photo, exif = Image.new("RGBA", (32, 16)), io.BytesIO(), Image.Exif()
+    drawing.paste((0, 0, 0, 255), (0, 0, 16, 16))
+    exif[0x0112] = 6  # to be turned clockwise
+    drawing.save(photo, "PNG", exif=exif)
+    model = Portrait()
+    with tempoact.serve(model=model, web={}) as runtime:
+        model.forget()
+        pick(visit(runtime, state="ready"), "#first-picture", photo.getvalue())
+        image = wait_for(lambda: model.opened)[0][0]["image"]
+        assert image.shape == (32, 16, 3)
+        assert image[:12].max() < 8 and image[20:].min() > 247
 
 
 def test_new_worlds_start_from_the_latest_good_picture_even_after_a_reload(visit):

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tempoact.bridges.web.pictures import decode_upload
@@ -23,3 +24,17 @@ def test_a_photo_is_turned_upright():
 
 def test_sixteen_bits_are_scaled_and_not_clipped():
     np.testing.assert_allclose(uploaded(LEVELS * np.uint16(257)), uploaded(LEVELS) + 0.0, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "options"),
+    [
+        (np.uint8([[[0, 90, 0, 0], [20, 20, 20, 255]]]), {}),
+        (np.uint8([[[90, 0], [20, 255]]]), {}),
+        (np.uint8([[[0, 90, 0], [20, 20, 20]]]), {"transparency": (0, 90, 0)}),
+        (np.uint8([[90, 20]]), {"transparency": 90}),
+        (np.uint16([[9000, 20 * 257]]), {"transparency": 9000}),
+    ],
+)
+def test_transparency_is_laid_over_white(pixels, options):
+    assert uploaded(pixels, **options).tolist() == [[[255] * 3, [20] * 3]]

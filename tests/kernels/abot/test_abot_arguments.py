@@ -121,10 +121,12 @@ def test_the_image_and_the_references_shape_the_stream():
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "RGBA"])
-def test_grey_and_alpha_open_as_pillow_converts_them(mode):
+def test_grey_and_alpha_open_as_they_look_on_white(mode):
     picture = PIL.Image.fromarray(np.dstack([IMAGE, IMAGE[..., 0]]))
     picture, model = picture.convert(mode), build(references=1)
-    given, rgb = np.asarray(picture), np.asarray(picture.convert("RGB"))
+    paper = PIL.Image.new("RGBA", picture.size, "white")
+    seen = PIL.Image.alpha_composite(paper, picture.convert("RGBA"))
+    given, rgb = np.asarray(picture), np.asarray(seen.convert("RGB"))
     assert_identical(*(solo(model, 0, 1, {"image": x, "references": [x]}) for x in (given, rgb)))
 
 

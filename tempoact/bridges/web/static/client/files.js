@@ -14,7 +14,10 @@ export async function shrink(file, maxSide, maxBytes) {
   const scale = Math.min(1, maxSide / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((x) => Math.round(x * scale) || 1);
   const canvas = new OffscreenCanvas(width, height);
-  canvas.getContext("2d").drawImage(bitmap, 0, 0, width, height);
+  const context = canvas.getContext("2d");
+  context.fillStyle = "white"; // in a JPEG, what is transparent would be black
+  context.fillRect(0, 0, width, height);
+  context.drawImage(bitmap, 0, 0, width, height);
   bitmap.close();
   for (const quality of JPEG_QUALITIES) {
     const jpeg = await canvas.convertToBlob({ type: "image/jpeg", quality });
