@@ -20,7 +20,7 @@ from tempoact.runtime.worker import Worker, WorkerSpec
 from tempoact.transport.sockets import Context
 from tempoact.transport.threads import start_thread
 
-_SIGTERM_DELAY_S = 2
+_SIGNAL_DELAY_S = 2
 
 
 def main(arguments: dict[str, Any]) -> NoReturn:
@@ -77,22 +77,35 @@ def _run_hub(config: Config, arguments: dict[str, Any]) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # an unlimited one may be refused
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with os.fdopen(arguments["answer_fd"], "w") as answer:
-        try:
-            with explaining_descriptors("start the hub"):
-                hub = Hub(config, arguments["private"], arguments["private_fd"])
-        except Error as error:
-            answer.write(json.dumps({"error": error.args}))
-            return
+    # A copy, so that the channel ends only with this process.
+    channel = socket.socket(fileno=os.dup(arguments["channel_fd"]))
 
-        def stop(*_: object) -> None:
-            signal.alarm(0)
-            hub.stop()
+    def tell_parent(news: dict[str, Any]) -> None:
+        with suppress(OSError):  # it is paused, or has gone
+            channel.send(json.dumps(news).encode(), socket.MSG_DONTWAIT)
 
-        # Only its parent's SIGINT ends sessions. A SIGTERM for the whole server leaves time for
-        # that, and after one for the hub alone, the next hub takes them over.
-        signal.signal(signal.SIGINT, stop)
-        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SIGTERM_DELAY_S))
-        children.follow_parent(arguments["parent"], stop)
-        answer.write(json.dumps({"addresses": hub.addresses}))
+    try:
+        with explaining_descriptors("start the hub"):
+            hub = Hub(config, arguments["private"], arguments["private_fd"])
+    except Error as error:
+        tell_parent({"error": error.args})
+        return
+
+    def stop() -> None:
+        signal.alarm(0)
+        hub.stop()
+
+    def await_order() -> None:
+        with suppress(OSError):
+            channel.recv(1)
+        stop()
+
+    # Only its parent ends sessions. A signal for the whole server leaves time for that, and after
+    # one for the hub alone, the next hub takes them over.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: signal.alarm(_SIGNAL_DELAY_S))
+    start_thread("parent", await_order)
+    children.follow_parent(arguments["parent"], stop)  # whose forks may keep the channel open
+    tell_parent({"addresses": hub.addresses})
+    hub.on_pulse = lambda: tell_parent({})
     hub.run()

@@ -22,7 +22,8 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": 
 
 # A fresh interpreter that imports only what it needs: no fork, and no rerun of the main script.
 _BOOTSTRAP = (
-    "import json, sys; given = json.load(sys.stdin); sys.path[:] = given['path'];"
+    "import json, sys; text = sys.stdin.read() or sys.exit();"  # its parent has just been killed
+    "given = json.loads(text); sys.path[:] = given['path'];"
     "sys.argv = given['argv'];"  # a model's script may parse them before it serves
     "from tempoact.runtime.child_main import main; main(given)"
 )
@@ -53,8 +54,12 @@ def spawn(
     return child
 
 
-def stop(child: subprocess.Popen[bytes], grace_s: float, number: int = signal.SIGTERM) -> None:
-    child.send_signal(number)
+def stop(child: subprocess.Popen[bytes], grace_s: float) -> None:
+    child.terminate()
+    await_exit(child, grace_s)
+
+
+def await_exit(child: subprocess.Popen[bytes], grace_s: float) -> None:
     try:
         child.wait(grace_s)
     except subprocess.TimeoutExpired:

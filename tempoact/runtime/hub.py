@@ -2,11 +2,12 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tempoact.actors.actor import DIRECTOR, DRIVER, GATEWAY, OBSERVER, Actor
+from tempoact.actors.actor import DIRECTOR, DRIVER, GATEWAY, OBSERVER, Actor, Wake
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import client, cluster, kinds_in, local
@@ -19,12 +20,21 @@ from tempoact.transport.address import check_exposure, is_loopback, with_scheme
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import Codec, Message
+from tempoact.transport.wire.link import TICK_S
 
 _log = logging.getLogger("tempoact.hub")
 _LEAST_FRAME_LIMIT_BYTES = 4 * 2**20  # a snapshot's pieces must pass
 
 
+class _Pulse(Actor):
+    def receive(self, message: Message, sender: str) -> None:
+        self.out.send(DRIVER, Wake())
+        self.out.wake_at(self.out.now + TICK_S)
+
+
 class Hub:
+    on_pulse: Callable[[], object] | None = None  # called on the loop, at every tick
+
     def __init__(self, config: Config, private_address: str, private_fd: int | None = None) -> None:
         """The private address is the way in for this server's own parts, which need no key."""
         remedy = "set keys (see tempoact keygen), or allow anyone in plain text with insecure"
@@ -76,12 +86,14 @@ class Hub:
         # Beyond loopback, `insecure` was needed to start without keys, and it lets anyone in.
         is_open = not is_loopback(with_scheme(self._config.bind))
         gateway = Gateway(self._config, self._roles, descriptors.have_spare, is_open=is_open)
-        return {GATEWAY: gateway, DIRECTOR: self._director}
+        return {GATEWAY: gateway, DIRECTOR: self._director, "pulse": _Pulse()}
 
     def _obey(self, message: Message) -> None:
         if isinstance(message, local.StartOver):
             _log.warning("a worker has served a later hub, so this one starts over")
             self._node.start_over(self._begin(max(message.term, _now_ms())))
+        elif isinstance(message, Wake) and self.on_pulse:
+            self.on_pulse()
 
 
 def _now_ms() -> int:

@@ -1,15 +1,17 @@
-"""The hub in a process of its own, which is started again at the same addresses if it dies."""
+"""The hub in a process of its own, which is started again at the same addresses if it fails.
+
+On a channel between the two processes, the hub tells its addresses and then that its loop runs.
+The end of the channel is its order to stop.
+"""
 
 import json
 import logging
 import math
-import os
 import secrets
-import signal
 import socket
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,11 +19,15 @@ from urllib.parse import urlsplit
 from tempoact.actors.supervisor import Backoff
 from tempoact.config import Config
 from tempoact.errors import Error, describe
-from tempoact.runtime import children
+from tempoact.runtime import children, teardown
 from tempoact.transport.threads import start_thread
+from tempoact.transport.wire.link import TICK_S
 
 _log = logging.getLogger("tempoact.hub")
 _GRACE_S = 15.0
+_START_S = 120.0
+_LEAST_SILENCE_S = 2.0  # a busy host may hold a process back for less
+_MESSAGE_BYTES = 2**18
 
 
 class HubProcess:
@@ -39,7 +45,7 @@ class HubProcess:
             self._listener.listen(socket.SOMAXCONN)
             self._listener.setblocking(False)
             self.private_address = f"ipc://@{name}"
-            self._logs = cleanup.enter_context(ExitStack())
+            self._of_this_hub = cleanup.enter_context(ExitStack())
             self.addresses = self._spawn()
             self._cleanup = cleanup.pop_all()
         ports: dict[str, Any] = {
@@ -62,17 +68,18 @@ class HubProcess:
         with self._cleanup:
             with self._spawning:
                 self._stopping.set()
-            children.stop(self._process, _GRACE_S, signal.SIGINT)
+                with suppress(OSError):  # no hub could be started
+                    self._channel.shutdown(socket.SHUT_WR)
+            children.await_exit(self._process, _GRACE_S)
             self._keeper.join()
 
     def _keep_alive(self) -> None:
         backoff, cause = Backoff(), ""
         while True:
             started_at = time.monotonic()
-            status = self._process.wait()
+            text = cause or self._await_failure()
             if self._stopping.is_set():
                 return
-            text = cause or children.describe_exit(status)
             _log.error("restarting the hub: %s", text, extra={"event": "hub_failed"})
             delay_s = backoff.next_s(time.monotonic() - started_at)
             self._stopping.wait(min(delay_s, self._config.lease_s / 10))  # so that sessions last
@@ -86,24 +93,49 @@ class HubProcess:
                     self._config = replace(self._config, dispatch_log=None)
                     cause += "; the next hub keeps no such log"
 
+    def _await_failure(self) -> str:
+        """Return the cause, once the hub has exited or has been killed for its silence."""
+        limit_s = max(self._config.lease_s / 2, _LEAST_SILENCE_S)  # the rest is for the next hub
+        try:
+            while self._hear(limit_s):
+                pass
+        except Error as silence:
+            if not self._stopping.is_set():  # or else `close` gives it longer
+                children.stop(self._process, 0)
+            return silence.message
+        return children.describe_exit(self._process.wait())
+
+    def _hear(self, limit_s: float) -> bytes:
+        """Return the hub's next message, or nothing if it is exiting.
+
+        Silence is counted in ticks, so that a pause of the whole host is not a hang.
+        """
+        for _ in range(math.ceil(limit_s / TICK_S)):
+            with suppress(TimeoutError):
+                return self._channel.recv(_MESSAGE_BYTES)
+        raise Error("start_failed", f"the hub was stopped or stuck for {limit_s:g} s")
+
     def _spawn(self) -> dict[str, str]:
-        self._logs.close()
-        reader, writer = os.pipe()
-        with os.fdopen(reader, "rb") as answers:
-            with os.fdopen(writer, "wb"), self._spawning:
-                if self._stopping.is_set():
-                    raise Error("closed", "the server is stopping")
-                fds = {"answer_fd": writer, "private_fd": self._listener.fileno()}
+        with self._spawning:
+            if self._stopping.is_set():
+                raise Error("closed", "the server is stopping")
+            self._of_this_hub.close()
+            self._channel, its_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            self._of_this_hub.enter_context(self._channel).settimeout(TICK_S)
+            with its_end:
+                its_end.settimeout(None)  # whatever default the program has set
+                fds = {"channel_fd": its_end.fileno(), "private_fd": self._listener.fileno()}
                 arguments = {"config": asdict(self._config), "private": self.private_address, **fds}
                 self._process = children.spawn(
-                    "hub", arguments, self._logs, pass_fds=[*fds.values()]
+                    "hub", arguments, self._of_this_hub, pass_fds=[*fds.values()]
                 )
-            try:
-                answer = json.loads(answers.read() or b"{}")
-                if "addresses" not in answer:
-                    why = f"the hub did not start: {children.describe_exit(self._process.wait())}"
-                    raise Error(*answer.get("error", ("start_failed", why)))
-            except BaseException:
-                children.stop(self._process, 0)
-                raise
+        try:
+            self._of_this_hub.enter_context(teardown.ending_group(self._process.pid))
+            answer = json.loads(self._hear(_START_S) or b"{}")
+            if "addresses" not in answer:
+                why = f"the hub did not start: {children.describe_exit(self._process.wait())}"
+                raise Error(*answer.get("error", ("start_failed", why)))
+        except BaseException:
+            children.stop(self._process, 0)
+            raise
         return dict(answer["addresses"])

@@ -5,9 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from support import Adder, hub_of, is_running, wait_for, wait_until_told_of_loading
@@ -52,14 +54,41 @@ def test_no_child_outlives_the_server(number):
             assert (process.wait(), process.stderr.read()) == (0, "")
 
 
-def test_a_killed_server_takes_even_a_stopped_worker_along():
+def test_a_killed_server_takes_even_a_stopped_worker_and_hub_along():
     with server("--model", "support:Adder") as (process, address):
         process.stdout.readline()
         with tempoact.connect(address) as client:
-            worker = client.status()["workers"][0]["pid"]
-        os.kill(worker, signal.SIGSTOP)
+            children = [client.status()["workers"][0]["pid"], hub_of(process.pid)]
+        for child in children:
+            os.kill(child, signal.SIGSTOP)
         process.kill()
-        wait_for(lambda: not is_running(worker))
+        wait_for(lambda: not any(map(is_running, children)))
+
+
+def is_hub(process):
+    with suppress(psutil.Error):  # it has just ended
+        return "tempoact-hub" in process.cmdline()
+    return False
+
+
+def test_a_pause_of_the_whole_server_is_no_hang_and_its_end_in_a_restart_is_quiet():
+    arguments = ("--model", "support:Adder", "--workers", "0", "--set", "lease_s=4")
+    with server(*arguments, "--log-level", "error") as (process, address):
+        hub = hub_of(process.pid)
+        for pid in (process.pid, hub):
+            os.kill(pid, signal.SIGSTOP)
+        time.sleep(2.5)  # longer than the hub may be silent
+        for pid in (process.pid, hub):
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.3)
+        with tempoact.connect(address):
+            assert hub_of(process.pid) == hub
+        os.kill(hub, signal.SIGKILL)
+        assert "restarting the hub" in process.stderr.readline()
+        children = psutil.Process(process.pid).children
+        wait_for(lambda: any(x.pid != hub and is_hub(x) for x in children()))
+        process.kill()
+        assert process.stderr.read() == ""
 
 
 def test_a_server_that_is_loading_says_so(tmp_path):
