@@ -42,3 +42,8 @@ class Settings:
     snapshot_every_chunks: PositiveInt = 16
     snapshot_bytes_per_s: PositiveFloat = 256e6
     snapshot_store_bytes: PositiveInt = 16 * 2**30
+
+
+def first_workers(settings: Settings) -> int:
+    """The local workers that a pool starts with."""
+    return max(settings.workers, settings.min_workers or 0)

@@ -12,7 +12,7 @@ from itertools import count
 from tempoact.actors.actor import DRIVER, HUB, Actor
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import LinkUp
-from tempoact.actors.settings import Settings
+from tempoact.actors.settings import Settings, first_workers
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
 
@@ -52,8 +52,7 @@ class Supervisor(Actor):
         self._has_threads = has_threads
         self._children: dict[str, _Child] = {}
         self._incarnations = count(1)
-        counts = {name: max(each.workers, each.min_workers or 0) for name, each in pools.items()}
-        self._unstarted = [name for name, workers in counts.items() for _ in range(workers)]
+        self._unstarted = [name for name, each in pools.items() for _ in range(first_workers(each))]
         self._first_workers = len(self._unstarted)
         self._start_failures: dict[str, cluster.StartFailed] = {}
         self._roster = cluster.Roster([], {})

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from unicodedata import normalize
 
 from tempoact.actors.hub.gateway import STATUS_COST
+from tempoact.actors.settings import first_workers
 from tempoact.config import BRIDGES, Config, load_config, parse_config
 from tempoact.errors import Error, explaining_descriptors, require
 from tempoact.kernels.model import Model
@@ -91,7 +92,7 @@ class Runtime:
 
     def __init__(self, config: Config, model: _Models = None) -> None:
         self._config = config
-        self._first_workers = sum(pool.workers for pool in config.pools().values())
+        self._first_workers = sum(map(first_workers, config.pools().values()))
         models = model if isinstance(model, Mapping) else dict.fromkeys(config.pools(), model)
         self._hub_process: HubProcess | None = None
         self._closing = threading.Lock()

@@ -1,5 +1,6 @@
 """A server's supervisor outlives its hub and its workers, with real processes and signals."""
 
+import itertools
 import os
 import resource
 import signal
@@ -7,11 +8,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from support import PATIENCE_S, Adder, require, wait_for
+from support import PATIENCE_S, Adder, is_running, require, wait_for
 
 import tempoact
 from tempoact.runtime.serving import watch
@@ -35,7 +37,7 @@ def total(session):
     return int(session.step(ONE).data["values"][0])
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_killed_hub_comes_back_at_its_addresses_and_loses_nothing(number):
     settings = {"probe_bind": "127.0.0.1:0", "metrics_bind": "127.0.0.1:0"}
     with serve(**settings) as runtime:
@@ -188,3 +190,46 @@ def test_a_server_whose_hub_cannot_start_again_counts_as_dead():
         os.kill(runtime._hub_pid, signal.SIGKILL)
         with pytest.raises(tempoact.Error, match="the hub has died"):
             watch(runtime)
+
+
+STUCK = """
+import pathlib, time
+from tempoact.actors.policies.builtin import Latency
+
+class Stuck(Latency):  # a policy places sessions on the hub's loop
+    def place(self, loads):
+        if (path := pathlib.Path(__file__).with_name("stick")).exists():
+            path.unlink()
+            time.sleep(1000)
+        return super().place(loads)
+"""
+
+
+def test_a_stopped_or_stuck_hub_is_replaced_and_loses_nothing(tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    with (
+        serve(workers=1, policy=f"{tmp_path}/stuck.py:Stuck") as runtime,
+        tempoact.connect(runtime.address, timeout=PATIENCE_S) as client,
+    ):
+        session, hub = client.open(seed=0), runtime._hub_pid
+        os.kill(hub, signal.SIGSTOP)
+        assert total(session) == 1 and not is_running(hub)
+        (tmp_path / "stick").touch()
+        hub = runtime._hub_pid
+        with pytest.raises(tempoact.Error, match="the hub restarted"):
+            client.open()
+        assert total(session) == 2 and not is_running(hub)
+
+
+def test_serve_returns_once_min_workers_are_ready():
+    class LateSecond(Adder):
+        loads = itertools.count()
+
+        def load(self, device):
+            time.sleep(0.5 * next(self.loads))
+
+    with (
+        tempoact.serve(model=LateSecond, workers=1, min_workers=2, max_workers=2) as runtime,
+        tempoact.connect(runtime.address) as client,
+    ):
+        assert [each["state"] for each in workers(client).values()] == ["ready", "ready"]
