@@ -26,7 +26,7 @@ from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
-from tempoact.transport.wire.payload import unpack
+from tempoact.transport.wire.payload import pack, unpack
 
 _log = logging.getLogger("tempoact.bench")
 
@@ -121,7 +121,9 @@ def _play(model: Model, device: Device, *, keep_records: bool) -> tuple[Tree, li
     for _ in range(_CHUNKS):
         ((state, _),) = model.step([state], [model.example_inputs[0]])
         if keep_records:
-            output = with_record(Output(0, False), model.record(state), device, sys.maxsize)
+            output = with_record(
+                Output(0, False, pack(None)), model.record(state), device, sys.maxsize
+            )
             for wait in output.copies:
                 wait()
             assert output.record is not None

@@ -76,6 +76,7 @@ class Open(Message):
     reopen: bool = False  # the hub may start it afresh, also on another version of the model
     label: Label = ""  # by which an operator knows it
     replaces: str | None = None  # a session of this link, which ends and leaves it its place
+    rebuilt: bool = False  # as a compact save's reply said
 
     @property
     def is_copy(self) -> bool:

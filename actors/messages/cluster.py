@@ -1,6 +1,6 @@
 """What a worker and the hub say to each other, beside the client messages that the hub relays."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from msgspec import Struct, field
 
@@ -17,6 +17,8 @@ SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both e
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
 Cause = Literal[ClientCause, "rebuild"]
+Reset = Literal["rebuild", "snapshot", "reopen"]  # the client must hear that its state has changed
+RESETS: tuple[Reset, ...] = get_args(Reset)
 ChildState = Literal["started", "down", "gone"]
 WorkerState = Literal["down", "loading", "ready", "draining", "drained"]
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
@@ -342,6 +344,7 @@ class Placed(Message):
     next_index: int
     state_bytes: int
     stands_by: bool
+    handovers: list[Handover] = field(default_factory=list)  # the Standby's, and any reset it found
 
 
 class Grown(Message):

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 
 from tempoact.actors.messages.client import Input
-from tempoact.actors.messages.cluster import Call, Ready
+from tempoact.actors.messages.cluster import Call, Ready, Reset
 from tempoact.errors import Code
 from tempoact.transport.curve import Role
 from tempoact.transport.wire.codec import Message
@@ -44,6 +44,7 @@ class Task(Struct):
     prepared: Prepared | None = None
     is_copy: bool = False  # it is opened for a fork or a restore
     events: list[Payload] = field(default_factory=list)
+    evidence: Payload | None = None  # of what a redo must come to
     compress: Callable[["Stepped"], None] | None = None  # puts the output in its encoding
 
 
@@ -141,6 +142,7 @@ class CopyOut(Message):
     suspect: str | None = None  # the session, if the call must be named to the hub
     nbytes: int = 0  # the state's size, as last measured
     buffer: Any = None  # from CopyPrepared
+    reset: Reset | None = None  # that no chunk has told of
 
 
 class Free(Message):
@@ -176,6 +178,8 @@ class Gauges(Message):
 class Built(Message):
     batch_key: str
     state_bytes: int
+    differs: bool = False  # from the state that was copied
+    reset: Reset | None = None  # as in its CopyOut
 
 
 class Measured(Message):
@@ -184,6 +188,7 @@ class Measured(Message):
 
 class Redone(Message):
     batch_key: str
+    differs: bool = False  # from what the step came to
 
 
 class Stepped(Message):
@@ -201,6 +206,7 @@ class Stepped(Message):
     encoder_wait_s: float = 0.0  # behind other chunks
     h264: list[str] = field(default_factory=list)
     delta: bool = False
+    evidence: Payload | None = None
 
 
 class StepFailed(Message):

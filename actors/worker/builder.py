@@ -5,7 +5,7 @@ from collections import deque
 from tempoact.actors.actor import DRIVER, HUB, Outbox
 from tempoact.actors.entries import Entries
 from tempoact.actors.messages import local
-from tempoact.actors.messages.cluster import Entry, ModelInfo, Place, Record
+from tempoact.actors.messages.cluster import Entry, ModelInfo, Place, Record, Reset
 from tempoact.actors.pieces import Snapshot
 from tempoact.actors.settings import Settings
 from tempoact.actors.worker.lifecycle import State
@@ -24,6 +24,8 @@ class Builder:
         pacer: Pacer,
     ) -> None:
         self.next_index = 0  # of the chunk that follows what it has built
+        self.differs = False  # from the state that its base and entries are of
+        self.inherited: Reset | None = None  # from a snapshot's session, which no chunk had told
         self._out = out
         self._address = address
         self._place = place
@@ -55,10 +57,11 @@ class Builder:
         job = local.Stage(self._address, self._fingerprint, pieces, group, skeleton)
         self._out.send(DRIVER, job)
 
-    def take_staged(self, staged: local.Staged | None) -> None:
-        """None once it is on the device."""
-        self._staged = staged
-        self.next_index = staged.next_index if staged else self.next_index
+    def take_staged(self, staged: local.Staged) -> None:
+        self._staged, self.next_index = staged, staged.next_index
+
+    def finish_base(self, built: local.Built) -> None:
+        self._staged, self.differs, self.inherited = None, built.differs, built.reset
 
     # The entries.
 
@@ -66,8 +69,9 @@ class Builder:
         self._waiting = self._waiting or deque()
         self._waiting.append(entry)
 
-    def finish_entry(self) -> None:
+    def finish_entry(self, redone: local.Redone) -> None:
         assert self._waiting
+        self.differs, self.inherited = self.differs or redone.differs, None
         entry = self._waiting.popleft()
         self._announced, self.next_index = max(0, self._announced - 1), entry.index + 1
         self.keep(entry.index, entry.record)
@@ -79,16 +83,16 @@ class Builder:
 
     def offer(self, state: State) -> local.Offer | None:
         place, spec = self._place, self._place.spec
-        task = local.Task(self._address, place.session, output=spec.encoding)
+        task = local.Task(self._address, place.session, output=spec.encoding, is_copy=spec.is_copy)
         if state is State.UNOPENED:
-            task.value, task.seed, task.is_copy = spec.init, spec.seed, spec.is_copy
+            task.value, task.seed = spec.init, spec.seed
             offer = self._pacer.offer_setup(task, "open")
         elif state is State.STAGED:
             task.staged = self._staged
             offer = self._pacer.offer_setup(task, "restore")
         elif self._waiting:
             record = self._waiting[0].record
-            task.value, task.events = record.value, record.events
+            task.value, task.events, task.evidence = record.value, record.events, record.evidence
             offer = self._pacer.offer_setup(task, "redo")
             offer.form = record.form
         else:

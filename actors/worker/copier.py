@@ -12,6 +12,7 @@ from tempoact.actors.messages.cluster import (
     ExportFailed,
     Pending,
     Place,
+    Reset,
     Suspended,
 )
 from tempoact.actors.messages.local import (
@@ -36,6 +37,7 @@ class Boundary(NamedTuple):
     next_index: int
     pending: Pending
     idle: bool
+    reset: Reset | None = None  # that the next chunk will tell of
 
 
 @dataclass
@@ -89,6 +91,7 @@ class Copier:
             return
         transfer, group = (export.transfer, export.group) if export else (_SUSPENSION, None)
         job = CopyOut(self._address, transfer, at.next_index, group, self._suspect, self.nbytes)
+        job.reset = at.reset
         if self._buffer:
             job.buffer, self._buffer = self._buffer.buffer, None
         self._copy = _Copy(at.next_index, self._out.now)

@@ -15,16 +15,17 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER
 from tempoact.actors.messages import local
-from tempoact.actors.messages.cluster import Call
+from tempoact.actors.messages.cluster import Call, ModelInfo
 from tempoact.actors.worker.driver import Driver, Envelope
 from tempoact.actors.worker.inputs import check_required, input_checker, read_input
 from tempoact.actors.worker.outputs import Output, check_encoding, read_output, with_record
 from tempoact.actors.worker.transfers import Exporter
+from tempoact.actors.worker.verifier import Notes, Verifier
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.heavy import HeavyModel
 from tempoact.kernels.model import Model, Tree, has_records, step_in_form
-from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
+from tempoact.kernels.state.skeletons import flatten, read_notes, state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
 
@@ -34,7 +35,9 @@ _MOST_BATCH_KEYS = 4096
 
 
 class Executor:
-    def __init__(self, model: Model, device: Device, driver: Driver, max_output_bytes: int) -> None:
+    def __init__(
+        self, model: Model, device: Device, driver: Driver, info: ModelInfo, max_output_bytes: int
+    ) -> None:
         self.states: dict[str, Tree] = {}
         self.has_served = False
         self._model = model
@@ -42,6 +45,7 @@ class Executor:
         self._driver = driver
         self._max_output_bytes = max_output_bytes
         self._exporter = Exporter(model, device, driver)
+        self._verifier = Verifier(model, info, device)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
         self._prepares = isinstance(model, HeavyModel)
@@ -78,7 +82,8 @@ class Executor:
             case local.Run(work, [task]):
                 self._build(work, task)
             case local.CopyOut() if job.address in self.states:
-                self._exporter.copy_out(job, self.states[job.address])
+                state = self.states[job.address]
+                self._exporter.copy_out(job, state, self._verifier.describe(job, state))
             case local.Free():
                 self._free(job.address)
         elapsed_s = self._driver.now() - started_at
@@ -122,7 +127,9 @@ class Executor:
     def _build(self, work: local.Work, task: local.Task) -> None:
         try:
             check_encoding(task.output)
+            notes = Notes()
             if staged := task.staged:
+                notes = read_notes(staged.skeleton, Notes)
                 state = self._model.restore(
                     unflatten(staged.skeleton, staged.buffers, self._device.name)
                 )
@@ -135,6 +142,10 @@ class Executor:
             self.states[task.address] = state
             self._device.wait()
             built = local.Built(self._batch_key(state), self._measure(state, task.staged))
+            built.differs, built.reset = (
+                self._verifier.copy_differs(task, state, notes),
+                notes.reset,
+            )
             self._envelopes.append((task.address, built))
             self.has_served = True
             if self._growing_chunks:
@@ -149,11 +160,17 @@ class Executor:
 
     def _redo(self, tasks: list[local.Task]) -> None:
         try:
-            states = [self.states[task.address] for task in tasks]
-            states = list(self._repeat(states, tasks)) if tasks else []
-            if len(states) != len(tasks):
+            results = list(self._repeat(tasks)) if tasks else []
+            if len(results) != len(tasks):
                 raise Error("model_error", "redo must return one state for each session")
-            self.states.update(zip((task.address for task in tasks), states, strict=True))
+            states, verdicts = [], []
+            for task, (state, output) in zip(tasks, results, strict=True):
+                state, differs = self._verifier.settle(task, self._form, state, output)
+                self.states[task.address] = state
+                states.append(state)
+                verdicts.append(differs)
+            if states and not self._has_records:
+                self._model.commit(states)
             self._device.wait()
             keys = [self._batch_key(state) for state in states]
         except Exception as error:
@@ -167,19 +184,23 @@ class Executor:
                 self._break(task, failure, guilty=len(tasks) == 1)
         else:
             self._measure_growth(tasks)
-            for task, key in zip(tasks, keys, strict=True):
-                self._envelopes.append((task.address, local.Redone(key)))
+            for task, key, differs in zip(tasks, keys, verdicts, strict=True):
+                self._envelopes.append((task.address, local.Redone(key, differs)))
 
-    def _repeat(self, states: list[Tree], tasks: list[local.Task]) -> Sequence[Tree]:
-        """By default a record is a step's input, and to redo it is to step and commit again."""
+    def _repeat(self, tasks: list[local.Task]) -> Sequence[tuple[Tree, Tree]]:
+        """By default a record is a step's input, and to redo it is to step again."""
+        states = self._states_before(tasks)
         if self._has_records:
             # Copies, since a state may keep a record's arrays and later write to them.
             records = [deepcopy(unpack(task.value)) for task in tasks if task.value]
-            return self._model.redo(states, records)
+            return [(state, None) for state in self._model.redo(states, records)]
         inputs = [self._read_input(task) for task in tasks]
-        states = [state for state, _ in step_in_form(self._model, states, inputs, self._form)]
-        self._model.commit(states)
-        return states
+        return step_in_form(self._model, states, inputs, self._form)
+
+    def _states_before(self, tasks: list[local.Task]) -> list[Tree]:
+        for task in tasks:
+            self._verifier.expect(task.address, self.states[task.address])
+        return [self.states[task.address] for task in tasks]
 
     def _step(self, tasks: list[local.Task]) -> None:
         inputs = {}
@@ -225,8 +246,7 @@ class Executor:
     def _call_model(
         self, tasks: list[local.Task], inputs: list[Tree]
     ) -> list[tuple[Tree, str, Output]]:
-        states = [self.states[task.address] for task in tasks]
-        results = list(step_in_form(self._model, states, inputs, self._form))
+        results = list(step_in_form(self._model, self._states_before(tasks), inputs, self._form))
         if len(results) != len(tasks) or not all(
             isinstance(result, (tuple, list)) and len(result) == 2 for result in results
         ):
@@ -267,6 +287,7 @@ class Executor:
         self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int
     ) -> None:
         form, published_at = self._form, self._driver.now()
+        evidence = self._verifier.observe(task, form, self.states[task.address], output.data)
 
         def finish() -> Envelope:
             stepped = local.Stepped(
@@ -277,6 +298,7 @@ class Executor:
             try:
                 for wait in output.copies:
                     wait()
+                stepped.evidence = self._verifier.seal(evidence, output.data)
                 if task.compress:
                     copied_at = self._driver.now()
                     task.compress(stepped)
@@ -321,6 +343,7 @@ class Executor:
 
     def _free(self, address: str) -> None:
         self._ages.pop(address, None)
+        self._verifier.forget(address)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))

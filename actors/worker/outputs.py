@@ -15,7 +15,7 @@ from tempoact.transport.wire.video import DEFAULT_QUALITY
 class Output(NamedTuple):
     items: int
     final: bool
-    data: Payload | None = None
+    data: Payload
     record: Payload | None = None
     copies: tuple[Wait, ...] = ()  # from the device, which must end before either is read
 

@@ -40,6 +40,7 @@ class SessionActor(Actor):
         self.epoch = 0
         self.role = Role.TARGET
         self._place = place
+        self._fingerprint = model.fingerprint
         has_base = place.snapshot_bytes or place.group
         self._lifecycle = Lifecycle(State.ARRIVING if has_base else State.UNOPENED)
         self._pacer = pacer = Pacer(out, place.spec, model, settings, costs, stream)
@@ -74,6 +75,11 @@ class SessionActor(Actor):
             case local.Broken(code, text, guilty):
                 self.out.send(HUB, cluster.Lost(self.id, self._place.transfer, code, text, guilty))
                 self._retire()
+                return
+            case local.Built(differs=True) if self.role is not Role.TARGET:
+                # Only a new owner can tell the client, and its journal may do better.
+                text = "its state came back changed from a suspension"
+                self.receive(local.Broken("lost", text, guilty=False), sender)
                 return
             case cluster.Drop():
                 self._retire()
@@ -143,11 +149,11 @@ class SessionActor(Actor):
                 self._builder.take_staged(message)
             case local.Built():
                 self._finish_call(message.batch_key)
-                self._builder.take_staged(None)
+                self._builder.finish_base(message)
                 copier.nbytes = message.state_bytes
             case local.Redone():
                 self._finish_call(message.batch_key)
-                self._builder.finish_entry()
+                self._builder.finish_entry(message)
             case local.Measured(nbytes) if nbytes > copier.nbytes:
                 copier.nbytes = nbytes
                 self.out.send(HUB, cluster.Grown(self.id, nbytes))
@@ -204,8 +210,14 @@ class SessionActor(Actor):
             self.role, self.epoch, self._handovers = Role.STANDBY, standby.epoch, standby.handovers
             self.streamer.stream.next_index = index
             self._builder.finish(index)
+            # Unless it is opening, the hub knows of all that befell the session before.
+            inherited = self._builder.inherited if standby.next_index is None else None
+            found = inherited or ("rebuild" if self._builder.differs else None)
+            if found and not self._untold_reset:
+                earlier = [each for each in self._handovers if each.index < index]
+                self._handovers = [*earlier, cluster.Handover(index, found, self._fingerprint)]
         transfer, nbytes = self._place.transfer, self._copier.nbytes
-        placed = cluster.Placed(self.id, transfer, index, nbytes, stands_by=bool(standby))
+        placed = cluster.Placed(self.id, transfer, index, nbytes, bool(standby), self._handovers)
         if placed != self._placed:
             self._placed = placed
             self.out.send(HUB, placed)
@@ -232,7 +244,12 @@ class SessionActor(Actor):
         self.out.send(HOST, local.Retired(self.id))
         self.out.effects.append(Retire())
 
+    @property
+    def _untold_reset(self) -> cluster.Reset | None:
+        here = [x.cause for x in self._handovers if x.index == self.streamer.stream.next_index]
+        return next((each for each in cluster.RESETS if each in here), None)
+
     def _boundary(self) -> Boundary:
         inbox, next_index = self.streamer.inbox, self.streamer.stream.next_index
         pending = cluster.Pending(inbox.portable, self._pacer.credit_s)
-        return Boundary(self.epoch, next_index, pending, idle=inbox.is_empty)
+        return Boundary(self.epoch, next_index, pending, inbox.is_empty, self._untold_reset)

@@ -132,9 +132,10 @@ class Streamer:
         )
         record = None
         if result.record:
-            record = cluster.Record(result.record)
+            record = cluster.Record(result.record, evidence=result.evidence)
         elif model.has_journal:
-            record = cluster.Record(applied.value, [each.value for each in events], result.form)
+            values = [each.value for each in events]
+            record = cluster.Record(applied.value, values, result.form, result.evidence)
         made = cluster.Made(chunk, record, self._pacer.explain(result))
         if result.encode_s:
             self._out.send(BATCHER, local.Encoded(result.encode_s))

@@ -11,6 +11,7 @@ from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import ChannelFailed
 from tempoact.actors.pieces import as_parts, as_payloads
 from tempoact.actors.worker.driver import Driver, Envelope, SideTask, SideThread
+from tempoact.actors.worker.verifier import Notes
 from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import Device, is_out_of_memory
 from tempoact.kernels.model import Model, Tree
@@ -32,10 +33,11 @@ class Exporter:
         self._fingerprint = model.fingerprint()
         self._warned = False
 
-    def copy_out(self, job: local.CopyOut, current: Tree) -> None:
+    def copy_out(self, job: local.CopyOut, current: Tree, notes: Notes | None = None) -> None:
         """The session does not step until it has an answer, so the copy cannot tear."""
         try:
             skeleton, leaves = skeletons.flatten(self._model.export(current))
+            skeleton = skeletons.with_notes(skeleton, notes or Notes())
             self._device.wait()
             channels = self._driver.channels
             if (

@@ -172,6 +172,13 @@ def as_byte_tensor(leaf: Leaf) -> "Tensor":
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
+def host_bytes(leaf: Leaf) -> memoryview:
+    """Return a leaf's bytes on the host, a view if its layout and its device allow."""
+    if isinstance(leaf, np.ndarray):
+        return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
+    return as_byte_tensor(leaf).numpy(force=True).data
+
+
 def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
     """Turn flat bytes back into what `describe` was given, in place where possible."""
     if spec.kind == "tensor":

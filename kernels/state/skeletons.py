@@ -14,7 +14,7 @@ import re
 import struct
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_DEPTH = 64
+
+_Notes = TypeVar("_Notes")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # legal in a str, but not in UTF-8
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)
@@ -57,6 +59,19 @@ def unflatten(skeleton: str, buffers: Sequence[Leaf], device: str) -> Tree:
     except (KeyError, TypeError, ValueError, struct.error) as error:
         raise _malformed(error) from None
     return tree
+
+
+def with_notes(skeleton: str, notes: Any) -> str:
+    """Whatever carries the state then carries these, unread."""
+    text = msgspec.json.encode(notes).decode()
+    return skeleton if text == "{}" else f'{skeleton[:-1]},"notes":{text}}}'
+
+
+def read_notes(skeleton: str, kind: type[_Notes]) -> _Notes:
+    try:
+        return msgspec.convert(msgspec.json.decode(skeleton).get("notes", {}), kind)
+    except msgspec.ValidationError as error:
+        raise _malformed(error) from None
 
 
 def leaf_specs(skeleton: str) -> list[LeafSpec]:

@@ -237,7 +237,8 @@ class Worker:
                 lambda *key: self.emit([(HUB, cluster.ChannelKey(*key))]),
             )
             loaded.ready = replace(loaded.ready, channel_backend=backend, channel_loopback=loopback)
-        executor = self._executor = Executor(model, device, self, config.max_message_bytes)
+        info = loaded.ready.model
+        executor = self._executor = Executor(model, device, self, info, config.max_message_bytes)
         self.emit([(HOST, loaded)])
         return executor
 

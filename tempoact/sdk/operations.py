@@ -219,7 +219,7 @@ def open_session(
 def fork(actor: ClientActor, session: RemoteSession, at: Any) -> Operation[RemoteSession]:
     session.check_open()
     spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
-    return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at)))
+    return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False))
 
 
 def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:

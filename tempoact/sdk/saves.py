@@ -20,6 +20,7 @@ from tempoact.transport.wire.payload import Payload, pack, unpack
 _COMPACT = "tempoact.compact-save/"
 COMPACT = _COMPACT + "1"
 _LONGEST_HINT = 4096
+_KEPT = ("fingerprint", "seed", "chunks", "rebuilt")  # of what a compact save came with
 
 Path = str | os.PathLike[str]
 
@@ -37,6 +38,7 @@ class _Compact(Struct):
     init: Any
     chunks: list[int]
     records: list[Any]
+    rebuilt: bool = False  # its session had been, and no chunk had yet said so
 
 
 def write(path: Path, saved: Saved) -> None:
@@ -59,7 +61,7 @@ def encode(saved: Saved) -> Sequence[snapshot.Piece]:
     if "chunks" not in fields:
         return as_parts(pieces)
     init, *records = map(unpack, pieces)
-    tree = {name: fields[name] for name in ("fingerprint", "seed", "chunks")}
+    tree = {name: fields[name] for name in _KEPT if name in fields}
     skeleton, leaves = flatten(tree | {"init": init, "records": records})
     return snapshot.encode(skeleton, leaves, fingerprint=COMPACT, index=fields["index"])
 
@@ -77,5 +79,5 @@ def decode(parts: Sequence[snapshot.Piece]) -> Saved:
         records = [pack(each) for _, each in zip(save.chunks, save.records, strict=True)]
     except (ValidationError, ValueError, Error) as error:
         raise Error("bad_snapshot", f"the file is a corrupt compact save: {error}") from None
-    fields = {name: getattr(save, name) for name in ("fingerprint", "seed", "init", "chunks")}
+    fields = {name: getattr(save, name) for name in (*_KEPT, "init")}
     return Saved(fields | {"at": decoded.index}, records)

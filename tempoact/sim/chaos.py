@@ -27,6 +27,7 @@ from tempoact.kernels.model import Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
 from tempoact.sim.conditions import Conditions, Fault
+from tempoact.sim.flaws import with_flaw
 from tempoact.sim.hash_chain import (
     BALLAST,
     TRIGGER_OF,
@@ -88,6 +89,8 @@ class Scenario:
         make_models = {name: partial(self._make_model, weights_of(name)) for name in pools}
         self.cluster = Cluster(world, self._config, _PROFILE, make_models, make_director)
         self.cluster.after_worker_turn = WorkerMonitor(self._config).check
+        if given.flaw and given.has_examples:
+            self.cluster.repeats = not given.flaw.startswith("random")
         self.cluster.heartbeats = chance.random() < 0.3
         self.cluster.channels.backend = "sim" if given.channels else None
         self.cluster.channels.enabled = chance.random() < 0.8
@@ -98,6 +101,8 @@ class Scenario:
             user.models, user.encodings = [None, *pools], ("raw", *[given.encoding] * 3)
             user.robot_share, user.awkward_share = given.robot_share, given.awkward_share
             user.rebuilds, user.rate = given.recovery == "rebuild", given.rate
+            user.may_lose = given.flaw == "lossy export" or bool(given.flaw and given.large_states)
+            user.has_lossy_redo = given.flaw == "lossy redo"
         self.users[0].is_rude = chance.random() < 0.5
         self._clients = [self.cluster.add_client(user) for user in self.users]
         self._rollout = Rollout(chance, self.cluster, self._make_model)
@@ -164,13 +169,19 @@ class Scenario:
             user.busy = False
 
     def _make_model(self, weights: str, spend: Spend) -> HashChain:
-        records = self._conditions.records or self._conditions.recovery == "rebuild"
+        given = self._conditions
+        records = given.records or given.recovery == "rebuild" or given.flaw == "lossy redo"
         kind = RecordingHashChain if records else HashChain
+        if given.flaw:
+            kind = with_flaw(kind, given.flaw, given.large_states, self._is_repeating)
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
         model.weights, model.has_video = weights, self._conditions.encoding != "raw"
         for name in ("recovery", "steps_in_place", "forms", "heavy", "prepared_share"):
             setattr(model, name, getattr(self._conditions, name))
         return model
+
+    def _is_repeating(self) -> bool:
+        return not (self.cluster.executing and self.cluster.executing.is_stepping)
 
     def _note_failure(self, state: Tree, method: str, way: str, triggered: bool) -> None:
         worker = self.cluster.executing

@@ -79,6 +79,7 @@ class Cluster:
         )
         self.make_director = make_director
         self.heartbeats = False  # which only a run with a GIL to hold has any use for
+        self.repeats: bool | None = None  # as the start-up trials would find, which do not run here
         self.after_worker_turn: Callable[[SimulatedWorker], None] | None = None
         self.executing: SimulatedWorker | None = None
         self.workers: dict[str, SimulatedWorker] = {}
@@ -171,7 +172,9 @@ class SimulatedWorker:
         self._threads_free_at: dict[SideThread, float] = {}
 
         model = self.model = make_model(self._spend)
-        self.executor = Executor(model, _SimulatedDevice(), self, config.max_message_bytes)
+        info = describe_model(model)
+        info.repeats = home.repeats
+        self.executor = Executor(model, _SimulatedDevice(), self, info, config.max_message_bytes)
         host = Host(join, config, build_policy(config.policy), input_checker(model))
         handlers: Handlers = {EXECUTOR: self._take_job, DRIVER: self._obey}
         node = Dialler({HOST: host}, HOST, handlers, self._world.new_token)
@@ -186,7 +189,7 @@ class SimulatedWorker:
             return
         slots = count_slots(config, profile.free_bytes, profile.state_bytes)
         ready = cluster.Ready(
-            describe_model(model),
+            info,
             slots,
             profile.state_bytes,
             profile.free_bytes,
@@ -222,6 +225,10 @@ class SimulatedWorker:
     @property
     def work(self) -> local.Work | None:
         return self._job.work if isinstance(self._job, local.Run) else None
+
+    @property
+    def is_stepping(self) -> bool:
+        return isinstance(self._job, local.Run) and self._job.work == "step"
 
     def session_in_call(self, state: Tree) -> str | None:
         """Whose call the model is in, if it is one session's or `state` says."""

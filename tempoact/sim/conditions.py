@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from tempoact.actors.messages.client import Encoding
 from tempoact.kernels.model import Form
+from tempoact.sim.flaws import Flaw
 from tempoact.sim.hash_chain import ENDS, FORMS, MILD_TRIGGERS, TRIGGERS
 
 Fault = Literal[
@@ -50,6 +51,9 @@ class Conditions:
     rate: float  # max_messages_per_s
     input_window: int
     autoscales: bool
+    flaw: Flaw | None
+    large_states: bool  # of a flawed model
+    has_examples: bool  # from which its trials would have found out whether it repeats
 
     @classmethod
     def draw(cls, chance: random.Random) -> "Conditions":
@@ -73,4 +77,7 @@ class Conditions:
             rate=chance.choice((math.inf, math.inf, math.inf, 10)),
             input_window=chance.choice((2, 8, 8)),
             autoscales=chance.random() < 0.3,
+            flaw=chance.choice(get_args(Flaw)) if chance.random() < 0.2 else None,
+            large_states=chance.random() < 0.5,
+            has_examples=chance.random() < 0.5,
         )

@@ -1,6 +1,7 @@
 """For chaos runs: a model whose every output can be predicted, and whose every method can fail."""
 
 import random
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from itertools import product
 from typing import Any
@@ -79,7 +80,9 @@ class HashChain(HeavyModel):
         self._failure_rate = failure_rate
         self._on_failure = on_failure
         self._device_failed = False
-        self._values: list[int] = []  # of the last inputs, which its errors name
+        # The last inputs' values, which its errors name. Here they pass for no session's data.
+        self._last = threading.local()
+        self._last.values = []
 
     def fingerprint(self) -> str:
         return self.weights
@@ -99,8 +102,8 @@ class HashChain(HeavyModel):
         return digests | {"trigger": 0, "left": left, "weights": self.weights}
 
     def check_input(self, value: Tree) -> None:
-        self._values = values_in(value)
-        for each in self._values:
+        self._last.values = values_in(value)
+        for each in self._last.values:
             self._enter("check_input", each, None)
 
     def step(
@@ -109,7 +112,7 @@ class HashChain(HeavyModel):
         share = form.items * form.effort / (FORMS[0].items * FORMS[0].effort)
         self._spend(self._chance.uniform(0.01, 0.02) * (1 + share * len(states)))
         results = []
-        self._values = [value for each in inputs for value in values_in(each)]
+        self._last.values = [value for each in inputs for value in values_in(each)]
         for state, values in zip(states, map(values_in, inputs), strict=True):
             before = int(state["digest"][0])
             state["next"][0] = digest = advance(before, values, form)
@@ -165,7 +168,7 @@ class HashChain(HeavyModel):
         if self._device_failed and method != "check_input":
             raise PlannedError("CUDA error: device-side assert triggered")
         if way == "raise":
-            raise PlannedError(f"{method} raised on {list(dict.fromkeys(self._values))}")
+            raise PlannedError(f"{method} raised on {list(dict.fromkeys(self._last.values))}")
         if way:
             raise Crash(hangs=way == "hang")
 
@@ -198,11 +201,11 @@ class RecordingHashChain(HashChain):
         for state, record in zip(states, records, strict=True):
             before, values, form = record["last"]
             if record["index"] > state["index"] + 1 and state["index"] >= self.kept_records[0]:
-                state.update(gapped=True, owed=self.kept_records[1])
+                state.update(gapped=self.recovery == "rebuild", owed=self.kept_records[1])
             else:
                 before = int(state["digest"][0])
             state["digest"][0] = 0  # so that a redo that fails half way would show
             self._enter("redo", record["trigger"], state)
-            state["digest"][0] = advance(before, values, form)
+            state["digest"][0] = state["next"][0] = advance(before, values, form)
             state.update(record, owed=max(0, state["owed"] - 1))
         return states

@@ -36,7 +36,7 @@ class Tracked:
     remote: RemoteSession
     source: "Tracked | None" = None  # that it was forked or saved from
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
-    was_reset: bool = False
+    resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
     may_differ: bool = True  # it has heard of a rebuild since its last chunk, or has had none
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
     steps: set[int] = field(default_factory=set)
@@ -75,6 +75,8 @@ class User(ClientActor):
         self.models: Sequence[str | None] = [None]
         self.busy = True
         self.rebuilds = False  # whether the model recovers that way
+        self.may_lose = False  # whether it has a flaw that the runtime can only report
+        self.has_lossy_redo = False
         self.encodings: Sequence[client.Encoding] = ["raw"]
         self.robot_share = 0.0  # of its sessions
         self.awkward_share = 0.0  # of its inputs, which are as large or as deep as is allowed
@@ -148,15 +150,19 @@ class User(ClientActor):
             assert message.epoch > tracked.epoch, "an epoch did not grow"
             if not tracked.epoch:
                 source, index = tracked.source, message.next_index
-                known = source and not source.was_reset and source.digests.get(index)
-                tracked.digests[index] = (known or None) if source else tracked.remote.spec.seed
+                spec = tracked.remote.spec
+                tracked.digests[index] = source.digests.get(index) if source else spec.seed
+                if self.has_lossy_redo and (spec.chunks or (self.rebuilds and spec.at is not None)):
+                    tracked.digests[index] = None  # it asked for a state that is only close
                 assert tracked.remote.spec.at in (None, index), "it began at another chunk"
                 self.counts["opens of the past"] += tracked.remote.spec.at is not None
             tracked.epoch = message.epoch
             if message.rebuilt:
+                assert self.rebuilds or self.may_lose, "a state that can be exact was reset"
                 tracked.may_differ = True
-            elif message.cause in ("snapshot", "reopen"):
-                tracked.digests[max(tracked.digests)], tracked.was_reset = None, True
+                self.counts["losses that were told"] += self.may_lose
+            if message.cause in ("snapshot", "reopen") and (self.may_lose or not message.rebuilt):
+                tracked.resets.add(max(tracked.digests))
                 tracked.may_differ |= tracked.remote.spec.reopen
             self._check_version(tracked, message)
             replaced = tracked.remote.spec.replaces
@@ -193,6 +199,7 @@ class User(ClientActor):
         if assigned.version != before:
             assert spec.reopen and assigned.cause == "reopen", "the version changed, untold"
             tracked.digests[max(tracked.digests)] = spec.seed
+            tracked.resets.discard(max(tracked.digests))
             self.counts["changes of version"] += 1
         tracked.version = assigned.version
 
@@ -202,7 +209,8 @@ class User(ClientActor):
         output = unpack(chunk.data)
         assert output["weights"] == tracked.version, "other weights made the chunk"
         before = output["before"]
-        assert tracked.digests[chunk.index] in (before, None), "the state changed, untold"
+        is_kept = tracked.digests[chunk.index] in (before, None)
+        assert is_kept or chunk.index in tracked.resets, "the state changed, untold"
         spec = tracked.remote.spec
         opened_afresh = tracked.source and spec.at is None and before == spec.seed
         assert before and not opened_afresh, "the state is one that the session never had"
@@ -362,6 +370,7 @@ class User(ClientActor):
         if save and "chunks" in save.about:
             init, *pieces = pieces
             fields = {name: save.about[name] for name in ("seed", "chunks", "fingerprint")}
+            fields["rebuilt"] = "rebuilt" in save.about
             spec = replace(spec, init=init, at=save.about["index"], snapshot_bytes=0, **fields)
         elif save:
             spec = replace(spec, fingerprint=read_fingerprint(as_parts(pieces)))

@@ -22,6 +22,7 @@ from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.builder import Builder
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.inbox import Inbox
+from tempoact.actors.worker.verifier import Notes, Verifier
 from tempoact.errors import Error
 from tempoact.sim.chaos import Scenario
 from tempoact.sim.hash_chain import INVALID, RAISES, TRIGGER_OF
@@ -196,6 +197,31 @@ BUGS = {
         RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
+    "a random model's replay taken on trust": (
+        (Verifier, "settle", lambda self, task, form, state, output: (state, False)),
+        {"flaw": "random", "recovery": "replay", "records": False},
+        "the state changed, untold",
+    ),
+    "only outputs compared": (
+        (Verifier, "_digest", lambda *_: None),
+        {"flaw": "random, unseen", "large_states": True, "recovery": "replay", "records": False},
+        "the state changed, untold",
+    ),
+    "a small state that is not its own record": (
+        (Verifier, "_whole", lambda *_: None),
+        {"flaw": "random", "large_states": False, "recovery": "replay", "records": False},
+        "a state that can be exact was reset",
+    ),
+    "an export taken on trust": (
+        (Verifier, "copy_differs", lambda *_: False),
+        {"flaw": "lossy export"},
+        "the state changed, untold",
+    ),
+    "a copy without its parent's reset": (
+        (Verifier, "describe", lambda *_: Notes()),
+        {"recovery": "reopen", "faults": ["kill"] * 6},
+        "the state changed, untold",
+    ),
     # Records.
     "a rebuild from too few records": (
         (journal.Recipe, "indices", property(skip_the_oldest_of_the_latest)),
@@ -273,7 +299,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     monkeypatch.setattr(*planted)
     for seed in range(200):
         try:
-            Scenario(seed, **conditions).run()
+            Scenario(seed, **{"flaw": None} | conditions).run()
         except AssertionError as failure:
             print(f"seed {seed}: {failure}")
             if re.search(complaint, str(failure)):

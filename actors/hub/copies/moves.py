@@ -209,7 +209,8 @@ class Moves:
         move, ledger = self._moves[session], session.ledger
         for made in ledger.unreceived:  # another version must never redo their records
             self._hub.tell(session.target, replace(made, record=None) if move.reopens else made)
-        move.standby = cluster.Standby(session.id, self._lifecycle.reserve_epoch(session), None, [])
+        epoch = self._lifecycle.reserve_epoch(session)
+        move.standby = cluster.Standby(session.id, epoch, None, ledger.handovers)
         if session.epoch:
             handovers = ledger.with_handover(self._cause(session), session.model.fingerprint)
             move.standby.next_index, move.standby.handovers = ledger.next_index, handovers
@@ -227,6 +228,8 @@ class Moves:
         cause, target, now = self._cause(session), session.target, self._out.now
         move = self._moves.pop(session)
         assert target and target.ready and move.standby and move.sent_from is not None
+        assert move.placed is not None
+        standby = replace(move.standby, handovers=move.placed.handovers)
         if move.reopens:
             self._reopen(session, move)
             session.ledger.unreceived = [replace(x, record=None) for x in session.ledger.unreceived]
@@ -243,7 +246,7 @@ class Moves:
             self._hub.counters["recoveries"] += 1
         if pending := move.pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - now + move.exported_at)
-        self._lifecycle.commit(session, move.transfer, cause, move.standby, pending)
+        self._lifecycle.commit(session, move.transfer, cause, standby, pending)
         self._hub.answer(move.requester)
         if session.model.has_records:  # so that the new owner can give them to the next hub
             older = session.journal.entries.newest_first(move.sent_from)

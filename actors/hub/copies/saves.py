@@ -14,7 +14,7 @@ from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.registry import Registry, Requester
 from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.messages import client
-from tempoact.actors.messages.cluster import Record
+from tempoact.actors.messages.cluster import Handover, Record
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import MAX_LIST_ITEMS
@@ -73,7 +73,7 @@ class Saves:
             "seed": session.spec.seed,
             "index": at,
             "chunks": recipe.indices,
-        }
+        } | ({"rebuilt": True} if session.ledger.is_reset_at(at) else {})
         self._offer(session, requester, about, Snapshot(0, at, pieces))
 
     def fetch(self, session: Session, fetch: client.Fetch) -> Payload:
@@ -99,7 +99,7 @@ class Saves:
         if parent.journal.recipe(at) is None:
             raise Error("bad_input", _not_back_to(at))
         child.journal.apply(parent.journal.origin())
-        self._start(child, at)
+        self._start(child, at, rebuilt=parent.ledger.is_reset_at(at))
 
     def expect_upload(self, session: Session, spec: client.Open) -> None:
         model = session.model
@@ -188,11 +188,14 @@ class Saves:
         if session.journal.compact_recipe(at) is None:
             text = "the file lacks records that the model needs, or they exceed journal_bytes"
             raise Error("bad_snapshot", text)
-        self._start(session, at)
+        self._start(session, at, rebuilt=session.spec.rebuilt)
 
-    def _start(self, session: Session, next_index: int) -> None:
+    def _start(self, session: Session, next_index: int, *, rebuilt: bool = False) -> None:
+        """A snapshot holds its own reset, but records cannot."""
         self._uploads.pop(session, None)
         session.ledger.start_at(next_index)
+        if rebuilt:
+            session.ledger.handovers = [Handover(next_index, "rebuild", session.model.fingerprint)]
         session.journal.apply(Cut(next_index))
         if session.state is State.PREPARING:
             self._lifecycle.apply(session, Event.PREPARED)

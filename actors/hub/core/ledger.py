@@ -4,12 +4,10 @@ from msgspec.structs import replace
 
 from tempoact.actors.hub.core.timeline import Timeline
 from tempoact.actors.messages import client
-from tempoact.actors.messages.cluster import Cause, Handover, Made
+from tempoact.actors.messages.cluster import RESETS, Cause, Handover, Made
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.mailbox import Credit
-
-RESETS = ("rebuild", "snapshot", "reopen")  # the client must hear that its state has changed
 
 
 class Ledger:
@@ -42,6 +40,11 @@ class Ledger:
     @property
     def handover_here(self) -> Handover | None:
         return next((each for each in self.handovers if each.index == self.next_index), None)
+
+    def is_reset_at(self, index: int) -> bool:
+        """Whether the state has changed there, and no chunk has yet said so."""
+        here = self.handover_here
+        return bool(here and here.index == index and here.cause in RESETS)
 
     def is_unread(self, now: float) -> bool:
         """Whether the client has fallen silent with chunks on their way.

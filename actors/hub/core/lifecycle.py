@@ -22,13 +22,13 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import GATEWAY
 from tempoact.actors.hub.core.journal import Cut, Journal
-from tempoact.actors.hub.core.ledger import RESETS, Ledger
+from tempoact.actors.hub.core.ledger import Ledger
 from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.actors.hub.core.registry import Registry
 from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
 from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.messages import client, cluster, local
-from tempoact.actors.messages.cluster import Cause
+from tempoact.actors.messages.cluster import RESETS, Cause
 from tempoact.actors.node import CancelBulk
 from tempoact.errors import Error, describe
 
