@@ -2,11 +2,16 @@ groups:
   - name: tempoact
     rules:
       - alert: TempoactDown
-        expr: up{job="tempoact"} == 0
+        # In Kubernetes, a Pod that has gone is no longer scraped, so its `up` goes too.
+        expr: >-
+          up{job="tempoact"} == 0
+          or absent(up{job="tempoact"})
+          or (max by (job, namespace, service) (last_over_time(up{job="tempoact"}[1h]))
+          unless on (namespace, service) up{job="tempoact"})
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} does not answer scrapes."
+          summary: "{{ or $labels.instance $labels.service $labels.job }} does not answer scrapes."
 
       - alert: TempoactNoWorker
         expr: tempoact_workers{state="ready"} == 0

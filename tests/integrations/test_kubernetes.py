@@ -67,11 +67,14 @@ def values(tmp_path_factory):
     ]
 
 
-def test_the_api_server_accepts_every_field_and_every_pod(cluster, values):
-    rendered = cluster("helm", "template", "play", CHART, *values)
+@pytest.mark.parametrize(
+    ("hubs", "count"), [("replicas=1", 12), ("replicas=2,hub.store=postgresql://db/play", 20)]
+)
+def test_the_api_server_accepts_every_field_and_every_pod(cluster, values, hubs, count):
+    rendered = cluster("helm", "template", "play", CHART, *values, f"--set=hub.{hubs}")
     create = ["kubectl", "create", "--dry-run=server", "--validate=strict", "--filename=-"]
     objects = list(yaml.safe_load_all(rendered))
-    assert len(cluster(*create, input=rendered).splitlines()) == len(objects) == 10
+    assert len(cluster(*create, input=rendered).splitlines()) == len(objects) == count
 
     with pytest.raises(RuntimeError, match="unknown field"):
         cluster(*create, input=rendered.replace("periodSeconds", "periodSecond"))
@@ -97,3 +100,26 @@ def test_new_weights_and_going_back_change_only_their_pool(cluster, values):
     assert generations() == {"play-hub": 1, "play-world-workers": 3}
     cluster("helm", "uninstall", "play")
     assert generations() == {}
+
+
+def test_turning_autoscaling_on_keeps_the_workers_that_run(cluster, values):
+    def replicas_after(*command):
+        cluster(*command)
+        return int(cluster("kubectl", "get", workers, "--output=jsonpath={.spec.replicas}"))
+
+    workers, upgrade = (
+        "deployment/scaled-world-workers",
+        ["helm", "upgrade", "scaled", CHART, "--reuse-values"],
+    )
+    fixed = "--set=pools.world.replicas=4,pools.world.maxReplicas=0"
+    assert replicas_after("helm", "install", "scaled", CHART, *values, fixed) == 4
+    assert replicas_after(*upgrade, "--set=pools.world.replicas=2,pools.world.maxReplicas=8") == 4
+    assert replicas_after(*upgrade, "--set=image=second") == 4
+    assert (
+        replicas_after("kubectl", "scale", workers, "--replicas=6") == 6
+    )  # as the autoscaler does
+    assert replicas_after(*upgrade, "--set=image=third") == 6
+    assert replicas_after(*upgrade, "--set=image=fourth") == 6
+    assert replicas_after("helm", "rollback", "scaled") == 6
+    cluster("helm", "uninstall", "scaled")
+    assert "scaled-store" in cluster("kubectl", "get", "persistentvolumeclaims")

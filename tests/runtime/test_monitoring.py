@@ -403,7 +403,7 @@ def prometheus(tmp_path_factory):
 
 def selectors_in(query):
     """The series that a query reads, each as its metric's name and label matchers."""
-    bare = re.sub(r"\[.*?\]|\b(by|without) \(.*?\)", "", query)
+    bare = re.sub(r"\[.*?\]|\b(by|without|on) \(.*?\)| (or|unless)\b", "", query)
     return re.findall(r"\b[a-zA-Z_]\w*\b(?!\()(?! +\()(?:\{.*?\})?", bare)
 
 
@@ -441,7 +441,7 @@ def test_every_alert_watches_series_that_exist_from_the_start(prometheus):
     assert group["rules"]
     for rule in group["rules"]:
         assert_reads_what_exists(prometheus, rule["query"])
-        measure = re.sub(r" (==|>) [\d.]+$", "", rule["query"])
+        measure = re.sub(r" (==|>) [\d.]+$", "", rule["query"].partition(" or ")[0])
         assert prometheus.ask("query", query=measure)["result"], rule["name"]
 
 
@@ -450,6 +450,10 @@ def test_promtool_accepts_the_config_the_rules_and_the_metrics():
     promtool("check", "rules", SHIPPED / "alerts.yml")
     with serving() as (url, _):
         promtool("check", "metrics", stdin=get(url, "/metrics")[1])
+
+
+UP = 'up{job="tempoact"}'
+UP_AT = 'up{job="tempoact",service="play-metrics-2",instance="%s"}'
 
 
 def demanding(demand, **workers):
@@ -468,6 +472,10 @@ def demanding(demand, **workers):
             },
             "TempoactDeadlinesMissed",
         ),
+        ({UP: "1x10 0x10"}, "TempoactDown"),
+        ({UP: "1x10 stale"}, "TempoactDown"),
+        ({UP_AT % "old": "1x10 stale"}, "TempoactDown"),
+        ({UP_AT % "old": "1x10 stale", UP_AT % "new": "_x11 1x9"}, None),
         ({'closes_total{reason="closed"}': "0+1x20"}, None),
         ({'closes_total{reason="lost"}': "0x15 1x5"}, "TempoactSessionsLost"),
         ({'workers{state="ready"}': "1x17 0x3"}, None),
@@ -480,12 +488,13 @@ def demanding(demand, **workers):
 )
 def test_alerts_fire_on_trouble_alone(tmp_path, series, firing):
     """The series have a sample a minute, beside 100 chunks a minute."""
-    inputs = {"chunks_total": "0+100x20", **series}
+    inputs = {UP: "1x20", "chunks_total": "0+100x20", **series}
+    inputs = {k if k.startswith("up{") else f"tempoact_{k}": v for k, v in inputs.items()}
     alerts = [{"labels": f'{{alertname="{firing}"}}', "value": 1}] if firing else []
     query = 'count by (alertname) (ALERTS{alertstate="firing"})'
     case = {
         "interval": "1m",
-        "input_series": [{"series": f"tempoact_{k}", "values": v} for k, v in inputs.items()],
+        "input_series": [{"series": k, "values": v} for k, v in inputs.items()],
         "promql_expr_test": [{"expr": query, "eval_time": "20m", "exp_samples": alerts}],
     }
     file = tmp_path / "case.json"

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: tempoact
-description: A tempoact hub, and a set of GPU workers for each of its models
+description: tempoact hubs, each with a set of GPU workers for each model
 version: 0.3.0  # Helm needs it written here; a test compares it with tempoact.__version__
 kubeVersion: ">=1.26.0-0"

@@ -3,8 +3,8 @@ image: ""
 imagePullSecrets: []
 
 # The hub's config, as TOML text. The chart sets `bind`, `keys`, `workers`, `probe_bind`,
-# `metrics_bind` and `insecure_metrics`, and turns `trusted_network` on unless this turns it off.
-# A change restarts the hub.
+# `metrics_bind`, `insecure_metrics` and `store`. Unless you set them here, it also turns
+# `trusted_network` on, and fits `recovery_timeout_s` to each pool. A change restarts the hub.
 config: ""
 
 # The contents of files from `tempoact keygen`, which go into Secrets.
@@ -19,6 +19,14 @@ allowed:
   operator: {}
 
 hub:
+  # Each hub gets all of `pools` for itself. More than one need a `store`.
+  replicas: 1
+  # PostgreSQL's address, postgresql://..., which goes into a Secret. Without one, named sessions
+  # are in SQLite, on a claim of the default storage class or else on a `volume` such as
+  # {persistentVolumeClaim: {claimName: sessions}}.
+  store: ""
+  volumeSize: 20Gi
+  volume: {}
   serviceType: ClusterIP
   # The ports of the bridges that the config starts, by name, as in `web: 8000`.
   ports: {}
@@ -45,9 +53,11 @@ poolDefaults:
   maxReplicas: 0
   # How full scaling keeps the workers. The rest is room for new, moved and recovering sessions.
   targetLoad: 0.8
-  # How long a worker has to hand its sessions over, and to download, load and compile its model.
-  graceSeconds: 25
+  # How long a worker has to download, load and compile its model.
   startupSeconds: 1800
+  # How long a leaving worker serves the sessions that have nowhere to go. 0 means until
+  # its successor can be ready: startupSeconds, and 600 more to get a node and the image.
+  graceSeconds: 0
   resources:
     limits: {nvidia.com/gpu: 1}
   nodeSelector: {}

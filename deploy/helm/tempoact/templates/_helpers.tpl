@@ -8,22 +8,47 @@
   {{- end }}
   {{- $_ := set $pool $key $value }}
 {{- end }}
+{{- /* A new Pod also has to get a node, and pull its image. */}}
+{{- $_ := set $pool "replacementSeconds" (add $pool.startupSeconds 600) }}
+{{- if not $pool.graceSeconds }}
+  {{- $_ := set $pool "graceSeconds" $pool.replacementSeconds }}
+{{- end }}
 {{- toYaml $pool }}
 {{- end }}
 
+{{/* The hubs, as JSON. The first has no suffix, so that adding others renames nothing. */}}
+{{- define "tempoact.hubs" -}}
+{{- $hubs := list }}
+{{- range $index := until (int (.Values.hub.replicas | default 1)) }}
+  {{- $suffix := ternary "" (printf "-%d" (add1 $index)) (eq $index 0) }}
+  {{- $service := printf "%s-hub-%d" $.Release.Name (add1 $index) }}
+  {{- $hubs = append $hubs (dict "suffix" $suffix "instance" (print $.Release.Name $suffix) "service" $service) }}
+{{- end }}
+{{- toJson $hubs }}
+{{- end }}
+
+{{/* Of one hub. */}}
 {{- define "tempoact.hubLabels" -}}
 app.kubernetes.io/name: tempoact
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/instance: {{ quote .instance }}
 app.kubernetes.io/component: hub
 {{- end }}
 
-{{/* It takes the root and the pool's name. */}}
+{{- define "tempoact.allHubsLabels" -}}
+app.kubernetes.io/part-of: {{ quote .Release.Name }}
+app.kubernetes.io/component: hub
+{{- end }}
+
+{{/* It takes a hub and the pool's name. */}}
 {{- define "tempoact.workerLabels" -}}
 app.kubernetes.io/name: tempoact
-app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
+app.kubernetes.io/instance: {{ quote (index . 0).instance }}
 app.kubernetes.io/component: worker
 tempoact/pool: {{ index . 1 | quote }}
 {{- end }}
+
+{{/* PostgreSQL's address, or nothing. */}}
+{{- define "tempoact.store" }}{{ include "tempoact.text" (.Values.hub.store | default "") | trim }}{{ end }}
 
 {{/* What every Pod has. These settings pass the "restricted" Pod Security Standard. */}}
 {{- define "tempoact.pod" -}}

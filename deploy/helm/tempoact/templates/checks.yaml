@@ -40,3 +40,17 @@
     {{- fail (printf "the protocol of [%s] is plain text; allow that with insecure = true in config" $name) }}
   {{- end }}
 {{- end }}
+
+{{- $store := include "tempoact.store" . }}
+{{- if $config.store }}
+  {{- fail "give PostgreSQL's address as hub.store, and not in config; SQLite needs no setting" }}
+{{- end }}
+{{- if and $store (not (regexMatch "^postgres(ql)?://" $store)) }}
+  {{- fail "hub.store must start with postgresql://" }}
+{{- end }}
+{{- if not (regexMatch "^[1-9][0-9]*$" (toString (dig "replicas" 1 .Values.hub))) }}
+  {{- fail "hub.replicas must be a whole number from 1" }}
+{{- end }}
+{{- if and (gt (int .Values.hub.replicas) 1) (not $store) }}
+  {{- fail "several hubs must share a store: set hub.store to the address of a PostgreSQL database" }}
+{{- end }}

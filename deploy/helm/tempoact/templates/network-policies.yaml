@@ -1,17 +1,20 @@
+{{- range $hub := fromJsonArray (include "tempoact.hubs" .) }}
+{{- with $ }}
+---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: {{ .Release.Name }}-hub
+  name: {{ .Release.Name }}-hub{{ $hub.suffix }}
 spec:
   podSelector:
-    matchLabels: {{- include "tempoact.hubLabels" . | nindent 6 }}
+    matchLabels: {{- include "tempoact.hubLabels" $hub | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: tempoact
-              app.kubernetes.io/instance: {{ quote .Release.Name }}
+              app.kubernetes.io/instance: {{ quote $hub.instance }}
       ports:
         - port: hub
     - from: {{ toJson .Values.hub.clientsFrom }}
@@ -26,13 +29,13 @@ spec:
         - port: metrics
     {{- end }}
 {{- range $name, $_ := .Values.pools }}
-{{- $labels := include "tempoact.workerLabels" (list $ $name) }}
+{{- $labels := include "tempoact.workerLabels" (list $hub $name) }}
 ---
 # NCCL and Gloo carry states in the clear, on any port, so only a pool's own workers may connect.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: {{ $.Release.Name }}-{{ $name }}-workers
+  name: {{ $.Release.Name }}-{{ $name }}-workers{{ $hub.suffix }}
 spec:
   podSelector:
     matchLabels: {{- $labels | nindent 6 }}
@@ -41,4 +44,6 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- $labels | nindent 14 }}
+{{- end }}
+{{- end }}
 {{- end }}

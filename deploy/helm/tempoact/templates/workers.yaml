@@ -1,7 +1,8 @@
-{{- range $name, $_ := .Values.pools }}
+{{- range $hub := fromJsonArray (include "tempoact.hubs" .) }}
+{{- range $name, $_ := $.Values.pools }}
 {{- $pool := fromYaml (include "tempoact.pool" (list $ $name)) }}
-{{- $labels := include "tempoact.workerLabels" (list $ $name) }}
-{{- $workers := printf "%s-%s-workers" $.Release.Name $name }}
+{{- $labels := include "tempoact.workerLabels" (list $hub $name) }}
+{{- $workers := printf "%s-%s-workers%s" $.Release.Name $name $hub.suffix }}
 {{- $scales := gt (int $pool.maxReplicas) (int $pool.replicas) }}
 ---
 apiVersion: apps/v1
@@ -11,11 +12,21 @@ metadata:
 spec:
   {{- if not $scales }}
   replicas: {{ int $pool.replicas }}
+  {{- else }}
+  {{- /* Until the autoscaler has taken the field over from Helm, leaving it out would set it to 1. */}}
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace $workers }}
+  {{- $isOurs := false }}
+  {{- range dig "metadata" "managedFields" list $live }}
+    {{- $isOurs = or $isOurs (and (eq .manager "helm") (hasKey (dig "fieldsV1" "f:spec" dict .) "f:replicas")) }}
+  {{- end }}
+  {{- if $isOurs }}
+  replicas: {{ int (max $live.spec.replicas $pool.replicas) }}
+  {{- end }}
   {{- end }}
   # An old worker leaves only once a new one can take its sessions, which takes a spare GPU.
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  progressDeadlineSeconds: {{ add $pool.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ int $pool.replacementSeconds }}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
@@ -33,7 +44,8 @@ spec:
           image: {{ $pool.image | default $.Values.image | quote }}
           args:
             - worker
-            - --join=tcp://{{ $.Release.Name }}-hub:5870
+            # One that turned to another hub would never come back, and leave its own without.
+            - --join=tcp://{{ $hub.service }}:5870
             - --key=/etc/tempoact/worker.key
             - --pool={{ $name }}
             - --upgrade
@@ -99,7 +111,7 @@ spec:
   metrics:
     - type: Object
       object:
-        describedObject: {apiVersion: v1, kind: Service, name: {{ $.Release.Name }}-metrics}
+        describedObject: {apiVersion: v1, kind: Service, name: {{ $.Release.Name }}-metrics{{ $hub.suffix }}}
         metric:
           name: tempoact_model_demand_workers
           selector:
@@ -109,5 +121,6 @@ spec:
     scaleDown:
       policies:
         - {type: Pods, value: 1, periodSeconds: 60}
+{{- end }}
 {{- end }}
 {{- end }}
