@@ -108,9 +108,10 @@ class Director(Actor):
             case client.Open():
                 self._open(link, message)
             case client.Close():
+                is_waiting = self._adoption.is_waiting(link, message.session)
                 self._adoption.forget_client(link, message.session)
                 closed = Error("closed", "the client closed the session")
-                if message.session in lifecycle.sessions:
+                if message.session in lifecycle.sessions and not is_waiting:
                     lifecycle.end(lifecycle.session_of(link, message.session), "closed", closed)
                 else:
                     self.out.send(link, client.Closed(message.session, "closed", *closed.args))

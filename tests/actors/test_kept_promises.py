@@ -467,3 +467,15 @@ def test_a_refusal_that_went_down_with_its_link_still_reaches_the_client():
     applied = [ids[number] for each in seen[1:] for number in each["events"]]
     refused = [each.input_id for each in session.errors]
     assert refused and ids[-1] in applied and sorted(applied + refused) == ids
+
+
+def test_a_session_that_is_closed_while_its_resume_waits_leaves_the_client():
+    rig = Rig()
+    session = rig.open(stream=False)
+    rig.run(1)
+    for _ in range(2):  # the second comes too soon to be served at once
+        rig.send(HangUp("it was dropped"))
+        rig.run(0.01)
+    rig.invoke(rig.actor.close, session)
+    rig.run(1)
+    assert not rig.actor.sessions and not rig.actor.fault
