@@ -67,8 +67,8 @@ class Soak:
             expired = self.counters().get("closed_lease_expired", 0)
             for number in (signal.SIGKILL, signal.SIGSTOP):  # the second's connection stays open
                 viewer = viewers.enter_context(function_process(users.watch, self._tcp_address))
-                if not read_line(viewer) or viewer.poll() is not None:
-                    raise SoakFailure("a viewer failed")
+                if (said := read_line(viewer)) != "watching" or viewer.poll() is not None:
+                    raise SoakFailure(f"a viewer failed: {read_line(viewer) or said}")
                 viewer.send_signal(number)
             self._kill_worker()
             self._wait_for(

@@ -79,9 +79,12 @@ def visit(address: str, chance: random.Random) -> Counter[str]:
 
 
 def watch(address: str) -> None:
-    """A viewer that never leaves."""
-    viewer = Checked.open(connect(address, timeout=PATIENCE_S), random.getrandbits(32))
-    viewer.stream(0, chunks=1)
-    print("watching", flush=True)
-    while True:
-        viewer.stream(random.getrandbits(32), chunks=4)
+    """A viewer that never leaves. It prints that it is watching, and any failure."""
+    try:
+        viewer = Checked.open(connect(address, timeout=PATIENCE_S), random.getrandbits(32))
+        viewer.stream(0, chunks=1)
+        print("watching", flush=True)
+        while True:
+            viewer.stream(random.getrandbits(32), chunks=4)
+    except (Error, SoakFailure) as error:
+        print(error, flush=True)
