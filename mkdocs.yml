@@ -22,6 +22,7 @@ nav:
       - Quick start: quick-start.md
       - Writing a model: models.md
       - The SDK: sdk.md
+      - Sessions that last: sessions.md
       - Video: video.md
       - Robots: robots.md
       - Wrapping a policy: wrap.md

@@ -16,6 +16,7 @@ GATEWAY = "gateway"
 HOST = "host"
 HUB = "hub"  # the link to the hub, as a client or a worker sees it
 OBSERVER = "observer"
+STORE = "store"
 SUPERVISOR = "supervisor"
 
 

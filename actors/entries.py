@@ -20,13 +20,18 @@ class Entries:
         self.rewind_count = model.has_records * (settings.rewind_chunks + settings.buffer_chunks)
         self.start = 0  # of the run
         self.nbytes = 0
-        self._limit_bytes = settings.journal_bytes
+        self.limit_bytes: float = settings.journal_bytes
         self._first: dict[int, Record] = {}
         self._run: deque[Record] = deque()
 
     @property
     def end(self) -> int:
         return self.start + len(self._run)
+
+    @property
+    def first_indices(self) -> list[int]:
+        """Of those that it keeps before the run."""
+        return sorted(index for index in self._first if index < self.start)
 
     @property
     def needed_from(self) -> int:
@@ -37,7 +42,7 @@ class Entries:
     def has_room_for_kept(self) -> bool:
         """Whether all the kept records will fit, if they are of the size of those so far."""
         held, kept = len(self._first) + len(self._run), self.first_count + self.latest_count
-        return self.nbytes * kept <= self._limit_bytes * held
+        return self.nbytes * kept <= self.limit_bytes * held
 
     def __getitem__(self, index: int) -> Record:
         return (
@@ -100,7 +105,7 @@ class Entries:
             self.nbytes += _size(entry)
 
     def _fit(self) -> None:
-        while self.nbytes > self._limit_bytes:
+        while self.nbytes > self.limit_bytes:
             if self._run:
                 self.forget_before(self.start + 1)
             else:

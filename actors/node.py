@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Send, Spawn, Wake
 from tempoact.actors.messages.client import Open
@@ -18,6 +19,8 @@ from tempoact.transport.wire.link import TICK_S, Link
 MAX_LINKS = 4096
 _MAX_LINKS_PER_CONNECTION = 4  # a dialler needs one, beside those that have yet to time out
 _GREETING_TIMEOUT_S = 10.0
+_PATIENCE_S = 1.0  # with a silent hub, if there are others
+_MOST_PATIENCE = 4  # times that
 
 Handlers = Mapping[str, Callable[[Message], None]]
 
@@ -31,6 +34,7 @@ class LinkUp(Message):
 class LinkDown(Message):
     cause: str
     silent: bool = False
+    moves: bool = False  # the next link is to another hub
 
 
 class Unread(Message):
@@ -51,6 +55,12 @@ class HangUp(Message):
     cause: str
 
 
+class MoveOn(Message):
+    """To a dialler's link: give this hub up for the next. One address may stand for several."""
+
+    cause: str
+
+
 class CancelBulk(Message):
     """To a link: do not send the bulk messages of this session that still wait."""
 
@@ -64,7 +74,7 @@ class Salvage(Message):
     choose: Callable[[list[Message]], list[Message]]
 
 
-_LINK_COMMANDS = frozenset({Expect, HangUp, CancelBulk, Salvage})
+_LINK_COMMANDS = frozenset({Expect, HangUp, MoveOn, CancelBulk, Salvage})
 
 
 @dataclass(slots=True)
@@ -156,6 +166,8 @@ class Node:
                 peer.timeout_s = command.timeout_s
             case HangUp():
                 self._drop(address, LinkDown(command.cause))
+            case MoveOn():
+                self._drop(address, LinkDown(command.cause, moves=True))
             case CancelBulk(session):
                 peer.link.cancel_bulk(lambda bulk: getattr(bulk, "session", None) == session)
             case Salvage(earlier, choose):
@@ -232,6 +244,14 @@ class Listener(Node):
         super()._drop(address, notice)
 
 
+class Hubs(NamedTuple):
+    """Those that a dialler may choose from."""
+
+    number: int
+    dial_next: Callable[[], None]
+    loyalty_s: Callable[[], float]  # how long its sessions make a silent hub worth waiting for
+
+
 class Dialler(Node):
     """A client's or a worker's node. Its one link is replaced whenever it fails."""
 
@@ -241,9 +261,12 @@ class Dialler(Node):
         entry: str,
         handlers: Handlers,
         new_token: Callable[[], bytes],
+        hubs: Hubs | None = None,
     ) -> None:
         super().__init__(actors, entry, handlers)
         self._new_token = new_token
+        self._hubs = hubs
+        self._unanswered = 0  # hubs in a row
         self._dial()
 
     @property
@@ -257,6 +280,7 @@ class Dialler(Node):
             if type(packet.message) is Reset:
                 self._drop(HUB, LinkDown("the hub restarted, or gave up on this link"))
             else:
+                self._unanswered = 0
                 self._admit(HUB, packet, now)
 
     def advance(self, now: float) -> float:
@@ -266,6 +290,20 @@ class Dialler(Node):
         # Only now, so that nothing meant for the old link can precede the new one's greeting.
         self._dial()
         return super().advance(now)
+
+    def _tick(self) -> None:
+        if (hubs := self._hubs) and hubs.number > 1 and self.silent_s >= _PATIENCE_S:
+            # Longer with each round, or no greeting would ever finish on a slow network.
+            patience_s = _PATIENCE_S * min(1 + self._unanswered // hubs.number, _MOST_PATIENCE)
+            if self.silent_s >= max(patience_s, hubs.loyalty_s()):
+                self._unanswered += 1
+                self._drop(HUB, LinkDown(f"it was silent for {self.silent_s:g} s", True, True))
+        super()._tick()
+
+    def _drop(self, address: str, notice: LinkDown) -> None:
+        if self._hubs and (notice.silent or notice.moves):
+            self._hubs.dial_next()
+        super()._drop(address, notice)
 
     def _dial(self) -> None:
         self._add(HUB, _Peer(self, self._new_token(), b"", None))

@@ -43,6 +43,10 @@ class Settings:
     snapshot_bytes_per_s: PositiveFloat = 256e6
     snapshot_store_bytes: PositiveInt = 16 * 2**30
 
+    store_bytes: PositiveInt | None = None
+    store_expiry_s: PositiveFloat | None = None
+    store_timeout_s: PositiveFloat = 10.0
+
 
 def first_workers(settings: Settings) -> int:
     """The local workers that a pool starts with."""

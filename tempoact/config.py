@@ -1,5 +1,6 @@
 """Configs: TOML files and overrides, checked key by key."""
 
+import math
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.files import read_text
+from tempoact.store.databases import POSTGRES_SCHEMES
 from tempoact.validation import PositiveInt, as_plain, parse_table
 
 if sys.version_info >= (3, 11):
@@ -34,6 +36,7 @@ _HUB_WIDE = (
     *("insecure", "insecure_metrics", "trusted_network"),
     *("lease_s", "buffer_chunks", "input_window"),
     *("max_message_bytes", "max_connection_bytes", "max_messages_per_s"),
+    *("store", "store_bytes", "store_expiry_s", "store_timeout_s"),
     *("dispatch_log", "metrics_bind", "probe_bind", *BRIDGES),
 )
 _LONGEST_NAME = 64
@@ -62,6 +65,8 @@ class Config(Settings):
     trusted_network: bool = False
     link_host: str | None = None
 
+    store: str | None = field(default=None, repr=False)  # it may hold a password
+
     dispatch_log: str | None = None
     metrics_bind: str | None = None
     probe_bind: str | None = None
@@ -82,7 +87,9 @@ class Config(Settings):
         if self.models:
             raise Error("bad_config", "a measurement is of one `model`, and this has `models`")
         listeners = ("metrics_bind", "probe_bind", *BRIDGES)
-        closed: dict[str, Any] = dict.fromkeys(("keys", "dispatch_log", *listeners))
+        closed: dict[str, Any] = dict.fromkeys(
+            ("keys", "dispatch_log", "store_expiry_s", *listeners)
+        )
         return replace(self, bind=Config.bind, **closed)
 
 
@@ -98,6 +105,8 @@ def load_config(
     if pool is not None:
         in_file = _for_pool(in_file, pool, f"config {source}")
         overrides = _for_pool(overrides, pool, "--set")
+    if store := os.environ.get("TEMPOACT_STORE", "").strip():
+        overrides = {"store": store, **overrides}
     values = merge(_without_replaced({**defaults, **in_file}, overrides), overrides)
     return parse_config(values, f"config {source}" if in_file else "config")
 
@@ -214,7 +223,19 @@ def _find_fault(config: Config) -> str | None:
         return f"'policy' must be one of {', '.join(BUILTIN)}, not {config.policy!r}"
     if not re.fullmatch(r"cpu|cuda(:\d*)?", config.device):
         return f"'device' must be cpu, cuda or cuda:N, not {config.device!r}"
+    store = config.store
+    if store is not None and not store.startswith(POSTGRES_SCHEMES) and _is_not_folder(store):
+        return "'store' must be a folder, or an address that starts with postgresql://"
+    if config.store_expiry_s and store is None:
+        return "'store_expiry_s' needs a 'store': all of this user's servers share the default one"
+    if (config.store_expiry_s or math.inf) < config.lease_s:
+        return "'store_expiry_s' must be at least lease_s"
     return None
+
+
+def _is_not_folder(store: str) -> bool:
+    """Another database's address, or libpq's keywords, would put a password in a folder's name."""
+    return not store.strip() or bool(re.search(r"://|(^| )(host|dbname|password)=", store))
 
 
 def builtin_names() -> list[str]:
@@ -253,6 +274,8 @@ def _resolve_paths(path: Path, values: dict[str, Any]) -> None:
     for key in _PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())
+    if isinstance(store := values.get("store"), str) and not _is_not_folder(store):
+        values["store"] = str(path.parent / Path(store).expanduser())
     if values.get("model") in _WITH_WEIGHTS and isinstance(values.get("model_options"), dict):
         _find_weights_beside(path, values["model_options"])
 

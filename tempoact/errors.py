@@ -30,6 +30,7 @@ Code = Literal[
     "model_error",
     "rate_limited",
     "start_failed",
+    "store_failed",
     "timeout",
     "too_large",
     "unknown_model",

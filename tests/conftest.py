@@ -27,6 +27,13 @@ REFERENCE_FILES = {
 }
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_state_folder(tmp_path_factory):
+    """The default store must not be the user's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ.pop("TEMPOACT_STORE", None)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The reference data beside the checkout, which a plain clone lacks."""

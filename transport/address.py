@@ -33,6 +33,17 @@ def with_scheme(address: object) -> str:
     raise Error("bad_config", f"{address!r} is not an address: {form}")
 
 
+def with_schemes(addresses: object) -> list[str]:
+    """One hub's address, or those of several."""
+    if isinstance(addresses, list | tuple) and addresses:
+        several = list(map(with_scheme, addresses))
+        for each in several:  # now, and not only when its turn comes
+            if not each.startswith(("ipc://", "inproc://")):
+                split_host_port(each.removeprefix("tcp://"), "an address")
+        return several
+    return [with_scheme(addresses)]
+
+
 def as_ip(host: str) -> IPv4Address | IPv6Address | None:
     """None for a name, which is never looked up."""
     try:

@@ -102,10 +102,10 @@ class Loop:
             with self._lock:
                 self._run_posted()
 
-    def run(self) -> None:
-        """Serve until `stop`."""
+    def run(self, until: Callable[[], bool] | None = None) -> None:
+        """Serve until `stop`, or else until a condition holds."""
         ready: list[tuple[int, int]] = []
-        while not self._stopping:
+        while not (until() if until else self._stopping):
             with self._lock:
                 self._depth = 1
                 if self._unread or not ready:  # timers fire only once no message is waiting

@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 
 import zmq
 from zmq.utils.garbage import gc as zero_copy_collector
@@ -61,7 +62,7 @@ class Socket:
         self._senders: Senders | None = None
         self._borrowed: dict[Route, deque[tuple[zmq.MessageTracker, int]]] = {}
         self._context = context
-        self._dials_inproc = False
+        self._dialled = ""
         kind = zmq.ROUTER if listens else zmq.DEALER
         context.hold()
         try:
@@ -110,8 +111,8 @@ class Socket:
         address = with_scheme(address)
         if keys is not None:
             keys.apply(self._socket, listens=False)
+        self._dialled = address
         if address.startswith("inproc://"):
-            self._dials_inproc = True
             self._socket.routing_id = self._context.inproc_prefix + secrets.token_bytes(8)
         self._tune_for(address)
         try:
@@ -120,6 +121,13 @@ class Socket:
             raise Error(
                 "bad_config", f"{address!r} is not an address such as tcp://127.0.0.1:5870"
             ) from None
+
+    def reconnect(self, address: str) -> None:
+        """Even to the same TCP address, which may lead to another host. What is queued is lost."""
+        if address != self._dialled or address.startswith("tcp://"):
+            with suppress(zmq.ZMQError):  # an inproc peer that has gone takes its address along
+                self._socket.disconnect(self._dialled)
+            self.connect(address)
 
     def fileno(self) -> int:
         """Edge-triggered: after any use of the socket, check `readable` before waiting on it."""
@@ -140,7 +148,9 @@ class Socket:
                 flags = _MORE if index < last else _DONTWAIT
                 if len(frame) < _ZERO_COPY_BYTES or not _can_lend_buffers():
                     _send(self._socket, frame, flags)
-                elif self._dials_inproc or route.startswith(self._context.inproc_prefix):
+                elif self._dialled.startswith("inproc://") or route.startswith(
+                    self._context.inproc_prefix
+                ):
                     # The receiver keeps this very buffer, so its release says nothing of the queue.
                     _send(self._socket, frame, flags, False)
                 else:

@@ -5,16 +5,18 @@ from typing import Any
 
 import msgspec
 
-from tempoact.actors.actor import DIRECTOR, DRIVER, Actor, Wake
+from tempoact.actors.actor import DIRECTOR, DRIVER, STORE, Actor, Wake
 from tempoact.actors.hub.core.members import Worker
 from tempoact.actors.hub.core.registry import Requester, Term
 from tempoact.actors.hub.gateway import may_be_awaited, refusal
+from tempoact.actors.hub.names.names import Names
 from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.pools.fleet import Fleet, check_release
+from tempoact.actors.hub.pools.opens import open_session
 from tempoact.actors.hub.pools.pool import Pool, Pools, PoolSpec
 from tempoact.actors.hub.pools.roster import Roster
 from tempoact.actors.hub.status import describe_server
-from tempoact.actors.messages import client, cluster, local
+from tempoact.actors.messages import client, cluster, local, store
 from tempoact.actors.node import HangUp, LinkDown
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
@@ -23,6 +25,7 @@ from tempoact.transport.wire.payload import pack
 
 # These change nobody's place, and are too frequent to look for work after each.
 _ROUTINE = (client.Input, client.Report, client.Grant, cluster.Made, cluster.Entry, cluster.Stats)
+_STORING = (local.Flush, store.Answer)
 
 
 class Director(Actor):
@@ -31,6 +34,7 @@ class Director(Actor):
         self.pools = Pools(pools, self.out, Term(term))
         self.identities: dict[str, local.Identity] = {}  # of the clients, by link
         self._adoption = Adoption(self.pools, self.out)
+        self.names = Names(self.pools, self._adoption, self.out)
         self._fleet = Fleet(self.pools, self.out)
         self._roster = Roster(self.pools, self._fleet, self.out)
 
@@ -46,14 +50,18 @@ class Director(Actor):
             self._hear(message, sender)
         except Exception as bug:
             self._contain(bug, message, sender)
-        if not isinstance(message, _ROUTINE):
+        if not isinstance(message, _ROUTINE) and (
+            self.names.settle() or not isinstance(message, _STORING)
+        ):
             for pool in self.pools.values():
                 pool.settle()
+            if self.names.is_stopping and not self.names.commits.by_name:
+                self.out.send(DRIVER, local.Shutdown())
 
     def _hear(self, message: Message, sender: str) -> None:
         if worker := self._fleet.by_link.get(sender):
             self._hear_worker(worker, message)
-        elif sender in (DIRECTOR, DRIVER):
+        elif sender in (DIRECTOR, DRIVER, STORE):
             self._hear_driver(message)
         elif isinstance(message, LinkDown) and sender in self._fleet.by_heartbeat:
             self._fleet.want_heartbeat(self._fleet.by_heartbeat[sender])
@@ -78,20 +86,26 @@ class Director(Actor):
 
     def _hear_driver(self, message: Message) -> None:
         match message:
+            case local.Flush():
+                self.names.commits.flush()
+            case store.Answer():
+                self.names.take_answer(message)
             case Wake():
                 self.out.wake_at(self.out.now + TICK_S)
-                for part in (self._fleet, self._adoption, self._roster):
+                for part in (self._fleet, self._adoption, self.names, self._roster):
                     with self.pools.first.lifecycle.guard(None):
                         part.tick()
                 for pool in self.pools.values():
                     pool.tick()
             case local.Shutdown():
                 # The supervisor's workers stop too. Others keep their sessions for the next hub.
+                self.names.stop()
+                error = Error("closed", "the server shut down")
                 for pool in self.pools.values():
                     for session in list(pool.lifecycle.sessions.values()):
-                        if session.owner is None or session.owner.incarnation:
-                            error = Error("closed", "the server shut down")
-                            pool.lifecycle.end(session, "shutdown", error)
+                        owner = session.owner
+                        if session.spec.name is not None or owner is None or owner.incarnation:
+                            pool.parking.release(session, "shutdown", error)
 
     def _hear_client(self, link: str, message: Message) -> None:
         pool = self.pools.of_session(getattr(message, "session", None) or "")
@@ -105,14 +119,20 @@ class Director(Actor):
                     pool.relay.report(lifecycle.session_of(link, message.session), message)
             case client.Refused():  # the gateway's copy, or our own
                 pool.relay.stop_awaiting(link, message)
+            case client.Open() | client.Resume() if message.name is not None:
+                self.names.open(link, self.identities[link], message)
             case client.Open():
-                self._open(link, message)
+                self.names.check_id(message.session)
+                open_session(self.pools, self._adoption, link, message)
             case client.Close():
                 is_waiting = self._adoption.is_waiting(link, message.session)
                 self._adoption.forget_client(link, message.session)
+                self.names.forget_client(link, message.session)
                 closed = Error("closed", "the client closed the session")
-                if message.session in lifecycle.sessions and not is_waiting:
-                    lifecycle.end(lifecycle.session_of(link, message.session), "closed", closed)
+                session = lifecycle.sessions.get(message.session)
+                is_waiting |= bool(session and session.spec.name and session.link != link)
+                if session and not is_waiting:
+                    pool.parking.release(lifecycle.session_of(link, session.id), "closed", closed)
                 else:
                     self.out.send(link, client.Closed(message.session, "closed", *closed.args))
             case client.Piece() if message.session in lifecycle.sessions:
@@ -166,6 +186,10 @@ class Director(Actor):
             case client.Fetch():
                 session = lifecycle.session_of(link, request.session)
                 answer(requester, pool.saves.fetch(session, request))
+            case client.Names():
+                self.names.catalog.list_names(requester, self.identities[link], request)
+            case client.Delete():
+                self.names.catalog.delete(requester, self.identities[link], request)
             case client.Configure():
                 check_release("this worker", request.release)
                 answer(requester, pack(pools.to_join(request.model).worker_config))
@@ -174,27 +198,13 @@ class Director(Actor):
                 answer(requester)
                 self.out.send(link, HangUp("it said goodbye"))
 
-    def _open(self, link: str, spec: client.Open) -> None:
-        pools = self.pools
-        if pools.session(spec.session):
-            raise Error("bad_message", f"the session id {spec.session} is in use")
-        (pool := pools.to_open(spec)).open(link, spec)
-        if spec.session in pool.lifecycle.sessions:
-            self._adoption.dismiss(spec.session)
-            old = pools.session(spec.replaces or "")
-            replaced = Error("closed", "another session has replaced it")
-            if old and old.link == link and old.spec.model != pool.name:  # or admission ended it
-                pools.of_session(old.id).lifecycle.end(old, "closed", replaced)
-            elif spec.replaces and self._adoption.is_waiting(link, spec.replaces):
-                self._adoption.forget_client(link, spec.replaces)
-                self.out.send(link, client.Closed(spec.replaces, "closed", *replaced.args))
-
     def _forget_client(self, link: str, reason: client.CloseReason, error: Error) -> None:
         self._adoption.forget_client(link)
+        self.names.forget_client(link)
         for pool in self.pools.values():
             for session in list(pool.lifecycle.by_link.get(link, {}).values()):
                 with pool.lifecycle.guard(session):
-                    pool.lifecycle.end(session, reason, error)
+                    pool.parking.release(session, reason, error)
 
     def _hear_worker(self, worker: Worker, message: Message) -> None:
         match message:
@@ -207,6 +217,7 @@ class Director(Actor):
             case cluster.Ready():
                 self._fleet.ready(worker, message)
                 self._adoption.pair_all(worker)
+                self.names.retry_waiting()
                 self._roster.tick()
             case cluster.Failed(code, text):  # "closed" if it was asked to stop
                 self._fleet.fail(worker, Error(code, text))

@@ -18,10 +18,12 @@ from tempoact.transport.wire.payload import check_size
 _CLIENT = frozenset[type[Message]](
     {
         client.Close,
+        client.Delete,
         client.Describe,
         client.Fetch,
         client.Goodbye,
         client.Input,
+        client.Names,
         client.Open,
         client.Piece,
         client.Report,
@@ -197,6 +199,8 @@ class Gateway(Actor):
                 raise Error("bad_message", "a session's token has 16 to 64 bytes")
             if message.rate is not None and not _RATES[0] <= message.rate <= _RATES[1]:
                 raise Error("bad_input", f"rate must lie between {_RATES[0]:g} and {_RATES[1]:g}")
+            if message.name is not None and message.reopen:
+                raise Error("bad_input", "a named session keeps its state, so it cannot `reopen`")
             if message.control:
                 _check_control(message.control)
             if message.snapshot_bytes < 0:

@@ -17,6 +17,8 @@ Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg", "h264"]
 Quality = Annotated[int, Meta(ge=1, le=100)]
 Label = Annotated[str, Meta(max_length=128)]  # any text, so quote it wherever it is shown
+Name = Annotated[str, Meta(min_length=1, max_length=256)]  # any text too
+Attempt = Annotated[int, Meta(ge=0, le=2**53)]
 Priority = Literal["high", "normal", "bulk"]
 
 # hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
@@ -27,7 +29,18 @@ InputMode = Literal["hold", "once", "step", "pause", "event"]
 Cause = Literal["open", "handoff", "resume", "replay", "snapshot", "reopen"]
 
 CloseReason = Literal[
-    "closed", "end_of_stream", "lease_expired", "lost", "poisoned", "refused", "shutdown"
+    "closed",
+    "end_of_stream",
+    "lease_expired",
+    "lost",
+    "poisoned",
+    "refused",
+    "shutdown",
+    # Only of named sessions. After "parked", its client may ask for it again.
+    "deleted",
+    "parked",
+    "store_failed",
+    "taken_over",
 ]
 
 
@@ -76,6 +89,8 @@ class Open(Message):
     reopen: bool = False  # the hub may start it afresh, also on another version of the model
     label: Label = ""  # by which an operator knows it
     replaces: str | None = None  # a session of this link, which ends and leaves it its place
+    name: Name | None = None  # under which the store keeps it
+    attempt: Attempt = 0  # grows with each Open and Resume of a named session
     rebuilt: bool = False  # as a compact save's reply said
 
     @property
@@ -106,6 +121,8 @@ class Resume(Message):
     epoch: int
     received: int
     may_skip: bool = False  # go on from the session's next chunk, whatever `received` says
+    name: Name | None = None
+    attempt: Attempt = 0
 
 
 class Input(Message):
@@ -184,6 +201,18 @@ class Fetch(Request):
         return 256 + len(self.session)  # it waits on its link, before the id is checked
 
 
+class Names(Request):
+    """Ask for the next few named sessions after this owner and name."""
+
+    large_reply: ClassVar[bool] = True
+    after: tuple[Label, Annotated[str, Meta(max_length=1024)]] = ("", "")
+
+
+class Delete(Request):
+    name: Name
+    owner: Label | None = None  # whose, if an operator finds that several have the name
+
+
 class Configure(Request):
     """Ask for the config that a worker needs in order to join."""
 
@@ -209,6 +238,7 @@ class Welcome(Message):
 
 class Queued(Message):
     session: str
+    cause: str = ""  # if it waits for the store, and not for admission
 
 
 class Assigned(Message):
@@ -224,6 +254,7 @@ class Assigned(Message):
     rebuilt: bool = False  # with the cause "snapshot": from records, and so close to what it was
     model: str = ""  # the name of its pool
     version: str = ""  # the fingerprint of the model that serves this epoch
+    resumed: bool | None = None  # whether a named session was found in the store
 
 
 class Chunk(Message):

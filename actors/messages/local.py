@@ -333,8 +333,12 @@ class ExpectResends(Message):
     """To the gateway, as from a client's link: one of its sessions has a new epoch."""
 
 
+class Flush(Message):
+    """The director's note to itself: commit what named sessions have made."""
+
+
 class Shutdown(Message):
-    pass
+    """To the director, which sends it back once every named session is parked."""
 
 
 class StartOver(Message):

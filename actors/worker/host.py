@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn, Wake
 from tempoact.actors.messages import client, cluster, local
-from tempoact.actors.node import LinkUp
+from tempoact.actors.node import LinkDown, LinkUp
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
@@ -51,6 +51,7 @@ class Host(Actor):
         self._costs = Costs(settings.max_batch)  # the batcher learns them, and sessions read them
         # A session that returns gets a new address, where no result for its past self arrives.
         self._addresses: dict[str, str] = {}
+        self._unnamed: set[str] = set()  # only this hub can go on with these
         self._numbers = count()
         self._suspect_named = False
         self._is_accepted = False  # by the hub at the other end of this link
@@ -66,6 +67,9 @@ class Host(Actor):
             return "it is loading its model"
         return None if self._is_accepted else "the hub has not accepted it"
 
+    def loyalty_s(self) -> float:
+        return self._settings.lease_s if self._unnamed else 0.0
+
     def receive(self, message: Message, sender: str) -> None:
         if isinstance(message, _ForSession):
             if address := self._addresses.get(message.session):
@@ -79,6 +83,7 @@ class Host(Actor):
                 self._spawn(message)
             case local.Retired(session) if self._addresses.get(session) == sender:
                 del self._addresses[session]
+                self._unnamed.discard(session)
                 self._leave_if_done()
             case cluster.Leave(grace_s):
                 self._leave_by = min(self._leave_by, self.out.now + grace_s)
@@ -100,6 +105,10 @@ class Host(Actor):
                 self.out.send(DRIVER, replace(self._join, heartbeat_of=link))
             case cluster.ChannelKey() | cluster.ForgetChannel():
                 self.out.send(DRIVER, message)
+            case LinkDown(moves=True):  # the next hub is none of this one's successors
+                self._standing = cluster.Standing(draining=self._standing.draining)
+                for session in sorted(self._unnamed):
+                    self.out.send(self._addresses[session], cluster.Drop(session))
             case LinkUp():
                 self._is_accepted = False
                 self._join = replace(self._join, standing=self._standing)
@@ -131,6 +140,8 @@ class Host(Actor):
     def _spawn(self, place: cluster.Place) -> None:
         assert self._ready is not None
         address = self._addresses[place.session] = f"session {next(self._numbers)}"
+        if place.spec.name is None:
+            self._unnamed.add(place.session)
         model = self._ready.model
         session = SessionActor(
             address, place, model, self._settings, self._costs, self._check_input

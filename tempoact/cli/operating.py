@@ -8,6 +8,7 @@ import re
 import secrets
 import signal
 import socket
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,13 @@ from tempoact.sdk import operations
 from tempoact.sdk.blocking import Client, connect
 from tempoact.sdk.connection import Connection
 from tempoact.transport import curve
-from tempoact.transport.address import host_towards, with_scheme
+from tempoact.transport.address import host_towards
 from tempoact.transport.sockets import Context
 from tempoact.transport.users import is_served_by_own_user
 
 _WORKER_COLUMNS = ("id", "state", "pid", "device", "sessions", "active", "slots")
 _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", "handoff_path")
+_NAME_COLUMNS = ("name", "state", "model", "version", "next_index", "bytes", "last_used")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -51,7 +53,13 @@ def add_commands(commands: Commands) -> None:
     _add_supervision(parser)
 
     parser = add_command(commands, "worker", work)
-    parser.add_argument("--join", required=True, metavar="ADDRESS")
+    parser.add_argument(
+        "--join",
+        required=True,
+        action="append",
+        metavar="ADDRESS",
+        help="repeat it for several hubs",
+    )
     parser.add_argument("--id", help="default: the host's name and a random ending")
     parser.add_argument("--pool", metavar="NAME", help="which of the hub's models it serves")
     parser.add_argument("--upgrade", action="store_true", help="replace that model's version")
@@ -72,6 +80,13 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--session", metavar="ID_OR_LABEL", help="show its late chunks, and why")
+    arguments.add_access(parser)
+
+    parser = add_command(commands, "sessions", show_sessions)
+    parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--delete", metavar="NAME", help="delete this one for good")
+    parser.add_argument("--owner", help="whose to delete, if several have that name")
     arguments.add_access(parser)
 
     parser = add_command(commands, "drain", drain)
@@ -127,7 +142,7 @@ def work(options: Options) -> None:
             probes = ProbeServer(options.probe_bind, lambda _: joined.find_obstacle())
             print(f"probes on {probes.url}", flush=True)
         worker = joined.worker = _build_worker(worker_id, options)
-        print(f"worker {worker_id} is joining {options.join}", flush=True)
+        print(f"worker {worker_id} is joining {' or '.join(options.join)}", flush=True)
         cleanup.enter_context(teardown.ending_descendants())
 
         def finish() -> None:
@@ -149,9 +164,10 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
     hub.greet()
     with Client(hub):
         shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE), None)
-    if not (options.key or options.insecure or is_served_by_own_user(hub.address, options.timeout)):
+    address, *other_hubs = hub.addresses
+    if not (options.key or options.insecure or is_served_by_own_user(address, options.timeout)):
         text = "belongs to another user, whose config would name the code that runs here"
-        raise Error("forbidden", f"{hub.address} {text}: use keys (see tempoact keygen)")
+        raise Error("forbidden", f"{address} {text}: use keys (see tempoact keygen)")
     overrides = arguments.read_overrides(options, "device")
     # This host's workers share its memory and its GPUs.
     neighbours = _from_launcher("LOCAL_WORLD_SIZE", least=1)
@@ -162,11 +178,12 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
         os.environ.setdefault(name, threads)
     spec = WorkerSpec(
         worker_id,
-        with_scheme(options.join),
+        address,
         rank=_from_launcher("LOCAL_RANK", least=0),
-        link_host=config.link_host or host_towards(options.join),
+        link_host=config.link_host or host_towards(address),
         pool=options.pool,
         upgrade=options.upgrade,
+        other_hubs=other_hubs,
     )
     return Worker(config, spec, Context(), curve.read_keys(options.key) if options.key else None)
 
@@ -221,6 +238,25 @@ def _print_late_chunks(name: str, sessions: list[dict[str, Any]]) -> None:
             f"Late chunks: {causes or 'none'}.",
         )
         print_table(session["recent"])
+
+
+def show_sessions(options: Options) -> None:
+    """List the named sessions in a server's store, or delete one."""
+    hub = Connection(options.address, options.key, options.insecure, options.timeout)
+    with Client(hub) as server:
+        if options.delete is not None:
+            server.delete(options.delete, owner=options.owner)
+            print(f"deleted {options.delete!r}")
+            return
+        sessions = hub.run(operations.sessions(hub.actor))
+    if options.json:
+        print(json.dumps(sessions, indent=2))
+        return
+    print(f"{options.address} has {len(sessions)} named sessions")
+    columns = _NAME_COLUMNS + ("owner",) * any(each["owner"] for each in sessions)
+    for each in (each for each in sessions if "used_at" in each):
+        each["last_used"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(each["used_at"]))
+    print_table([{column: each.get(column) for column in columns} for each in sessions])
 
 
 def drain(options: Options) -> None:

@@ -17,6 +17,7 @@ from tempoact.runtime import log_relay
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.1
+_STORE_SECRETS = ("TEMPOACT_STORE", "PGPASSWORD")
 # Have glibc reuse freed chunks of video: faulting in new pages costs about as much as a copy.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}
 
@@ -40,11 +41,12 @@ def spawn(
     """Its log is heard until `cleanup`. `environment` only fills in what the user has not set."""
     logs = cleanup.enter_context(log_relay.for_children())
     path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+    inherited = {k: v for k, v in os.environ.items() if role == "hub" or k not in _STORE_SECRETS}
     child = subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, f"tempoact-{role}"],
         stdin=subprocess.PIPE,
         pass_fds=[*pass_fds, logs["log_fd"]],
-        env={**_MALLOC, **environment, **os.environ},
+        env={**_MALLOC, **environment, **inherited},
         start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it cleanly
     )
     assert child.stdin is not None

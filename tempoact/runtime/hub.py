@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tempoact.actors.actor import DIRECTOR, DRIVER, GATEWAY, OBSERVER, Actor, Wake
+from tempoact.actors.actor import DIRECTOR, DRIVER, GATEWAY, OBSERVER, STORE, Actor, Wake
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import client, cluster, kinds_in, local
@@ -15,6 +15,8 @@ from tempoact.actors.node import Handlers, Listener
 from tempoact.config import Config
 from tempoact.runtime.observer import Observer
 from tempoact.runtime.pools import pool_specs
+from tempoact.runtime.store_thread import StoreThread
+from tempoact.store.databases import Location
 from tempoact.transport import curve, descriptors
 from tempoact.transport.address import check_exposure, is_loopback, with_scheme
 from tempoact.transport.loop import Loop
@@ -23,6 +25,7 @@ from tempoact.transport.wire.codec import Codec, Message
 from tempoact.transport.wire.link import TICK_S
 
 _log = logging.getLogger("tempoact.hub")
+_PARKING_S = 10.0
 _LEAST_FRAME_LIMIT_BYTES = 4 * 2**20  # a snapshot's pieces must pass
 
 
@@ -43,13 +46,16 @@ class Hub:
         keys = curve.read_keys(Path(config.keys, "hub.key")) if config.keys else None
         self._roles = curve.read_allow_list(Path(config.keys)) if config.keys else {}
         self._config = config
+        self._has_parked = False
         self.context = Context()
 
         with ExitStack() as cleanup:
             self.context.hold()
             cleanup.callback(self.context.release)
             observer = Observer(config)
-            handlers: Handlers = {DRIVER: self._obey, OBSERVER: observer.see}
+            store = StoreThread(Location(config.store), self._take_answer)
+            cleanup.callback(store.close)
+            handlers: Handlers = {DRIVER: self._obey, OBSERVER: observer.see, STORE: store.ask}
             self._node = Listener(self._begin(_now_ms()), GATEWAY, handlers)
 
             socket = Socket(self.context, listens=True)
@@ -73,6 +79,8 @@ class Hub:
             self._loop.run()
             with self._loop:
                 self._node.tell(DIRECTOR, local.Shutdown())
+            deadline = time.monotonic() + _PARKING_S  # only last snapshots are lost after that
+            self._loop.run(until=lambda: self._has_parked or time.monotonic() >= deadline)
 
     def stop(self) -> None:
         self._loop.stop()
@@ -80,6 +88,10 @@ class Hub:
     def _read_status(self) -> dict[str, Any]:
         with self._loop:
             return self._director.status()
+
+    def _take_answer(self, answer: Message) -> None:
+        with self._loop:
+            self._node.tell(DIRECTOR, answer, STORE)
 
     def _begin(self, term: int) -> dict[str, Actor]:
         self._director = Director(pool_specs(self._config), term)
@@ -92,6 +104,9 @@ class Hub:
         if isinstance(message, local.StartOver):
             _log.warning("a worker has served a later hub, so this one starts over")
             self._node.start_over(self._begin(max(message.term, _now_ms())))
+        elif isinstance(message, local.Shutdown):
+            self._has_parked = True
+            self._loop.stop()
         elif isinstance(message, Wake) and self.on_pulse:
             self.on_pulse()
 

@@ -39,6 +39,7 @@ _HUB_COUNTERS = {
     "recoveries": ("recoveries", "Sessions rebuilt after their state was lost."),
     "reopens": ("reopens", "Sessions that started afresh, as on a new version."),
     "suspensions": ("suspensions", "Idle sessions moved off their device."),
+    "unparked": ("unparked", "Named sessions that were built again from the store."),
     "worker_exits": ("worker_exits", "Joined workers that were told to stop."),
     "worker_failures": ("worker_failures", "Workers that crashed, hung or lost their link."),
 }

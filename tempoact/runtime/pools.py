@@ -15,6 +15,8 @@ _HUB_ONLY = (
     "metrics_bind",
     "probe_bind",
     "profile",
+    "store",
+    "store_expiry_s",
     *BRIDGES,
 )
 
@@ -36,5 +38,6 @@ def local_worker_configs(config: Config) -> dict[str, Config]:
     for name, pool in pools.items():
         sharing = [each for each in pools.values() if each.device == pool.device]
         workers = sum(each.max_workers or each.workers for each in sharing)
+        pool = replace(pool, store=None, store_expiry_s=None)  # its address may hold a password
         configs[name] = replace(pool, workers=workers, min_workers=None, max_workers=None)
     return configs

@@ -6,6 +6,7 @@ import queue
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import DRIVER, EXECUTOR, HOST, HUB, Wake
 from tempoact.actors.messages import client, cluster, kinds_in, local
-from tempoact.actors.node import Dialler, Handlers
+from tempoact.actors.node import Dialler, Handlers, Hubs
 from tempoact.actors.worker.driver import Channels, Envelope, SideTask, SideThread
 from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.host import Host
@@ -56,6 +57,7 @@ class WorkerSpec:
     link_host: str | None = None  # None: no tensor channels
     pool: str | None = None
     upgrade: bool = False
+    other_hubs: Sequence[str] = ()  # to turn to if that one falls silent
 
     @property
     def is_thread(self) -> bool:
@@ -98,10 +100,11 @@ class Worker:
             join, config, build_policy(config.policy), lambda *given: self._check_input(*given)
         )
         handlers: Handlers = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
-        self._node = Dialler(
-            {HOST: host}, HOST, handlers, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
-        )
-        socket = Socket(context, listens=False)
+        self._hubs = deque([spec.hub, *spec.other_hubs])  # the first is the one in use
+        hubs = Hubs(len(self._hubs), self._dial_next, host.loyalty_s)
+        new_token = partial(secrets.token_bytes, LINK_TOKEN_BYTES)
+        self._node = Dialler({HOST: host}, HOST, handlers, new_token, hubs)
+        socket = self._socket = Socket(context, listens=False)
         socket.connect(spec.hub, keys)
         self._loop = Loop(socket, Codec(kinds_in(client, cluster)), self._node, answers_junk=False)
 
@@ -264,7 +267,12 @@ class Worker:
                 self.failure = self.failure or Error(message.code, message.message)
                 self.stop()
 
+    def _dial_next(self) -> None:
+        self._replace_heartbeat(None)  # or the hub would take it for alive, and wait for it
+        self._hubs.rotate(-1)
+        self._socket.reconnect(self._hubs[0])
+
     def _replace_heartbeat(self, join: cluster.Join | None) -> None:
         if self._heartbeat:
             self._heartbeat.close()
-        self._heartbeat = Heartbeat(self._spec.hub, self._keys, join) if join else None
+        self._heartbeat = Heartbeat(self._hubs[0], self._keys, join) if join else None

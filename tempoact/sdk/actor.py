@@ -5,13 +5,14 @@ only in its turn: from outside, send it an `Invoke`.
 """
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
 
 from tempoact.actors.actor import HUB, Actor, Wake
 from tempoact.actors.messages import client
-from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp
+from tempoact.actors.node import CancelBulk, Expect, LinkDown, LinkUp, MoveOn
 from tempoact.errors import Error
 from tempoact.sdk.remote import Action, RemoteSession, Waiters
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
@@ -21,6 +22,7 @@ from tempoact.transport.wire.payload import Payload, check_size
 _log = logging.getLogger("tempoact.client")
 
 _MAX_CLOSING_BYTES = 64 * 2**20
+_MOVE_EVERY_S = 2.0  # at most, since each leaves a link behind for a lease
 _SESSION_BYTES = 16 * 2**10  # that a session holds beside its `init`, generously
 
 _AboutSession = (
@@ -46,7 +48,10 @@ class ClientActor(Actor):
         self.timers: dict[Action, float] = {}
         self.stopped = False
         self.is_welcome = False  # the hub has answered on this link
+        self.has_several_hubs = False
         self._has_link = True
+        self._moved_at = -math.inf
+        self._parked: dict[str, RemoteSession] = {}  # named ones that must be asked for again
         self._closing_bytes = 0  # of the sessions whose Close the hub has yet to confirm
         self._request_numbers = count(1)
         self._unreported: dict[str, RemoteSession] = {}
@@ -59,6 +64,11 @@ class ClientActor(Actor):
     def can_open(self) -> bool:
         """An open that was given up stays on the link until the hub answers, which it may never."""
         return self._closing_bytes < _MAX_CLOSING_BYTES
+
+    def loyalty_s(self) -> float:
+        """Only named sessions can go on at another hub."""
+        is_tied = any(each.spec.name is None for each in self.sessions.values())
+        return self.limits.lease_s if self.limits and is_tied else 0.0
 
     def call_at(self, at: float, action: Action) -> None:
         """An action has one timer, which this replaces."""
@@ -91,6 +101,8 @@ class ClientActor(Actor):
         """The session ends here at once, and leaves `sessions` when the hub confirms."""
         if not session.closed:
             self._stop_uploading(session)  # first, or the Close could overtake the Open
+            if session.spec.name is not None:  # so that the next holder is not told a reset again
+                session.report()
             self.out.send(HUB, client.Close(session.id))
             self._closing_bytes += session.spec.init.nbytes + _SESSION_BYTES
             session.end(client.Closed(session.id, "closed", "closed", "the session is closed"))
@@ -141,14 +153,16 @@ class ClientActor(Actor):
             case client.Welcome():
                 self.limits, self.is_welcome = message, True
                 self.out.send(HUB, Expect(message.lease_s))
+                self._unpark()
             case LinkUp():
                 self._has_link = True
                 self.out.send(HUB, client.Hello())
                 if self.sessions and self.limits:  # which must end if no hub takes them back
                     self.out.send(HUB, Expect(self.limits.lease_s))
                 for each in self.sessions.values():
-                    resume = client.Resume(each.id, each.spec.token, each.epoch, each.received)
-                    self.out.send(HUB, resume)
+                    if each.id not in self._parked:
+                        resume = client.Resume(each.id, each.spec.token, each.epoch, each.received)
+                        self.out.send(HUB, resume)
                 self._fire_timers()
             case LinkDown():
                 self._lose_link(message)
@@ -158,7 +172,7 @@ class ClientActor(Actor):
 
     def _receive_for_session(self, session: RemoteSession, message: _AboutSession) -> None:
         if isinstance(message, client.Closed):
-            self._end(session, message)
+            self._take_closed(session, message)
         elif session.closed:
             pass
         elif isinstance(message, client.Chunk):
@@ -173,7 +187,30 @@ class ClientActor(Actor):
         elif isinstance(message, client.Assigned):
             session.assign(message)
         else:
-            session.queued = True
+            session.queued |= not message.cause
+            session.delay = message.cause or "a session is waiting in the admission queue"
+
+    def _take_closed(self, session: RemoteSession, closed: client.Closed) -> None:
+        if closed.reason == "parked" and session.outlives_hub:
+            session.attached, session.delay = False, closed.message
+            self._parked[session.id] = session
+            if self._unpark not in self.timers:
+                self.call_at(self.now + TICK_S, self._unpark)
+        else:
+            self._end(session, closed)
+        # A hub with no workers, or one that is stopping, is left if nothing else is under way.
+        may_leave = closed.code == "loading" and (self.has_several_hubs or self._parked)
+        is_idle = len(self._parked) == len(self.sessions) and all(self.replies.values())
+        if may_leave and is_idle and self.now >= self._moved_at + _MOVE_EVERY_S:
+            self._moved_at = self.now
+            self.out.send(HUB, MoveOn(closed.message))
+
+    def _unpark(self) -> None:
+        if self.is_welcome:
+            for session in self._parked.values():
+                if not session.closed:
+                    session.ask_again()
+            self._parked.clear()
 
     def _report(self) -> None:
         for session in self._unreported.values():
@@ -186,8 +223,10 @@ class ClientActor(Actor):
         self._fail_requests(error)
         for session in list(self.sessions.values()):
             session.attached = False
+            if session.outlives_hub:
+                self._parked[session.id] = session
             # After a lease of silence, the server has given the session up.
-            if down.silent or session.closed or not session.assigned:
+            elif down.silent or session.closed or not session.assigned:
                 self._end(session, client.Closed(session.id, "lost", error.code, error.message))
 
     def _fail_requests(self, error: Error) -> None:
@@ -206,4 +245,5 @@ class ClientActor(Actor):
             self.waiters.wake()
         self._stop_uploading(session)
         self._unreported.pop(session.id, None)
+        self._parked.pop(session.id, None)
         session.end(closed)

@@ -10,7 +10,7 @@ from tempoact.actors.messages import client
 from tempoact.sdk import operations, saves
 from tempoact.sdk.base import AsyncSessionBase
 from tempoact.sdk.blocking import Client
-from tempoact.sdk.connection import Connection, KeyPath
+from tempoact.sdk.connection import Addresses, Connection, KeyPath
 from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
@@ -18,7 +18,7 @@ from tempoact.transport.wire.payload import pack
 
 
 def connect_async(
-    address: str, *, timeout: float = 30.0, key: KeyPath = None, insecure: bool = False
+    address: Addresses, *, timeout: float = 30.0, key: KeyPath = None, insecure: bool = False
 ) -> "AsyncClient":
     """Like `connect`. Await the result, or use it in `async with`."""
     return AsyncClient(Connection(address, key, insecure, timeout))
@@ -40,6 +40,7 @@ class AsyncClient:
         self,
         init: Any = None,
         *,
+        name: str | None = None,
         model: str | None = None,
         seed: int = 0,
         delivery: client.Delivery = "latest",
@@ -54,6 +55,7 @@ class AsyncClient:
     ) -> "AsyncSession":
         spec = operations.new_spec(
             init,
+            name=name,
             model=model,
             seed=seed,
             delivery=delivery,
@@ -91,6 +93,14 @@ class AsyncClient:
         self, *, model: str | None = None, timeout: float | None = None
     ) -> dict[str, Any]:
         return await self._run(operations.describe(self._actor, model), timeout)
+
+    async def names(self, *, timeout: float | None = None) -> list[str]:
+        return await self._run(operations.names(self._actor), timeout)
+
+    async def delete(
+        self, name: str, *, owner: str | None = None, timeout: float | None = None
+    ) -> None:
+        await self._run(operations.delete(self._actor, name, owner), timeout)
 
     async def migrate(
         self, session_id: str, worker_id: str, *, timeout: float | None = None
@@ -160,8 +170,10 @@ class AsyncSession(AsyncSessionBase):
         saved = await self._run(operations.save(self._actor, self._remote, at, compact), timeout)
         await asyncio.to_thread(saves.write, path, saved)
 
-    async def fork(self, *, at: int | None = None, timeout: float | None = None) -> "AsyncSession":
-        forking = operations.fork(self._actor, self._remote, at)
+    async def fork(
+        self, *, at: int | None = None, name: str | None = None, timeout: float | None = None
+    ) -> "AsyncSession":
+        forking = operations.fork(self._actor, self._remote, at, name)
         return AsyncSession(self._connection, await self._run(forking, timeout))
 
 

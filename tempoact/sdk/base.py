@@ -23,6 +23,20 @@ class SessionBase:
         return self._remote.id
 
     @property
+    def name(self) -> str | None:
+        return self._remote.spec.name
+
+    @property
+    def resumed(self) -> bool:
+        """Whether `open` found its name in the store, and went on with it."""
+        return self._remote.is_resumed
+
+    @property
+    def next_index(self) -> int:
+        """The index of the next chunk to arrive."""
+        return self._remote.received
+
+    @property
     def worker(self) -> str:
         """The worker that owns the session, as last heard."""
         return self._assigned.worker

@@ -8,7 +8,7 @@ from typing import Any
 from tempoact.actors.messages import client
 from tempoact.sdk import operations, saves
 from tempoact.sdk.base import BlockingSessionBase
-from tempoact.sdk.connection import Connection, KeyPath
+from tempoact.sdk.connection import Addresses, Connection, KeyPath
 from tempoact.sdk.control.loop import ControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
@@ -16,9 +16,12 @@ from tempoact.transport.wire.payload import pack
 
 
 def connect(
-    address: str, *, timeout: float = 30.0, key: KeyPath = None, insecure: bool = False
+    address: Addresses, *, timeout: float = 30.0, key: KeyPath = None, insecure: bool = False
 ) -> "Client":
-    """Connect to a server. `timeout`, in seconds, is also the default of the client's calls."""
+    """Connect to a hub, or to one of several that share a store.
+
+    `timeout`, in seconds, is also the default of the client's calls.
+    """
     connection = Connection(address, key, insecure, timeout)
     connection.greet()
     return Client(connection)
@@ -36,6 +39,7 @@ class Client:
         self,
         init: Any = None,
         *,
+        name: str | None = None,
         model: str | None = None,
         seed: int = 0,
         delivery: client.Delivery = "latest",
@@ -48,9 +52,14 @@ class Client:
         reopen: bool = False,
         timeout: float | None = None,
     ) -> "Session":
-        """Open a session, waiting in the admission queue if the server has one."""
+        """Open a session, waiting in the admission queue if the server has one.
+
+        With a `name`, it is kept in the store. If that name exists, this goes on with its session,
+        and ignores `init` and `seed`.
+        """
         spec = operations.new_spec(
             init,
+            name=name,
             model=model,
             seed=seed,
             delivery=delivery,
@@ -84,6 +93,14 @@ class Client:
     def describe(self, *, model: str | None = None, timeout: float | None = None) -> dict[str, Any]:
         """The served model's examples, the fields of its `init`, and any `controls`."""
         return self._run(operations.describe(self._actor, model), timeout)
+
+    def names(self, *, timeout: float | None = None) -> list[str]:
+        """The names of this client's sessions in the store. An operator gets everyone's."""
+        return self._run(operations.names(self._actor), timeout)
+
+    def delete(self, name: str, *, owner: str | None = None, timeout: float | None = None) -> None:
+        """Delete a named session for good. `owner` says whose, if an operator finds several."""
+        self._run(operations.delete(self._actor, name, owner), timeout)
 
     def migrate(self, session_id: str, worker_id: str, *, timeout: float | None = None) -> None:
         """Move a session to a worker. Returns once the move is committed."""
@@ -161,7 +178,9 @@ class Session(BlockingSessionBase):
         saving = operations.save(self._actor, self._remote, at, compact)
         saves.write(path, self._connection.run(saving, timeout))
 
-    def fork(self, *, at: int | None = None, timeout: float | None = None) -> "Session":
+    def fork(
+        self, *, at: int | None = None, name: str | None = None, timeout: float | None = None
+    ) -> "Session":
         """Open a session that starts from this one's state, as it is or was before chunk `at`."""
-        forking = operations.fork(self._actor, self._remote, at)
+        forking = operations.fork(self._actor, self._remote, at, name)
         return Session(self._connection, self._connection.run(forking, timeout))

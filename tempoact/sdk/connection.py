@@ -7,25 +7,27 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from weakref import WeakSet
 
 from tempoact.actors.actor import CLIENT
 from tempoact.actors.messages import client, kinds_in
-from tempoact.actors.node import Dialler
+from tempoact.actors.node import Dialler, Hubs
 from tempoact.errors import Error
 from tempoact.sdk import arguments, operations
 from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import Action
-from tempoact.transport.address import check_exposure, with_scheme
+from tempoact.transport.address import check_exposure, with_schemes
 from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec
 
+Addresses = str | Sequence[str]
 KeyPath = str | os.PathLike[str] | None
 
 # Servers that this process started, by address: the context, if any, and a faster address.
@@ -41,14 +43,14 @@ _connections: WeakSet["Connection"] = WeakSet()
 class Connection:
     def __init__(
         self,
-        address: str,
+        addresses: Addresses,
         key: KeyPath,
         insecure: bool,
         timeout_s: float,
         actor: ClientActor | None = None,
         context: Context | None = None,
     ) -> None:
-        self.address = with_scheme(address)
+        self.addresses = deque(with_schemes(addresses))  # the first is the one in use
         self.timeout_s = arguments.seconds(timeout_s)
         self.actor = actor or ClientActor()
         self._key, self._insecure = key, insecure
@@ -56,10 +58,11 @@ class Connection:
         self._closed = False
         self._inherited = False
         self._keys = read_keys(key) if key else None
-        self._node = Dialler(
-            {CLIENT: self.actor}, CLIENT, {}, lambda: secrets.token_bytes(LINK_TOKEN_BYTES)
-        )
-        socket = self._dial(insecure, context)
+        self.actor.has_several_hubs = len(self.addresses) > 1
+        hubs = Hubs(len(self.addresses), self._dial_next, self.actor.loyalty_s)
+        new_token = partial(secrets.token_bytes, LINK_TOKEN_BYTES)
+        self._node = Dialler({CLIENT: self.actor}, CLIENT, {}, new_token, hubs)
+        socket = self._socket = self._dial(insecure, context)
         self.loop = Loop(socket, Codec(kinds_in(client)), self._node, answers_junk=False)
         self._thread = threading.Thread(target=self._serve, name="tempoact-client", daemon=True)
         _connections.add(self)
@@ -134,8 +137,8 @@ class Connection:
 
     def branch(self) -> "Connection":
         """Another link to the hub, on the same ZeroMQ threads, and abandoned when this ends."""
-        address, key, insecure = self.address, self._key, self._insecure
-        branch = Connection(address, key, insecure, self.timeout_s, context=self._context)
+        addresses, key, insecure = list(self.addresses), self._key, self._insecure
+        branch = Connection(addresses, key, insecure, self.timeout_s, context=self._context)
         self._branches.add(branch)
         return branch
 
@@ -165,9 +168,10 @@ class Connection:
         self._thread.join()
 
     def _dial(self, insecure: bool, shared: Context | None) -> Socket:
-        address = self.address
+        address = self.addresses[0]
         remedy = "give a key (see tempoact keygen), or allow plain text with insecure"
-        check_exposure(address, protected=bool(self._keys) or insecure, remedy=remedy)
+        for each in self.addresses:
+            check_exposure(each, protected=bool(self._keys) or insecure, remedy=remedy)
         context, target = SHORTCUTS.get(address, (None, address))
         if context is None and target.startswith("inproc://"):
             raise Error("bad_config", f"no server that this process started is at {address}")
@@ -179,6 +183,11 @@ class Connection:
             socket.close()
             raise
         return socket
+
+    def _dial_next(self) -> None:
+        self.addresses.rotate(-1)
+        context, target = SHORTCUTS.get(address := self.addresses[0], (None, address))
+        self._socket.reconnect(target if context in (None, self._context) else address)
 
     def _serve(self) -> None:
         try:
@@ -204,14 +213,14 @@ class Connection:
         self._post(call.advance)
 
     def _timeout_error(self, timeout_s: float) -> Error:
-        text = f"no answer from {self.address} within {timeout_s:g} s"
+        text = f"no answer from {' or '.join(sorted(self.addresses))} within {timeout_s:g} s"
         if self.actor.limits is None:
             doubt = "it does not allow this key" if self._keys else "it requires a key"
             text += f": no server is there, or {doubt}"
         elif self._node.silent_s >= _SUSPICIOUS_SILENCE_S:
             text += f": the server has been silent for {self._node.silent_s:g} s"
-        elif any(session.queued for session in self.actor.sessions.values()):
-            text += ": a session is waiting in the admission queue"
+        elif delay := next(filter(None, (x.delay for x in self.actor.sessions.values())), None):
+            text += f": {delay}"
         return Error("timeout", text)
 
 

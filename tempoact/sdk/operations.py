@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tempoact.actors.messages import client
+from tempoact.actors.messages import client, store
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
@@ -75,8 +75,7 @@ def renamed(spec: client.Open) -> client.Open:
 
 
 def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
-    known = {"adaptive", "delivery", "encoding", "label", "model", "priority", "quality", "rate"}
-    if unknown := options.keys() - known:
+    if unknown := options.keys() - {"model", "name", *store.Options.__struct_fields__}:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
         check_compact(actor, saved)
@@ -156,6 +155,25 @@ def status(actor: ClientActor, session: str | None = None) -> Operation[dict[str
     return document
 
 
+def sessions(actor: ClientActor) -> Operation[list[dict[str, Any]]]:
+    """What is known of each named session."""
+    found: list[dict[str, Any]] = []
+    while True:
+        after = (found[-1]["owner"], found[-1]["name"]) if found else ("", "")
+        reply = yield from request(actor, partial(client.Names, after=after))
+        if not (page := msgspec.json.decode(unpack(reply))):
+            return found
+        found += page
+
+
+def names(actor: ClientActor) -> Operation[list[str]]:
+    return sorted({each["name"] for each in (yield from sessions(actor))})
+
+
+def delete(actor: ClientActor, name: str, owner: str | None) -> Operation[None]:
+    yield from request(actor, partial(client.Delete, name=arguments.plain(name), owner=owner))
+
+
 def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[None]:
     yield from request(actor, lambda number: client.Migrate(number, session_id, worker_id))
 
@@ -212,14 +230,20 @@ def open_session(
         spec = renamed(spec)
     if not session.assigned:
         session.check_open()
+    elif spec.name is not None and session.assigned.resumed is None:
+        actor.close(session)
+        raise Error("unsupported_version", "the server has no store, so it would ignore the name")
     yield Undo(session.waiters, partial(actor.close, session))
     return session
 
 
-def fork(actor: ClientActor, session: RemoteSession, at: Any) -> Operation[RemoteSession]:
+def fork(
+    actor: ClientActor, session: RemoteSession, at: Any, name: str | None = None
+) -> Operation[RemoteSession]:
     session.check_open()
     spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
-    return open_session(actor, replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False))
+    spec = replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False)
+    return open_session(actor, checked(replace(spec, name=arguments.plain(name))))
 
 
 def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:

@@ -48,6 +48,9 @@ class RemoteSession:
         self.rate = 0.0
         self.closed: client.Closed | None = None
         self.queued = False
+        self.delay = ""  # what the hub has said that it waits for
+        self.attempt = 0  # of a named session's last Open or Resume
+        self.is_resumed = False
         self.is_adopted = False  # its last client's ids are unknown, and must not be used again
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0
@@ -70,6 +73,12 @@ class RemoteSession:
         self._wants_key = False
         self._runs = Runs()
         self._reset: Reset | None = None
+
+    @property
+    def outlives_hub(self) -> bool:
+        """A fork's or a restore's source may be gone, so that is not asked for again."""
+        is_repeatable = bool(self.assigned) or not self.spec.is_copy
+        return self.spec.name is not None and is_repeatable and not self.closed
 
     @property
     def can_queue_step(self) -> bool:
@@ -146,14 +155,20 @@ class RemoteSession:
         if 2 * (self._reported[1] - self.received) <= self._limits.buffer_chunks:
             self.report()
 
+    def ask_again(self) -> None:
+        """A named session goes on wherever the store is. So does its opening."""
+        spec, self.attempt = self.spec, self.attempt + 1
+        resume = client.Resume(self.id, spec.token, self.epoch, self.received, name=spec.name)
+        self._out.send(HUB, replace(resume if self.assigned else spec, attempt=self.attempt))
+
     # From the hub.
 
     def assign(self, assigned: client.Assigned) -> None:
         first, self.assigned = self.assigned is None, assigned
         self.epoch, self.rate = assigned.epoch, assigned.rate
-        self.attached, self.queued = True, False
+        self.attached, self.queued, self.delay = True, False, ""
         if first:
-            self.received = assigned.next_index
+            self.received, self.is_resumed = assigned.next_index, bool(assigned.resumed)
             self.playback.period_s = 1 / self.rate
             if self.is_adopted:  # hubs' epochs lie further apart than a client can send inputs
                 self._last_id = assigned.epoch
@@ -167,7 +182,7 @@ class RemoteSession:
     def take_chunk(self, message: client.Chunk) -> bool:
         """Return whether the hub is still owed a report of it."""
         assert message.index == self.received, "the link delivers chunks once and in order"
-        self.received += 1
+        self.received, self.delay = self.received + 1, ""
         assert self.assigned is not None
         chunk, self._reset = Chunk(message, self._reset, self._runs, self.assigned.version), None
         self._wants_key &= message.delta
@@ -188,6 +203,8 @@ class RemoteSession:
     def take_refusal(self, refused: client.Refused) -> None:
         if refused.input_id in self._refused_ids or refused.epoch != self.epoch:
             return  # a change of epoch repeats refusals, and has had the input sent again
+        if refused.code == "unknown_session" and self.spec.name is not None:
+            return  # it is being parked, and the input will be sent again
         self._refused_ids.append(refused.input_id)
         error = Error(refused.code, refused.message)
         if refused.input_id in self.answers:

@@ -17,6 +17,7 @@ from tempoact.actors.actor import (
     HOST,
     HUB,
     OBSERVER,
+    STORE,
     SUPERVISOR,
     Actor,
 )
@@ -40,6 +41,7 @@ from tempoact.runtime.loading import count_slots, describe_model
 from tempoact.runtime.pools import pool_specs
 from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.remote import Action
+from tempoact.sim.store import SimulatedStore
 from tempoact.sim.world import Crash, Echo, Process, World
 from tempoact.transport.wire.codec import Message, Packet
 
@@ -88,6 +90,7 @@ class Cluster:
         self.channels.backend = None if profile.handoff_path == "rebuild" else "sim"
         self.channels.enabled = profile.handoff_path == "channel"
         self.clock_error_s = 0.0  # of the host that the next hub starts on
+        self.store = SimulatedStore(world)
         self.start_hub()
         if any(pool.workers or pool.max_workers for pool in config.pools().values()):
             actors = {SUPERVISOR: Supervisor(config.pools())}
@@ -95,9 +98,13 @@ class Cluster:
             self.supervisor = Process(world, "supervisor", node)
 
     def start_hub(self) -> None:
-        handlers: Handlers = {DRIVER: self._obey, OBSERVER: self._observe}
+        handlers: Handlers = {
+            DRIVER: self._obey,
+            OBSERVER: self._observe,
+            STORE: lambda ask: self.store.ask(hub, ask),
+        }
         node = Listener(self._begin_term(0), GATEWAY, handlers)
-        self.hub = self.world.hub = Process(self.world, "hub", node)
+        hub = self.hub = self.world.hub = Process(self.world, "hub", node)
 
     def kill_hub(self) -> None:
         self.hub.alive = False

@@ -12,12 +12,14 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from tempoact.actors.messages import local
+from tempoact.actors.messages import local, store
 from tempoact.actors.node import Dialler, Listener
 from tempoact.transport.wire import codec
 from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Message, Packet, Unreadable
 
 Event = Callable[[], object]
+# A decoded state may be on the device, and the store has a format of its own.
+_UNSENDABLE = (local.Staged, store.Ask, store.Answer)
 
 
 class Crash(BaseException):
@@ -189,8 +191,8 @@ def without_collector() -> Iterator[None]:
 
 
 def transcode(message: Message) -> Message:
-    if isinstance(message, local.Staged) or getattr(message, "work", None) == "restore":
-        return message  # a decoded state may be on the device, so it has no form on the wire
+    if isinstance(message, _UNSENDABLE) or getattr(message, "work", None) == "restore":
+        return message
     copy = codec.transcode(message)
     assert not isinstance(copy, Unreadable), copy
     return copy

@@ -222,6 +222,8 @@ class Moves:
             return "reopen"
         if move.path:
             return "rebuild" if move.path == recovery == "rebuild" else "handoff"
+        if session.is_resumed and session.journal.is_exact(session.ledger.next_index):
+            return "replay"  # of nothing
         return recovery if session.epoch else "open"
 
     def _commit(self, session: Session) -> None:
@@ -241,6 +243,9 @@ class Moves:
             session.version.costs.observe(
                 move.path, self._loads.state_bytes(session), now - move.frozen_at
             )
+        elif session.is_unparking:
+            self._loads.note_size(session, move.placed.state_bytes)
+            self._hub.counters["unparked"] += 1
         elif session.epoch:
             self.tallies[session].recoveries += 1
             self._hub.counters["recoveries"] += 1

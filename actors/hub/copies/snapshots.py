@@ -51,6 +51,7 @@ class Snapshots:
         self._lifecycle = lifecycle
         self._loads = loads
         self._waiters: dict[Session, list[Waiter]] = {}  # for an export that has yet to start
+        self._last: dict[Session, None] = {}  # these make no chunk after their next snapshot
         self._exports: dict[Session, _Export] = {}
         self._rested_at: dict[Session, float] = {}
         self._unprotected: dict[Session, None] = {}  # could not be rebuilt, when last seen
@@ -80,12 +81,16 @@ class Snapshots:
             raise Error("busy", f"{_MOST_WAITERS} saves and forks of this session are waiting")
         waiters.append(waiter)
 
+    def want_last(self, session: Session, waiter: Waiter) -> None:
+        self._last[session] = None
+        self._waiters.setdefault(session, []).append(waiter)
+
     def consider(self, session: Session) -> None:
         """Called for every chunk, to bound the journal."""
         journal, settings = session.journal, self._settings
         if has_gap := journal.has_gap:
             self._unprotected[session] = None
-        elif not journal.needs_snapshots:
+        elif journal.draft or not journal.needs_snapshots:
             return
         if session in self._exports or session.target or not self._loads.may_export(session):
             return
@@ -161,7 +166,9 @@ class Snapshots:
         transfer = next(self._hub.term.serials)
         self._exports[session] = _Export(transfer, self._waiters.pop(session, []))
         hold_s = session.version.costs.hold_s("snapshot", self._loads.state_bytes(session))
-        self._hub.tell(session.owner, cluster.Export(session.id, session.epoch, transfer, hold_s))
+        is_last = session in self._last
+        order = cluster.Export(session.id, session.epoch, transfer, hold_s * (not is_last), is_last)
+        self._hub.tell(session.owner, order)
 
     # From the session's owner.
 
@@ -220,7 +227,8 @@ class Snapshots:
                 if size_class.alone is session:
                     size_class.alone = None
             self._rested_at.pop(session, None)
-            for each in (self._unprotected, *(each.due for each in self._classes.values())):
+            due = (each.due for each in self._classes.values())
+            for each in (self._unprotected, self._last, *due):
                 each.pop(session, None)
             for waiter in self._waiters.pop(session, ()):
                 waiter(error)

@@ -10,7 +10,15 @@ from tempoact.actors.hub.core.timeline import Late
 from tempoact.errors import Error
 
 _log = logging.getLogger("tempoact.hub")
-_ORDINARY_ENDS = ("closed", "end_of_stream", "refused", "shutdown")
+_ORDINARY_ENDS = (
+    "closed",
+    "end_of_stream",
+    "refused",
+    "shutdown",
+    "parked",
+    "taken_over",
+    "deleted",
+)
 
 
 class Announcements:
@@ -33,6 +41,8 @@ class Announcements:
                 _say(session, "reopened", owner, text)
             case Event.COMMIT if former:
                 _say(session, "moved", owner, f"moved from {former} to {owner}")
+            case Event.COMMIT if session.is_unparking:
+                _say(session, "unparked", owner, f"came out of the store, on {owner}")
             case Event.COMMIT:
                 _say(session, "recovered", owner, f"recovered on {owner}")
             case Event.ABORT:

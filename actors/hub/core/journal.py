@@ -63,20 +63,22 @@ class Journal:
         self.from_init = from_init  # its history goes back to `Model.open` with its own arguments
         self.entries = Entries(model, settings)
         self._model = model
-        self._snapshots: list[Snapshot] = []  # oldest first
-        self._saved = range(0)  # if it began as a compact save, that save's latest records
+        self._buffer_chunks = settings.buffer_chunks
+        self.snapshots: list[Snapshot] = []  # oldest first
+        self.saved = range(0)  # if it began as a compact save, that save's latest records
+        self.draft: Snapshot | None = None  # only a `StoredJournal` has one
 
     @property
     def snapshot(self) -> Snapshot | None:
-        return self._snapshots[-1] if self._snapshots else None
+        return self.snapshots[-1] if self.snapshots else None
 
     @property
     def has_base(self) -> bool:
-        return self.from_init or bool(self._snapshots)
+        return self.from_init or bool(self.snapshots)
 
     @property
     def base_index(self) -> int:
-        return self._snapshots[-1].next_index if self._snapshots else 0
+        return self.snapshots[-1].next_index if self.snapshots else 0
 
     @property
     def needs_snapshots(self) -> bool:
@@ -90,7 +92,7 @@ class Journal:
         """Whether it has lost entries that only a new snapshot can make up for."""
         if self._model.recovery == "rebuild":
             return self.recipe(self.entries.end) is None
-        return self.entries.start > max(self.base_index, self._saved.start)
+        return self.entries.start > max(self.base_index, self.saved.start)
 
     @property
     def unsaved_bytes(self) -> float:
@@ -99,13 +101,17 @@ class Journal:
         share = (entries.end - self.base_index) / max(1, entries.end - entries.start)
         return entries.nbytes * min(1.0, share)
 
+    def is_exact(self, next_index: int) -> bool:
+        """Whether a base alone is the state before that chunk."""
+        return self.has_base and self.base_index == next_index
+
     def recipe(self, next_index: int) -> Recipe | None:
         """How to get the state as it was before that chunk, if there is a way."""
         if not self._model.has_journal:  # the state then goes back in time
             return Recipe(self.snapshot) if self.has_base else None
         rebuilds = self._model.recovery == "rebuild"
         gap_end = next_index - self.entries.latest_count if rebuilds else 0
-        earlier = [each for each in self._snapshots if each.next_index <= next_index]
+        earlier = [each for each in self.snapshots if each.next_index <= next_index]
         recipe = self._recipe_from(earlier[-1], gap_end, next_index) if earlier else None
         return recipe or self._recipe_from(None, gap_end, next_index)
 
@@ -115,7 +121,7 @@ class Journal:
 
     def origin(self) -> Begin:
         """What makes another journal share this one's history."""
-        return Begin(self.from_init, self._snapshots, self.entries, self._saved)
+        return Begin(self.from_init, self.snapshots, self.entries, self.saved)
 
     def apply(self, change: Change) -> None:
         """The only way in which a journal changes."""
@@ -128,11 +134,11 @@ class Journal:
             case AddBase(snapshot):
                 self._rebase(snapshot)
             case Cut(next_index) if self._model.has_journal:
-                kept = [each for each in self._snapshots if each.next_index <= next_index]
-                self._snapshots = kept
+                kept = [each for each in self.snapshots if each.next_index <= next_index]
+                self.snapshots = kept
                 self.entries.end_at(next_index)
             case Begin(from_init, snapshots, entries, saved):
-                self.from_init, self._snapshots, self._saved = from_init, list(snapshots), saved
+                self.from_init, self.snapshots, self.saved = from_init, list(snapshots), saved
                 if entries:
                     self.entries.copy_from(entries)
             case Opened(next_index):
@@ -142,22 +148,22 @@ class Journal:
                 self._prune()
 
     def _rebase(self, snapshot: Snapshot) -> None:
-        earlier = [each for each in self._snapshots if each.next_index < snapshot.next_index]
-        self._snapshots = [*earlier * self._model.has_records, snapshot]
+        earlier = [each for each in self.snapshots if each.next_index < snapshot.next_index]
+        self.snapshots = [*earlier * self._model.has_records, snapshot]
         if not self._model.has_records:
             self.entries.forget_before(snapshot.next_index)
 
     def _recipe_from(self, base: Snapshot | None, gap_end: int, next_index: int) -> Recipe | None:
         start, entries = base.next_index if base else 0, self.entries
         first = range(start, max(start, min(entries.first_count, next_index)))
-        latest = range(min(max(first.stop, gap_end, self._saved.start), next_index), next_index)
-        least = min(entries.latest_count, len(self._saved) or entries.latest_count)
+        latest = range(min(max(first.stop, gap_end, self.saved.start), next_index), next_index)
+        least = min(entries.latest_count, len(self.saved) or entries.latest_count)
         if not (base or self.from_init) or (first.stop < latest.start and len(latest) < least):
             return None
         return Recipe(base, (first, latest)) if all(map(entries.covers, (first, latest))) else None
 
     def _prune(self) -> None:
-        entries, snapshots = self.entries, self._snapshots
+        entries, snapshots = self.entries, self.snapshots
         if not self._model.has_records:
             entries.forget_before(self.base_index)
             return
@@ -166,10 +172,11 @@ class Journal:
         horizon = entries.end - entries.rewind_count
         old = [each for each in snapshots if each.next_index <= horizon][-1:]
         new = [each for each in snapshots if each.next_index > horizon]
-        self._snapshots = old + new[:1] + new[1:][-1:]
+        self.snapshots = old + new[:1] + new[1:][-1:]
         if self._model.recovery == "replay":
             entries.forget_before(min(entries.needed_from, old[0].next_index if old else 0))
         else:
             entries.forget_before(entries.needed_from)
-            if snapshots and not self.needs_snapshots and self.compact_recipe(entries.end):
-                self._snapshots = []
+            unreceived_from = max(0, entries.end - self._buffer_chunks)
+            if snapshots and not self.needs_snapshots and self.compact_recipe(unreceived_from):
+                self.snapshots = []

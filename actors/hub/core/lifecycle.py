@@ -26,11 +26,13 @@ from tempoact.actors.hub.core.ledger import Ledger
 from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.actors.hub.core.registry import Registry
 from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
+from tempoact.actors.hub.core.stored_journal import StoredJournal
 from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.messages.cluster import RESETS, Cause
 from tempoact.actors.node import CancelBulk
 from tempoact.errors import Error, describe
+from tempoact.transport.wire.codec import Message
 
 _log = logging.getLogger("tempoact.hub")
 REMEMBERED_CLOSES = 256
@@ -48,6 +50,7 @@ class Lifecycle:
         self.in_state = {state: OrderedDict[Session, None]() for state in TRANSITIONS}
         self.closed: deque[client.Closed] = deque(maxlen=REMEMBERED_CLOSES)
         self.listeners: list[Listener] = []
+        self.hold: Callable[[Session, Message], None] | None = None  # until the store has it
         self._hub = registry
         self._out = registry.out
 
@@ -62,12 +65,26 @@ class Lifecycle:
         return next(iter(self.in_state[state]), None)
 
     def create(self, spec: client.Open, link: str, version: Version) -> Session:
-        settings = self._hub.settings
-        journal = Journal(version.model, settings, from_init=not spec.is_copy)
-        session = Session(spec, link, version, journal, Ledger(settings))
+        journal = self._new_journal(spec, version, from_init=not spec.is_copy)
+        session = Session(spec, link, version, journal, Ledger(self._hub.settings))
         self.sessions[session.id] = self.by_link.setdefault(link, {})[session.id] = session
         self.in_state[session.state][session] = None
         return session
+
+    def unpark(
+        self, spec: client.Open, link: str, version: Version, journal: Journal, epoch: int
+    ) -> Session:
+        session = self.create(spec, link, version)
+        session.journal, session.is_resumed = journal, True
+        session.epoch = session.last_epoch = epoch
+        return session
+
+    def deliver(self, session: Session, message: Message) -> None:
+        """The way to its client."""
+        if session.spec.name is not None and self.hold:
+            self.hold(session, message)
+        else:
+            self._out.send(session.link, message)
 
     def start_afresh(self, session: Session, version: Version) -> None:
         """The only way to another version: all that could bring the old state back is dropped."""
@@ -75,7 +92,7 @@ class Lifecycle:
         index = session.ledger.next_index
         from_init = not (index and version.model.has_journal)  # entries count from chunk 0
         session.version = version
-        session.journal = Journal(version.model, self._hub.settings, from_init=from_init)
+        session.journal = self._new_journal(session.spec, version, from_init=from_init)
         session.journal.apply(Cut(index))
 
     def relink(self, session: Session, link: str) -> None:
@@ -89,7 +106,8 @@ class Lifecycle:
 
     def adopt(self, session: Session, worker: Worker, claim: cluster.Claim) -> None:
         # The last hub may have issued epochs that only a worker that is now cut off has heard of.
-        session.epoch = session.last_epoch = max(claim.epoch, self._hub.term.first_epoch)
+        session.epoch = max(claim.epoch, session.epoch or self._hub.term.first_epoch)
+        session.last_epoch = session.epoch
         session.transfer, session.ledger.handovers = claim.transfer, claim.handovers
         self._change(session, Event.ADOPT_SUSPENDED if claim.suspended else Event.ADOPT, worker)
 
@@ -134,7 +152,7 @@ class Lifecycle:
             self._unlink(session)
             self.closed.append(client.Closed(session.id, reason, error.code, error.message))
             self._hub.counters[f"closed_{reason}"] += 1
-            self._out.send(session.link, self.closed[-1])
+            self.deliver(session, self.closed[-1])
             self._change(session, Event.END, None, error=error)
 
     @contextmanager
@@ -225,11 +243,16 @@ class Lifecycle:
             rebuilt=cause == "rebuild",
             model=session.spec.model or "",
             version=ahead.earlier_version if ahead else model.fingerprint,
+            resumed=None if session.spec.name is None else session.is_resumed,
         )
         # The next hub adopts only a copy that holds its client's epoch. A standby holds it already.
         if is_standby:
-            self._out.send(session.link, assigned)
+            self.deliver(session, assigned)
         self._hub.tell(owner, order if is_standby else replace(order, assigned=assigned))
+
+    def _new_journal(self, spec: client.Open, version: Version, *, from_init: bool) -> Journal:
+        kind = Journal if spec.name is None else StoredJournal
+        return kind(version.model, self._hub.settings, from_init=from_init)
 
     def _unlink(self, session: Session) -> None:
         del self.by_link[session.link][session.id]

@@ -12,6 +12,8 @@ from tempoact.actors.messages import client, cluster
 from tempoact.actors.messages.cluster import Cause
 from tempoact.errors import Error
 
+EPOCHS_PER_FENCE = 2**24  # so that a name's holder counts from above all earlier ones
+
 
 @dataclass(eq=False)
 class Worker:
@@ -87,6 +89,7 @@ class Session:
     transfer: int = 0  # that brought the owner its copy
     cause: Cause | None = None  # of that transfer
     reset_index: int = 0  # the first chunk since its state last changed other than by a step
+    is_resumed: bool = False  # it has come out of the store
 
     @property
     def id(self) -> str:
@@ -112,6 +115,11 @@ class Session:
     def is_new(self) -> bool:
         """It has yet to open, and from its `init` alone, so any version will do."""
         return not self.epoch and not self.spec.is_copy
+
+    @property
+    def is_unparking(self) -> bool:
+        """It has come out of the store, and has yet to serve."""
+        return self.is_resumed and not self.epoch % EPOCHS_PER_FENCE
 
     @property
     def can_rebuild(self) -> bool:

@@ -57,6 +57,11 @@ class Admission:
         else:
             self._hub.out.send(newcomer.link, client.Queued(newcomer.id))
 
+    def check_room(self, version: Version) -> None:
+        """A quick look, before a session is read from the store."""
+        if self.is_full or self._loads.all_free_slots(version, 0) <= self.unplaced(version):
+            raise Error("at_capacity", "the server has no room for another session")
+
     def advance(self, first: Session) -> bool:
         """Return whether the first in the queue has left it."""
         if (obstacle := self._obstacle(first)) is None:

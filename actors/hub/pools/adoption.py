@@ -69,14 +69,16 @@ class Adoption:
     def resume(self, link: str, resume: client.Resume) -> None:
         lifecycle = self._pools.of_session(resume.session).lifecycle
         session = lifecycle.sessions.get(resume.session)
-        if session and compare_digest(session.spec.token, resume.token):
+        if (
+            session
+            and session.spec.name is None
+            and compare_digest(session.spec.token, resume.token)
+        ):
             if not self._may_reattach(session, resume):
                 self._keep_waiting(link, resume)
                 return
             self._forget_resume(resume.session, resume.token)
-            self._resumed_at[session] = self._out.now
-            resume = _skipping_to(session.ledger.next_index, resume)
-            self._reattach(lifecycle, session, link, resume)
+            self.reattach(session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
         elif resume.session in self._endings:
@@ -87,6 +89,29 @@ class Adoption:
         else:
             self._keep_waiting(link, resume)
             self._pair(resume.session)
+
+    def reattach(self, session: Session, link: str, resume: client.Resume) -> None:
+        self._resumed_at[session] = self._out.now
+        lifecycle = self._pools.of_session(session.id).lifecycle
+        self._reattach(lifecycle, session, link, _skipping_to(session.ledger.next_index, resume))
+
+    def is_rested(self, session: Session) -> bool:
+        """Each resume has chunks sent again."""
+        return self._out.now >= self._resumed_at.get(session, -math.inf) + TICK_S
+
+    def is_claimed(self, session_id: str) -> bool:
+        waiting = self._claims.get(session_id)
+        return bool(waiting and waiting.worker.ready)
+
+    def adopt_if_claimed(self, session: Session, resume: client.Resume) -> bool:
+        """For a named session that has just been loaded."""
+        if not self.is_claimed(session.id):
+            return False
+        worker, claim, _ = self._claims[session.id]
+        is_same = worker.version is session.version and claim.spec.name is not None
+        if is_same := is_same and claim.spec.token == resume.token and _continues(claim, resume):
+            self._adopt(session, resume)
+        return is_same
 
     def dismiss(self, session_id: str, claimant: Worker | None = None) -> None:
         waiting = self._claims.get(session_id)
@@ -121,10 +146,9 @@ class Adoption:
                 announce_loss(resume.session, text)
 
     def _may_reattach(self, session: Session, resume: client.Resume) -> bool:
-        """Each resume has chunks sent again. A later epoch than ours is a later hub's."""
-        is_rested = self._out.now >= self._resumed_at.get(session, -math.inf) + TICK_S
-        is_own = compare_digest(session.spec.token, resume.token)
-        return is_own and is_rested and resume.epoch <= session.epoch
+        """A later epoch than ours is a later hub's."""
+        is_own = session.spec.name is None and compare_digest(session.spec.token, resume.token)
+        return is_own and self.is_rested(session) and resume.epoch <= session.epoch
 
     def _keep_waiting(self, link: str, resume: client.Resume) -> None:
         self.forget_client(link, resume.session)
@@ -143,25 +167,23 @@ class Adoption:
             return
         worker, claim, _ = self._claims[session_id]
         waiting = self._resumes.get((session_id, claim.spec.token))
-        if not (worker.ready and worker.version and waiting):
+        if not (worker.ready and worker.version and waiting) or claim.spec.name is not None:
             return
         if _continues(claim, resume := _skipping_to(claim.next_index, waiting.resume)):
-            del self._claims[session_id]
-            worker.claims -= 1
             self._forget_resume(session_id, claim.spec.token)
             lifecycle = self._pools[worker.pool].lifecycle
             spec = replace(claim.spec, model=worker.pool)
             session = lifecycle.create(spec, waiting.link, worker.version)
+            if session.model.has_records:  # a fork has its parent's, and a compact save its own
+                session.journal.apply(Begin(from_init=not claim.spec.snapshot_bytes))
             with lifecycle.guard(session):
-                self._adopt(session, worker, claim, resume)
+                self._adopt(session, resume)
 
-    def _adopt(
-        self, session: Session, worker: Worker, claim: cluster.Claim, resume: client.Resume
-    ) -> None:
+    def _adopt(self, session: Session, resume: client.Resume) -> None:
+        worker, claim, _ = self._claims.pop(session.id)
+        worker.claims -= 1
         pool = self._pools[worker.pool]
         session.ledger.start_at(resume.received)
-        if session.model.has_records:  # a fork has its parent's, and a compact save its own
-            session.journal.apply(Begin(from_init=not claim.spec.snapshot_bytes))
         session.journal.apply(Cut(resume.received))
         pool.lifecycle.adopt(session, worker, claim)
         pool.loads.note_size(session, claim.state_bytes)
@@ -170,7 +192,7 @@ class Adoption:
             pool.relay.end_stream(session)
             return
         self._reattach(pool.lifecycle, session, session.link, resume)
-        if session.model.has_records:
+        if session.model.has_records and not session.is_resumed:
             pool.registry.tell(worker, cluster.SendEntries(session.id, resume.received))
 
     def _reattach(

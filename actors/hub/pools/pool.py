@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.copies.blame import Blame
 from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.copies.parking import Parking
 from tempoact.actors.hub.copies.recovery import Recovery
 from tempoact.actors.hub.copies.saves import Saves
 from tempoact.actors.hub.copies.snapshots import Snapshots
@@ -49,6 +50,7 @@ class Pool:
         self.blame = Blame(hub, lifecycle)
         self.snapshots = Snapshots(hub, lifecycle, loads)
         self.saves = Saves(hub, lifecycle, self.snapshots)
+        self.parking = Parking(hub, lifecycle, self.snapshots)
         self.moves = Moves(hub, lifecycle, loads, self.snapshots, self.blame)
         self.placement = Placement(hub, lifecycle, loads, self.moves)
         self.lateness = Lateness(hub, lifecycle)
@@ -65,17 +67,22 @@ class Pool:
             self.snapshots.start_due()
 
     def tick(self) -> None:
-        for part in (self.loads, self.saves, self.snapshots, self.moves, self.placement):
+        parts = (self.loads, self.saves, self.snapshots, self.parking, self.moves, self.placement)
+        for part in parts:
             with self.lifecycle.guard(None):
                 part.tick()
 
-    def open(self, link: str, spec: client.Open) -> None:
-        hub, lifecycle = self.registry, self.lifecycle
+    def check_ready(self) -> None:
+        hub = self.registry
         if hub.start_failure and not hub.workers:
             raise Error(*hub.start_failure.args)
         if not hub.is_ready:
             self.demand.note_turned_away()
             raise Error("loading", f"the model {self.name!r} is still loading: no worker is ready")
+
+    def open(self, link: str, spec: client.Open) -> None:
+        hub, lifecycle = self.registry, self.lifecycle
+        self.check_ready()
         parent = lifecycle.session_of(link, spec.parent) if spec.parent is not None else None
         if parent and not parent.epoch:
             raise Error("busy", "the session to fork has not opened yet")
@@ -134,7 +141,7 @@ class Pool:
             case _ if not _owned(worker, session.id, getattr(message, "epoch", None)):
                 pass
             case client.Assigned():
-                self.registry.out.send(session.link, message)
+                self.lifecycle.deliver(session, message)
             case client.Grant():
                 self.relay.grant(session, message)
             case client.Refused():
@@ -170,10 +177,13 @@ class Pools(dict[str, Pool]):
     def to_open(self, spec: client.Open) -> Pool:
         if spec.parent is not None:
             return self.of_session(spec.parent)
-        if spec.model is None:  # a save goes to the model that made it
-            having = (pool for pool in self.values() if pool.registry.version_of(spec.fingerprint))
-            return next(having, self.first)
-        return self.named(spec.model)
+        # A save goes to the model that made it.
+        return self.having(spec.fingerprint) if spec.model is None else self.named(spec.model)
+
+    def having(self, fingerprint: str) -> Pool:
+        """If none has that version, the first will say so."""
+        found = (pool for pool in self.values() if pool.registry.version_of(fingerprint))
+        return next(found, self.first)
 
     def of_session(self, session_id: str) -> Pool:
         """If none has the session, the first will say so."""

@@ -58,7 +58,7 @@ class Relay:
             session.journal.apply(Add(chunk.index, made.record))
             if session.target:
                 self._moves.pass_on(session, chunk.index, made.record)
-        self._out.send(session.link, chunk)
+        self._lifecycle.deliver(session, chunk)
         self._out.send(OBSERVER, chunk)
         self._lateness.note_chunk(session, made)
         if chunk.final:
@@ -75,14 +75,14 @@ class Relay:
 
     def grant(self, session: Session, grant: client.Grant) -> None:
         session.ledger.credit.refund(grant.ack)
-        self._out.send(session.link, grant)
+        self._lifecycle.deliver(session, grant)
 
     def refusal(self, session: Session, refused: client.Refused) -> None:
         if refused.stopped:
             self._loads.note_stop(session)
         session.ledger.timeline.note_refusal(refused)
         session.ledger.take_refusal(refused.input_id)
-        self._out.send(session.link, refused)
+        self._lifecycle.deliver(session, refused)
 
     def stop_awaiting(self, link: str, refused: client.Refused) -> None:
         """The hub has turned an input away, which a new owner may have been told to wait for."""

@@ -1,0 +1,132 @@
+"""The store's upkeep: listing and deleting names, expiry, and sweeping what has been discarded."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unicodedata import normalize
+
+import msgspec
+
+from tempoact.actors.actor import Outbox
+from tempoact.actors.hub.core.registry import Requester
+from tempoact.actors.hub.names.commits import DELETED, Commits
+from tempoact.actors.hub.names.lane import Lane
+from tempoact.actors.hub.pools.pool import Pools
+from tempoact.actors.messages import client, local, store
+from tempoact.actors.messages.store import Holding, Listed, Name, Request, Result
+from tempoact.errors import Error
+from tempoact.transport.wire.payload import Payload, pack
+
+_PATIENCE_S = 2.0  # no session depends on these requests, so they fail early, with their cause
+_MOST_REQUESTS = 8  # of one client
+_EXPIRE_EVERY_S = 1.0
+_TIDY_EVERY_S = 60.0  # without an expiry, there are only the leavings of hubs that have died
+
+
+class Catalog:
+    def __init__(self, pools: Pools, out: Outbox, lane: Lane, commits: Commits) -> None:
+        self._hub = pools.first.registry
+        self._out = out
+        self._lane = lane
+        self._commits = commits
+        self._expiry_s = self._hub.settings.store_expiry_s
+        self._requests = Counter[str]()  # by link
+        self._expire_at = -math.inf if self._expiry_s else math.inf  # or the store is left alone
+        self._is_busy = False
+        self._after_id = 0
+
+    def note_use(self) -> None:
+        self._expire_at = min(self._expire_at, self._out.now + _TIDY_EVERY_S)
+
+    def list_names(self, requester: Requester, who: local.Identity, request: client.Names) -> None:
+        owner = None if who.role == "operator" else owner_of(who)
+        self._serve(requester, store.List(owner, Name(*request.after)), self._describe)
+
+    def delete(self, requester: Requester, who: local.Identity, request: client.Delete) -> None:
+        owner = request.owner if who.role == "operator" else owner_of(who)
+        if request.owner not in (None, owner):
+            raise Error("forbidden", "only an operator may delete another's session")
+        self._serve(requester, store.Delete(owner, normalize("NFC", request.name)), self._deleted)
+
+    def abandon(self, holding: Holding | None) -> None:
+        """Give a name back, if its session has never opened."""
+        if holding and holding.head is None:
+            self._lane.ask(store.Abandon(holding.id, holding.fence), self._want_sweep, _PATIENCE_S)
+
+    def tick(self) -> None:
+        if self._is_busy:
+            return
+        if self._out.now >= self._expire_at:
+            self._expire_at = self._out.now + (_EXPIRE_EVERY_S if self._expiry_s else _TIDY_EVERY_S)
+            self._tidy(store.Expire(self._after_id, self._expiry_s), self._expired)
+        elif self._commits.has_discarded:
+            self._commits.has_discarded = False
+            self._tidy(store.Sweep(), self._swept)
+
+    def _serve(
+        self,
+        requester: Requester,
+        request: Request[Result],
+        finish: Callable[[Result], Payload | None],
+    ) -> None:
+        def answer(result: Result | Error) -> None:
+            self._requests -= Counter([requester.link])
+            self._hub.answer(requester, result if isinstance(result, Error) else finish(result))
+
+        if self._requests[requester.link] >= _MOST_REQUESTS:
+            raise Error("busy", f"{_MOST_REQUESTS} of this client's requests wait for the store")
+        self._requests[requester.link] += 1
+        self._lane.ask(request, answer, _PATIENCE_S)
+
+    def _describe(self, page: list[Listed]) -> Payload:
+        lease_s = self._hub.settings.lease_s
+        return pack(msgspec.json.encode([_describe(each, lease_s) for each in page]))
+
+    def _deleted(self, name: Name) -> None:
+        self._want_sweep(None)
+        if keeper := self._commits.by_name.get(name):
+            self._commits.end(keeper, *DELETED)
+
+    def _tidy(self, request: Request[Result], finish: Callable[[Result], None]) -> None:
+        self._is_busy = True
+        self._lane.ask(request, partial(self._tidied, finish), _PATIENCE_S)
+
+    def _tidied(self, finish: Callable[[Any], None], result: object) -> None:
+        self._is_busy = False
+        if not isinstance(result, Error):
+            finish(result)
+
+    def _expired(self, after_id: int) -> None:
+        self._after_id = after_id
+        self._want_sweep(None)
+
+    def _swept(self, has_more: bool) -> None:
+        if has_more:
+            self._tidy(store.Sweep(), self._swept)
+
+    def _want_sweep(self, _: object) -> None:
+        self._commits.has_discarded = True
+
+
+def owner_of(who: local.Identity) -> str:
+    if who.key is None and who.role != "operator":
+        text = "without keys, names belong to the user who runs the server"
+        raise Error("forbidden", f"{text}: be that user, or use keys (see tempoact keygen)")
+    return who.key or ""
+
+
+def _describe(listed: Listed, lease_s: float) -> dict[str, Any]:
+    about: dict[str, Any] = {"name": listed.name.text, "owner": listed.name.owner}
+    if (head := listed.head) is None:
+        return about | {"state": "damaged"}
+    is_held = not head.is_parked and listed.idle_s < lease_s
+    return about | {
+        "state": "ended" if head.has_ended else "held" if is_held else "parked",
+        "model": head.model,
+        "version": head.version,
+        "next_index": head.next_index,
+        "bytes": listed.nbytes,
+        "used_at": listed.used_at,
+    }

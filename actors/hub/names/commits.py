@@ -1,0 +1,174 @@
+"""Group commits. What a named session says to its client waits here until the store has it.
+
+Even a chunk that is sent again waits for a new write, since only that proves that no other hub has
+taken the name meanwhile.
+"""
+
+import math
+from collections.abc import Callable
+
+from tempoact.actors.actor import DIRECTOR, Outbox
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.names.keeper import Held, Keeper
+from tempoact.actors.hub.names.lane import Lane, Ticket
+from tempoact.actors.hub.pools.pool import Pools
+from tempoact.actors.messages import client, local
+from tempoact.actors.messages.store import Commit, Holder, Name, Write
+from tempoact.errors import Error
+from tempoact.transport.wire.codec import Message
+from tempoact.transport.wire.link import TICK_S
+
+_BACKLOG_BYTES = 2**20  # in one commit, which all chunks wait for
+_TOUCHES_PER_LEASE = 4  # an idle session writes too, to hear of a takeover and to not expire
+
+Ending = tuple[client.CloseReason, Error]
+TAKEN_OVER: Ending = "taken_over", Error("closed", "its name has been opened again, elsewhere")
+DELETED: Ending = "deleted", Error("closed", "its name has been deleted from the store")
+OUTRUN: Ending = "parked", Error("closed", "another hub has heard from its client")
+
+_Batch = list[tuple[Keeper, Write]]
+
+
+class Commits:
+    def __init__(self, pools: Pools, out: Outbox, on_released: Callable[[Keeper], None]) -> None:
+        self.by_name: dict[Name, Keeper] = {}
+        self.by_session: dict[str, Keeper] = {}
+        self.lane = Lane(out, pools.term)
+        self.has_discarded = False
+        self._pools = pools
+        self._out = out
+        self._settings = pools.first.registry.settings
+        self._on_released = on_released
+        self._due: dict[Keeper, None] = {}
+        self._ticket: Ticket | None = None
+        self._batch: _Batch = []
+        self._is_flush_due = False
+        for pool in pools.values():
+            pool.lifecycle.hold = self._hold
+
+    def add(self, keeper: Keeper) -> None:
+        self.by_name[keeper.name] = self.by_session[keeper.holder.session] = keeper
+
+    def make_due(self, keeper: Keeper) -> None:
+        """The flush comes after the messages that are waiting, which can then share its commit."""
+        self._due[keeper] = None
+        if not (self._is_flush_due or self._ticket):
+            self._is_flush_due = True
+            self._out.send(DIRECTOR, local.Flush())
+
+    def flush(self) -> None:
+        self._is_flush_due = False
+        if self._ticket:
+            return
+        due, self._due, self._batch, room_bytes = self._due, {}, [], _BACKLOG_BYTES
+        for keeper in sorted(due, key=lambda keeper: len(keeper.backlog)):
+            if keeper.holding and keeper.journal.is_open:
+                write = keeper.next_write(room_bytes)
+                room_bytes -= sum(row.record.nbytes for row in write.rows) * bool(keeper.backlog)
+                keeper.written_at = self._out.now
+                self._batch.append((keeper, write))
+        self._send()
+
+    def end(self, keeper: Keeper, reason: client.CloseReason, error: Error) -> None:
+        """At once, without the store. What it holds is never delivered."""
+        self.release(keeper)
+        session = keeper.session
+        if session.state is not State.ENDED:
+            self._pools.of_session(session.id).lifecycle.end(session, reason, error)
+        else:
+            self._out.send(session.link, client.Closed(session.id, reason, *error.args))
+
+    def release(self, keeper: Keeper) -> None:
+        del self.by_name[keeper.name], self.by_session[keeper.holder.session]
+        self._due.pop(keeper, None)
+        self._on_released(keeper)
+
+    def is_kept(self, keeper: Keeper) -> bool:
+        return self.by_name.get(keeper.name) is keeper
+
+    def tick(self) -> None:
+        touch_s = self._settings.lease_s / _TOUCHES_PER_LEASE
+        for keeper in list(self.by_name.values()):
+            if keeper.held or keeper.closed:
+                self._watch(keeper)
+            if self.is_kept(keeper) and self._out.now >= keeper.written_at + touch_s:
+                self.make_due(keeper)
+        # A write that can never succeed, as on a full disk, must not outlast its session.
+        if self._ticket and not all(self.is_kept(keeper) for keeper, _ in self._batch):
+            self._batch = [each for each in self._batch if self.is_kept(each[0])]
+            self._ticket.request = Commit([write for _, write in self._batch])
+        self.lane.tick()
+
+    def _watch(self, keeper: Keeper) -> None:
+        session, settings = keeper.session, self._settings
+        waited_s, limit_s = self._out.now - keeper.progress_at, settings.store_timeout_s
+        error = self.lane.obstacle
+        if keeper.awaits_snapshot and keeper.journal.draft is None:
+            self._pools.of_session(session.id).snapshots.consider(session)
+            text = "its journal is over journal_bytes, and no snapshot of its state has been taken"
+            error, limit_s = Error("too_large", text), settings.transfer_timeout_s
+        elif keeper.awaits_snapshot:
+            self.make_due(keeper)
+        if waited_s >= limit_s:
+            self.end(keeper, "store_failed", error)
+        elif waited_s > TICK_S and not keeper.closed:
+            self._out.send(session.link, client.Queued(session.id, error.message))
+
+    def _hold(self, session: Session, message: Message) -> None:
+        keeper = self.by_session.get(session.id)
+        needs_write = isinstance(message, client.Chunk | client.Assigned | client.Closed)
+        if keeper is None or not (needs_write or keeper.held):
+            self._out.send(session.link, message)
+            return
+        keeper.session = session
+        if not keeper.held:
+            keeper.progress_at = self._out.now
+        if not isinstance(message, client.Closed):
+            keeper.held.append(Held(session.link, message, needs_write * (keeper.writes + 1)))
+        elif keeper.has_head:
+            keeper.closed = message
+        else:
+            self.release(keeper)
+            self._out.send(session.link, message)
+            return
+        if needs_write:
+            self.make_due(keeper)
+
+    def _send(self) -> None:
+        if self._batch:
+            commit = Commit([write for _, write in self._batch])
+            self._ticket = self.lane.ask(commit, self._confirm, math.inf)
+
+    def _confirm(self, fenced: dict[int, Holder | None] | Error) -> None:
+        batch, self._batch = self._batch, []
+        for keeper, write in batch:
+            self.has_discarded |= bool(write.discarded)
+            if not self.is_kept(keeper):
+                continue
+            if isinstance(fenced, Error):
+                self.end(keeper, "store_failed", fenced)
+            elif write.id in fenced:
+                self.end(keeper, *why_not_held(keeper.holder, fenced[write.id]))
+            else:
+                self._deliver(keeper, write)
+        self._ticket = None
+        self.flush()
+
+    def _deliver(self, keeper: Keeper, write: Write) -> None:
+        held, is_stopped = keeper.held, keeper.awaits_snapshot
+        keeper.committed = keeper.writes
+        if write.rows or not is_stopped:
+            keeper.progress_at = self._out.now
+        while held and held[0].after_write <= keeper.committed and not is_stopped:
+            link, message, _ = held.popleft()
+            self._out.send(link, message)
+        if keeper.backlog:
+            self._due[keeper] = None
+        elif keeper.closed and write.head and write.head.is_parked:
+            self.release(keeper)
+            self._out.send(keeper.session.link, keeper.closed)
+
+
+def why_not_held(ours: Holder, stored: Holder | None) -> Ending:
+    return DELETED if stored is None else OUTRUN if stored.is_same(ours) else TAKEN_OVER

@@ -1,0 +1,168 @@
+"""One named session's account with the store: what has been written, and what to write next."""
+
+import math
+from collections import deque
+from itertools import count
+from typing import NamedTuple
+
+from tempoact.actors.hub.core.members import Session
+from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.core.stored_journal import StoredJournal
+from tempoact.actors.messages import client
+from tempoact.actors.messages.cluster import ModelInfo, Record
+from tempoact.actors.messages.store import (
+    Base,
+    Head,
+    Holder,
+    Holding,
+    JournalKind,
+    Name,
+    Options,
+    Origin,
+    Row,
+    Write,
+    first_series,
+)
+from tempoact.actors.pieces import Snapshot
+from tempoact.transport.wire.codec import Message
+
+
+class Held(NamedTuple):
+    link: str
+    message: Message
+    after_write: int  # it leaves once this many have been committed
+
+
+class Keeper:
+    session: Session  # from its first message on
+
+    def __init__(self, name: Name, holder: Holder) -> None:
+        self.name = name
+        self.holder = holder
+        self.holding: Holding | None = None  # until the name has been taken
+        self.held: deque[Held] = deque()
+        self.closed: client.Closed | None = None  # it leaves last
+        self.writes = 0  # with a head
+        self.committed = 0
+        self.progress_at = self.written_at = -math.inf
+        self.backlog: deque[Row] = deque()  # large, and so written a little at a time
+        self._series = count()
+        self._head: Head | None = None  # the last one
+        self._origin: Origin | None = None
+        self._entry_series = 0
+        self._pruned_before = 0
+        self._snapshots: dict[Snapshot, int] = {}  # their series
+        self._discarded: list[int] = []
+
+    @property
+    def journal(self) -> StoredJournal:
+        assert isinstance(self.session.journal, StoredJournal)
+        return self.session.journal
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the session has opened, so far as the store may know."""
+        return self._head is not None
+
+    @property
+    def awaits_snapshot(self) -> bool:
+        """Its chunks then stay here, which stops its stream and so bounds its journal."""
+        has_whole_draft = self.journal.draft in self._snapshots and not self.backlog
+        return not (has_whole_draft or self.closed) and self.journal.is_full
+
+    def take(self, holding: Holding) -> None:
+        self.holding, self._series = holding, count(first_series(holding.fence))
+        self._entry_series = next(self._series)
+
+    def take_over(self, head: Head, snapshots: dict[Snapshot, int], *, has_entries: bool) -> None:
+        """The journal has been loaded with these of the head's snapshots."""
+        self._head, self._origin, self._snapshots = head, head.origin, snapshots
+        stored = {base.series for base in (*head.bases, head.draft) if base}
+        self._discarded = sorted(stored.difference(snapshots.values()))
+        if has_entries:
+            self._entry_series, self._pruned_before = head.entry_series, head.run_start
+        else:
+            self._discarded.append(head.entry_series)
+
+    def next_write(self, backlog_bytes: int) -> Write:
+        """All new entries, and a little over this much of the backlog."""
+        assert self.holding is not None
+        journal, session = self.journal, self.session
+        self._origin = self._origin or self._begin()
+        self._follow_snapshots()
+        rows = [Row(self._entry_series, *entry) for entry in journal.unwritten.items()]
+        journal.unwritten.clear()
+        while self.backlog and backlog_bytes > 0:
+            rows.append(self.backlog.popleft())
+            backlog_bytes -= rows[-1].record.nbytes
+        # A client that has closed its session asks for no chunk again.
+        is_final = self.closed and self.closed.reason == "closed"
+        reached = session.ledger.next_index if is_final else session.ledger.received
+        if journal.draft and not self.backlog and journal.draft.next_index <= reached:
+            journal.settle_draft()
+            self._follow_snapshots()
+        if self._head or not self.backlog:
+            self._head = self._next_head(self._origin)
+            self.writes += 1
+        discarded, self._discarded = self._discarded, []
+        nbytes = session.spec.init.nbytes + journal.entries.nbytes
+        nbytes += sum(snapshot.nbytes for snapshot in self._snapshots)
+        fenced_by = (self.holding.id, self.holding.fence, self.holder.attempt)
+        return Write(*fenced_by, nbytes, self._head, rows, self._prune(), discarded)
+
+    def _begin(self) -> Origin:
+        """A fork or a restore has a history before its first chunk."""
+        spec, journal, series = self.session.spec, self.journal, next(self._series)
+        self.backlog.append(Row(series, 0, Record(spec.init)))
+        entries = journal.entries
+        for index in (*entries.first_indices, *range(entries.start, entries.end)):
+            self.backlog.append(Row(self._entry_series, index, entries[index]))
+        return Origin(series, spec.seed, spec.is_copy, spec.snapshot_bytes)
+
+    def _follow_snapshots(self) -> None:
+        journal, known = self.journal, self._snapshots
+        wanted = [*journal.snapshots, journal.draft] if journal.draft else journal.snapshots
+        for snapshot in [each for each in known if each not in wanted]:
+            self._discarded.append(series := known.pop(snapshot))
+            self.backlog = deque(row for row in self.backlog if row.series != series)
+        for snapshot in wanted:
+            if snapshot not in known:
+                known[snapshot] = series = next(self._series)
+                pieces = enumerate(snapshot.pieces)
+                self.backlog.extend(Row(series, number, Record(piece)) for number, piece in pieces)
+
+    def _prune(self) -> tuple[int, int, int] | None:
+        entries = self.journal.entries
+        start, self._pruned_before = max(self._pruned_before, entries.first_count), entries.start
+        return (self._entry_series, start, entries.start) if start < entries.start else None
+
+    def _next_head(self, origin: Origin) -> Head:
+        session, journal = self.session, self.journal
+        spec, model, next_index = session.spec, session.model, session.ledger.next_index
+        return Head(
+            model=spec.model or "",
+            version=model.fingerprint,
+            kind=kind_of(model),
+            origin=origin,
+            options=Options(*(getattr(spec, name) for name in Options.__struct_fields__)),
+            next_index=next_index,
+            from_init=journal.from_init,
+            saved=(journal.saved.start, journal.saved.stop),
+            entry_series=self._entry_series,
+            run_start=min(journal.entries.start, next_index) if model.has_journal else next_index,
+            first_entries=len(journal.entries.first_indices),
+            bases=[self._base(snapshot) for snapshot in journal.snapshots],
+            draft=self._base(journal.draft) if journal.draft else None,
+            is_draft_whole=not self.backlog,
+            handovers=session.ledger.handovers,
+            worker=session.owner.id if session.owner else None,
+            is_parked=session.state is State.ENDED,
+            has_ended=self.closed is not None and self.closed.reason == "end_of_stream",
+        )
+
+    def _base(self, snapshot: Snapshot) -> Base:
+        return Base(self._snapshots[snapshot], snapshot.next_index, snapshot.nbytes)
+
+
+def kind_of(model: ModelInfo) -> JournalKind:
+    return JournalKind(model.recovery, model.has_records, model.kept_records, model.forms)

@@ -1,0 +1,214 @@
+"""Opening a name, whether it is new, parked, or held here or at another hub.
+
+Parking, a restart, a lost host and a takeover all end here: take the name, load its journal, and
+place the session like any recovery. If a worker still has the state, that is used instead.
+"""
+
+from dataclasses import dataclass
+
+from msgspec.structs import asdict, replace
+
+from tempoact.actors.hub.core.members import EPOCHS_PER_FENCE, Session
+from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.core.versions import Version
+from tempoact.actors.hub.names.commits import OUTRUN, TAKEN_OVER, Commits, why_not_held
+from tempoact.actors.hub.names.keeper import Keeper
+from tempoact.actors.hub.names.loading import Ended, Loaded, Steps, ask, check_kind, load
+from tempoact.actors.hub.pools.adoption import Adoption
+from tempoact.actors.hub.pools.opens import end_replaced, open_session
+from tempoact.actors.hub.pools.pool import Pool, Pools
+from tempoact.actors.messages import client
+from tempoact.actors.messages.cluster import RESETS
+from tempoact.actors.messages.store import Find, Head, Holder, Holding, Name, Take
+from tempoact.errors import Error
+
+# How long a client waits for the worker that had its session, which may be about to join.
+_WORKER_PATIENCE_S = 0.5
+_FIRST_WORKERS_S = 3.0  # after this hub's start
+
+
+@dataclass
+class Context:
+    pools: Pools
+    adoption: Adoption
+    commits: Commits
+    started_at: float
+
+
+class Opening:
+    def __init__(
+        self,
+        hub: Context,
+        link: str,
+        name: Name,
+        holder: Holder,
+        asked: client.Open | client.Resume,
+    ) -> None:
+        self.link, self.name, self.holder, self.asked = link, name, holder, asked
+        self.holding: Holding | None = None  # until a keeper has it
+        self._hub = hub
+        self._pools = hub.pools
+        self._registry = hub.pools.first.registry
+        self._since = self._now
+
+    @property
+    def _now(self) -> float:
+        return self._registry.out.now
+
+    def steps(self) -> Steps[None]:
+        """Nobody is displaced before it is likely that this can go on."""
+        asked, is_resume = self.asked, isinstance(self.asked, client.Resume)
+        found = yield from ask(Find(self.name))
+        if is_resume and not (found and found.holder.is_same(self.holder)):
+            raise Ended(why_not_held(self.holder, found.holder if found else None))
+        if found and found.head:
+            yield from self._wait_for_worker(found.head)
+        elif isinstance(asked, client.Open):
+            self._pools.to_open(asked).check_ready()
+        yield from self._displace()
+        most_bytes = self._registry.settings.store_bytes
+        take = Take(self.name, self.holder, "own" if is_resume else "any", most_bytes)
+        if (holding := (yield from ask(take))) is None:
+            raise Ended(OUTRUN)
+        self.holding = holding
+        if holding.head:
+            yield from self._go_on(holding, holding.head)
+        elif isinstance(asked, client.Open):
+            keeper = self._new_keeper(holding)
+            begin(self._hub, keeper, self.link, asked)
+        else:
+            raise Error("lost", "the store has nothing of this session")
+
+    def _wait_for_worker(self, head: Head) -> Steps[None]:
+        pool, version = self._choose(head)
+        check_kind(head, version.model, self._index(head))
+        if isinstance(self.asked, client.Open):
+            return
+        until = max(self._since + _WORKER_PATIENCE_S, self._hub.started_at + _FIRST_WORKERS_S)
+        while head.worker and self._now < until and not self._is_claimed():
+            if (worker := self._pools.worker(head.worker)) and worker.ready:
+                break
+            yield None
+        if not (self._is_claimed() or self.name in self._hub.commits.by_name):
+            pool.placement.admission.check_room(version)
+
+    def _is_claimed(self) -> bool:
+        return self._hub.adoption.is_claimed(self.holder.session)
+
+    def _displace(self) -> Steps[None]:
+        while keeper := self._hub.commits.by_name.get(self.name):
+            is_own = keeper.holder.is_same(self.holder)
+            if is_own and self.holder.attempt <= keeper.holder.attempt:
+                raise Ended(OUTRUN)
+            if isinstance(self.asked, client.Resume) and not is_own:
+                raise Ended(TAKEN_OVER)
+            if (session := keeper.session).state is not State.ENDED:
+                parking = self._pools.of_session(session.id).parking
+                parking.release(session, *(OUTRUN if is_own else TAKEN_OVER))
+            if self._hub.commits.is_kept(keeper):
+                yield None
+
+    def _choose(self, head: Head) -> tuple[Pool, Version]:
+        asked, name = self.asked, self.name.text
+        if head.has_ended and self._index(head) == head.next_index:
+            text = f"the model has ended the stream of {name!r}"
+            raise Ended(("end_of_stream", Error("closed", text)))
+        pool = self._pools.get(head.model)
+        if isinstance(asked, client.Open) and asked.model is not None:
+            if pool not in (None, named := self._pools.named(asked.model)):
+                text = f"{name!r} is a session of the model {head.model!r}, not {asked.model!r}"
+                raise Error("bad_input", text)
+            pool = named
+        pool = pool or self._pools.having(head.version)  # its pool may have been renamed
+        pool.check_ready()
+        hub = pool.registry
+        version = hub.version_of(head.version)
+        if version and any(w.version is version for w in hub.workers.values()):
+            return pool, version
+        text = f"{name!r} needs the version {head.version!r:.200}, but the server has "
+        text += f"{hub.current.model.fingerprint!r:.200}; it waits in the store"
+        is_early = self._now < self._hub.started_at + hub.settings.lease_s
+        if is_early and isinstance(asked, client.Resume):  # its workers may yet join
+            raise Error("loading", text)
+        raise Error("unknown_model", text)
+
+    def _index(self, head: Head) -> int:
+        """Of the first chunk that this client lacks."""
+        if isinstance(self.asked, client.Open) or self.asked.may_skip:
+            return head.next_index
+        if not 0 <= (received := self.asked.received) <= head.next_index:
+            text = f"the store has only {head.next_index} of the {received} chunks received"
+            raise Error("lost", f"{text}: it may have been put back from a backup")
+        return received
+
+    def _go_on(self, holding: Holding, head: Head) -> Steps[None]:
+        index, (pool, version) = self._index(head), self._choose(head)
+        loaded = yield from load(pool, version.model, holding, index)
+        if self._choose(head) != (pool, version):
+            raise Error("loading", "its workers have changed")
+        keeper = self._new_keeper(holding)
+        keeper.take_over(head, loaded.snapshots, has_entries=loaded.has_entries)
+        session = keeper.session = self._create(pool, version, holding, head, loaded)
+        self._hub.commits.add(keeper)
+        session.ledger.start_at(index)
+        # A new holder hears of a reset that the last one may have missed.
+        resets = [each for each in head.handovers if each.cause in RESETS]
+        session.ledger.handovers = [
+            replace(each, index=index, earlier_version=version.model.fingerprint)
+            for each in resets
+            if each.index == index or isinstance(self.asked, client.Open)
+        ][-1:]
+        with pool.lifecycle.guard(session):
+            self._place(pool, session, holding.holder)
+
+    def _create(
+        self, pool: Pool, version: Version, holding: Holding, head: Head, loaded: Loaded
+    ) -> Session:
+        asked, origin = self.asked, head.origin
+        if isinstance(asked, client.Resume):
+            asked = client.Open(asked.session, asked.token, loaded.init, **asdict(head.options))
+        spec = replace(asked, name=self.name.text, model=pool.name, init=loaded.init)
+        spec = replace(spec, seed=origin.seed, snapshot_bytes=origin.snapshot_bytes)
+        spec = replace(spec, at=0 if origin.is_copy else None, chunks=[], fingerprint="")
+        epoch = holding.fence * EPOCHS_PER_FENCE
+        return pool.lifecycle.unpark(spec, self.link, version, loaded.journal, epoch)
+
+    def _place(self, pool: Pool, session: Session, last_holder: Holder) -> None:
+        asked, adoption = self.asked, self._hub.adoption
+        if isinstance(asked, client.Resume):
+            resume = replace(asked, received=session.ledger.next_index, may_skip=False)
+            if adoption.adopt_if_claimed(session, resume):
+                return
+        adoption.dismiss(last_holder.session)
+        try:
+            pool.placement.admission.request(session)
+        except Error as error:
+            reason: client.CloseReason = "refused" if isinstance(asked, client.Open) else "parked"
+            pool.lifecycle.end(session, reason, error)
+        else:
+            if isinstance(asked, client.Open):
+                end_replaced(self._pools, adoption, self.link, asked, pool)
+
+    def _new_keeper(self, holding: Holding) -> Keeper:
+        check_id(self._hub, self.holder.session)
+        keeper = Keeper(self.name, self.holder)
+        keeper.take(holding)
+        self.holding = None
+        return keeper
+
+
+def check_id(hub: Context, session_id: str) -> None:
+    if hub.pools.session(session_id) or session_id in hub.commits.by_session:
+        raise Error("bad_message", f"the session id {session_id} is in use")
+
+
+def begin(hub: Context, keeper: Keeper, link: str, spec: client.Open) -> None:
+    """Open a session that is new to the store."""
+    hub.commits.add(keeper)
+    try:
+        open_session(hub.pools, hub.adoption, link, spec)
+    except BaseException:
+        hub.commits.release(keeper)
+        raise
+    if session := hub.pools.session(spec.session):
+        keeper.session = session

@@ -1,0 +1,1 @@
+"""Where named sessions are kept: SQLite or PostgreSQL, behind one implementation."""

@@ -1,0 +1,247 @@
+"""The store's tables, and the SQL for each request.
+
+A session's line in `tempoact_sessions` is locked before anything of it changes, and its fence says
+who may write. That is all the agreement that hubs need. Rows that no longer count are noted in
+`tempoact_discarded`, and deleted a few at a time, so that no commit waits for gigabytes.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from tempoact.actors.messages import store
+from tempoact.actors.messages.cluster import Record
+from tempoact.actors.messages.store import Head, Holder, Holding, Listed, Name, Row
+from tempoact.errors import Error
+from tempoact.store import blobs
+from tempoact.store.databases import Database
+
+FORMAT_VERSION = 1
+
+_SCHEMA = (
+    # Names are bytes, so that both databases take the same ones, and sort them alike.
+    """CREATE TABLE tempoact_sessions (
+        id {id}, owner {blob} NOT NULL, name {blob} NOT NULL, fence BIGINT NOT NULL,
+        holder TEXT NOT NULL, token_hash TEXT NOT NULL, attempt BIGINT NOT NULL,
+        used_at DOUBLE PRECISION NOT NULL, nbytes BIGINT NOT NULL, head {blob},
+        UNIQUE (owner, name))""",
+    "CREATE INDEX tempoact_names ON tempoact_sessions (name)",
+    """CREATE TABLE tempoact_rows (
+        session BIGINT NOT NULL, series BIGINT NOT NULL, number BIGINT NOT NULL,
+        data {blob} NOT NULL, PRIMARY KEY (session, series, number))""",
+    """CREATE TABLE tempoact_discarded (
+        session BIGINT NOT NULL, first_series BIGINT NOT NULL, last_series BIGINT NOT NULL,
+        PRIMARY KEY (session, first_series, last_series))""",
+)
+_HOLDING = "SELECT id, fence, holder, token_hash, attempt, head FROM tempoact_sessions"
+_BY_NAME = "WHERE owner = ? AND name = ?"
+_ALL_SERIES = (0, 2**63 - 1)
+_PAGE_ROWS = 1000
+_PAGE_BYTES = 2 * 2**20
+_SWEPT_SPANS = 8
+_UNOPENED_S = 3600.0  # after which a name whose session never opened is given up
+
+
+class Tables:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+        self.database = database
+        self._run = database.run
+        self._clock = clock
+        self._run(database.before_schema)
+        self._run("CREATE TABLE IF NOT EXISTS tempoact_format (version BIGINT NOT NULL)")
+        if (found := self._run("SELECT version FROM tempoact_format").fetchone()) is None:
+            for sql in (*_SCHEMA, *database.after_schema):
+                self._run(sql.format(id=database.id_column, blob=database.blob))
+            self._run("INSERT INTO tempoact_format VALUES (?)", FORMAT_VERSION)
+        database.connection.commit()
+        if found and found[0] != FORMAT_VERSION:
+            text = f"the store has the format {found[0]!r:.20}; this release reads {FORMAT_VERSION}"
+            raise Error("unsupported_version", text)
+
+    def serve(self, request: store.Request[Any]) -> Any:
+        """Do it, and leave the transaction to the caller."""
+        match request:
+            case store.Commit():
+                return self._write(request.writes)
+            case store.Find():
+                return self._find(request.name)
+            case store.Take():
+                return self._take(request)
+            case store.Read():
+                return self._read(request)
+            case store.Abandon():
+                self._delete("id = ? AND fence = ? AND head IS NULL", request.id, request.fence)
+            case store.List():
+                return self._list(request)
+            case store.Delete():
+                return self._delete_named(request)
+            case store.Expire():
+                return self._expire(request)
+            case store.Sweep():
+                return self._sweep()
+        return None
+
+    def _write(self, writes: list[store.Write]) -> dict[int, Holder | None]:
+        now, run_many = self._clock(), self.database.run_many
+        heads = [
+            (w.head and blobs.encode(w.head), w.attempt, w.nbytes, now, w.id, w.fence)
+            for w in sorted(writes, key=lambda write: write.id)  # or two hubs could deadlock
+        ]
+        sql = "SET head = ?, attempt = ?, nbytes = ?, used_at = ? WHERE id = ? AND fence = ?"
+        fenced: dict[int, Holder | None] = {}
+        if run_many(f"UPDATE tempoact_sessions {sql}", heads) < len(writes):
+            fenced = {w.id: self._holder(w.id) for w in writes if not self._holds(w.id, w.fence)}
+            writes = [write for write in writes if write.id not in fenced]
+        if rows := [
+            (write.id, row.series, row.number, blobs.encode(row.record))
+            for write in writes
+            for row in write.rows
+        ]:
+            sql = "ON CONFLICT (session, series, number) DO UPDATE SET data = excluded.data"
+            run_many(f"INSERT INTO tempoact_rows VALUES (?, ?, ?, ?) {sql}", rows)
+        if pruned := [(write.id, *write.pruned) for write in writes if write.pruned]:
+            sql = "WHERE session = ? AND series = ? AND number >= ? AND number < ?"
+            run_many(f"DELETE FROM tempoact_rows {sql}", pruned)
+        self._discard([(write.id, each, each) for write in writes for each in write.discarded])
+        return fenced
+
+    def _holds(self, session: int, fence: int) -> bool:
+        sql = "SELECT 1 FROM tempoact_sessions WHERE id = ? AND fence = ?"
+        return bool(self._run(sql, session, fence).fetchone())
+
+    def _holder(self, session: int) -> Holder | None:
+        line = self._run(f"{_HOLDING} WHERE id = ?", session).fetchone()
+        return Holder(*line[2:5]) if line else None
+
+    def _find(self, name: Name) -> Holding | None:
+        if (line := self._run(f"{_HOLDING} {_BY_NAME}", *_as_bytes(name)).fetchone()) is None:
+            return None
+        try:
+            session, fence, holder = msgspec.convert(
+                (*line[:2], line[2:5]), tuple[int, int, tuple[str, str, int]]
+            )
+        except msgspec.ValidationError as error:
+            raise store.damage(str(error)) from None
+        head = None if line[5] is None else blobs.decode(line[5], Head)
+        return Holding(session, fence, Holder(*holder), head)
+
+    def _take(self, take: store.Take) -> Holding | None:
+        name, holder = _as_bytes(take.name), take.holder
+        self._run(f"UPDATE tempoact_sessions SET fence = fence {_BY_NAME}", *name)  # a lock
+        found = self._find(take.name)
+        is_own = found is not None and found.holder.is_same(holder)
+        if found and found.head and take.wants == "new":
+            raise Error("bad_input", f"a session is named {take.name.text!r} already")
+        if found and is_own and holder.attempt <= found.holder.attempt and take.wants != "new":
+            return None
+        if take.wants == "own" and not is_own:
+            return None
+        held = (holder.session, holder.token_hash, holder.attempt, self._clock())
+        if found is None:
+            self._check_room(take.most_bytes)
+            columns = "owner, name, holder, token_hash, attempt, used_at, fence, nbytes"
+            sql = f"INSERT INTO tempoact_sessions ({columns}) VALUES (?, ?, ?, ?, ?, ?, 0, 0)"
+            self._run(sql, *name, *held)
+            return self._find(take.name)
+        found.fence += 1
+        sql = "SET holder = ?, token_hash = ?, attempt = ?, used_at = ?, fence = ? WHERE id = ?"
+        self._run(f"UPDATE tempoact_sessions {sql}", *held, found.fence, found.id)
+        if found.head is None:
+            self._discard([(found.id, 0, store.first_series(found.fence) - 1)])
+        return found
+
+    def _check_room(self, most_bytes: int | None) -> None:
+        if most_bytes is not None:
+            (nbytes,) = self._run("SELECT SUM(nbytes) FROM tempoact_sessions").fetchone()
+            if (nbytes or 0) >= most_bytes:
+                text = f"the store holds {nbytes} bytes, and store_bytes is {most_bytes}"
+                raise Error("at_capacity", f"{text}: delete sessions to make room for new names")
+
+    def _read(self, read: store.Read) -> list[Row] | None:
+        lines = []
+        if page := self._page(read.id, read.series, read.series, read.start):
+            sql = "WHERE session = ? AND series = ? AND number >= ? AND number <= ? ORDER BY number"
+            values = (read.id, read.series, read.start, page[1])
+            lines = self._run(f"SELECT number, data FROM tempoact_rows {sql}", *values).fetchall()
+        if not self._holds(read.id, read.fence):  # only now, since it never comes back
+            return None
+        return [Row(read.series, number, blobs.decode(data, Record)) for number, data in lines]
+
+    def _page(self, session: int, first: int, last: int, start: int) -> tuple[int, int] | None:
+        """The series and number of the last of the rows that are worth one request."""
+        where = "session = ? AND (series, number) >= (?, ?) AND series <= ?"
+        sql = f"SELECT series, number, length(data) FROM tempoact_rows WHERE {where}"
+        sql += f" ORDER BY series, number LIMIT {_PAGE_ROWS}"
+        if not (lines := self._run(sql, session, first, start, last).fetchall()):
+            return None
+        fitting = sum(nbytes <= _PAGE_BYTES for nbytes in accumulate(line[2] for line in lines))
+        series, number, _ = lines[max(0, fitting - 1)]
+        return series, number
+
+    def _list(self, request: store.List) -> list[Listed]:
+        where, values = "head IS NOT NULL AND (owner, name) > (?, ?)", _as_bytes(request.after)
+        if request.owner is not None:
+            where = "head IS NOT NULL AND owner = ? AND name > ?"
+            values = _as_bytes(Name(request.owner, request.after.text))
+        sql = f"SELECT owner, name, used_at, nbytes, head FROM tempoact_sessions WHERE {where}"
+        lines = self._run(f"{sql} ORDER BY owner, name LIMIT {_PAGE_ROWS}", *values).fetchall()
+        return [self._listed(*line) for line in lines]
+
+    def _listed(self, owner: bytes, name: bytes, used_at: Any, nbytes: Any, head: Any) -> Listed:
+        named = Name(owner.decode(errors="replace"), name.decode(errors="replace"))
+        with suppress(Error, TypeError):
+            return Listed(named, used_at, self._clock() - used_at, nbytes, blobs.decode(head, Head))
+        return Listed(named, 0.0, 0.0, 0, None)
+
+    def _delete_named(self, request: store.Delete) -> Name:
+        sql = "SELECT owner FROM tempoact_sessions WHERE name = ? AND head IS NOT NULL"
+        owners = [line[0].decode() for line in self._run(sql, request.text.encode()).fetchall()]
+        owners = [owner for owner in owners if request.owner in (None, owner)]
+        if not owners:
+            raise Error("unknown_session", f"no session is named {request.text!r}")
+        if len(owners) > 1:
+            raise Error("bad_input", f"{len(owners)} owners have {request.text!r}: say whose")
+        name = Name(owners[0], request.text)
+        self._delete("owner = ? AND name = ?", *_as_bytes(name))
+        return name
+
+    def _expire(self, request: store.Expire) -> int:
+        now = self._clock()
+        sql = f"SELECT id FROM tempoact_sessions WHERE id > ? ORDER BY id LIMIT {_PAGE_ROWS}"
+        ids = [line[0] for line in self._run(sql, request.after_id).fetchall()]
+        if ids:
+            is_old = "used_at < ? OR (head IS NULL AND used_at < ?)"
+            times = (now - request.expiry_s if request.expiry_s else 0.0, now - _UNOPENED_S)
+            self._delete(f"id >= ? AND id <= ? AND ({is_old})", ids[0], ids[-1], *times)
+        return int(ids[-1]) if len(ids) == _PAGE_ROWS else 0
+
+    def _delete(self, where: str, *values: object) -> None:
+        found = self._run(f"SELECT id FROM tempoact_sessions WHERE {where}", *values).fetchall()
+        for (session,) in found:  # each is tested again, as another hub may have just taken it
+            sql = f"DELETE FROM tempoact_sessions WHERE id = ? AND {where}"
+            if self._run(sql, session, *values).rowcount:
+                self._discard([(session, *_ALL_SERIES)])
+
+    def _discard(self, spans: list[tuple[int, int, int]]) -> None:
+        if spans:
+            sql = "INSERT INTO tempoact_discarded VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            self.database.run_many(sql, spans)
+
+    def _sweep(self) -> bool:
+        spans = self._run(f"SELECT * FROM tempoact_discarded LIMIT {_SWEPT_SPANS}").fetchall()
+        for session, first, last in spans:
+            if page := self._page(session, first, last, 0):
+                sql = "WHERE session = ? AND series >= ? AND (series, number) <= (?, ?)"
+                self._run(f"DELETE FROM tempoact_rows {sql}", session, first, *page)
+            if self._page(session, first, last, 0):
+                return True
+            sql = "WHERE session = ? AND first_series = ? AND last_series = ?"
+            self._run(f"DELETE FROM tempoact_discarded {sql}", session, first, last)
+        return len(spans) == _SWEPT_SPANS
+
+
+def _as_bytes(name: Name) -> tuple[bytes, bytes]:
+    return name.owner.encode(), name.text.encode()
