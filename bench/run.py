@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import tempfile
 import time
 from collections.abc import Callable
@@ -122,6 +123,9 @@ def _simulate(
     cluster = Cluster(world, config, profile, partial(stand_in_for, profile, world.random))
     process = cluster.add_client(generator)
     world.run_until(lambda: cluster.is_ready() and generator.limits, within_s=10)
+    # A policy's timer must not always fall on the same moments of the trace.
+    period_s = cluster.director.pools.first.registry.policy.rebalance_every_s
+    world.run(world.now + random.Random(run.seed).uniform(0, period_s))
     started_at = world.now
     invoke(process, lambda: generator.start(None, [None]))
     for second in range(1, math.ceil(run.trace.duration_s) + 1):

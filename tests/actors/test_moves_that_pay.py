@@ -186,7 +186,7 @@ def test_the_rebalanced_baseline_makes_all_of_a_rounds_moves_every_five_seconds(
     sessions = [each for each in opened if each.assigned.worker == "w0"]
     for session in sessions:
         rig.submit(session, "hold")
-    rig.run(3.5)
+    rig.run(2.9)
     assert workers_of(sessions) == "w0w0w0w0"
-    rig.run(3.5)
+    rig.run(4.1)
     assert workers_of(sessions) == "w0w0w1w1"

@@ -9,6 +9,8 @@ import pytest
 
 from tempoact import Error
 from tempoact.bench.analysis.metrics import summarize
+from tempoact.bench.baselines import Rebalanced
+from tempoact.bench.load_generator import LoadGenerator
 from tempoact.bench.planning import fewest_workers
 from tempoact.bench.run import Run, perform, record
 from tempoact.bench.traces.generate import generate_trace
@@ -180,3 +182,24 @@ def test_a_bad_profile_names_its_fault(tmp_path, change, named):
     (tmp_path / "p.json").write_text(json.dumps(json.loads(PROFILE_V1.read_text()) | change))
     with pytest.raises(Error, match=named):
         read_profile(tmp_path / "p.json")
+
+
+def test_the_seed_decides_where_a_rebalancers_rounds_fall_in_the_trace(monkeypatch):
+    generators, rounds_s = [], []
+    start = LoadGenerator.start
+
+    def note_start(generator, *arguments):
+        generators.append(generator)
+        start(generator, *arguments)
+
+    def note_round(*_):
+        rounds_s.append(generators[-1].now - generators[-1].started_at)
+        return []
+
+    monkeypatch.setattr(LoadGenerator, "start", note_start)
+    monkeypatch.setattr(Rebalanced, "rebalance", note_round)
+    phases_s = set()
+    for seed in range(3):
+        perform(run_of(generate_trace(0, 12, 4, shape="all-active"), "rebalanced", seed))
+        phases_s.add(rounds_s[-1] % Rebalanced.rebalance_every_s)
+    assert 1 < max(phases_s) - min(phases_s) < 4.5

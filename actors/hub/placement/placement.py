@@ -177,7 +177,8 @@ class Placement:
     def _rebalance(self) -> None:
         policy, workers, now = self._hub.policy, self._hub.workers, self._out.now
         if now >= self._rebalance_at:
-            self._rebalance_at = now + policy.rebalance_every_s
+            period_s = policy.rebalance_every_s
+            self._rebalance_at = (now // period_s + 1) * period_s if period_s else now
             self._migrations = [
                 migration
                 for version in self._hub.versions
