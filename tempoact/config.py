@@ -15,7 +15,7 @@ from msgspec import Meta
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
-from tempoact.files import read_text
+from tempoact.files import read_text, warn_if_public
 from tempoact.store.databases import POSTGRES_SCHEMES
 from tempoact.validation import PositiveInt, as_plain, parse_table
 
@@ -263,6 +263,10 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     values = read_toml(path)
+    bridges = [values[name] for name in BRIDGES if isinstance(values.get(name), dict)]
+    has_password = re.search(r"://[^/]*:[^/]*@|password=", str(values.get("store")))
+    if has_password or any(key.endswith(("token", "secret")) for each in bridges for key in each):
+        warn_if_public(path)
     models = values.get("models")
     for table in (values, *(models.values() if isinstance(models, dict) else ())):
         if isinstance(table, dict):

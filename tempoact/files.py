@@ -2,9 +2,11 @@
 
 import io
 import json
+import logging
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,11 +17,21 @@ from tempoact.errors import Code, explaining_os_errors
 
 StrPath = str | os.PathLike[str]
 
+_log = logging.getLogger("tempoact")
+
 
 def read_text(path: StrPath, errors: str = "strict") -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and any line ending."""
     data = Path(path).read_bytes()
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
+def warn_if_public(path: Path) -> None:
+    """For a file with a secret. A folder above it may keep other users out just as well."""
+    real = path.resolve()
+    is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)
+    if is_reachable and real.is_file() and real.stat().st_mode & stat.S_IROTH:
+        _log.warning("every user of this host can read the secret in %s: chmod o-r it", path)
 
 
 def encode_json(document: object) -> bytes:

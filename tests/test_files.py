@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import stat
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -148,3 +149,22 @@ def test_a_number_that_no_message_could_carry_is_refused(tmp_path):
     (tmp_path / "p.json").write_text(json.dumps(profile))
     with pytest.raises(tempoact.Error, match="'state_bytes' must be a whole number"):
         read_profile(tmp_path / "p.json")
+
+
+def test_a_secret_that_every_user_can_read_is_reported(caplog):
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:  # others cannot enter pytest's folders
+        folder = Path(name)
+        key = curve.generate_key(folder, "client", "ann")
+        (plain := folder / "plain.toml").write_text('model = "a:B"\n[web]')
+        (secret := folder / "secret.toml").write_text('model = "a:B"\n[web]\ntoken = "sesame"')
+        for folder_mode, file_mode, count in [
+            (0o700, 0o644, 0),
+            (0o755, 0o640, 0),
+            (0o755, 0o644, 2),
+        ]:
+            folder.chmod(folder_mode)
+            for each in (key, plain, secret):
+                each.chmod(file_mode)
+            curve.read_keys(key), load_config(plain), load_config(secret)
+            assert caplog.text.count("can read the secret in") == count
+        assert "plain.toml" not in caplog.text

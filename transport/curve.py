@@ -13,7 +13,7 @@ import zmq
 from zmq.utils import z85
 
 from tempoact.errors import Error, explaining_os_errors
-from tempoact.files import encode_json, read_text, replacing, write_file
+from tempoact.files import encode_json, read_text, replacing, warn_if_public, write_file
 
 Role = Literal["client", "operator", "worker"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -57,7 +57,8 @@ def generate_key(folder: Path, role: Role, name: str) -> Path:
 
 def read_keys(path: str | os.PathLike[str]) -> Keys:
     try:
-        stored = json.loads(read_text(_as_stored(Path(path))))
+        stored = json.loads(read_text(file := _as_stored(Path(path))))
+        warn_if_public(file)
         if any(stored[key] != value for key, value in _FORMAT.items()):
             raise ValueError("it is not a version 1 tempoact key")
         return Keys(*(_checked(stored[name]) for name in ("public", "secret", "hub")))

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from re import fullmatch
+from typing import Literal
 
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, Actor
 from tempoact.actors.messages import client, cluster, kinds_in, local
-from tempoact.actors.node import Expect, LinkDown, LinkUp, Unread
+from tempoact.actors.node import Expect, HangUp, LinkDown, LinkUp, Unread
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.curve import STRANGER, Role
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
 from tempoact.transport.wire.payload import check_size
+
+_Role = Role | Literal["revoked"] | None
 
 _CLIENT = frozenset[type[Message]](
     {
@@ -33,7 +36,7 @@ _CLIENT = frozenset[type[Message]](
     }
 )
 # What each role may send after Hello. The server's own user has no role, and may do anything.
-_RIGHTS: dict[Role | None, frozenset[type[Message]]] = {
+_RIGHTS: dict[_Role, frozenset[type[Message]]] = {
     "client": _CLIENT,
     "operator": _CLIENT | {client.Drain, client.Migrate},
     "worker": frozenset({client.Configure, client.Goodbye}),
@@ -64,7 +67,7 @@ _WEIGHTS = (0.01, 100)
 @dataclass
 class _Peer:
     key: str | None
-    role: Role | None
+    role: _Role
     allowance: float  # messages, refilled at the rate limit up to one second's worth
     allowance_at: float
     # What overflowed the allowance. A stall or a new epoch bunches inputs that were made in time.
@@ -86,8 +89,8 @@ class Gateway(Actor):
         """A stranger may only be a client, unless the hub `is_open` to all."""
         super().__init__()
         self._settings = settings
-        self._roles: dict[str | None, Role | None] = {None: None}
-        self._roles.update([*roles.items(), (STRANGER, None if is_open else "client")])
+        self._roles = roles
+        self._is_open = is_open
         self._has_spare_descriptors = has_spare_descriptors
         self._peers: dict[str, _Peer] = {}
         # The most that a client keeps for a session: events, steps, and streamed inputs.
@@ -98,8 +101,12 @@ class Gateway(Actor):
         if isinstance(message, LinkUp):
             allowance = self._settings.max_messages_per_s
             self._peers[sender] = _Peer(
-                message.key, self._roles[message.key], allowance, self.out.now
+                message.key, self._role_of(message.key), allowance, self.out.now
             )
+        elif isinstance(message, local.RolesChanged):
+            for link, each in self._peers.items():
+                if each.role != self._role_of(each.key):
+                    self.out.send(link, HangUp("its key was revoked, or given another role"))
         elif peer is None:
             return
         elif isinstance(message, LinkDown):
@@ -118,6 +125,11 @@ class Gateway(Actor):
                 self.out.send(sender, answer := refusal(message, error))
                 if may_be_awaited(message):
                     self.out.send(DIRECTOR, answer, sender)
+
+    def _role_of(self, key: str | None) -> _Role:
+        if key == STRANGER:
+            return None if self._is_open else "client"
+        return None if key is None else self._roles.get(key, "revoked")
 
     def _screen(self, message: Message, sender: str, peer: _Peer) -> None:
         if isinstance(message, Unreadable):
@@ -139,6 +151,8 @@ class Gateway(Actor):
 
     def _greet(self, message: Message, sender: str, peer: _Peer) -> None:
         settings = self._settings
+        if peer.role == "revoked":  # its connection was admitted before that
+            raise Error("forbidden", "this key has been revoked")
         if isinstance(message, client.Hello):
             if not self._has_spare_descriptors():  # the last ones are for restarting workers
                 text = "the server has too many open files: raise its limit (ulimit -n)"

@@ -329,6 +329,10 @@ class Identity(Message):
     is_own_user: bool  # it has no key, and runs on this host as the server's own user
 
 
+class RolesChanged(Message):
+    """To the gateway, from its driver."""
+
+
 class ExpectResends(Message):
     """To the gateway, as from a client's link: one of its sessions has a new epoch."""
 

@@ -1,5 +1,6 @@
 """ABot-World's two families, and the model that picks one by its `version`."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from tempoact.errors import Error
 from tempoact.kernels.abot.adapter import ActionTable, adapter_shapes
 from tempoact.kernels.controls import WASD
 from tempoact.kernels.wan import inputs
+from tempoact.kernels.wan.checkpoint import as_folder
 from tempoact.kernels.wan.dims import KEYS, Dims
 from tempoact.kernels.wan.family import Family, Steering
 from tempoact.kernels.wan.model import WanWorld
@@ -20,6 +22,8 @@ from tempoact.kernels.wan.options import WHERE, Options
 from tempoact.kernels.wan.paths import Paths
 from tempoact.kernels.wan.weights import Shapes, Weights
 from tempoact.validation import PositiveInt
+
+_log = logging.getLogger("tempoact.worker")
 
 # The versions' tensors have the same names and shapes, so only a folder's name or extras tell.
 _IRIS_FOLDER = "FantasyDecoder"
@@ -122,11 +126,21 @@ class AbotWorld(WanWorld):
 
     name = "abot-world"
 
-    def __init__(self, version: object = 0, **options: Any) -> None:
-        if (family := _VERSIONS.get(str(version).lower())) is None:
+    def __init__(self, version: object = None, **options: Any) -> None:
+        if (family := _VERSIONS.get(str(0 if version is None else version).lower())) is None:
             text = f"'version' must be one of 0, iris, not {version!r:.40}"
             raise Error("bad_config", f"{WHERE}: {text}")
         super().__init__(Options.parse(family, options))
+        weights, folder = self.options.weights, as_folder(self.options.weights)
+        is_unnamed = not (_named_version(folder.resolve()) or _named_version(folder))
+        if (
+            version is None
+            and weights != "random"
+            and self.options.dims.dim == Dims.dim
+            and is_unnamed
+        ):
+            text = "runs as version 0, though it could as well be Iris: set version to say which"
+            _log.warning("weights = %r %s", weights, text)
 
 
 def _named_version(folder: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Runs a model's tensor functions as CUDA Graphs, once they are shown to match eager runs."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -48,6 +49,7 @@ class GraphRunner:
         self._device = torch.device(device)
         self._phase: _Phase = "off"
         self._graphs: dict[_Signature, _Graph] = {}
+        self._replays: Counter[_Signature] = Counter()  # since the last check began
         self._refused: set[_Signature] = set()
         # Destroying a graph frees its stream's cuBLAS workspace, which the others still use
         # (pytorch#193402). So even those that failed live as long as the runner.
@@ -66,7 +68,7 @@ class GraphRunner:
         problem: str | None = "the rehearsal raised an error"
         try:
             self._play(rehearse, 0, "capturing")
-            problem = self._check(rehearse, tolerance)
+            problem = self._check(rehearse, tolerance, self._graphs.keys() - known)
         finally:
             self._phase, self.fallbacks = "on", fallbacks
             if problem:
@@ -87,6 +89,7 @@ class GraphRunner:
             for static, value in zip(graph.inputs, inputs, strict=True):
                 static.copy_(value, non_blocking=True)
             graph.backend.replay()
+            self._replays[signature] += 1
             self.mode = "graph"
             # Graphs share their memory, so the next replay of any of them may overwrite this.
             return cast(Result, tree_map_only(Tensor, Tensor.clone, graph.result))
@@ -103,11 +106,16 @@ class GraphRunner:
         self.mode = "eager"
         return function(*(x.to(self._device, non_blocking=True) for x in inputs))
 
-    def _check(self, rehearse: Rehearsal, tolerance: float) -> str | None:
+    def _check(self, rehearse: Rehearsal, tolerance: float, new: set[_Signature]) -> str | None:
+        self._replays.clear()
         try:
             graphed = self._play(rehearse, 1, "on")
         except Exception as error:
             return f"its replay raised {error!r}"
+        if max(self._replays.values(), default=0) < 2:  # a frozen counter would go unnoticed
+            return "the rehearsal must last two steps or more"
+        for signature in new - self._replays.keys():
+            self._refuse(signature, "rehearse(1) did not run it, so it could not be checked")
         return _difference(graphed, self._play(rehearse, 1, "off"), tolerance)
 
     def _play(self, rehearse: Rehearsal, trial: int, phase: _Phase) -> list[Tensor]:

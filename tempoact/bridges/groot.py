@@ -140,7 +140,9 @@ class _Frontend:
         if count:
             budget = dialects.Budget(2 * self._config.max_message_bytes)
             observations = groot_layout.split(observation, shared, count, budget)
-        chunks = await self._sessions.step(peer.session_id or peer, observations)
+        chunks = await self._sessions.step(
+            peer.session_id or peer, observations, hash(peer.envelope)
+        )
         outputs = [chunk.data for chunk in chunks]
         return groot_layout.stack(outputs) if count else groot_layout.separate(outputs[0])
 

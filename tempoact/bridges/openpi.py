@@ -116,13 +116,15 @@ class _Frontend:
             await connection.send(self._metadata)
             while True:
                 began_at = time.monotonic()
-                await connection.send(await self._answer(key, await connection.recv(), timing))
+                await connection.send(
+                    await self._answer(key, connection.id, await connection.recv(), timing)
+                )
                 timing = {"prev_total_ms": _ms_since(began_at)}
         except ConnectionClosed:
             await self._sessions.reset(connection)
 
     async def _answer(
-        self, key: Hashable, request: bytes | str, timing: dict[str, float]
+        self, key: Hashable, sender: Hashable, request: bytes | str, timing: dict[str, float]
     ) -> bytes | str:
         """Text is an error. The connection outlives it, since the client never reconnects."""
         began_at = time.monotonic()
@@ -134,7 +136,7 @@ class _Frontend:
             if isinstance(endpoint := observation.get("endpoint"), str) and endpoint == "reset":
                 await self._sessions.reset(key)
                 return _RESET_REPLY
-            (chunk,) = await self._sessions.step(key, [observation])
+            (chunk,) = await self._sessions.step(key, [observation], sender)
             timings = {
                 "policy_timing": {"infer_ms": 1000 * chunk.timing.compute_s},
                 "server_timing": {"infer_ms": _ms_since(began_at), **timing},

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ _log = logging.getLogger("tempoact.bridges")
 
 _READY_FOR_S = 1.0
 _MAX_ID_CHARACTERS = 128
+_MAX_SENDERS = 64
 
 
 @dataclass
@@ -30,6 +32,19 @@ class Robot:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     callers: int = 0
     expires_at: float = 0.0
+    senders: deque[Hashable] = field(default_factory=lambda: deque(maxlen=_MAX_SENDERS))
+    is_shared: bool = False
+
+    def note_sender(self, sender: Hashable) -> None:
+        """A robot that reconnects never returns to an earlier connection, so that is another."""
+        if sender not in self.senders:
+            self.senders.append(sender)
+        elif sender != self.senders[-1] and not self.is_shared:
+            self.is_shared = True
+            _log.warning(
+                "several robots take turns in one session, and so share its state: give each "
+                "a session_id of its own, and no broker"
+            )
 
     async def end_episode(self) -> None:
         sessions, self.sessions = self.sessions, []
@@ -64,12 +79,15 @@ class RobotSessions:
             with self._held(key) as robot:
                 await robot.end_episode()
 
-    async def step(self, key: Hashable, observations: Sequence[dict[str, Any]]) -> list[Chunk]:
+    async def step(
+        self, key: Hashable, observations: Sequence[dict[str, Any]], sender: Hashable
+    ) -> list[Chunk]:
         """Step one session for each observation. If their number changes, so does the episode."""
         for each in observations:
             if fault := find_nonfinite(each, "observation", self._options.allow_nonfinite):
                 raise Error("bad_input", f"{fault}, and is not in allow_nonfinite")
         with self._held(key) as robot:
+            robot.note_sender(sender)
             async with robot.lock:
                 if len(robot.sessions) != len(observations):
                     await self._begin_episode(robot, len(observations), self._options.timeout_s)

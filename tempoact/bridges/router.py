@@ -31,6 +31,7 @@ class Peer:
     descriptor: int
     busy: bool = False
     session_id: str | None = None
+    envelope: tuple[bytes, ...] = ()  # of the request under way; it differs behind a broker
 
 
 class Handler(Protocol):
@@ -143,7 +144,7 @@ class Router:
             error = Error("busy", "earlier requests are still unanswered")
             self._socket.send_multipart([*envelope, handler.refuse(error)])
         else:
-            peer.busy = True
+            peer.busy, peer.envelope = True, tuple(envelope)
             self._tasks.spawn(self._reply(handler, peer, envelope, last.buffer))
 
     async def _reply(

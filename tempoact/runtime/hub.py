@@ -17,7 +17,7 @@ from tempoact.runtime.observer import Observer
 from tempoact.runtime.pools import pool_specs
 from tempoact.runtime.store_thread import StoreThread
 from tempoact.store.databases import Location
-from tempoact.transport import curve, descriptors
+from tempoact.transport import allow_list, curve, descriptors
 from tempoact.transport.address import check_exposure, is_loopback, with_scheme
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
@@ -69,6 +69,9 @@ class Hub:
             address = socket.bind(config.bind, frame_bytes, keys)
             socket.bind_privately(private_address, private_fd)
 
+            if config.keys:
+                keys_folder = Path(config.keys).absolute()
+                cleanup.enter_context(allow_list.following(keys_folder, self._roles, self._allow))
             cleanup.callback(observer.close)
             self.addresses = {"hub": address} | observer.start(self._read_status)
             self._cleanup = cleanup.pop_all()
@@ -84,6 +87,12 @@ class Hub:
 
     def stop(self) -> None:
         self._loop.stop()
+
+    def _allow(self, roles: dict[str, curve.Role]) -> None:
+        with self._loop:
+            self._roles.clear()
+            self._roles.update(roles)
+            self._node.tell(GATEWAY, local.RolesChanged())
 
     def _read_status(self) -> dict[str, Any]:
         with self._loop:

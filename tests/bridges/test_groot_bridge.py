@@ -336,6 +336,22 @@ def test_a_connection_has_one_request_in_flight(lab):
     assert (tag, unpack(reply, npy)["actions"][0, 0]) == (b"first", 1)
 
 
+def test_robots_that_share_a_session_behind_a_broker_are_reported(lab, caplog):
+    lab.serve()
+    broker = lab.robot(kind=zmq.DEALER).socket
+    for robot, warnings in [
+        (b"one", 0),
+        (b"one", 0),
+        (b"two", 0),
+        (b"one", 1),
+        (b"two", 1),
+        (b"one", 1),
+    ]:
+        broker.send_multipart([robot, b"", msgpack.packb({"data": flat(1)}, default=npy)])
+        broker.recv_multipart()
+        assert caplog.text.count("take turns in one session") == warnings
+
+
 def test_surplus_connections_and_huge_frames_cost_only_their_sender(lab):
     lab.serve({"max_connections": 2}, max_message_bytes=10_000)
     robot, greedy = lab.robot(), lab.robot()

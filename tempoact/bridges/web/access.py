@@ -1,5 +1,6 @@
 """The [web] table, and who may come in with which rights."""
 
+import logging
 import re
 import socket
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from tempoact.errors import Error
 from tempoact.transport.address import as_ip, check_exposure, is_loopback, split_host_port
 from tempoact.validation import NonNegativeInt, PositiveInt, parse_table
 
+_log = logging.getLogger("tempoact.bridges")
 _TOKEN = r"[A-Za-z0-9_.~-]{16,256}"  # too long to guess, and the same inside a URL
 _ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:[0-9]{1,5})?")
 
@@ -59,6 +61,7 @@ class Access:
         for host in (self.host, *options.hosts):
             remedy = "set 'token' or 'ticket_secret' in [web]"
             check_exposure(f"{host}:{self.port}", protected=self._protected, remedy=remedy)
+        self._has_warned = False
         self._names = {name.lower() for name in (self.host, socket.gethostname(), *options.hosts)}
         # The bridge's way into the hub needs no key, so it must not hand out what keys withhold.
         self._own_user_operates = not (self._protected or options.operator_token or hub_has_keys)
@@ -66,6 +69,12 @@ class Access:
     def check_request(self, authority: str, origin: str | None, *, for_sites: bool = False) -> None:
         sites = self.origins if for_sites else None
         check_request(authority, origin, self._answers_to, "[web]", sites)
+        is_plain = origin == f"http://{authority}"
+        if is_plain and not (
+            self._has_warned or is_loopback(authority) or is_loopback(f"{authority}:80")
+        ):
+            self._has_warned = True
+            _log.warning("a page came from %s without TLS, so the network can read tokens", origin)
 
     def admit(self, token: str, *, is_own_user: bool = False) -> bool:
         """Return whether the bearer is an operator, or raise if they may not even look."""

@@ -5,9 +5,10 @@ import stat
 
 import pytest
 from durable_support import open_account, ready_workers, refused, run_command, running
-from support import PATIENCE_S
+from support import PATIENCE_S, wait_for
 
 import tempoact
+from tempoact.transport import allow_list, curve
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +95,32 @@ def test_a_worker_that_is_stopped_gives_its_sessions_back(address, keys, connect
 def test_a_client_without_a_key_gets_no_answer(address):
     with refused("timeout", match="it requires a key"):
         tempoact.connect(address, timeout=0.5)
+
+
+def test_a_running_hub_follows_its_allow_list(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(allow_list, "_PERIOD_S", 0.01)
+    caplog.set_level("INFO", "tempoact")
+    boss, ann = (
+        curve.generate_key(tmp_path, *each) for each in [("operator", "boss"), ("client", "ann")]
+    )
+    with (
+        tempoact.serve(model="durable_models:Ledger", keys=tmp_path) as runtime,
+        tempoact.connect(runtime.address, key=boss) as operator,
+        tempoact.connect(runtime.address, key=ann) as revoked,
+    ):
+        kept, lost = open_account(operator), open_account(revoked)
+        (damaged := tmp_path / "allowed/client/odd.pub").write_text("half a key")
+        wait_for(lambda: "stays as it was: cannot read the public key" in caplog.text)
+        lost.step()
+        damaged.unlink()
+        (tmp_path / "allowed/client/ann.pub").unlink()
+        wait_for(lambda: lost.session.close_reason)
+        assert len(operator.status()["sessions"]) == 1
+        for call in (revoked.status, lost.step):
+            with refused("forbidden", match="revoked"):
+                call()
+        bob = curve.generate_key(tmp_path, "client", "bob")
+        wait_for(lambda: "now has 2 keys" in caplog.text)
+        with tempoact.connect(runtime.address, key=bob) as new:
+            open_account(new).step()
+        kept.step()

@@ -1,5 +1,6 @@
 """A hub, its workers and a client, each on a host of its own."""
 
+import shutil
 import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from namespaces import lone_host, network
 from support import PATIENCE_S, wait_for
 
 import tempoact
+from tempoact.transport import curve
 
 NOBODY = "02:00:00:00:00:00"  # a hardware address at which packets vanish
 
@@ -122,12 +124,13 @@ def test_without_a_trusted_network_tensors_go_straight_only_within_a_host(site):
         account.session.close()
 
 
-def test_an_unknown_key_is_refused(site):
-    assert run_command("keygen", site.keys, "--role", "client", "--name", "odd").returncode == 0
-    (site.keys / "allowed" / "client" / "odd.pub").unlink()
+def test_an_unknown_key_is_refused(site, tmp_path):
+    ready_workers(site.client, 2)
+    shutil.copy(site.keys / "hub.key", tmp_path)
+    odd = curve.generate_key(tmp_path, "client", "odd")
     with site.desk:
         with refused("timeout", match="does not allow this key"):
-            tempoact.connect(site.address, key=site.keys / "odd.key", timeout=1)
+            tempoact.connect(site.address, key=odd, timeout=1)
         with refused("timeout", match="it requires a key"):
             tempoact.connect(site.address, insecure=True, timeout=1)
         with tempoact.connect(site.address, key=site.keys / "client.key") as known:

@@ -136,6 +136,21 @@ def test_a_named_host_is_answered_behind_a_proxy():
         access.check_request("other.example", "https://other.example")
 
 
+def test_a_page_that_crosses_a_network_without_tls_is_reported_once(caplog):
+    access = Access({"hosts": ["play.example"], "token": PLAYER}, hub_has_keys=False)
+    for origin in (
+        "https://play.example",
+        "http://localhost:80",
+        "http://[::1]",
+        "http://127.0.0.1",
+    ):
+        access.check_request(urlsplit(origin).netloc, origin)
+    assert not caplog.text
+    for _ in range(2):
+        access.check_request("play.example:8000", "http://play.example:8000")
+    assert caplog.text.count("without TLS") == 1
+
+
 def test_a_hub_with_keys_makes_nobody_an_operator_for_free():
     assert Access({}, hub_has_keys=False).admit("", is_own_user=True) is True
     assert Access({}, hub_has_keys=True).admit("", is_own_user=True) is False

@@ -130,6 +130,14 @@ def test_grey_and_alpha_open_as_they_look_on_white(mode):
     assert_identical(*(solo(model, 0, 1, {"image": x, "references": [x]}) for x in (given, rgb)))
 
 
+def test_released_weights_whose_version_nothing_tells_are_reported(tmp_path, caplog):
+    for options in ({}, {"weights": "random"}, {"weights": str(tmp_path), "version": 0}):
+        AbotWorld(**options)
+    assert not caplog.text
+    AbotWorld(weights=str(tmp_path))
+    assert "could as well be Iris" in caplog.text
+
+
 def test_whole_numbers_in_other_forms_give_the_same_model():
     other = build(height=32.0, window=np.int64(9), decoder_widths=[8.0, 8, 8, 8], version=0.0)
     assert other.fingerprint() == build().fingerprint()

@@ -148,3 +148,27 @@ def test_a_refused_cuda_graph_is_not_destroyed_while_others_share_its_stream(mon
     assert runner.run(torch.neg, torch.ones(1)) == -1 and runner.mode == "fallback"
     gc.collect()
     assert [graph() is not None for graph in made] == [True]
+
+
+def test_a_graph_that_the_check_has_not_really_tried_is_dropped(caplog):
+    brief, partial = Totals(), Totals()
+
+    def one_step(trial):
+        brief.totals.zero_()
+        yield brief.step([trial], 1)
+
+    def one_shape_at_first_only(trial):
+        yield from partial.rehearse(trial)
+        if not trial:
+            partial.step([0], 1)
+
+    brief.runner.capture(one_step)
+    partial.runner.capture(one_shape_at_first_only)
+    assert "must last two steps" in caplog.text and "could not be checked" in caplog.text
+    for model, slots, mode in [
+        (brief, [0], "fallback"),
+        (partial, [0], "fallback"),
+        (partial, [0, 1], "graph"),
+    ]:
+        model.step(slots, 1)
+        assert model.runner.mode == mode
