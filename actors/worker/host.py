@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn, Wake
 from tempoact.actors.messages import client, cluster, local
-from tempoact.actors.node import LinkDown, LinkUp
+from tempoact.actors.node import Expect, LinkDown, LinkUp
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.policies.policy import Policy
 from tempoact.actors.settings import Settings
@@ -87,7 +87,7 @@ class Host(Actor):
                 self._leave_if_done()
             case cluster.Leave(grace_s):
                 self._leave_by = min(self._leave_by, self.out.now + grace_s)
-                self.out.send(HUB, message)
+                self._announce_leaving()
                 self.out.wake_at(self._leave_by)
                 self._leave_if_done()
             case Wake():
@@ -109,12 +109,14 @@ class Host(Actor):
                 self._standing = cluster.Standing(draining=self._standing.draining)
                 for session in sorted(self._unnamed):
                     self.out.send(self._addresses[session], cluster.Drop(session))
+            case LinkDown(silent=True) if self._leave_by < math.inf:
+                self.out.send(DRIVER, local.Left(len(self._addresses)))
             case LinkUp():
                 self._is_accepted = False
                 self._join = replace(self._join, standing=self._standing)
                 self.out.send(HUB, self._join)
                 if self._leave_by < math.inf:
-                    self.out.send(HUB, cluster.Leave(self._leave_by - self.out.now))
+                    self._announce_leaving()
                 for address in self._addresses.values():
                     self.out.send(address, local.Reconnected())
                 self.out.send(HOST, local.SendReady())
@@ -131,6 +133,11 @@ class Host(Actor):
             case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):
                 self.out.send(HUB, cluster.Failed(code, text))
                 self.out.send(DRIVER, cluster.Failed(code, text))
+
+    def _announce_leaving(self) -> None:
+        self.out.send(HUB, cluster.Leave(self._leave_by - self.out.now))
+        # A grace can be an hour, but no client waits that long for a hub.
+        self.out.send(HUB, Expect(3 * self._settings.lease_s))
 
     def _leave_if_done(self) -> None:
         """It need not ask: if a session is on its way here, the hub will find it another place."""

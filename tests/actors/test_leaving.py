@@ -97,9 +97,11 @@ def test_a_new_hub_hears_that_it_is_leaving():
     assert not rig.hub.counters["recoveries"]
 
 
-@pytest.mark.parametrize(("sessions", "stays_s"), [(0, 0), (1, GRACE_S)])
-def test_it_waits_for_an_absent_hub_only_while_it_has_sessions_and_time(sessions, stays_s):
-    rig, old, _ = streaming(sessions)
+@pytest.mark.parametrize(
+    ("sessions", "lease_s", "stays_s"), [(0, 10, 0), (1, 10, GRACE_S), (1, 2, 6)]
+)
+def test_it_waits_for_an_absent_hub_only_while_it_has_sessions_and_time(sessions, lease_s, stays_s):
+    rig, old, _ = streaming(sessions, lease_s=lease_s)
     rig.cluster.kill_hub()
     told_at = rig.world.now
     old.terminate(GRACE_S)

@@ -153,12 +153,16 @@ def test_the_charts_own_commands_serve_sessions_through_a_rollout_and_a_new_hub(
         assert old_worker.returncode == 0
         assert not client.status()["counters"].get("worker_failures")
 
+        with client.open(model="world", name="ann") as named:
+            named.step({"add": 5})
         epoch = tally.session.epoch
         hub.terminate()
         assert hub.wait(PATIENCE_S) == 0
         start(HUB, hub_host)
         tally.take_until(lambda: tally.session.epoch > epoch)
         ready_workers(client, 2)
+        assert client.open(name="ann").step({"add": 1}).data["values"][0] == 6
+        assert list((tmp_path / "volumes/store/store").iterdir())
 
 
 def restarted(before, after):

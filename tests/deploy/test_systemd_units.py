@@ -23,13 +23,13 @@ def folder(tmp_path):
     return tmp_path
 
 
-def command_of(unit, substitutions):
+def service_of(unit, substitutions):
     text = unit.read_text().replace("\\\n", "")
     for old, new in substitutions.items():
         text = text.replace(old, new)
     parser = configparser.ConfigParser(interpolation=None)
     parser.read_string(text)
-    return shlex.split(parser["Service"]["ExecStart"])
+    return parser["Service"]
 
 
 def test_systemd_finds_no_fault_in_them(folder):
@@ -46,10 +46,15 @@ def test_their_commands_serve_a_session(folder):
     address = "tcp://127.0.0.1:5870"
     expanded = {"${HUB}": address, "$OPTIONS": "", "%l": "gpus", "%i": "0"}
     with lone_host() as host, host, ExitStack() as stack:
-        stack.enter_context(running(*command_of(folder / HUB, {})))
+        hub = service_of(folder / HUB, {"%S": str(folder / "state")})
+        environment = ENVIRONMENT | dict([hub["Environment"].split("=")])
+        stack.enter_context(running(*shlex.split(hub["ExecStart"]), env=environment))
+        command = shlex.split(service_of(folder / WORKER, expanded)["ExecStart"])
         environment = ENVIRONMENT | {"LOCAL_RANK": "0"}
-        stack.enter_context(running(*command_of(folder / WORKER, expanded), env=environment))
+        stack.enter_context(running(*command, env=environment))
         with tempoact.connect(address, key=folder / "keys/client.key") as client:
             tally = Tally(client)
             tally.take(3)
             assert tally.session.worker == "gpus-0"
+            client.open(name="ann").step({"add": 1})
+            assert list((folder / "state" / hub["StateDirectory"]).iterdir())
