@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.payload import Payload
+from tempoact.transport.wire.payload import Payload, has_other_keys
 from tempoact.validation import Finite
 
 _BULK_INIT_BYTES = 2**20
@@ -134,6 +134,10 @@ class Input(Message):
     received: int = 0  # as in Report, which a lock-step client can then leave out
     form: tuple[int, int] | None = None  # of a step's chunk: its items and its effort
     observed: Observed | None = None
+
+    def outlasts(self, later: "Input") -> bool:
+        """Whether, if no chunk has used it, part of it still goes into a chunk with `later`."""
+        return self.mode == later.mode == "hold" and has_other_keys(self.value, later.value)
 
 
 class Report(Message):

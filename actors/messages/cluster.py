@@ -297,6 +297,7 @@ class Activate(Message):
     last_input_id: int  # the client has sent this one, so stream with none before it
     handovers: list[Handover]  # that the client may not have passed
     pending: Pending | None = None
+    applied_id: int = 0  # of the last input or event that made a chunk
     assigned: Assigned | None = None  # send this back first, for the client
 
 

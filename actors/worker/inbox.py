@@ -12,7 +12,7 @@ from tempoact.actors.settings import Settings
 from tempoact.actors.worker.inputs import CheckInput
 from tempoact.errors import Error
 from tempoact.transport.mailbox import Mailbox
-from tempoact.transport.wire.payload import MAX_HEADER_BYTES, MAX_PARTS, pack
+from tempoact.transport.wire.payload import MAX_HEADER_BYTES, MAX_PARTS, check_size, pack, unpack
 
 _NO_INPUT = pack({})
 _SPARE_HEADER_BYTES = 64  # for the key "events", and the form in a journal's entry
@@ -41,6 +41,8 @@ class Inbox:
         self._event_bytes = 0
         self._most_events = EVENT_WINDOW  # fewer while it looks for the one that fails a step
         self._proven_id = 0  # of the last input that a step took well
+        self._used_id = 0  # the same, but under any owner
+        self._unused: list[Input] = []  # replaced too soon, and with keys that the held one lacks
         self._cleared: Input | None = None  # a held input that the search has found innocent
         self._last_unchecked_id = 0
         self._last_input_id = 0  # that was not an event
@@ -62,7 +64,8 @@ class Inbox:
     def portable(self) -> Input | None:
         """The held input, if a new owner can take it. The client resends it and all else anyway."""
         held = self.mailbox.newest
-        if self.mailbox.queue or self._events or (held and held.id <= self._last_unchecked_id):
+        is_unchecked = held and held.id <= self._last_unchecked_id
+        if self.mailbox.queue or self._events or self._unused or is_unchecked:
             return None
         return held
 
@@ -92,7 +95,7 @@ class Inbox:
         self._refuse(message, error, stale=True)
 
     def select(self) -> Selection | None:
-        head = self.mailbox.head
+        head = self._with_unused(self.mailbox.head)
         if not self._events:
             return Selection(head) if head else None
         earlier = self._events
@@ -118,7 +121,7 @@ class Inbox:
 
     def is_unchecked(self, selection: Selection) -> bool:
         first_id = selection.events[0].id if selection.events else selection.head.id
-        return min(first_id, selection.head.id) <= self._last_unchecked_id
+        return bool(self._unused) or min(first_id, selection.head.id) <= self._last_unchecked_id
 
     def first_unproven_id(self, selection: Selection) -> float:
         """The least id in it that no step has taken well yet."""
@@ -127,6 +130,9 @@ class Inbox:
 
     def finish(self, applied: Selection) -> None:
         self._proven_id, self._ungranted = applied.head.id, 0
+        if applied.head.mode == "hold":
+            self._used_id = applied.head.id
+            self._unused = [each for each in self._unused if each.id > self._used_id]
         is_cleared = self._most_events < EVENT_WINDOW and applied.head.mode == "hold"
         self._cleared = applied.head if is_cleared else None
         if applied.events:
@@ -137,6 +143,9 @@ class Inbox:
     def fail(self, applied: Selection, error: Error, *, can_retry: bool) -> None:
         """Refuse the input or the event that the step failed on, or narrow down which it is."""
         head, events = applied
+        if head.mode == "hold" and self._unused and self._unused[0].id <= head.id:
+            self._refuse(self._unused.pop(0), error)
+            return
         is_head_suspect = head.mode != "event" and head.id != self._proven_id
         if can_retry and len(events) + is_head_suspect > 1:
             self._most_events = max(1, len(events) // 2)
@@ -148,24 +157,42 @@ class Inbox:
             self._forget(head)
             self._refuse(head, error)
 
-    def start_epoch(self, epoch: int, awaited_id: int) -> None:
+    def start_epoch(self, epoch: int, awaited_id: int, used_id: int) -> None:
         """The hub has discarded the refusals that were still on their way."""
         self.epoch, self.awaited_id = epoch, awaited_id
+        self._used_id = max(self._used_id, used_id)
         for refusal in self._refusals:
             self._out.send(HUB, replace(refusal, epoch=epoch))
 
     def _file_input(self, message: Input, *, check: bool) -> None:
         mailbox = self.mailbox
         if message.mode in ("pause", "step"):
-            mailbox.newest = None
+            mailbox.newest, self._unused = None, []
         if message.mode == "pause":
             return
         if check:
             self._check(message.value, ())
         if message.mode == "step":
             mailbox.enqueue(message)
-        else:
-            mailbox.newest = message
+            return
+        held, mailbox.newest = mailbox.newest, message
+        unused = [*self._unused, held] if held and held.id > self._used_id else self._unused
+        self._unused = [each for each in unused if each.outlasts(message)]
+        if len(self._unused) > self._settings.input_window:
+            text = f"no chunk has used its keys, and {len(self._unused) - 1} more inputs wait so"
+            self._refuse(self._unused.pop(0), Error("busy", text))
+
+    def _with_unused(self, head: Input | None) -> Input | None:
+        """Or a prompt that was sent once would be lost to the next movement of a stick."""
+        while self._unused and head and head.mode == "hold":
+            try:
+                values = [unpack(each.value) for each in (*self._unused, head)]
+                merged = pack({key: value[key] for value in values for key in value})
+                check_size(merged.nbytes, self._settings.max_message_bytes)
+                return replace(head, value=merged)
+            except Error as error:
+                self._refuse(self._unused.pop(0), error)
+        return head
 
     def _file_event(self, event: Input, *, check: bool) -> None:
         nbytes = self._event_bytes + event.value.nbytes
@@ -182,7 +209,7 @@ class Inbox:
     def _forget(self, head: Input) -> None:
         if head.mode == "step":
             self.mailbox.queue.popleft()
-        elif self.mailbox.newest is head:
+        elif self.mailbox.newest and self.mailbox.newest.id == head.id:
             self.mailbox.newest = None
 
     def _forget_events(self, count: int) -> None:

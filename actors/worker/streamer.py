@@ -59,7 +59,7 @@ class Streamer:
         stream.want_key(stream.next_index)
         if held := order.pending and order.pending.held:
             self.inbox.mailbox.replace(held, held.id)
-        self.inbox.start_epoch(order.epoch, order.last_input_id)
+        self.inbox.start_epoch(order.epoch, order.last_input_id, order.applied_id)
         # The hub discarded whatever was still on its way under the old epoch.
         for made in stream.since(order.next_index):
             self._out.send(HUB, replace(made, chunk=replace(made.chunk, epoch=order.epoch)))

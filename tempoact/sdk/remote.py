@@ -65,9 +65,11 @@ class RemoteSession:
         self._credit = Credit(limits.input_window)
         self._last_id = 0
         # What a new owner would have to be told: unanswered steps and events, and the streamed
-        # inputs from the last acknowledged one on, since a newer one may yet be refused.
+        # inputs from the last acknowledged one on, since a newer one may yet be refused. So too
+        # those with keys that have yet to reach a chunk.
         self._inputs: list[client.Input] = []
         self._sent_id = 0
+        self._used_id = 0  # of the last chunk's input
         self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
         self._reported = (0, 0, False, False)
         self._wants_key = False
@@ -111,12 +113,9 @@ class RemoteSession:
         check_size(value.nbytes, self._limits.max_message_bytes)
         self._last_id += 1
         final = mode in ("pause", "step")
-        if mode != "event":
-            kept_id = 0 if final else self._sent_id
-            self._inputs = [
-                each for each in self._inputs if each.mode in _KEPT or each.id <= kept_id
-            ]
         message = client.Input(self.id, self.epoch, self._last_id, mode, value, 0, form, observed)
+        if mode != "event":
+            self._drop_replaced(message, above_id=0 if final else self._sent_id)
         self._inputs.append(message)
         if not final:
             self.report()
@@ -186,6 +185,7 @@ class RemoteSession:
         assert self.assigned is not None
         chunk, self._reset = Chunk(message, self._reset, self._runs, self.assigned.version), None
         self._wants_key &= message.delta
+        self._used_id = message.input_id
         lockstep = self._settle(message) == "step"
         if message.input_id in self.answers:
             self.answers[message.input_id] = chunk
@@ -229,9 +229,8 @@ class RemoteSession:
         self._credit.refund(ack)
         if not self._inputs:
             return
-        acked = (each.id for each in self._inputs if each.id <= ack and each.mode != "event")
-        in_force = max(acked, default=0)
-        self._inputs = [each for each in self._inputs if each.mode in _KEPT or each.id >= in_force]
+        if acked := [each for each in self._inputs if each.id <= ack and each.mode != "event"]:
+            self._drop_replaced(acked[-1])
         self._flush()
 
     def end(self, closed: client.Closed) -> None:
@@ -240,6 +239,15 @@ class RemoteSession:
         self._inputs.clear()
         self._runs = Runs()
         self.waiters.wake()
+
+    def _drop_replaced(self, newer: client.Input, above_id: int = 0) -> None:
+        self._inputs = [
+            each
+            for each in self._inputs
+            if each.mode in _KEPT
+            or not above_id < each.id < newer.id
+            or (each.id > self._used_id and each.outlasts(newer))
+        ]
 
     def _settle(self, chunk: client.Chunk) -> client.InputMode | None:
         """Forget what a chunk has used up, and return the mode of the input that it applied."""

@@ -113,8 +113,8 @@ class HashChain(HeavyModel):
         self._spend(self._chance.uniform(0.01, 0.02) * (1 + share * len(states)))
         results = []
         self._last.values = [value for each in inputs for value in values_in(each)]
-        for state, values in zip(states, map(values_in, inputs), strict=True):
-            before = int(state["digest"][0])
+        for state, given in zip(states, inputs, strict=True):
+            before, values = int(state["digest"][0]), values_in(given)
             state["next"][0] = digest = advance(before, values, form)
             if self.steps_in_place:
                 state["digest"][0] = digest
@@ -125,7 +125,7 @@ class HashChain(HeavyModel):
             lingers = state["trigger"] and TRIGGERS[state["trigger"]][0] in _LINGERING
             trigger = next((x for x in values if x in TRIGGERS), state["trigger"] * lingers)
             output = {"before": before, "digest": digest, "values": values, "form": list(form)}
-            output["weights"] = self.weights
+            output |= {"weights": self.weights, "prompt": given.get("prompt")}
             output |= {"x": BALLAST.reshape(form.items, -1)} if self.heavy else {}
             if self.has_video:
                 output["frames"] = np.full((form.items, 16, 16, 3), shade_of(digest), np.uint8)

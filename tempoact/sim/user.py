@@ -39,6 +39,8 @@ class Tracked:
     resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
     may_differ: bool = True  # it has heard of a rebuild since its last chunk, or has had none
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
+    prompt_id: int | None = None  # of the held input with the last prompt, until that is applied
+    has_more_keys: set[int] = field(default_factory=set)  # than the next held input may have
     steps: set[int] = field(default_factory=set)
     forms: dict[int, Form] = field(default_factory=dict)  # that steps have named
     events: list[int] = field(default_factory=list)  # the ids of those not yet applied or refused
@@ -101,11 +103,18 @@ class User(ClientActor):
         if (mode != "step" or tracked.remote.can_queue_step) and self._may_send():
             form = self._chance.choice((*FORMS, *[None] * 9)) if mode == "step" else None
             given = pack(value) if mode == "event" else self._pack_input(tracked, value)
+            is_plain = mode == "hold" and given == pack({"value": value})
+            has_prompt = is_plain and self._chance.random() < 0.2
+            given = pack({"value": value, "prompt": value}) if has_prompt else given
             observed = self._observe() if tracked.remote.spec.control and mode == "once" else None
             input_id = tracked.remote.submit(mode, given, form, observed)
             if observed and observed.stale_s:
                 tracked.observed_at[input_id] = self.now
             tracked.sent[input_id] = value
+            if mode == "hold" and (has_prompt or not is_plain):
+                tracked.has_more_keys.add(input_id)
+            if has_prompt or mode not in ("hold", "event"):
+                tracked.prompt_id = input_id if has_prompt else None
             if mode == "event":
                 tracked.events.append(input_id)
             else:
@@ -177,6 +186,8 @@ class User(ClientActor):
             if message.input_id in tracked.events and message.epoch == tracked.epoch:
                 tracked.events.remove(message.input_id)
             tracked.answered.add(message.input_id)
+            if message.input_id == tracked.prompt_id:
+                tracked.prompt_id = None
             if message.input_id == tracked.held_id:
                 tracked.held_id = None
         elif isinstance(message, client.Chunk):
@@ -188,6 +199,8 @@ class User(ClientActor):
             return self.now - tracked.observed_at.get(input_id, math.inf) > _STALE_S
         if refused.code == "rate_limited":
             return self._has_overdrawn
+        if input_id in tracked.has_more_keys and input_id != tracked.held_id:
+            return True  # the input that it was merged with has failed, or left it no room
         if named := re.search(r"raised on \[(.*)\]", refused.message):
             return str(tracked.sent[input_id]) in named[1].split(", ")
         return input_id in tracked.forms and "form" in refused.message
@@ -238,6 +251,9 @@ class User(ClientActor):
         if chunk.input_id not in events:
             assert chunk.input_id >= tracked.last_applied, "inputs applied out of order"
             tracked.last_applied = chunk.input_id
+            if tracked.prompt_id and tracked.prompt_id <= chunk.input_id:
+                assert output["prompt"] == tracked.sent[tracked.prompt_id], "a prompt was lost"
+                tracked.prompt_id = None
         if chunk.input_id in tracked.steps:
             assert all(each > chunk.input_id for each in tracked.events), "a step passed an event"
         tracked.digests[chunk.index + 1], tracked.has_final = expected, chunk.final

@@ -16,7 +16,7 @@ from tempoact.actors.hub.placement.placement import Placement
 from tempoact.actors.hub.pools import fleet, pool
 from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.traffic.relay import Relay
-from tempoact.actors.messages import cluster
+from tempoact.actors.messages import client, cluster
 from tempoact.actors.worker.backlog import Backlog
 from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.builder import Builder
@@ -185,6 +185,11 @@ BUGS = {
         (Executor, "_try_batch", retry_in_place),
         {"steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
+    ),
+    "a prompt that the next input replaces": (
+        (client.Input, "outlasts", lambda *_: False),
+        {},
+        "a prompt was lost",
     ),
     "a key lost in a handoff": ((Ledger, "resent_input_id", 0), {}, "a superseded input"),
     "a superseded input after a handoff, let in by an event": (

@@ -116,6 +116,15 @@ def unpack(payload: Payload, decode: Callable[[Images], np.ndarray] | None = Non
     return value
 
 
+def has_other_keys(payload: Payload, other: Payload) -> bool:
+    """Whether both are dicts, and the first has a key that the second lacks."""
+    try:
+        first, second = msgpack.unpackb(payload.header), msgpack.unpackb(other.header)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        return False
+    return type(first) is dict and type(second) is dict and not first.keys() <= second.keys()
+
+
 def _lower(value: Any, parts: list[Part], borrow: _Borrow, path: tuple[str | int, ...]) -> Any:
     if type(value) in _PLAIN:
         return value

@@ -230,6 +230,7 @@ class Lifecycle:
             ledger.resent_input_id,
             ledger.handovers,
             pending,
+            ledger.applied_id,
         )
         rate = session.spec.rate or model.rate
         assigned = client.Assigned(
