@@ -82,6 +82,7 @@ class _Trail:
     is_small: bool = True
     whole: _Whole | None = None
     digest_before: int | None = None
+    is_in_step: bool = False
     last_step: tuple[_Whole, list[Payload], int, Evidence] | None = None
 
 
@@ -121,7 +122,9 @@ class Verifier:
         """Call before each step or redo."""
         trail = self._trails[address]
         if self._lags and self._is_exact:
-            trail.digest_before = self._digest(state)
+            # A failed attempt may have left writes that its retry will overwrite.
+            trail.digest_before = None if trail.is_in_step else self._digest(state)
+            trail.is_in_step = True
         elif self._notes_steps and trail.is_small and not trail.whole:
             trail.whole = self._whole(state, self._small_bytes)
 
@@ -199,6 +202,7 @@ class Verifier:
         return self._report(_BY_MODEL)
 
     def _follow(self, trail: _Trail, task: local.Task, form: int, evidence: Evidence) -> None:
+        trail.is_in_step = False
         if self._notes_steps:
             assert task.value is not None
             given, before, trail.whole = [task.value, *task.events], trail.whole, evidence.whole

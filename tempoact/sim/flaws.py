@@ -37,14 +37,14 @@ def with_flaw(
             strays = flaw.startswith("random") and is_repeating()
             results = super().step(states, inputs, form)
             for state, output in results:
-                state.update(digest=state["next"] + strays, next=np.array([0]))
+                state.update(digest=np.array(state["next"]) + strays, next=[0])
                 output["digest"] += strays and flaw == "random"
             return list(results)
 
         if issubclass(kind, RecordingHashChain):
 
             def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
-                redone = [each | {"next": np.array([0])} for each in super().redo(states, records)]
+                redone = super().redo(states, records)
                 return list(map(spoil, redone)) if flaw == "lossy redo" else redone
 
         if flaw == "lossy export":

@@ -98,7 +98,7 @@ class HashChain(HeavyModel):
         self._spend(0.005)
         self._enter("open", init, None)
         left = 3 if init == FATAL_INIT else -1  # steps before the fatal one
-        digests = {"digest": np.array([seed]), "next": np.array([0])}
+        digests = {"digest": np.array([seed]), "next": [0]}
         return digests | {"trigger": 0, "left": left, "weights": self.weights}
 
     def check_input(self, value: Tree) -> None:
@@ -206,6 +206,6 @@ class RecordingHashChain(HashChain):
                 before = int(state["digest"][0])
             state["digest"][0] = 0  # so that a redo that fails half way would show
             self._enter("redo", record["trigger"], state)
-            state["digest"][0] = state["next"][0] = advance(before, values, form)
+            state["digest"][0] = advance(before, values, form)
             state.update(record, owed=max(0, state["owed"] - 1))
         return states

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from simulated_rig import FAST, Rig
 
+import tempoact
 from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.messages import client
 from tempoact.kernels.model import Model
@@ -212,10 +213,14 @@ class Play(Rig):
                 next(operation)
             except StopIteration as end:
                 return [end.value]
+            except tempoact.Error as error:
+                return [error]
             return []
 
         for _ in range(500):
             if ended := self.invoke(advance):
+                if isinstance(ended[0], tempoact.Error):
+                    raise ended[0]
                 return ended[0]
             self.run(0.05)
         raise AssertionError("it never ended")
@@ -336,6 +341,27 @@ def test_a_suspension(model, snapshot_every_chunks, outcome, recoveries):
     assert play.hub.counters["suspensions"] == 1
     assert play.outcome() == outcome
     assert play.hub.counters["recoveries"] == recoveries
+
+
+def test_what_a_failed_step_has_written_is_no_loss():
+    class Scratching(RecordingWithCommit):
+        steps_in_place, fails = False, False
+
+        def step(self, states, inputs):
+            states[0]["scratch"] = 1
+            if self.fails:
+                raise ValueError("not now")
+            del states[0]["scratch"]
+            return super().step(states, inputs)
+
+    play = Play(Scratching)
+    Scratching.fails = True
+    with pytest.raises(tempoact.Error, match="not now"):
+        play.step()
+    Scratching.fails = False
+    play.last = play.step()
+    play.crash()
+    assert play.outcome() == "kept"
 
 
 def test_the_log_names_the_cause(caplog):
