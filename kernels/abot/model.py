@@ -121,20 +121,27 @@ class Iris(Abot):
 _VERSIONS = {"0": Abot, "0.0": Abot, "0.5": Iris, "iris": Iris}
 
 
+class _Unstated(int):
+    """A default that can be told from the same number in a config."""
+
+
+_UNSTATED = _Unstated(0)
+
+
 class AbotWorld(WanWorld):
     """Takes the keys of a config's [model_options]."""
 
     name = "abot-world"
 
-    def __init__(self, version: object = None, **options: Any) -> None:
-        if (family := _VERSIONS.get(str(0 if version is None else version).lower())) is None:
+    def __init__(self, version: object = _UNSTATED, **options: Any) -> None:
+        if (family := _VERSIONS.get(str(version).lower())) is None:
             text = f"'version' must be one of 0, iris, not {version!r:.40}"
             raise Error("bad_config", f"{WHERE}: {text}")
         super().__init__(Options.parse(family, options))
         weights, folder = self.options.weights, as_folder(self.options.weights)
         is_unnamed = not (_named_version(folder.resolve()) or _named_version(folder))
         if (
-            version is None
+            version is _UNSTATED
             and weights != "random"
             and self.options.dims.dim == Dims.dim
             and is_unnamed

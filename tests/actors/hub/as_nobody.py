@@ -58,6 +58,8 @@ def try_hub(address, session_id):
             "total": int(own.step({"add": 2}).data["total"][0]),
             "sees only its own": [each["id"] for each in client.status()["sessions"]] == [own.id],
             "migrate": outcome(lambda: client.migrate(session_id, "w1")),
+            "name": outcome(lambda: client.open(name="ann")),
+            "names": outcome(client.names),
             "join": greet_with(cluster.Join("guest", 0, 1), address),
             "supervise": greet_with(cluster.Supervise(), address),
             "drain": command("drain", "w0", "--address", address),

@@ -55,6 +55,8 @@ def test_another_user_is_a_client_and_neither_a_worker_nor_an_operator(settings)
             "total": 2,
             "sees only its own": True,
             "migrate": "forbidden",
+            "name": "forbidden",
+            "names": "forbidden",
             "join": "forbidden",
             "supervise": "bad_message",
         }
