@@ -81,12 +81,11 @@ class Record(Struct):
     value: Payload
     events: list[Payload] = field(default_factory=list)
     form: int = 0
-    evidence: Payload | None = None  # of what the step must come to, which only workers read
+    evidence: bytes = b""  # of what the step must come to, which only workers read
 
     @property
     def nbytes(self) -> int:
-        nbytes = self.value.nbytes + (self.evidence.nbytes if self.evidence else 0)
-        return nbytes + sum(event.nbytes for event in self.events)
+        return self.value.nbytes + len(self.evidence) + sum(each.nbytes for each in self.events)
 
 
 class Handover(Struct):

@@ -44,7 +44,7 @@ class Task(Struct):
     prepared: Prepared | None = None
     is_copy: bool = False  # it is opened for a fork or a restore
     events: list[Payload] = field(default_factory=list)
-    evidence: Payload | None = None  # of what a redo must come to
+    evidence: bytes = b""  # of what a redo must come to
     compress: Callable[["Stepped"], None] | None = None  # puts the output in its encoding
 
 
@@ -206,7 +206,7 @@ class Stepped(Message):
     encoder_wait_s: float = 0.0  # behind other chunks
     h264: list[str] = field(default_factory=list)
     delta: bool = False
-    evidence: Payload | None = None
+    evidence: bytes = b""
 
 
 class StepFailed(Message):

@@ -16,13 +16,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec import Struct
-from xxhash import xxh3_64
+from xxhash import xxh3_64_intdigest
 
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import ModelInfo, Reset
@@ -30,16 +29,16 @@ from tempoact.actors.worker.inputs import read_input
 from tempoact.actors.worker.outputs import read_output
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree, step_in_form
-from tempoact.kernels.state import skeletons
 from tempoact.kernels.state.digests import digest, digest_of_model
-from tempoact.kernels.state.leaves import host_bytes
-from tempoact.transport.wire.payload import MAX_PARTS, Payload, pack, unpack
+from tempoact.kernels.state.small import Packed, pack_small, unpack_small
+from tempoact.transport.wire.payload import Payload, pack, unpack
 
 SMALL_BYTES = 8 * 1024  # which fits in a message's header, beside a chunk's and an input's
 RANDOM_SMALL_BYTES = 64 * 1024  # for a model that is known not to repeat
 _MOST_NOTED_INPUT_BYTES = 256 * 1024
 _MOST_EXAMPLES = 3
 _ANY_BYTES = 2**63
+_NBYTES = attrgetter("nbytes")
 
 _BY_STEP = "the model's step is random, or depends on its batch, and the state is too large to keep"
 _BY_MODEL = "the model's step depends on data that is kept outside the state"
@@ -48,20 +47,18 @@ _BY_EXPORT = "the model's export and restore lose something"
 
 _log = logging.getLogger("tempoact.executor")
 
-_Whole = tuple[str, bytes]  # a skeleton, and its leaves end to end
-
 
 class Evidence(Struct, array_like=True):
     """Journals store this, so add fields only at its end."""
 
     output: int | None = None
     state: int | None = None
-    whole: _Whole | None = None
+    whole: Packed | None = None
 
 
 class _LastStep(Struct):
     model: int  # its digest
-    before: _Whole
+    before: Packed
     given: list[list[bytes]]  # the input and then its events, each as its header and parts
     form: int
     output: int | None
@@ -80,10 +77,10 @@ class _Trail:
     """What is known of one state's last step."""
 
     is_small: bool = True
-    whole: _Whole | None = None
+    whole: Packed | None = None
     digest_before: int | None = None
     is_in_step: bool = False
-    last_step: tuple[_Whole, list[Payload], int, Evidence] | None = None
+    last_step: tuple[Packed, list[Payload], int, Evidence] | None = None
 
 
 class Verifier:
@@ -131,8 +128,8 @@ class Verifier:
     def observe(self, task: local.Task, form: int, state: Tree, output: Payload) -> Evidence:
         trail, evidence = self._trails[task.address], Evidence()
         if self._keeps_whole and trail.is_small:
-            has_spare_frame = len(output.parts) < MAX_PARTS
-            most_bytes = self._small_bytes if has_spare_frame else SMALL_BYTES
+            has_room = len(output.header) <= SMALL_BYTES  # in the message's header
+            most_bytes = self._small_bytes if has_room else SMALL_BYTES
             evidence.whole = self._whole(state, most_bytes)
             trail.is_small = evidence.whole is not None
         if self._lags:
@@ -142,20 +139,17 @@ class Verifier:
         self._follow(trail, task, form, evidence)
         return evidence
 
-    def seal(self, evidence: Evidence, output: Payload) -> Payload | None:
+    def seal(self, evidence: Evidence, output: Payload) -> bytes:
         """Once the output has left the device. Return what a journal keeps. Safe on any thread."""
         if self._notes_steps or (self._is_exact and not self._has_records):
             evidence.output = _digest_payload(output)
-        if not self._is_exact or evidence == Evidence():
-            return None
-        packed = msgspec.msgpack.encode(evidence)
-        return Payload(packed) if len(packed) <= SMALL_BYTES + 64 else Payload(b"", (packed,))
+        return msgspec.msgpack.encode(evidence) if self._is_exact else b""
 
     def settle(self, task: local.Task, form: int, state: Tree, output: Tree) -> tuple[Tree, bool]:
         """After a replay or a redo, return the state to go on with, and whether it differs."""
         trail, evidence, cause = self._trails[task.address], Evidence(), None
-        if kept := task.evidence:
-            evidence = msgspec.msgpack.decode(kept.header or kept.parts[0], type=Evidence)
+        if task.evidence:
+            evidence = msgspec.msgpack.decode(task.evidence, type=Evidence)
         if evidence.whole and evidence.whole != self._whole(state, _ANY_BYTES):
             if not self._commits or self._can_commit(evidence.whole):
                 state = self._from_whole(evidence.whole)
@@ -206,10 +200,10 @@ class Verifier:
         if self._notes_steps:
             assert task.value is not None
             given, before, trail.whole = [task.value, *task.events], trail.whole, evidence.whole
-            fits = sum(each.nbytes for each in given) <= _MOST_NOTED_INPUT_BYTES
+            fits = sum(map(_NBYTES, given)) <= _MOST_NOTED_INPUT_BYTES
             trail.last_step = (before, given, form, evidence) if before and fits else None
 
-    def _can_commit(self, whole: _Whole) -> bool:
+    def _can_commit(self, whole: Packed) -> bool:
         with self._attempt():
             self._model.commit([self._from_whole(whole)])
             return True
@@ -249,20 +243,15 @@ class Verifier:
             return _digest_payload(read.data)
         return None
 
-    def _whole(self, state: Tree, most_bytes: int) -> _Whole | None:
+    def _whole(self, state: Tree, most_bytes: int) -> Packed | None:
         try:
-            skeleton, leaves = skeletons.flatten(self._model.export(state))
-            if len(skeleton.encode()) + sum(leaf.nbytes for leaf in leaves) <= most_bytes:
-                return skeleton, b"".join(map(host_bytes, leaves))
+            return pack_small(self._model.export(state), most_bytes)
         except Exception as error:  # a snapshot will say why
             self._device.check_after(error)
         return None
 
-    def _from_whole(self, whole: _Whole) -> Tree:
-        skeleton, content = whole
-        ends = list(accumulate(skeletons.leaf_bytes(skeleton)))
-        buffers = np.split(np.frombuffer(content, np.uint8), ends)[:-1]
-        return self._model.restore(skeletons.unflatten(skeleton, buffers, self._device.name))
+    def _from_whole(self, whole: Packed) -> Tree:
+        return self._model.restore(unpack_small(whole, self._device.name))
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -280,7 +269,7 @@ class Verifier:
 
 
 def _digest_payload(payload: Payload) -> int:
-    hasher = xxh3_64(payload.header)
+    so_far = xxh3_64_intdigest(payload.header)
     for part in payload.parts:
-        hasher.update(part)
-    return hasher.intdigest()
+        so_far = xxh3_64_intdigest(part, so_far)
+    return so_far

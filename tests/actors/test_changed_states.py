@@ -12,8 +12,11 @@ from simulated_rig import FAST, Rig
 import tempoact
 from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.messages import client
+from tempoact.actors.messages.cluster import Made
 from tempoact.kernels.model import Model
 from tempoact.sdk import operations, saves
+from tempoact.transport.wire.codec import transcode
+from tempoact.transport.wire.payload import MAX_HEADER_BYTES, pack
 
 LARGE = 20_000  # floats, which are too many for a journal's entry
 
@@ -362,6 +365,21 @@ def test_what_a_failed_step_has_written_is_no_loss():
     play.last = play.step()
     play.crash()
     assert play.outcome() == "kept"
+
+
+@pytest.mark.parametrize(("text_bytes", "pad"), [(8000, 8150), (65_400, 1000), (65_400, 8150)])
+def test_evidence_fits_in_a_message_beside_the_largest_input(text_bytes, pad):
+    class Wordy(Random):
+        def show(self, start, end):
+            return {"text": "x" * text_bytes}
+
+    play = Play(Wordy, pad, repeats=False)
+    heard = []
+    play.world.taps[Made] = lambda _, made: heard.append(made)
+    play.finish(operations.step(play.session, pack("x" * (MAX_HEADER_BYTES - 3)), None))
+    [made] = heard
+    assert transcode(made).record == made.record
+    assert (len(made.record.evidence) > 8 * pad) == (text_bytes + 8 * pad < 100_000)
 
 
 def test_the_log_names_the_cause(caplog):
