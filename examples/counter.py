@@ -8,6 +8,7 @@ import tempoact
 class Counter(tempoact.Model):
     rate = 12
     chunk_items = 12
+    example_inputs = ({"add": 1},)
 
     def open(self, init, seed):
         return {"total": np.array(seed)}

@@ -24,6 +24,7 @@ class Valley(tempoact.Model):
 
     rate = 20
     chunk_items = 20
+    example_inputs = ({"push": 1.0}, {"push": -1.0})
 
     def open(self, init, seed):
         return {"position": -0.5, "speed": 0.0}

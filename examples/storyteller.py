@@ -31,6 +31,7 @@ class Storyteller(tempoact.Model):
     rate = 8  # tokens that a reader takes each second
     chunk_items = 4
     steps_in_place = True  # transformers appends to the cache, so a step cannot be retried
+    example_init, example_inputs = PROMPT, (None,)
 
     def __init__(self, name="distilbert/distilgpt2"):
         self.name = name
@@ -38,9 +39,6 @@ class Storyteller(tempoact.Model):
     def load(self, device):
         self.tokenizer = AutoTokenizer.from_pretrained(self.name)
         self.network = AutoModelForCausalLM.from_pretrained(self.name).to(device)
-
-    def fingerprint(self):
-        return f"Storyteller {self.name}"  # a cache means nothing to other weights
 
     def open(self, init, seed):
         tokens = self.tokenizer.encode(init) if isinstance(init, str) else []

@@ -17,6 +17,8 @@ class Footprint(NamedTuple):
 
 
 class HeavyModel(Model):
+    opening_items = 0  # which a first chunk may have beyond `chunk_items`
+
     def preflight(self, device: str, cuda_graphs: bool) -> Footprint | None:
         """Refuse settings that cannot work well on `device`. Nothing is loaded or downloaded."""
         return None

@@ -1,8 +1,12 @@
 """The contract between the runtime and a model."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from tempoact.errors import Error
 
 if TYPE_CHECKING:
     from tempoact.kernels.controls import Controls
@@ -27,6 +31,10 @@ class GraphStats(Protocol):
 
     mode: str  # how the latest call ran: "graph", "eager" or "fallback"
     fallbacks: int
+
+
+class ItemAxisError(Error):
+    """An output has more items than a chunk, so its arrays' first axis must be something else."""
 
 
 class Model(ABC):
@@ -56,7 +64,8 @@ class Model(ABC):
     """How many of the first and of the latest records a rebuild needs. None: it needs all."""
 
     steps_in_place: bool | None = None
-    """Whether `step` changes its states so that it cannot be retried. None: try the examples."""
+    """Whether `step` changes its states so that it cannot be retried. None: it does, unless
+    the examples show otherwise."""
 
     example_init: Tree = None
     example_inputs: Sequence[Tree] = ()
@@ -152,8 +161,15 @@ class Model(ABC):
         """Free what `open` or `restore` took."""
 
     def fingerprint(self) -> str:
-        """Equal only for models that can restore each other's states."""
-        return type(self).__qualname__  # a script's module has another name in each process
+        """Equal only for models that can restore each other's states. It is read after `load`.
+
+        The default is the class's name, and a hash of its weights and its options.
+        """
+        from tempoact.kernels import identity  # which imports this module
+
+        parts = identity.find_parts(self, "self", vars(self).get(identity.OPTIONS, {}))
+        # Without its module, which for a script has another name in each process.
+        return identity.derive(type(self).__qualname__, parts)
 
 
 def has_records(model: Model) -> bool:
@@ -167,6 +183,31 @@ def are_valid_forms(forms: Sequence[tuple[int, int]]) -> bool:
     most_items, most_effort = forms[0]
     within = all(0 < items <= most_items and effort <= most_effort for items, effort in forms)
     return within and len(set(forms)) == len(forms)
+
+
+def without_autograd() -> AbstractContextManager[Any]:
+    """For one thread's calls into a model, which may import torch at any time."""
+    return getattr(sys.modules.get("torch"), "no_grad", nullcontext)()
+
+
+def check_items(model: Model, output: Mapping[str, Any], items: int, form: int) -> None:
+    """A model that declares no pace is only stepped, and may return any array but a picture."""
+    most = model.forms[form].items if form else model.chunk_items
+    if items <= most or items <= most + getattr(model, "opening_items", 0):
+        return
+    owners = (model, *(each for each in type(model).__mro__ if each is not Model))
+    has_pace = any(vars(each).get(name) for each in owners for name in ("rate", "chunk_items"))
+    for name, value in output.items():
+        shape = list(getattr(value, "shape", ()))
+        if shape and (has_pace or (len(shape) == 3 and shape[-1] in (1, 3, 4))):
+            raise ItemAxisError("model_error", explain_items(name, shape, most))
+
+
+def explain_items(name: str, shape: list[int], most: int) -> str:
+    return (
+        f"output[{name!r}] has the shape {shape}, whose first axis counts {shape[0]} items, but a "
+        f"chunk has at most {most}. Add the item axis, as in array[None], or raise chunk_items"
+    )
 
 
 def step_in_form(

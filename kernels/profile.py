@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -120,13 +121,14 @@ def run_trial(model: Model, device: Device, size: int, chunks: int, form_chunks:
     The first two chunks are not timed: a first chunk is special, and a second one cold.
     """
     started_at = time.perf_counter()
-    states = [model.open(model.example_init, seed) for seed in range(size)]
+    states = [model.open(deepcopy(model.example_init), seed) for seed in range(size)]
     device.wait()
     trial = Trial([], [], (time.perf_counter() - started_at) / size)
 
     def time_call(index: int, form: int = 0) -> tuple[float, float]:
         nonlocal states
-        inputs = [model.example_inputs[index % len(model.example_inputs)]] * size
+        example = model.example_inputs[index % len(model.example_inputs)]
+        inputs = [deepcopy(example) for _ in states]
         started_at = time.perf_counter()
         states = [state for state, _ in step_in_form(model, states, inputs, form)]
         device.wait()

@@ -13,7 +13,9 @@ import numpy as np
 
 from tempoact.errors import Error
 from tempoact.kernels.example import Example, field, map_leaves, stack, to_arrays
-from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.identity import OPTIONS, derive, find_parts
+from tempoact.kernels.memory import Memory
+from tempoact.kernels.model import Model, Tree, without_autograd
 
 _log = logging.getLogger("tempoact.worker")
 
@@ -41,8 +43,8 @@ def wrap(
     `[batch, horizon, ...]` array or a dict of such arrays.
 
     `with_control` adds a second argument, with what real-time chunking needs. `with_device` and
-    `with_seed` add the keywords `device` and `seed`. Workers and snapshots of another `version`
-    are of another model.
+    `with_seed` add the keywords `device` and `seed`. A `version` takes the place of the one that
+    is derived from the policy's weights.
     """
     if not callable(policy):
         raise Error("bad_config", f"a policy must be callable, not a {type(policy).__name__}")
@@ -69,6 +71,7 @@ def wrap(
 
 class _Wrapped(Model):
     recovery = "reopen"  # old observations are of no use to a robot
+    steps_in_place = False
 
     def __init__(
         self,
@@ -92,9 +95,17 @@ class _Wrapped(Model):
         self._device = "cpu"
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the example's chunk
         self._warm_batch = 0
+        self._loaded_as = ""
 
     def load(self, device: str) -> None:
-        self._device, self._warm_batch = device, 0
+        self._device, self._warm_batch, self._loaded_as = device, 0, ""
+        self._loaded_as = self.fingerprint()  # before a call can leave anything in the policy
+        memory = Memory(self, with_data=False)
+        with without_autograd():
+            self._try_example()
+        memory.rewind_generators(shared=False)
+
+    def _try_example(self) -> None:
         [(_, output)] = self._rehearse([self.open(None, 0)], step=0)
         self._shapes, self.chunk_items = _shapes_of(output), _check_chunk(output)
         if self._with_control:
@@ -145,7 +156,10 @@ class _Wrapped(Model):
         ]
 
     def fingerprint(self) -> str:
-        return self._name if self._version is None else f"{self._name}@{self._version}"
+        if self._version is not None:
+            return f"{self._name}@{self._version}"
+        options = vars(self).get(OPTIONS, {})
+        return self._loaded_as or derive(self._name, find_parts(self._policy, "policy", options))
 
     def _call(self, arguments: list[Tree], keywords: dict[str, Any]) -> Tree:
         return self._policy(*arguments, **keywords)

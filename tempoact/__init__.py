@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tempoact.kernels.controls import Controls
     from tempoact.kernels.device.graphs import GraphRunner as GraphRunner
     from tempoact.kernels.wrap import wrap
+    from tempoact.runtime.checking import check
     from tempoact.runtime.serving import Runtime, serve
     from tempoact.sdk.aio import AsyncClient, AsyncSession, connect_async
     from tempoact.sdk.blocking import Client, Session, connect
@@ -42,6 +43,7 @@ __all__ = [
     "Tick",
     "Timing",
     "Video",
+    "check",
     "connect",
     "connect_async",
     "serve",
@@ -54,6 +56,7 @@ _HOMES = {
     "kernels.controls": ("Controls",),
     "kernels.device.graphs": ("GraphRunner",),
     "kernels.wrap": ("wrap",),
+    "runtime.checking": ("check",),
     "runtime.serving": ("Runtime", "serve"),
     "sdk.aio": ("AsyncClient", "AsyncSession", "connect_async"),
     "sdk.blocking": ("Client", "Session", "connect"),

@@ -37,6 +37,9 @@ class ModelInfo(Struct):
     shapes: dict[str, str] = field(default_factory=dict)  # and dtypes, of its example and output
     # Whether its trials made the same states and outputs twice. None: it has no examples to try.
     repeats: bool | None = None
+    parts: dict[str, str] = field(default_factory=dict)  # of which its fingerprint was made
+    # Other fingerprints whose saves it takes, and whether a snapshot is known to go on unchanged.
+    accepted: dict[str, bool] = field(default_factory=dict)
 
     @property
     def has_journal(self) -> bool:

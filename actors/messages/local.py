@@ -22,6 +22,7 @@ class Staged(Message):
     skeleton: str
     buffers: list[Any]
     next_index: int = 0
+    meets_other_weights: bool = False  # as far as is known
 
 
 class Prepared(Message):
@@ -263,6 +264,7 @@ class Stage(Message):
     pieces: list[Payload]
     group: str | None = None
     skeleton: str = ""
+    accepted: dict[str, bool] = field(default_factory=dict)  # as in ModelInfo
 
 
 # Between a worker's host and its other actors.

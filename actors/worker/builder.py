@@ -29,7 +29,7 @@ class Builder:
         self._out = out
         self._address = address
         self._place = place
-        self._fingerprint = model.fingerprint
+        self._model = model
         self._pacer = pacer
         self._arriving = Snapshot(place.snapshot_bytes) if place.snapshot_bytes else None
         self._staged: local.Staged | None = None
@@ -54,14 +54,17 @@ class Builder:
                 self._arriving = None
 
     def stage(self, pieces: list[Payload], group: str | None = None, skeleton: str = "") -> None:
-        job = local.Stage(self._address, self._fingerprint, pieces, group, skeleton)
+        job = local.Stage(self._address, self._model.fingerprint, pieces, group, skeleton)
+        job.accepted = self._model.accepted
         self._out.send(DRIVER, job)
 
     def take_staged(self, staged: local.Staged) -> None:
         self._staged, self.next_index = staged, staged.next_index
 
     def finish_base(self, built: local.Built) -> None:
-        self._staged, self.differs, self.inherited = None, built.differs, built.reset
+        is_foreign = self._staged and self._staged.meets_other_weights
+        self._staged, self.differs = None, built.differs
+        self.inherited = built.reset or ("rebuild" if is_foreign else None)
 
     # The entries.
 

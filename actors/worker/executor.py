@@ -24,7 +24,7 @@ from tempoact.actors.worker.verifier import Notes, Verifier
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.heavy import HeavyModel
-from tempoact.kernels.model import Model, Tree, has_records, step_in_form
+from tempoact.kernels.model import Model, Tree, check_items, has_records, step_in_form
 from tempoact.kernels.state.skeletons import flatten, read_notes, state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
@@ -44,7 +44,7 @@ class Executor:
         self._device = device
         self._driver = driver
         self._max_output_bytes = max_output_bytes
-        self._exporter = Exporter(model, device, driver)
+        self._exporter = Exporter(model, device, driver, info.fingerprint)
         self._verifier = Verifier(model, info, device)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
@@ -231,7 +231,7 @@ class Executor:
             self._note_call(tasks, started_at, [0] * len(tasks), "error")
             self._out_of_memory |= is_out_of_memory(error)
             failure = describe(error, "model_error")
-            spoilt = bool(self._model.steps_in_place)
+            spoilt = self._is_spoilt(tasks)
             if len(tasks) == 1:
                 _log.warning("the model's step failed", exc_info=error)
                 self._envelopes.append(
@@ -242,6 +242,12 @@ class Executor:
             return len(tasks) == 1 or spoilt
         self._accept(tasks, results, started_at)
         return True
+
+    def _is_spoilt(self, tasks: list[local.Task]) -> bool:
+        """After a failed step, unless the model, its trials or the states themselves say not."""
+        if self._model.steps_in_place is None:
+            return not self._verifier.are_intact({x.address: self.states[x.address] for x in tasks})
+        return bool(self._model.steps_in_place)
 
     def _call_model(
         self, tasks: list[local.Task], inputs: list[Tree]
@@ -259,6 +265,7 @@ class Executor:
         max_bytes = self._max_output_bytes
         items = self._forms[self._form].items if self._form else int(self._model.chunk_items)
         read = read_output(output, self._device, items, max_bytes)
+        check_items(self._model, output, read.items, self._form)
         if self._has_records:
             return with_record(read, self._model.record(state), self._device, max_bytes)
         return read

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tempoact.errors import Error, describe
-from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.model import Model, Tree, without_autograd
 from tempoact.transport.wire.cameras import Decoder
 from tempoact.transport.wire.payload import Payload, unpack
 
@@ -30,7 +30,8 @@ def check_required(init: Tree, model: Model) -> None:
 def input_checker(model: Model) -> CheckInput:
     def check(value: Payload, events: Sequence[Payload]) -> None:
         try:
-            model.check_input(read_input(value, events))
+            with without_autograd():
+                model.check_input(read_input(value, events))
         except Exception as error:
             raise describe(error, "bad_input") from None
 

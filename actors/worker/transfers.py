@@ -26,11 +26,11 @@ _log = logging.getLogger("tempoact.executor")
 
 
 class Exporter:
-    def __init__(self, model: Model, device: Device, driver: Driver) -> None:
+    def __init__(self, model: Model, device: Device, driver: Driver, fingerprint: str) -> None:
         self._model = model
         self._device = device
         self._driver = driver
-        self._fingerprint = model.fingerprint()
+        self._fingerprint = fingerprint
         self._warned = False
 
     def copy_out(self, job: local.CopyOut, current: Tree, notes: Notes | None = None) -> None:
@@ -138,10 +138,15 @@ def stage(job: local.Stage, driver: Driver) -> None:
 
     def decode() -> Envelope:
         try:
-            decoded = snapshot.decode(as_parts(job.pieces), fingerprint=job.fingerprint)
+            parts = as_parts(job.pieces)
+            saved_by = snapshot.read_fingerprint(parts) if job.accepted else job.fingerprint
+            expected = saved_by if saved_by in job.accepted else job.fingerprint
+            decoded = snapshot.decode(parts, fingerprint=expected)
         except Exception as error:
             return job.address, local.Broken(*describe(error, "bad_snapshot").args)
-        return job.address, local.Staged(decoded.skeleton, decoded.buffers, decoded.index)
+        staged = local.Staged(decoded.skeleton, decoded.buffers, decoded.index)
+        staged.meets_other_weights = not job.accepted.get(saved_by, True)
+        return job.address, staged
 
     def received(result: list[Any] | str) -> None:
         if isinstance(result, str):

@@ -125,6 +125,12 @@ class Verifier:
         elif self._notes_steps and trail.is_small and not trail.whole:
             trail.whole = self._whole(state, self._small_bytes)
 
+    def are_intact(self, states: dict[str, Tree]) -> bool:
+        """Whether a failed step is known to have changed neither these states nor the model."""
+        befores = [(self._trails[address].whole, state) for address, state in states.items()]
+        same = (before and before == self._whole(state, _ANY_BYTES) for before, state in befores)
+        return self._notes_steps and all(same) and digest_of_model(self._model) == self._fresh_model
+
     def observe(self, task: local.Task, form: int, state: Tree, output: Payload) -> Evidence:
         trail, evidence = self._trails[task.address], Evidence()
         if self._keeps_whole and trail.is_small:

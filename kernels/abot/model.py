@@ -112,6 +112,9 @@ class Iris(Abot):
     def check_options(self, options: Options) -> None:
         if not options.settings.event_len:
             raise ValueError("event_len must be positive for Iris")
+        if options.is_released and options.settings.event_len != self.defaults["event_len"]:
+            text = "the released Iris reads 384 tokens of a prompt and 128 of an event"
+            raise ValueError(f"{text}, so another event_len would cut one of them short: remove it")
         if options.settings.positions == "counter" and options.settings.references:
             raise ValueError('the references of Iris need positions = "window"')
         if options.prompt_prefix:

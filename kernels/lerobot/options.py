@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from tempoact.errors import Error, explaining_os_errors, require
+from tempoact.kernels.identity import Fingerprint, describe_file
 from tempoact.validation import PositiveFloat, PositiveInt
 
 _TRAINING_SUBFOLDER = "pretrained_model"
@@ -51,13 +52,15 @@ def fingerprint(folder: Path, options: Options) -> str:
     """It follows all that decides the actions, and not where the files lie."""
     settings = asdict(options) | {"weights": None, "revision": None}
     digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted"))
+    parts = {f"the option {name}": repr(value) for name, value in settings.items()}
     paths = [folder / "config.json", *folder.glob("model*.safetensors"), *folder.glob("policy_*")]
     for path in sorted(filter(Path.is_file, paths)):
         digest.update(f"{path.name} {path.stat().st_size}".encode())
         with explaining_os_errors("bad_checkpoint", f"read {path}"), path.open("rb") as file:
+            parts[path.name] = describe_file(path)
             while block := file.read(_READ_BYTES):
                 digest.update(block)
-    return f"lerobot-{digest.hexdigest()[:32]}"
+    return Fingerprint(f"lerobot-{digest.hexdigest()[:32]}", parts)
 
 
 def _download(options: Options) -> Path:

@@ -2,8 +2,9 @@
 
 The skeleton is JSON text: `{"tree": node, "leaves": [spec, ...]}`. A node is whatever JSON holds
 faithfully, or else an object of one entry, such as `{"tuple": [...]}` or `{"leaf": 0}`. Arrays,
-tensors, NumPy scalars and bytes are leaves. One that appears twice comes back as two, and whatever
-acts as a plain array, such as a memmap, comes back as one.
+tensors, NumPy scalars and bytes are leaves. Whatever acts as a plain array, such as a memmap, comes
+back as one. Parts stay tied: a dict or a list that appears twice is `{"same": n}` the second time,
+and an array that lies within another is `{"view": [leaf, offset, shape, strides]}`.
 
 A skeleton holds no code, so a defaultdict comes back as a plain dict unless its factory is one of
 a few built-in types.
@@ -14,7 +15,7 @@ import re
 import struct
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -22,6 +23,7 @@ import numpy as np
 from tempoact.errors import Error
 from tempoact.kernels.model import Tree
 from tempoact.kernels.state.leaves import Leaf, LeafSpec, as_byte_tensor, describe, rebuild
+from tempoact.kernels.state.ties import View, find_views, take_view
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,28 +37,52 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, str, tuple)}
 
 
+class _Found(NamedTuple):
+    leaves: list[tuple[LeafSpec, Leaf, dict[str, Any]]]  # each with its node
+    containers: dict[int, int]  # by id: the order in which dicts and lists were finished
+
+
+class _Built(NamedTuple):
+    leaves: dict[int, Any]
+    unplaced: set[int]
+    containers: list[Any] | None  # None refuses ties
+
+
 def flatten(tree: Tree) -> tuple[str, list[Leaf]]:
     """Return a state's skeleton and its leaves, which are not copied."""
-    found: list[tuple[LeafSpec, Leaf]] = []
-    root = _to_node(tree, "state", 0, found)
-    skeleton = msgspec.json.encode({"tree": root, "leaves": [tuple(spec) for spec, _ in found]})
-    return skeleton.decode(), [leaf for _, leaf in found]
+    found = _Found([], {})
+    root, leaves = _to_node(tree, "state", 0, found), found.leaves
+    arrays = [leaf if spec.kind in ("array", "tensor") else None for spec, leaf, _ in leaves]
+    if len(leaves) > 1 and (views := find_views(arrays)):
+        kept = [position for position in range(len(leaves)) if position not in views]
+        for number, position in enumerate(kept):
+            leaves[position][2]["leaf"] = number
+        for position, (whole, view) in views.items():
+            spec, _, node = leaves[position]
+            del node["leaf"]
+            shape, strides = ([each[axis] for axis in spec.axes] for each in view[1:])
+            node["view"] = [leaves[whole][2]["leaf"], view.offset, shape, strides]
+        leaves = [leaves[position] for position in kept]
+    skeleton = msgspec.json.encode({"tree": root, "leaves": [tuple(each[0]) for each in leaves]})
+    return skeleton.decode(), [each[1] for each in leaves]
 
 
-def unflatten(skeleton: str, buffers: Sequence[Leaf], device: str) -> Tree:
+def unflatten(skeleton: str, buffers: Sequence[Leaf], device: str, *, ties: bool = True) -> Tree:
     """Rebuild a state from one flat uint8 buffer for each leaf, which it may keep.
 
-    Tensors that lived on an accelerator go to `device`.
+    Tensors that lived on an accelerator go to `device`. Refuse `ties` in what will be copied part
+    by part, since they could make a small file endlessly large.
     """
     root, specs = _parse(skeleton)
     if [len(buffer) for buffer in buffers] != [spec.nbytes for spec in specs]:
         raise Error("bad_snapshot", "the state's buffers do not have the sizes in its skeleton")
     leaves = {n: rebuild(spec, buffers[n], device) for n, spec in enumerate(specs)}
+    built = _Built(leaves, set(leaves), [] if ties else None)
     try:
-        tree = _from_node(root, 0, leaves)
-        if leaves:
-            raise ValueError(f"{len(leaves)} leaves have no place in the tree")
-    except (KeyError, TypeError, ValueError, struct.error) as error:
+        tree = _from_node(root, 0, built)
+        if built.unplaced:
+            raise ValueError(f"{len(built.unplaced)} leaves have no place in the tree")
+    except (LookupError, TypeError, ValueError, struct.error, msgspec.ValidationError) as error:
         raise _malformed(error) from None
     return tree
 
@@ -94,20 +120,17 @@ def as_byte_tensors(leaves: Sequence[Leaf]) -> "list[Tensor]":
 def state_bytes(tree: Tree) -> int:
     """Add up the leaves' bytes. What `flatten` would refuse counts as nothing."""
 
-    def measure(value: Any, parents: tuple[int, ...]) -> int:
+    nbytes, values, seen = 0, [tree], set[int]()
+    for value in values:  # which grows
         if type(value) not in _CONTAINERS:
-            described = describe(value, "")
-            return described[0].nbytes if described else 0
-        if id(value) in parents or len(parents) >= MAX_DEPTH:
-            return 0
-        parents = (*parents, id(value))
-        items = value.values() if isinstance(value, dict) else value
-        return sum(measure(item, parents) for item in items)
-
-    return measure(tree, ())
+            nbytes += described[0].nbytes if (described := describe(value, "")) else 0
+        elif id(value) not in seen:
+            seen.add(id(value))
+            values += value.values() if isinstance(value, dict) else value
+    return nbytes
 
 
-def _to_node(value: Any, path: str, depth: int, found: list[tuple[LeafSpec, Leaf]]) -> Any:
+def _to_node(value: Any, path: str, depth: int, found: _Found) -> Any:
     # Types must match exactly: a subclass would come back as its base.
     kind = type(value)
     if value is None or kind is bool:
@@ -123,17 +146,20 @@ def _to_node(value: Any, path: str, depth: int, found: list[tuple[LeafSpec, Leaf
     if kind is np.bytes_:
         return {"bytes_": value.hex()}
     if kind in _CONTAINERS:
-        return _container_to_node(value, path, depth + 1, found)
+        if id(value) in found.containers:
+            return {"same": found.containers[id(value)]}
+        node = _container_to_node(value, path, depth + 1, found)
+        if kind is not tuple:
+            found.containers[id(value)] = len(found.containers)
+        return node
     if described := describe(value, path):
-        found.append(described)
-        return {"leaf": len(found) - 1}
+        found.leaves.append((*described, node := {"leaf": len(found.leaves)}))
+        return node
     dtype = f" of dtype {value.dtype}" if hasattr(value, "dtype") else ""
     raise _unsupported(f"{path} is a {kind.__name__}{dtype}")
 
 
-def _container_to_node(
-    container: Any, path: str, depth: int, found: list[tuple[LeafSpec, Leaf]]
-) -> Any:
+def _container_to_node(container: Any, path: str, depth: int, found: _Found) -> Any:
     if depth > MAX_DEPTH:
         raise _unsupported(f"{path:.80} contains itself or nests deeper than {MAX_DEPTH} levels")
     if not isinstance(container, dict):
@@ -155,29 +181,42 @@ def _container_to_node(
     return {"dict": entries}
 
 
-def _from_node(node: Any, depth: int, leaves: dict[int, Any]) -> Any:
+def _from_node(node: Any, depth: int, built: _Built) -> Any:
+    match node:
+        case {"same": int(number)} if built.containers is not None:
+            return built.containers[number]
+        case {"view": [number, *view]} if built.containers is not None:
+            return take_view(built.leaves[number], msgspec.convert(view, View))
+    value = _build(node, depth, built)
+    if isinstance(value, dict | list) and built.containers is not None:
+        built.containers.append(value)
+    return value
+
+
+def _build(node: Any, depth: int, built: _Built) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
     if type(node) is list:
-        return [_from_node(item, depth + 1, leaves) for item in node]
+        return [_from_node(item, depth + 1, built) for item in node]
     if type(node) is not dict:
         return node
     [(tag, body)] = node.items()
     match tag:
         case "leaf":
-            return leaves.pop(body)
+            built.unplaced.remove(body)
+            return built.leaves[body]
         case "dict":
             return {
-                _from_node(key, depth + 1, {}): _from_node(item, depth + 1, leaves)
+                _from_node(key, depth + 1, built): _from_node(item, depth + 1, built)
                 for key, item in body
             }
         case "OrderedDict":
-            return OrderedDict(_from_node({"dict": body}, depth, leaves))
+            return OrderedDict(_build({"dict": body}, depth, built))
         case "defaultdict":
             factory, entries = body
-            return defaultdict(_FACTORIES[factory], _from_node({"dict": entries}, depth, leaves))
+            return defaultdict(_FACTORIES[factory], _build({"dict": entries}, depth, built))
         case "tuple":
-            return tuple(_from_node(item, depth + 1, leaves) for item in body)
+            return tuple(_from_node(item, depth + 1, built) for item in body)
         case "int":
             return int(body, 16)
         case "float":

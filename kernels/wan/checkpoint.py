@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, cast
 from zipfile import is_zipfile
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from tempoact import configs
 from tempoact.errors import Error, require
+from tempoact.kernels.identity import describe_file
+from tempoact.kernels.state.checksums import checksum
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.weights import Shapes, Weights, random_tensor
 
@@ -34,13 +37,25 @@ class Checkpoint:
     def __init__(self, options: Options, device: torch.device) -> None:
         self.folders = [] if options.weights == "random" else _gather(options)
         self.digests: dict[str, bytes] = {}
-        """A hash of each tensor that has been read through `weights`."""
+        """A hash of a sample of each tensor that has been read through `weights`."""
+        self.parts: dict[str, str] = {}
+        """A checksum of all that has been read from files, by its file and its name there."""
         self._seed = options.weights_seed
         self._device = device
 
     def find(self, *names: str) -> Path:
         """The first of these files that exists."""
         return _find(self.folders, names)
+
+    def encoder(self, name: str) -> Path:
+        """The file of a pretrained encoder or its tokenizer."""
+        path = self.find(name)
+        if path.suffix == ".json":
+            self.parts[name] = describe_file(path)
+        else:
+            stored = read(path)  # whose names may have any prefix
+            self.parts[name] = checksum(np.array([checksum(stored[x]) for x in sorted(stored)]))
+        return path
 
     def weights(self, shapes: Shapes, *file_names: str) -> Weights:
         """The tensors in `shapes`. Each look-up makes a new copy on the device."""
@@ -50,7 +65,8 @@ class Checkpoint:
             if stored is None:
                 tensor = random_tensor(name, shapes[name], self._seed, str(self._device))
             else:
-                tensor = stored[name].to(self._device, copy=True)
+                self.parts[f"{file_names[0]}[{name!r}]"] = checksum(tensor := stored[name])
+                tensor = tensor.to(self._device, copy=True)
             self.digests[name] = _digest(tensor)
             return tensor
 
@@ -63,6 +79,7 @@ class Checkpoint:
         latents = read(path).get("latents")
         if latents is None or latents.shape[1:] != shape or not len(latents):
             raise Error("bad_checkpoint", f"{path} must hold `latents`, each of shape {shape}")
+        self.parts[STARTS_FILE] = checksum(latents)
         return latents.to(self._device, torch.float32, copy=True)
 
 

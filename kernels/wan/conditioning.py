@@ -62,14 +62,14 @@ class Conditioner:
 
         self.encode_text: Encode | None = None
         if options.text_encoder == "umt5":
-            paths = source.find(checkpoint.TEXT_FILE), source.find(checkpoint.TOKENIZER_FILE)
+            paths = source.encoder(checkpoint.TEXT_FILE), source.encoder(checkpoint.TOKENIZER_FILE)
             streamed = preflight.streams_text(options, device)
             encode = encoders.load_umt5(*paths, dims, device, dtype, streamed)
             self.encode_text = TextCache(encode, device)
 
         self._encode_pictures: Callable[[Tensor], Tensor]
         if options.image_encoder == "wan":
-            path = source.find(checkpoint.VAE_FILE)
+            path = source.encoder(checkpoint.VAE_FILE)
             self._encode_pictures = encoders.load_wan_vae(path, dims, device)
         elif options.image_encoder == "taehv":
             stored = source.weights(encoder_shapes(dims), *checkpoint.TAEHV_FILES)

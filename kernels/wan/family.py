@@ -37,8 +37,8 @@ class Family(ABC):
     """A subclass's fields are further keys of [model_options]."""
 
     defaults: ClassVar[Mapping[str, Any]]  # of the other options
-    # What the fingerprint hashes, to be filled with the options. Users' saves hold the
-    # fingerprint, so a released template must never change.
+    # What the first part of the fingerprint hashes, to be filled with the options. Users' saves
+    # hold that, so a released template must never change.
     identity: ClassVar[str]
 
     rate: ClassVar[int]  # video frames a second

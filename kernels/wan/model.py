@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from string import Formatter
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from tempoact.kernels.device.arena import Arena, slot_bytes
 from tempoact.kernels.device.backends import capture_lock
 from tempoact.kernels.device.graphs import GraphRunner
 from tempoact.kernels.heavy import Footprint, HeavyModel, Preparation
+from tempoact.kernels.identity import derive
 from tempoact.kernels.model import Form, Tree
 from tempoact.kernels.wan import checkpoint, paths, preflight, rehearsal, saved
 from tempoact.kernels.wan.conditioning import Conditioner, Prompt, init_fields
@@ -81,6 +83,7 @@ class WanWorld(HeavyModel):
         self.forms = self._forms if len(self._forms) > 1 else ()
         # `step` writes only what a retry would overwrite, unless a shorter chunk may come next.
         self.steps_in_place = len(self.options.lengths) > 1
+        self.opening_items = options.prefilled_frames
         self.kept_records = count_kept(options)
 
     def preflight(self, device: str, cuda_graphs: bool) -> Footprint:
@@ -106,7 +109,7 @@ class WanWorld(HeavyModel):
         dtype = decoder_dtype(self.dtype, self.device)
         self._decoder = {name: _channels_last(x.to(dtype)) for name, x in decoder.items()}
         self._layout = slot_layout(dims, settings, self._paths, self.device)
-        self._fingerprint = _hash_identity(options, self.dtype, source.digests)
+        self._fingerprint = _identify(self.name, options, self.dtype, source)
         self._allocate(0)
 
     def reserve(self, slots: int) -> None:
@@ -140,7 +143,7 @@ class WanWorld(HeavyModel):
         return slot_bytes(self._layout)
 
     def fingerprint(self) -> str:
-        return f"{self.name}:{self._fingerprint}"
+        return self._fingerprint
 
     @torch.inference_mode()
     def open(self, init: Tree, seed: int) -> State:
@@ -356,16 +359,21 @@ class WanWorld(HeavyModel):
         return self.graphs.run_eagerly(function, *arguments, *stacked)
 
 
-def _hash_identity(options: Options, dtype: torch.dtype, digests: dict[str, bytes]) -> str:
-    parts = options, options.dims, options.settings, options.family
+def _identify(
+    name: str, options: Options, dtype: torch.dtype, source: checkpoint.Checkpoint
+) -> str:
+    """The name covers what reads a state. The rest adds what makes one of texts and pictures."""
+    tables = options, options.dims, options.settings, options.family
+    values = {each.name: getattr(table, each.name) for table in tables for each in fields(table)}
+    values |= {"token_dtype": dtype, "fp8": " fp8" if options.dtype == "fp8" else ""}
     identity = options.family.identity.format(
-        **{each.name: getattr(part, each.name) for part in parts for each in fields(part)},
-        state_format=_STATE_FORMAT,
-        token_dtype=dtype,
-        fp8=" fp8" if options.dtype == "fp8" else "",
-        digests=sorted(digests.items()),
+        **values, state_format=_STATE_FORMAT, digests=sorted(source.digests.items())
     )
-    return hashlib.sha256(identity.encode()).hexdigest()[:32]
+    named = {field for _, field, _, _ in Formatter().parse(options.family.identity)}
+    named |= {"text_encoder", "image_encoder", "prompt_prefix"}
+    parts = {f"the option {key}": repr(values[key]) for key in values if key in named}
+    name = f"{name}:{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    return derive(name, parts | source.parts, name_covers_state=options.text_encoder == "none")
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

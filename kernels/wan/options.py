@@ -49,7 +49,17 @@ class Options(Choices):
         for name, usual in zip(("chunk_frames", "denoising_steps"), USUAL_FORM, strict=True):
             if usual not in getattr(self, name):
                 raise ValueError(f"{name} must include {usual}, which a first chunk has")
+        if self.is_released and self.image_encoder == "taehv":
+            text = (
+                'image_encoder = "taehv" only roughly makes the latents that the released weights'
+            )
+            raise ValueError(f'{text} were trained on: set it to "wan"')
         self.family.check_options(self)
+
+    @property
+    def is_released(self) -> bool:
+        """Whether these are trained weights of the size that their makers release."""
+        return self.weights != "random" and self.dims == Dims()
 
     @property
     def forms(self) -> list[Form]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tempoact.cli import demo, log_output, measuring, operating
+from tempoact.cli import checking, demo, log_output, measuring, operating
 from tempoact.errors import Error
 from tempoact.version import __version__
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (operating, measuring, demo):
+    for module in (operating, checking, measuring, demo):
         module.add_commands(commands)
     options = parser.parse_args(arguments)
     # For "module:Class". Last, so that a folder here cannot hide an installed package.

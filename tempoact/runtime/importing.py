@@ -13,6 +13,7 @@ from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.policies.policy import Policy
 from tempoact.config import Config
 from tempoact.errors import Error, describe, require
+from tempoact.kernels.identity import OPTIONS
 from tempoact.kernels.model import Model
 
 _BUILTIN_MODELS = {
@@ -45,11 +46,22 @@ def find_model_class(name: str) -> Any:
     return _find(name)
 
 
+def name_model(table: dict[str, Any]) -> Model | type[Model] | None:
+    """Put a class's or an instance's name in its place."""
+    model = table.get("model")
+    if not isinstance(model, Model | type):
+        return None
+    kind = model if isinstance(model, type) else type(model)
+    table["model"] = f"{kind.__module__}:{kind.__qualname__}"
+    return model
+
+
 def build_model(config: Config, factory: Any = None) -> Model:
     found = factory or find_model_class(config.model)
     model = found if isinstance(found, Model) else found(**config.model_options)
     if not isinstance(model, Model):
         raise Error("bad_config", f"{config.model} does not derive from tempoact.Model")
+    vars(model)[OPTIONS] = {} if model is found else config.model_options
     return model
 
 

@@ -2,21 +2,25 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, get_args
 from unicodedata import normalize
 
 from tempoact.actors.messages.cluster import ModelInfo, Ready, Recovery
 from tempoact.actors.messages.local import Loaded
+from tempoact.checks.trials import Verdict, try_model
 from tempoact.config import Config
-from tempoact.errors import Error, describe, require
+from tempoact.errors import Error, require
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.device.backends import Device, open_device
-from tempoact.kernels.dry_run import find_export_error, first_output, signature, spoils_states
-from tempoact.kernels.model import Form, Model, are_valid_forms, has_records
+from tempoact.kernels.identity import name_of
+from tempoact.kernels.memory import Memory
+from tempoact.kernels.model import Form, Model, are_valid_forms, has_records, without_autograd
 from tempoact.kernels.profile import Profile, read_profile, run_trial
-from tempoact.kernels.state.skeletons import state_bytes as count_bytes
 from tempoact.runtime.fitting import fit_config
 from tempoact.transport.wire.payload import pack, unpack
 
@@ -42,15 +46,63 @@ def load_profile(config: Config, device: Device) -> Profile | None:
     return profile
 
 
-def bring_up(model: Model, device: Device, config: Config, profile: Profile | None) -> Loaded:
+class Siblings:
+    """What a pool's workers in one process find out only once, as they may share a model's data."""
+
+    def __init__(self) -> None:
+        self.trying = threading.Lock()
+        self.verdicts: dict[str, Verdict] = {}  # by fingerprint
+        self.starting = defaultdict[int, threading.Lock](threading.Lock)  # by a model's id
+        self.latest: tuple[Callable[[], Model | None], str] = (lambda: None), ""
+
+    def fingerprint(self, model: Model) -> str:
+        """That of an instance is taken once, before any session can have left a trace in it."""
+        if self.latest[0]() is model:
+            return self.latest[1]
+        self.latest = weakref.ref(model), (fingerprint := model.fingerprint())
+        return fingerprint
+
+
+def load(model: Model, device: Device, config: Config) -> Config:
+    """Return the config as it fits the device. A model may train as it loads, so autograd is on."""
     for name in _METHODS:
         if not callable(getattr(model, name)):
             raise Error("bad_config", f"{type(model).__name__}.{name} must be a method")
     config = fit_config(model, device, config)
     model.load(device.name)
-    info = describe_model(model)
-    if profile:
-        _check_profile(config, "model", profile.model, info.fingerprint)
+    return config
+
+
+def bring_up(
+    model: Model,
+    device: Device,
+    config: Config,
+    profile: Profile | None,
+    siblings: Siblings | None = None,
+) -> Loaded:
+    siblings = siblings or Siblings()
+    with siblings.starting[id(model)]:
+        config = load(model, device, config)
+        info = describe_model(model, siblings.fingerprint(model))
+        if profile:  # other weights take as long
+            _check_profile(config, "model", name_of(profile.model), name_of(info.fingerprint))
+        is_first = info.fingerprint not in siblings.verdicts
+        before = Memory(model, with_data=False) if is_first and model.example_inputs else None
+        with without_autograd():
+            loaded = _prepare(model, device, config, profile, info, siblings)
+        if before:
+            before.rewind_generators(shared=not info.repeats)
+    return loaded
+
+
+def _prepare(
+    model: Model,
+    device: Device,
+    config: Config,
+    profile: Profile | None,
+    info: ModelInfo,
+    siblings: Siblings,
+) -> Loaded:
     state_bytes = int(model.state_bytes() or 0)
     budget_bytes = plan_budget(model, device, config)
     slots = count_slots(config, budget_bytes, state_bytes)
@@ -59,19 +111,34 @@ def bring_up(model: Model, device: Device, config: Config, profile: Profile | No
     model.warm_up(max_batch, config.cuda_graphs)
     ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
     ready.fast_paths = {str(name): str(path) for name, path in dict(model.fast_paths or {}).items()}
-    _fit_examples(model, info, config.max_message_bytes)
-    if model.example_inputs:
-        info.shapes = _learn_shapes(model, config.max_message_bytes)
-        try:
-            _dry_run(model, device)
-        except Exception as error:
-            device.check_after(error)
-            text = "could not find out whether %s steps in place; set its steps_in_place"
-            _log.warning(text, type(model).__name__, exc_info=error)
+    with siblings.trying:
+        if (verdict := siblings.verdicts.get(info.fingerprint)) is None:
+            verdict = siblings.verdicts[info.fingerprint] = try_model(
+                model, device, info.about, slots=slots, max_batch=max_batch, thorough=False
+            )
+            for finding in (each for each in verdict.findings if not each.is_unsafe):
+                _log.warning("%s: %s", type(model).__name__, finding.text)
+    _apply(verdict, model, info, config.max_message_bytes)
     if profile:
         ready.handoff_s = profile.handoff_s
         return Loaded(ready, profile.batch_s, profile.open_s, profile.forms_batch_s(info.forms))
     return _measure_quickly(model, device, ready, max_batch)
+
+
+def _apply(verdict: Verdict, model: Model, info: ModelInfo, limit_bytes: int) -> None:
+    name = type(model).__name__
+    for finding in (each for each in verdict.findings if each.is_unsafe):
+        raise Error("bad_config", f"{name} cannot be served: {finding.text}")
+    if verdict.steps_in_place is not None:
+        vars(model)["steps_in_place"] = verdict.steps_in_place
+    info.repeats, info.shapes = verdict.repeats, verdict.shapes
+    if verdict.output_bytes > limit_bytes:
+        text = "%s's output for its example has %d bytes, but max_message_bytes is %d"
+        _log.warning(text, name, verdict.output_bytes, limit_bytes)
+    if info.about.nbytes > limit_bytes:  # the hub would hang up on so large a description
+        text = "%s's examples have %d bytes, but max_message_bytes is %d, so they cannot be sent"
+        _log.warning(text, name, info.about.nbytes, limit_bytes)
+        info.about = pack(unpack(info.about) | {"example_init": None, "example_inputs": []})
 
 
 def _measure_quickly(model: Model, device: Device, ready: Ready, max_batch: int) -> Loaded:
@@ -88,7 +155,7 @@ def _measure_quickly(model: Model, device: Device, ready: Ready, max_batch: int)
     return Loaded(ready, batch_s, open_s, forms_batch_s)
 
 
-def describe_model(model: Model) -> ModelInfo:
+def describe_model(model: Model, fingerprint: str | None = None) -> ModelInfo:
     """Also put the model's attributes in the one form that the rest of the runtime reads."""
     name = type(model).__name__
     try:
@@ -107,7 +174,9 @@ def describe_model(model: Model) -> ModelInfo:
     }
     if required := _as_list(_attribute(model, "required_init_fields")):
         about["required_init_fields"] = required
-    vars(model).update(about, chunk_items=chunk_items)
+    vars(model).update(about)
+    if model.chunk_items is not chunk_items:  # whether it declares them must stay plain to see
+        vars(model)["chunk_items"] = chunk_items
     if model.controls is not None:
         if not isinstance(model.controls, Controls):
             raise Error("bad_config", f"{name}.controls must be a tempoact.Controls")
@@ -116,7 +185,11 @@ def describe_model(model: Model) -> ModelInfo:
         packed = pack(about)
     except Error as error:
         raise Error(error.code, f"{name}'s examples cannot be sent: {error.message}") from None
-    info = ModelInfo(str(model.fingerprint()), rate, chunk_items, recovery, packed)
+    fingerprint = model.fingerprint() if fingerprint is None else fingerprint
+    info = ModelInfo(str(fingerprint), rate, chunk_items, recovery, packed)
+    info.parts = getattr(fingerprint, "parts", {})
+    if (earlier := name_of(info.fingerprint)) != info.fingerprint:
+        info.accepted = {earlier: getattr(fingerprint, "name_covers_state", False)}
     info.forms = _check_forms(model)
     if has_records(model):
         info.has_records, info.kept_records = True, _kept_records(model)
@@ -164,36 +237,6 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if several else [value]
 
 
-def _fit_examples(model: Model, info: ModelInfo, limit_bytes: int) -> None:
-    """The hub would hang up on a worker whose description is too large for a message."""
-    if info.about.nbytes > limit_bytes:
-        text = "%s's examples have %d bytes, but max_message_bytes is %d, so they cannot be sent"
-        _log.warning(text, info.fingerprint, info.about.nbytes, limit_bytes)
-        info.about = pack(unpack(info.about) | {"example_init": None, "example_inputs": []})
-
-
-def _learn_shapes(model: Model, limit_bytes: int) -> dict[str, str]:
-    """An output's first axis is left out, since the number of its items may vary."""
-    output = signature(first := first_output(model), "an item of output", from_axis=1)
-    if output and (nbytes := count_bytes(dict(first))) > limit_bytes:
-        text = "%s's output for its example has %d bytes, but max_message_bytes is %d"
-        _log.warning(text, model.fingerprint(), nbytes, limit_bytes)
-    return signature(model.example_inputs[0], "input") | output
-
-
-def _dry_run(model: Model, device: Device) -> None:
-    name = type(model).__name__
-    if error := find_export_error(model, device):
-        _log.warning(
-            "%s's sessions cannot be saved, forked, moved or snapshotted: %s",
-            name,
-            describe(error, "model_error").message,
-        )
-    if model.steps_in_place is None and spoils_states(model, device):
-        vars(model)["steps_in_place"] = True
-        _log.info("%s steps in place, so a failed batch is rebuilt and not retried", name)
-
-
 def count_slots(config: Config, budget_bytes: int, state_bytes: int) -> int:
     if budget_bytes < state_bytes:
         text = f"a state takes {state_bytes} bytes, but the device has {budget_bytes} to spare"
@@ -208,7 +251,8 @@ def plan_budget(model: Model, device: Device, config: Config) -> int:
     usable_bytes = int((config.memory_bytes or device.free_bytes()) * (1 - config.memory_reserve))
     if not model.example_inputs:
         return usable_bytes
-    size = min(config.max_batch, max(1, usable_bytes // int(model.state_bytes() or 1)))
+    fitting = max(1, usable_bytes // int(model.state_bytes() or 1))
+    size = min(config.max_batch, config.slots or config.max_sessions, fitting)
     model.reserve(size)
     model.warm_up(size, cuda_graphs=False)
     return usable_bytes - device.peak_growth_bytes(lambda: run_trial(model, device, size, chunks=0))

@@ -22,7 +22,7 @@ from tempoact.errors import Error, explaining_descriptors, require
 from tempoact.kernels.model import Model
 from tempoact.runtime.hub import Hub
 from tempoact.runtime.hub_process import HubProcess
-from tempoact.runtime.importing import build_model, find_model_class, stop_if_importing
+from tempoact.runtime.importing import build_model, find_model_class, name_model, stop_if_importing
 from tempoact.runtime.supervisor import LocalWorkers
 from tempoact.sdk.blocking import connect
 from tempoact.sdk.connection import SHORTCUTS
@@ -43,24 +43,14 @@ def serve(config: str | os.PathLike[str] | None = None, **overrides: Any) -> "Ru
     the workers, which must then be threads, share. So may the `model` in each table of `models`.
     """
     stop_if_importing()
-    given: _Models = _take_model(overrides)
+    given: _Models = name_model(overrides)
     if isinstance(tables := overrides.get("models"), Mapping) and tables:
         overrides["models"], given = dict(tables), {}
         for name, table in tables.items():
             if isinstance(table, Mapping):
                 overrides["models"][name] = own_table = dict(table)
-                given[normalize("NFC", str(name))] = _take_model(own_table)
+                given[normalize("NFC", str(name))] = name_model(own_table)
     return start(load_config(config, overrides), given)
-
-
-def _take_model(table: dict[str, Any]) -> _Given:
-    """Put a class's or an instance's name in its place."""
-    model = table.get("model")
-    if not isinstance(model, Model | type):
-        return None
-    kind = model if isinstance(model, type) else type(model)
-    table["model"] = f"{kind.__module__}:{kind.__qualname__}"
-    return model
 
 
 def start(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -25,12 +26,12 @@ from tempoact.actors.worker.transfers import prepare_copy, stage
 from tempoact.config import Config
 from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, find_device_fault
-from tempoact.kernels.model import Model
+from tempoact.kernels.model import Model, without_autograd
 from tempoact.kernels.state.buffers import BufferPool
 from tempoact.runtime.channels import StateChannels, choose_link
 from tempoact.runtime.heartbeat import Heartbeat
 from tempoact.runtime.importing import build_model, build_policy
-from tempoact.runtime.loading import bring_up, choose_device, load_profile
+from tempoact.runtime.loading import Siblings, bring_up, choose_device, load_profile
 from tempoact.transport.curve import Keys
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
@@ -42,6 +43,9 @@ _CHANNEL_POLL_S = 0.001
 _IDLE_WAIT_S = 1.0  # a signal that comes just before a wait is handled only after it
 _LAST_CALL_TIMEOUT_S = 2.0
 _TIDY_INTERVAL_S = 0.5
+
+# A pool's threads have one way to make their model.
+_SIBLINGS = WeakKeyDictionary[Callable[[], Model], Siblings]()
 
 _Tasks = queue.SimpleQueue[SideTask | None]
 
@@ -78,7 +82,7 @@ class Worker:
         self._spec = spec
         self._keys = keys
         self._heartbeat: Heartbeat | None = None
-        self._make_model = make_model or (lambda: build_model(config))
+        self._make_model = make_model or partial(build_model, config)
         self._check_input: CheckInput = lambda *_: None  # until the model is loaded
         self._executor: Executor | None = None
         self._state_channels = StateChannels()
@@ -186,7 +190,9 @@ class Worker:
     def _run_tasks(self, side_thread: SideThread, device: Device) -> None:
         device.make_current()
         while task := self._next_task(side_thread):
-            if envelope := task():
+            with without_autograd():
+                envelope = task()
+            if envelope:
                 self.emit([envelope])
             del task, envelope  # they may hold gigabytes
 
@@ -214,7 +220,8 @@ class Worker:
                 if job is None:
                     return
                 if not isinstance(job, Wake):
-                    executor.handle(job)
+                    with without_autograd():
+                        executor.handle(job)
                 del job
         finally:
             for tasks in self._tasks.values():
@@ -230,7 +237,9 @@ class Worker:
         profile = load_profile(config, device)
         model = self._make_model()
         self._check_input = input_checker(model)
-        loaded = bring_up(model, device, config, profile)
+        loaded = bring_up(
+            model, device, config, profile, _SIBLINGS.setdefault(self._make_model, Siblings())
+        )
         if link_host and device.has_channels:
             host, loopback = choose_link(config, link_host)
             backend = self._state_channels.start(

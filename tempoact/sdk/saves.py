@@ -75,7 +75,7 @@ def decode(parts: Sequence[snapshot.Piece]) -> Saved:
         raise Error("bad_snapshot", f"the file is a {kind:.60}, and this tempoact reads {COMPACT}")
     decoded = snapshot.decode(parts, fingerprint=COMPACT)
     try:
-        save = convert(unflatten(decoded.skeleton, decoded.buffers, "cpu"), _Compact)
+        save = convert(unflatten(decoded.skeleton, decoded.buffers, "cpu", ties=False), _Compact)
         records = [pack(each) for _, each in zip(save.chunks, save.records, strict=True)]
     except (ValidationError, ValueError, Error) as error:
         raise Error("bad_snapshot", f"the file is a corrupt compact save: {error}") from None

@@ -11,6 +11,8 @@ from tempoact.sim.cluster import Spend
 
 
 class StandIn(Model):
+    steps_in_place = False
+
     def __init__(self, profile: Profile, chance: random.Random, spend: Spend) -> None:
         self.rate = profile.rate
         self.chunk_items = profile.chunk_items
@@ -24,6 +26,9 @@ class StandIn(Model):
         self._chance = chance
         self._spend = spend
         self._commit_s = 0.0
+
+    def fingerprint(self) -> str:
+        return type(self).__qualname__  # it has no weights
 
     def state_bytes(self) -> int:
         return self._profile.state_bytes

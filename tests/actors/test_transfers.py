@@ -41,7 +41,7 @@ class Bench:
         self.buffers = BufferPool()
         self.tasks = defaultdict(deque)
         self.heard = defaultdict(list)
-        self.exporter = Exporter(Plain(), device or Device(), self)
+        self.exporter = Exporter(Plain(), device or Device(), self, "Plain")
 
     def emit(self, envelopes):
         for address, message in envelopes:

@@ -8,6 +8,7 @@ import torch
 
 import tempoact
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.identity import name_of
 
 FOLDER = Path(__file__).parents[1] / "fixtures/release-0.1.0"
 RELEASED = dict(np.load(FOLDER / "demo.npz"))
@@ -60,7 +61,7 @@ def client():
 
 def last_frame(session, index):
     chunk = session.step({"keys": KEYS[index]})
-    assert chunk.index == index
+    assert chunk.index == index and chunk.reset is None
     return chunk.data["frames"][-1]
 
 
@@ -71,7 +72,7 @@ def check_frames(session, first):
 
 
 def test_the_demo_has_its_released_fingerprint(client):
-    assert client.status()["model"]["fingerprint"] == RELEASED["fingerprint"].item()
+    assert name_of(client.status()["model"]["fingerprint"]) == RELEASED["fingerprint"].item()
 
 
 def test_a_seed_gives_the_released_frames(client):
@@ -95,4 +96,4 @@ def test_the_fingerprints_in_saved_files_still_name_their_models(monkeypatch, ar
     monkeypatch.setattr(torch, "randn", exact_draws)
     model = AbotWorld(**SMALL | ARRANGEMENTS[arrangement], dtype=dtype)
     model.load("cpu")
-    assert model.fingerprint() == FINGERPRINTS[arrangement, dtype]
+    assert name_of(model.fingerprint()) == FINGERPRINTS[arrangement, dtype]

@@ -271,9 +271,10 @@ def test_a_released_state_restores_unless_its_actions_are_of_another_width():
         model.restore(released | {"chunk": np.ones((10, 6))})
 
 
-def test_only_a_version_changes_the_fingerprint():
+def test_a_given_version_replaces_the_derived_one():
     models = (tempoact.wrap(chunks, 0.0, rate=50, version=each) for each in (None, 2, "v3"))
-    assert [model.fingerprint() for model in models] == ["chunks", "chunks@2", "chunks@v3"]
+    derived, *given = (model.fingerprint() for model in models)
+    assert derived.startswith("chunks") and given == ["chunks@2", "chunks@v3"]
 
 
 def test_a_key_that_may_be_infinite_takes_no_overflow():

@@ -65,7 +65,7 @@ def connect_again():
 with tempoact.serve(model="support:Adder", isolation=sys.argv[1]) as runtime:
     with tempoact.connect(runtime.address) as client:
         session, loop = client.open(), client.control()
-        kept = session.step({"add": 1, "output": {"pixels": np.full(5 * 10**6, 7)}})
+        kept = session.step({"add": 1, "output": {"pixels": np.full((1, 5 * 10**6), 7)}})
         in_child(use_inherited)
         in_child(connect_again)
         print(session.step({"add": 1}).data["values"][0])

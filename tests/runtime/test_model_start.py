@@ -108,7 +108,7 @@ def grow_a_tensor(state, value):
 )
 def test_the_examples_show_whether_a_step_can_be_retried(state, advance, in_place):
     start(model := stepping(state, advance))
-    assert bool(model.steps_in_place) is in_place
+    assert (model.steps_in_place is not False) is in_place
 
 
 @pytest.mark.parametrize("state", [dict, lambda: Holder(1)])
@@ -134,6 +134,9 @@ class Prefilling(tempoact.Model):
     def export(self, state):
         return state["tokens"]
 
+    def restore(self, exported):
+        return {"tokens": exported, "cache": list(exported)}
+
 
 class InSlots(tempoact.Model):
     example_inputs = (1,)
@@ -149,6 +152,9 @@ class InSlots(tempoact.Model):
         for slot in states:
             self.lengths[slot] += 1
         return [(slot, {"length": self.lengths[slot]}) for slot in states]
+
+    def export(self, state):
+        raise NotImplementedError
 
 
 @pytest.mark.parametrize("kind", [Prefilling, InSlots])
@@ -171,7 +177,7 @@ def test_a_trial_that_fails_is_a_warning(caplog):
             raise NotImplementedError
 
     start(stepping(lambda: Holder(Opaque()), lambda *_: 0))
-    assert "set its steps_in_place" in caplog.text
+    assert "could not be tried on its examples: NotImplementedError" in caplog.text
 
 
 @pytest.mark.parametrize("init", [None, {}, {"map": None}, "map"])

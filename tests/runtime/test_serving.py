@@ -34,7 +34,7 @@ def client(runtime):
 
 
 def total(chunk):
-    return int(chunk.data["values"][0])
+    return int(chunk.data["values"].flat[0])
 
 
 def record(client, session):
@@ -316,7 +316,7 @@ def test_commit_runs_after_the_outputs_have_left():
 
 def test_a_model_may_reuse_its_output_buffer():
     class Reusing(Adder):
-        buffer = np.zeros(100_000)
+        buffer = np.zeros((4, 25_000))
 
         def step(self, states, inputs):
             self.buffer[:] = inputs[0]["add"]

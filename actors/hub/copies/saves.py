@@ -105,7 +105,7 @@ class Saves:
         model = session.model
         if spec.snapshot_bytes:
             self._uploads[session] = _Upload(self._snapshots.allocate(spec.snapshot_bytes))
-        elif spec.fingerprint != model.fingerprint:
+        elif spec.fingerprint not in (model.fingerprint, *model.accepted):
             text = f"the file is of another model: {spec.fingerprint!r:.200}"
             text += f", not {model.fingerprint!r}; its weights or its options differ"
             raise Error("bad_snapshot", text)

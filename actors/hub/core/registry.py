@@ -58,8 +58,10 @@ class Registry:
         return max(self.versions, key=self._rank) if len(self.versions) > 1 else self.versions[0]
 
     def version_of(self, fingerprint: str) -> Version | None:
-        matching = (each for each in self.versions if each.model.fingerprint == fingerprint)
-        return max(matching, key=self._rank, default=None)
+        """The one that takes a save of that fingerprint."""
+        own = [each for each in self.versions if each.model.fingerprint == fingerprint]
+        accepting = [each for each in self.versions if fingerprint in each.model.accepted]
+        return max(own or accepting, key=self._rank, default=None)
 
     def in_service(self, version: Version) -> list[Worker]:
         workers = self.workers.values()

@@ -27,8 +27,18 @@ class Version:
 def mismatch(theirs: ModelInfo, ours: ModelInfo) -> str | None:
     """Why a worker with `theirs` is not of the version `ours`."""
     if theirs.fingerprint != ours.fingerprint:
-        return f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
+        text = f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
+        return text + _differing_parts(theirs.parts, ours.parts)
     return _difference(theirs, ours, _AGREED)
+
+
+def _differing_parts(theirs: dict[str, str], ours: dict[str, str]) -> str:
+    names = [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
+    if not (theirs and ours and names):
+        return ""
+    shown = [f"{x} ({theirs.get(x, 'absent')}, not {ours.get(x, 'absent')})" for x in names[:3]]
+    more = f" and {len(names) - 3} more" if names[3:] else ""
+    return f"; they differ in {', '.join(shown)}{more}"
 
 
 def _difference(theirs: ModelInfo, ours: ModelInfo, names: tuple[str, ...]) -> str | None:

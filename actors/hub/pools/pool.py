@@ -94,6 +94,7 @@ class Pool:
         version = parent.version if parent else hub.version_of(spec.fingerprint) or hub.current
         # Workers need not hear these, which could overfill the header of a message to them.
         brief = replace(spec, chunks=[], fingerprint="", model=self.name)
+        brief.rebuilt |= spec.fingerprint in version.model.accepted  # of a compact save
         session = lifecycle.create(brief, link, version)
         try:
             if parent:

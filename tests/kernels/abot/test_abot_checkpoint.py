@@ -13,10 +13,13 @@ from abot_support import advance, assert_identical, build, play, solo, write_che
 from safetensors.torch import save_file
 
 from tempoact import Error, configs
+from tempoact.actors.hub.core.versions import mismatch
 from tempoact.bench.speed import kernel_speed
 from tempoact.kernels.abot.model import Abot, AbotWorld
+from tempoact.kernels.identity import name_of
 from tempoact.kernels.wan import checkpoint, weights
 from tempoact.kernels.wan.dims import Dims
+from tempoact.runtime.loading import describe_model
 
 OPTIONS = {"latent_channels": 48, "references": 1}
 NO_ENCODERS = {"text_encoder": "none", "image_encoder": "none"}
@@ -37,7 +40,7 @@ def test_a_folder_gives_the_model_whose_weights_it_holds(complete):
     loaded = build(weights=str(complete), **OPTIONS, **NO_ENCODERS)
     random = build(**OPTIONS, **NO_ENCODERS)
     assert_identical(solo(loaded, 0, 2), solo(random, 0, 2))
-    assert loaded.fingerprint() == random.fingerprint()
+    assert name_of(loaded.fingerprint()) == name_of(random.fingerprint())
 
 
 def test_each_part_of_init_reaches_the_stream(model):
@@ -70,13 +73,31 @@ def test_unknown_text_gets_the_tokenizers_own_id_and_the_end_token_survives_trun
     assert seen == [[4, 3, 6, 1], [5] * 11 + [1]]
 
 
-def test_the_prefix_precedes_every_prompt_once_and_leaves_the_fingerprint(model, complete):
+def test_the_prefix_precedes_every_prompt_once_and_makes_a_version(model, complete):
     prefixed = build(weights=complete, prompt_prefix="a red", **OPTIONS)
     for typed, encoded in [("hill", "a red hill"), ("", "a red"), ("a red hill", "a red hill")]:
         prompt = prefixed.conditioner.prompt(typed)
         assert prompt.text == typed
         assert_identical(prompt.embedding, model.conditioner.prompt(encoded).embedding)
-    assert prefixed.fingerprint() == model.fingerprint()
+    assert prefixed.fingerprint() != model.fingerprint()
+
+
+@pytest.mark.parametrize("name", [checkpoint.TEXT_FILE, checkpoint.VAE_FILE, "taew2_2.pth"])
+def test_one_changed_weight_of_any_network_makes_a_version(model, complete, tmp_path, name):
+    folder = shutil.copytree(complete, tmp_path / "copy")
+    tensors = {key: x.clone() for key, x in checkpoint.read(folder / name).items()}
+    tensors[min(tensors)].view(-1)[-1] += 1
+    torch.save(tensors, folder / name)
+    ours, other = describe_model(model), describe_model(build(weights=folder, **OPTIONS))
+    assert f"they differ in {name[:4]}" in mismatch(other, ours)
+    assert other.accepted == {name_of(other.fingerprint): False}
+
+
+@pytest.mark.parametrize("options", [{"image_encoder": "taehv"}, {"event_len": 64}])
+def test_options_that_released_weights_were_not_trained_for_are_refused(options):
+    with pytest.raises(Error, match=next(iter(options))):
+        AbotWorld("iris", **options)
+    AbotWorld("iris", weights="random", **options)
 
 
 def test_iris_encodes_its_two_texts_apart_and_an_event_lasts_while_it_is_sent(complete):

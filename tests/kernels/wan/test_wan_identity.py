@@ -1,4 +1,4 @@
-"""A fingerprint is in users' saves, so it must never change, and must cover every size."""
+"""A fingerprint's name is in users' saves, so it must never change, and must cover every size."""
 
 from dataclasses import fields
 
@@ -7,6 +7,7 @@ import pytest
 from tempoact.bench.speed.kernel_speed import config_options
 from tempoact.kernels.abot.model import Abot, Iris
 from tempoact.kernels.dreamx.model import DreamX
+from tempoact.kernels.identity import name_of
 from tempoact.kernels.wan import checkpoint
 from tempoact.kernels.wan.dims import Dims, Settings
 from tempoact.runtime.importing import find_model_class
@@ -27,7 +28,7 @@ def test_a_config_keeps_its_fingerprint(config, monkeypatch):
     )
     monkeypatch.setattr(checkpoint, "_digest", lambda x: repr(tuple(x.shape)).encode())
     model.load("meta")
-    assert model.fingerprint() == FINGERPRINTS[config]
+    assert name_of(model.fingerprint()) == FINGERPRINTS[config]
 
 
 @pytest.mark.parametrize(

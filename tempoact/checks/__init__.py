@@ -1,0 +1,1 @@
+"""Trials of a model on its examples, for `tempoact check` and for a starting worker."""

@@ -1,0 +1,204 @@
+"""Plays throwaway sessions on a model's examples, making the calls that an executor would."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tempoact.actors.worker.outputs import read_output, with_record
+from tempoact.checks.results import FAILURE, Results, values_in
+from tempoact.errors import Error, describe
+from tempoact.kernels.device.backends import Device, available_host_bytes, is_out_of_memory
+from tempoact.kernels.memory import Memory
+from tempoact.kernels.model import Model, Tree, check_items, has_records, step_in_form
+from tempoact.kernels.state.leaves import copy_to_host, host_buffer
+from tempoact.kernels.state.skeletons import flatten, unflatten
+from tempoact.transport.wire.payload import Payload, pack, unpack
+
+_ANY_BYTES = 2**63
+
+
+class NoRoom(Exception):
+    """The trial needs a slot or memory that is not there, which is no fault of the model's."""
+
+
+class CannotMove(Exception):
+    """A move would fail, and its session would stay where it is."""
+
+
+@dataclass(eq=False)
+class Session:
+    state: Tree
+    is_stranger: bool  # it has another seed and other inputs than the session under trial
+    index: int = 0
+    has_ended: bool = False
+    results: Results = field(default_factory=dict)
+    records: list[Payload] = field(default_factory=list)
+    output: Any = None  # the latest, as the model returned it
+
+
+class Player:
+    def __init__(
+        self, model: Model, device: Device, examples: Payload, memory: Memory, forms: int
+    ) -> None:
+        # A stranger's inputs are the same examples (0), later ones (1), or altered as well (2).
+        self.variety = 2
+        self._model = model
+        self._device = device
+        self._memory = memory
+        self._forms = forms  # how many of them are tried
+        self._open: list[Session] = []
+        about = unpack(examples)
+        self._init, self._inputs = pack(about["example_init"]), about["example_inputs"]
+
+    @contextmanager
+    def playing(self, *, is_stranger: bool = False, may_fail: bool = True) -> Iterator[Session]:
+        """Open the session under trial. An error becomes one of its results."""
+        session = self.open(is_stranger=is_stranger)
+        try:
+            yield session
+        except (NoRoom, CannotMove):
+            raise
+        except Exception as error:
+            self._device.check_after(error)
+            if not may_fail:
+                raise
+            if is_out_of_memory(error):
+                raise NoRoom from None
+            session.results[session.index, FAILURE] = describe(error, "model_error").message
+        finally:
+            for each in list(self._open):
+                self.close(each)
+
+    def open(self, *, is_stranger: bool = False) -> Session:
+        self._memory.before_call()
+        try:
+            state = self._model.open(unpack(self._init), int(is_stranger))
+        except Exception as error:
+            self._device.check_after(error)
+            if self._open:
+                raise NoRoom from None
+            raise
+        self._open.append(Session(state, is_stranger))
+        return self._open[-1]
+
+    def close(self, session: Session) -> None:
+        self._open.remove(session)
+        try:
+            self._model.close(session.state)
+        except Exception as error:  # which serving only logs
+            self._device.check_after(error)
+
+    def step(self, *sessions: Session) -> None:
+        """Together, if the batcher would let them."""
+        waiting = [each for each in sessions if not each.has_ended]
+        while waiting:
+            keys = [(self._model.batch_key(x.state), self._form(x)) for x in waiting]
+            batch = [each for each, key in zip(waiting, keys, strict=True) if key == keys[0]]
+            waiting = [each for each in waiting if each not in batch]
+            for session, (state, output) in zip(batch, self.attempt(batch), strict=True):
+                self._accept(session, state, output)
+            self._model.commit([each.state for each in batch])
+            self._device.wait()
+
+    def attempt(self, batch: Sequence[Session], *, with_other_input: bool = False) -> Sequence[Any]:
+        """The call alone, which a failure would undo."""
+        inputs = [self._input(each.index, each.is_stranger or with_other_input) for each in batch]
+        self._memory.before_call()
+        states = [each.state for each in batch]
+        results = list(step_in_form(self._model, states, inputs, self._form(batch[0])))
+        if len(results) != len(batch) or not all(
+            isinstance(result, tuple | list) and len(result) == 2 for result in results
+        ):
+            raise Error("model_error", "step must return one (state, output) for each session")
+        return results
+
+    def copy_out(self, session: Session, change: Callable[[Tree], Tree]) -> Callable[[], Tree]:
+        """Return what builds its state again from a copy on the host."""
+        with self._moving():
+            skeleton, leaves = flatten(change(self._model.export(session.state)))
+        self._device.wait()
+        if 2 * sum(leaf.nbytes for leaf in leaves) > available_host_bytes():
+            raise NoRoom
+        buffers = [host_buffer(leaf.nbytes) for leaf in leaves]
+        for leaf, buffer in zip(leaves, buffers, strict=True):
+            copy_to_host(leaf, buffer)
+
+        def restore() -> Tree:
+            with self._moving():
+                return self._model.restore(unflatten(skeleton, buffers, self._device.name))
+
+        return restore
+
+    def replace_state(self, session: Session, build: Callable[[], Tree]) -> None:
+        """As on another worker, which has nothing of the session, and has had others."""
+        parent = replace(session, is_stranger=True, results={}, records=[])
+        self._open[self._open.index(session)] = parent
+        self.step(parent)  # a fork's parent goes on, which its copy must not notice
+        self.close(parent)
+        self.step(stranger := self.open(is_stranger=True))
+        self.close(stranger)
+        self._memory.before_call()
+        session.state = build()
+        self._open.append(session)
+
+    def redo(self, records: Sequence[Payload]) -> Tree:
+        session = self.open()
+        for record in records:
+            (session.state,) = self._model.redo([session.state], [deepcopy(unpack(record))])
+        self._open.remove(session)
+        return session.state
+
+    def _form(self, session: Session) -> int:
+        return session.index % self._forms
+
+    def _input(self, index: int, is_other: bool) -> Tree:
+        value = self._inputs[(index + (is_other and self.variety > 0)) % len(self._inputs)]
+        if is_other and self.variety > 1:
+            with suppress(Exception):
+                self._model.check_input(varied := unpack(pack(_vary(value))))
+                return varied
+        return unpack(pack(value))
+
+    def _accept(self, session: Session, state: Tree, output: Any) -> None:
+        model, form = self._model, self._form(session)
+        session.state, session.output = state, output
+        read = read_output(output, self._device, 1, _ANY_BYTES)
+        check_items(model, output, read.items, form)
+        if has_records(model):
+            read = with_record(read, model.record(state), self._device, _ANY_BYTES)
+        for wait in read.copies:
+            wait()
+        assert read.data is not None
+        values = values_in(unpack(read.data), "output")
+        session.results |= {(session.index, path): value for path, value in values}
+        session.records += [read.record] if read.record else []
+        session.index, session.has_ended = session.index + 1, read.final
+
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._device.check_after(error)
+            if is_out_of_memory(error):
+                raise NoRoom from None
+            raise CannotMove(describe(error, "model_error").message) from None
+
+
+def _vary(value: Tree) -> Tree:
+    """An input that is much like it. Whole numbers stay, since they may be sizes or indices."""
+    if isinstance(value, dict):
+        return {key: _vary(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_vary, value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fu":
+        ramp = np.resize(np.arange(1, 8, dtype=np.float32) / 16, value.shape)
+        if value.dtype.kind == "f":
+            return np.asarray(value / 2 + ramp, value.dtype)
+        if value.dtype == np.uint8 and value.ndim > 2:  # a picture
+            return np.asarray(value / 2 + 255 * ramp, np.uint8)
+    return value / 2 if isinstance(value, float) else value

@@ -1,0 +1,82 @@
+"""What the trials read from states themselves, where outputs may not show it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from tempoact.kernels.contents import CONTAINERS, SCALARS, Contents, is_array, is_table
+from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.state.checksums import checksum
+from tempoact.kernels.state.leaves import clone, is_tensor
+from tempoact.kernels.state.ties import find_views
+
+
+def describe_state(model: Model, state: Tree, *, exported_only: bool = False) -> dict[str, str]:
+    """An export may have more than the state, such as its rows of an arena, or less."""
+    trees = [_export(model, state), None if exported_only else state]
+    return _describe(trees, [model, *vars(model).values()])  # a state may refer to the weights
+
+
+def find_shared(model: Model, states: Sequence[Tree], step: Callable[[], None]) -> str | None:
+    """What two new states have in common, and a step of the first changes."""
+    first, second = (dict(_mutables(_export(model, each), "state")) for each in states)
+    identities = set(map(_identity, first.values()))
+    shared = {path: value for path, value in second.items() if _identity(value) in identities}
+    before = {path: _describe(value) for path, value in shared.items()}
+    step()
+    return next((path for path in shared if _describe(shared[path]) != before[path]), None)
+
+
+def find_ties(exported: Tree) -> Iterator[str]:
+    """Parts of a state that are the same object, or the same memory."""
+    found = dict(_mutables(exported, "state"))
+    paths: dict[int, str] = {}
+    for path, value in found.items():
+        if paths.setdefault(id(value), path) != path:
+            yield f"{path} is the very same as {paths[id(value)]}"
+    arrays = {path: value for path, value in found.items() if is_array(value)}
+    names = list(arrays)
+    for view, (whole, _) in find_views(list(arrays.values())).items():
+        yield f"{names[view]} is a view of {names[whole]}"
+
+
+def taken_apart(tree: Tree) -> Tree:
+    """A copy in which no two parts are tied."""
+    if isinstance(tree, dict):
+        (apart := copy(tree)).update({key: taken_apart(each) for key, each in tree.items()})
+        return apart
+    if type(tree) in (list, tuple):
+        return type(tree)(map(taken_apart, tree))
+    return clone(tree) if isinstance(tree, np.ndarray) or is_tensor(tree) else tree
+
+
+def _export(model: Model, state: Tree) -> Tree:
+    try:
+        return model.export(state)
+    except Exception:  # which the trial of moves reports
+        return state
+
+
+def _describe(tree: Tree, skipped: Sequence[Any] = ()) -> dict[str, str]:
+    skipped = [each for each in skipped if not isinstance(each, SCALARS)]
+    places = Contents(tree, "state", skipped).places
+    described = {
+        x.path: repr(x.value) for x in places if isinstance(x.value, SCALARS) or is_table(x.value)
+    }
+    return described | {x.path: checksum(x.value) for x in places if is_array(x.value)}
+
+
+def _mutables(tree: Tree, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict | list | set | np.ndarray) or is_tensor(tree):
+        yield path, tree
+    if isinstance(tree, CONTAINERS) and len(path) < 200 and not is_table(tree):
+        for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _mutables(each, f"{path}[{key!r}]")
+
+
+def _identity(value: Any) -> tuple[str, int]:
+    if isinstance(value, np.ndarray):
+        return "memory", value.ctypes.data
+    return ("memory", value.data_ptr()) if is_tensor(value) else ("object", id(value))

@@ -1,0 +1,403 @@
+"""The trials. Each plays one session twice, with one thing changed, and compares its outputs.
+
+A difference counts only if it comes back every time, with the model's own data put back before each
+play and its generators before each call. So a random model is tried like any other, and chance is
+never taken for a fault that would have it refused.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from tempoact.checks.player import CannotMove, NoRoom, Player, Session
+from tempoact.checks.results import FAILURE, Key, Results, beyond, find_errors, signature
+from tempoact.checks.spelling import find_misspellings
+from tempoact.checks.states import describe_state, find_shared, find_ties, taken_apart
+from tempoact.errors import describe
+from tempoact.kernels.contents import Contents, is_array
+from tempoact.kernels.device.backends import Device
+from tempoact.kernels.memory import Memory
+from tempoact.kernels.model import ItemAxisError, Model, Tree, explain_items, has_records
+from tempoact.kernels.state.skeletons import state_bytes
+from tempoact.transport.wire.payload import Payload
+
+_START_CHUNKS, _ALL_CHUNKS = 3, 16
+_CONFIRMATIONS, _CONFIRMATIONS_AGAINST_CHANCE = 6, 20
+_DRAWS = "draws"  # the path under which a play notes how far the generators went
+# Relative errors. A batch changes the order of sums, and 16 bits leave about two digits.
+_ROUNDING, _BATCH_ROUNDING, _COARSE_ROUNDING = 1e-5, 1e-4, 5e-2
+
+_RANDOM = (
+    "it is random from outside its state, so the same seed and inputs do not repeat: it draws on "
+    "{}. Derive random numbers from a seed and a count in the state, or add `record` and `redo`"
+)
+_UNKNOWN_CHANCE = "a clock, an unseeded generator or data that an earlier session has left"
+_SHARED = (
+    "`open` gives every session the same {}, which `step` then changes, so they share it. Make a "
+    "new one, or a copy, in `open`"
+)
+_KEPT = (
+    "{} once other sessions have run, because they share {}. Keep all of a session's data in the "
+    "state that `open` and `step` return, and none on `self`"
+)
+_BY_ROW = (
+    "Compute each row by itself, with no statistics or random numbers of the whole batch, or keep "
+    "such sessions apart with `batch_key` or max_batch = 1"
+)
+_MIXED = "{} when the other sessions in its batch change. " + _BY_ROW
+_BY_SIZE = "{} in a batch than alone, by more than rounding. " + _BY_ROW
+_LOSSY_MOVE = (
+    "{} after a move, so `export` and `restore` lose something. Have them carry all that a later "
+    "step reads, in its own type, and not a view of it or a handle to data that the model keeps"
+)
+_TIED = (
+    "{}, and its results depend on that. A move splits them as soon as `export` or `restore` "
+    "copies either: keep only the whole in the state, and take the view in `step`"
+)
+_LOSSY_REDO = (
+    "{} after a redo, so `record` and `redo` lose something. Have `redo` make every change to the "
+    "state that `step` and `commit` make"
+)
+_IN_PLACE = (
+    "steps_in_place is False, but a step that is tried again gives another result. Set it to True, "
+    "or have `step` return a new state"
+)
+
+_Play = Callable[[], Results]
+
+
+class Finding(NamedTuple):
+    text: str
+    is_unsafe: bool = False  # no worker serves such a model
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    repeats: bool | None = None
+    steps_in_place: bool | None = None  # None if the trials showed neither
+    shapes: dict[str, str] = field(default_factory=dict)  # of the first example and its output
+    output_bytes: int = 0
+
+
+def try_model(
+    model: Model, device: Device, examples: Payload, *, slots: int, max_batch: int, thorough: bool
+) -> Verdict:
+    """`thorough` plays longer and in every form, and adds what no guarantee rests on."""
+    verdict = Verdict([Finding(text) for text in find_misspellings(model)])
+    if model.example_inputs:
+        _Trials(model, device, examples, verdict, slots, max_batch, thorough).run()
+    elif thorough:
+        text = (
+            "it has no example_inputs, so nothing could be tried. Give it a list of typical inputs"
+        )
+        verdict.findings.append(Finding(text))
+    return verdict
+
+
+class _Trials:
+    def __init__(
+        self,
+        model: Model,
+        device: Device,
+        examples: Payload,
+        verdict: Verdict,
+        slots: int,
+        max_batch: int,
+        thorough: bool,
+    ) -> None:
+        self._model, self._device = model, device
+        self._slots, self._max_batch, self._thorough = slots, max_batch, thorough
+        self._chunks = _ALL_CHUNKS if thorough else _START_CHUNKS
+        self._memory = Memory(model)
+        forms = len(model.forms or ()) if thorough else 1
+        self._player = Player(model, device, examples, self._memory, forms or 1)
+        self._verdict = verdict
+        self._usual: Results = {}  # of the session alone
+        self._unsteady: set[Key] = set()  # which differ however the trial is held
+        self._generators: list[str] = []
+        self._changed: list[str] = []
+        self._before_holding: Memory | None = None
+        self._is_random = False
+        self._failure: str | None = None
+        self._is_coarse = device.name != "cpu" or _has_narrow_floats(model)
+
+    def run(self) -> None:
+        trials = [self._try_sharing, self._try_company, self._try_batches, self._try_moves]
+        try:
+            self._try_repeating()
+            for trial in (*trials, self._try_records, self._try_retries, self._try_first_session):
+                if not self._is_refused():
+                    with suppress(NoRoom):
+                        trial()
+            self._report_chance()
+        except Exception as error:
+            self._device.check_after(error)
+            text, is_unsafe = (
+                describe(error, "model_error").message,
+                isinstance(error, ItemAxisError),
+            )
+            self._report(
+                text if is_unsafe else f"it could not be tried on its examples: {text}",
+                is_unsafe=is_unsafe,
+            )
+            self._verdict.repeats = self._verdict.repeats and None  # its sessions may yet mix
+        finally:
+            if self._before_holding:
+                self._before_holding.rewind_data()
+
+    # The trials.
+
+    def _try_repeating(self) -> None:
+        states: list[dict[str, str]] = []
+        self._usual, again = (self._alone(states) for _ in range(2))
+        errors = find_errors(self._usual, again)
+        self._verdict.repeats = not errors and states[0] == states[1]
+        if not self._verdict.repeats:
+            self._hold()
+        self._is_random = bool(beyond(errors, self._tolerance(_BATCH_ROUNDING)))
+        self._is_random |= states[0] != states[1] and bool(self._generators)
+
+    def _try_sharing(self) -> None:
+        self._need_slots(2)
+        with self._player.playing() as session:
+            states = session.state, self._player.open().state
+            if path := find_shared(self._model, states, lambda: self._player.step(session)):
+                self._report(_SHARED.format(path), is_unsafe=True)
+
+    def _try_company(self) -> None:
+        if change := self._change_by(self._in_company):
+            kept = ", ".join(self._changed[:4]) or "something outside the state"
+            self._report(_KEPT.format(change, kept), is_unsafe=True)
+
+    def _try_batches(self) -> None:
+        self._need_slots(2 if self._max_batch > 1 else math.inf)
+        with_twin = partial(self._in_batch, is_stranger=False, ahead=0)
+        for ahead in (0, 1):
+            with_stranger = partial(self._in_batch, is_stranger=True, ahead=ahead)
+            # Beside a twin, the batch has the same size and so the same rounding.
+            if self._differs(with_stranger) and (
+                change := self._change_by(with_stranger, with_twin, in_batch=True)
+            ):
+                # A batch that fails is tried again one session at a time.
+                self._report(_MIXED.format(change), is_unsafe=not self._failure)
+                return
+        is_wanted = self._thorough and not self._generators
+        if is_wanted and (change := self._change_by(with_twin, in_batch=True)):
+            self._report(_BY_SIZE.format(change))
+
+    def _try_moves(self) -> None:
+        ties: list[str] = []
+
+        def note_ties(exported: Tree) -> Tree:
+            ties.extend(find_ties(exported))
+            return exported
+
+        try:
+            for index in self._moments():
+                if change := self._change_by(partial(self._moved, index, note_ties)):
+                    self._report(_LOSSY_MOVE.format(change), is_unsafe=True)
+                    return
+            if self._thorough and ties and self._change_by(partial(self._moved, 1, taken_apart)):
+                self._report(_TIED.format(ties[0]))
+        except CannotMove as error:
+            self._report(f"its sessions cannot be saved, forked, moved or snapshotted: {error}")
+
+    def _try_records(self) -> None:
+        is_exact = self._model.recovery != "rebuild"  # a rebuild's client is told
+        if has_records(self._model) and (is_exact or self._thorough):
+            for index in filter(None, self._moments()):
+                if change := self._change_by(partial(self._redone, index)):
+                    self._report(_LOSSY_REDO.format(change), is_unsafe=is_exact)
+                    return
+
+    def _try_retries(self) -> None:
+        if not (declared := self._model.steps_in_place):
+            changes: list[bool] = []
+            is_spoilt = bool(self._change_by(partial(self._retried, changes)))
+            is_spoilt |= any(changes) and not (self._unsteady and declared is False)
+            self._verdict.steps_in_place = is_spoilt or (None if self._unsteady else False)
+            if is_spoilt and declared is False:
+                self._report(_IN_PLACE)
+
+    def _try_first_session(self) -> None:
+        """A model may keep something of the first session that it ever has, and nothing after."""
+        if self._thorough and not self._before_holding and self._memory.changed_data():
+            self._hold()
+            self._try_company()
+
+    def _read_first(self, output: dict[str, Any]) -> None:
+        """An output's first axis is left out of its shape, since the number of items may vary."""
+        shapes = signature(self._model.example_inputs[0], "input")
+        self._verdict.shapes = shapes | signature(output, "an item of output", from_axis=1)
+        self._verdict.output_bytes = state_bytes(dict(output))
+        for name, value in output.items() if self._thorough else ():
+            shape, most = list(getattr(value, "shape", ())), self._model.chunk_items
+            if shape and shape[0] > most + getattr(self._model, "opening_items", 0):
+                self._report(explain_items(name, shape, most))
+            elif len(shape) == 3 and shape[-1] == 3 and "uint8" in str(value.dtype):
+                text = (
+                    f"output[{name!r}] looks like one picture, whose rows would be played as items"
+                )
+                self._report(f"{text}. Add the item axis, as in array[None]")
+
+    def _report_chance(self) -> None:
+        is_explained = self._is_refused() and not self._generators
+        if self._is_random and not (is_explained or has_records(self._model)):
+            self._report(_RANDOM.format(" and ".join(self._generators) or _UNKNOWN_CHANCE))
+
+    # The plays.
+
+    def _alone(self, states: list[dict[str, str]] | None = None) -> Results:
+        with self._player.playing(may_fail=states is None) as session:
+            self._player.step(session)
+            if not self._verdict.shapes:
+                self._read_first(session.output)
+            self._finish(session)
+            if states is not None:
+                states.append(describe_state(self._model, session.state, exported_only=True))
+        return session.results
+
+    def _in_company(self) -> Results:
+        """After another session, and then between the steps of one that opens later."""
+        with self._player.playing(is_stranger=True) as earlier:
+            self._player.step(earlier)
+        with self._player.playing() as session:
+            self._player.step(session)
+            with suppress(NoRoom):
+                self._need_slots(2)
+                stranger = self._player.open(is_stranger=True)
+                for _ in range(1, self._chunks):
+                    self._player.step(stranger)
+                    self._player.step(session)
+            self._finish(session)
+        return session.results
+
+    def _in_batch(self, *, is_stranger: bool, ahead: int) -> Results:
+        with self._player.playing() as session:
+            other = self._player.open(is_stranger=is_stranger)
+            for _ in range(ahead * max(1, len(self._model.forms or ()) * self._thorough)):
+                self._player.step(other)
+            for index in range(self._chunks):
+                self._player.step(*((session, other) if index % 2 else (other, session)))
+                if draws := self._memory.describe_chance():
+                    session.results[index, _DRAWS] = draws
+        return session.results
+
+    def _moved(self, index: int, change: Callable[[Tree], Tree]) -> Results:
+        with self._player.playing() as session:
+            self._finish(session, index)
+            self._player.replace_state(session, self._player.copy_out(session, change))
+            self._finish(session)
+        return session.results
+
+    def _redone(self, index: int) -> Results:
+        with self._player.playing() as session:
+            self._finish(session, index)
+            self._player.replace_state(session, partial(self._player.redo, session.records))
+            self._finish(session)
+        return session.results
+
+    def _retried(self, changes: list[bool]) -> Results:
+        """Each step follows attempts that were thrown away, as if they had failed."""
+        with self._player.playing() as session:
+            while session.index < min(self._chunks, 2 * _START_CHUNKS) and not session.has_ended:
+                self._player.attempt([session], with_other_input=True)
+                states = []
+                for _ in range(2):
+                    self._player.attempt([session])
+                    states.append(describe_state(self._model, session.state))
+                changes.append(states[0] != states[1])
+                self._player.step(session)
+            self._finish(session)
+        return session.results
+
+    def _finish(self, session: Session, index: int | None = None) -> None:
+        for _ in range(session.index, self._chunks if index is None else index):
+            self._player.step(session)
+
+    def _moments(self) -> Iterator[int]:
+        yield from (1, 0, self._chunks // 2) if self._thorough else (1,)
+
+    # Judging.
+
+    def _play(self, play: _Play) -> Results:
+        """A stranger's made-up input may be one that the model cannot take."""
+        while True:
+            if self._before_holding:
+                self._memory.rewind_data()
+            results = play()
+            if not (self._player.variety and any(path == FAILURE for _, path in results)):
+                return results
+            self._player.variety -= 1
+
+    def _differs(self, play: _Play) -> bool:
+        errors = find_errors(self._usual, self._play(play), self._unsteady)
+        return max(errors.values(), default=0) > _BATCH_ROUNDING
+
+    def _change_by(
+        self, changed: _Play, usual: _Play | None = None, *, in_batch: bool = False
+    ) -> str | None:
+        """How a play differs from the usual one, if it does so every time."""
+        tolerance = self._tolerance(_BATCH_ROUNDING if in_batch else _ROUNDING)
+
+        def judge(first: Results, second: Results) -> Key | None:
+            errors = find_errors(first, second, self._unsteady)
+            if any(path == _DRAWS for _, path in errors):  # so it had other random numbers
+                return None
+            if in_batch and self._is_coarse:  # such rounding can change a token
+                errors |= {
+                    x: tolerance for x in errors if errors[x] == math.inf and x[1] != FAILURE
+                }
+            return beyond(errors, tolerance)
+
+        if not judge(self._play(usual) if usual else self._usual, self._play(changed)):
+            return None
+        self._hold()
+        plays = usual or self._alone, changed
+        first = list(map(self._play, plays))
+        for done in range(_CONFIRMATIONS_AGAINST_CHANCE):
+            if (self._unsteady or done < _CONFIRMATIONS) and judge(*first):
+                for results, play in zip(first, plays, strict=True):
+                    self._note_unsteady(results, self._play(play))
+        if (key := judge(*first)) is None:  # so it was chance, as when `open` seeds a generator
+            self._verdict.repeats, self._is_random = False, True
+            return None
+        index, path = key
+        self._failure = first[1].get(key) if path == FAILURE else None
+        what = f"fails ({self._failure})" if self._failure else f"gets another {path}"
+        return f"a session {what} at chunk {index}"
+
+    def _hold(self) -> None:
+        self._changed = list(dict.fromkeys(self._changed + self._memory.changed_data()))
+        generators = self._memory.hold()
+        if not self._before_holding or generators != self._generators:
+            self._before_holding = self._before_holding or Memory(self._model)
+            self._generators, self._usual = generators, self._play(self._alone)
+            self._note_unsteady(self._usual, self._play(self._alone))
+
+    def _note_unsteady(self, first: Results, second: Results) -> None:
+        errors = find_errors(first, second)
+        self._unsteady |= {key for key in errors if errors[key] > _ROUNDING}
+
+    def _tolerance(self, fine: float) -> float:
+        return _COARSE_ROUNDING if self._is_coarse else fine
+
+    def _is_refused(self) -> bool:
+        return any(each.is_unsafe for each in self._verdict.findings)
+
+    def _need_slots(self, slots: float) -> None:
+        if slots > self._slots:
+            raise NoRoom
+
+    def _report(self, text: str, *, is_unsafe: bool = False) -> None:
+        self._verdict.findings.append(Finding(text, is_unsafe))
+
+
+def _has_narrow_floats(model: Model) -> bool:
+    arrays = (each.value for each in Contents(model, "self").places if is_array(each.value))
+    kinds = (str(getattr(each, "dtype", "")) for each in arrays)
+    return any("float16" in kind or "float8" in kind for kind in kinds)

@@ -1,0 +1,359 @@
+"""A sound model, its sound variations, and one ordinary mistake of each kind."""
+
+import os
+import random
+import time
+
+import numpy as np
+import torch
+
+import tempoact
+
+
+class Glider(tempoact.Model):
+    rate = 10
+    example_inputs = ({"push": 1.0}, {"push": -0.25})
+
+    def open(self, init, seed):
+        return {"at": np.full(2, seed + 1.0), "speed": np.zeros(2)}
+
+    def step(self, states, inputs):
+        states = [self.glide(s, each["push"]) for s, each in zip(states, inputs, strict=True)]
+        return [(state, {"at": state["at"][None]}) for state in states]
+
+    def glide(self, state, push):
+        speed = state["speed"] + push + self.gust(state)
+        return state | {"at": state["at"] + speed, "speed": speed}
+
+    def gust(self, state):
+        return 0.0
+
+
+# Random from outside the state.
+
+
+class GlobalNoise(Glider):
+    def gust(self, state):
+        return np.random.normal()
+
+
+class TorchNoise(Glider):
+    def gust(self, state):
+        return float(torch.randn(()))
+
+
+class OwnGenerator(Glider):
+    def __init__(self):
+        self.chance = np.random.default_rng(0)
+
+    def gust(self, state):
+        return self.chance.normal()
+
+
+class SplitKey(Glider):
+    _rng = 1
+
+    def gust(self, state):
+        self._rng = self._rng * 48271 % 2147483647
+        return self._rng / 2**31
+
+
+class SeedsInOpen(Glider):
+    def open(self, init, seed):
+        random.seed(seed)
+        return super().open(init, seed)
+
+    def gust(self, state):
+        return random.random()
+
+
+class DrawsByState(Glider):
+    def gust(self, state):
+        return np.random.normal(size=int(abs(state["at"][0])) + 1)[-1]
+
+
+class Clock(Glider):
+    def gust(self, state):
+        return time.perf_counter_ns() % 1009
+
+
+class Coin(Glider):
+    def gust(self, state):
+        return os.urandom(1)[0] % 2
+
+
+# A session's data outside its state.
+
+
+class KeepsLastPush(Glider):
+    def open(self, init, seed):
+        self.last = 0.0
+        return super().open(init, seed)
+
+    def glide(self, state, push):
+        push, self.last = push + self.last, push
+        return super().glide(state, push)
+
+
+class KeepsHistory(Glider):
+    def __init__(self):
+        self.history = []
+
+    def gust(self, state):
+        self.history.append(state["at"][0])
+        return len(self.history)
+
+
+class KeepsHistoryAndIsRandom(KeepsHistory):
+    def gust(self, state):
+        return super().gust(state) + np.random.normal()
+
+
+class KeepsHidden(Glider):
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("hidden", torch.zeros(()))
+
+        def forward(self, x):
+            self.hidden = self.hidden / 2 + x
+            return self.hidden
+
+    def load(self, device):
+        self.net = self.Net()
+
+    def gust(self, state):
+        return float(self.net(state["at"][0]))
+
+
+class KeepsFirst(Glider):
+    first = None
+
+    def gust(self, state):
+        self.first = self.first or state["at"][0]
+        return self.first
+
+
+class SharesFromOpen(Glider):
+    def __init__(self):
+        self.zeros = np.zeros(2)
+
+    def open(self, init, seed):
+        return {"at": np.ones(2), "speed": self.zeros}
+
+    def glide(self, state, push):
+        state["speed"] += push
+        return state | {"at": state["at"] + state["speed"]}
+
+
+# Batches.
+
+
+class CentresBatch(Glider):
+    def step(self, states, inputs):
+        mean = np.mean([each["push"] for each in inputs])
+        return super().step(states, [{"push": each["push"] - mean / 100} for each in inputs])
+
+
+class CentresBatchAndIsRandom(CentresBatch, GlobalNoise):
+    pass
+
+
+class TakesFirstInput(Glider):
+    def step(self, states, inputs):
+        return super().step(states, [inputs[0]] * len(states))
+
+
+class ScalesByBatch(Glider):
+    def step(self, states, inputs):
+        return super().step(states, [{"push": each["push"] / len(inputs)} for each in inputs])
+
+
+# Moves and records.
+
+
+class ExportsTooLittle(Glider):
+    def export(self, state):
+        return state["at"]
+
+    def restore(self, exported):
+        return {"at": exported, "speed": np.zeros(2)}
+
+
+class ExportsTooLittleAndIsRandom(ExportsTooLittle, GlobalNoise):
+    pass
+
+
+class RestoresNothing(Glider):
+    def export(self, state):
+        return [state["at"], state["speed"]]
+
+
+class InSlots(Glider):
+    """Sound, with as few slots as it is given."""
+
+    def __init__(self, most=2):
+        self.rows, self.free = np.zeros((most, 2, 2)), list(range(most))
+
+    def open(self, init, seed):
+        return self.restore(np.array(list(super().open(init, seed).values())))
+
+    def restore(self, exported):
+        self.rows[slot := self.free.pop(0)] = exported
+        return slot
+
+    def export(self, state):
+        return self.rows[state]
+
+    def close(self, state):
+        self.free.append(state)
+
+    def step(self, states, inputs):
+        for slot, each in zip(states, inputs, strict=True):
+            self.rows[slot, 1] += each["push"]
+            self.rows[slot, 0] += self.rows[slot, 1]
+        return [(slot, {"at": self.rows[slot, :1]}) for slot in states]
+
+
+class ExportsHandle(Glider):
+    def __init__(self):
+        self.kept = []
+
+    def open(self, init, seed):
+        self.kept.append(super().open(init, seed))
+        return len(self.kept) - 1
+
+    def step(self, states, inputs):
+        for slot, each in zip(states, inputs, strict=True):
+            self.kept[slot] = self.glide(self.kept[slot], each["push"])
+        return [(slot, {"at": self.kept[slot]["at"][None]}) for slot in states]
+
+
+class Unexportable(Glider):
+    def open(self, init, seed):
+        return super().open(init, seed) | {"note": object()}
+
+
+class Viewing(Glider):
+    def open(self, init, seed):
+        whole = np.full(4, float(seed))
+        return {"whole": whole, "at": whole[:2]}
+
+    def glide(self, state, push):
+        state["whole"] += push
+        return state
+
+
+class ViewingAndCopying(Viewing):
+    def restore(self, exported):
+        return {name: array.copy() for name, array in exported.items()}
+
+
+class Recording(GlobalNoise):
+    """Sound, since its records hold its chance."""
+
+    def record(self, state):
+        return state
+
+    def redo(self, states, records):
+        return records
+
+
+class RedoesTooLittle(Recording):
+    def redo(self, states, records):
+        return [s | {"at": each["at"]} for s, each in zip(states, records, strict=True)]
+
+
+# Declarations.
+
+
+class Misspelt(Glider):
+    step_in_place = True
+
+
+class MisspeltMethod(Glider):
+    def warmup(self, max_batch, cuda_graphs):
+        pass
+
+
+class DeniesSteppingInPlace(Glider):
+    steps_in_place = False
+
+    def glide(self, state, push):
+        state.update(super().glide(state, push))
+        return state
+
+
+class NoItemAxis(Glider):
+    def step(self, states, inputs):
+        return [(state, {"at": state["at"]}) for state in states]
+
+
+class OnePictureInALongChunk(Glider):
+    chunk_items = 64
+
+    def step(self, states, inputs):
+        return [(state, {"frames": np.zeros((32, 32, 3), np.uint8)}) for state in states]
+
+
+class NoExamples(Glider):
+    example_inputs = ()
+
+
+# Sound, though they might seem otherwise.
+
+
+class Chaotic(Glider):
+    """Its rounding depends on the batch's size, and it amplifies that without limit."""
+
+    def step(self, states, inputs):
+        self.rounding = 1e-7 * (len(states) - 1)
+        return super().step(states, inputs)
+
+    def glide(self, state, push):
+        return state | {"at": np.sin(state["at"] * 300 + push) + self.rounding}
+
+
+class Busy(Glider):
+    """Has a cache, counters, a scratch buffer and a table that its states share."""
+
+    def __init__(self):
+        self.cache, self.steps, self.scratch, self.table = {}, 0, np.empty(2), np.ones(2)
+
+    def open(self, init, seed):
+        state = super().open(init, seed) | {"table": self.table}
+        return state | {"start": state["at"], "first": state["at"][:1]}
+
+    def glide(self, state, push):
+        self.steps += 1
+        self.scratch[:] = self.cache.setdefault(push, push * 2)
+        return super().glide(state, self.scratch * state["table"])
+
+
+class Reseeds(Glider):
+    def gust(self, state):
+        torch.manual_seed(int(abs(state["at"][0]) * 100))
+        return float(torch.randn(()))
+
+
+class Ends(Glider):
+    def step(self, states, inputs):
+        return [(state, tempoact.Final(output)) for state, output in super().step(states, inputs)]
+
+
+class NeedsItsFirstExampleFirst(Glider):
+    def glide(self, state, push):
+        assert push == 1 or state["speed"].any() or state["at"][0] > 2
+        return super().glide(state, push)
+
+
+class HalfPrecision(Glider):
+    def load(self, device):
+        self.weights = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def open(self, init, seed):
+        return torch.full((64,), seed + 1.0).bfloat16()
+
+    def step(self, states, inputs):
+        after = torch.tanh(torch.stack(states) @ self.weights / 8) * (1 + len(states) / 256)
+        return [(row, {"at": row[None], "token": int(row.argmax())}) for row in after]

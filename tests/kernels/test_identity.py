@@ -1,0 +1,216 @@
+"""A model's default version follows its weights and its options, and nothing else."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import tempoact
+from tempoact.actors.hub.core.versions import mismatch
+from tempoact.config import Config
+from tempoact.kernels.state.checksums import checksum
+from tempoact.runtime.importing import build_model
+from tempoact.runtime.loading import describe_model
+
+GAIN = np.ones(3)
+CALLS = []
+
+
+class Holding(tempoact.Model):
+    def __init__(self, held=None, **_):
+        self.held = held
+
+    def open(self, init, seed):
+        return 0
+
+    def step(self, states, inputs):
+        return [(state, {"held": repr(self.held)}) for state in states]
+
+
+@dataclasses.dataclass(slots=True)
+class Layer:
+    gain: float
+
+    def __call__(self, x):
+        return x * self.gain
+
+
+def linear(gain):
+    layer = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.constant_(layer.weight, gain)
+    return torch.nn.Sequential(layer)
+
+
+def one_of_many(gain):
+    weights = np.zeros((3000, 2000), np.float32)
+    weights[1234, 567] = gain
+    return weights
+
+
+HOLDERS = {
+    "a number": lambda gain: gain,
+    "text": str,
+    "an array": lambda gain: np.full(3, gain),
+    "one item of a large array": one_of_many,
+    "a tensor of 16 bits": lambda gain: torch.full((3,), gain).bfloat16(),
+    "a module": linear,
+    "nested containers": lambda gain: {"layers": [(np.ones(2), np.full(2, gain))]},
+    "a long list": lambda gain: [0.0] * 500 + [gain],
+    "a set": lambda gain: {"a", "b", str(gain)},
+    "a namespace": lambda gain: SimpleNamespace(gain=gain),
+    "an object with slots": Layer,
+    "a closure": lambda gain: lambda x: x * gain,
+    "a default": lambda gain: lambda x, gain=gain: x * gain,
+    "a partial": lambda gain: functools.partial(np.multiply, np.array(gain)),
+    "a bound method": lambda gain: Layer(gain).__call__,
+    "another model": Holding,
+}
+
+
+@pytest.mark.parametrize("make", HOLDERS.values(), ids=HOLDERS)
+def test_it_follows_the_weights_wherever_they_are_kept(make):
+    first, again, other = (Holding(make(gain)).fingerprint() for gain in (1.0, 1.0, 2.0))
+    assert first == again != other and first.startswith("Holding+")
+
+
+@pytest.mark.parametrize("name", ["a module", "an object with slots", "a closure", "a partial"])
+def test_a_wrapped_policys_version_follows_its_weights(name):
+    models = (tempoact.wrap(HOLDERS[name](gain), np.ones(2), rate=1) for gain in (1.0, 1.0, 2.0))
+    first, again, other = (each.fingerprint() for each in models)
+    assert first == again != other
+
+
+def global_policy(batch):
+    CALLS.append(batch)
+    return np.tile(batch[:, None] * GAIN, (1, 2, 1))
+
+
+def test_a_global_counts_unless_the_policy_writes_to_it(monkeypatch):
+    def loaded():
+        (model := tempoact.wrap(global_policy, np.ones(3), rate=1)).load("cpu")
+        return model.fingerprint()
+
+    assert (first := loaded()) == loaded() and CALLS
+    monkeypatch.setitem(globals(), "GAIN", -GAIN)
+    assert loaded() != first
+
+
+class Restless(Holding):
+    made = 0
+
+    def load(self, device):
+        Restless.made += 1
+        self.device, self.pid, self.loaded_at = device, os.getpid(), time.time()
+        self.lock, self.chance = threading.Lock(), np.random.default_rng()
+        self.cache, self.calls, self.scratch = {}, 0, np.random.rand(4)
+        self.table = {"gain": self.held, "hits": 0}
+        self.held = None
+        self.place()
+
+    def place(self):
+        self.net = linear(self.table["gain"])
+
+    def step(self, states, inputs):
+        self.place()
+        self.net = self.net.to("cpu")
+        with self.lock:
+            self.calls += 1
+            self.table["hits"] += 1
+            self.cache[len(self.cache)] = np.ones(2)
+            np.add(self.scratch, self.chance.normal(), out=self.scratch)
+        return [(state, {"where": [self.device, self.pid]}) for state in states]
+
+
+def test_it_ignores_caches_counters_and_where_the_model_runs():
+    models = Restless(1.0), Restless(1.0), Restless(2.0)
+    for model, device in zip(models, ("cpu", "cuda:1", "cpu"), strict=True):
+        model.load(device)
+    models[1].step([0], [None])
+    first, stepped, other = (each.fingerprint() for each in models)
+    assert first == stepped != other
+    assert set(first.parts) == {"self.table['gain']", "self.net.0.weight"}
+
+
+def test_it_is_the_same_in_another_process():
+    code = f"import runpy; m = runpy.run_path({__file__!r}, run_name='other')\n"
+    code += "print(m['Holding']([make(1.0) for make in m['HOLDERS'].values()]).fingerprint())"
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    expected = Holding([make(1.0) for make in HOLDERS.values()]).fingerprint()
+    assert done.stdout.strip() == expected, done.stderr
+
+
+class FromFile(Holding):
+    def __init__(self, path, temperature=1.0, **_):
+        self.path, self.temperature = path, temperature
+        self.held = np.load(path) if path.endswith(".npy") else None
+
+
+def built(**options):
+    return build_model(Config(model="", model_options=options), FromFile)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".onnx"])
+def test_it_follows_a_files_contents_and_not_its_place(tmp_path, suffix):
+    versions = []
+    for name, gain in (("a", 1.0), ("b", 1.0), ("a", 2.0)):
+        with (path := tmp_path / f"{name}{suffix}").open("wb") as file:
+            np.save(file, [gain])
+        versions.append(built(path=str(path)).fingerprint())
+    assert versions[0] == versions[1] != versions[2]
+
+
+def test_an_option_counts_however_it_is_given():
+    usual = FromFile("a.txt").fingerprint()
+    assert built(path="a.txt").fingerprint() == usual
+    assert built(path="a.txt", temperature=1).fingerprint() == usual
+    assert built(path="a.txt", temperature=2).fingerprint() != usual
+    assert built(path="a.txt", forgotten=True).fingerprint() != usual
+
+
+def test_a_mismatch_says_in_what_but_shows_no_text():
+    first, second = (
+        describe_model(built(path="a.txt", temperature=temperature, token=token))
+        for temperature, token in ((0.5, "secret one"), (0.7, "secret two"))
+    )
+    why = mismatch(first, second)
+    assert "differ in self.temperature (0.5, not 0.7), the option token (" in why
+    assert "secret" not in why
+
+
+def test_the_parts_of_a_large_model_are_few_and_still_tell_where():
+    def make(gain):
+        return Holding({"a": [np.ones(1)] * 999, "b": [np.full(1, gain)] * 999})
+
+    first, second = describe_model(make(1)), describe_model(make(2))
+    assert len(first.parts) == 2 and "differ in self.held['b'] (" in mismatch(first, second)
+
+
+def test_a_checksum_ignores_the_library_and_the_layout():
+    array = np.random.default_rng(0).random((2500, 2000), np.float32)
+    alike = [array, np.asfortranarray(array), torch.from_numpy(array.T.copy()).T]
+    assert len(set(map(checksum, alike))) == 1
+    assert checksum(array.reshape(2000, 2500)) != checksum(array)
+
+
+def test_workers_that_share_an_instance_agree_whatever_it_has_served():
+    class Noting(Holding):
+        example_inputs = (None,)
+
+        def step(self, states, inputs):
+            notes = self.held  # which hides the write
+            notes.append(time.time())
+            return [(state, {}) for state in states]
+
+    with (
+        tempoact.serve(model=Noting([]), workers=3) as runtime,
+        tempoact.connect(runtime.address) as client,
+    ):
+        assert len({each["version"] for each in client.status()["workers"]}) == 1
