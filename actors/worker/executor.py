@@ -19,6 +19,7 @@ from tempoact.actors.messages.cluster import Call, ModelInfo
 from tempoact.actors.worker.driver import Driver, Envelope
 from tempoact.actors.worker.inputs import check_required, input_checker, read_input
 from tempoact.actors.worker.outputs import Output, check_encoding, read_output, with_record
+from tempoact.actors.worker.sharing import SharingWatch
 from tempoact.actors.worker.transfers import Exporter
 from tempoact.actors.worker.verifier import Notes, Verifier
 from tempoact.errors import Code, Error, describe
@@ -46,6 +47,7 @@ class Executor:
         self._max_output_bytes = max_output_bytes
         self._exporter = Exporter(model, device, driver, info.fingerprint)
         self._verifier = Verifier(model, info, device)
+        self._sharing = SharingWatch(model)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
         self._prepares = isinstance(model, HeavyModel)
@@ -138,7 +140,7 @@ class Executor:
                 init = unpack(task.value)
                 if not task.is_copy:
                     check_required(init, self._model)
-                state = self._model.open(init, task.seed)
+                self._sharing.note_open(state := self._model.open(init, task.seed))
             self.states[task.address] = state
             self._device.wait()
             built = local.Built(self._batch_key(state), self._measure(state, task.staged))
@@ -253,6 +255,7 @@ class Executor:
         self, tasks: list[local.Task], inputs: list[Tree]
     ) -> list[tuple[Tree, str, Output]]:
         results = list(step_in_form(self._model, self._states_before(tasks), inputs, self._form))
+        self._sharing.check()
         if len(results) != len(tasks) or not all(
             isinstance(result, (tuple, list)) and len(result) == 2 for result in results
         ):

@@ -1,13 +1,18 @@
 """Arrays of one state that share memory, and must go on doing so wherever the state is rebuilt."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tempoact.kernels.state.leaves import Leaf, is_tensor
+
+SHARED_FROM_OPEN = (
+    "`open` gives every session the same {}, which `step` then changes, so they share it. Make a "
+    "new one, or a copy, in `open`"
+)
 
 
 class View(NamedTuple):
@@ -16,6 +21,16 @@ class View(NamedTuple):
     offset: int
     shape: list[int]
     strides: list[int]
+
+
+def mutable_parts(tree: Any, path: str, depth: int = 8) -> Iterator[tuple[str, Any]]:
+    """All that could be changed in place, by its path."""
+    if isinstance(tree, dict | list | set | deque | np.ndarray) or is_tensor(tree):
+        yield path, tree
+    if depth and isinstance(tree, dict | list | tuple):
+        for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if not isinstance(each, int | float | str):
+                yield from mutable_parts(each, f"{path}[{key!r}]", depth - 1)
 
 
 def find_views(arrays: Sequence[Any]) -> dict[int, tuple[int, View]]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tempoact.kernels.contents import CONTAINERS, SCALARS, Contents, is_array, is_table
+from tempoact.kernels.contents import SCALARS, Contents, is_array, is_table
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state.checksums import checksum
 from tempoact.kernels.state.leaves import clone, is_tensor
-from tempoact.kernels.state.ties import find_views
+from tempoact.kernels.state.ties import find_views, mutable_parts
 
 
 def describe_state(model: Model, state: Tree, *, exported_only: bool = False) -> dict[str, str]:
@@ -21,7 +21,7 @@ def describe_state(model: Model, state: Tree, *, exported_only: bool = False) ->
 
 def find_shared(model: Model, states: Sequence[Tree], step: Callable[[], None]) -> str | None:
     """What two new states have in common, and a step of the first changes."""
-    first, second = (dict(_mutables(_export(model, each), "state")) for each in states)
+    first, second = (dict(mutable_parts(_export(model, each), "state")) for each in states)
     identities = set(map(_identity, first.values()))
     shared = {path: value for path, value in second.items() if _identity(value) in identities}
     before = {path: _describe(value) for path, value in shared.items()}
@@ -31,7 +31,7 @@ def find_shared(model: Model, states: Sequence[Tree], step: Callable[[], None]) 
 
 def find_ties(exported: Tree) -> Iterator[str]:
     """Parts of a state that are the same object, or the same memory."""
-    found = dict(_mutables(exported, "state"))
+    found = dict(mutable_parts(exported, "state"))
     paths: dict[int, str] = {}
     for path, value in found.items():
         if paths.setdefault(id(value), path) != path:
@@ -66,14 +66,6 @@ def _describe(tree: Tree, skipped: Sequence[Any] = ()) -> dict[str, str]:
         x.path: repr(x.value) for x in places if isinstance(x.value, SCALARS) or is_table(x.value)
     }
     return described | {x.path: checksum(x.value) for x in places if is_array(x.value)}
-
-
-def _mutables(tree: Tree, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, dict | list | set | np.ndarray) or is_tensor(tree):
-        yield path, tree
-    if isinstance(tree, CONTAINERS) and len(path) < 200 and not is_table(tree):
-        for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _mutables(each, f"{path}[{key!r}]")
 
 
 def _identity(value: Any) -> tuple[str, int]:

@@ -22,6 +22,7 @@ from tempoact.kernels.device.backends import Device
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import ItemAxisError, Model, Tree, explain_items, has_records
 from tempoact.kernels.state.skeletons import state_bytes
+from tempoact.kernels.state.ties import SHARED_FROM_OPEN
 from tempoact.transport.wire.payload import Payload
 
 _START_CHUNKS, _ALL_CHUNKS = 3, 16
@@ -35,10 +36,6 @@ _RANDOM = (
     "{}. Derive random numbers from a seed and a count in the state, or add `record` and `redo`"
 )
 _UNKNOWN_CHANCE = "a clock, an unseeded generator or data that an earlier session has left"
-_SHARED = (
-    "`open` gives every session the same {}, which `step` then changes, so they share it. Make a "
-    "new one, or a copy, in `open`"
-)
 _KEPT = (
     "{} once other sessions have run, because they share {}. Keep all of a session's data in the "
     "state that `open` and `step` return, and none on `self`"
@@ -166,7 +163,7 @@ class _Trials:
         with self._player.playing() as session:
             states = session.state, self._player.open().state
             if path := find_shared(self._model, states, lambda: self._player.step(session)):
-                self._report(_SHARED.format(path), is_unsafe=True)
+                self._report(SHARED_FROM_OPEN.format(path), is_unsafe=True)
 
     def _try_company(self) -> None:
         if change := self._change_by(self._in_company):
@@ -304,7 +301,7 @@ class _Trials:
     def _retried(self, changes: list[bool]) -> Results:
         """Each step follows attempts that were thrown away, as if they had failed."""
         with self._player.playing() as session:
-            while session.index < min(self._chunks, 2 * _START_CHUNKS) and not session.has_ended:
+            while session.index < self._chunks * 2 // 3 and not session.has_ended:
                 self._player.attempt([session], with_other_input=True)
                 states = []
                 for _ in range(2):
@@ -398,6 +395,7 @@ class _Trials:
 
 
 def _has_narrow_floats(model: Model) -> bool:
-    arrays = (each.value for each in Contents(model, "self").places if is_array(each.value))
-    kinds = (str(getattr(each, "dtype", "")) for each in arrays)
-    return any("float16" in kind or "float8" in kind for kind in kinds)
+    values = (each.value for each in Contents(model, "self").places)
+    kinds = (getattr(each, "dtype", "") if is_array(each) else each for each in values)
+    names = (str(kind) for kind in kinds if "dtype" in type(kind).__name__.lower())
+    return any("float16" in name or "float8" in name for name in names)

@@ -71,6 +71,23 @@ def test_a_failed_batch_is_retried_only_if_it_is_seen_to_have_changed_nothing(co
     assert outcome is (local.Stepped if count is nowhere else local.Broken)
 
 
+@pytest.mark.parametrize("steps_first", [False, True])
+def test_sessions_that_share_an_array_from_open_get_an_error(steps_first):
+    with serving(models.SharesFromOpen()) as client:
+        first = client.open()
+        if steps_first:
+            first.step(PUSH)
+            first.close()
+        with pytest.raises(tempoact.Error, match=r"the same state\['speed'\].*model_error"):
+            client.open().step(PUSH)
+
+
+def test_sessions_may_share_what_no_step_changes():
+    with serving(models.Busy()) as client:
+        first, second = (client.open(seed=0) for _ in range(2))
+        assert first.step(PUSH).data["at"].tolist() == second.step(PUSH).data["at"].tolist()
+
+
 def test_a_view_follows_its_array_through_a_move_and_a_save(tmp_path):
     with serving(models.Viewing(), workers=2) as client:
         session = client.open()

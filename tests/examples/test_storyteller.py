@@ -44,6 +44,10 @@ def test_the_text_survives_a_handoff_and_a_killed_worker(storyteller, model, cap
     assert workers[7] != workers[8]
 
 
+def test_it_is_found_sound(storyteller, model):
+    assert tempoact.check(storyteller.Storyteller) == []
+
+
 def test_the_text_depends_on_the_cache(storyteller, model):
     """Otherwise the test above would pass even if the cache were lost."""
     story = model.open(storyteller.PROMPT, 0)

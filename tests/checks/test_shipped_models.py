@@ -1,0 +1,39 @@
+"""Every model that comes with tempoact is found sound. The storyteller's tests check that one."""
+
+import runpy
+import time
+from pathlib import Path
+
+import pytest
+from abot_support import VARIANTS, make
+
+import tempoact
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_demo():
+    assert tempoact.check(config="demo") == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        VARIANTS["references"] | {"dtype": "bfloat16", "recovery": "rebuild"},
+        VARIANTS["iris"],
+        VARIANTS["dreamx"],
+    ],
+    ids=["version 0", "iris", "dreamx"],
+)
+def test_a_world_model(options):
+    assert tempoact.check(make(**options | {"num_layers": 1})) == []
+
+
+@pytest.mark.parametrize("name", ["counter.py:Counter", "planner.py:Valley"])
+def test_an_example(name):
+    assert tempoact.check(f"{EXAMPLES}/{name}") == []
+
+
+def test_the_pendulums_policy(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    assert tempoact.check(runpy.run_path(str(EXAMPLES / "pendulum.py"))["model"]) == []
