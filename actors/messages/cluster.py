@@ -37,6 +37,7 @@ class ModelInfo(Struct):
     shapes: dict[str, str] = field(default_factory=dict)  # and dtypes, of its example and output
     # Whether its trials made the same states and outputs twice. None: it has no examples to try.
     repeats: bool | None = None
+    copies_match: bool = True  # as far as they showed, a move or a redo keeps a state's digest
     parts: dict[str, str] = field(default_factory=dict)  # of which its fingerprint was made
     # Other fingerprints whose saves it takes, and whether a snapshot is known to go on unchanged.
     accepted: dict[str, bool] = field(default_factory=dict)

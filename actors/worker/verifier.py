@@ -14,7 +14,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -31,12 +30,11 @@ from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree, step_in_form
 from tempoact.kernels.state.digests import digest, digest_of_model
 from tempoact.kernels.state.small import Packed, pack_small, unpack_small
-from tempoact.transport.wire.payload import Payload, pack, unpack
+from tempoact.transport.wire.payload import Payload
 
 SMALL_BYTES = 8 * 1024  # which fits in a message's header, beside a chunk's and an input's
 RANDOM_SMALL_BYTES = 64 * 1024  # for a model that is known not to repeat
 _MOST_NOTED_INPUT_BYTES = 256 * 1024
-_MOST_EXAMPLES = 3
 _ANY_BYTES = 2**63
 _NBYTES = attrgetter("nbytes")
 
@@ -104,10 +102,8 @@ class Verifier:
         may_export = not self._converts or (info.repeats is False and is_simple)
         self._keeps_whole = self._notes_steps or (self._is_exact and may_export and not self._lags)
         self._small_bytes = RANDOM_SMALL_BYTES if info.repeats is False else SMALL_BYTES
-        self._compares = True
-        if model.example_inputs and (self._converts or info.has_records):
-            # The trials have judged by outputs. What they let pass, such as a cache, is no loss.
-            self._compares = not (self._has_handles or (info.repeats and self._copies_differ()))
+        # The trials judge by outputs. What they have let pass, such as a cache, is no loss.
+        self._compares = info.copies_match and not (self._has_handles and model.example_inputs)
         self._fresh_model = digest_of_model(model) if self._keeps_whole else None
 
     def forget(self, address: str) -> None:
@@ -214,26 +210,6 @@ class Verifier:
             self._model.commit([self._from_whole(whole)])
             return True
         return False
-
-    def _copies_differ(self) -> bool:
-        """Whether the first examples give a state that a move or a redo does not quite rebuild."""
-        model, differ = self._model, False
-        states: list[Tree] = []
-        with self._attempt():
-            states += [model.open(model.example_init, 0)]
-            states += [model.open(model.example_init, 0)] if self._has_records else []
-            for value in model.example_inputs[:_MOST_EXAMPLES]:
-                ((states[0], _),) = model.step(states[:1], [unpack(pack(value))])
-                record = pack(model.record(states[0])) if self._has_records else None
-                model.commit(states[:1])
-                if record:
-                    (states[1],) = model.redo(states[1:], [deepcopy(unpack(record))])
-            if self._converts and (whole := self._whole(states[0], _ANY_BYTES)):
-                states.append(self._from_whole(whole))
-            differ = len(set(map(self._digest, states))) > 1
-        for state in states:
-            model.close(state)
-        return differ
 
     def _digest(self, state: Tree) -> int | None:
         def is_ignored(value: Any) -> bool:

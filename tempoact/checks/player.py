@@ -14,6 +14,7 @@ from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import Device, available_host_bytes, is_out_of_memory
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import Model, Tree, check_items, has_records, step_in_form
+from tempoact.kernels.state.digests import digest
 from tempoact.kernels.state.leaves import copy_to_host, host_buffer
 from tempoact.kernels.state.skeletons import flatten, unflatten
 from tempoact.transport.wire.payload import Payload, pack, unpack
@@ -46,6 +47,7 @@ class Player:
     ) -> None:
         # A stranger's inputs are the same examples (0), later ones (1), or altered as well (2).
         self.variety = 2
+        self.copies_match = True
         self._model = model
         self._device = device
         self._memory = memory
@@ -135,6 +137,7 @@ class Player:
 
     def replace_state(self, session: Session, build: Callable[[], Tree]) -> None:
         """As on another worker, which has nothing of the session, and has had others."""
+        before = self._digest(session.state)
         parent = replace(session, is_stranger=True, results={}, records=[])
         self._open[self._open.index(session)] = parent
         self.step(parent)  # a fork's parent goes on, which its copy must not notice
@@ -144,6 +147,7 @@ class Player:
         self._memory.before_call()
         session.state = build()
         self._open.append(session)
+        self.copies_match &= self._digest(session.state) == before
 
     def redo(self, records: Sequence[Payload]) -> Tree:
         session = self.open()
@@ -151,6 +155,9 @@ class Player:
             (session.state,) = self._model.redo([session.state], [deepcopy(unpack(record))])
         self._open.remove(session)
         return session.state
+
+    def _digest(self, state: Tree) -> int:
+        return digest(state, lambda value: value is self._model)
 
     def _form(self, session: Session) -> int:
         return session.index % self._forms

@@ -75,6 +75,7 @@ class Finding(NamedTuple):
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
     repeats: bool | None = None
+    copies_match: bool = True  # False if they differ from their originals, to no effect
     steps_in_place: bool | None = None  # None if the trials showed neither
     shapes: dict[str, str] = field(default_factory=dict)  # of the first example and its output
     output_bytes: int = 0
@@ -131,6 +132,7 @@ class _Trials:
                     with suppress(NoRoom):
                         trial()
             self._report_chance()
+            self._verdict.copies_match = self._player.copies_match
         except Exception as error:
             self._device.check_after(error)
             text, is_unsafe = (

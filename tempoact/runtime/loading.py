@@ -132,6 +132,7 @@ def _apply(verdict: Verdict, model: Model, info: ModelInfo, limit_bytes: int) ->
     if verdict.steps_in_place is not None:
         vars(model)["steps_in_place"] = verdict.steps_in_place
     info.repeats, info.shapes = verdict.repeats, verdict.shapes
+    info.copies_match = verdict.copies_match
     if verdict.output_bytes > limit_bytes:
         text = "%s's output for its example has %d bytes, but max_message_bytes is %d"
         _log.warning(text, name, verdict.output_bytes, limit_bytes)

@@ -38,7 +38,7 @@ class Conditions:
     pools: int
     recovery: str
     records: bool
-    steps_in_place: bool
+    steps_in_place: bool | None  # None if it does, and does not say so
     forms: Sequence[Form]
     heavy: bool
     channels: bool
@@ -64,7 +64,7 @@ class Conditions:
             pools=chance.choice((1, 1, 1, 2)),
             recovery=chance.choice(("replay", "replay", "replay", "rebuild", "snapshot", "reopen")),
             records=chance.random() < 0.4,
-            steps_in_place=chance.random() < 0.25,
+            steps_in_place=chance.choice((True, None, *[False] * 6)),
             forms=chance.choice(((), FORMS)),
             heavy=chance.random() < 0.25,
             channels=chance.random() < 0.7,

@@ -116,7 +116,7 @@ class HashChain(HeavyModel):
         for state, given in zip(states, inputs, strict=True):
             before, values = int(state["digest"][0]), values_in(given)
             state["next"][0] = digest = advance(before, values, form)
-            if self.steps_in_place:
+            if self.steps_in_place is not False:
                 state["digest"][0] = digest
             for value in values:
                 self._enter("step", value, state)

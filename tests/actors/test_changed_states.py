@@ -125,7 +125,7 @@ class LossyExportOfLateData(Sum):
     example_inputs = (None,)
 
     def export(self, state):
-        return state | {"total": min(state["total"], 4.0)}
+        return state | {"total": min(state["total"], 5.0)}
 
 
 class Cached(Sum):
@@ -265,7 +265,6 @@ class Play(Rig):
         (Sum, LARGE, None, "kept"),
         (Counting, 0, None, "kept"),
         (InObjects, 0, None, "kept"),
-        (Cached, 0, True, "kept"),
         (Random, 0, None, "kept"),
         (Random, 0, True, "kept"),  # its examples did not show it
         (Random, 5000, False, "kept"),
@@ -315,7 +314,7 @@ COPIES = [
     (Counting, None, "kept"),
     (Random, None, "kept"),
     (InObjects, None, "kept"),
-    (Cached, True, "kept"),
+    (Cached, None, "rebuilt"),
     (LossyExport, None, "rebuilt"),
     (LossyExportOfLateData, True, "rebuilt"),
     (OnSelf, None, "rebuilt"),
@@ -380,6 +379,15 @@ def test_evidence_fits_in_a_message_beside_the_largest_input(text_bytes, pad):
     [made] = heard
     assert transcode(made).record == made.record
     assert (len(made.record.evidence) > 8 * pad) == (text_bytes + 8 * pad < 100_000)
+
+
+@pytest.mark.parametrize(("model", "reset"), [(Cached, None), (LossyExportOfLateData, "rebuilt")])
+def test_only_a_difference_that_the_trials_have_met_and_passed_is_no_loss(model, reset):
+    with tempoact.serve(model=model) as runtime, tempoact.connect(runtime.address) as user:
+        session = user.open()
+        for _ in range(30):
+            session.step(None)
+        assert session.fork().step(None).reset == reset
 
 
 def test_the_log_names_the_cause(caplog):

@@ -186,6 +186,11 @@ BUGS = {
         {"steps_in_place": True, "unusual_inputs": [RAISES]},
         "untold",
     ),
+    "a model that is taken not to step in place": (
+        (Verifier, "are_intact", lambda *_: True),
+        {"steps_in_place": None, "unusual_inputs": [RAISES]},
+        "untold",
+    ),
     "a prompt that the next input replaces": (
         (client.Input, "outlasts", lambda *_: False),
         {},
