@@ -197,7 +197,7 @@ class Player:
 
 
 def _vary(value: Tree) -> Tree:
-    """An input that is much like it. Whole numbers stay, since they may be sizes or indices."""
+    """An input that is much like it. Whole numbers only shrink, since they may be indices."""
     if isinstance(value, dict):
         return {key: _vary(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -208,4 +208,6 @@ def _vary(value: Tree) -> Tree:
             return np.asarray(value / 2 + ramp, value.dtype)
         if value.dtype == np.uint8 and value.ndim > 2:  # a picture
             return np.asarray(value / 2 + 255 * ramp, np.uint8)
-    return value / 2 if isinstance(value, float) else value
+    if type(value) is int or (isinstance(value, np.ndarray) and value.dtype.kind in "iu"):
+        return value - (value > 0) * (value - value // 2)
+    return value / 2 + 1 / 16 if isinstance(value, float) else value

@@ -127,7 +127,13 @@ class _Trials:
         trials = [self._try_sharing, self._try_company, self._try_batches, self._try_moves]
         try:
             self._try_repeating()
-            for trial in (*trials, self._try_records, self._try_retries, self._try_first_session):
+            for trial in (
+                *trials,
+                self._try_records,
+                self._try_retries,
+                self._try_longer,
+                self._try_first_session,
+            ):
                 if not self._is_refused():
                     with suppress(NoRoom):
                         trial()
@@ -157,7 +163,8 @@ class _Trials:
         self._verdict.repeats = not errors and states[0] == states[1]
         if not self._verdict.repeats:
             self._hold()
-        self._is_random = bool(beyond(errors, self._tolerance(_BATCH_ROUNDING)))
+        # A GPU's sums may come in any order.
+        self._is_random = bool(beyond(errors, _COARSE_ROUNDING * (self._device.name != "cpu")))
         self._is_random |= states[0] != states[1] and bool(self._generators)
 
     def _try_sharing(self) -> None:
@@ -175,12 +182,11 @@ class _Trials:
     def _try_batches(self) -> None:
         self._need_slots(2 if self._max_batch > 1 else math.inf)
         with_twin = partial(self._in_batch, is_stranger=False, ahead=0)
+        beside_twin = self._play(with_twin)
         for ahead in (0, 1):
             with_stranger = partial(self._in_batch, is_stranger=True, ahead=ahead)
             # Beside a twin, the batch has the same size and so the same rounding.
-            if self._differs(with_stranger) and (
-                change := self._change_by(with_stranger, with_twin, in_batch=True)
-            ):
+            if change := self._change_by(with_stranger, (with_twin, beside_twin), in_batch=True):
                 # A batch that fails is tried again one session at a time.
                 self._report(_MIXED.format(change), is_unsafe=not self._failure)
                 return
@@ -221,6 +227,15 @@ class _Trials:
             self._verdict.steps_in_place = is_spoilt or (None if self._unsteady else False)
             if is_spoilt and declared is False:
                 self._report(_IN_PLACE)
+
+    def _try_longer(self) -> None:
+        """What a copy lacks may be a cache, or may show only later."""
+        has_slots = type(self._model).close is not Model.close  # whose numbers always differ
+        if not (self._player.copies_match or has_slots or self._thorough):
+            self._chunks = _ALL_CHUNKS
+            self._usual = self._play(self._alone)
+            self._try_moves()
+            self._try_records()
 
     def _try_first_session(self) -> None:
         """A model may keep something of the first session that it ever has, and nothing after."""
@@ -319,7 +334,7 @@ class _Trials:
             self._player.step(session)
 
     def _moments(self) -> Iterator[int]:
-        yield from (1, 0, self._chunks // 2) if self._thorough else (1,)
+        yield from (1, 0, self._chunks // 2) if self._chunks == _ALL_CHUNKS else (1,)
 
     # Judging.
 
@@ -333,12 +348,8 @@ class _Trials:
                 return results
             self._player.variety -= 1
 
-    def _differs(self, play: _Play) -> bool:
-        errors = find_errors(self._usual, self._play(play), self._unsteady)
-        return max(errors.values(), default=0) > _BATCH_ROUNDING
-
     def _change_by(
-        self, changed: _Play, usual: _Play | None = None, *, in_batch: bool = False
+        self, changed: _Play, usual: tuple[_Play, Results] | None = None, *, in_batch: bool = False
     ) -> str | None:
         """How a play differs from the usual one, if it does so every time."""
         tolerance = self._tolerance(_BATCH_ROUNDING if in_batch else _ROUNDING)
@@ -353,10 +364,11 @@ class _Trials:
                 }
             return beyond(errors, tolerance)
 
-        if not judge(self._play(usual) if usual else self._usual, self._play(changed)):
+        usual = usual or (self._alone, self._usual)
+        if not judge(usual[1], self._play(changed)):
             return None
         self._hold()
-        plays = usual or self._alone, changed
+        plays = usual[0], changed
         first = list(map(self._play, plays))
         for done in range(_CONFIRMATIONS_AGAINST_CHANCE):
             if (self._unsteady or done < _CONFIRMATIONS) and judge(*first):

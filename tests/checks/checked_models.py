@@ -74,7 +74,7 @@ class DrawsByState(Glider):
 
 class Clock(Glider):
     def gust(self, state):
-        return time.perf_counter_ns() % 1009
+        return time.time()
 
 
 class Coin(Glider):
@@ -164,6 +164,16 @@ class TakesFirstInput(Glider):
         return super().step(states, [inputs[0]] * len(states))
 
 
+class SumsWholeNumbers(tempoact.Model):
+    example_inputs = (1,)
+
+    def open(self, init, seed):
+        return 0
+
+    def step(self, states, inputs):
+        return [(state, {"sum": sum(inputs)}) for state in states]
+
+
 class ScalesByBatch(Glider):
     def step(self, states, inputs):
         return super().step(states, [{"push": each["push"] / len(inputs)} for each in inputs])
@@ -182,6 +192,22 @@ class ExportsTooLittle(Glider):
 
 class ExportsTooLittleAndIsRandom(ExportsTooLittle, GlobalNoise):
     pass
+
+
+class LosesItsWindow(Glider):
+    """The loss shows only once the window would have been full."""
+
+    def open(self, init, seed):
+        return super().open(init, seed) | {"window": []}
+
+    def glide(self, state, push):
+        return super().glide(state, push) | {"window": [*state["window"], push]}
+
+    def gust(self, state):
+        return float(len(state["window"]) > 5)
+
+    def export(self, state):
+        return state | {"window": []}
 
 
 class RestoresNothing(Glider):
