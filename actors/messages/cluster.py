@@ -1,10 +1,11 @@
 """What a worker and the hub say to each other, beside the client messages that the hub relays."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal, get_args
 
 from msgspec import Struct, field
 
-from tempoact.actors.messages.client import Assigned, Chunk, Input, Open
+from tempoact.actors.messages.client import Assigned, Chunk, Input, Open, Refused
 from tempoact.actors.messages.client import Cause as ClientCause
 from tempoact.errors import Code
 from tempoact.transport.wire.codec import Message
@@ -362,6 +363,8 @@ class Made(Message):
     chunk: Chunk
     record: Record | None  # for the journal
     delay: Delay
+    # Since the last chunk. A client that lacks this one may lack these, under any later owner.
+    refusals: Sequence[Refused] = ()
 
     @property
     def session(self) -> str:

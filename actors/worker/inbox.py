@@ -48,6 +48,7 @@ class Inbox:
         self._last_input_id = 0  # that was not an event
         self._ungranted = 0
         self._refusals: list[Refused] = []
+        self._new_refusals = 0  # since the last chunk
 
     @property
     def is_empty(self) -> bool:
@@ -164,6 +165,15 @@ class Inbox:
         for refusal in self._refusals:
             self._out.send(HUB, replace(refusal, epoch=epoch))
 
+    def take_news(self) -> Sequence[Refused]:
+        count, self._new_refusals = self._new_refusals, 0
+        return self._refusals[-count:] if count else ()
+
+    def inherit(self, refusals: Sequence[Refused]) -> None:
+        """An earlier owner's, which are repeated like its own."""
+        most = self._settings.input_window + EVENT_WINDOW
+        self._refusals = [*self._refusals, *refusals][-most:]
+
     def _file_input(self, message: Input, *, check: bool) -> None:
         mailbox = self.mailbox
         if message.mode in ("pause", "step"):
@@ -232,6 +242,7 @@ class Inbox:
         if len(self._refusals) >= most:
             del self._refusals[0]
         self._refusals.append(refusal)
+        self._new_refusals += 1
         self._out.send(HUB, refusal)
         self._grant()
 

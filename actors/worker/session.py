@@ -109,6 +109,7 @@ class SessionActor(Actor):
                 (builder.add_entry if self.role is Role.TARGET else builder.keep_older)(message)
             case cluster.Made():
                 self.streamer.stream.inherit(message, self.out.now)
+                self.streamer.inbox.inherit(message.refusals)
             case cluster.Standby():
                 self._standby = message
             case cluster.Activate():

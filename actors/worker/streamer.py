@@ -136,7 +136,7 @@ class Streamer:
         elif model.has_journal:
             values = [each.value for each in events]
             record = cluster.Record(applied.value, values, result.form, result.evidence)
-        made = cluster.Made(chunk, record, self._pacer.explain(result))
+        made = cluster.Made(chunk, record, self._pacer.explain(result), self.inbox.take_news())
         if result.encode_s:
             self._out.send(BATCHER, local.Encoded(result.encode_s))
         self.stream.emit(made, self._out.now, self._pacer.note_chunk(applied, result))

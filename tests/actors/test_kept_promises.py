@@ -21,7 +21,7 @@ from tempoact.kernels.model import Final
 from tempoact.sdk.operations import new_spec
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
-from tempoact.transport.wire.payload import unpack
+from tempoact.transport.wire.payload import pack, unpack
 
 SLOW_MOVES = replace(FAST, handoff_s=1.5)
 
@@ -479,3 +479,21 @@ def test_a_session_that_is_closed_while_its_resume_waits_leaves_the_client():
     rig.invoke(rig.actor.close, session)
     rig.run(1)
     assert not rig.actor.sessions and not rig.actor.fault
+
+
+def test_a_refusal_outlasts_its_worker_and_its_hub():
+    rig = Rig(model=recorder("replay"), workers=2)
+    session = rig.open(stream=False)
+    rig.run(1)
+    refused_id = rig.invoke(session.submit, "step", pack(1), (1, 1))  # the model has no forms
+    session.answers[refused_id] = None
+    rig.submit(session, "step", 2)
+    rig.world.cut.add(rig.process.name)
+    rig.run(1)
+    kill_owner(rig, session)
+    rig.run(2)
+    assert rig.hub.counters["recoveries"] == 1
+    rig.restart_hub()
+    rig.world.cut.clear()
+    rig.run(3)
+    assert session.received == 1 and session.answers[refused_id].code == "bad_input"
