@@ -286,10 +286,6 @@ class Reconnected(Message):
     """The link to the hub was replaced: stop, and wait to be taken back."""
 
 
-class SendReady(Message):
-    """The host's note to itself, which arrives after its sessions have made their claims."""
-
-
 class Left(Message):
     """To the driver: a leaving worker has no more sessions, or no more time."""
 

@@ -5,7 +5,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from tempoact.actors.actor import BATCHER, DRIVER, HOST, HUB, Actor, Spawn, Wake
+from tempoact.actors.actor import BATCHER, DRIVER, HUB, Actor, Spawn, Wake
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.node import Expect, LinkDown, LinkUp
 from tempoact.actors.policies.costs import Costs
@@ -54,7 +54,7 @@ class Host(Actor):
         self._unnamed: set[str] = set()  # only this hub can go on with these
         self._numbers = count()
         self._suspect_named = False
-        self._is_accepted = False  # by the hub at the other end of this link
+        self._is_answered = self._is_accepted = False  # by the hub at the other end of this link
         self._standing = cluster.Standing()
         self._leave_by = math.inf
 
@@ -94,6 +94,9 @@ class Host(Actor):
                 self._leave_if_done()
             case cluster.Standing():
                 self._standing = message
+                if not self._is_answered:
+                    self._is_answered = True
+                    self._say_ready()
             case cluster.Allowance():
                 self._is_accepted = True
                 self.out.send(BATCHER, message)
@@ -112,24 +115,20 @@ class Host(Actor):
             case LinkDown(silent=True) if self._leave_by < math.inf:
                 self.out.send(DRIVER, local.Left(len(self._addresses)))
             case LinkUp():
-                self._is_accepted = False
+                self._is_answered = self._is_accepted = False
                 self._join = replace(self._join, standing=self._standing)
                 self.out.send(HUB, self._join)
                 if self._leave_by < math.inf:
                     self._announce_leaving()
                 for address in self._addresses.values():
                     self.out.send(address, local.Reconnected())
-                self.out.send(HOST, local.SendReady())
             case local.Loaded():
                 self._ready = message.ready
                 model = message.ready.model
                 self._costs.take_priors(message)
                 batcher = Batcher(self._settings, self._policy, self._costs, model.chunk_s)
                 self.out.effects.append(Spawn(BATCHER, batcher))
-                self.out.send(HUB, self._ready)
-            case local.SendReady() if self._ready:
-                self.out.send(HUB, self._ready)
-                self.out.send(BATCHER, LinkUp())
+                self._say_ready()
             case cluster.Failed(code, text) | Fault(code, text) | Unreadable(code, text):
                 self.out.send(HUB, cluster.Failed(code, text))
                 self.out.send(DRIVER, cluster.Failed(code, text))
@@ -138,6 +137,12 @@ class Host(Actor):
         self.out.send(HUB, cluster.Leave(self._leave_by - self.out.now))
         # A grace can be an hour, but no client waits that long for a hub.
         self.out.send(HUB, Expect(3 * self._settings.lease_s))
+
+    def _say_ready(self) -> None:
+        """Only to a hub that has answered: a stopped one may read the greeting much too late."""
+        if self._ready and self._is_answered:
+            self.out.send(HUB, self._ready)
+            self.out.send(BATCHER, LinkUp())
 
     def _leave_if_done(self) -> None:
         """It need not ask: if a session is on its way here, the hub will find it another place."""

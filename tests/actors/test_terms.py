@@ -210,3 +210,14 @@ def test_a_frozen_worker_that_never_joins_the_next_hub_is_replaced():
     rig.restart_hub()
     rig.run(LOADING_SILENCE_S + 5)
     assert rig.cluster.workers["w0"] is not frozen and rig.hub.workers["w0"].state == "ready"
+
+
+def test_a_stopped_hub_that_reads_a_workers_greeting_too_late_does_not_take_it_for_ready():
+    rig = Rig(workers=0)
+    stale, stale_director = rig.cluster.hub, rig.cluster.director
+    stale.freeze(3)
+    rig.start_workers("a")
+    rig.cluster.start_hub()
+    rig.run(2.1)
+    assert rig.hub.workers["a"].ready
+    assert not stale_director.pools.worker("a").ready
