@@ -154,7 +154,8 @@ class WorkerMonitor:
                 owner = self._owners.setdefault((session.id, session.epoch), session)
                 assert owner is session, "a session has two owners"
             if stream.backlog_bytes >= BALLAST.nbytes:
-                chunks = sum(each.duration_s > 0 for each in stream.unreceived)
+                large = (each for each in stream.unreceived if each.backlog_bytes >= BALLAST.nbytes)
+                chunks = sum(each.duration_s > 0 for each in large)
                 link = session.streamer.connection
                 streamed[link] = streamed.get(link, 0) + chunks
                 most = config.max_connection_bytes / BALLAST.nbytes + config.max_batch
