@@ -8,6 +8,7 @@ from tempoact.actors.actor import HUB
 from tempoact.actors.hub.pools.fleet import LOADING_SILENCE_S
 from tempoact.actors.messages import client
 from tempoact.actors.node import HangUp
+from tempoact.errors import Error
 from tempoact.kernels.model import Final
 from tempoact.sdk.operations import new_spec
 from tempoact.sim.cluster import invoke
@@ -221,3 +222,21 @@ def test_a_stopped_hub_that_reads_a_workers_greeting_too_late_does_not_take_it_f
     rig.run(2.1)
     assert rig.hub.workers["a"].ready
     assert not stale_director.pools.worker("a").ready
+
+
+def test_a_stale_hub_does_not_end_a_session_that_went_on_under_a_later_one():
+    rig = Rig(workers=0)
+    rig.start_workers("a")
+    session = rig.open()
+    rig.run(1)
+    stale, stale_director = rig.cluster.hub, rig.cluster.director
+    rig.restart_hub()
+    rig.run(2)
+    lifecycle = stale_director.pools.first.lifecycle
+    lifecycle.end(lifecycle.sessions[session.id], "lost", Error("lost", "its worker was silent"))
+    rig.cluster.workers["a"].process.freeze(1)  # so that the client is the first to meet it
+    rig.cluster.kill_hub()
+    rig.cluster.hub, rig.world.hub, stale.alive = stale, stale, True
+    stale.later(rig.world.now, lambda: None)
+    rig.run(3)
+    assert session.attached and not session.closed

@@ -81,7 +81,7 @@ class Adoption:
             self.reattach(session, link, resume)
         elif session:
             raise Error("unknown_session", f"no session {resume.session!r:.80} has this token")
-        elif resume.session in self._endings:
+        elif self._endings.can_answer(resume):
             self._forget_resume(resume.session, resume.token)
             self._endings.answer(link, resume)
         elif len(self._tokens.get(link, ())) >= self._most_resumes:
@@ -136,7 +136,7 @@ class Adoption:
                 self.dismiss(session_id)
         for link, resume, expires_at in list(self._resumes.values()):
             session = self._pools.session(resume.session)
-            if self._may_reattach(session, resume) if session else resume.session in self._endings:
+            if self._may_reattach(session, resume) if session else self._endings.can_answer(resume):
                 self.resume(link, resume)
             elif now >= expires_at:
                 self._forget_resume(resume.session, resume.token)

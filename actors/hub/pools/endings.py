@@ -19,6 +19,7 @@ from tempoact.transport.wire.codec import Message
 class _Ending:
     closed: client.Closed
     token: bytes
+    epoch: int
     next_index: int
     link: str  # which holds the last chunks until they are acknowledged, or it fails
 
@@ -32,6 +33,10 @@ class Endings:
 
     def __contains__(self, session_id: str) -> bool:
         return session_id in self._endings
+
+    def can_answer(self, resume: client.Resume) -> bool:
+        """A later epoch than ours is a later hub's, under which the session has gone on."""
+        return resume.session in self and resume.epoch <= self._endings[resume.session].epoch
 
     def answer(self, link: str, resume: client.Resume) -> None:
         ending = self._endings[resume.session]
@@ -47,7 +52,7 @@ class Endings:
             closed = next(each for each in reversed(lifecycle.closed) if each.session == session.id)
             self._endings.pop(session.id, None)
             self._endings[session.id] = _Ending(
-                closed, session.spec.token, session.ledger.next_index, session.link
+                closed, session.spec.token, session.epoch, session.ledger.next_index, session.link
             )
             if len(self._endings) > REMEMBERED_CLOSES:
                 self._endings.popitem(last=False)
