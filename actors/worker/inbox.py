@@ -48,6 +48,7 @@ class Inbox:
         self._last_input_id = 0  # that was not an event
         self._ungranted = 0
         self._refusals: list[Refused] = []
+        self._has_refused_events = False
         self._new_refusals = 0  # since the last chunk
 
     @property
@@ -171,7 +172,7 @@ class Inbox:
 
     def inherit(self, refusals: Sequence[Refused]) -> None:
         """An earlier owner's, which are repeated like its own."""
-        most = self._settings.input_window + EVENT_WINDOW
+        most = 2 * self._settings.input_window + EVENT_WINDOW
         self._refusals = [*self._refusals, *refusals][-most:]
 
     def _file_input(self, message: Input, *, check: bool) -> None:
@@ -238,7 +239,9 @@ class Inbox:
         text = f"event {refused.id} was refused: {error.message}" if is_event else error.message
         refusal = Refused(self._session, self.epoch, refused.id, error.code, text, stopped)
         refusal.stale = stale
-        most = self._settings.input_window + EVENT_WINDOW * is_event
+        self._has_refused_events |= is_event
+        # As many as a client can have missed, and as it remembers to tell repeats.
+        most = 2 * self._settings.input_window + EVENT_WINDOW * self._has_refused_events
         if len(self._refusals) >= most:
             del self._refusals[0]
         self._refusals.append(refusal)

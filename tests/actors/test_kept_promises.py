@@ -497,3 +497,23 @@ def test_a_refusal_outlasts_its_worker_and_its_hub():
     rig.world.cut.clear()
     rig.run(3)
     assert session.received == 1 and session.answers[refused_id].code == "bad_input"
+
+
+def test_the_refusals_of_steps_do_not_push_out_those_of_events():
+    class Failing(Recorder):
+        def step(self, states, inputs):
+            self._spend(0.01)
+            raise RuntimeError("on everything")
+
+    rig = Rig(model=Failing, input_window=4)
+    session = rig.open(stream=False)
+    rig.run(1)
+    session.answers |= {rig.submit(session, mode): None for mode in ("event", "event")}
+    rig.run(0.001)  # their Grant comes back
+    session.answers |= {rig.submit(session, "step"): None for _ in range(4)}
+    rig.world.cut.add(rig.process.name)
+    rig.run(2)
+    rig.restart_hub()
+    rig.world.cut.clear()
+    rig.run(3)
+    assert [each and each.code for each in session.answers.values()] == ["model_error"] * 6
