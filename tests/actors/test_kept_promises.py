@@ -517,3 +517,19 @@ def test_the_refusals_of_steps_do_not_push_out_those_of_events():
     rig.world.cut.clear()
     rig.run(3)
     assert [each and each.code for each in session.answers.values()] == ["model_error"] * 6
+
+
+def test_a_fork_waits_for_a_parent_that_is_being_recovered():
+    class SlowExports(Recorder):
+        def export(self, state):
+            self._spend(2)
+            return state
+
+    rig = Rig(model=SlowExports, workers=2, recovery_timeout_s=3)
+    parent = rig.open(stream=False)
+    rig.run(3)
+    fork = rig.open(stream=False, parent=parent.id)
+    rig.run(1.5)
+    kill_owner(rig, parent)
+    rig.run(15)
+    assert fork.assigned and not fork.closed

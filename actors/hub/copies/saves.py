@@ -140,10 +140,12 @@ class Saves:
         now, limit_s = self._hub.out.now, self._hub.settings.recovery_timeout_s
         for session in list(self._lifecycle.in_state[State.PREPARING]):
             upload = self._uploads.get(session)
+            # A parent that is recovered or moved begins its snapshot again.
+            parent = self._lifecycle.sessions.get(session.spec.parent or "", session)
             if upload and now >= max(session.since, upload.piece_at) + limit_s:
                 text = f"no piece of its snapshot arrived for {limit_s:g} s"
                 self._lifecycle.end(session, "refused", Error("timeout", text))
-            elif not upload and now >= session.since + limit_s:
+            elif not upload and now >= max(session.since, parent.since) + limit_s:
                 text = f"its parent gave no snapshot within {limit_s:g} s"
                 self._lifecycle.end(session, "lost", Error("lost", text))
 
