@@ -24,7 +24,7 @@ _MOST_VALUES = 1024
 _WHOLE_BYTES = 8 * 2**20  # of all arrays together
 _DEVICE_READ_BYTES = 2**20  # what a sample from an accelerator counts for, as it waits for it
 _SAMPLE_ITEMS = 4096
-_SCALARS = frozenset({type(None), bool, int, float, complex, str})
+_SCALARS = frozenset({bool, int, float, complex, str})
 
 
 def digest(tree: Any, is_ignored: Callable[[Any], bool]) -> int:
@@ -103,7 +103,7 @@ def _members(value: Any) -> tuple[int, list[Any]]:
         return len(items), list(items[:: -1 - len(items) // _SAMPLE_ITEMS])
     if isinstance(value, np.random.Generator):  # its seed no longer matters
         return 1, [value.bit_generator.state]
-    if isinstance(value, type) or inspect.isroutine(value):
+    if value is None or isinstance(value, type) or inspect.isroutine(value):  # no data
         return 0, []
     parts = value.__reduce_ex__(4)[1:]  # as `copy` takes an object apart
     return 1, [list(islice(x, _MOST_VALUES)) if isinstance(x, Iterator) else x for x in parts]

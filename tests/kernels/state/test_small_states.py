@@ -56,6 +56,7 @@ def digest_of(value):
         (GRID, GRID.astype(np.float16)),
         (GRID, GRID.reshape(3, 2)),
         (Holder({"x": [1]}), Holder({"x": [2]})),
+        ({"x": None}, {"x": 0}),
         (torch.zeros(3), torch.ones(3)),
         (np.zeros(2**21), np.ones(2**21)),
         (np.zeros(2**19), np.eye(1, 2**19, 12345)[0]),
@@ -73,6 +74,17 @@ def test_a_digest_overlooks_what_a_sound_restore_may_change():
     before = {"a": deque([1, np.float64(2)]), "b": GRID, "lock": threading.Lock()}
     after = {"lock": threading.Lock(), "b": np.asfortranarray(GRID), "a": (1, 2.0)}
     assert digest_of(before) == digest_of(after)
+
+
+def test_a_kv_cache_that_is_rebuilt_from_its_layers_has_the_same_digest():
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    for layer in range(2):
+        cache.update(torch.rand(1, 2, 3, 4), torch.rand(1, 2, 3, 4), layer)
+    layers = [(each.keys, each.values) for each in cache.layers]
+    assert digest_of(DynamicCache(layers)) == digest_of(cache)
+    assert digest_of(DynamicCache(layers[::-1])) != digest_of(cache)
 
 
 def test_a_digest_reads_a_bounded_part_of_an_endless_tree():
