@@ -533,3 +533,23 @@ def test_a_fork_waits_for_a_parent_that_is_being_recovered():
     kill_owner(rig, parent)
     rig.run(15)
     assert fork.assigned and not fork.closed
+
+
+def test_a_fatal_step_after_chunks_that_never_reached_the_hub_takes_three_workers():
+    class FatalThird(Recorder):
+        def step(self, states, inputs):
+            if any(len(state) > 2 for state in states):
+                raise Crash
+            return super().step(states, inputs)
+
+    rig = Rig(replace(FAST, batch_s=[0.01]), model=FatalThird, policy="throughput")
+    session = rig.open(stream=False)
+    rig.run(1)
+    rig.submit(session, "hold")
+    rig.run(0.005)
+    rig.world.cut.add(rig.cluster.workers["w0"].process.name)
+    for _ in range(600):
+        rig.run(0.1)
+        while len(session.playback):
+            rig.invoke(lambda: (session.playback.take_frame(rig.world.now), session.note_taken()))
+    assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)

@@ -55,6 +55,9 @@ class Blame:
                 suspicion = self.suspects[session]
                 if session.owner is not worker:
                     continue
+                # It may have got this far, with chunks that were lost on their way here.
+                reach = session.ledger.received + self._hub.settings.buffer_chunks
+                suspicion.probation_until_index = max(suspicion.probation_until_index, reach)
                 if session.model.has_journal:
                     suspicion.may_reopen = True
                 elif not self._extend_probation(session, session.journal.base_index):
