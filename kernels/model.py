@@ -19,6 +19,10 @@ class Final(dict[str, Any]):
     """An output that ends its session's stream: return `Final(output)` in place of `output`."""
 
 
+class Pause(dict[str, Any]):
+    """An output that uses up its input, so that the stream rests until the next one."""
+
+
 class Form(NamedTuple):
     """One way to make a chunk: its length, and a measure of its quality such as denoising steps."""
 

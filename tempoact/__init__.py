@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tempoact.errors import Error
 from tempoact.errors import require as _require
-from tempoact.kernels.model import Final, Form, Model
+from tempoact.kernels.model import Final, Form, Model, Pause
 from tempoact.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ __all__ = [
     "Form",
     "Frame",
     "Model",
+    "Pause",
     "Runtime",
     "Session",
     "Tick",

@@ -278,6 +278,12 @@ class Chunk(Message):
     event_id: int = 0  # of the last event that it applied
     h264: list[str] = field(default_factory=list)  # the keys of `data` that hold H.264
     delta: bool = False  # those need the chunk before. Otherwise this is a key chunk
+    paused: bool = False  # the model has ended its turn
+
+    @property
+    def spent_id(self) -> int:
+        """Of the input that its pause has used up, or 0."""
+        return self.input_id if self.paused and self.input_id != self.event_id else 0
 
     def chunk_bytes(self) -> int:
         return self.data.nbytes

@@ -365,6 +365,7 @@ class Made(Message):
     delay: Delay
     # Since the last chunk. A client that lacks this one may lack these, under any later owner.
     refusals: Sequence[Refused] = ()
+    rests: bool = False  # it paused, and no input up to its `ack` is still held
 
     @property
     def session(self) -> str:

@@ -207,6 +207,7 @@ class Stepped(Message):
     encoder_wait_s: float = 0.0  # behind other chunks
     h264: list[str] = field(default_factory=list)
     delta: bool = False
+    paused: bool = False
     evidence: bytes = b""
 
 

@@ -316,7 +316,7 @@ class Executor:
             except Exception as error:  # too late to undo the step
                 self._device.check_after(error)
                 return task.address, local.Broken(*describe(error, "model_error").args)
-            stepped.record, stepped.form = output.record, form
+            stepped.record, stepped.form, stepped.paused = output.record, form, output.paused
             stepped.compute_s = self._driver.now() - started_at
             return task.address, stepped
 

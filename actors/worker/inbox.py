@@ -130,16 +130,16 @@ class Inbox:
         given = (selection.head, *selection.events[:1])
         return min((each.id for each in given if each.id != self._proven_id), default=math.inf)
 
-    def finish(self, applied: Selection) -> None:
+    def finish(self, applied: Selection, *, paused: bool) -> None:
         self._proven_id, self._ungranted = applied.head.id, 0
         if applied.head.mode == "hold":
             self._used_id = applied.head.id
             self._unused = [each for each in self._unused if each.id > self._used_id]
-        is_cleared = self._most_events < EVENT_WINDOW and applied.head.mode == "hold"
-        self._cleared = applied.head if is_cleared else None
+        holds = applied.head.mode == "hold" and not paused
+        self._cleared = applied.head if holds and self._most_events < EVENT_WINDOW else None
         if applied.events:
             self._forget_events(len(applied.events))
-        if applied.head.mode != "hold":
+        if not holds:
             self._forget(applied.head)
 
     def fail(self, applied: Selection, error: Error, *, can_retry: bool) -> None:

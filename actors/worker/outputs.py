@@ -6,7 +6,7 @@ from tempoact.actors.messages import client, local
 from tempoact.arrays import with_plain_arrays
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device, Wait
-from tempoact.kernels.model import Final
+from tempoact.kernels.model import Final, Pause
 from tempoact.transport.wire import h264, jpeg
 from tempoact.transport.wire.payload import Payload, pack, unpack
 from tempoact.transport.wire.video import DEFAULT_QUALITY
@@ -18,16 +18,18 @@ class Output(NamedTuple):
     data: Payload
     record: Payload | None = None
     copies: tuple[Wait, ...] = ()  # from the device, which must end before either is read
+    paused: bool = False
 
 
 def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int) -> Output:
     """Check an output and take it out of the model's hands, which may then reuse its buffers."""
     if not isinstance(output, dict):
         raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
-    final, output = isinstance(output, Final), with_plain_arrays(output)
+    final, paused = isinstance(output, Final), isinstance(output, Pause)
+    output = with_plain_arrays(output)
     items = _count_items(output, chunk_items)
     data, copies = _take(output, "the output", device, max_bytes)
-    return Output(items, final, data, None, copies)
+    return Output(items, final, data, None, copies, paused)
 
 
 def with_record(output: Output, record: Any, device: Device, max_bytes: int) -> Output:

@@ -110,7 +110,7 @@ class Streamer:
     def emit(self, result: local.Stepped) -> cluster.Made:
         assert self.selection is not None and result.data is not None
         self._probation_chunks = max(0, self._probation_chunks - 1)
-        self.inbox.finish(self.selection)
+        self.inbox.finish(self.selection, paused=result.paused)
         (applied, events), model = self.selection, self._model
         chunk = client.Chunk(
             session=self._spec.session,
@@ -129,6 +129,7 @@ class Streamer:
             event_id=events[-1].id if events else 0,
             h264=result.h264,
             delta=result.delta,
+            paused=result.paused,
         )
         record = None
         if result.record:
@@ -137,6 +138,7 @@ class Streamer:
             values = [each.value for each in events]
             record = cluster.Record(applied.value, values, result.form, result.evidence)
         made = cluster.Made(chunk, record, self._pacer.explain(result), self.inbox.take_news())
+        made.rests = result.paused and self.inbox.mailbox.newest is None
         if result.encode_s:
             self._out.send(BATCHER, local.Encoded(result.encode_s))
         self.stream.emit(made, self._out.now, self._pacer.note_chunk(applied, result))

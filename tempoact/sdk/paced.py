@@ -70,6 +70,7 @@ class Attachment(NamedTuple):
     queued: bool = False
     attached: bool = False
     closed: client.Closed | None = None
+    spent_id: int = 0  # here, since the chunk that paused may be empty, and so no news
 
 
 class PacedSession:
@@ -123,7 +124,9 @@ class PacedSession:
 
     def _attachment(self) -> Attachment:
         remote = self._remote
-        return Attachment(remote.assigned, remote.queued, remote.attached, remote.closed)
+        return Attachment(
+            remote.assigned, remote.queued, remote.attached, remote.closed, remote.spent_id
+        )
 
     def _next_news(self) -> Operation[Attachment | Chunk | InputError]:
         remote = self._remote

@@ -60,6 +60,7 @@ class RemoteSession:
         self.errors: deque[Error] = deque(maxlen=limits.input_window)  # of streamed inputs
         self.stale_inputs = 0  # observations that were refused as too old, which is no error
         self.obsolete_id = 0  # nobody wants to hear of the failure of inputs up to this one
+        self.spent_id = 0  # of the last input that the model's pause has used up
         self._out = out
         self._limits = limits
         self._credit = Credit(limits.input_window)
@@ -186,6 +187,7 @@ class RemoteSession:
         chunk, self._reset = Chunk(message, self._reset, self._runs, self.assigned.version), None
         self._wants_key &= message.delta
         self._used_id = message.input_id
+        self.spent_id = message.spent_id or self.spent_id
         lockstep = self._settle(message) == "step"
         if message.input_id in self.answers:
             self.answers[message.input_id] = chunk
@@ -252,7 +254,7 @@ class RemoteSession:
     def _settle(self, chunk: client.Chunk) -> client.InputMode | None:
         """Forget what a chunk has used up, and return the mode of the input that it applied."""
         mode = next((each.mode for each in self._inputs if each.id == chunk.input_id), None)
-        used_id = chunk.input_id if mode in ("once", "step") else 0
+        used_id = chunk.input_id if mode in ("once", "step") else chunk.spent_id
         if used_id or chunk.event_id:
             self._inputs = [
                 each

@@ -59,6 +59,7 @@ class Chunk:
         self.input_id = message.input_id
         self.items = message.items
         self.final = message.final
+        self.paused = message.paused  # the model ended its turn with it
         self.key = not message.delta  # a viewer of its `videos` can start here
         self.reset = reset  # how a recovery changed the state just before this chunk, if it did
         self.version = version  # the fingerprint of the model that made it

@@ -176,7 +176,7 @@ class Scenario:
             kind = with_flaw(kind, given.flaw, given.large_states, self._is_repeating)
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
         model.weights, model.has_video = weights, self._conditions.encoding != "raw"
-        for name in ("recovery", "steps_in_place", "forms", "heavy", "prepared_share"):
+        for name in ("recovery", "steps_in_place", "forms", "heavy", "prepared_share", "pauses"):
             setattr(model, name, getattr(self._conditions, name))
         return model
 

@@ -54,6 +54,7 @@ class Conditions:
     flaw: Flaw | None
     large_states: bool  # of a flawed model
     has_examples: bool  # from which its trials would have found out whether it repeats
+    pauses: bool
 
     @classmethod
     def draw(cls, chance: random.Random) -> "Conditions":
@@ -80,4 +81,5 @@ class Conditions:
             flaw=chance.choice(get_args(Flaw)) if chance.random() < 0.2 else None,
             large_states=chance.random() < 0.5,
             has_examples=chance.random() < 0.5,
+            pauses=chance.random() < 0.5,
         )

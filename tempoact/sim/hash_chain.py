@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tempoact.kernels.heavy import HeavyModel, Preparation
-from tempoact.kernels.model import Final, Form, Tree
+from tempoact.kernels.model import Final, Form, Pause, Tree
 from tempoact.sim.cluster import Spend
 from tempoact.sim.world import Crash
 
@@ -73,6 +73,7 @@ class HashChain(HeavyModel):
     ) -> None:
         self.heavy = False
         self.has_video = False
+        self.pauses = False  # at one chunk in eight
         self.prepared_share = 0.0  # of its calls
         self.weights = "HashChain"
         self._chance = chance
@@ -130,6 +131,7 @@ class HashChain(HeavyModel):
             if self.has_video:
                 output["frames"] = np.full((form.items, 16, 16, 3), shade_of(digest), np.uint8)
             stepped = state | {"trigger": trigger, "left": state["left"] - 1}
+            output = Pause(output) if self.pauses and not digest % 8 else output
             results.append((stepped, Final(output) if ENDS in values else output))
         return results
 

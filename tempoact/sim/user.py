@@ -47,6 +47,7 @@ class Tracked:
     answered: set[int] = field(default_factory=set)
     held_id: int | None = None  # the input that it should be streaming with
     last_applied: int = 0
+    spent_id: int = 0  # of the last input that the model's pause used up
     epoch: int = 0
     version: str = ""
     observed_at: dict[int, float] = field(default_factory=dict)  # of a robot's inputs
@@ -250,10 +251,15 @@ class User(ClientActor):
         assert chunk.input_id not in tracked.answered & tracked.steps, "a step applied twice"
         if chunk.input_id not in events:
             assert chunk.input_id >= tracked.last_applied, "inputs applied out of order"
+            assert chunk.input_id > tracked.spent_id, "a stream woke with no new input"
             tracked.last_applied = chunk.input_id
             if tracked.prompt_id and tracked.prompt_id <= chunk.input_id:
                 assert output["prompt"] == tracked.sent[tracked.prompt_id], "a prompt was lost"
                 tracked.prompt_id = None
+            if chunk.paused:
+                tracked.spent_id = chunk.input_id
+                tracked.held_id = None if tracked.held_id == chunk.input_id else tracked.held_id
+                self.counts["pauses"] += 1
         if chunk.input_id in tracked.steps:
             assert all(each > chunk.input_id for each in tracked.events), "a step passed an event"
         tracked.digests[chunk.index + 1], tracked.has_final = expected, chunk.final

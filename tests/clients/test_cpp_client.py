@@ -57,6 +57,12 @@ class Arm(Tracer):
 class ReplayedAdder(Adder):
     recovery = "replay"
 
+    def step(self, states, inputs):
+        results = zip(super().step(states, inputs), inputs, strict=True)
+        return [
+            (state, tempoact.Pause(out) if "pause" in x else out) for (state, out), x in results
+        ]
+
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
@@ -455,6 +461,20 @@ def test_a_session_steps_streams_and_ends(client):
     assert client.step({"add": 0, "end": True}).final
     with refused("closed"):
         wait_for(lambda: not client.next_chunk())
+
+
+def test_a_handoff_does_not_wake_a_stream_that_the_model_has_paused(client, server):
+    session = client.call("open", model="adder", lossless=True)
+    client.call("send", {"add": 1, "pause": True})
+    assert client.next_chunk().paused
+    workers = {each["id"] for each in server.client.status()["workers"] if each["model"] == "adder"}
+    [other] = workers - {record(server.client, session)["worker"]}
+    server.client.migrate(session, other)
+    wait_for(lambda: client.call("worker") == other)  # and so it has resent what it holds
+    wait_for(lambda: not record(server.client, session)["unacknowledged_inputs"])
+    assert record(server.client, session)["state"] == "idle"
+    chunk = client.step({"add": 0})
+    assert (chunk.index, chunk.paused) == (1, False)
 
 
 def test_a_step_that_timed_out_applies_and_one_that_was_not_sent_is_busy(cpp):

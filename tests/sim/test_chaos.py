@@ -202,6 +202,11 @@ BUGS = {
         {"recovery": "replay", "input_window": 2, "jitter_s": 0.03, "faults": [], "robot_share": 0},
         "a superseded input",
     ),
+    "a held input that outlasts the model's pause": (
+        (client.Chunk, "spent_id", 0),
+        {"pauses": True, "faults": ["kill"] * 4},
+        "woke with no new input",
+    ),
     "a reset that goes untold": (
         (Ledger, "with_handover", forget_resets),
         RESTARTS | {"recovery": "reopen", "steps_in_place": True, "unusual_inputs": [RAISES]},

@@ -25,12 +25,12 @@ class Ledger:
         self._last_report = (0, 0, False, False)
         self._goes_back = False
         self._last_input_id = 0
-        self._last_refused_id = 0
+        self._last_ended_id = 0  # of an input that was refused, or used up by a pause
 
     @property
     def resent_input_id(self) -> int:
         """The newest input that the client is sure to send again under a new epoch, if in force."""
-        return self._last_input_id if self._last_input_id > self._last_refused_id else 0
+        return self._last_input_id if self._last_input_id > self._last_ended_id else 0
 
     @property
     def next_handover(self) -> Handover | None:
@@ -96,7 +96,7 @@ class Ledger:
 
     def take_refusal(self, input_id: int) -> None:
         if input_id <= self._last_input_id:
-            self._last_refused_id = max(self._last_refused_id, input_id)
+            self._last_ended_id = max(self._last_ended_id, input_id)
 
     def take_report(self, report: client.Report) -> bool:
         """Return whether it says anything new. Passing on only those bounds their number."""
@@ -113,6 +113,7 @@ class Ledger:
         self.next_index += 1
         self.unreceived.append(made)
         self.applied_id = max(self.applied_id, made.chunk.input_id, made.chunk.event_id)
+        self._last_ended_id = max(self._last_ended_id, made.chunk.spent_id)
         self.credit.refund(made.chunk.ack)
 
     def _take_received(self, received: int) -> None:

@@ -217,6 +217,7 @@ class Loads:
 
     def note_stop(self, session: Session) -> None:
         self.activity[session].streaming = False
+        self.keep_awake(session)  # however long it has streamed, it is idle only from now on
         self._recount(session)
 
     def keep_awake(self, session: Session, active_s: float = 0.0) -> None:

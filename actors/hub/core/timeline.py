@@ -66,9 +66,10 @@ class Timeline:
         if message.mode in ("hold", "once"):
             self._unapplied.append((message.id, now))
 
-    def note_refusal(self, refused: client.Refused) -> None:
-        if refused.stopped:
-            self._mode = "pause"
+    def note_stop(self) -> None:
+        self._mode, self._asked_at = "pause", -math.inf
+
+    def note_refusal(self) -> None:
         if self._mode != "hold":
             self._asked_at = -math.inf
 

@@ -61,6 +61,8 @@ class Relay:
         self._lifecycle.deliver(session, chunk)
         self._out.send(OBSERVER, chunk)
         self._lateness.note_chunk(session, made)
+        if made.rests and session.ledger.resent_input_id <= chunk.ack:  # else one has crossed it
+            self._note_stop(session)
         if chunk.final:
             self.end_stream(session)
         elif session.ledger.handovers and session.ledger.handover_here:
@@ -79,8 +81,8 @@ class Relay:
 
     def refusal(self, session: Session, refused: client.Refused) -> None:
         if refused.stopped:
-            self._loads.note_stop(session)
-        session.ledger.timeline.note_refusal(refused)
+            self._note_stop(session)
+        session.ledger.timeline.note_refusal()
         session.ledger.take_refusal(refused.input_id)
         self._lifecycle.deliver(session, refused)
 
@@ -93,3 +95,7 @@ class Relay:
         if 0 < (awaited_id := session.ledger.resent_input_id) <= refused.input_id:
             session.ledger.take_refusal(awaited_id)
             self._hub.tell(session.owner, refused)
+
+    def _note_stop(self, session: Session) -> None:
+        self._loads.note_stop(session)
+        session.ledger.timeline.note_stop()

@@ -90,8 +90,10 @@ class Seat:
 
     def describe(self) -> dict[str, Any]:
         """What both the player and watchers are told."""
-        assigned, queued, attached, closed = self.attachment
+        assigned, queued, attached, closed, spent_id = self.attachment
         about: dict[str, Any] = {"name": self.name, "paused": self.paused}
+        if spent_id == next(reversed(self._inputs), None):  # so the model has paused
+            about |= {"paused": True, "spent": self._origin(spent_id).id}
         if assigned:
             cause = "rebuilt" if assigned.rebuilt else assigned.cause
             about |= {"session": assigned.session, "worker": assigned.worker, "cause": cause}

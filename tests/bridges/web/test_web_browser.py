@@ -104,6 +104,23 @@ def test_a_hidden_or_idle_page_pauses(visit):
         watch(page)
 
 
+@pytest.mark.parametrize("frames", [4, 0])
+def test_a_model_that_pauses_has_the_page_say_so_until_the_next_key(visit, frames):
+    class Turns(Dial):
+        def _advance(self, state, keys):
+            state, output = super()._advance(state, keys)
+            last = tempoact.Pause(video=output["video"][:frames])
+            return state, last if keys == "J" else output
+
+    with tempoact.serve(model=Turns(), web={}) as runtime:
+        page = visit(runtime)
+        page.keyboard.down("j")  # a key that is held keeps the page from pausing by itself
+        wait_for_state(page, "paused")
+        assert session_of(runtime, page)["state"] == "idle"
+        page.keyboard.down("w")
+        watch(page)
+
+
 def test_playback_goes_on_through_a_migration_a_drain_and_a_killed_worker(visit):
     with (
         tempoact.serve(model=Dial, workers=2, isolation="process", web={}) as runtime,

@@ -82,7 +82,8 @@ Value to_value(const Error& error) { return List{error.code(), error.what()}; }
 
 Value to_value(const Chunk& chunk) {
     return Map{{"index", chunk.index}, {"input_id", chunk.input_id}, {"data", chunk.data},
-               {"final", chunk.final}, {"reset", chunk.reset},       {"version", chunk.version}};
+               {"final", chunk.final}, {"reset", chunk.reset},       {"version", chunk.version},
+               {"paused", chunk.paused}};
 }
 
 Value to_value(const ChunkInfo& chunk) {
@@ -134,6 +135,8 @@ private:
             return session_->send(value);
         } else if (verb == "next_chunk") {
             return to_value(session_->next_chunk());
+        } else if (verb == "worker") {
+            return session_->worker();
         } else if (verb == "dropped_chunks") {
             return session_->dropped_chunks();
         } else if (verb == "freeze") {

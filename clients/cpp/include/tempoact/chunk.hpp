@@ -20,6 +20,7 @@ struct Chunk {
     double queue_s = 0;
     double compute_s = 0;
     std::int64_t batch_size = 0;
+    bool paused = false;  ///< the model has ended its turn, and so used up that input
 };
 
 }  // namespace tempoact

@@ -398,6 +398,7 @@ export class Player extends EventTarget {
     } else if (status.epoch !== before?.epoch && status.cause in MOVES) {
       this.#notify(status.cause, MOVES[status.cause](before.worker, status.worker));
     }
+    this.#paused ||= status.spent === this.#inputId; // the model waits for the next input
     const isNew = before?.state !== "live" || status.session !== before.session;
     if (isNew || (before.paused && !status.paused && this.#options.watch)) {
       this.#startedAt = performance.now();

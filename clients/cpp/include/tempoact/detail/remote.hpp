@@ -179,8 +179,9 @@ private:
         const Value& fields = message.fields;
         const std::int64_t input_id = fields["input_id"].integer();
         received_ = fields["index"].integer() + 1;
+        const bool paused = fields.as<Map>().count("paused") && fields["paused"].as<bool>();
         const bool is_used_up = std::any_of(inputs_.begin(), inputs_.end(), [&](const Input& each) {
-            return each.id == input_id && each.mode != "hold";
+            return each.id == input_id && (paused || each.mode != "hold");
         });
         if (is_used_up) remove_where(inputs_, [&](const Input& each) { return each.id <= input_id; });
         acknowledge(fields["ack"].integer());
@@ -189,7 +190,7 @@ private:
             add({received_ - 1, input_id, fields["items"].integer(), std::move(data),
                  fields["final"].as<bool>(), assigned->version, std::exchange(reset_, {}),
                  fields["queue_s"].number(), fields["compute_s"].number(),
-                 fields["batch_size"].integer()});
+                 fields["batch_size"].integer(), paused});
         } catch (const Error& error) {
             add({input_id, error});
         }
