@@ -1,4 +1,4 @@
-"""Every model that comes with tempoact is found sound. The storyteller's tests check that one."""
+"""Every model that comes with tempoact is found sound. The chat example's tests check that one."""
 
 import runpy
 import time
