@@ -3,7 +3,9 @@
 import os
 import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -15,18 +17,34 @@ POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 _FILE = "sessions.sqlite"
 _LOCK_WAIT_S = 1.0  # then the hub asks again, and has a cause to report
 _WAL_BYTES = 64 * 2**20
+_STATEMENT_BYTES = 2 * 2**20  # PostgreSQL spills larger arrays to disk, and refuses a gigabyte
+_ARRAYS: dict[type, str] = {int: "?::bigint[]", float: "?::float8[]"}
 _POSTGRES_DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 5000, "keepalives_idle": 5}
-# A hub that is paused in a transaction must not keep its names from the others.
+# A hub that is paused in a transaction must not keep its names from the others. A plan that
+# was made while a table was empty would read all of it for each commit.
 _POSTGRES_SETTINGS = """
     SET idle_in_transaction_session_timeout = '2s'; SET statement_timeout = '10s';
     SET lock_timeout = '3s'; SET default_transaction_isolation = 'read committed';
+    SET plan_cache_mode = force_custom_plan;
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off'
 """
+# Rows are large and short-lived. A throttled vacuum falls behind, and truncating locks the table.
+_POSTGRES_ROWS = """
+    ALTER TABLE tempoact_rows ALTER data SET STORAGE EXTERNAL,
+        SET (autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)
+"""
+
+Rows = Sequence[tuple[Any, ...]]
+Change = tuple[str, Rows]
 
 
 class Database(ABC):
-    """A connection, which begins a transaction by itself. SQL has ? for its parameters."""
+    """A connection, which begins a transaction by itself. SQL has ? for its parameters.
+
+    A change is SQL, and rows of its parameters. The last of each row is a session's id. The SQL has
+    {FROM} or {USING} where a table of those rows would be joined, and then a WHERE.
+    """
 
     id_column: str  # whose values are never used again
     blob: str
@@ -39,8 +57,21 @@ class Database(ABC):
         """Return a cursor."""
 
     @abstractmethod
-    def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> int:
-        """Return how many rows it changed."""
+    def change(self, sql: str, rows: Rows) -> None: ...
+
+    def change_guarded(self, guard: Change, *changes: Change) -> set[int]:
+        """Only the sessions that the guard updates get the other changes. Return their ids.
+
+        This must come first in its transaction, and may commit it. No two changes may meet.
+        """
+        ids = self._update(*guard)
+        for sql, rows in changes:
+            if rows := [row for row in rows if row[-1] in ids]:
+                self.change(sql, rows)
+        return ids
+
+    @abstractmethod
+    def _update(self, sql: str, rows: Rows) -> set[int]: ...
 
     def check(self) -> None:  # noqa: B027
         """Raise if what was just committed is not where the next connection would look."""
@@ -66,8 +97,11 @@ class SQLite(Database):
     def run(self, sql: str, *values: object) -> Any:
         return self.connection.execute(sql, values)
 
-    def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> int:
-        return int(self.connection.executemany(sql, rows).rowcount)
+    def change(self, sql: str, rows: Rows) -> None:
+        self.connection.executemany(_for_one(sql), rows)
+
+    def _update(self, sql: str, rows: Rows) -> set[int]:
+        return {row[-1] for row in rows if self.connection.execute(_for_one(sql), row).rowcount}
 
     def check(self) -> None:
         if self._file and self._file.stat().st_ino != self._inode:
@@ -78,7 +112,7 @@ class PostgreSQL(Database):
     id_column = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
     blob = "BYTEA"
     before_schema = "SELECT pg_advisory_xact_lock(hashtext('tempoact'))"
-    after_schema = ("ALTER TABLE tempoact_rows ALTER data SET STORAGE EXTERNAL",)  # uncompressed
+    after_schema = (_POSTGRES_ROWS,)
 
     def __init__(self, address: str) -> None:
         psycopg = require("psycopg", "postgres")
@@ -89,11 +123,32 @@ class PostgreSQL(Database):
         self._cursor = self.connection.cursor(binary=True)
 
     def run(self, sql: str, *values: object) -> Any:
-        return self._cursor.execute(sql.replace("?", "%s"), values)
+        return self._cursor.execute(sql.replace("?", "%b"), values)
 
-    def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> int:
-        self._cursor.executemany(sql.replace("?", "%s"), rows)
-        return int(self._cursor.rowcount)
+    def change(self, sql: str, rows: Rows) -> None:
+        """Not as a pipeline, in which a hub that is paused would never be timed out."""
+        for part in _parts(rows):
+            self.run(_for_all(sql, part), *_columns(part))
+
+    def change_guarded(self, guard: Change, *changes: Change) -> set[int]:
+        """Unless it is large, all is one statement that commits itself, in one round trip."""
+        nbytes = sum(length_hint(row[0]) for _, rows in changes for row in rows)
+        if not guard[1] or nbytes > _STATEMENT_BYTES:
+            return super().change_guarded(guard, *changes)
+        steps, columns = [f"guard AS ({_for_all(*guard)} RETURNING id)"], _columns(guard[1])
+        for sql, rows in changes:
+            if rows:
+                passes = f"WHERE (_{len(rows[0])} IN (TABLE guard)) IS TRUE AND"  # by a hash
+                steps.append(f"_{len(steps)} AS ({_for_all(sql, rows).replace('WHERE', passes)})")
+                columns += _columns(rows)
+        self.connection.autocommit = True
+        lines = self.run(f"WITH {', '.join(steps)} TABLE guard", *columns).fetchall()
+        self.connection.autocommit = False
+        return {line[0] for line in lines}
+
+    def _update(self, sql: str, rows: Rows) -> set[int]:
+        lines = rows and self.run(f"{_for_all(sql, rows)} RETURNING id", *_columns(rows)).fetchall()
+        return {line[0] for line in lines}
 
 
 class Location:
@@ -130,3 +185,30 @@ class Location:
         if not self._address:
             return str(self._folder)
         return "postgresql://" + self._address.partition("://")[2].rpartition("@")[2].split("?")[0]
+
+
+@cache
+def _for_one(sql: str) -> str:
+    return sql.format(FROM="", USING="")
+
+
+def _for_all(sql: str, rows: Rows) -> str:
+    """Its parameters become arrays, whose items it calls _1, _2 and so on."""
+    names = [f"_{number + 1}" for number in range(len(rows[0]))]
+    arrays = (_ARRAYS.get(type(value), "?::bytea[]") for value in rows[0])
+    table = f"unnest({', '.join(arrays)}) AS given({', '.join(names)})"
+    return sql.replace("?", "{}").format(*names, FROM=f"FROM {table}", USING=f"USING {table}")
+
+
+def _columns(rows: Rows) -> list[list[Any]]:
+    return list(map(list, zip(*rows, strict=True)))
+
+
+def _parts(rows: Rows) -> Iterator[Rows]:
+    """Only a row's first value may be large."""
+    start = nbytes = 0
+    for end, row in enumerate(rows, 1):
+        nbytes += length_hint(row[0])
+        if nbytes >= _STATEMENT_BYTES or end == len(rows):
+            yield rows[start:end]
+            start, nbytes = end, 0

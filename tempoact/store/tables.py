@@ -36,6 +36,14 @@ _SCHEMA = (
         session BIGINT NOT NULL, first_series BIGINT NOT NULL, last_series BIGINT NOT NULL,
         PRIMARY KEY (session, first_series, last_series))""",
 )
+_SET_HEADS = """UPDATE tempoact_sessions SET head = ?, attempt = ?, nbytes = ?, used_at = ?
+    {FROM} WHERE fence = ? AND id = ?"""
+_ADD_ROWS = """INSERT INTO tempoact_rows (data, series, number, session) SELECT ?, ?, ?, ?
+    {FROM} WHERE 1 = 1 ON CONFLICT (session, series, number) DO UPDATE SET data = excluded.data"""
+_PRUNE_ROWS = """DELETE FROM tempoact_rows
+    {USING} WHERE series = ? AND number >= ? AND number < ? AND session = ?"""
+_DISCARD = """INSERT INTO tempoact_discarded (first_series, last_series, session) SELECT ?, ?, ?
+    {FROM} WHERE 1 = 1 ON CONFLICT DO NOTHING"""
 _HOLDING = "SELECT id, fence, holder, token_hash, attempt, head FROM tempoact_sessions"
 _BY_NAME = "WHERE owner = ? AND name = ?"
 _ALL_SERIES = (0, 2**63 - 1)
@@ -85,28 +93,19 @@ class Tables:
         return None
 
     def _write(self, writes: list[store.Write]) -> dict[int, Holder | None]:
-        now, run_many = self._clock(), self.database.run_many
+        now = float(self._clock())
         heads = [
-            (w.head and blobs.encode(w.head), w.attempt, w.nbytes, now, w.id, w.fence)
-            for w in sorted(writes, key=lambda write: write.id)  # or two hubs could deadlock
+            (w.head and blobs.encode(w.head), w.attempt, w.nbytes, now, w.fence, w.id)
+            for w in writes
         ]
-        sql = "SET head = ?, attempt = ?, nbytes = ?, used_at = ? WHERE id = ? AND fence = ?"
-        fenced: dict[int, Holder | None] = {}
-        if run_many(f"UPDATE tempoact_sessions {sql}", heads) < len(writes):
-            fenced = {w.id: self._holder(w.id) for w in writes if not self._holds(w.id, w.fence)}
-            writes = [write for write in writes if write.id not in fenced]
-        if rows := [
-            (write.id, row.series, row.number, blobs.encode(row.record))
-            for write in writes
-            for row in write.rows
-        ]:
-            sql = "ON CONFLICT (session, series, number) DO UPDATE SET data = excluded.data"
-            run_many(f"INSERT INTO tempoact_rows VALUES (?, ?, ?, ?) {sql}", rows)
-        if pruned := [(write.id, *write.pruned) for write in writes if write.pruned]:
-            sql = "WHERE session = ? AND series = ? AND number >= ? AND number < ?"
-            run_many(f"DELETE FROM tempoact_rows {sql}", pruned)
-        self._discard([(write.id, each, each) for write in writes for each in write.discarded])
-        return fenced
+        rows = {(x.series, x.number, w.id): x for w in writes for x in w.rows if _stays(x, w)}
+        held = self.database.change_guarded(
+            (_SET_HEADS, heads),
+            (_ADD_ROWS, [(blobs.encode(row.record), *key) for key, row in rows.items()]),
+            (_PRUNE_ROWS, [(*w.pruned, w.id) for w in writes if w.pruned]),
+            (_DISCARD, [(each, each, w.id) for w in writes for each in w.discarded]),
+        )
+        return {write.id: self._holder(write.id) for write in writes if write.id not in held}
 
     def _holds(self, session: int, fence: int) -> bool:
         sql = "SELECT 1 FROM tempoact_sessions WHERE id = ? AND fence = ?"
@@ -150,7 +149,7 @@ class Tables:
         sql = "SET holder = ?, token_hash = ?, attempt = ?, used_at = ?, fence = ? WHERE id = ?"
         self._run(f"UPDATE tempoact_sessions {sql}", *held, found.fence, found.id)
         if found.head is None:
-            self._discard([(found.id, 0, store.first_series(found.fence) - 1)])
+            self._discard(found.id, 0, store.first_series(found.fence) - 1)
         return found
 
     def _check_room(self, most_bytes: int | None) -> None:
@@ -223,12 +222,10 @@ class Tables:
         for (session,) in found:  # each is tested again, as another hub may have just taken it
             sql = f"DELETE FROM tempoact_sessions WHERE id = ? AND {where}"
             if self._run(sql, session, *values).rowcount:
-                self._discard([(session, *_ALL_SERIES)])
+                self._discard(session, *_ALL_SERIES)
 
-    def _discard(self, spans: list[tuple[int, int, int]]) -> None:
-        if spans:
-            sql = "INSERT INTO tempoact_discarded VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-            self.database.run_many(sql, spans)
+    def _discard(self, session: int, first_series: int, last_series: int) -> None:
+        self.database.change(_DISCARD, [(first_series, last_series, session)])
 
     def _sweep(self) -> bool:
         spans = self._run(f"SELECT * FROM tempoact_discarded LIMIT {_SWEPT_SPANS}").fetchall()
@@ -241,6 +238,11 @@ class Tables:
             sql = "WHERE session = ? AND first_series = ? AND last_series = ?"
             self._run(f"DELETE FROM tempoact_discarded {sql}", session, first, last)
         return len(spans) == _SWEPT_SPANS
+
+
+def _stays(row: Row, write: store.Write) -> bool:
+    series, start, stop = write.pruned or (0, 0, 0)
+    return not (row.series == series and start <= row.number < stop)
 
 
 def _as_bytes(name: Name) -> tuple[bytes, bytes]:
