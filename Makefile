@@ -30,8 +30,8 @@ parts = "$(subst :," ",$(1))"
 GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/dreamx/golden),$(if $(GOLDEN),$(call parts,$(GOLDEN))))
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
-	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-video bench-web soak \
-	gpu-check gpu-count gpu-wheels train-demo lock
+	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-store bench-video bench-web \
+	soak kills gpu-check gpu-count gpu-wheels train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -91,6 +91,9 @@ bench-fleet: $(SERVER)
 bench-recovery: $(SERVER)
 	$(RUN) tempoact.bench.speed.recovery_speed --out out
 
+bench-store: $(DEV)
+	$(RUN) tempoact.bench.speed.store --out out $(OPTIONS)
+
 bench-video: $(DEV)
 	$(RUN) tempoact.bench.speed.video_speed --out out
 
@@ -102,6 +105,9 @@ bench-scale: $(SERVER)
 
 soak: $(SERVER)
 	$(RUN) tempoact.bench.checks.soak --out out
+
+kills: $(DEV)
+	$(RUN) tempoact.bench.checks.kills --out out $(OPTIONS)
 
 gpu-count: $(DEV)
 	$(RUN) tempoact.bench.checks.gpu.gpu_count --out out/gpu-count.json

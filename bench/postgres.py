@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -32,6 +33,7 @@ class Postgres:
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
+        self._address = f"postgresql://tempoact:{self.password}@127.0.0.1:{self._port}/postgres"
         (folder / "password").write_text(self.password)
         if self._user:
             shutil.chown(folder, self._user)
@@ -39,20 +41,16 @@ class Postgres:
         if self._spawn("initdb", "-D", "data", *options).wait():
             raise Error("start_failed", f"initdb failed: {(folder / 'log').read_text()[-1000:]}")
 
-    def address(self, database: str) -> str:
-        return f"postgresql://tempoact:{self.password}@127.0.0.1:{self._port}/{database}"
-
-    def new_database(self) -> str:
-        """Return its address."""
-        self.run(
-            self.address("postgres"), f"CREATE DATABASE {(name := 's' + secrets.token_hex(4))}"
-        )
-        return self.address(name)
+    def new_store(self) -> str:
+        """Return its address. A schema is quick to make, and a database would slow each restart."""
+        self.run(self._address, f"CREATE SCHEMA {(name := 's' + secrets.token_hex(4))}")
+        return f"{self._address}?options=-csearch_path%3D{name}"
 
     @staticmethod
-    def run(address: str, sql: str) -> None:
+    def run(address: str, sql: str) -> list[Any]:
         with require("psycopg", "postgres").connect(address, autocommit=True) as connection:
-            connection.execute(sql)
+            cursor = connection.execute(sql)
+            return list(cursor) if cursor.description else []
 
     def start(self) -> None:
         options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self._port), "-k", ""]
@@ -60,8 +58,9 @@ class Postgres:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while self._server.poll() is None and time.monotonic() < deadline:
             with suppress(require("psycopg", "postgres").OperationalError):
-                return self.run(self.address("postgres"), "SELECT 1")
-            time.sleep(0.02)
+                self.run(self._address, "SELECT 1")
+                return
+            time.sleep(0.05)
         log = (self._folder / "log").read_text()
         raise Error("start_failed", f"PostgreSQL did not start: {log[-1000:]}")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ from tempoact.sdk.blocking import Client, Session, connect
 
 _PATIENCE_S = 120.0
 _POLL_S = 0.05
+
+Outcome = tuple[dict[str, Any], dict[str, bool]]  # figures, and whether each target is met
 
 
 def make_parser(doc: str, out: str) -> argparse.ArgumentParser:
@@ -52,6 +55,27 @@ def print_table(rows: list[dict[str, Any]]) -> None:
 def print_targets(targets: Mapping[str, bool]) -> None:
     for target, is_met in targets.items():
         print(f"{target}: {'met' if is_met else 'MISSED'}")
+
+
+def run_parts(
+    parts: Mapping[str, Callable[[argparse.Namespace], Outcome]],
+    args: argparse.Namespace,
+    file_name: str,
+) -> int:
+    """Those in `args.parts`. Return the exit status, which is 1 if a target is missed."""
+    report: dict[str, Any] = {"cores": os.cpu_count()}
+    targets: dict[str, bool] = {}
+    for part in args.parts:
+        try:
+            figures, met = parts[part](args)
+        except Error as error:  # such as too little memory, which must not cost the other figures
+            print(f"error: {error.message}", file=sys.stderr)
+            figures, met = {}, {f"the part {part!r} runs": False}
+        report, targets = report | figures, targets | met
+        print(flush=True)
+    print_targets(targets)
+    write_json(args.out / file_name, report | {"targets": targets})
+    return int(not all(targets.values()))
 
 
 def _show(cell: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 
 import tempoact
 from tempoact.bench.scripting import ready_workers, served, status_of, time_handoff, wait_for
-from tempoact.bench.speed.viewer import Row, Viewer, kill, watching
+from tempoact.bench.speed.viewer import LATE_FRAMES, Row, Viewer, kill, watching
 from tempoact.config import load_config
 from tempoact.kernels.abot.model import AbotWorld
 from tempoact.kernels.model import Tree
@@ -18,7 +18,6 @@ from tempoact.kernels.wan.model import State
 
 SESSIONS = 8
 WALKING = {"keys": "W"}
-LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
 
 _SETTLING_S = 3.0  # a hub that dies sooner after its start is restarted more slowly
 _PATHS = {"gloo": "tensors", "zeromq": "arrays"}  # a state without tensors goes through the hub

@@ -27,7 +27,7 @@ class _Scene(NamedTuple):
 def measure_snapshots(state_bytes: int, speedup: int, duration_s: float) -> Row:
     """With no records and no fault, from the first frame of the last stream to start."""
     # The states, a snapshot of each, both ends of the one on its way, and the next one's buffer.
-    _check_memory((2 * STREAMS + 3) * state_bytes)
+    check_memory((2 * STREAMS + 3) * state_bytes)
     with _streaming(FullSizeWorld, state_bytes, speedup) as (client, viewers, hub_pid):
         since = time.monotonic()
         time.sleep(duration_s)
@@ -48,7 +48,7 @@ def measure_snapshots(state_bytes: int, speedup: int, duration_s: float) -> Row:
 
 def measure_rebuilds(state_bytes: int, speedup: int, kills: int) -> list[Row]:
     """With records. The kills are spread evenly over the time of a chunk."""
-    _check_memory(2 * STREAMS * state_bytes)  # either worker has a slot for each stream
+    check_memory(2 * STREAMS * state_bytes)  # either worker has a slot for each stream
     with _streaming(RecordingWorld, state_bytes, speedup) as scene:
         frames = sum(RecordingWorld.kept_records) * RecordingWorld.chunk_items
         wait_for("full journals", lambda: all(len(each.shown) > frames for each in scene.viewers))
@@ -57,7 +57,7 @@ def measure_rebuilds(state_bytes: int, speedup: int, kills: int) -> list[Row]:
 
 def measure_sigterms(state_bytes: int, speedup: int, rounds: int, *, records: bool) -> list[Row]:
     """Without records, one stream, whose whole state goes through the hub."""
-    _check_memory(2 * STREAMS * state_bytes)
+    check_memory(2 * STREAMS * state_bytes)
     return measure_leaving(
         STREAMS if records else 1,
         rounds,
@@ -132,7 +132,7 @@ def _sleep_until_phase(viewer: Viewer, phase: float) -> None:
     time.sleep((began_at + phase * viewer.chunk_s - time.monotonic()) % viewer.chunk_s)
 
 
-def _check_memory(needed_bytes: int) -> None:
+def check_memory(needed_bytes: int) -> None:
     if needed_bytes > (free_bytes := available_host_bytes()):
         text = f"this takes {needed_bytes} bytes of memory, but {free_bytes} are free"
         raise Error("at_capacity", f"{text}; lower --stand-in-megabytes")

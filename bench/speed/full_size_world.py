@@ -9,9 +9,9 @@ import numpy as np
 from tempoact.kernels.model import Model, Tree
 
 STATE_BYTES = 2_200_000_000
+RECORD_BYTES = 449_280
 
 _ARRAYS = 150
-_RECORD_BYTES = 449_280
 _STEP_S = 0.165  # for each session, as is a redo's time
 _REDO_S = 0.033
 
@@ -64,7 +64,7 @@ class RecordingWorld(FullSizeWorld):
         self._free_caches.append(state["cache"])
 
     def record(self, state: Tree) -> Tree:
-        return {"chunk": state["chunk"] - 1, "latents": np.ones(_RECORD_BYTES, np.uint8)}
+        return {"chunk": state["chunk"] - 1, "latents": np.ones(RECORD_BYTES, np.uint8)}
 
     def redo(self, states: list[Tree], records: list[Tree]) -> Sequence[Tree]:
         time.sleep(len(states) * _REDO_S / self._speedup)

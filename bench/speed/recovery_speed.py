@@ -4,12 +4,11 @@ All are measured where a viewer would see them: in the frames that a client play
 """
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tempoact.bench.scripting import at_least, make_parser, print_table, print_targets, write_json
+from tempoact.bench.scripting import Outcome, at_least, make_parser, print_table, run_parts
 from tempoact.bench.speed.full_size_recovery import (
     STREAMS,
     measure_rebuilds,
@@ -18,7 +17,6 @@ from tempoact.bench.speed.full_size_recovery import (
 )
 from tempoact.bench.speed.full_size_world import STATE_BYTES
 from tempoact.bench.speed.leaving import measure_leaving
-from tempoact.errors import Error
 
 RECOVERY_TARGET_S = 2.0
 FROZEN_SHARE_TARGET = 0.005
@@ -27,8 +25,6 @@ RESTART_TARGET_S = 1.5
 BYSTANDER_TARGET_S = 0.25
 HUB_TARGET_MEGABYTES = 500
 SIGTERM_TARGET_S = 0.25
-
-Outcome = tuple[dict[str, Any], dict[str, bool]]  # figures, and whether each target is met
 
 
 def run_demo(args: argparse.Namespace) -> Outcome:
@@ -148,20 +144,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(argv)
-    report: dict[str, Any] = {"cores": os.cpu_count()}
-    targets: dict[str, bool] = {}
-    for part in args.parts:
-        try:
-            figures, met = _PARTS[part](args)
-        except Error as error:  # such as too little memory, which must not cost the other figures
-            print(f"error: {error.message}", file=sys.stderr)
-            figures, met = {}, {f"the part {part!r} runs": False}
-        report, targets = report | figures, targets | met
-        print()
-    print_targets(targets)
-    write_json(args.out / "recovery.json", report | {"targets": targets})
-    return int(not all(targets.values()))
+    return run_parts(_PARTS, _parse(argv), "recovery.json")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from tempoact.bench.scripting import wait_for
 from tempoact.kernels.model import Tree
 
 SETTLING_CHUNKS = 3
+LATE_FRAMES = 0.25  # the slack that the trace benchmark allows too
 
 Row = dict[str, Any]
 
@@ -66,12 +67,18 @@ class Viewer:
 
 @contextmanager
 def watching(
-    client: tempoact.Client, streams: int, value: Tree, *, in_step: bool = False
+    client: tempoact.Client,
+    streams: int,
+    value: Tree,
+    *,
+    in_step: bool = False,
+    named: bool = False,
 ) -> Iterator[list[Viewer]]:
     """Users seldom start in step, so some deadline is always near."""
     with ExitStack() as cleanup:
         viewers = []
-        for session in [client.open(seed=seed) for seed in range(streams)]:
+        names = [f"stream {seed}" if named else None for seed in range(streams)]
+        for session in [client.open(seed=seed, name=name) for seed, name in enumerate(names)]:
             viewers.append(cleanup.enter_context(closing(Viewer(session, value))))
             time.sleep(0 if in_step else viewers[0].chunk_s / streams)
         yield viewers

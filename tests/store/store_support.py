@@ -29,7 +29,7 @@ class SQLiteStore:
 
 class PostgresStore:
     def __init__(self, server):
-        self.address = server.new_database()
+        self.address = server.new_store()
 
     def run(self, sql, *values):
         with psycopg.connect(self.address) as connection:

@@ -1,0 +1,1 @@
+"""Named sessions under random SIGKILLs of every process that they depend on."""

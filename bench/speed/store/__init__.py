@@ -1,0 +1,1 @@
+"""What a name costs, on each store."""
