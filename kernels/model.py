@@ -45,7 +45,7 @@ class Model(ABC):
     """A stateful model. Only `open` and `step` are required.
 
     A worker calls `load`, `reserve` and `warm_up`, then serves. Every method runs on the
-    executor's thread, one call at a time, except `check_input`.
+    executor's thread, one call at a time, except `check_input` and `accepts`.
     """
 
     rate: float = 1.0
@@ -163,6 +163,13 @@ class Model(ABC):
 
     def close(self, state: Tree) -> None:
         """Free what `open` or `restore` took."""
+
+    def accepts(self, version: str) -> bool:
+        """Whether it may go on with the states of the model that had this other fingerprint.
+
+        Like `check_input`, this runs on the worker's loop: keep it quick and pure.
+        """
+        return False
 
     def fingerprint(self) -> str:
         """Equal only for models that can restore each other's states. It is read after `load`.

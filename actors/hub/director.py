@@ -212,6 +212,9 @@ class Director(Actor):
                 self._fleet.take_stats(worker, message)
             case cluster.Leave():
                 self.pools[worker.pool].placement.drains.leave(worker)
+            case cluster.Accepts(fingerprint, answer) if worker.version:
+                worker.version.accepts[fingerprint] = answer
+                self.names.retry_waiting()
             case cluster.Claim():
                 self._adoption.claim(worker, message)
             case cluster.Ready():

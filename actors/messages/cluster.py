@@ -42,6 +42,7 @@ class ModelInfo(Struct):
     parts: dict[str, str] = field(default_factory=dict)  # of which its fingerprint was made
     # Other fingerprints whose saves it takes, and whether a snapshot is known to go on unchanged.
     accepted: dict[str, bool] = field(default_factory=dict)
+    may_accept: bool = False  # others too, of which it has to be asked
 
     @property
     def has_journal(self) -> bool:
@@ -157,6 +158,13 @@ class Ready(Message):
     handoff_s: Finite | None = None  # by its profile
 
 
+class Accepts(Message):
+    """Whether the model takes over that version's states. The worker sends it back, answered."""
+
+    fingerprint: str
+    answer: bool = False
+
+
 class Failed(Message):
     """The worker cannot go on. The hub says the same to one that it will not take."""
 
@@ -265,6 +273,8 @@ class Place(Message):
     probation_chunks: int = 0  # and the steps of this many chunks, which run alone
     redo_alone: bool = False  # and each of its redos, since something failed the last time
     probation_input_id: int = 0  # and the steps that first apply an input up to this one
+    is_carried: bool = False  # other weights may have made its base and entries
+    saved_by: str = ""  # their fingerprint, if the model has yet to accept it
 
 
 class Entry(Message):

@@ -266,6 +266,7 @@ class Stage(Message):
     group: str | None = None
     skeleton: str = ""
     accepted: dict[str, bool] = field(default_factory=dict)  # as in ModelInfo
+    is_carried: bool = False  # as in Place
 
 
 # Between a worker's host and its other actors.

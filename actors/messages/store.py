@@ -62,6 +62,7 @@ class Head(Struct):
     next_index: int
     from_init: bool
     saved: tuple[int, int]  # the range of a compact save's latest records
+    carried_at: int | None  # the chunk before which other weights made it
     entry_series: int
     run_start: int  # entries are unbroken from here to `next_index`
     first_entries: int  # how many it has before that

@@ -55,7 +55,7 @@ class Builder:
 
     def stage(self, pieces: list[Payload], group: str | None = None, skeleton: str = "") -> None:
         job = local.Stage(self._address, self._model.fingerprint, pieces, group, skeleton)
-        job.accepted = self._model.accepted
+        job.accepted, job.is_carried = self._model.accepted, self._place.is_carried
         self._out.send(DRIVER, job)
 
     def take_staged(self, staged: local.Staged) -> None:

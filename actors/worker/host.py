@@ -1,6 +1,8 @@
 """The host joins its worker to the hub, spawns sessions and hands them their messages."""
 
+import logging
 import math
+from collections.abc import Callable
 from itertools import count
 
 from msgspec.structs import replace
@@ -15,6 +17,8 @@ from tempoact.actors.worker.batcher import Batcher
 from tempoact.actors.worker.inputs import CheckInput
 from tempoact.actors.worker.session import SessionActor
 from tempoact.transport.wire.codec import Fault, Message, Unreadable
+
+_log = logging.getLogger("tempoact.worker")
 
 _ForSession = (
     client.Input
@@ -40,6 +44,7 @@ class Host(Actor):
         settings: Settings,
         policy: Policy,
         check_input: CheckInput,
+        accepts: Callable[[str], object],
     ) -> None:
         super().__init__()
         limits = {key: getattr(settings, key) for key in cluster.SHARED_LIMITS}
@@ -47,6 +52,7 @@ class Host(Actor):
         self._settings = settings
         self._policy = policy
         self._check_input = check_input
+        self._model_accepts = accepts
         self._ready: cluster.Ready | None = None
         self._costs = Costs(settings.max_batch)  # the batcher learns them, and sessions read them
         # A session that returns gets a new address, where no result for its past self arrives.
@@ -92,6 +98,8 @@ class Host(Actor):
                 self._leave_if_done()
             case Wake():
                 self._leave_if_done()
+            case cluster.Accepts(fingerprint):
+                self.out.send(HUB, replace(message, answer=self._accepts(fingerprint)))
             case cluster.Standing():
                 self._standing = message
                 if not self._is_answered:
@@ -159,3 +167,15 @@ class Host(Actor):
             address, place, model, self._settings, self._costs, self._check_input
         )
         self.out.effects.append(Spawn(address, session))
+        if place.saved_by and not self._accepts(place.saved_by):
+            text = f"the file is of another model: {place.saved_by!r}, not {model.fingerprint!r}"
+            self.out.send(
+                address, local.Broken("bad_snapshot", f"{text}, which does not accept it")
+            )
+
+    def _accepts(self, fingerprint: str) -> bool:
+        try:
+            return bool(self._model_accepts(fingerprint))
+        except Exception:
+            _log.warning("the model's `accepts` failed on %r", fingerprint, exc_info=True)
+            return False

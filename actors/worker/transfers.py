@@ -139,13 +139,13 @@ def stage(job: local.Stage, driver: Driver) -> None:
     def decode() -> Envelope:
         try:
             parts = as_parts(job.pieces)
-            saved_by = snapshot.read_fingerprint(parts) if job.accepted else job.fingerprint
-            expected = saved_by if saved_by in job.accepted else job.fingerprint
-            decoded = snapshot.decode(parts, fingerprint=expected)
+            saved_by = snapshot.read_fingerprint(parts)
+            is_taken = job.is_carried or saved_by in job.accepted
+            decoded = snapshot.decode(parts, fingerprint=saved_by if is_taken else job.fingerprint)
         except Exception as error:
             return job.address, local.Broken(*describe(error, "bad_snapshot").args)
         staged = local.Staged(decoded.skeleton, decoded.buffers, decoded.index)
-        staged.meets_other_weights = not job.accepted.get(saved_by, True)
+        staged.meets_other_weights = not job.accepted.get(saved_by, saved_by == job.fingerprint)
         return job.address, staged
 
     def received(result: list[Any] | str) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from string import Formatter
 from typing import Any, ClassVar, Literal, TypeVar
@@ -141,6 +142,10 @@ class WanWorld(HeavyModel):
 
     def state_bytes(self) -> int:
         return slot_bytes(self._layout)
+
+    def accepts(self, version: str) -> bool:
+        is_of_family = version.startswith(f"{self.name}:")
+        return is_of_family and any(fnmatchcase(version, each) for each in self.options.accepts)
 
     def fingerprint(self) -> str:
         return self._fingerprint

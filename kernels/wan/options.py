@@ -32,6 +32,7 @@ class Choices:
     compile: bool = False
     attention: Literal["auto", "flash3", "flash4", "cudnn", "flash2", "sliced", "gathered"] = "auto"
     recovery: Literal["replay", "rebuild"] = "replay"
+    accepts: tuple[str, ...] = ()  # other versions whose worlds it rebuilds; * is any text
     # Each pair of a length and a number of steps is a form.
     chunk_frames: tuple[Literal[12, 8, 4], ...] = (12,)
     denoising_steps: tuple[Literal[4, 3, 2], ...] = (4,)
@@ -84,8 +85,9 @@ class Options(Choices):
     @classmethod
     def parse(cls, family: type[Family], given: Mapping[str, Any]) -> "Options":
         table = as_plain({**family.defaults, **given})
-        if isinstance(table.get("extra_weights"), str):
-            table["extra_weights"] = [table["extra_weights"]]
+        for key in ("extra_weights", "accepts"):
+            if isinstance(table.get(key), str):
+                table[key] = [table[key]]
         kinds: list[Any] = [Dims, Settings, family, Choices]
         check_keys(table, {each.name for kind in kinds for each in fields(kind)}, WHERE)
         dims, settings, own, choices = (

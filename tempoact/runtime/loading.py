@@ -191,6 +191,7 @@ def describe_model(model: Model, fingerprint: str | None = None) -> ModelInfo:
     info.parts = getattr(fingerprint, "parts", {})
     if (earlier := name_of(info.fingerprint)) != info.fingerprint:
         info.accepted = {earlier: getattr(fingerprint, "name_covers_state", False)}
+    info.may_accept = getattr(model.accepts, "__func__", None) is not Model.accepts
     info.forms = _check_forms(model)
     if has_records(model):
         info.has_records, info.kept_records = True, _kept_records(model)

@@ -33,6 +33,7 @@ _STATES = {
 # By the key of the hub's counter.
 _HUB_COUNTERS = {
     "adopted": ("adoptions", "Sessions taken over from a worker that had lost its hub."),
+    "carried_over": ("carried_over", "Sessions whose states went on with other weights."),
     "exports_failed": ("export_failures", "States that a worker could not copy out."),
     "internal_errors": ("internal_errors", "Exceptions that the hub met and survived."),
     "link_failures": ("link_failures", "Handoffs whose tensor channel failed."),

@@ -84,6 +84,7 @@ class Worker:
         self._heartbeat: Heartbeat | None = None
         self._make_model = make_model or partial(build_model, config)
         self._check_input: CheckInput = lambda *_: None  # until the model is loaded
+        self._accepts: Callable[..., object] = lambda _: False
         self._executor: Executor | None = None
         self._state_channels = StateChannels()
         self.channels: Channels = self._state_channels
@@ -101,7 +102,11 @@ class Worker:
         )
         join.is_thread = spec.is_thread
         host = self._host = Host(
-            join, config, build_policy(config.policy), lambda *given: self._check_input(*given)
+            join,
+            config,
+            build_policy(config.policy),
+            lambda *given: self._check_input(*given),
+            lambda version: self._accepts(version),
         )
         handlers: Handlers = {EXECUTOR: self._jobs.put, DRIVER: self._obey}
         self._hubs = deque([spec.hub, *spec.other_hubs])  # the first is the one in use
@@ -236,7 +241,7 @@ class Worker:
         config, link_host = self._config, self._spec.link_host
         profile = load_profile(config, device)
         model = self._make_model()
-        self._check_input = input_checker(model)
+        self._check_input, self._accepts = input_checker(model), model.accepts
         loaded = bring_up(
             model, device, config, profile, _SIBLINGS.setdefault(self._make_model, Siblings())
         )

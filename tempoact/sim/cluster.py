@@ -182,7 +182,7 @@ class SimulatedWorker:
         info = describe_model(model)
         info.repeats = home.repeats
         self.executor = Executor(model, _SimulatedDevice(), self, info, config.max_message_bytes)
-        host = Host(join, config, build_policy(config.policy), input_checker(model))
+        host = Host(join, config, build_policy(config.policy), input_checker(model), model.accepts)
         handlers: Handlers = {EXECUTOR: self._take_job, DRIVER: self._obey}
         node = Dialler({HOST: host}, HOST, handlers, self._world.new_token)
         self.process = Process(self._world, self.id, node)

@@ -1,5 +1,6 @@
 """The invariants that no client can see, checked from inside a simulated cluster."""
 
+from functools import partial
 from typing import NoReturn
 
 from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
@@ -34,7 +35,7 @@ class WatchedDirector(Director):
         self._made_by: dict[str, str] = {}  # the weights behind each session's state
         self._drains: dict[tuple[str, int], str] = {}  # their workers, by link and request
         for pool in self.pools.values():
-            pool.lifecycle.listeners.append(witness.note_event)
+            pool.lifecycle.listeners += [witness.note_event, partial(witness.note_end, pool)]
             pool.lifecycle.contain = _let_out  # type: ignore[method-assign]
 
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:

@@ -35,6 +35,7 @@ class History:
     exported_at_bytes: float = 0.0
     saved_bytes: float = 0.0  # that a snapshot covers; minus infinity in a new hub that has none
     offences: int = 0  # calls of its own that cost a worker or its state
+    is_stranded: bool = False  # as it ended, no worker had its version, and the last had left
     is_cut_off: bool = False  # its client was, for a whole lease
     parent: "History | None" = None
     parent_ownerless_s: float = 0.0  # when it was forked
@@ -51,6 +52,7 @@ class Hearing:
     ticked_at: float = 0.0
     workers: dict[str, Worker] = field(default_factory=dict)
     named: dict[str, str | None] = field(default_factory=dict)  # the suspect that each was running
+    weights: dict[str, str] = field(default_factory=dict)
     superseded: set[str] = field(default_factory=set)  # those that had obeyed a later hub
 
 
@@ -63,6 +65,7 @@ class Witness:
         self._world = world
         self._config = config
         self._obeyed: dict[Worker, int] = {}  # the last hub whose order each has carried out
+        self._left: set[str] = set()  # the weights of workers that were told to stop
         world.taps[cluster.Lost] = self._note_lost
 
     def add_hub(self) -> Hearing:
@@ -75,6 +78,10 @@ class Witness:
                 history, nbytes = self.histories[chunk.session], record.nbytes + _OVERHEAD_BYTES
                 history.journalled_bytes += nbytes
                 history.largest_record_bytes = max(history.largest_record_bytes, nbytes)
+            case cluster.Ready(model):
+                hearing.weights[link] = model.fingerprint
+            case cluster.Leave() | cluster.Failed("closed"):
+                self._left.add(hearing.weights.get(link, ""))
             case cluster.Placed():
                 self._obeyed[hearing.workers[link]] = hearing.number
             case cluster.Suspect(_, call):
@@ -112,6 +119,14 @@ class Witness:
             history.owner = None
         elif event in (Event.ADOPT, Event.ADOPT_SUSPENDED):
             history.saved_bytes = history.exported_at_bytes = -math.inf
+
+    def note_end(self, pool: Pool, session: Session, event: Event, _: object) -> None:
+        if event is Event.END:
+            hub, version = pool.registry, session.version
+            has_worker = any(each.version is version for each in hub.workers.values())
+            has_left = version.model.fingerprint in self._left
+            is_stranded = has_left and not has_worker and version is not hub.current
+            self.histories[session.id].is_stranded = is_stranded and not session.spec.reopen
 
     def note_tick(self, pool: Pool, hearing: Hearing) -> None:
         now = self._world.now
@@ -166,6 +181,8 @@ class Witness:
         if "its parent gave no snapshot" in text and history.parent:
             ownerless_s = history.parent.ownerless_s - history.parent_ownerless_s
             return "its parent had no worker" if ownerless_s >= least_s else None
+        if "has been replaced by" in text:
+            return "its version's last worker left" if history.is_stranded else None
         if f"within {config.recovery_timeout_s:g} s" in text:
             return "it had no worker" if history.homeless_s >= least_s else None
         return None

@@ -5,7 +5,8 @@
     by records:    Place -> Placed -> Export(freeze) -> Exported -> Standby -> Placed -> COMMIT
 
 In the last, the source plays on while the target rebuilds, and each new record is passed on. A
-session reopens on another version by the same steps, but the target starts from `init` alone.
+session reopens on another version by the same steps, but the target starts from `init` alone. It
+is carried over to a version that accepts its own by its kept records, or else by a handoff.
 
 Until the commit the source is still the owner, so an abort only has to activate it again.
 """
@@ -20,7 +21,7 @@ from msgspec.structs import replace
 from tempoact.actors.hub.copies.blame import Blame
 from tempoact.actors.hub.copies.channels import Channels, can_connect
 from tempoact.actors.hub.copies.snapshots import Snapshots
-from tempoact.actors.hub.core.journal import Cut, Opened, Recipe
+from tempoact.actors.hub.core.journal import AddBase, CarryOver, Cut, Opened, Recipe
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.loads import Loads
 from tempoact.actors.hub.core.members import Session, Worker
@@ -41,9 +42,12 @@ class _Move:
     deadline: float = math.inf
     requester: Requester | None = None
     reopens: bool = False
+    carries: bool = False  # its state to another version
     group: str | None = None  # the tensor channel that is being tried
+    is_foreign: bool = False  # other weights had a part in its recipe
     transfer: int = 0
     exported: Snapshot | None = None  # as it arrives from the source
+    base: Snapshot | None = None  # that is carried over, and from which its journal goes on
     sent_from: int | None = None  # once the target has been told: the chunks that it will redo
     placed: cluster.Placed | None = None
     standby: cluster.Standby | None = None
@@ -87,8 +91,11 @@ class Moves:
         index = session.ledger.next_index
         session.journal.apply(Cut(index))
         recipe = session.journal.recipe(index) if target.version is session.version else None
+        if carries := recipe is None and session.may_carry_over_to(target.version):
+            recipe = _kept_records(session) or session.journal.recipe(index)
         self._lifecycle.apply(session, Event.PLACE, target)
-        self._moves[session] = _Move(reopens=recipe is None, transfer=next(self._hub.term.serials))
+        transfer = next(self._hub.term.serials)
+        self._moves[session] = _Move(reopens=recipe is None, carries=carries, transfer=transfer)
         self._send_state(session, recipe or Recipe(None))
 
     def hold_s(self, session: Session, target: Worker) -> float:
@@ -110,10 +117,14 @@ class Moves:
     ) -> None:
         assert session.owner is not None and self.can_hand_off(session, target)
         deadline = self._out.now + 2 * self._hub.settings.transfer_timeout_s  # two paths to try
-        reopens = target.version is not session.version
-        group = None if reopens else self.channels.between(session.owner, target)
+        assert target.version is not None
+        crosses = target.version is not session.version
+        carries = crosses and session.may_carry_over_to(target.version)
+        group = None if crosses else self.channels.between(session.owner, target)
         self._lifecycle.apply(session, Event.HAND_OFF, target)
-        self._moves[session] = _Move(None, deadline, requester, reopens, group)
+        self._moves[session] = _Move(
+            None, deadline, requester, crosses and not carries, carries, group
+        )
         self._start_handoff(session)
 
     def pass_on(self, session: Session, index: int, record: cluster.Record) -> None:
@@ -143,14 +154,14 @@ class Moves:
         elif exported.skeleton:
             self._send_state(session, Recipe(None), exported.skeleton)
         else:
-            move.exported = self._snapshots.allocate(exported.snapshot_bytes)
+            move.exported = self._snapshots.allocate(exported.snapshot_bytes, exported.next_index)
 
     def add_piece(self, session: Session, piece: client.Piece) -> None:
         move = self._moves[session]
         if (snapshot := move.exported) and move.transfer == piece.transfer:
             snapshot.add(piece.data)
             if snapshot.complete:
-                move.exported = None
+                move.exported, move.base = None, snapshot if move.carries else None
                 self._send_state(session, Recipe(snapshot))
 
     def fail(self, session: Session, failure: cluster.ExportFailed) -> None:
@@ -190,6 +201,8 @@ class Moves:
         if self._loads.note_open(session, placed.state_bytes):
             session.ledger.start_at(placed.next_index)  # a restored stream goes on counting
             session.journal.apply(Opened(placed.next_index))
+            if session.spec.fingerprint:
+                session.journal.apply(CarryOver(placed.next_index))
             self._commit(session)
         elif self._loads.best_worker(session):
             self._lifecycle.lose(session, "its worker had no room for it")
@@ -220,9 +233,13 @@ class Moves:
         move, recovery = self._moves[session], session.model.recovery
         if move.reopens:
             return "reopen"
+        is_exact = session.journal.is_exact(session.ledger.next_index)
+        goes_back = not (move.path or session.model.has_journal or is_exact)
+        if move.is_foreign and session.epoch and not goes_back:
+            return "rebuild"
         if move.path:
             return "rebuild" if move.path == recovery == "rebuild" else "handoff"
-        if session.is_resumed and session.journal.is_exact(session.ledger.next_index):
+        if session.is_resumed and is_exact:
             return "replay"  # of nothing
         return recovery if session.epoch else "open"
 
@@ -249,6 +266,8 @@ class Moves:
         elif session.epoch:
             self.tallies[session].recoveries += 1
             self._hub.counters["recoveries"] += 1
+        if move.carries:
+            self._carry_over(session, move)
         if pending := move.pending:  # the client went on playing
             pending = replace(pending, credit_s=pending.credit_s - now + move.exported_at)
         self._lifecycle.commit(session, move.transfer, cause, standby, pending)
@@ -265,6 +284,15 @@ class Moves:
         if move.pending:  # the client sends its input again, and the new model checks it
             move.pending = replace(move.pending, held=None)
 
+    def _carry_over(self, session: Session, move: _Move) -> None:
+        assert session.target and session.target.version and move.placed
+        self._lifecycle.carry_over(session, session.target.version)
+        if move.base:  # or a recovery would replay old inputs on new weights
+            session.journal.apply(AddBase(move.base))
+        self._loads.note_size(session, move.placed.state_bytes)
+        if move.pending:
+            move.pending = replace(move.pending, held=None)
+
     def _path(self, session: Session, *, has_channel: bool) -> Path:
         if has_channel:
             return "channel"
@@ -275,11 +303,13 @@ class Moves:
         move.transfer = next(self._hub.term.serials)
         has_channel = move.group is not None
         move.path = "reopen" if move.reopens else self._path(session, has_channel=has_channel)
+        recipe = session.journal.recipe(session.ledger.next_index)
+        if move.carries:
+            recipe = _kept_records(session)
+            move.path = "rebuild" if recipe else "pieces"
         if move.reopens:
             self._send_state(session, Recipe(None))
-        elif move.path == "rebuild" and (
-            recipe := session.journal.recipe(session.ledger.next_index)
-        ):
+        elif move.path == "rebuild" and recipe:
             self._send_state(session, recipe)
         else:
             self._freeze(session)
@@ -312,6 +342,10 @@ class Moves:
             self._blame.must_redo_alone(session),
             self._blame.probation_input_id(session),
         )
+        place.saved_by = "" if session.epoch else session.spec.fingerprint
+        is_own = skeleton or move.reopens or not session.journal.is_foreign(recipe)
+        move.is_foreign = move.carries or not is_own
+        place.is_carried = move.is_foreign or bool(place.saved_by)
         self._hub.tell(session.target, place)
         for piece in snapshot.pieces if snapshot else ():
             self._hub.tell(session.target, client.Piece(session.id, move.transfer, piece))
@@ -335,3 +369,8 @@ class Moves:
             self._hub.counters["handoffs_aborted"] += 1
         elif event is Event.END:
             self.tallies.pop(session, None)
+
+
+def _kept_records(session: Session) -> Recipe | None:
+    has_some = session.model.kept_records is not None
+    return session.journal.compact_recipe(session.ledger.next_index) if has_some else None

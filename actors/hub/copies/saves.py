@@ -99,13 +99,16 @@ class Saves:
         if parent.journal.recipe(at) is None:
             raise Error("bad_input", _not_back_to(at))
         child.journal.apply(parent.journal.origin())
-        self._start(child, at, rebuilt=parent.ledger.is_reset_at(at))
+        is_foreign = parent.journal.is_foreign(parent.journal.recipe(at))
+        self._start(child, at, rebuilt=is_foreign or parent.ledger.is_reset_at(at))
 
     def expect_upload(self, session: Session, spec: client.Open) -> None:
         model = session.model
         if spec.snapshot_bytes:
             self._uploads[session] = _Upload(self._snapshots.allocate(spec.snapshot_bytes))
-        elif spec.fingerprint not in (model.fingerprint, *model.accepted):
+        elif not (
+            session.spec.fingerprint or spec.fingerprint in (model.fingerprint, *model.accepted)
+        ):
             text = f"the file is of another model: {spec.fingerprint!r:.200}"
             text += f", not {model.fingerprint!r}; its weights or its options differ"
             raise Error("bad_snapshot", text)

@@ -27,6 +27,7 @@ class Begin(NamedTuple):
     snapshots: Sequence[Snapshot] = ()
     entries: Entries | None = None
     saved: range = range(0)
+    carried_at: int | None = None
 
 
 class Opened(NamedTuple):
@@ -55,7 +56,13 @@ class Cut(NamedTuple):
     next_index: int
 
 
-Change = Begin | Opened | Add | AddOlder | AddBase | Cut
+class CarryOver(NamedTuple):
+    """Other weights made all that comes before that chunk."""
+
+    next_index: int
+
+
+Change = CarryOver | Begin | Opened | Add | AddOlder | AddBase | Cut
 
 
 class Journal:
@@ -66,6 +73,7 @@ class Journal:
         self._buffer_chunks = settings.buffer_chunks
         self.snapshots: list[Snapshot] = []  # oldest first
         self.saved = range(0)  # if it began as a compact save, that save's latest records
+        self.carried_at: int | None = None
         self.draft: Snapshot | None = None  # only a `StoredJournal` has one
 
     @property
@@ -113,7 +121,15 @@ class Journal:
         gap_end = next_index - self.entries.latest_count if rebuilds else 0
         earlier = [each for each in self.snapshots if each.next_index <= next_index]
         recipe = self._recipe_from(earlier[-1], gap_end, next_index) if earlier else None
-        return recipe or self._recipe_from(None, gap_end, next_index)
+        recipe = recipe or self._recipe_from(None, gap_end, next_index)
+        if recipe and self._model.kept_records and self.is_foreign(recipe):
+            return self.compact_recipe(next_index) or recipe  # they suit new weights best
+        return recipe
+
+    def is_foreign(self, recipe: Recipe | None) -> bool:
+        """Whether other weights had a part in it, so that what it builds is only close."""
+        base_index = recipe.snapshot.next_index if recipe and recipe.snapshot else 0
+        return self.carried_at is not None and base_index <= self.carried_at
 
     def compact_recipe(self, next_index: int) -> Recipe | None:
         """One that needs only the kept records."""
@@ -121,7 +137,7 @@ class Journal:
 
     def origin(self) -> Begin:
         """What makes another journal share this one's history."""
-        return Begin(self.from_init, self.snapshots, self.entries, self.saved)
+        return Begin(self.from_init, self.snapshots, self.entries, self.saved, self.carried_at)
 
     def apply(self, change: Change) -> None:
         """The only way in which a journal changes."""
@@ -137,7 +153,10 @@ class Journal:
                 kept = [each for each in self.snapshots if each.next_index <= next_index]
                 self.snapshots = kept
                 self.entries.end_at(next_index)
-            case Begin(from_init, snapshots, entries, saved):
+            case CarryOver(next_index):
+                self.carried_at = max(next_index, self.carried_at or 0)
+            case Begin(from_init, snapshots, entries, saved, carried_at):
+                self.carried_at = carried_at
                 self.from_init, self.snapshots, self.saved = from_init, list(snapshots), saved
                 if entries:
                     self.entries.copy_from(entries)

@@ -21,7 +21,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from tempoact.actors.actor import GATEWAY
-from tempoact.actors.hub.core.journal import Cut, Journal
+from tempoact.actors.hub.core.journal import CarryOver, Cut, Journal
 from tempoact.actors.hub.core.ledger import Ledger
 from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.actors.hub.core.registry import Registry
@@ -87,13 +87,18 @@ class Lifecycle:
             self._out.send(session.link, message)
 
     def start_afresh(self, session: Session, version: Version) -> None:
-        """The only way to another version: all that could bring the old state back is dropped."""
+        """On this or another version: all that could bring the old state back is dropped."""
         assert session.is_new or session.may_reopen_on(version)
         index = session.ledger.next_index
         from_init = not (index and version.model.has_journal)  # entries count from chunk 0
         session.version = version
         session.journal = self._new_journal(session.spec, version, from_init=from_init)
         session.journal.apply(Cut(index))
+
+    def carry_over(self, session: Session, version: Version) -> None:
+        session.version = version
+        session.journal.apply(CarryOver(session.ledger.next_index))
+        self._hub.counters["carried_over"] += 1
 
     def relink(self, session: Session, link: str) -> None:
         self._unlink(session)

@@ -144,9 +144,9 @@ class Loads:
         return load and self._hub.workers[load.worker]
 
     def successor(self, session: Session) -> Version | None:
-        """The current version, if it is another that the session may reopen on, and has room."""
+        """The current version, if it is another that the session may go to, and has room."""
         current = self._hub.current
-        may_move = current is not session.version and session.may_reopen_on(current)
+        may_move = current is not session.version and session.may_go_to(current)
         return current if may_move and self.best_worker(session, current) else None
 
     def used_slots(self, worker: Worker) -> int:

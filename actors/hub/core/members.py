@@ -125,5 +125,16 @@ class Session:
     def can_rebuild(self) -> bool:
         return self.journal.recipe(self.ledger.next_index) is not None
 
+    def may_carry_over_to(self, version: Version) -> bool:
+        has_state = bool(self.epoch) and (self.owner is not None or self.can_rebuild)
+        return has_state and version.can_carry_on(self.version)
+
+    def may_go_to(self, version: Version) -> bool:
+        return (
+            version is self.version
+            or self.may_carry_over_to(version)
+            or self.may_reopen_on(version)
+        )
+
     def may_reopen_on(self, version: Version) -> bool:
         return self.spec.reopen and version.can_take_over(self.version)

@@ -63,6 +63,22 @@ class Registry:
         accepting = [each for each in self.versions if fingerprint in each.model.accepted]
         return max(own or accepting, key=self._rank, default=None)
 
+    def accepts(self, version: Version, fingerprint: str) -> bool | None:
+        """None until one of its workers has answered. Call it again if that takes long."""
+        if (answer := version.accepts.get(fingerprint)) is not None:
+            return answer
+        workers = [each for each in self.workers.values() if each.version is version and each.ready]
+        newest = max(workers, key=lambda worker: worker.seniority, default=None)
+        if newest and newest.ready and not newest.ready.model.may_accept:
+            return False
+        self.tell(newest, cluster.Accepts(fingerprint))
+        return None
+
+    def is_gone(self, version: Version) -> bool:
+        """Whether it has been replaced, and no worker of it is to be expected."""
+        has_worker = any(worker.version is version for worker in self.workers.values())
+        return version.has_left and not has_worker and version is not self.current
+
     def in_service(self, version: Version) -> list[Worker]:
         workers = self.workers.values()
         return [worker for worker in workers if worker.version is version and worker.in_service]

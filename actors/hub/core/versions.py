@@ -18,6 +18,13 @@ class Version:
     seniority: int  # of its first worker
     upgraded: int = 0  # of the last of its workers that joined with `upgrade`
     costs: TransferCosts = field(default_factory=TransferCosts)
+    accepts: dict[str, bool] = field(default_factory=dict)  # its answers, by fingerprint
+    has_left: bool = False  # its last worker to go was told to, and so will not be restarted
+
+    def can_carry_on(self, other: "Version") -> bool:
+        """Whether a live session of the other can move here, with its state and its journal."""
+        is_accepted = self.accepts.get(other.model.fingerprint, False)
+        return is_accepted and not _difference(self.model, other.model, _AGREED)
 
     def can_take_over(self, other: "Version") -> bool:
         """Whether a client could go on with this one, without being set up again."""

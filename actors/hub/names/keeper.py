@@ -5,6 +5,8 @@ from collections import deque
 from itertools import count
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.stored_journal import StoredJournal
@@ -70,6 +72,11 @@ class Keeper:
         has_whole_draft = self.journal.draft in self._snapshots and not self.backlog
         return not (has_whole_draft or self.closed) and self.journal.is_full
 
+    @property
+    def _nbytes(self) -> int:
+        snapshot_bytes = sum(snapshot.nbytes for snapshot in self._snapshots)
+        return self.session.spec.init.nbytes + self.journal.entries.nbytes + snapshot_bytes
+
     def take(self, holding: Holding) -> None:
         self.holding, self._series = holding, count(first_series(holding.fence))
         self._entry_series = next(self._series)
@@ -88,6 +95,11 @@ class Keeper:
         """All new entries, and a little over this much of the backlog."""
         assert self.holding is not None
         journal, session = self.journal, self.session
+        fenced_by = (self.holding.id, self.holding.fence, self.holder.attempt)
+        if self._head and session.is_unparking and self._head.version != session.model.fingerprint:
+            # It stays with its old weights until the new ones have shown that they can build it.
+            head = replace(self._head, is_parked=session.state is State.ENDED)
+            return Write(*fenced_by, self._nbytes, head, [], None, [])
         self._origin = self._origin or self._begin()
         self._follow_snapshots()
         rows = [Row(self._entry_series, *entry) for entry in journal.unwritten.items()]
@@ -105,10 +117,7 @@ class Keeper:
             self._head = self._next_head(self._origin)
             self.writes += 1
         discarded, self._discarded = self._discarded, []
-        nbytes = session.spec.init.nbytes + journal.entries.nbytes
-        nbytes += sum(snapshot.nbytes for snapshot in self._snapshots)
-        fenced_by = (self.holding.id, self.holding.fence, self.holder.attempt)
-        return Write(*fenced_by, nbytes, self._head, rows, self._prune(), discarded)
+        return Write(*fenced_by, self._nbytes, self._head, rows, self._prune(), discarded)
 
     def _begin(self) -> Origin:
         """A fork or a restore has a history before its first chunk."""
@@ -148,6 +157,7 @@ class Keeper:
             next_index=next_index,
             from_init=journal.from_init,
             saved=(journal.saved.start, journal.saved.stop),
+            carried_at=journal.carried_at,
             entry_series=self._entry_series,
             run_start=min(journal.entries.start, next_index) if model.has_journal else next_index,
             first_entries=len(journal.entries.first_indices),

@@ -68,7 +68,7 @@ def load(pool: Pool, model: ModelInfo, holding: Holding, index: int) -> Steps[Lo
         loaded.snapshots[(yield from _load_base(pool, holding, base))] = base.series
     from_init = head.from_init and (has_entries or not index)
     saved = range(*head.saved) if has_entries else range(0)
-    journal.apply(Begin(from_init, list(loaded.snapshots), None, saved))
+    journal.apply(Begin(from_init, list(loaded.snapshots), None, saved, head.carried_at))
     if has_entries and model.has_journal:
         yield from _load_entries(holding, head, journal)
     journal.apply(Cut(index))

@@ -80,7 +80,7 @@ class Opening:
             raise Error("lost", "the store has nothing of this session")
 
     def _wait_for_worker(self, head: Head) -> Steps[None]:
-        pool, version = self._choose(head)
+        pool, version = yield from self._choose(head)
         check_kind(head, version.model, self._index(head))
         if isinstance(self.asked, client.Open):
             return
@@ -108,7 +108,7 @@ class Opening:
             if self._hub.commits.is_kept(keeper):
                 yield None
 
-    def _choose(self, head: Head) -> tuple[Pool, Version]:
+    def _choose(self, head: Head) -> Steps[tuple[Pool, Version]]:
         asked, name = self.asked, self.name.text
         if head.has_ended and self._index(head) == head.next_index:
             text = f"the model has ended the stream of {name!r}"
@@ -123,6 +123,13 @@ class Opening:
         pool.check_ready()
         hub = pool.registry
         version = hub.version_of(head.version)
+        if version and hub.in_service(version):
+            return pool, version
+        while (is_accepted := hub.accepts(hub.current, head.version)) is None:
+            yield None
+            pool.check_ready()
+        if is_accepted:
+            return pool, hub.current
         if version and any(w.version is version for w in hub.workers.values()):
             return pool, version
         text = f"{name!r} needs the version {head.version!r:.200}, but the server has "
@@ -142,15 +149,17 @@ class Opening:
         return received
 
     def _go_on(self, holding: Holding, head: Head) -> Steps[None]:
-        index, (pool, version) = self._index(head), self._choose(head)
+        index, (pool, version) = self._index(head), (yield from self._choose(head))
         loaded = yield from load(pool, version.model, holding, index)
-        if self._choose(head) != (pool, version):
+        if (yield from self._choose(head)) != (pool, version):
             raise Error("loading", "its workers have changed")
         keeper = self._new_keeper(holding)
         keeper.take_over(head, loaded.snapshots, has_entries=loaded.has_entries)
         session = keeper.session = self._create(pool, version, holding, head, loaded)
         self._hub.commits.add(keeper)
         session.ledger.start_at(index)
+        if version.model.fingerprint != head.version:
+            pool.lifecycle.carry_over(session, version)
         # A new holder hears of a reset that the last one may have missed.
         resets = [each for each in head.handovers if each.cause in RESETS]
         session.ledger.handovers = [

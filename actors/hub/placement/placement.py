@@ -12,7 +12,6 @@ from tempoact.actors.hub.core.loads import Loads
 from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.actors.hub.core.registry import Registry, Requester
 from tempoact.actors.hub.core.states import Event, State
-from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.hub.placement.admission import Admission
 from tempoact.actors.hub.placement.drains import Drains
 from tempoact.actors.hub.placement.suspension import Suspension
@@ -92,6 +91,10 @@ class Placement:
             if self._out.now >= session.since + limit_s:
                 text = f"{self._lack(session)} within {limit_s:g} s"
                 self._lifecycle.end(session, "lost", Error("lost", text))
+            elif self._is_stranded(session):
+                old, new = session.model.fingerprint, self._hub.current.model.fingerprint
+                text = f"its version {old!r:.200} has been replaced by {new!r:.200}, and has left"
+                self._lifecycle.end(session, "lost", Error("lost", text))
             elif session.version is not self._hub.current:  # those before it may be stuck for good
                 with self._lifecycle.guard(session):
                     self._place(session)
@@ -100,10 +103,16 @@ class Placement:
             self._rebalance()
         self.settle(most=None)
 
+    def _is_stranded(self, session: Session) -> bool:
+        hub = self._hub
+        if session.is_new or not hub.is_gone(session.version) or session.may_go_to(hub.current):
+            return False
+        return hub.accepts(hub.current, session.model.fingerprint) is not None
+
     def _lack(self, session: Session) -> str:
         hub, version = self._hub, self._loads.version_for(session)
         if hub.in_service(version) or (
-            session.may_reopen_on(hub.current) and hub.in_service(hub.current)
+            session.may_go_to(hub.current) and hub.in_service(hub.current)
         ):
             return "no worker had room for it"
         if version is hub.current:
@@ -123,7 +132,7 @@ class Placement:
                 self.suspension.make_room([each for each in workers if each.version is version])
 
     def _place(self, session: Session) -> bool:
-        """It keeps its state if it can, and reopens on the current version only otherwise."""
+        """It keeps its state if it can, and goes to the current version only otherwise."""
         loads = self._loads
         target = loads.best_worker(session) if session.can_rebuild else None
         if target := target or loads.best_worker(session, loads.successor(session)):
@@ -152,7 +161,7 @@ class Placement:
             answer(requester, Error("handoff_failed", f"worker {name} is out of service"))
         elif session.owner is target and session.target is None:
             answer(requester)
-        elif target.ready and not _may_go_to(session, target.version):
+        elif target.ready and target.version and not session.may_go_to(target.version):
             answer(requester, Error("handoff_failed", f"worker {name} runs another version"))
         elif target.ready and self._moves.can_hand_off(session, target):
             if self._loads.has_room(target, session):
@@ -231,7 +240,3 @@ class Placement:
             self._pinned_until.pop(session, None)
             if request := self._requests.pop(session, None):
                 self._hub.answer(request.requester, error)
-
-
-def _may_go_to(session: Session, version: Version | None) -> bool:
-    return version is session.version or bool(version and session.may_reopen_on(version))

@@ -78,6 +78,7 @@ class Fleet:
         if worker.join.upgrade:
             version.upgraded = max(version.upgraded, seniority)
         version.seniority = min(version.seniority, seniority)
+        version.accepts.clear()  # this one may have been told to accept more
         worker.version, worker.ready, worker.seniority = version, ready, seniority
         hub.tell_standing(worker)
         announce_worker(worker, "ready")
@@ -102,6 +103,8 @@ class Fleet:
     def fail(self, worker: Worker, error: Error, *, crashed: bool = True) -> None:
         """Fence a worker: nothing that it says from now on is heard."""
         hub = self._registry(worker)
+        if worker.version:
+            worker.version.has_left = error.code == "closed" or worker.leaving
         if error.code == "closed" or (worker.leaving and not worker.sessions):
             hub.counters["worker_exits"] += 1
             announce_worker(worker, "left")
@@ -130,6 +133,9 @@ class Fleet:
     def tick(self) -> None:
         for pool in self._pools.values():
             self._forget_versions(pool)
+            hub = pool.registry
+            for version in (each for each in hub.versions if each is not hub.current):
+                hub.accepts(hub.current, version.model.fingerprint)
 
     def _registry(self, worker: Worker) -> Registry:
         return self._pools[worker.pool].registry

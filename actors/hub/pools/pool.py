@@ -31,6 +31,8 @@ from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
 
+_FINGERPRINT_CHARACTERS = 1024
+
 
 class PoolSpec(NamedTuple):
     settings: Settings
@@ -92,9 +94,13 @@ class Pool:
             spec = replace(spec, init=origin.init, seed=origin.seed)
             spec = replace(spec, snapshot_bytes=origin.snapshot_bytes)
         version = parent.version if parent else hub.version_of(spec.fingerprint) or hub.current
-        # Workers need not hear these, which could overfill the header of a message to them.
-        brief = replace(spec, chunks=[], fingerprint="", model=self.name)
-        brief.rebuilt |= spec.fingerprint in version.model.accepted  # of a compact save
+        model = version.model
+        is_foreign = spec.is_copy and spec.fingerprint not in ("", model.fingerprint)
+        is_doubtful = is_foreign and model.may_accept and spec.fingerprint not in model.accepted
+        # Workers need not hear more, which could overfill the header of a message to them.
+        saved_by = spec.fingerprint[:_FINGERPRINT_CHARACTERS] * is_doubtful
+        brief = replace(spec, chunks=[], fingerprint=saved_by, model=self.name)
+        brief.rebuilt |= is_foreign  # of a compact save
         session = lifecycle.create(brief, link, version)
         try:
             if parent:

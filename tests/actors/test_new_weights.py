@@ -1,0 +1,188 @@
+"""Sessions carry over to a version that accepts theirs, and are told. Under the virtual clock."""
+
+import pytest
+from simulated_rig import FAST, Rig
+
+import tempoact
+from tempoact.actors.messages import client
+from tempoact.sdk import operations
+from tempoact.transport.wire.payload import unpack
+
+GRACE_S = 20
+
+
+class Log(tempoact.Model):
+    """It notes which weights made, or redid, each step. It is too large to be its own record."""
+
+    def __init__(self, weights, accepted=()):
+        self.weights, self.accepted = weights, accepted
+
+    def open(self, init, seed):
+        return {"log": [], "pad": bytes(2**17)}
+
+    def step(self, states, inputs):
+        logs = [[*s["log"], f"{x} {self.weights}"] for s, x in zip(states, inputs, strict=True)]
+        return [(s | {"log": log}, {"log": log}) for s, log in zip(states, logs, strict=True)]
+
+    def fingerprint(self):
+        return self.weights
+
+    def accepts(self, version):
+        return version in self.accepted
+
+
+class SnapshotLog(Log):
+    recovery = "snapshot"
+
+
+class RecordedLog(Log):
+    kept_records = (1, 2)
+
+    def record(self, state):
+        return state["log"][-1].split()[0]
+
+    def redo(self, states, records):
+        return [state for state, _ in self.step(states, records)]
+
+
+class RebuiltLog(RecordedLog):
+    recovery = "rebuild"
+
+
+class Picky(Log):
+    def restore(self, exported):
+        raise ValueError("it cannot read this after all")
+
+
+class Site(Rig):
+    def __init__(self, kind=Log):
+        super().__init__(FAST, workers=0)
+        self.kind = kind
+        self.old = self.join("old", "v1")
+
+    def join(self, name, weights, accepted=(), kind=None, upgrade=True):
+        model = (kind or self.kind)(weights, accepted)
+        self.cluster.start_worker(name, make_model=lambda _: model, upgrade=upgrade)
+        self.run(1)
+        return self.cluster.workers[name]
+
+    def begin(self, steps="", **options):
+        session = self.open(stream=False, **options)
+        self.run(1)
+        for value in steps:
+            self.step(session, value)
+        return session
+
+    def step(self, session, value):
+        """Return the chunk's log, its reset and its version."""
+        input_id = self.submit(session, "step", value)
+        session.answers[input_id] = None
+        self.run(1)
+        chunk = session.answers.pop(input_id)
+        return ", ".join(chunk.data["log"]), chunk.reset, chunk.version
+
+    def close(self, session):
+        self.invoke(self.actor.close, session)
+        self.run(1)
+
+    def request(self, make):
+        number = self.invoke(self.actor.ask, make)
+        self.run(1)
+        return self.actor.replies[number].value
+
+
+BY_STATE = "a v1, b v1, c v1, d v1, e v2"
+BY_RECORDS = "a v2, c v2, d v2, e v2"
+KINDS = {Log: BY_STATE, SnapshotLog: BY_STATE, RecordedLog: BY_RECORDS, RebuiltLog: BY_RECORDS}
+
+
+@pytest.mark.parametrize("name", [None, "ann"])
+@pytest.mark.parametrize(("kind", "log"), KINDS.items())
+def test_a_live_session_carries_over_as_its_worker_leaves(kind, log, name):
+    site = Site(kind)
+    session = site.begin("abcd", name=name)
+    new = site.join("new", "v2", ["v1"])
+    site.old.terminate(GRACE_S)
+    site.run(3)
+    assert site.step(session, "e") == (log, "rebuilt", "v2")
+    assert site.step(session, "f")[1:] == (None, "v2")
+    site.join("spare", "v2", upgrade=False)
+    new.kill()
+    site.run(10)
+    log, reset, _ = site.step(session, "g")
+    assert reset is not None and ("d v1" in log) == (kind.kept_records is None)
+
+
+@pytest.mark.parametrize(("kind", "log"), KINDS.items())
+def test_a_parked_session_carries_over_and_then_belongs_to_the_new_version(kind, log):
+    site = Site(kind)
+    site.close(site.begin("abcd", name="ann"))
+    site.old.terminate(GRACE_S)
+    site.run(1)
+    new = site.join("new", "v2", ["v1"])
+    session = site.begin(name="ann")
+    assert site.step(session, "e") == (log, "rebuilt", "v2")
+    site.close(session)
+    new.terminate(GRACE_S)
+    site.run(1)
+    site.join("plain", "v2")
+    log, reset, _ = site.step(site.begin(name="ann"), "f")
+    assert log.endswith("e v2, f v2") and reset == ("rebuilt" if kind is RebuiltLog else None)
+
+
+def test_a_session_whose_worker_crashed_is_replayed_on_the_new_weights():
+    site = Site()
+    session = site.begin("ab")
+    site.join("new", "v2", ["v1"])
+    site.old.kill()
+    site.run(10)
+    assert site.step(session, "c") == ("a v2, b v2, c v2", "rebuilt", "v2")
+
+
+def test_a_named_session_that_the_new_weights_cannot_build_stays_with_the_old():
+    site = Site()
+    site.close(site.begin("ab", name="ann"))
+    site.old.terminate(GRACE_S)
+    site.join("new", "v2", ["v1"], Picky)
+    assert "cannot read this" in site.begin(name="ann").closed.message
+    site.join("again", "v1")
+    assert site.step(site.begin(name="ann"), "c") == ("a v1, b v1, c v1", None, "v1")
+
+
+def test_when_its_version_has_left_a_session_is_told_at_once_and_a_named_one_waits():
+    site = Site()
+    unnamed, named = site.begin("a"), site.begin("a", name="ann")
+    site.join("new", "v2", ["v0"])
+    site.old.terminate(0.1)
+    site.run(1)
+    for closed in (unnamed.closed, named.closed, site.begin(name="ann").closed):
+        assert "'v1'" in closed.message and "'v2'" in closed.message
+    site.join("again", "v1")
+    assert site.step(site.begin(name="ann"), "b") == ("a v1, b v1", None, "v1")
+
+
+@pytest.mark.parametrize(("compact", "log"), [(False, BY_STATE), (True, BY_RECORDS)])
+def test_a_save_is_restored_only_by_a_version_that_accepts_it(compact, log):
+    site = Site(RecordedLog)
+    session = site.begin("abcd")
+    about = unpack(site.request(lambda n: client.Save(n, session.id, compact)))
+    pieces = [
+        site.request(lambda n, i=i: client.Fetch(n, session.id, about["save"], i))
+        for i in range(about["pieces"])
+    ]
+    fields = {"snapshot_bytes": sum(piece.nbytes for piece in pieces)}
+    if compact:
+        pieces, fields = pieces[1:], {"at": about["index"], "chunks": about["chunks"]}
+    site.close(session)
+    site.old.terminate(GRACE_S)
+
+    def restore():
+        spec = operations.new_spec(fingerprint="v1", **fields)
+        restored = site.invoke(site.actor.open, spec, pieces)
+        site.run(1)
+        return restored
+
+    site.join("other", "v3", ["v0"])
+    assert restore().closed.code == "bad_snapshot"
+    site.join("new", "v2", ["v1"])
+    assert site.step(restore(), "e") == (log, "rebuilt", "v2")
