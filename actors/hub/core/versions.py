@@ -35,7 +35,9 @@ def mismatch(theirs: ModelInfo, ours: ModelInfo) -> str | None:
     """Why a worker with `theirs` is not of the version `ours`."""
     if theirs.fingerprint != ours.fingerprint:
         text = f"it runs {theirs.fingerprint}, but the hub serves {ours.fingerprint}"
-        return text + _differing_parts(theirs.parts, ours.parts)
+        text += _differing_parts(theirs.parts, ours.parts)
+        seen = _difference(theirs, ours, _SEEN_BY_CLIENTS)
+        return f"{text}; {seen}" if seen else text
     return _difference(theirs, ours, _AGREED)
 
 
