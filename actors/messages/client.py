@@ -18,7 +18,7 @@ Encoding = Literal["raw", "jpeg", "h264"]
 Quality = Annotated[int, Meta(ge=1, le=100)]
 Label = Annotated[str, Meta(max_length=128)]  # any text, so quote it wherever it is shown
 Name = Annotated[str, Meta(min_length=1, max_length=256)]  # any text too
-Attempt = Annotated[int, Meta(ge=0, le=2**53)]
+Attempt = Annotated[int, Meta(ge=0, le=2**28)]  # which keeps epochs exact in JavaScript
 Priority = Literal["high", "normal", "bulk"]
 
 # hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
@@ -242,7 +242,8 @@ class Welcome(Message):
 
 class Queued(Message):
     session: str
-    cause: str = ""  # if it waits for the store, and not for admission
+    cause: str = ""  # if it waits for something other than admission
+    code: Code | None = None  # "loading" if another hub may do better
 
 
 class Assigned(Message):

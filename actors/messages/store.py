@@ -73,6 +73,7 @@ class Head(Struct):
     worker: str | None
     is_parked: bool
     has_ended: bool
+    strikes: list[str] | None = None  # if it is suspected of killing workers: in these calls
 
 
 class Row(Struct):
@@ -108,12 +109,19 @@ class Holder(Struct):
     def is_same(self, other: "Holder") -> bool:
         return (self.session, self.token_hash) == (other.session, other.token_hash)
 
+    def is_behind(self, other: "Holder") -> bool:
+        return self.is_same(other) and self.attempt <= other.attempt
+
 
 class Holding(Struct):
     id: int
-    fence: int  # every Take raises it, and every Write is conditional on it
+    fence: int  # every Take raises it, and every other change is conditional on it
     holder: Holder
     head: Head | None  # None until the session has opened for the first time
+
+    @property
+    def stamp(self) -> tuple[int, int]:
+        return self.id, self.fence
 
 
 class Request(Message, Generic[Result]):
@@ -129,7 +137,7 @@ class Take(Request[Holding | None]):
 
     name: Name
     holder: Holder
-    wants: Literal["any", "own", "new"]
+    expects: tuple[int, int] | Literal["new"] | None  # the stamp that Find saw, or no session
     most_bytes: int | None  # beyond which the store takes no new name
 
 
@@ -181,9 +189,24 @@ class List(Request[list[Listed]]):
     after: Name
 
 
-class Delete(Request[Name]):
+class Located(Struct):
+    name: Name
+    id: int
+    fence: int
+
+
+class Locate(Request[Located]):
+    """Unlike Find, it reads nothing that may be damaged."""
+
     owner: str | None  # None for whoever has the name
     text: str
+
+
+class Delete(Request[bool]):
+    """The result says whether the session is gone. It stays if it has been taken meanwhile."""
+
+    id: int
+    fence: int
 
 
 class Expire(Request[int]):

@@ -186,9 +186,15 @@ class ClientActor(Actor):
             session.take_refusal(message)
         elif isinstance(message, client.Assigned):
             session.assign(message)
+            if replaced := self.sessions.get(session.spec.replaces or ""):
+                self.close(replaced)  # a named one may be parking, or be unknown to this hub
         else:
             session.queued |= not message.cause
             session.delay = message.cause or "a session is waiting in the admission queue"
+            session.is_stranded = message.code == "loading"
+            # Its requests and opens would wait for a worker too, so they do not keep it here.
+            if session.is_stranded and self.has_several_hubs and not self._is_served():
+                self._move_on(message.cause)
 
     def _take_closed(self, session: RemoteSession, closed: client.Closed) -> None:
         if closed.reason == "parked" and session.outlives_hub:
@@ -201,9 +207,17 @@ class ClientActor(Actor):
         # A hub with no workers, or one that is stopping, is left if nothing else is under way.
         may_leave = closed.code == "loading" and (self.has_several_hubs or self._parked)
         is_idle = len(self._parked) == len(self.sessions) and all(self.replies.values())
-        if may_leave and is_idle and self.now >= self._moved_at + _MOVE_EVERY_S:
+        if may_leave and is_idle:
+            self._move_on(closed.message)
+
+    def _is_served(self) -> bool:
+        sessions = self.sessions.values()
+        return any(x.spec.name is None or (x.attached and not x.is_stranded) for x in sessions)
+
+    def _move_on(self, cause: str) -> None:
+        if self.now >= self._moved_at + _MOVE_EVERY_S:
             self._moved_at = self.now
-            self.out.send(HUB, MoveOn(closed.message))
+            self.out.send(HUB, MoveOn(cause))
 
     def _unpark(self) -> None:
         if self.is_welcome:

@@ -26,7 +26,7 @@ from tempoact.transport.wire.codec import Message, Unreadable, transcode
 from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _QUIET_ENDS = ("closed", "end_of_stream")
-_LOADING_POLL_S = 0.2
+_POLL_S = 0.2
 _STEP_NOT_SENT = (
     "the step was not sent: too many earlier ones are unanswered, or their chunks unread"
 )
@@ -171,7 +171,29 @@ def names(actor: ClientActor) -> Operation[list[str]]:
 
 
 def delete(actor: ClientActor, name: str, owner: str | None) -> Operation[None]:
-    yield from request(actor, partial(client.Delete, name=arguments.plain(name), owner=owner))
+    deleting = partial(client.Delete, name=arguments.plain(name), owner=owner)
+    while True:
+        try:
+            yield from request(actor, deleting)
+            return
+        except Error as error:
+            if error.code != "busy":
+                raise
+        yield from _pause(actor)
+
+
+def _pause(actor: ClientActor) -> Operation[None]:
+    """Before asking again."""
+    until = actor.now + _POLL_S
+    while actor.now < until:
+        yield Wait(actor.waiters, until)
+
+
+def _reach(session: RemoteSession) -> Operation[None]:
+    """A named session may be on its way back from the store."""
+    while session.outlives_hub and not session.attached:
+        yield Wait(session.waiters)
+    session.check_open()
 
 
 def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[None]:
@@ -183,7 +205,7 @@ def drain(actor: ClientActor, worker_id: str, undo: bool) -> Operation[None]:
 
 
 def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> Operation[Saved]:
-    session.check_open()
+    yield from _reach(session)
     if at is not None and not compact:  # only a worker can make a whole state of the past
         past = yield from fork(actor, session, at)
         try:
@@ -219,9 +241,7 @@ def open_session(
             if session.assigned or not session.closed or session.closed.code != "loading":
                 break
             loading = session.closed.message
-            retry_at = actor.now + _LOADING_POLL_S
-            while actor.now < retry_at:
-                yield Wait(actor.waiters, retry_at)
+            yield from _pause(actor)
         except BaseException as error:  # a timeout or a cancellation must leave no session behind
             actor.close(session)
             if loading and getattr(error, "code", None) == "timeout" and not session.queued:
@@ -240,10 +260,10 @@ def open_session(
 def fork(
     actor: ClientActor, session: RemoteSession, at: Any, name: str | None = None
 ) -> Operation[RemoteSession]:
-    session.check_open()
+    yield from _reach(session)
     spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
     spec = replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False)
-    return open_session(actor, checked(replace(spec, name=arguments.plain(name))))
+    return (yield from open_session(actor, checked(replace(spec, name=arguments.plain(name)))))
 
 
 def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:

@@ -51,6 +51,7 @@ class RemoteSession:
         self.delay = ""  # what the hub has said that it waits for
         self.attempt = 0  # of a named session's last Open or Resume
         self.is_resumed = False
+        self.is_stranded = False  # its hub has said that it has no worker
         self.is_adopted = False  # its last client's ids are unknown, and must not be used again
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0
@@ -166,7 +167,7 @@ class RemoteSession:
     def assign(self, assigned: client.Assigned) -> None:
         first, self.assigned = self.assigned is None, assigned
         self.epoch, self.rate = assigned.epoch, assigned.rate
-        self.attached, self.queued, self.delay = True, False, ""
+        self.attached, self.queued, self.delay, self.is_stranded = True, False, "", False
         if first:
             self.received, self.is_resumed = assigned.next_index, bool(assigned.resumed)
             self.playback.period_s = 1 / self.rate

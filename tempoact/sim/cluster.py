@@ -24,7 +24,7 @@ from tempoact.actors.actor import (
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.gateway import Gateway
 from tempoact.actors.messages import cluster, local
-from tempoact.actors.node import Dialler, Handlers, Listener
+from tempoact.actors.node import Dialler, Handlers, Hubs, Listener
 from tempoact.actors.supervisor import Supervisor
 from tempoact.actors.worker.driver import Channels, Envelope, SideTask, SideThread
 from tempoact.actors.worker.executor import Executor
@@ -53,6 +53,12 @@ def _plain_director(config: Config, term: int) -> Director:
     return Director(pool_specs(config), term)
 
 
+def director_of(hub: Process[Listener]) -> Director:
+    director = hub.node.actors[DIRECTOR]
+    assert isinstance(director, Director)
+    return director
+
+
 def invoke(client: Process[Dialler], action: Action) -> None:
     """Have a client's actor call `action`, as soon as the world runs."""
     client.later(client.world.now, lambda: client.node.tell(CLIENT, Invoke(action)))
@@ -70,7 +76,10 @@ class Cluster:
         profile: Profile,
         make_model: MakeModel | Mapping[str, MakeModel],
         make_director: Callable[[Config, int], Director] = _plain_director,
+        addresses: int = 1,
     ) -> None:
+        """Each address has a hub. `hub` and `director` are those that have started last."""
+        self.addresses = addresses
         self.world = world
         self.config = config
         self.profile = profile
@@ -91,20 +100,27 @@ class Cluster:
         self.channels.enabled = profile.handoff_path == "channel"
         self.clock_error_s = 0.0  # of the host that the next hub starts on
         self.store = SimulatedStore(world)
-        self.start_hub()
+        self.on_stop: Callable[[Process[Listener]], None] = lambda hub: None  # an orderly one
+        for address in range(addresses):
+            self.start_hub(address)
         if any(pool.workers or pool.max_workers for pool in config.pools().values()):
             actors = {SUPERVISOR: Supervisor(config.pools())}
             node = Dialler(actors, SUPERVISOR, {DRIVER: self._obey}, world.new_token)
             self.supervisor = Process(world, "supervisor", node)
 
-    def start_hub(self) -> None:
+    @property
+    def directors(self) -> list[Director]:
+        return [director_of(hub) for hub in self.world.hubs.values() if hub.alive]
+
+    def start_hub(self, address: int = 0) -> None:
         handlers: Handlers = {
-            DRIVER: self._obey,
+            DRIVER: lambda message: self._obey_hub(hub, message),
             OBSERVER: self._observe,
             STORE: lambda ask: self.store.ask(hub, ask),
         }
         node = Listener(self._begin_term(0), GATEWAY, handlers)
-        hub = self.hub = self.world.hub = Process(self.world, "hub", node)
+        hub = self.hub = self.world.hubs[address] = Process(self.world, "hub", node)
+        hub.address = address
 
     def kill_hub(self) -> None:
         self.hub.alive = False
@@ -125,9 +141,22 @@ class Cluster:
         self.workers[worker_id] = SimulatedWorker(self, join, make_model or self.make_models[pool])
 
     def add_client(self, actor: ClientActor) -> Process[Dialler]:
-        node = Dialler({CLIENT: actor}, CLIENT, {}, self.world.new_token)
-        process = Process(self.world, "client", node)
-        node.transcode = None  # an Invoke carries a function
+        actor.has_several_hubs = self.addresses > 1
+        process = self.dial("client", CLIENT, actor, {})
+        process.node.transcode = None  # an Invoke carries a function
+        return process
+
+    def dial(
+        self, name: str, entry: str, actor: ClientActor | Host, handlers: Handlers
+    ) -> Process[Dialler]:
+        def dial_next() -> None:
+            process.address = (process.address + 1) % self.addresses
+
+        hubs = Hubs(self.addresses, dial_next, actor.loyalty_s)
+        node = Dialler({entry: actor}, entry, handlers, self.world.new_token, hubs)
+        process = Process(self.world, name, node)
+        if self.addresses > 1:  # each has them in an order of its own
+            process.address = self.world.random.randrange(self.addresses)
         return process
 
     def is_ready(self) -> bool:
@@ -139,10 +168,14 @@ class Cluster:
         self.director = self.make_director(self.config, max(least, clock_ms))
         return {GATEWAY: Gateway(self.config, {}), DIRECTOR: self.director}
 
-    def _obey(self, message: Message) -> None:
+    def _obey_hub(self, hub: Process[Listener], message: Message) -> None:
         if isinstance(message, local.StartOver):
-            self.hub.node.start_over(self._begin_term(message.term))
-        elif isinstance(message, local.StartWorker):
+            hub.node.start_over(self._begin_term(message.term))
+        elif isinstance(message, local.Shutdown):
+            self.on_stop(hub)
+
+    def _obey(self, message: Message) -> None:
+        if isinstance(message, local.StartWorker):
             self.start_worker(message.worker, message.incarnation, message.pool)
         elif isinstance(message, local.StopWorker) and message.worker in self.workers:
             self.workers[message.worker].stop()
@@ -184,8 +217,7 @@ class SimulatedWorker:
         self.executor = Executor(model, _SimulatedDevice(), self, info, config.max_message_bytes)
         host = Host(join, config, build_policy(config.policy), input_checker(model), model.accepts)
         handlers: Handlers = {EXECUTOR: self._take_job, DRIVER: self._obey}
-        node = Dialler({HOST: host}, HOST, handlers, self._world.new_token)
-        self.process = Process(self._world, self.id, node)
+        self.process = home.dial(self.id, HOST, host, handlers)
         self.process.on_crash = self._crash_loop
         if check := home.after_worker_turn:
             self.process.after_turn = lambda: check(self)
@@ -326,6 +358,7 @@ class SimulatedWorker:
                 self.heartbeat.alive = False
             echo = Echo(Packet(self._world.new_token(), 1, 0, message))
             self.heartbeat = Process(self._world, f"{self.id}'s heartbeat", echo)
+            self.heartbeat.address = self.process.address
 
 
 @dataclass

@@ -55,6 +55,7 @@ class Conditions:
     large_states: bool  # of a flawed model
     has_examples: bool  # from which its trials would have found out whether it repeats
     pauses: bool
+    hubs: int = 1  # that share the store
 
     @classmethod
     def draw(cls, chance: random.Random) -> "Conditions":

@@ -1,5 +1,6 @@
 """The invariants that no client can see, checked from inside a simulated cluster."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
@@ -19,7 +20,7 @@ from tempoact.transport.wire.codec import Message
 
 _TOTALS = ("hosted", "active", "idle", "resident_bytes")
 _ORDERS = (cluster.Activate, cluster.Drop, cluster.Export, cluster.Place, cluster.Suspend)
-_WATCHED = {*_ORDERS, client.Assigned, client.Chunk, client.Closed, client.Refused, client.Reply}
+_WATCHED = {*_ORDERS, client.Closed, client.Refused, client.Reply}
 
 
 class WatchedDirector(Director):
@@ -37,6 +38,7 @@ class WatchedDirector(Director):
         for pool in self.pools.values():
             pool.lifecycle.listeners += [witness.note_event, partial(witness.note_end, pool)]
             pool.lifecycle.contain = _let_out  # type: ignore[method-assign]
+            pool.lifecycle.deliver = partial(self._deliver, pool.lifecycle.deliver)  # type: ignore[method-assign]
 
     def handle(self, message: Message, sender: str, now: float) -> list[Effect]:
         self._note_heard(message, sender)
@@ -76,7 +78,9 @@ class WatchedDirector(Director):
             last_id = self._refused_ids.get(refused.session, 0)
             self._refused_ids[refused.session] = max(last_id, refused.input_id)
 
-    def _check_sent(self, sent: Message, link: str) -> None:
+    def _deliver(self, deliver: Callable[..., None], to: members.Session, sent: Message) -> None:
+        """Before it waits for the store."""
+        deliver(to, sent)
         match sent:
             case client.Chunk(session):
                 least_id = self._least_ids.get(session, 0)
@@ -88,6 +92,11 @@ class WatchedDirector(Director):
             case client.Assigned(session):  # the same owner may send older chunks again
                 moved = sent.cause in ("handoff", "replay")
                 self._least_ids[session] = moved * self._newest_ids.get(session, 0)
+
+    def _check_sent(self, sent: Message, link: str) -> None:
+        match sent:
+            case client.Refused():
+                self._note_refusal(sent)
             case client.Closed(session):
                 if not self.pools.session(session):  # or else another link has taken it over
                     self._witness.judge(sent, self._hearing)
@@ -122,7 +131,9 @@ def _check_records(pool: Pool) -> None:
     )
     for session, activity in loads.activity.items():
         assert activity.counted == loads.share_of(session), "a running total is out of date"
-        assert session.journal.entries.nbytes <= settings.journal_bytes
+        # A named journal drops nothing that it needs, and a fork has its parent's until it steps.
+        is_exempt = session.spec.name or (session.spec.parent and not session.ledger.applied_id)
+        assert is_exempt or session.journal.entries.nbytes <= settings.journal_bytes
         assert len(session.ledger.credit) <= settings.input_window
 
 
@@ -168,7 +179,9 @@ class WorkerMonitor:
 
 def leftovers(home: Cluster) -> list[object]:
     """All that is still held, without the help of a garbage collection."""
-    left = [each for pool in home.director.pools.values() for each in _left_in(pool)]
+    left = [each for x in home.directors for pool in x.pools.values() for each in _left_in(pool)]
+    for names in (director.names for director in home.directors):
+        left += [*names.commits.by_name, *names.commits.by_session, *names._openings]
     for worker in home.workers.values():
         if worker.process.alive:
             left += worker.process.node.actors.keys() - {HOST, BATCHER}

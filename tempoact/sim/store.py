@@ -1,10 +1,11 @@
 """The real store's SQL on a database in memory, behind a way that delays, fails and forgets."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tempoact.actors.actor import DIRECTOR, STORE
-from tempoact.actors.messages.store import Answer, Ask
+from tempoact.actors.messages.store import Answer, Ask, Request
 from tempoact.sim.world import Process, World
 from tempoact.store.store import answer_from, in_memory
 from tempoact.store.tables import Tables
@@ -15,15 +16,18 @@ class SimulatedStore:
     def __init__(self, world: World) -> None:
         self.delay_s = 0.001  # the most that a request, or its answer, is on its way
         self.failure_rate = 0.0
+        self.clock_ahead_s = 0.0
         self.down_until = -math.inf  # it refuses every request
         self.stalled_until = -math.inf  # it answers none
+        # Called with each request that is done, and its result, whether or not the hub hears.
+        self.tap: Callable[[Process[Any], Request[Any], Any], None] = lambda *_: None
         self._world = world
         self._tables: Tables | None = None
         self._free_at: dict[Process[Any], float] = {}
 
     @property
     def tables(self) -> Tables:
-        self._tables = self._tables or in_memory(lambda: self._world.now)
+        self._tables = self._tables or in_memory(lambda: self._world.now + self.clock_ahead_s)
         return self._tables
 
     def ask(self, hub: Process[Any], ask: Message) -> None:
@@ -38,10 +42,14 @@ class SimulatedStore:
 
     def _serve(self, hub: Process[Any], ask: Ask) -> None:
         world, answer = self._world, Answer(ask.number, None, "store_failed", "the store is down")
+        if not hub.is_reachable and world.random.random() < 0.5:  # it has stopped before sending
+            hub.later(world.now, lambda: self.ask(hub, ask))
+            return
         fails = world.random.random() < self.failure_rate
         # A failure may come before the commit, or only keep the hub from hearing of it.
-        is_done = world.now >= self.down_until and not (fails and world.random.random() < 0.5)
-        if is_done and (hub.alive or world.random.random() < 0.5):
+        if world.now >= self.down_until and not (fails and world.random.random() < 0.5):
             result = answer_from(self.tables, ask)
             answer = answer if fails else result
+            if result.code is None:
+                self.tap(hub, ask.request, result.result)
         hub.later(world.now + self._draw_delay_s(), lambda: hub.node.tell(DIRECTOR, answer, STORE))

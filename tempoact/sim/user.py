@@ -86,6 +86,7 @@ class User(ClientActor):
         self.rate = math.inf  # in messages a second, to which it keeps unless it is rude
         self.is_rude = False
         self.lost_links = 0
+        self.has_seen_stop = False  # an orderly one, of a hub
         self.counts: Counter[str] = Counter()
         self._allowance = self._allowance_at = 0.0
         self._has_overdrawn = False
@@ -175,10 +176,11 @@ class User(ClientActor):
                 tracked.resets.add(max(tracked.digests))
                 tracked.may_differ |= tracked.remote.spec.reopen
             self._check_version(tracked, message)
-            replaced = tracked.remote.spec.replaces
-            assert replaced not in self.sessions, "a session outlived its replacement"
+            replaced = self.sessions.get(tracked.remote.spec.replaces or "")
+            assert not replaced or replaced.spec.name, "a session outlived its replacement"
         elif isinstance(message, client.Closed):
             is_asked_for = message.reason == "closed" and tracked.was_given_up
+            is_asked_for |= message.reason == "shutdown" and self.has_seen_stop
             assert is_asked_for or message.reason not in ("closed", "shutdown"), message
             assert tracked.has_final or message.reason != "end_of_stream", "a stream was cut short"
         elif isinstance(message, client.Refused):
@@ -208,7 +210,7 @@ class User(ClientActor):
 
     def _check_version(self, tracked: Tracked, assigned: client.Assigned) -> None:
         spec, source = tracked.remote.spec, tracked.source
-        before = tracked.version or (source.version if source else assigned.version)
+        before = tracked.version or (source and source.version) or assigned.version
         assert spec.model in (None, assigned.model), "it opened in another pool"
         if assigned.version != before:
             assert spec.reopen and assigned.cause == "reopen", "the version changed, untold"

@@ -57,13 +57,14 @@ class Hearing:
 
 
 class Witness:
-    def __init__(self, world: World, config: Config) -> None:
+    def __init__(self, world: World, config: Config, *, has_one_address: bool = True) -> None:
         self.histories = defaultdict[str, History](History)
         self.struck: set[Worker] = set()  # by a fault
         self.excuses = Counter[str]()
         self.hubs = 0
         self._world = world
         self._config = config
+        self._has_one_address = has_one_address  # or no hub is another's successor
         self._obeyed: dict[Worker, int] = {}  # the last hub whose order each has carried out
         self._left: set[str] = set()  # the weights of workers that were told to stop
         world.taps[cluster.Lost] = self._note_lost
@@ -97,7 +98,7 @@ class Witness:
                     history.journalled_bytes += parent.journalled_bytes
             case cluster.Join(heartbeat_of=None):
                 worker = hearing.workers[link] = self._world.process_of(message.pid)
-                if self._obeyed.get(worker, 0) > hearing.number:
+                if self._has_one_address and self._obeyed.get(worker, 0) > hearing.number:
                     hearing.superseded.add(link)
 
     def note_snapshot(self, session_id: str) -> None:
@@ -140,7 +141,8 @@ class Witness:
     def judge(self, closed: client.Closed, hearing: Hearing) -> None:
         """A hub has ended a session. If its client does not hear, the next hub will say "lost"."""
         history = self.histories[closed.session]
-        if history.ending or closed.reason == "lease_expired":  # for which only a cut will do
+        # Only a cut excuses the first of these, and the second is no end.
+        if history.ending or closed.reason in ("lease_expired", "parked"):
             return
         history.ending, history.ended_under = closed.reason, hearing.number
         if closed.reason == "poisoned":

@@ -61,7 +61,7 @@ class World:
         self.random = random.Random(seed)
         self.network = Network()
         self.encode = encode
-        self.hub: Process[Listener] | None = None
+        self.hubs: dict[int, Process[Listener]] = {}  # by address
         self.processes: dict[bytes, Process[Any]] = {}
         self.cut: set[bytes] = set()  # processes whose packets are lost, both ways
         # Called with the sender of each message of these types, whether or not it arrives.
@@ -99,7 +99,8 @@ class World:
         """Like TCP under ZeroMQ, this delays and loses packets but never reorders them."""
         if tap := self.taps.get(type(packet.message)):
             tap(source, packet.message)
-        target, network = self.processes.get(route) if route else self.hub, self.network
+        target = self.processes.get(route) if route else self.hubs.get(source.address)
+        network = self.network
         if target is None or source.name in self.cut or target.name in self.cut:
             return
         if network.loss and self.random.random() < network.loss:
@@ -121,6 +122,7 @@ class Process(Generic[Machine]):
         self.name = f"{name}/{len(world.processes)}".encode()
         self.node: Machine = its_node
         self.alive = True
+        self.address = 0  # that it listens at, or dials
         self.after_turn: Callable[[], None] | None = None
         self.on_crash: Callable[[Crash], None] | None = None
         self._frozen: list[Event] | None = None

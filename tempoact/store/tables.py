@@ -84,8 +84,11 @@ class Tables:
                 self._delete("id = ? AND fence = ? AND head IS NULL", request.id, request.fence)
             case store.List():
                 return self._list(request)
+            case store.Locate():
+                return self._locate(request)
             case store.Delete():
-                return self._delete_named(request)
+                self._delete("id = ? AND fence = ?", request.id, request.fence)
+                return self._holder(request.id) is None
             case store.Expire():
                 return self._expire(request)
             case store.Sweep():
@@ -131,12 +134,10 @@ class Tables:
         name, holder = _as_bytes(take.name), take.holder
         self._run(f"UPDATE tempoact_sessions SET fence = fence {_BY_NAME}", *name)  # a lock
         found = self._find(take.name)
-        is_own = found is not None and found.holder.is_same(holder)
-        if found and found.head and take.wants == "new":
-            raise Error("bad_input", f"a session is named {take.name.text!r} already")
-        if found and is_own and holder.attempt <= found.holder.attempt and take.wants != "new":
-            return None
-        if take.wants == "own" and not is_own:
+        if take.expects == "new":
+            if found and found.head:
+                raise Error("bad_input", f"a session is named {take.name.text!r} already")
+        elif take.expects != (found and found.stamp) or (found and holder.is_behind(found.holder)):
             return None
         held = (holder.session, holder.token_hash, holder.attempt, self._clock())
         if found is None:
@@ -195,17 +196,15 @@ class Tables:
             return Listed(named, used_at, self._clock() - used_at, nbytes, blobs.decode(head, Head))
         return Listed(named, 0.0, 0.0, 0, None)
 
-    def _delete_named(self, request: store.Delete) -> Name:
-        sql = "SELECT owner FROM tempoact_sessions WHERE name = ? AND head IS NOT NULL"
-        owners = [line[0].decode() for line in self._run(sql, request.text.encode()).fetchall()]
-        owners = [owner for owner in owners if request.owner in (None, owner)]
-        if not owners:
+    def _locate(self, request: store.Locate) -> store.Located:
+        sql = "SELECT owner, id, fence FROM tempoact_sessions WHERE name = ? AND head IS NOT NULL"
+        lines = self._run(sql, request.text.encode()).fetchall()
+        if not (lines := [line for line in lines if request.owner in (None, line[0].decode())]):
             raise Error("unknown_session", f"no session is named {request.text!r}")
-        if len(owners) > 1:
-            raise Error("bad_input", f"{len(owners)} owners have {request.text!r}: say whose")
-        name = Name(owners[0], request.text)
-        self._delete("owner = ? AND name = ?", *_as_bytes(name))
-        return name
+        if len(lines) > 1:
+            raise Error("bad_input", f"{len(lines)} owners have {request.text!r}: say whose")
+        owner, session, fence = lines[0]
+        return store.Located(Name(owner.decode(), request.text), session, fence)
 
     def _expire(self, request: store.Expire) -> int:
         now = self._clock()

@@ -34,11 +34,15 @@ class Watcher(ClientActor):
 
 
 class Rig:
-    def __init__(self, profile=FAST, model=StandIn, **settings):
+    def __init__(self, profile=FAST, model=StandIn, hubs=1, **settings):
         self.world = world = World(0)
         config = Config(model="", max_batch=3, **settings)
         self.cluster = Cluster(
-            world, config, profile, lambda spend: model(profile, world.random, spend)
+            world,
+            config,
+            profile,
+            lambda spend: model(profile, world.random, spend),
+            addresses=hubs,
         )
         self.actor = Watcher()
         self.process = self.cluster.add_client(self.actor)

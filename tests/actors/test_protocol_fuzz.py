@@ -11,10 +11,10 @@ from tempoact.actors.messages import client
 from tempoact.config import Config
 from tempoact.kernels.state import skeletons, snapshot
 from tempoact.sdk.actor import ClientActor
-from tempoact.sim.chaos import _PROFILE
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.hash_chain import ENDS, FORMS, INVALID, RAISES, HashChain, RecordingHashChain
 from tempoact.sim.monitor import leftovers
+from tempoact.sim.scenario import _PROFILE
 from tempoact.sim.user import User
 from tempoact.sim.world import Network, World
 from tempoact.transport.wire.payload import Payload, pack

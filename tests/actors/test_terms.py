@@ -45,7 +45,7 @@ def test_a_hub_that_has_been_superseded_gives_no_order_from_what_it_knew():
     states = list(owner.executor.states)
     rig.cluster.kill_hub()
     first.alive, rig.cluster.director = True, director
-    rig.cluster.hub = rig.world.hub = first
+    rig.cluster.hub = rig.world.hubs[0] = first
     rig.run(15)
     assert rig.cluster.director is not director and list(owner.executor.states) == states
     assert session.closed is None and indices(rig, session) == list(range(session.received))
@@ -88,7 +88,7 @@ def test_a_superseded_hub_that_hears_a_client_before_any_worker_does_not_answer_
     rig.cluster.workers["w0"].process.freeze(1)
     rig.cluster.kill_hub()
     first.alive, rig.cluster.director = True, director
-    rig.cluster.hub = rig.world.hub = first
+    rig.cluster.hub = rig.world.hubs[0] = first
     received = session.received
     rig.run(5)
     assert session.closed is None and session.received > received
@@ -236,7 +236,7 @@ def test_a_stale_hub_does_not_end_a_session_that_went_on_under_a_later_one():
     lifecycle.end(lifecycle.sessions[session.id], "lost", Error("lost", "its worker was silent"))
     rig.cluster.workers["a"].process.freeze(1)  # so that the client is the first to meet it
     rig.cluster.kill_hub()
-    rig.cluster.hub, rig.world.hub, stale.alive = stale, stale, True
+    rig.cluster.hub, rig.world.hubs[0], stale.alive = stale, stale, True
     stale.later(rig.world.now, lambda: None)
     rig.run(3)
     assert session.attached and not session.closed

@@ -24,8 +24,8 @@ from tempoact.actors.worker.executor import Executor
 from tempoact.actors.worker.inbox import Inbox
 from tempoact.actors.worker.verifier import Notes, Verifier
 from tempoact.errors import Error
-from tempoact.sim.chaos import Scenario
 from tempoact.sim.hash_chain import INVALID, RAISES, TRIGGER_OF
+from tempoact.sim.scenario import Scenario
 
 
 @pytest.fixture(autouse=True)

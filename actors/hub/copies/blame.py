@@ -82,6 +82,13 @@ class Blame:
         last_index, suspicion.spoilt_at_index = suspicion.spoilt_at_index, index
         return last_index is not None and index <= last_index + 1
 
+    def inherit(self, session: Session, strikes: list[str]) -> None:
+        """From the store. Or a named session could go from hub to hub, killing their workers."""
+        until_index = session.ledger.next_index + 1
+        self.suspects[session] = Suspicion(
+            set(strikes), probation_until_index=until_index, redo_alone=True
+        )
+
     def probation_left(self, session: Session) -> int:
         return self.suspects[session].probation_until_index - session.ledger.next_index
 

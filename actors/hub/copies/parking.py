@@ -12,7 +12,7 @@ from tempoact.actors.messages.client import CloseReason
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Code, Error
 
-_PASSING = ("lease_expired", "shutdown")  # after which a named session's client may go on
+_PASSING = ("lease_expired", "lost", "shutdown")  # after which a named session's client may go on
 
 
 class _Ending(NamedTuple):

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from tempoact.actors.actor import GATEWAY
 from tempoact.actors.hub.core.journal import CarryOver, Cut, Journal
 from tempoact.actors.hub.core.ledger import Ledger
-from tempoact.actors.hub.core.members import Session, Worker
+from tempoact.actors.hub.core.members import EPOCHS_PER_ATTEMPT, Session, Worker
 from tempoact.actors.hub.core.registry import Registry
 from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
 from tempoact.actors.hub.core.stored_journal import StoredJournal
@@ -67,16 +67,15 @@ class Lifecycle:
     def create(self, spec: client.Open, link: str, version: Version) -> Session:
         journal = self._new_journal(spec, version, from_init=not spec.is_copy)
         session = Session(spec, link, version, journal, Ledger(self._hub.settings))
+        if spec.name is not None:
+            session.last_epoch = (spec.attempt + 1) * EPOCHS_PER_ATTEMPT
         self.sessions[session.id] = self.by_link.setdefault(link, {})[session.id] = session
         self.in_state[session.state][session] = None
         return session
 
-    def unpark(
-        self, spec: client.Open, link: str, version: Version, journal: Journal, epoch: int
-    ) -> Session:
+    def unpark(self, spec: client.Open, link: str, version: Version, journal: Journal) -> Session:
         session = self.create(spec, link, version)
-        session.journal, session.is_resumed = journal, True
-        session.epoch = session.last_epoch = epoch
+        session.journal, session.is_resumed, session.epoch = journal, True, session.last_epoch
         return session
 
     def deliver(self, session: Session, message: Message) -> None:
@@ -216,7 +215,7 @@ class Lifecycle:
         owner, model, ledger = session.owner, session.model, session.ledger
         assert owner is not None
         is_standby = cause != "resume"
-        if cause != "open":
+        if cause != "open" or session.spec.attempt:
             self._out.send(GATEWAY, local.ExpectResends(), session.link)
         session.epoch = epoch
         received, limit = ledger.start_epoch()

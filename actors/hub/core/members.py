@@ -12,7 +12,7 @@ from tempoact.actors.messages import client, cluster
 from tempoact.actors.messages.cluster import Cause
 from tempoact.errors import Error
 
-EPOCHS_PER_FENCE = 2**24  # so that a name's holder counts from above all earlier ones
+EPOCHS_PER_ATTEMPT = 2**24  # so that no two hubs give a named session the same epoch
 
 
 @dataclass(eq=False)
@@ -119,7 +119,7 @@ class Session:
     @property
     def is_unparking(self) -> bool:
         """It has come out of the store, and has yet to serve."""
-        return self.is_resumed and not self.epoch % EPOCHS_PER_FENCE
+        return self.is_resumed and not self.epoch % EPOCHS_PER_ATTEMPT
 
     @property
     def can_rebuild(self) -> bool:

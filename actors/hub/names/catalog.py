@@ -13,11 +13,12 @@ from tempoact.actors.actor import Outbox
 from tempoact.actors.hub.core.registry import Requester
 from tempoact.actors.hub.names.commits import DELETED, Commits
 from tempoact.actors.hub.names.lane import Lane
+from tempoact.actors.hub.names.pauses import Pauses
 from tempoact.actors.hub.pools.pool import Pools
 from tempoact.actors.messages import client, local, store
-from tempoact.actors.messages.store import Holding, Listed, Name, Request, Result
+from tempoact.actors.messages.store import Holding, Listed, Located, Name, Request, Result
 from tempoact.errors import Error
-from tempoact.transport.wire.payload import Payload, pack
+from tempoact.transport.wire.payload import pack
 
 _PATIENCE_S = 2.0  # no session depends on these requests, so they fail early, with their cause
 _MOST_REQUESTS = 8  # of one client
@@ -26,11 +27,14 @@ _TIDY_EVERY_S = 60.0  # without an expiry, there are only the leavings of hubs t
 
 
 class Catalog:
-    def __init__(self, pools: Pools, out: Outbox, lane: Lane, commits: Commits) -> None:
+    def __init__(
+        self, pools: Pools, out: Outbox, lane: Lane, commits: Commits, pauses: Pauses
+    ) -> None:
         self._hub = pools.first.registry
         self._out = out
         self._lane = lane
         self._commits = commits
+        self._pauses = pauses
         self._expiry_s = self._hub.settings.store_expiry_s
         self._requests = Counter[str]()  # by link
         self._expire_at = -math.inf if self._expiry_s else math.inf  # or the store is left alone
@@ -48,7 +52,8 @@ class Catalog:
         owner = request.owner if who.role == "operator" else owner_of(who)
         if request.owner not in (None, owner):
             raise Error("forbidden", "only an operator may delete another's session")
-        self._serve(requester, store.Delete(owner, normalize("NFC", request.name)), self._deleted)
+        locate = store.Locate(owner, normalize("NFC", request.name))
+        self._serve(requester, locate, partial(self._delete, self._out.now))
 
     def abandon(self, holding: Holding | None) -> None:
         """Give a name back, if its session has never opened."""
@@ -69,25 +74,39 @@ class Catalog:
         self,
         requester: Requester,
         request: Request[Result],
-        finish: Callable[[Result], Payload | None],
+        finish: Callable[[Requester, Result], None],
     ) -> None:
         def answer(result: Result | Error) -> None:
             self._requests -= Counter([requester.link])
-            self._hub.answer(requester, result if isinstance(result, Error) else finish(result))
+            if isinstance(result, Error):
+                self._hub.answer(requester, result)
+            else:
+                finish(requester, result)
 
         if self._requests[requester.link] >= _MOST_REQUESTS:
             raise Error("busy", f"{_MOST_REQUESTS} of this client's requests wait for the store")
         self._requests[requester.link] += 1
         self._lane.ask(request, answer, _PATIENCE_S)
 
-    def _describe(self, page: list[Listed]) -> Payload:
-        lease_s = self._hub.settings.lease_s
-        return pack(msgspec.json.encode([_describe(each, lease_s) for each in page]))
+    def _describe(self, requester: Requester, page: list[Listed]) -> None:
+        described = [_describe(each, self._hub.settings.lease_s) for each in page]
+        self._hub.answer(requester, pack(msgspec.json.encode(described)))
 
-    def _deleted(self, name: Name) -> None:
+    def _delete(self, asked_at: float, requester: Requester, found: Located) -> None:
+        if self._pauses.may_be_stale(asked_at):
+            self._hub.answer(requester, Error("busy", "the server has just been paused: ask again"))
+        else:
+            self._serve(requester, store.Delete(found.id, found.fence), partial(self._end, found))
+
+    def _end(self, found: Located, requester: Requester, is_gone: bool) -> None:
+        if not is_gone:
+            self._hub.answer(requester, Error("busy", "the name has just been opened: ask again"))
+            return
         self._want_sweep(None)
-        if keeper := self._commits.by_name.get(name):
+        keeper = self._commits.by_name.get(found.name)
+        if keeper and keeper.holding:
             self._commits.end(keeper, *DELETED)
+        self._hub.answer(requester)
 
     def _tidy(self, request: Request[Result], finish: Callable[[Result], None]) -> None:
         self._is_busy = True

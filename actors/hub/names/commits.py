@@ -7,12 +7,14 @@ taken the name meanwhile.
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tempoact.actors.actor import DIRECTOR, Outbox
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.names.keeper import Held, Keeper
 from tempoact.actors.hub.names.lane import Lane, Ticket
-from tempoact.actors.hub.pools.pool import Pools
+from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages import client, local
 from tempoact.actors.messages.store import Commit, Holder, Name, Write
 from tempoact.errors import Error
@@ -26,6 +28,10 @@ Ending = tuple[client.CloseReason, Error]
 TAKEN_OVER: Ending = "taken_over", Error("closed", "its name has been opened again, elsewhere")
 DELETED: Ending = "deleted", Error("closed", "its name has been deleted from the store")
 OUTRUN: Ending = "parked", Error("closed", "another hub has heard from its client")
+_NO_SNAPSHOT: Ending = (
+    "store_failed",
+    Error("too_large", "its journal is over journal_bytes, and no snapshot could be taken"),
+)
 
 _Batch = list[tuple[Keeper, Write]]
 
@@ -64,7 +70,8 @@ class Commits:
         due, self._due, self._batch, room_bytes = self._due, {}, [], _BACKLOG_BYTES
         for keeper in sorted(due, key=lambda keeper: len(keeper.backlog)):
             if keeper.holding and keeper.journal.is_open:
-                write = keeper.next_write(room_bytes)
+                suspects = self._pool_of(keeper.session).blame.suspects
+                write = keeper.next_write(room_bytes, suspects.get(keeper.session))
                 room_bytes -= sum(row.record.nbytes for row in write.rows) * bool(keeper.backlog)
                 keeper.written_at = self._out.now
                 self._batch.append((keeper, write))
@@ -75,7 +82,7 @@ class Commits:
         self.release(keeper)
         session = keeper.session
         if session.state is not State.ENDED:
-            self._pools.of_session(session.id).lifecycle.end(session, reason, error)
+            self._pool_of(session).lifecycle.end(session, reason, error)
         else:
             self._out.send(session.link, client.Closed(session.id, reason, *error.args))
 
@@ -92,6 +99,8 @@ class Commits:
         for keeper in list(self.by_name.values()):
             if keeper.held or keeper.closed:
                 self._watch(keeper)
+            if keeper.session.owner is None and keeper.session.state is not State.ENDED:
+                self._watch_for_workers(keeper)
             if self.is_kept(keeper) and self._out.now >= keeper.written_at + touch_s:
                 self.make_due(keeper)
         # A write that can never succeed, as on a full disk, must not outlast its session.
@@ -101,19 +110,34 @@ class Commits:
         self.lane.tick()
 
     def _watch(self, keeper: Keeper) -> None:
+        """Something waits to be delivered."""
         session, settings = keeper.session, self._settings
-        waited_s, limit_s = self._out.now - keeper.progress_at, settings.store_timeout_s
-        error = self.lane.obstacle
         if keeper.awaits_snapshot and keeper.journal.draft is None:
-            self._pools.of_session(session.id).snapshots.consider(session)
-            text = "its journal is over journal_bytes, and no snapshot of its state has been taken"
-            error, limit_s = Error("too_large", text), settings.transfer_timeout_s
-        elif keeper.awaits_snapshot:
+            self._pool_of(session).snapshots.consider(session)
+            keeper.snapshot_wait_s += TICK_S * bool(session.owner and not session.target)
+            if keeper.snapshot_wait_s > settings.transfer_timeout_s:
+                self.end(keeper, *_NO_SNAPSHOT)
+            return
+        if keeper.awaits_snapshot:
             self.make_due(keeper)
-        if waited_s >= limit_s:
-            self.end(keeper, "store_failed", error)
-        elif waited_s > TICK_S and not keeper.closed:
-            self._out.send(session.link, client.Queued(session.id, error.message))
+        keeper.snapshot_wait_s = 0.0
+        keeper.store_wait_s += TICK_S
+        if keeper.store_wait_s > settings.store_timeout_s:
+            self.end(keeper, "store_failed", self.lane.obstacle)
+        elif keeper.store_wait_s > TICK_S and not keeper.closed:
+            self._out.send(session.link, client.Queued(session.id, self.lane.obstacle.message))
+
+    def _watch_for_workers(self, keeper: Keeper) -> None:
+        """They may all have gone to another hub, which must first be able to read of any blame."""
+        session, pool = keeper.session, self._pool_of(keeper.session)
+        is_late = self._out.now >= session.since + self._settings.worker_timeout_s
+        is_stored = keeper.written_at > session.since and keeper.committed == keeper.writes
+        if is_late and is_stored and not pool.registry.workers:
+            notice = client.Queued(session.id, f"the model {pool.name!r} has no worker", "loading")
+            self._out.send(session.link, notice)
+
+    def _pool_of(self, session: Session) -> Pool:
+        return self._pools[session.spec.model or ""]
 
     def _hold(self, session: Session, message: Message) -> None:
         keeper = self.by_session.get(session.id)
@@ -122,12 +146,11 @@ class Commits:
             self._out.send(session.link, message)
             return
         keeper.session = session
-        if not keeper.held:
-            keeper.progress_at = self._out.now
         if not isinstance(message, client.Closed):
             keeper.held.append(Held(session.link, message, needs_write * (keeper.writes + 1)))
         elif keeper.has_head:
-            keeper.closed = message
+            is_passing = keeper.was_open and message.reason == "refused"
+            keeper.closed = replace(message, reason="parked") if is_passing else message
         else:
             self.release(keeper)
             self._out.send(session.link, message)
@@ -157,9 +180,7 @@ class Commits:
 
     def _deliver(self, keeper: Keeper, write: Write) -> None:
         held, is_stopped = keeper.held, keeper.awaits_snapshot
-        keeper.committed = keeper.writes
-        if write.rows or not is_stopped:
-            keeper.progress_at = self._out.now
+        keeper.committed, keeper.store_wait_s = keeper.writes, 0.0
         while held and held[0].after_write <= keeper.committed and not is_stopped:
             link, message, _ = held.popleft()
             self._out.send(link, message)

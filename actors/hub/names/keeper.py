@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tempoact.actors.hub.copies.blame import Suspicion
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.stored_journal import StoredJournal
@@ -38,15 +39,18 @@ class Held(NamedTuple):
 class Keeper:
     session: Session  # from its first message on
 
-    def __init__(self, name: Name, holder: Holder) -> None:
+    def __init__(self, name: Name, holder: Holder, *, was_open: bool = False) -> None:
         self.name = name
         self.holder = holder
+        self.was_open = was_open  # for this client, which must then never be refused
         self.holding: Holding | None = None  # until the name has been taken
         self.held: deque[Held] = deque()
         self.closed: client.Closed | None = None  # it leaves last
         self.writes = 0  # with a head
         self.committed = 0
-        self.progress_at = self.written_at = -math.inf
+        self.written_at = -math.inf
+        # Counted in ticks, so that the hub's own pause is nobody else's delay.
+        self.store_wait_s = self.snapshot_wait_s = 0.0
         self.backlog: deque[Row] = deque()  # large, and so written a little at a time
         self._series = count()
         self._head: Head | None = None  # the last one
@@ -91,7 +95,7 @@ class Keeper:
         else:
             self._discarded.append(head.entry_series)
 
-    def next_write(self, backlog_bytes: int) -> Write:
+    def next_write(self, backlog_bytes: int, suspicion: Suspicion | None) -> Write:
         """All new entries, and a little over this much of the backlog."""
         assert self.holding is not None
         journal, session = self.journal, self.session
@@ -114,7 +118,7 @@ class Keeper:
             journal.settle_draft()
             self._follow_snapshots()
         if self._head or not self.backlog:
-            self._head = self._next_head(self._origin)
+            self._head = self._next_head(self._origin, suspicion)
             self.writes += 1
         discarded, self._discarded = self._discarded, []
         return Write(*fenced_by, self._nbytes, self._head, rows, self._prune(), discarded)
@@ -145,7 +149,7 @@ class Keeper:
         start, self._pruned_before = max(self._pruned_before, entries.first_count), entries.start
         return (self._entry_series, start, entries.start) if start < entries.start else None
 
-    def _next_head(self, origin: Origin) -> Head:
+    def _next_head(self, origin: Origin, suspicion: Suspicion | None) -> Head:
         session, journal = self.session, self.journal
         spec, model, next_index = session.spec, session.model, session.ledger.next_index
         return Head(
@@ -168,6 +172,7 @@ class Keeper:
             worker=session.owner.id if session.owner else None,
             is_parked=session.state is State.ENDED,
             has_ended=self.closed is not None and self.closed.reason == "end_of_stream",
+            strikes=sorted(suspicion.strikes) if suspicion else None,
         )
 
     def _base(self, snapshot: Snapshot) -> Base:

@@ -14,6 +14,7 @@ from tempoact.actors.hub.names.keeper import Keeper
 from tempoact.actors.hub.names.lane import Lane, Ticket
 from tempoact.actors.hub.names.loading import Ended, Steps
 from tempoact.actors.hub.names.opening import Context, Opening, begin, check_id
+from tempoact.actors.hub.names.pauses import Pauses
 from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.pools.pool import Pools
 from tempoact.actors.messages import client, local
@@ -35,8 +36,8 @@ class Names:
         self.commits = Commits(pools, out, self._note_released)
         self.is_stopping = False
         self._lane = Lane(out, pools.term)
-        self.catalog = Catalog(pools, out, self._lane, self.commits)
-        self._hub = Context(pools, adoption, self.commits, started_at=float("inf"))
+        self._hub = Context(pools, adoption, self.commits, Pauses(out), started_at=float("inf"))
+        self.catalog = Catalog(pools, out, self._lane, self.commits, self._hub.pauses)
         self._out = out
         self._settings = pools.first.registry.settings
         self._most_openings = 2 * sum(x.registry.settings.max_sessions for x in pools.values())
@@ -91,6 +92,7 @@ class Names:
     def tick(self) -> None:
         now = self._out.now
         self._hub.started_at = min(self._hub.started_at, now)
+        self._hub.pauses.tick()
         self.commits.tick()
         self._lane.tick()
         self.catalog.tick()
@@ -109,7 +111,7 @@ class Names:
             return False
         if resume.epoch > session.epoch:  # it has been to another hub since
             return False
-        if holder.attempt <= keeper.holder.attempt or not adoption.is_rested(session):
+        if holder.is_behind(keeper.holder) or not adoption.is_rested(session):
             raise Ended(OUTRUN)
         keeper.holder = holder
         keeper.held.clear()
@@ -141,7 +143,7 @@ class Names:
         if rival := self._openings.get(opening.name):
             theirs, is_open = rival.opening.holder, isinstance(opening.asked, client.Open)
             is_own = theirs.is_same(opening.holder)
-            if opening.holder.attempt <= theirs.attempt if is_own else not is_open:
+            if opening.holder.is_behind(theirs) or not (is_own or is_open):
                 raise Ended(OUTRUN)
             is_displaced = not is_own and isinstance(rival.opening.asked, client.Open)
             self._stop(rival, Ended(TAKEN_OVER if is_displaced else OUTRUN))

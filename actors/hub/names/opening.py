@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
-from tempoact.actors.hub.core.members import EPOCHS_PER_FENCE, Session
+from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.hub.names.commits import OUTRUN, TAKEN_OVER, Commits, why_not_held
 from tempoact.actors.hub.names.keeper import Keeper
 from tempoact.actors.hub.names.loading import Ended, Loaded, Steps, ask, check_kind, load
+from tempoact.actors.hub.names.pauses import Pauses
 from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.pools.opens import end_replaced, open_session
 from tempoact.actors.hub.pools.pool import Pool, Pools
@@ -32,6 +33,7 @@ class Context:
     pools: Pools
     adoption: Adoption
     commits: Commits
+    pauses: Pauses
     started_at: float
 
 
@@ -67,8 +69,8 @@ class Opening:
             self._pools.to_open(asked).check_ready()
         yield from self._displace()
         most_bytes = self._registry.settings.store_bytes
-        take = Take(self.name, self.holder, "own" if is_resume else "any", most_bytes)
-        if (holding := (yield from ask(take))) is None:
+        take = Take(self.name, self.holder, found.stamp if found else None, most_bytes)
+        if self._is_stale() or (holding := (yield from ask(take))) is None:
             raise Ended(OUTRUN)
         self.holding = holding
         if holding.head:
@@ -92,16 +94,19 @@ class Opening:
         if not (self._is_claimed() or self.name in self._hub.commits.by_name):
             pool.placement.admission.check_room(version)
 
+    def _is_stale(self) -> bool:
+        """A Resume's attempt shows that, but an Open may meet another holder."""
+        return isinstance(self.asked, client.Open) and self._hub.pauses.may_be_stale(self._since)
+
     def _is_claimed(self) -> bool:
         return self._hub.adoption.is_claimed(self.holder.session)
 
     def _displace(self) -> Steps[None]:
+        """For a Resume, the store has spoken: any other holder here has yet to hear of that."""
         while keeper := self._hub.commits.by_name.get(self.name):
             is_own = keeper.holder.is_same(self.holder)
-            if is_own and self.holder.attempt <= keeper.holder.attempt:
+            if self.holder.is_behind(keeper.holder) or self._is_stale():
                 raise Ended(OUTRUN)
-            if isinstance(self.asked, client.Resume) and not is_own:
-                raise Ended(TAKEN_OVER)
             if (session := keeper.session).state is not State.ENDED:
                 parking = self._pools.of_session(session.id).parking
                 parking.release(session, *(OUTRUN if is_own else TAKEN_OVER))
@@ -155,7 +160,7 @@ class Opening:
             raise Error("loading", "its workers have changed")
         keeper = self._new_keeper(holding)
         keeper.take_over(head, loaded.snapshots, has_entries=loaded.has_entries)
-        session = keeper.session = self._create(pool, version, holding, head, loaded)
+        session = keeper.session = self._create(pool, version, head, loaded)
         self._hub.commits.add(keeper)
         session.ledger.start_at(index)
         if version.model.fingerprint != head.version:
@@ -167,20 +172,20 @@ class Opening:
             for each in resets
             if each.index == index or isinstance(self.asked, client.Open)
         ][-1:]
+        if head.strikes is not None and holding.holder.is_same(self.holder):
+            pool.blame.inherit(session, head.strikes)
         with pool.lifecycle.guard(session):
             self._place(pool, session, holding.holder)
 
-    def _create(
-        self, pool: Pool, version: Version, holding: Holding, head: Head, loaded: Loaded
-    ) -> Session:
+    def _create(self, pool: Pool, version: Version, head: Head, loaded: Loaded) -> Session:
         asked, origin = self.asked, head.origin
         if isinstance(asked, client.Resume):
             asked = client.Open(asked.session, asked.token, loaded.init, **asdict(head.options))
         spec = replace(asked, name=self.name.text, model=pool.name, init=loaded.init)
         spec = replace(spec, seed=origin.seed, snapshot_bytes=origin.snapshot_bytes)
         spec = replace(spec, at=0 if origin.is_copy else None, chunks=[], fingerprint="")
-        epoch = holding.fence * EPOCHS_PER_FENCE
-        return pool.lifecycle.unpark(spec, self.link, version, loaded.journal, epoch)
+        spec = replace(spec, attempt=self.holder.attempt)
+        return pool.lifecycle.unpark(spec, self.link, version, loaded.journal)
 
     def _place(self, pool: Pool, session: Session, last_holder: Holder) -> None:
         asked, adoption = self.asked, self._hub.adoption
@@ -192,15 +197,14 @@ class Opening:
         try:
             pool.placement.admission.request(session)
         except Error as error:
-            reason: client.CloseReason = "refused" if isinstance(asked, client.Open) else "parked"
-            pool.lifecycle.end(session, reason, error)
+            pool.lifecycle.end(session, "refused", error)
         else:
             if isinstance(asked, client.Open):
                 end_replaced(self._pools, adoption, self.link, asked, pool)
 
     def _new_keeper(self, holding: Holding) -> Keeper:
         check_id(self._hub, self.holder.session)
-        keeper = Keeper(self.name, self.holder)
+        keeper = Keeper(self.name, self.holder, was_open=isinstance(self.asked, client.Resume))
         keeper.take(holding)
         self.holding = None
         return keeper

@@ -2,6 +2,7 @@
 
 import math
 
+from tempoact.actors.hub.copies.parking import Parking
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.loads import UNIT, Loads
 from tempoact.actors.hub.core.members import Session
@@ -15,12 +16,18 @@ from tempoact.errors import Error
 
 class Admission:
     def __init__(
-        self, registry: Registry, lifecycle: Lifecycle, loads: Loads, suspension: Suspension
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        loads: Loads,
+        suspension: Suspension,
+        parking: Parking,
     ) -> None:
         self._hub = registry
         self._lifecycle = lifecycle
         self._loads = loads
         self._suspension = suspension
+        self._parking = parking
         self._queue = lifecycle.in_state[State.QUEUED]
 
     @property
@@ -110,7 +117,7 @@ class Admission:
         """End the session that it replaces, and return whether that one had been admitted."""
         spec = newcomer.spec
         replaced = self._lifecycle.by_link[newcomer.link].get(spec.replaces or "")
-        if replaced is None or replaced is newcomer:
+        if replaced is None or replaced is newcomer or replaced in self._parking.sessions:
             return False
         if newcomer.demand > replaced.demand:
             raise Error("bad_input", "a session cannot replace one that needs fewer chunks")
@@ -120,5 +127,7 @@ class Admission:
         if moves_over and (lack := self._lack_of_room(newcomer)):  # that one's slot is of no use
             raise Error("at_capacity", lack)
         was_admitted = replaced.state is not State.QUEUED
-        self._lifecycle.end(replaced, "closed", Error("closed", "another session has replaced it"))
+        self._parking.release(
+            replaced, "closed", Error("closed", "another session has replaced it")
+        )
         return was_admitted

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from tempoact.actors.hub.copies.moves import Moves
+from tempoact.actors.hub.copies.parking import Parking
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.loads import Loads
 from tempoact.actors.hub.core.members import Session, Worker
@@ -36,16 +37,19 @@ class _Request(NamedTuple):
 
 
 class Placement:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
+    def __init__(
+        self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves, parking: Parking
+    ):
         self.suspension = Suspension(registry, lifecycle, loads, moves)
         self.drains = Drains(registry, lifecycle, loads, moves, self.suspension)
-        self.admission = Admission(registry, lifecycle, loads, self.suspension)
+        self.admission = Admission(registry, lifecycle, loads, self.suspension, parking)
         self._hub = registry
         self._out = registry.out
         self._settings = registry.settings
         self._lifecycle = lifecycle
         self._loads = loads
         self._moves = moves
+        self._parking = parking
         self._requests = OrderedDict[Session, _Request]()
         self._pinned_until: dict[Session, float] = {}  # the rebalancer leaves these alone
         self._rebalance_at = -math.inf
@@ -90,11 +94,11 @@ class Placement:
         for session in list(self._lifecycle.in_state[State.UNPLACED]):
             if self._out.now >= session.since + limit_s:
                 text = f"{self._lack(session)} within {limit_s:g} s"
-                self._lifecycle.end(session, "lost", Error("lost", text))
+                self._parking.release(session, "lost", Error("lost", text))
             elif self._is_stranded(session):
                 old, new = session.model.fingerprint, self._hub.current.model.fingerprint
                 text = f"its version {old!r:.200} has been replaced by {new!r:.200}, and has left"
-                self._lifecycle.end(session, "lost", Error("lost", text))
+                self._parking.release(session, "lost", Error("lost", text))
             elif session.version is not self._hub.current:  # those before it may be stuck for good
                 with self._lifecycle.guard(session):
                     self._place(session)

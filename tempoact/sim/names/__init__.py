@@ -1,0 +1,1 @@
+"""Chaos runs with named sessions, a faulty store and several hubs."""

@@ -1,0 +1,136 @@
+"""Named sessions under the virtual clock, where hubs can be paused and workers can go astray."""
+
+import pytest
+from simulated_rig import Rig, Watcher
+
+from tempoact.actors.messages import client
+from tempoact.sim.stand_in import StandIn
+from tempoact.sim.world import Crash
+
+
+def start_worker_at(rig, address, name):
+    rig.cluster.start_worker(name)
+    rig.cluster.workers[name].process.address = address
+
+
+def two_hubs(model=StandIn, **settings):
+    """Each has a worker. The client is with `rig.process.address`."""
+    rig = Rig(model=model, hubs=2, workers=0, **settings)
+    for address in (0, 1):
+        start_worker_at(rig, address, f"w{address}")
+    rig.run(1)
+    return rig
+
+
+def open_and_step(rig, value=None, **options):
+    session = rig.open(stream=False, **{"name": "ann"} | options)
+    rig.submit(session, "step", value)
+    rig.run(1)
+    return session
+
+
+def test_a_hub_that_wakes_neither_deletes_nor_takes_what_has_gone_on_elsewhere():
+    rig = two_hubs()
+    sessions = [open_and_step(rig)]
+    rig.world.hubs[rig.process.address].freeze(6)
+    rig.ask(client.Delete(1, "ann"))
+    given_up = rig.open(stream=False, name="bob")
+    rig.invoke(rig.actor.close, given_up)
+    rig.run(3)
+    sessions.append(open_and_step(rig, name="bob"))
+    rig.run(8)
+    for session in sessions:
+        rig.submit(session, "step")
+    rig.run(1)
+    assert [(each.closed, each.received) for each in sessions] == [(None, 2)] * 2
+
+
+def test_an_open_that_waited_through_a_pause_is_asked_again():
+    rig = Rig()
+    rig.cluster.hub.freeze(2)
+    session = open_and_step(rig)
+    rig.run(3)
+    assert session.attempt and session.received == 1
+
+
+def test_no_two_hubs_give_a_session_the_same_epoch():
+    rig = two_hubs()
+    first = rig.process.address
+    session = rig.open(stream=False, name="ann")
+    rig.run(0.0001)
+    rig.world.cut.add(rig.process.name)  # so that it never hears of its first epoch
+    rig.run(1.3)
+    rig.world.cut.clear()
+    rig.cluster.store.tables.database.run("DELETE FROM tempoact_sessions")
+    actors = rig.cluster.workers[f"w{first}"].process.node.actors.values()
+    (unheard,) = (each.epoch for each in actors if hasattr(each, "epoch"))
+    rig.run(2)
+    assert session.epoch > unheard > 0
+
+
+def test_a_holder_goes_on_at_a_hub_that_has_yet_to_hear_of_its_takeover():
+    rig = two_hubs(lease_s=60)
+    open_and_step(rig)
+    first = rig.process.address
+    rig.actor = Watcher()
+    rig.process = rig.cluster.add_client(rig.actor)
+    rig.process.address = 1 - first
+    rig.run(1)
+    session = open_and_step(rig)
+    rig.world.hubs[1 - first].alive = False
+    rig.submit(session, "step")
+    rig.run(6)
+    assert (session.closed, session.received) == (None, 3)
+
+
+def test_a_client_leaves_a_hub_whose_workers_have_gone():
+    rig = two_hubs()
+    session = open_and_step(rig)
+    rig.cluster.workers[f"w{rig.process.address}"].kill()
+    rig.submit(session, "step")
+    rig.ask(client.Save(1, session.id))  # which waits for a worker, and must not keep it there
+    rig.run(15)
+    assert session.received == 2
+
+
+def test_a_session_that_kills_workers_takes_its_blame_to_the_next_hub():
+    deaths = []
+
+    class Fatal(StandIn):
+        def step(self, states, inputs, *form):
+            if "fatal" in inputs:
+                deaths.append(rig.cluster.executing)
+                raise Crash
+            return super().step(states, inputs, *form)
+
+    rig = two_hubs(Fatal, lease_s=2)
+    session = open_and_step(rig)
+    rig.submit(session, "step", "fatal")
+    for _ in range(4):  # each comes back only when the client has left its hub
+        rig.run(13)
+        for name, worker in list(rig.cluster.workers.items()):
+            if not worker.process.alive and worker.process.address != rig.process.address:
+                start_worker_at(rig, worker.process.address, name)
+    assert session.closed.reason == "poisoned" and len(deaths) <= 3
+
+
+def test_a_named_session_outlasts_the_recovery_timeout():
+    rig = Rig(workers=0, recovery_timeout_s=1)
+    rig.start_workers("w0")
+    session = open_and_step(rig)
+    rig.cluster.workers["w0"].kill()
+    rig.submit(session, "step")
+    rig.run(10)
+    rig.start_workers("w1")
+    rig.run(2)
+    assert (session.closed, session.received) == (None, 2)
+
+
+@pytest.mark.parametrize("recovery", ["snapshot", "reopen"])
+def test_a_named_session_that_is_replaced_keeps_its_exact_state(recovery):
+    rig = Rig(model=type("Model", (StandIn,), {"recovery": recovery}), max_sessions=1)
+    first = open_and_step(rig)
+    second = open_and_step(rig, name="bob", replaces=first.id)
+    assert first.closed.reason == "closed" and second.received == 1
+    again = open_and_step(rig, replaces=second.id)
+    assert (again.assigned.cause, again.received) == ("replay", 2)
