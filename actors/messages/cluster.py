@@ -18,12 +18,17 @@ SHARED_LIMITS = ("buffer_chunks", "input_window", "max_message_bytes")  # both e
 
 CallName = Literal["open", "restore", "replay", "step", "export", "close"]  # a redo is a replay
 Cause = Literal[ClientCause, "rebuild"]
-Reset = Literal["rebuild", "snapshot", "reopen"]  # the client must hear that its state has changed
+# The client must hear that its state has changed. Of several, it hears the one that is first here.
+Reset = Literal["reopen", "snapshot", "rebuild"]
 RESETS: tuple[Reset, ...] = get_args(Reset)
 ChildState = Literal["started", "down", "gone"]
 WorkerState = Literal["down", "loading", "ready", "draining", "drained"]
 Recovery = Literal["replay", "rebuild", "snapshot", "reopen"]
 LateCause = Literal["queue", "model", "encoding", "move", "recovery", "client"]
+
+
+def gravest(*causes: Cause | None) -> Reset | None:
+    return next((each for each in RESETS if each in causes), None)
 
 
 class ModelInfo(Struct):

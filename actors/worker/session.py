@@ -214,7 +214,7 @@ class SessionActor(Actor):
             # Unless it is opening, the hub knows of all that befell the session before.
             inherited = self._builder.inherited if standby.next_index is None else None
             found = inherited or ("rebuild" if self._builder.differs else None)
-            if found and not self._untold_reset:
+            if found and cluster.gravest(found, self._untold_reset) != self._untold_reset:
                 earlier = [each for each in self._handovers if each.index < index]
                 self._handovers = [*earlier, cluster.Handover(index, found, self._fingerprint)]
         transfer, nbytes = self._place.transfer, self._copier.nbytes
@@ -248,7 +248,7 @@ class SessionActor(Actor):
     @property
     def _untold_reset(self) -> cluster.Reset | None:
         here = [x.cause for x in self._handovers if x.index == self.streamer.stream.next_index]
-        return next((each for each in cluster.RESETS if each in here), None)
+        return cluster.gravest(*here)
 
     def _boundary(self) -> Boundary:
         inbox, next_index = self.streamer.inbox, self.streamer.stream.next_index

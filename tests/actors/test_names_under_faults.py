@@ -134,3 +134,12 @@ def test_a_named_session_that_is_replaced_keeps_its_exact_state(recovery):
     assert first.closed.reason == "closed" and second.received == 1
     again = open_and_step(rig, replaces=second.id)
     assert (again.assigned.cause, again.received) == ("replay", 2)
+
+
+def test_a_hubs_own_pause_is_not_the_stores_delay():
+    rig = Rig(store_timeout_s=3)
+    rig.cluster.store.down_until = rig.world.now + 1.5
+    session = open_and_step(rig)
+    rig.cluster.hub.freeze(3)
+    rig.run(6)
+    assert (session.closed, session.received) == (None, 1)

@@ -113,6 +113,18 @@ def test_a_live_session_carries_over_as_its_worker_leaves(kind, log, name):
     assert reset is not None and ("d v1" in log) == (kind.kept_records is None)
 
 
+def test_a_carry_over_does_not_hide_that_the_state_went_back():
+    site = Site(SnapshotLog)
+    session = site.begin("abcd")
+    spare = site.join("spare", "v1")
+    site.old.kill()
+    site.run(5)
+    site.join("new", "v2", ["v1"])
+    spare.terminate(GRACE_S)
+    site.run(3)
+    assert site.step(session, "e")[1:] == ("snapshot", "v2")
+
+
 @pytest.mark.parametrize(("kind", "log"), KINDS.items())
 def test_a_parked_session_carries_over_and_then_belongs_to_the_new_version(kind, log):
     site = Site(kind)
@@ -153,8 +165,9 @@ def test_when_its_version_has_left_a_session_is_told_at_once_and_a_named_one_wai
     site = Site()
     unnamed, named = site.begin("a"), site.begin("a", name="ann")
     site.join("new", "v2", ["v0"])
+    site.run(site.cluster.config.lease_s)  # after which no more workers are expected
     site.old.terminate(0.1)
-    site.run(1)
+    site.run(2)
     for closed in (unnamed.closed, named.closed, site.begin(name="ann").closed):
         assert "'v1'" in closed.message and "'v2'" in closed.message
     site.join("again", "v1")

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.hub.core.timeline import Timeline
 from tempoact.actors.messages import client
-from tempoact.actors.messages.cluster import RESETS, Cause, Handover, Made
+from tempoact.actors.messages.cluster import RESETS, Cause, Handover, Made, gravest
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.mailbox import Credit
@@ -67,7 +67,7 @@ class Ledger:
         """The handovers, if the next chunk were another copy's. A reset is never overwritten."""
         new, old = Handover(self.next_index, cause, earlier_version), self.handover_here
         if old:
-            new = replace(old, cause=cause if cause in RESETS else old.cause)
+            new = replace(old, cause=gravest(cause, old.cause) or old.cause)
         return [*(each for each in self.handovers if each.index < self.next_index), new]
 
     def start_epoch(self) -> tuple[int, int]:

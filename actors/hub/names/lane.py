@@ -31,12 +31,13 @@ class Lane:
         self._tickets: deque[Ticket] = deque()
         self._number: int | None = None  # of the first, while the store has it
         self._failure: str | None = None  # since the store last did anything
+        self._clock_s = 0.0  # in ticks, so that the hub's own pause is not the store's delay
         self._answered_at = -math.inf
 
     @property
     def is_held_up(self) -> bool:
         since = max(self._tickets[0].asked_at, self._answered_at) if self._tickets else math.inf
-        return self._out.now > since + TICK_S
+        return self._clock_s > since + TICK_S
 
     @property
     def obstacle(self) -> Error:
@@ -47,7 +48,7 @@ class Lane:
         self, request: Request[Result], then: Callable[[Result | Error], None], patience_s: float
     ) -> Ticket:
         """It fails once the store has done nothing for `patience_s`."""
-        self._tickets.append(ticket := Ticket(request, then, self._out.now, patience_s))
+        self._tickets.append(ticket := Ticket(request, then, self._clock_s, patience_s))
         if len(self._tickets) == 1:
             self._send()
         return ticket
@@ -62,16 +63,17 @@ class Lane:
                 _log.warning("%s", answer.message, extra={"event": "store_failed"})
                 self._send()
             return
-        self._failure, self._answered_at = None, self._out.now
+        self._failure, self._answered_at = None, self._clock_s
         ticket = self._tickets.popleft()
         self._send()
         if ticket.then:
             ticket.then(Error(answer.code, answer.message) if answer.code else answer.result)
 
     def tick(self) -> None:
+        self._clock_s += TICK_S
         for ticket in list(self._tickets):
-            waited_s = self._out.now - max(ticket.asked_at, self._answered_at)
-            if (then := ticket.then) and waited_s >= ticket.patience_s:
+            waited_s = self._clock_s - max(ticket.asked_at, self._answered_at)
+            if (then := ticket.then) and waited_s > ticket.patience_s:
                 ticket.then = None
                 then(self.obstacle)
         is_out = self._number is not None

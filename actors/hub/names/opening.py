@@ -19,7 +19,7 @@ from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.pools.opens import end_replaced, open_session
 from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages import client
-from tempoact.actors.messages.cluster import RESETS
+from tempoact.actors.messages.cluster import Handover, gravest
 from tempoact.actors.messages.store import Find, Head, Holder, Holding, Name, Take
 from tempoact.errors import Error
 
@@ -166,12 +166,9 @@ class Opening:
         if version.model.fingerprint != head.version:
             pool.lifecycle.carry_over(session, version)
         # A new holder hears of a reset that the last one may have missed.
-        resets = [each for each in head.handovers if each.cause in RESETS]
-        session.ledger.handovers = [
-            replace(each, index=index, earlier_version=version.model.fingerprint)
-            for each in resets
-            if each.index == index or isinstance(self.asked, client.Open)
-        ][-1:]
+        is_new = isinstance(self.asked, client.Open)
+        if reset := gravest(*(x.cause for x in head.handovers if is_new or x.index == index)):
+            session.ledger.handovers = [Handover(index, reset, version.model.fingerprint)]
         if head.strikes is not None and holding.holder.is_same(self.holder):
             pool.blame.inherit(session, head.strikes)
         with pool.lifecycle.guard(session):
