@@ -55,6 +55,7 @@ class Conditions:
     large_states: bool  # of a flawed model
     has_examples: bool  # from which its trials would have found out whether it repeats
     pauses: bool
+    accepts: bool  # the states of its pool's lower versions
     hubs: int = 1  # that share the store
 
     @classmethod
@@ -83,4 +84,5 @@ class Conditions:
             large_states=chance.random() < 0.5,
             has_examples=chance.random() < 0.5,
             pauses=chance.random() < 0.5,
+            accepts=chance.random() < 0.5,
         )

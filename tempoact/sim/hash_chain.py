@@ -48,6 +48,14 @@ def shade_of(digest: int) -> int:
     return 32 + digest % 7 * 32
 
 
+def weights_of(pool: str, version: int = 0) -> str:
+    return f"{pool} {version}"
+
+
+def is_lower(weights: str, than: str) -> bool:
+    return weights[:-1] == than[:-1] and weights < than
+
+
 def values_in(given: Tree) -> list[int]:
     return [*([given["value"]] if "value" in given else []), *given.get("events", ())]
 
@@ -76,6 +84,7 @@ class HashChain(HeavyModel):
         self.pauses = False  # at one chunk in eight
         self.prepared_share = 0.0  # of its calls
         self.weights = "HashChain"
+        self.accepts_lower = False
         self._chance = chance
         self._spend = spend
         self._failure_rate = failure_rate
@@ -87,6 +96,9 @@ class HashChain(HeavyModel):
 
     def fingerprint(self) -> str:
         return self.weights
+
+    def accepts(self, version: str) -> bool:
+        return self.accepts_lower and is_lower(version, self.weights)
 
     def load(self, device: str) -> None:
         if self._chance.random() < 20 * self._failure_rate():
@@ -126,11 +138,12 @@ class HashChain(HeavyModel):
             lingers = state["trigger"] and TRIGGERS[state["trigger"]][0] in _LINGERING
             trigger = next((x for x in values if x in TRIGGERS), state["trigger"] * lingers)
             output = {"before": before, "digest": digest, "values": values, "form": list(form)}
-            output |= {"weights": self.weights, "prompt": given.get("prompt")}
+            output |= {"weights": [state["weights"], self.weights], "prompt": given.get("prompt")}
             output |= {"x": BALLAST.reshape(form.items, -1)} if self.heavy else {}
             if self.has_video:
                 output["frames"] = np.full((form.items, 16, 16, 3), shade_of(digest), np.uint8)
             stepped = state | {"trigger": trigger, "left": state["left"] - 1}
+            stepped["weights"] = self.weights
             output = Pause(output) if self.pauses and not digest % 8 else output
             results.append((stepped, Final(output) if ENDS in values else output))
         return results

@@ -14,7 +14,7 @@ from tempoact.actors.worker.session import SessionActor
 from tempoact.config import Config
 from tempoact.runtime.pools import pool_specs
 from tempoact.sim.cluster import Cluster, SimulatedWorker
-from tempoact.sim.hash_chain import BALLAST
+from tempoact.sim.hash_chain import BALLAST, is_lower
 from tempoact.sim.witness import Witness
 from tempoact.transport.wire.codec import Message
 
@@ -24,9 +24,10 @@ _WATCHED = {*_ORDERS, client.Closed, client.Refused, client.Reply}
 
 
 class WatchedDirector(Director):
-    def __init__(self, config: Config, term: int, witness: Witness) -> None:
+    def __init__(self, config: Config, term: int, witness: Witness, accepts: bool = False) -> None:
         super().__init__(pool_specs(config), term)
         self._witness = witness
+        self._accepts = accepts
         self._hearing = witness.add_hub()
         self._newest_ids: dict[str, int] = {}  # of the inputs that have reached the hub
         self._least_ids: dict[str, int] = {}  # that a new owner may stream with
@@ -114,8 +115,9 @@ class WatchedDirector(Director):
         elif isinstance(sent, cluster.Place) and (
             sent.snapshot_bytes or sent.group or sent.entries
         ):
-            made_by = self._made_by.get(sent.session)
-            assert not made_by or made_by == self._weights[link], "a state crossed versions"
+            made_by, weights = self._made_by.get(sent.session), self._weights[link]
+            is_accepted = self._accepts and made_by and is_lower(made_by, weights)
+            assert is_accepted or made_by in (None, "", weights), "a state crossed versions"
 
 
 def _let_out(bug: Exception, session: members.Session | None) -> NoReturn:
@@ -174,7 +176,8 @@ class WorkerMonitor:
                 assert streamed[link] <= most, "a connection holds too many bytes"
         assert len(states) <= (config.slots or 0), "a worker is over its slots"
         for state in states.values():
-            assert state["weights"] == worker.model.fingerprint(), "a state crossed versions"
+            is_own = state["weights"] == worker.model.fingerprint()
+            assert is_own or worker.model.accepts(state["weights"]), "a state crossed versions"
 
 
 def leftovers(home: Cluster) -> list[object]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tempoact.kernels.model import Model
 from tempoact.sim.cluster import Cluster, Spend
+from tempoact.sim.hash_chain import weights_of
 
 _VERSIONS = 3  # so few that an upgrade often goes back
 _GRACES_S = (0.1, 2.0, 5.0)
@@ -17,10 +18,6 @@ class _Launch(NamedTuple):
     pool: str
     version: int = 0
     upgrade: bool = False
-
-
-def weights_of(pool: str, version: int = 0) -> str:
-    return f"{pool} {version}"
 
 
 class Rollout:

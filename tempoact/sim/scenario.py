@@ -24,9 +24,10 @@ from tempoact.sim.hash_chain import (
     TRIGGERS,
     HashChain,
     RecordingHashChain,
+    weights_of,
 )
 from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
-from tempoact.sim.rollout import EXTRA_WORKERS, Rollout, weights_of
+from tempoact.sim.rollout import EXTRA_WORKERS, Rollout
 from tempoact.sim.user import User
 from tempoact.sim.witness import Witness
 from tempoact.sim.world import Network, Process, World, without_collector
@@ -74,7 +75,7 @@ class Scenario:
         world = self.world = World(seed, encode=encode)
         world.network = Network(0.001, given.jitter_s, chance.choice((0, 0.01, 0.1)))
         self._witness = self._make_witness()
-        make_director = partial(WatchedDirector, witness=self._witness)
+        make_director = partial(WatchedDirector, witness=self._witness, accepts=given.accepts)
         make_models = {name: partial(self._make_model, weights_of(name)) for name in pools}
         self.cluster = Cluster(
             world, self._config, _PROFILE, make_models, make_director, given.hubs
@@ -118,6 +119,7 @@ class Scenario:
         user.robot_share, user.awkward_share = given.robot_share, given.awkward_share
         user.rebuilds, user.rate = given.recovery == "rebuild", given.rate
         user.may_lose = given.flaw == "lossy export" or bool(given.flaw and given.large_states)
+        user.is_accepted = given.accepts
         user.has_lossy_redo = given.flaw == "lossy redo"
         user.may_lose |= user.has_lossy_redo and user.rebuilds
         return user
@@ -177,6 +179,7 @@ class Scenario:
             kind = with_flaw(kind, given.flaw, given.large_states, self._is_repeating)
         model = kind(self._chance, spend, lambda: self._failure_rate, self._note_failure)
         model.weights, model.has_video = weights, self._conditions.encoding != "raw"
+        model.accepts_lower = given.accepts
         for name in ("recovery", "steps_in_place", "forms", "heavy", "prepared_share", "pauses"):
             setattr(model, name, getattr(self._conditions, name))
         return model

@@ -20,7 +20,7 @@ from tempoact.kernels.state.snapshot import read_fingerprint
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Runs
-from tempoact.sim.hash_chain import FORMS, advance, shade_of
+from tempoact.sim.hash_chain import FORMS, advance, is_lower, shade_of
 from tempoact.transport.wire import cameras
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import MAX_DEPTH, MAX_HEADER_BYTES, Payload, pack, unpack
@@ -37,6 +37,7 @@ class Tracked:
     source: "Tracked | None" = None  # that it was forked or saved from
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
     resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
+    told: set[int] = field(default_factory=set)  # those, and the ones after a rebuild
     may_differ: bool = True  # it has heard of a rebuild since its last chunk, or has had none
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
     prompt_id: int | None = None  # of the held input with the last prompt, until that is applied
@@ -50,6 +51,7 @@ class Tracked:
     spent_id: int = 0  # of the last input that the model's pause used up
     epoch: int = 0
     version: str = ""
+    is_carried: bool = False  # other weights have made a part of its past
     observed_at: dict[int, float] = field(default_factory=dict)  # of a robot's inputs
     has_final: bool = False  # its stream's last chunk
     was_given_up: bool = False  # the user has closed it, or opened another in its place
@@ -80,6 +82,7 @@ class User(ClientActor):
         self.rebuilds = False  # whether the model recovers that way
         self.may_lose = False  # whether it has a flaw that the runtime can only report
         self.has_lossy_redo = False
+        self.is_accepted = False  # whether a higher version takes a lower one's states
         self.encodings: Sequence[client.Encoding] = ["raw"]
         self.robot_share = 0.0  # of its sessions
         self.awkward_share = 0.0  # of its inputs, which are as large or as deep as is allowed
@@ -168,14 +171,17 @@ class User(ClientActor):
                 assert tracked.remote.spec.at in (None, index), "it began at another chunk"
                 self.counts["opens of the past"] += tracked.remote.spec.at is not None
             tracked.epoch = message.epoch
+            self._check_version(tracked, message)
             if message.rebuilt:
-                assert self.rebuilds or self.may_lose, "a state that can be exact was reset"
+                may_differ = self.rebuilds or self.may_lose or tracked.is_carried
+                assert may_differ, "a state that can be exact was reset"
                 tracked.may_differ = True
                 self.counts["losses that were told"] += self.may_lose
-            if message.cause in ("snapshot", "reopen") and (self.may_lose or not message.rebuilt):
-                tracked.resets.add(max(tracked.digests))
-                tracked.may_differ |= tracked.remote.spec.reopen
-            self._check_version(tracked, message)
+            if message.cause in ("snapshot", "reopen"):
+                tracked.told.add(max(tracked.digests))
+                if self.may_lose or not message.rebuilt:
+                    tracked.resets.add(max(tracked.digests))
+                    tracked.may_differ |= tracked.remote.spec.reopen
             replaced = self.sessions.get(tracked.remote.spec.replaces or "")
             assert not replaced or replaced.spec.name, "a session outlived its replacement"
         elif isinstance(message, client.Closed):
@@ -210,10 +216,18 @@ class User(ClientActor):
 
     def _check_version(self, tracked: Tracked, assigned: client.Assigned) -> None:
         spec, source = tracked.remote.spec, tracked.source
-        before = tracked.version or (source and source.version) or assigned.version
+        # A parent that can be carried over may have been, before or after its fork.
+        inherited = source.version if source and not self.is_accepted else spec.fingerprint
+        before = tracked.version or inherited or assigned.version
         assert spec.model in (None, assigned.model), "it opened in another pool"
-        if assigned.version != before:
-            assert spec.reopen and assigned.cause == "reopen", "the version changed, untold"
+        tracked.is_carried |= bool(source and source.is_carried)
+        reopens = spec.reopen and assigned.cause == "reopen"
+        if self.is_accepted and is_lower(before, assigned.version) and not reopens:
+            assert assigned.cause in ("snapshot", "reopen"), "it was carried over, untold"
+            tracked.is_carried = True
+            self.counts["carried over"] += 1
+        elif assigned.version != before:
+            assert reopens, "the version changed, untold"
             tracked.digests[max(tracked.digests)] = spec.seed
             tracked.resets.discard(max(tracked.digests))
             self.counts["changes of version"] += 1
@@ -223,7 +237,9 @@ class User(ClientActor):
         assert chunk.epoch == tracked.epoch, "a chunk came from another epoch"
         assert chunk.index == max(tracked.digests), "a chunk was skipped or repeated"
         output = unpack(chunk.data)
-        assert output["weights"] == tracked.version, "other weights made the chunk"
+        weights_before, weights = output["weights"]
+        assert weights == tracked.version, "other weights made the chunk"
+        assert weights_before == weights or chunk.index in tracked.told, "it was carried, untold"
         before = output["before"]
         is_kept = tracked.digests[chunk.index] in (before, None)
         assert is_kept or chunk.index in tracked.resets, "the state changed, untold"

@@ -34,6 +34,8 @@ class History:
     journalled_bytes: float = 0.0  # ever
     exported_at_bytes: float = 0.0
     saved_bytes: float = 0.0  # that a snapshot covers; minus infinity in a new hub that has none
+    exporting_since: float = math.inf  # until the hub has heard the last of it
+    weights: set[str] = field(default_factory=set)  # of the workers that have built its state
     offences: int = 0  # calls of its own that cost a worker or its state
     is_stranded: bool = False  # as it ended, no worker had its version, and the last had left
     is_cut_off: bool = False  # its client was, for a whole lease
@@ -83,13 +85,18 @@ class Witness:
                 hearing.weights[link] = model.fingerprint
             case cluster.Leave() | cluster.Failed("closed"):
                 self._left.add(hearing.weights.get(link, ""))
-            case cluster.Placed():
+            case cluster.Placed(session):
+                self.histories[session].weights.add(hearing.weights[link])
                 self._obeyed[hearing.workers[link]] = hearing.number
             case cluster.Suspect(_, call):
                 hearing.named[link] = call.session if call else None
             case cluster.Exported(session):
                 history = self.histories[session]
                 history.exported_at_bytes = history.journalled_bytes
+                if not message.snapshot_bytes:
+                    history.exporting_since = math.inf
+            case client.Piece(session):
+                self.histories[session].exporting_since = math.inf
             case client.Open(session) as spec:
                 history, parent = self.histories[session], self.histories[spec.parent or ""]
                 history.parent, history.parent_ownerless_s = parent, parent.ownerless_s
@@ -107,6 +114,9 @@ class Witness:
 
     def note_order(self, order: Message, link: str, hearing: Hearing) -> None:
         assert link not in hearing.superseded, f"a stale hub gave an order: {type(order).__name__}"
+        if type(order) is cluster.Export:
+            history = self.histories[order.session]
+            history.exporting_since = min(history.exporting_since, self._world.now)
         if type(order) is cluster.Activate and order.epoch > self.histories[order.session].epoch:
             history, worker = self.histories[order.session], hearing.workers[link]
             history.epoch = order.epoch

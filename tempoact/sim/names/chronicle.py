@@ -10,6 +10,7 @@ from tempoact.config import Config
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sim.cluster import Cluster, director_of
 from tempoact.sim.names.story import Story
+from tempoact.sim.witness import Witness
 from tempoact.sim.world import Process
 from tempoact.transport.wire.link import TICK_S
 
@@ -35,7 +36,7 @@ class Visit:
 
 
 class Chronicle:
-    def __init__(self, home: Cluster, config: Config) -> None:
+    def __init__(self, home: Cluster, config: Config, witness: Witness) -> None:
         self.stories: dict[int, Story] = {}  # by the store's id
         self.current: dict[str, Story] = {}  # by name
         self.visits: dict[str, Visit] = {}
@@ -43,17 +44,16 @@ class Chronicle:
         self.woke_at = defaultdict[Hub, float](lambda: -math.inf)  # from a long pause
         self._world = world = home.world
         self._config = config
+        self._histories = witness.histories
         self._outage = (-math.inf, -math.inf)  # of the store
         self._taken_at: dict[str, float] = {}  # by name
         self._sent_at: dict[tuple[str, int], float] = {}  # by session and attempt
         self._deleting_at: dict[str, float] = {}  # when a client has last asked, by name
         self._excuses: dict[tuple[str, str], str] = {}  # by session and code
         self._unexported: set[str] = set()  # the sessions of which an export has failed
-        self._exporting_since: dict[str, float] = {}
         home.store.tap = self._note_served
         world.taps[cluster.Made] = self._note_made
         world.taps[cluster.ExportFailed] = lambda _, failed: self._unexported.add(failed.session)
-        world.taps[cluster.Export] = world.taps[cluster.Exported] = self._note_export
         world.taps[client.Closed] = self._note_closed
 
     def note_outage(self, until: float) -> None:
@@ -74,11 +74,14 @@ class Chronicle:
         assert story, "a session has opened that the store knows nothing of"
         is_later = any(fence < visit.fence for fence in story.starts)
         assert assigned.resumed or not is_later, "a name that was received was forgotten"
-        assert story.version in ("", assigned.version), "the version changed, untold"
-        story.version = assigned.version
         story.note_start(visit.fence, assigned.next_index)
         self.counts["names that went on"] += is_later
         return story, visit.fence
+
+    def is_carried(self, story: Story) -> bool:
+        """Whether workers with different weights have built its state."""
+        held = [name for name, visit in self.visits.items() if visit.story is story]
+        return len({each for name in held for each in self._histories[name].weights}) > 1
 
     def check_end(self, closed: client.Closed) -> bool:
         """Of a session that its client has not closed. Return False if the Witness must judge."""
@@ -145,12 +148,6 @@ class Chronicle:
             visit.story.made[made.chunk.index].append(made.chunk.data)
             visit.story.may_have_ended |= made.chunk.final
 
-    def _note_export(self, _: Process[Any], message: cluster.Export | cluster.Exported) -> None:
-        if isinstance(message, cluster.Export):
-            self._exporting_since.setdefault(message.session, self._world.now)
-        else:
-            self._exporting_since.pop(message.session, None)
-
     def _note_closed(self, hub: Hub, closed: client.Closed) -> None:
         """Causes pass, so they are looked for as the hub speaks."""
         if (visit := self.visits.get(closed.session)) and (why := self._cause(hub, visit, closed)):
@@ -164,7 +161,7 @@ class Chronicle:
         if closed.code == "too_large":
             if closed.session in self._unexported:
                 return "its exports failed"
-            is_late = now - self._exporting_since.get(closed.session, now) >= 2 * TICK_S
+            is_late = now - self._histories[closed.session].exporting_since >= 2 * TICK_S
             return "its worker left an export unanswered" if is_late else None
         if closed.code == "unknown_model":
             workers = director_of(hub).pools.workers()

@@ -59,7 +59,7 @@ class NamedScenario(Scenario):
 
     @property
     def chronicle(self) -> Chronicle:
-        self._chronicle = self._chronicle or Chronicle(self.cluster, self._config)
+        self._chronicle = self._chronicle or Chronicle(self.cluster, self._config, self._witness)
         return self._chronicle
 
     def run(self) -> Counter[str]:

@@ -12,6 +12,8 @@ class Received(NamedTuple):
     before: int
     digest: int
     is_reset: bool
+    weights: str
+    is_told: bool  # of a reset or a rebuild
 
 
 @dataclass(eq=False)
@@ -22,7 +24,8 @@ class Story:
     received: dict[int, Received] = field(default_factory=dict)
     # Whether or not anyone has received them: the next holder may go on after such a chunk.
     made: dict[int, list[Payload]] = field(default_factory=lambda: defaultdict(list))
-    version: str = ""
+    versions: set[str] = field(default_factory=set)  # that have held it
+    is_carried: bool = False
     may_have_ended: bool = False
     is_deleted: bool = False
 
@@ -41,11 +44,13 @@ class Story:
             assert not lost, f"a chunk that was received was forgotten: {self.name} {lost}"
         first = self.origin[0] if self.origin else min(self.received, default=0)
         states = {self.origin[1]} if self.origin else None
+        weights = None
         for index in range(first, max(self.received, default=-1) + 1):
             if chunk := self.received.get(index):
                 is_kept = states is None or chunk.before in states
+                is_kept &= chunk.is_told or weights in (None, chunk.weights)
                 assert is_kept or chunk.is_reset, f"the state changed, untold: {self.name} {index}"
-                states = {chunk.digest}
+                states, weights = {chunk.digest}, chunk.weights
             elif states:
                 outputs = map(unpack, self.made[index])
                 states = {each["digest"] for each in outputs if each["before"] in states}

@@ -99,6 +99,15 @@ class NamingUser(User):
             if isinstance(message, client.Assigned) and is_first:
                 self._check_opened(tracked, message)
 
+    def _check_version(self, tracked: Tracked, assigned: client.Assigned) -> None:
+        visit = self._chronicle.visits.get(assigned.session)
+        if visit and (story := visit.story):
+            story.versions.add(assigned.version)
+            assert len(story.versions) == 1 or self.is_accepted, "the version changed"
+            story.is_carried |= tracked.is_carried or self._chronicle.is_carried(story)
+            tracked.is_carried = story.is_carried
+        super()._check_version(tracked, assigned)
+
     def _check_opened(self, tracked: Tracked, assigned: client.Assigned) -> None:
         story, _ = self._stories[tracked] = self._chronicle.note_opened(assigned)
         start = assigned.next_index
@@ -127,7 +136,8 @@ class NamingUser(User):
         if tracked in self._stories:
             story, fence = self._stories[tracked]
             output, is_reset = unpack(chunk.data), chunk.index in tracked.resets
-            received = Received(fence, output["before"], output["digest"], is_reset)
+            states, is_told = (output["before"], output["digest"]), chunk.index in tracked.told
+            received = Received(fence, *states, is_reset, tracked.version, is_told)
             story.note_chunk(chunk.index, received)
             self.counts["chunks under a name"] += 1
 
