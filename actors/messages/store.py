@@ -118,6 +118,7 @@ class Holding(Struct):
     fence: int  # every Take raises it, and every other change is conditional on it
     holder: Holder
     head: Head | None  # None until the session has opened for the first time
+    last_write: int = 0  # after a Take: the number that its Writes count on from
 
     @property
     def stamp(self) -> tuple[int, int]:
@@ -151,8 +152,11 @@ class Read(Request[list[Row] | None]):
 
 
 class Write(Struct):
+    """It has only what is new since the one before, so the store takes it only after that one."""
+
     id: int
     fence: int
+    number: int
     attempt: int
     nbytes: int
     head: Head | None

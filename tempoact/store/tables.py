@@ -26,7 +26,8 @@ _SCHEMA = (
     """CREATE TABLE tempoact_sessions (
         id {id}, owner {blob} NOT NULL, name {blob} NOT NULL, fence BIGINT NOT NULL,
         holder TEXT NOT NULL, token_hash TEXT NOT NULL, attempt BIGINT NOT NULL,
-        used_at DOUBLE PRECISION NOT NULL, nbytes BIGINT NOT NULL, head {blob},
+        used_at DOUBLE PRECISION NOT NULL, last_write BIGINT NOT NULL DEFAULT 0,
+        nbytes BIGINT NOT NULL, head {blob},
         UNIQUE (owner, name))""",
     "CREATE INDEX tempoact_names ON tempoact_sessions (name)",
     """CREATE TABLE tempoact_rows (
@@ -36,8 +37,10 @@ _SCHEMA = (
         session BIGINT NOT NULL, first_series BIGINT NOT NULL, last_series BIGINT NOT NULL,
         PRIMARY KEY (session, first_series, last_series))""",
 )
-_SET_HEADS = """UPDATE tempoact_sessions SET head = ?, attempt = ?, nbytes = ?, used_at = ?
-    {FROM} WHERE fence = ? AND id = ?"""
+# The last write may be repeated. An earlier one has come late, by a connection that was given up.
+_SET_HEADS = """UPDATE tempoact_sessions
+    SET head = ?, attempt = ?, nbytes = ?, used_at = ?, last_write = ?
+    {FROM} WHERE ? - last_write IN (0, 1) AND fence = ? AND id = ?"""
 _ADD_ROWS = """INSERT INTO tempoact_rows (data, series, number, session) SELECT ?, ?, ?, ?
     {FROM} WHERE 1 = 1 ON CONFLICT (session, series, number) DO UPDATE SET data = excluded.data"""
 _PRUNE_ROWS = """DELETE FROM tempoact_rows
@@ -98,8 +101,9 @@ class Tables:
     def _write(self, writes: list[store.Write]) -> dict[int, Holder | None]:
         now = float(self._clock())
         heads = [
-            (w.head and blobs.encode(w.head), w.attempt, w.nbytes, now, w.fence, w.id)
+            (head, w.attempt, w.nbytes, now, w.number, w.number, w.fence, w.id)
             for w in writes
+            for head in [w.head and blobs.encode(w.head)]
         ]
         rows = {(x.series, x.number, w.id): x for w in writes for x in w.rows if _stays(x, w)}
         held = self.database.change_guarded(
@@ -139,18 +143,23 @@ class Tables:
                 raise Error("bad_input", f"a session is named {take.name.text!r} already")
         elif take.expects != (found and found.stamp) or (found and holder.is_behind(found.holder)):
             return None
-        held = (holder.session, holder.token_hash, holder.attempt, self._clock())
+        # A store that was removed, or put back from a backup, gives out ids and fences again.
+        last_write = int((now := self._clock()) * 1e6)
+        columns = "holder, token_hash, attempt, used_at, last_write"
+        held = (holder.session, holder.token_hash, holder.attempt, now, last_write)
         if found is None:
             self._check_room(take.most_bytes)
-            columns = "owner, name, holder, token_hash, attempt, used_at, fence, nbytes"
-            sql = f"INSERT INTO tempoact_sessions ({columns}) VALUES (?, ?, ?, ?, ?, ?, 0, 0)"
-            self._run(sql, *name, *held)
-            return self._find(take.name)
-        found.fence += 1
-        sql = "SET holder = ?, token_hash = ?, attempt = ?, used_at = ?, fence = ? WHERE id = ?"
-        self._run(f"UPDATE tempoact_sessions {sql}", *held, found.fence, found.id)
-        if found.head is None:
-            self._discard(found.id, 0, store.first_series(found.fence) - 1)
+            sql = f"({columns}, owner, name, fence, nbytes) VALUES (?, ?, ?, ?, ?, ?, ?, 0, 0)"
+            self._run(f"INSERT INTO tempoact_sessions {sql}", *held, *name)
+            found = self._find(take.name)
+            assert found is not None
+        else:
+            found.fence += 1
+            sql = f"SET ({columns}, fence) = (?, ?, ?, ?, ?, ?) WHERE id = ?"
+            self._run(f"UPDATE tempoact_sessions {sql}", *held, found.fence, found.id)
+            if found.head is None:
+                self._discard(found.id, 0, store.first_series(found.fence) - 1)
+        found.last_write = last_write
         return found
 
     def _check_room(self, most_bytes: int | None) -> None:

@@ -35,8 +35,9 @@ def deliver_at_once(self, session, message, hold=Commits._hold):
 
 
 def write_under_any_fence(self, writes, write=Tables._write):
-    fences = dict(self._run("SELECT id, fence FROM tempoact_sessions").fetchall())
-    return write(self, [replace(each, fence=fences.get(each.id, 0)) for each in writes])
+    lines = self._run("SELECT id, fence, last_write FROM tempoact_sessions").fetchall()
+    passing = {line[0]: {"fence": line[1], "number": line[2]} for line in lines}
+    return write(self, [replace(each, **passing.get(each.id, {})) for each in writes])
 
 
 def take_with_any_attempt(self, request, take=Tables._take):

@@ -21,21 +21,26 @@ def test_a_commit_does_all_of_each_held_write_and_nothing_of_the_others(store, n
     def rows(mark, *numbers):
         return [Row(0, number, Record(pack([mark, bytes(nbytes)]))) for number in numbers]
 
+    def commit(n, *changes):
+        return Commit([Write(x.id, 0, x.last_write + n, 0, n, None, *changes) for x in holdings])
+
     def marks(session, fence):
         pages = (ask(Read(session, fence, 0, start)) for start in range(6))
         return {row.number: unpack(row.record.value)[0] for page in pages for row in page}
 
     with closing(Store(Location(store.address))) as ours:
         holder = Holder("session", "hash", 0)
-        ids = held, taken, gone = [ask(Take(Name("", x), holder, "new", None)).id for x in "abc"]
-        first = [Write(each, 0, 0, 1, None, rows("old", 0, 1, 3), None, []) for each in ids]
-        assert ask(Commit(first)) == {}
+        holdings = [ask(Take(Name("", name), holder, "new", None)) for name in "abc"]
+        held, taken, gone = (each.id for each in holdings)
+        first = commit(1, rows("old", 0, 1, 3), None, [])
+        assert ask(first) == ask(first) == {}
         store.run("UPDATE tempoact_sessions SET fence = 1 WHERE id = ?", taken)
         store.run("DELETE FROM tempoact_sessions WHERE id = ?", gone)
 
         added = rows("first", 4) + rows("new", 2, 3, 4)
-        second = [Write(each, 0, 0, 2, None, added, (0, 1, 3), [7]) for each in ids]
-        assert ask(Commit(second)) == {taken: holder, gone: None}
+        assert ask(commit(2, added, (0, 1, 3), [7])) == {taken: holder, gone: None}
+        assert held in ask(first)  # as from a connection that was given up
+        assert held in ask(commit(4, rows("after a gap", 5), None, []))
         assert ask(Commit([])) == {}
         assert marks(held, 0) == {0: "old", 3: "new", 4: "new"}
         assert marks(taken, 1) == {0: "old", 1: "old", 3: "old"}

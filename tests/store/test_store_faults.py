@@ -74,6 +74,28 @@ def test_nothing_is_delivered_into_a_folder_that_has_been_removed(tmp_path):
             session.step({"note": "b"})
 
 
+def test_a_session_of_a_removed_store_never_writes_into_the_next(tmp_path):
+    with serving(SQLiteStore(tmp_path / "store"), lease_s=600) as client:
+        old = client.open("old", name="ann")
+        shutil.rmtree(tmp_path / "store")
+        new = client.open("new", name="bob")  # with the same id and fence
+        with refused("closed"):
+            old.step({"note": "ann's"})
+        new.close()
+        assert write(client.open(name="bob"), "b") == ["new", 0, "b"]
+
+
+def test_a_session_is_told_when_its_store_has_gone_back(store):
+    with serving(store, lease_s=600) as client:
+        write(session := client.open(name="ann"), "a")
+        [backup] = store.run("SELECT head, last_write FROM tempoact_sessions")
+        write(session, "b")
+        store.run("UPDATE tempoact_sessions SET head = ?, last_write = ?", *backup)
+        with refused("lost", "backup"):
+            session.step({"note": "c"})
+        assert write(client.open(name="ann"), "d") == ["a", "d"]
+
+
 @pytest.mark.parametrize(
     "address",
     [

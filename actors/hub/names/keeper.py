@@ -98,8 +98,9 @@ class Keeper:
     def next_write(self, backlog_bytes: int, suspicion: Suspicion | None) -> Write:
         """All new entries, and a little over this much of the backlog."""
         assert self.holding is not None
-        journal, session = self.journal, self.session
-        fenced_by = (self.holding.id, self.holding.fence, self.holder.attempt)
+        journal, session, holding = self.journal, self.session, self.holding
+        holding.last_write += 1
+        fenced_by = (holding.id, holding.fence, holding.last_write, self.holder.attempt)
         if self._head and session.is_unparking and self._head.version != session.model.fingerprint:
             # It stays with its old weights until the new ones have shown that they can build it.
             head = replace(self._head, is_parked=session.state is State.ENDED)
