@@ -221,7 +221,7 @@ class Expire(Request[int]):
 
 
 class Sweep(Request[bool]):
-    """Delete a few discarded rows. The result says whether there may be more."""
+    """Delete a few discarded rows, or count a few sizes. The result says if there may be more."""
 
 
 class Ask(Message):

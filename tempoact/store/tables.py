@@ -16,7 +16,7 @@ from tempoact.actors.messages import store
 from tempoact.actors.messages.cluster import Record
 from tempoact.actors.messages.store import Head, Holder, Holding, Listed, Name, Row
 from tempoact.errors import Error
-from tempoact.store import blobs
+from tempoact.store import blobs, size
 from tempoact.store.databases import Database
 
 FORMAT_VERSION = 1
@@ -27,8 +27,8 @@ _SCHEMA = (
         id {id}, owner {blob} NOT NULL, name {blob} NOT NULL, fence BIGINT NOT NULL,
         holder TEXT NOT NULL, token_hash TEXT NOT NULL, attempt BIGINT NOT NULL,
         used_at DOUBLE PRECISION NOT NULL, last_write BIGINT NOT NULL DEFAULT 0,
-        nbytes BIGINT NOT NULL, head {blob},
-        UNIQUE (owner, name))""",
+        nbytes BIGINT NOT NULL, counted BIGINT NOT NULL DEFAULT 0,
+        is_counted SMALLINT NOT NULL DEFAULT 1, head {blob}, UNIQUE (owner, name))""",
     "CREATE INDEX tempoact_names ON tempoact_sessions (name)",
     """CREATE TABLE tempoact_rows (
         session BIGINT NOT NULL, series BIGINT NOT NULL, number BIGINT NOT NULL,
@@ -39,7 +39,7 @@ _SCHEMA = (
 )
 # The last write may be repeated. An earlier one has come late, by a connection that was given up.
 _SET_HEADS = """UPDATE tempoact_sessions
-    SET head = ?, attempt = ?, nbytes = ?, used_at = ?, last_write = ?
+    SET head = ?, attempt = ?, nbytes = ?, used_at = ?, last_write = ?, is_counted = 0
     {FROM} WHERE ? - last_write IN (0, 1) AND fence = ? AND id = ?"""
 _ADD_ROWS = """INSERT INTO tempoact_rows (data, series, number, session) SELECT ?, ?, ?, ?
     {FROM} WHERE 1 = 1 ON CONFLICT (session, series, number) DO UPDATE SET data = excluded.data"""
@@ -64,7 +64,7 @@ class Tables:
         self._run(database.before_schema)
         self._run("CREATE TABLE IF NOT EXISTS tempoact_format (version BIGINT NOT NULL)")
         if (found := self._run("SELECT version FROM tempoact_format").fetchone()) is None:
-            for sql in (*_SCHEMA, *database.after_schema):
+            for sql in (*_SCHEMA, *size.SCHEMA, *database.after_schema):
                 self._run(sql.format(id=database.id_column, blob=database.blob))
             self._run("INSERT INTO tempoact_format VALUES (?)", FORMAT_VERSION)
         database.connection.commit()
@@ -95,7 +95,7 @@ class Tables:
             case store.Expire():
                 return self._expire(request)
             case store.Sweep():
-                return self._sweep()
+                return self._sweep() or size.count_some(self.database, self._clock())
         return None
 
     def _write(self, writes: list[store.Write]) -> dict[int, Holder | None]:
@@ -163,11 +163,9 @@ class Tables:
         return found
 
     def _check_room(self, most_bytes: int | None) -> None:
-        if most_bytes is not None:
-            (nbytes,) = self._run("SELECT SUM(nbytes) FROM tempoact_sessions").fetchone()
-            if (nbytes or 0) >= most_bytes:
-                text = f"the store holds {nbytes} bytes, and store_bytes is {most_bytes}"
-                raise Error("at_capacity", f"{text}: delete sessions to make room for new names")
+        if most_bytes is not None and (nbytes := size.stored_bytes(self.database)) >= most_bytes:
+            text = f"the store holds {nbytes} bytes, and store_bytes is {most_bytes}"
+            raise Error("at_capacity", f"{text}: delete sessions to make room for new names")
 
     def _read(self, read: store.Read) -> list[Row] | None:
         lines = []
@@ -226,11 +224,14 @@ class Tables:
         return int(ids[-1]) if len(ids) == _PAGE_ROWS else 0
 
     def _delete(self, where: str, *values: object) -> None:
-        found = self._run(f"SELECT id FROM tempoact_sessions WHERE {where}", *values).fetchall()
-        for (session,) in found:  # each is tested again, as another hub may have just taken it
-            sql = f"DELETE FROM tempoact_sessions WHERE id = ? AND {where}"
-            if self._run(sql, session, *values).rowcount:
+        sql, freed_bytes = f"SELECT id, counted + 0 FROM tempoact_sessions WHERE {where}", 0
+        for session, counted in self._run(f"{sql} ORDER BY id", *values).fetchall():
+            # Each is tested again, as another hub may have just taken it, or counted it.
+            sql = f"DELETE FROM tempoact_sessions WHERE id = ? AND counted + 0 = ? AND {where}"
+            if self._run(sql, session, counted, *values).rowcount:
                 self._discard(session, *_ALL_SERIES)
+                freed_bytes += counted
+        size.add(self.database, -freed_bytes)
 
     def _discard(self, session: int, first_series: int, last_series: int) -> None:
         self.database.change(_DISCARD, [(first_series, last_series, session)])
