@@ -1,20 +1,22 @@
 """All that differs between SQLite and PostgreSQL."""
 
 import os
+import re
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from operator import length_hint
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, unquote, urlsplit
 
-from tempoact.errors import require
+from tempoact.errors import Error, require
 
 POSTGRES_SCHEMES = ("postgresql://", "postgres://")
 
 _FILE = "sessions.sqlite"
+_UNAMBIGUOUS = r"\w+://([^@/]*@)?[^@?]*(\?.*)?"
 _LOCK_WAIT_S = 1.0  # then the hub asks again, and has a cause to report
 _WAL_BYTES = 64 * 2**20
 _STATEMENT_BYTES = 2 * 2**20  # PostgreSQL spills larger arrays to disk, and refuses a gigabyte
@@ -114,10 +116,8 @@ class PostgreSQL(Database):
     before_schema = "SELECT pg_advisory_xact_lock(hashtext('tempoact'))"
     after_schema = (_POSTGRES_ROWS,)
 
-    def __init__(self, address: str) -> None:
-        psycopg = require("psycopg", "postgres")
-        given = psycopg.conninfo.conninfo_to_dict(address)
-        self.connection = psycopg.connect(**_POSTGRES_DEFAULTS | given)
+    def __init__(self, keywords: dict[str, str]) -> None:
+        self.connection = require("psycopg", "postgres").connect(**_POSTGRES_DEFAULTS | keywords)
         self.connection.execute(_POSTGRES_SETTINGS)
         self.connection.commit()
         self._cursor = self.connection.cursor(binary=True)
@@ -155,36 +155,41 @@ class Location:
     """The config's `store`. As text, it has no password."""
 
     def __init__(self, store: str | None) -> None:
-        self._address = store if store and store.startswith(POSTGRES_SCHEMES) else None
         default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "tempoact")
+        self._keywords = _parse(store) if store and store.startswith(POSTGRES_SCHEMES) else None
         # Unlike pathlib's, this leaves a user without a home to fail when a name is opened.
-        self._folder = Path(os.path.expanduser(store or default)).absolute()  # noqa: PTH111
-        if self._address:
-            require("psycopg", "postgres")
+        folder = os.path.expanduser(store or default)  # noqa: PTH111
+        self._folder = None if folder.startswith("~") else Path(folder).absolute()
 
     def connect(self, *, create: bool) -> Database | None:
-        if self._address:
-            return PostgreSQL(self._address)
-        if not (file := self._folder / _FILE).exists():
+        if self._keywords is not None:
+            return PostgreSQL(self._keywords)
+        if not (self._folder and (self._folder / _FILE).exists()):
             if not create:
                 return None
+            if not self._folder:
+                raise Error("bad_config", "there is no home folder to keep names in: set 'store'")
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            file.touch(0o600)
-        return SQLite(file)
-
-    def without_password(self, text: str) -> str:
-        if self._address:
-            text = text.replace(self._address, str(self))
-            user = self._address.partition("://")[2].rpartition("@")[0]
-            in_query = parse_qs(urlsplit("?" + self._address.rpartition("?")[2]).query)
-            for password in filter(None, (user.partition(":")[2], *in_query.get("password", ()))):
-                text = text.replace(password, "***").replace(unquote(password), "***")
-        return text
+            (self._folder / _FILE).touch(0o600)
+        return SQLite(self._folder / _FILE)
 
     def __str__(self) -> str:
-        if not self._address:
+        if self._keywords is None:
             return str(self._folder)
-        return "postgresql://" + self._address.partition("://")[2].rpartition("@")[2].split("?")[0]
+        host, port, name = (self._keywords.get(key, "") for key in ("host", "port", "dbname"))
+        return f"postgresql://{host}{port and ':'}{port}/{name}"
+
+
+def _parse(address: str) -> dict[str, str]:
+    """libpq's errors quote an address that it cannot read, but never what it takes as password."""
+    psycopg = require("psycopg", "postgres")
+    with suppress(psycopg.Error, UnicodeError):
+        keywords: dict[str, str] = psycopg.conninfo.conninfo_to_dict(address)
+        # It would take some of a password with a bare @ or / for the host, the port or the user.
+        if re.fullmatch(_UNAMBIGUOUS, address) and "password=" not in keywords.get("user", ""):
+            return keywords
+    text = "'store' must be an address like postgresql://user:password@host:port/database"
+    raise Error("bad_config", f"{text}; in a password, write @ / % & as %40 %2F %25 %26")
 
 
 @cache

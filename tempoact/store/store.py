@@ -25,7 +25,7 @@ class Store:
             self.close()
             if isinstance(failure, Error):
                 return Answer(ask.number, None, *failure.args)
-            cause = self._location.without_password(" ".join(str(failure).split()))
+            cause = " ".join(str(failure).split())
             text = f"the store at {self._location} failed: {cause:.1000}"
             return Answer(ask.number, None, "store_failed", text)
 

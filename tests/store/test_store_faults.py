@@ -5,6 +5,7 @@ import logging
 import resource
 import shutil
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -101,8 +102,8 @@ def test_a_session_is_told_when_its_store_has_gone_back(store):
     [
         "postgresql://ann:hunter2@127.0.0.1:{port}/sessions",
         "postgres://127.0.0.1:{port}/sessions?password=hunter2",
-        "postgresql://ann:hunter2%zz@127.0.0.1:{port}/sessions",
-        "postgresql://ann:hunter2@[::1:{port}/sessions",
+        "postgres://127.0.0.1:{port}/sessions?password=my@hunter2",
+        "postgresql://ann:my%40hunter2@127.0.0.1:{port}/sessions?sslpassword=hunter2",
     ],
 )
 def test_an_absent_store_is_named_without_its_password(address, caplog):
@@ -115,7 +116,7 @@ def test_an_absent_store_is_named_without_its_password(address, caplog):
             tempoact.connect(runtime.address) as client,
         ):
             assert write(client.open(), "a") == ["a"]
-            with refused("store_failed", "the store at postgresql://") as caught:
+            with refused("store_failed", r"the store at postgresql://127.0.0.1:\d+/s") as caught:
                 client.open(name="ann")
             for_workers = client._run(
                 operations.configure(client._actor, None, tempoact.__version__)
@@ -136,11 +137,34 @@ def test_workers_do_not_inherit_the_stores_address(postgres, monkeypatch):
     assert store.run("SELECT name FROM tempoact_sessions") == [(b"ann",)]
 
 
-@pytest.mark.parametrize("store", ["mysql://ann:hunter2@db/x", "host=db password=hunter2", " "])
-def test_a_store_of_another_kind_is_refused(store):
+@pytest.mark.parametrize(
+    "store",
+    [
+        " ",
+        "mysql://ann:hunter2@db/x",
+        "host=db password=hunter2",
+        "postgresql://ann:hunter2%zz@127.0.0.1/sessions",
+        "postgresql://ann:hunter2%ff@127.0.0.1/sessions",
+        "postgresql://ann:hunter2@[::1/sessions",
+        "postgresql://ann:my@hunter2@127.0.0.1/sessions",
+        "postgresql://ann:hunter2/too@127.0.0.1/sessions",
+        "postgresql://127.0.0.1?password=my@hunter2",
+        "postgresql://127.0.0.1/sessions?password=my&hunter2",
+    ],
+)
+def test_a_store_that_could_be_misread_is_refused_without_its_password(store):
     with refused("bad_config", "'store' must be") as caught:
         tempoact.serve(model=Notes, store=store)
-    assert "hunter2" not in str(caught.value)
+    assert "hunter2" not in f"{caught.value} {caught.value.__context__}"
+
+
+def test_a_user_without_a_home_is_asked_for_a_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(SQLiteStore(Path("~no such user"))) as client:
+        assert client.names() == []
+        with refused("bad_config", "no home"):
+            client.open(name="ann")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_the_shared_default_store_takes_no_expiry():
