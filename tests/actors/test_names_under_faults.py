@@ -3,7 +3,8 @@
 import pytest
 from simulated_rig import Rig, Watcher
 
-from tempoact.actors.messages import client
+from tempoact.actors.messages import client, store
+from tempoact.errors import Error
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
 
@@ -143,3 +144,26 @@ def test_a_hubs_own_pause_is_not_the_stores_delay():
     rig.cluster.hub.freeze(3)
     rig.run(6)
     assert (session.closed, session.received) == (None, 1)
+
+
+def park(rig, session):
+    rig.invoke(rig.actor.close, session)
+    rig.run(1)
+
+
+def test_rows_that_the_database_cannot_read_hold_up_no_other_name(monkeypatch):
+    def serve(request):
+        if isinstance(request, store.Read) and request.id == 1:
+            raise Error("store_failed", "a page is corrupt")
+        return sound(request)
+
+    rig = Rig()
+    for name in ("ann", "bob"):
+        park(rig, open_and_step(rig, name=name))
+    sound = rig.cluster.store.tables.serve
+    monkeypatch.setattr(rig.cluster.store.tables, "serve", serve)
+    damaged = open_and_step(rig)
+    for visit in range(2, 8):  # nor do these keep its error from coming
+        park(rig, session := open_and_step(rig, name="bob"))
+        assert session.received == visit
+    assert (damaged.closed.code, damaged.closed.message) == ("store_failed", "a page is corrupt")

@@ -104,7 +104,7 @@ class Catalog:
             return
         self._want_sweep(None)
         keeper = self._commits.by_name.get(found.name)
-        if keeper and keeper.holding:
+        if keeper and keeper.holding and keeper.holding.id == found.id:
             self._commits.end(keeper, *DELETED)
         self._hub.answer(requester)
 

@@ -123,9 +123,9 @@ class Commits:
         keeper.snapshot_wait_s = 0.0
         keeper.store_wait_s += TICK_S
         if keeper.store_wait_s > settings.store_timeout_s:
-            self.end(keeper, "store_failed", self.lane.obstacle)
+            self.end(keeper, "store_failed", self.lane.obstacle())
         elif keeper.store_wait_s > TICK_S and not keeper.closed:
-            self._out.send(session.link, client.Queued(session.id, self.lane.obstacle.message))
+            self._out.send(session.link, client.Queued(session.id, self.lane.obstacle().message))
 
     def _watch_for_workers(self, keeper: Keeper) -> None:
         """They may all have gone to another hub, which must first be able to read of any blame."""

@@ -1,4 +1,8 @@
-"""A queue of requests to the store. One is under way at a time, and is repeated if that fails."""
+"""A queue of requests to the store. One is under way at a time.
+
+One that fails is set aside, since the fault may be in its own rows. Those set aside take turns to
+be repeated, one at each tick, and all come back when one of them succeeds.
+"""
 
 import logging
 import math
@@ -20,8 +24,9 @@ _log = logging.getLogger("tempoact.hub")
 class Ticket:
     request: Request[Any]
     then: Callable[[Any], None] | None  # set it to None if the answer is no longer wanted
-    asked_at: float
+    since: float
     patience_s: float
+    failure: str | None = None
 
 
 class Lane:
@@ -29,58 +34,69 @@ class Lane:
         self._out = out
         self._serials = term.serials
         self._tickets: deque[Ticket] = deque()
-        self._number: int | None = None  # of the first, while the store has it
+        self._failed: deque[Ticket] = deque()
+        self._number: int | None = None  # of the first ticket, while the store has it
         self._failure: str | None = None  # since the store last did anything
         self._clock_s = 0.0  # in ticks, so that the hub's own pause is not the store's delay
         self._answered_at = -math.inf
 
-    @property
-    def is_held_up(self) -> bool:
-        since = max(self._tickets[0].asked_at, self._answered_at) if self._tickets else math.inf
-        return self._clock_s > since + TICK_S
+    def waited_s(self, ticket: Ticket) -> float:
+        """A wait behind others does not count while the store is serving them."""
+        since = ticket.since if ticket.failure else max(ticket.since, self._answered_at)
+        return self._clock_s - since
 
-    @property
-    def obstacle(self) -> Error:
+    def obstacle(self, ticket: Ticket | None = None) -> Error:
         """Why a request may be waiting."""
-        return Error("store_failed", self._failure or "the store is slow to answer")
+        failure = (ticket and ticket.failure) or self._failure
+        return Error("store_failed", failure or "the store is slow to answer")
 
     def ask(
         self, request: Request[Result], then: Callable[[Result | Error], None], patience_s: float
     ) -> Ticket:
-        """It fails once the store has done nothing for `patience_s`."""
+        """It fails once it has waited for `patience_s`."""
         self._tickets.append(ticket := Ticket(request, then, self._clock_s, patience_s))
-        if len(self._tickets) == 1:
-            self._send()
+        self._send()
         return ticket
 
     def take(self, answer: Answer) -> None:
         if answer.number != self._number:
             return
-        self._number = None
+        self._number, ticket = None, self._tickets.popleft()
         if answer.code == "store_failed":
-            is_new, self._failure = self._failure is None, answer.message
-            if is_new:  # it may only have been an old connection
-                _log.warning("%s", answer.message, extra={"event": "store_failed"})
-                self._send()
+            self._fail(ticket, answer.message)
+            self._send()
             return
         self._failure, self._answered_at = None, self._clock_s
-        ticket = self._tickets.popleft()
+        if ticket.failure:
+            self._tickets += self._failed
+            self._failed.clear()
         self._send()
         if ticket.then:
             ticket.then(Error(answer.code, answer.message) if answer.code else answer.result)
 
     def tick(self) -> None:
         self._clock_s += TICK_S
-        for ticket in list(self._tickets):
-            waited_s = self._clock_s - max(ticket.asked_at, self._answered_at)
-            if (then := ticket.then) and waited_s > ticket.patience_s:
+        for ticket in (*self._tickets, *self._failed):
+            if (then := ticket.then) and self.waited_s(ticket) > ticket.patience_s:
                 ticket.then = None
-                then(self.obstacle)
+                then(self.obstacle(ticket))
         is_out = self._number is not None
         self._tickets = deque(
             each for place, each in enumerate(self._tickets) if each.then or (is_out and not place)
         )
+        self._failed = deque(each for each in self._failed if each.then)
+        if self._failed:
+            self._tickets.append(self._failed.popleft())
         self._send()
+
+    def _fail(self, ticket: Ticket, failure: str) -> None:
+        if ticket.failure or self._failure:
+            self._failed.append(ticket)
+        else:  # it may only have been an old connection
+            _log.warning("%s", failure, extra={"event": "store_failed"})
+            self._tickets.appendleft(ticket)
+        ticket.since = self._clock_s - self.waited_s(ticket)
+        ticket.failure = self._failure = failure
 
     def _send(self) -> None:
         while self._number is None and self._tickets:

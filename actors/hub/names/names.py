@@ -20,6 +20,7 @@ from tempoact.actors.hub.pools.pool import Pools
 from tempoact.actors.messages import client, local
 from tempoact.actors.messages.store import Answer, Holder, Holding, Name, Take
 from tempoact.errors import Error
+from tempoact.transport.wire.link import TICK_S
 
 _PASSING = ("at_capacity", "busy", "loading")  # a client that had its session asks again
 
@@ -97,9 +98,10 @@ class Names:
         self._lane.tick()
         self.catalog.tick()
         self.retry_waiting()
-        for each in self._openings.values() if self._lane.is_held_up else ():
-            notice = client.Queued(each.opening.holder.session, self._lane.obstacle.message)
-            self._out.send(each.opening.link, notice)
+        for each in self._openings.values():
+            if each.ticket and self._lane.waited_s(each.ticket) > TICK_S:
+                cause = self._lane.obstacle(each.ticket).message
+                self._out.send(each.opening.link, client.Queued(each.opening.holder.session, cause))
 
     def _reattach(self, link: str, name: Name, holder: Holder, resume: client.Resume) -> bool:
         """Return whether the session is still here, and goes on as an unnamed one would."""
