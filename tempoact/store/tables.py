@@ -8,7 +8,7 @@ who may write. That is all the agreement that hubs need. Rows that no longer cou
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -54,6 +54,10 @@ _PAGE_ROWS = 1000
 _PAGE_BYTES = 2 * 2**20
 _SWEPT_SPANS = 8
 _UNOPENED_S = 3600.0  # after which a name whose session never opened is given up
+
+_Line = TypeVar("_Line")
+_Fence = Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 1)]  # whose series fit in a column
+_Time = Annotated[float, msgspec.Meta(ge=0, le=2**34)]
 
 
 class Tables:
@@ -125,12 +129,8 @@ class Tables:
     def _find(self, name: Name) -> Holding | None:
         if (line := self._run(f"{_HOLDING} {_BY_NAME}", *_as_bytes(name)).fetchone()) is None:
             return None
-        try:
-            session, fence, holder = msgspec.convert(
-                (*line[:2], line[2:5]), tuple[int, int, tuple[str, str, int]]
-            )
-        except msgspec.ValidationError as error:
-            raise store.damage(str(error)) from None
+        session, fence = _checked(line[:2], tuple[int, _Fence])
+        holder = _checked(line[2:5], tuple[str, str, int])
         head = None if line[5] is None else blobs.decode(line[5], Head)
         return Holding(session, fence, Holder(*holder), head)
 
@@ -195,23 +195,26 @@ class Tables:
             values = _as_bytes(Name(request.owner, request.after.text))
         sql = f"SELECT owner, name, used_at, nbytes, head FROM tempoact_sessions WHERE {where}"
         lines = self._run(f"{sql} ORDER BY owner, name LIMIT {_PAGE_ROWS}", *values).fetchall()
-        return [self._listed(*line) for line in lines]
+        return [self._listed(name, *line[2:]) for line in lines if (name := _as_name(*line[:2]))]
 
-    def _listed(self, owner: bytes, name: bytes, used_at: Any, nbytes: Any, head: Any) -> Listed:
-        named = Name(owner.decode(errors="replace"), name.decode(errors="replace"))
-        with suppress(Error, TypeError):
-            return Listed(named, used_at, self._clock() - used_at, nbytes, blobs.decode(head, Head))
-        return Listed(named, 0.0, 0.0, 0, None)
+    def _listed(self, name: Name, used_at: Any, nbytes: Any, head: Any) -> Listed:
+        with suppress(Error):
+            used_at, nbytes = _checked((used_at, nbytes), tuple[_Time, int])
+            return Listed(name, used_at, self._clock() - used_at, nbytes, blobs.decode(head, Head))
+        return Listed(name, 0.0, 0.0, 0, None)
 
     def _locate(self, request: store.Locate) -> store.Located:
-        sql = "SELECT owner, id, fence FROM tempoact_sessions WHERE name = ? AND head IS NOT NULL"
-        lines = self._run(sql, request.text.encode()).fetchall()
-        if not (lines := [line for line in lines if request.owner in (None, line[0].decode())]):
+        where, values = "WHERE name = ?", [request.text.encode()]
+        if request.owner is not None:
+            where, values = _BY_NAME, [request.owner.encode(), *values]
+        sql = f"SELECT owner, name, id, fence FROM tempoact_sessions {where} AND head IS NOT NULL"
+        lines = self._run(sql, *values).fetchall()
+        found = [store.Located(name, *x[2:]) for x in lines if (name := _as_name(*x[:2]))]
+        if not found:
             raise Error("unknown_session", f"no session is named {request.text!r}")
-        if len(lines) > 1:
-            raise Error("bad_input", f"{len(lines)} owners have {request.text!r}: say whose")
-        owner, session, fence = lines[0]
-        return store.Located(Name(owner.decode(), request.text), session, fence)
+        if len(found) > 1:
+            raise Error("bad_input", f"{len(found)} owners have {request.text!r}: say whose")
+        return found[0]
 
     def _expire(self, request: store.Expire) -> int:
         now = self._clock()
@@ -226,7 +229,8 @@ class Tables:
     def _delete(self, where: str, *values: object) -> None:
         sql, freed_bytes = f"SELECT id, counted + 0 FROM tempoact_sessions WHERE {where}", 0
         for session, counted in self._run(f"{sql} ORDER BY id", *values).fetchall():
-            # Each is tested again, as another hub may have just taken it, or counted it.
+            # Each is tested again, as another hub may have just taken it, or counted it. Adding
+            # 0 makes a number of whatever damage has left.
             sql = f"DELETE FROM tempoact_sessions WHERE id = ? AND counted + 0 = ? AND {where}"
             if self._run(sql, session, counted, *values).rowcount:
                 self._discard(session, *_ALL_SERIES)
@@ -256,3 +260,18 @@ def _stays(row: Row, write: store.Write) -> bool:
 
 def _as_bytes(name: Name) -> tuple[bytes, bytes]:
     return name.owner.encode(), name.text.encode()
+
+
+def _as_name(owner: Any, text: Any) -> Name | None:
+    """One that is damaged cannot be asked for, and no list could go on after it."""
+    with suppress(AttributeError, UnicodeDecodeError):
+        return Name(owner.decode(), text.decode())
+    return None
+
+
+def _checked(values: object, kind: type[_Line]) -> _Line:
+    """Only heads and rows have checksums."""
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise store.damage(str(error)) from None

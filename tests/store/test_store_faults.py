@@ -176,6 +176,7 @@ def test_a_damaged_row_costs_only_its_session(store):
     its_rows = "session = (SELECT id FROM tempoact_sessions WHERE name = ?)"
     damages = {
         "head": "UPDATE tempoact_sessions SET head = substr(head, 2) WHERE name = ?",
+        "fence": "UPDATE tempoact_sessions SET fence = 1099511627776 WHERE name = ?",
         "cut": f"UPDATE tempoact_rows SET data = substr(data, 1, 20) WHERE {its_rows}",
         "missing": f"DELETE FROM tempoact_rows WHERE series > 1 AND {its_rows}",
         "empty": f"DELETE FROM tempoact_rows WHERE {its_rows}",
@@ -193,6 +194,23 @@ def test_a_damaged_row_costs_only_its_session(store):
         for name in damages:
             client.delete(name)
         wait_for(lambda: store.run("SELECT COUNT(DISTINCT session) FROM tempoact_rows") == [(1,)])
+
+
+def test_a_damaged_name_or_time_keeps_no_other_from_being_listed_or_deleted(store):
+    with serving(store) as client:
+        for name in ("name", "owner", "sound", "time"):
+            client.open(name=name).close()
+        update = "UPDATE tempoact_sessions SET {} WHERE name = ?"
+        store.run(update.format("name = ?"), b"\xff", b"name")
+        store.run(update.format("owner = ?, name = ?"), b"\xff", b"sound", b"owner")
+        store.run(update.format("used_at = 1e300"), b"time")
+        listed = client._run(operations.sessions(client._actor))
+        assert [(x["name"], x["state"]) for x in listed] == [
+            ("sound", "parked"),
+            ("time", "damaged"),
+        ]
+        client.delete("sound")
+        assert client.names() == ["time"]
 
 
 def test_a_later_format_is_refused_and_left_alone(store):
