@@ -145,7 +145,7 @@ def test_a_name_is_any_text(store):
                 assert write(session, name) == [name]
         assert client.open(name="cafe\u0301").resumed
         assert client.names() == sorted([*names, "caf\u00e9"])
-        for bad in ("", "x" * 257, 5, b"ann", "\ud800"):
+        for bad in ("", "x" * 257, "\u0958" * 129, 5, b"ann", "\ud800"):
             with refused("bad_input"):
                 client.open(name=bad)
         with refused("bad_input", "reopen"):

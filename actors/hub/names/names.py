@@ -23,6 +23,7 @@ from tempoact.errors import Error
 from tempoact.transport.wire.link import TICK_S
 
 _PASSING = ("at_capacity", "busy", "loading")  # a client that had its session asks again
+_NAME_CHARACTERS = 256  # as in a message, but normalizing can make more of them
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class Names:
         try:
             if self.is_stopping:
                 raise Error("loading", "the server is stopping")
+            if len(name.text) > _NAME_CHARACTERS:
+                text = f"a name has at most {_NAME_CHARACTERS} characters in Unicode's form NFC"
+                raise Error("bad_input", f"{text}, but this one has {len(name.text)}")
             if isinstance(asked, client.Open) and asked.is_copy:
                 self._open_copy(link, name, holder, asked)
             elif isinstance(asked, client.Open) or not self._reattach(link, name, holder, asked):
