@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from tempoact.actors.messages.client import Delivery, Encoding, Priority
+from tempoact.actors.messages.client import Control, Delivery, Encoding, Priority
 from tempoact.actors.messages.cluster import Handover, Record, Recovery
 from tempoact.errors import Code, Error
 from tempoact.transport.wire.codec import Message
@@ -25,6 +25,7 @@ class Options(Struct):
     adaptive: bool
     quality: int | None
     label: str
+    control: Control | None
 
 
 class JournalKind(Struct):
@@ -73,6 +74,7 @@ class Head(Struct):
     worker: str | None
     is_parked: bool
     has_ended: bool
+    only_holder: str | None  # its token's hash, if no other has held it since it began
     strikes: list[str] | None = None  # if it is suspected of killing workers: in these calls
 
 

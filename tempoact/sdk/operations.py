@@ -75,7 +75,8 @@ def renamed(spec: client.Open) -> client.Open:
 
 
 def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
-    if unknown := options.keys() - {"model", "name", *store.Options.__struct_fields__}:
+    known = {"model", "name", *store.Options.__struct_fields__} - {"control"}
+    if unknown := options.keys() - known:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
         check_compact(actor, saved)
@@ -247,7 +248,7 @@ def open_session(
             if loading and getattr(error, "code", None) == "timeout" and not session.queued:
                 raise Error("loading", loading) from None
             raise
-        spec = renamed(spec)
+        spec = replace(renamed(spec), token=spec.token)  # by which a store knows its opener
     if not session.assigned:
         session.check_open()
     elif spec.name is not None and session.assigned.resumed is None:

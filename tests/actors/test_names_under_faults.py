@@ -167,3 +167,33 @@ def test_rows_that_the_database_cannot_read_hold_up_no_other_name(monkeypatch):
         park(rig, session := open_and_step(rig, name="bob"))
         assert session.received == visit
     assert (damaged.closed.code, damaged.closed.message) == ("store_failed", "a page is corrupt")
+
+
+@pytest.mark.parametrize("is_used_meanwhile", [False, True])
+def test_an_open_that_was_repeated_still_says_that_it_began_the_session(is_used_meanwhile):
+    def cut_off(_, request, __):
+        if isinstance(request, store.Commit):
+            rig.world.cut.add(first.name)
+
+    rig = Rig(lease_s=2)
+    first, rig.cluster.store.tap = rig.process, cut_off
+    session = rig.open(stream=False, name="ann")
+    rig.run(3)
+    if is_used_meanwhile:
+        rig.actor = Watcher()
+        rig.process = rig.cluster.add_client(rig.actor)
+        rig.run(1)
+        assert open_and_step(rig).is_resumed
+    rig.cluster.store.tap = lambda *_: None
+    rig.world.cut.clear()
+    rig.run(5)
+    assert session.attempt and session.assigned.resumed is is_used_meanwhile
+
+
+def test_a_control_loops_session_is_still_one_at_the_next_hub():
+    rig = Rig()
+    session = rig.open(stream=False, name="ann", control=(control := client.Control(weight=2)))
+    rig.run(1)
+    rig.restart_hub()
+    rig.run(5)
+    assert rig.cluster.director.pools.session(session.id).spec.control == control

@@ -146,6 +146,8 @@ class Commits:
             self._out.send(session.link, message)
             return
         keeper.session = session
+        if keeper.is_first_holder and isinstance(message, client.Assigned):
+            message = replace(message, resumed=False)  # even if its Open had to be repeated
         if not isinstance(message, client.Closed):
             keeper.held.append(Held(session.link, message, needs_write * (keeper.writes + 1)))
         elif keeper.has_head:

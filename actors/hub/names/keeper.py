@@ -43,6 +43,7 @@ class Keeper:
         self.name = name
         self.holder = holder
         self.was_open = was_open  # for this client, which must then never be refused
+        self.is_first_holder = True
         self.holding: Holding | None = None  # until the name has been taken
         self.held: deque[Held] = deque()
         self.closed: client.Closed | None = None  # it leaves last
@@ -88,6 +89,7 @@ class Keeper:
     def take_over(self, head: Head, snapshots: dict[Snapshot, int], *, has_entries: bool) -> None:
         """The journal has been loaded with these of the head's snapshots."""
         self._head, self._origin, self._snapshots = head, head.origin, snapshots
+        self.is_first_holder = head.only_holder == self.holder.token_hash
         stored = {base.series for base in (*head.bases, head.draft) if base}
         self._discarded = sorted(stored.difference(snapshots.values()))
         if has_entries:
@@ -173,6 +175,7 @@ class Keeper:
             worker=session.owner.id if session.owner else None,
             is_parked=session.state is State.ENDED,
             has_ended=self.closed is not None and self.closed.reason == "end_of_stream",
+            only_holder=self.holder.token_hash if self.is_first_holder else None,
             strikes=sorted(suspicion.strikes) if suspicion else None,
         )
 
