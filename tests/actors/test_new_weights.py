@@ -1,12 +1,12 @@
 """Sessions carry over to a version that accepts theirs, and are told. Under the virtual clock."""
 
 import pytest
-from simulated_rig import FAST, Rig
+from simulated_rig import FAST, Rig, Watcher
 
 import tempoact
 from tempoact.actors.messages import client
 from tempoact.sdk import operations
-from tempoact.transport.wire.payload import unpack
+from tempoact.transport.wire.payload import pack, unpack
 
 GRACE_S = 20
 
@@ -199,3 +199,64 @@ def test_a_save_is_restored_only_by_a_version_that_accepts_it(compact, log):
     assert restore().closed.code == "bad_snapshot"
     site.join("new", "v2", ["v1"])
     assert site.step(restore(), "e") == (log, "rebuilt", "v2")
+
+
+def changed(kind, **attributes):
+    return type(kind.__name__, (kind,), attributes)
+
+
+class FormedLog(Log):
+    forms = (tempoact.Form(1, 4), tempoact.Form(1, 2))
+
+    def step(self, states, inputs, form=(1, 4)):
+        return super().step(states, [f"{value}{form[1]}" for value in inputs])
+
+
+def restart_as(site, kind):
+    """As after a crash, which leaves no last snapshot. A new client then opens the name."""
+    site.process.alive = False
+    site.old.kill()
+    site.restart_hub()
+    site.old = site.join("old", "v1", kind=kind)
+    site.actor = Watcher()
+    site.process = site.cluster.add_client(site.actor)
+    site.run(1)
+    return site.begin(name="ann")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "log", "reset"),
+    [
+        (RebuiltLog, changed(RebuiltLog, kept_records=(2, 1)), "abd", "rebuilt"),
+        (RebuiltLog, changed(RecordedLog, kept_records=None), "abcd", "rebuilt"),
+        (RecordedLog, RebuiltLog, "acd", "rebuilt"),
+        (RecordedLog, changed(RecordedLog, kept_records=(0, 1)), "abcd", None),
+        (SnapshotLog, changed(Log, recovery="reopen"), "", "reopen"),
+    ],
+)
+def test_a_named_session_goes_on_if_its_journal_still_suits_the_model(old, new, log, reset):
+    site = Site(old)
+    site.begin("abcd", name="ann")
+    expected = ", ".join(f"{each} v1" for each in f"{log}e")
+    assert site.step(restart_as(site, new), "e") == (expected, reset, "v1")
+    assert restart_as(site, new).received == 5
+
+
+def test_stored_inputs_keep_their_forms_when_the_model_has_others():
+    site = Site(FormedLog)
+    session = site.begin("a", name="ann")
+    site.invoke(session.submit, "step", pack("b"), (1, 2))
+    site.run(1)
+    closed = restart_as(site, changed(FormedLog, forms=[(1, 4), (1, 3)])).closed
+    assert closed.code == "unknown_model" and "(1, 3)" in closed.message
+    more = changed(FormedLog, forms=[(1, 4), (1, 3), (1, 2)])
+    assert site.step(restart_as(site, more), "c") == ("a4 v1, b2 v1, c4 v1", None, "v1")
+    assert site.step(restart_as(site, more), "d") == ("a4 v1, b2 v1, c4 v1, d4 v1", None, "v1")
+
+
+def test_a_named_session_waits_if_the_model_needs_records_that_were_not_kept():
+    site = Site(RebuiltLog)
+    site.begin("a" + "b" * 45, name="ann")
+    closed = restart_as(site, changed(RebuiltLog, kept_records=(2, 2))).closed
+    assert closed.code == "unknown_model" and "kept_records = (1, 2)" in closed.message
+    assert site.step(restart_as(site, RebuiltLog), "c")[0] == "a v1, b v1, b v1, c v1"

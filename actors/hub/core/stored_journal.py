@@ -24,6 +24,11 @@ class StoredJournal(Journal):
         """Whether only a new snapshot can bring it back within `journal_bytes`."""
         return self._model.recovery == "replay" and self.unsaved_bytes > self._limit_bytes
 
+    def entries_by_index(self) -> dict[int, Record]:
+        entries = self.entries
+        indices = (*entries.first_indices, *range(entries.start, entries.end))
+        return {index: entries[index] for index in indices}
+
     def recipe(self, next_index: int) -> Recipe | None:
         if self._model.recovery == "reopen" and self.from_init and not self.is_exact(next_index):
             return Recipe(None)  # its snapshot was only for parking

@@ -103,8 +103,8 @@ class Keeper:
         journal, session, holding = self.journal, self.session, self.holding
         holding.last_write += 1
         fenced_by = (holding.id, holding.fence, holding.last_write, self.holder.attempt)
-        if self._head and session.is_unparking and self._head.version != session.model.fingerprint:
-            # It stays with its old weights until the new ones have shown that they can build it.
+        if self._head and session.is_unparking and not _is_of(self._head, session.model):
+            # It stays with its old model until the new one has shown that it can build it.
             head = replace(self._head, is_parked=session.state is State.ENDED)
             return Write(*fenced_by, self._nbytes, head, [], None, [])
         self._origin = self._origin or self._begin()
@@ -130,9 +130,7 @@ class Keeper:
         """A fork or a restore has a history before its first chunk."""
         spec, journal, series = self.session.spec, self.journal, next(self._series)
         self.backlog.append(Row(series, 0, Record(spec.init)))
-        entries = journal.entries
-        for index in (*entries.first_indices, *range(entries.start, entries.end)):
-            self.backlog.append(Row(self._entry_series, index, entries[index]))
+        self.backlog += (Row(self._entry_series, *x) for x in journal.entries_by_index().items())
         return Origin(series, spec.seed, spec.is_copy, spec.snapshot_bytes)
 
     def _follow_snapshots(self) -> None:
@@ -185,3 +183,7 @@ class Keeper:
 
 def kind_of(model: ModelInfo) -> JournalKind:
     return JournalKind(model.recovery, model.has_records, model.kept_records, model.forms)
+
+
+def _is_of(head: Head, model: ModelInfo) -> bool:
+    return (head.version, head.kind) == (model.fingerprint, kind_of(model))

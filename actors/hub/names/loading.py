@@ -4,12 +4,14 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from tempoact.actors.hub.core.journal import Begin, Cut
+from msgspec.structs import replace
+
+from tempoact.actors.hub.core.journal import Begin, CarryOver, Cut
 from tempoact.actors.hub.core.stored_journal import StoredJournal
 from tempoact.actors.hub.names.commits import OUTRUN, Ending
 from tempoact.actors.hub.names.keeper import kind_of
 from tempoact.actors.hub.pools.pool import Pool
-from tempoact.actors.messages.cluster import ModelInfo
+from tempoact.actors.messages.cluster import ModelInfo, Record
 from tempoact.actors.messages.store import Base, Head, Holding, Read, Request, Result, Row, damage
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
@@ -30,7 +32,7 @@ class Ended(Exception):
 class Loaded:
     init: Payload
     journal: StoredJournal
-    has_entries: bool
+    has_entries: bool  # the stored ones stay as they are
     snapshots: dict[Snapshot, int] = field(default_factory=dict)  # their series
 
 
@@ -47,36 +49,54 @@ def bases_at(head: Head, index: int) -> list[Base]:
 
 def check_kind(head: Head, model: ModelInfo, index: int) -> bool:
     """Return whether the model can use the entries. It needs none after a snapshot at `index`."""
-    if head.kind == kind_of(model):
-        return True
-    if max((base.next_index for base in bases_at(head, index)), default=0) != index:
-        text = f"it was stored with {head.kind!r}, but its model now has {kind_of(model)!r}"
-        raise Error("unknown_model", text)
-    return False
+    kind = head.kind
+    if kind.recovery not in ("replay", "rebuild"):
+        is_usable = not model.has_journal
+    else:
+        has_forms = kind.has_records or set(kind.forms[1:]) <= set(model.forms)
+        is_usable = model.has_journal and model.has_records == kind.has_records and has_forms
+    if not is_usable and max((x.next_index for x in bases_at(head, index)), default=0) != index:
+        raise _other_kind(head, model)
+    return is_usable
 
 
 def load(pool: Pool, model: ModelInfo, holding: Holding, index: int) -> Steps[Loaded]:
     """The journal as it was before that chunk."""
     head, settings = holding.head, pool.registry.settings
     assert head is not None
-    has_entries, bases = check_kind(head, model, index), bases_at(head, index)
+    is_usable, bases = check_kind(head, model, index), bases_at(head, index)
     if not (rows := (yield from _read(holding, head.origin.series, 0))):
         raise damage("its `init` is missing")
     journal = StoredJournal(model, settings, from_init=False)
-    loaded = Loaded(rows[0].record.value, journal, has_entries)
-    for base in bases if has_entries else bases[-1:]:
+    loaded = Loaded(rows[0].record.value, journal, head.kind == kind_of(model))
+    for base in bases if is_usable else bases[-1:]:
         loaded.snapshots[(yield from _load_base(pool, holding, base))] = base.series
-    from_init = head.from_init and (has_entries or not index)
-    saved = range(*head.saved) if has_entries else range(0)
+    from_init = head.from_init and (is_usable or not index)
+    saved = range(*head.saved) if is_usable else range(0)
     journal.apply(Begin(from_init, list(loaded.snapshots), None, saved, head.carried_at))
-    if has_entries and model.has_journal:
-        yield from _load_entries(holding, head, journal)
+    if is_usable and model.has_journal:
+        yield from _load_entries(holding, head, model, journal)
     journal.apply(Cut(index))
-    journal.unwritten.clear()
+    if is_usable and head.kind.recovery == "rebuild" != model.recovery:
+        journal.apply(CarryOver(index))  # its records may follow a rebuild, and have no evidence
+    if loaded.has_entries:
+        journal.unwritten.clear()
     journal.is_open = True
     if journal.recipe(index) is None:
-        raise Error("lost", f"the store no longer has the state before chunk {index}")
+        text = f"the store no longer has the state before chunk {index}"
+        raise Error("lost", text) if loaded.has_entries else _other_kind(head, model)
     return loaded
+
+
+def _other_kind(head: Head, model: ModelInfo) -> Error:
+    ours = kind_of(model)
+    differences = ", and ".join(
+        f"{name} = {getattr(head.kind, name)!r:.200}, not {getattr(ours, name)!r:.200}"
+        for name in ours.__struct_fields__
+        if getattr(head.kind, name) != getattr(ours, name)
+    )
+    text = f"its journal is for a model with {differences}"
+    return Error("unknown_model", f"{text}; it waits in the store for such a model")
 
 
 def _load_base(pool: Pool, holding: Holding, base: Base) -> Steps[Snapshot]:
@@ -91,18 +111,28 @@ def _load_base(pool: Pool, holding: Holding, base: Base) -> Steps[Snapshot]:
     return snapshot
 
 
-def _load_entries(holding: Holding, head: Head, journal: StoredJournal) -> Steps[None]:
-    entries, start = journal.entries, 0
+def _load_entries(
+    holding: Holding, head: Head, model: ModelInfo, journal: StoredJournal
+) -> Steps[None]:
+    first_count, start = min((head.kind.kept_records or (0, 0))[0], head.run_start), 0
     missing = head.first_entries + head.next_index - head.run_start
     while missing:
         if not (rows := (yield from _read(holding, head.entry_series, start))):
             raise damage(f"{missing} of its entries are missing")
         for row in rows:
-            is_first = row.number < min(entries.first_count, head.run_start)
-            if is_first or head.run_start <= row.number < head.next_index:
-                entries.append(row.number, row.record)
+            if row.number < first_count or head.run_start <= row.number < head.next_index:
+                record = _in_forms(row.record, head.kind.forms, model.forms)
+                journal.entries.append(row.number, record)
                 missing -= 1
         start = rows[-1].number + 1
+    journal.unwritten = journal.entries_by_index()
+
+
+def _in_forms(record: Record, old: list[tuple[int, int]], new: list[tuple[int, int]]) -> Record:
+    """An entry names its form by position. A model's own record is redone without it."""
+    if not record.form:
+        return record
+    return replace(record, form=new.index(form) if (form := old[record.form]) in new else 0)
 
 
 def _read(holding: Holding, series: int, start: int) -> Steps[list[Row]]:
