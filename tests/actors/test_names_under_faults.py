@@ -3,6 +3,7 @@
 import pytest
 from simulated_rig import Rig, Watcher
 
+import tempoact
 from tempoact.actors.messages import client, store
 from tempoact.errors import Error
 from tempoact.sim.stand_in import StandIn
@@ -197,3 +198,42 @@ def test_a_control_loops_session_is_still_one_at_the_next_hub():
     rig.restart_hub()
     rig.run(5)
     assert rig.cluster.director.pools.session(session.id).spec.control == control
+
+
+class Large(tempoact.Model):
+    def open(self, init, seed):
+        return {"pad": bytes(8 * 2**20)}
+
+    def step(self, states, inputs):
+        return [(state, {}) for state in states]
+
+    def fingerprint(self):
+        return "large"
+
+
+def large_rig():
+    return Rig(model=lambda *_: Large(), snapshot_store_bytes=2**20)
+
+
+def test_a_session_that_was_parked_comes_back_whatever_its_size():
+    rig = large_rig()
+    for name in ("ann", "bob"):
+        park(rig, open_and_step(rig, name=name))
+    assert open_and_step(rig).received == 2
+    taker = open_and_step(rig)
+    assert taker.received == 3
+    assert open_and_step(rig, name="bob").closed.code == "at_capacity"
+    park(rig, taker)
+    assert open_and_step(rig, name="bob").received == 2
+
+
+def test_sessions_that_wait_for_a_slow_store_cannot_fill_the_hubs_memory():
+    rig = large_rig()
+    rig.cluster.store.delay_s, held_bytes = 0.2, []
+    for number in range(6):
+        rig.submit(session := rig.open(stream=False, name=str(number)), "step")
+        rig.world.run_until(lambda session=session: session.received, 60, 0.05)
+        rig.invoke(rig.actor.close, session)
+        rig.run(0.5)
+        held_bytes.append(rig.cluster.director.pools.first.snapshots.nbytes)
+    assert 0 < max(held_bytes) < 9 * 2**20

@@ -69,8 +69,9 @@ def load(pool: Pool, model: ModelInfo, holding: Holding, index: int) -> Steps[Lo
         raise damage("its `init` is missing")
     journal = StoredJournal(model, settings, from_init=False)
     loaded = Loaded(rows[0].record.value, journal, head.kind == kind_of(model))
-    for base in bases if is_usable else bases[-1:]:
-        loaded.snapshots[(yield from _load_base(pool, holding, base))] = base.series
+    loaded.snapshots = _allocate(pool, bases if is_usable else bases[-1:])
+    for snapshot, series in loaded.snapshots.items():
+        yield from _load_base(holding, snapshot, series)
     from_init = head.from_init and (is_usable or not index)
     saved = range(*head.saved) if is_usable else range(0)
     journal.apply(Begin(from_init, list(loaded.snapshots), None, saved, head.carried_at))
@@ -99,16 +100,24 @@ def _other_kind(head: Head, model: ModelInfo) -> Error:
     return Error("unknown_model", f"{text}; it waits in the store for such a model")
 
 
-def _load_base(pool: Pool, holding: Holding, base: Base) -> Steps[Snapshot]:
-    pool.snapshots.check_room(base.nbytes)
-    snapshot = pool.snapshots.allocate(base.nbytes, base.next_index)
+def has_memory(pool: Pool) -> bool:
+    """The last session may exceed it, or one that parking has stored might never come back."""
+    return pool.snapshots.nbytes < pool.registry.settings.snapshot_store_bytes
+
+
+def _allocate(pool: Pool, bases: list[Base]) -> dict[Snapshot, int]:
+    if bases and not has_memory(pool):
+        raise Error("at_capacity", "other sessions' snapshots take all of snapshot_store_bytes")
+    return {pool.snapshots.allocate(each.nbytes, each.next_index): each.series for each in bases}
+
+
+def _load_base(holding: Holding, snapshot: Snapshot, series: int) -> Steps[None]:
     while not snapshot.complete:
-        rows = yield from _read(holding, base.series, start := len(snapshot.pieces))
+        rows = yield from _read(holding, series, start := len(snapshot.pieces))
         if not rows or rows[-1].number != start + len(rows) - 1:
             raise damage("a piece of its snapshot is missing")
         for row in rows:
             snapshot.add(row.record.value)
-    return snapshot
 
 
 def _load_entries(

@@ -13,7 +13,15 @@ from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.hub.names.commits import OUTRUN, TAKEN_OVER, Commits, why_not_held
 from tempoact.actors.hub.names.keeper import Keeper
-from tempoact.actors.hub.names.loading import Ended, Loaded, Steps, ask, check_kind, load
+from tempoact.actors.hub.names.loading import (
+    Ended,
+    Loaded,
+    Steps,
+    ask,
+    check_kind,
+    has_memory,
+    load,
+)
 from tempoact.actors.hub.names.pauses import Pauses
 from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.pools.opens import end_replaced, open_session
@@ -67,6 +75,7 @@ class Opening:
             yield from self._wait_for_worker(found.head)
         elif isinstance(asked, client.Open):
             self._pools.to_open(asked).check_ready()
+        yield from self._wait_for_memory()
         yield from self._displace()
         most_bytes = self._registry.settings.store_bytes
         take = Take(self.name, self.holder, found.stamp if found else None, most_bytes)
@@ -93,6 +102,12 @@ class Opening:
             yield None
         if not (self._is_claimed() or self.name in self._hub.commits.by_name):
             pool.placement.admission.check_room(version)
+
+    def _wait_for_memory(self) -> Steps[None]:
+        """A session that has ended has no place, but keeps its snapshot until the store has it."""
+        pools, keepers = self._pools.values(), self._hub.commits.by_name.values()
+        while not all(map(has_memory, pools)) and any(each.closed for each in keepers):
+            yield None
 
     def _is_stale(self) -> bool:
         """A Resume's attempt shows that, but an Open may meet another holder."""
