@@ -237,3 +237,18 @@ def test_sessions_that_wait_for_a_slow_store_cannot_fill_the_hubs_memory():
         rig.run(0.5)
         held_bytes.append(rig.cluster.director.pools.first.snapshots.nbytes)
     assert 0 < max(held_bytes) < 9 * 2**20
+
+
+def test_a_full_hub_takes_no_name_from_its_holder_at_another():
+    rig = two_hubs(max_sessions=1)
+    session, holder = open_and_step(rig), rig.process
+    rig.actor = Watcher()
+    rig.process = rig.cluster.add_client(rig.actor)
+    rig.process.address = 1 - holder.address
+    rig.run(1)
+    open_and_step(rig, name="bob")
+    assert open_and_step(rig).closed.code == "at_capacity"
+    rig.process = holder
+    rig.submit(session, "step")
+    rig.run(1)
+    assert (session.closed, session.received) == (None, 2)

@@ -5,6 +5,7 @@ place the session like any recovery. If a worker still has the state, that is us
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import asdict, replace
 
@@ -72,7 +73,7 @@ class Opening:
         if is_resume and not (found and found.holder.is_same(self.holder)):
             raise Ended(why_not_held(self.holder, found.holder if found else None))
         if found and found.head:
-            yield from self._wait_for_worker(found.head)
+            yield from self._wait_for_worker(found.head, found.holder)
         elif isinstance(asked, client.Open):
             self._pools.to_open(asked).check_ready()
         yield from self._wait_for_memory()
@@ -90,17 +91,19 @@ class Opening:
         else:
             raise Error("lost", "the store has nothing of this session")
 
-    def _wait_for_worker(self, head: Head) -> Steps[None]:
+    def _wait_for_worker(self, head: Head, last_holder: Holder) -> Steps[None]:
         pool, version = yield from self._choose(head)
         check_kind(head, version.model, self._index(head))
-        if isinstance(self.asked, client.Open):
-            return
-        until = max(self._since + _WORKER_PATIENCE_S, self._hub.started_at + _FIRST_WORKERS_S)
-        while head.worker and self._now < until and not self._is_claimed():
-            if (worker := self._pools.worker(head.worker)) and worker.ready:
-                break
-            yield None
-        if not (self._is_claimed() or self.name in self._hub.commits.by_name):
+        is_claimed = partial(self._hub.adoption.is_claimed, last_holder.session)
+        if isinstance(self.asked, client.Resume):
+            until = max(self._since + _WORKER_PATIENCE_S, self._hub.started_at + _FIRST_WORKERS_S)
+            while head.worker and self._now < until and not is_claimed():
+                if (worker := self._pools.worker(head.worker)) and worker.ready:
+                    break
+                yield None
+        elif head.is_parked or self.asked.replaces or pool.registry.settings.admission_queue:
+            return  # nobody would be displaced, or it may get in although the hub is full
+        if not (is_claimed() or self.name in self._hub.commits.by_name):
             pool.placement.admission.check_room(version)
 
     def _wait_for_memory(self) -> Steps[None]:
@@ -112,9 +115,6 @@ class Opening:
     def _is_stale(self) -> bool:
         """A Resume's attempt shows that, but an Open may meet another holder."""
         return isinstance(self.asked, client.Open) and self._hub.pauses.may_be_stale(self._since)
-
-    def _is_claimed(self) -> bool:
-        return self._hub.adoption.is_claimed(self.holder.session)
 
     def _displace(self) -> Steps[None]:
         """For a Resume, the store has spoken: any other holder here has yet to hear of that."""
