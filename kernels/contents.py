@@ -1,21 +1,21 @@
 """All that a model holds: its attributes, and the variables and constants that its code names.
 
-The user's own code is read, to learn which of these it uses and which it changes. A library's
-objects are only looked through, and those of Python and of tempoact not at all.
+The user's own code is read, to learn which of these it uses. A library's objects are only looked
+through, and those of Python and of tempoact not at all.
 """
 
-import ast
+import dis
 import inspect
 import sys
-import textwrap
 from argparse import Namespace
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,22 @@ from tempoact.kernels.model import Model
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+SERVING = ("open", "step", "commit", "record", "redo", "export", "restore", "close", "check_input")
 
-_SERVING = ("open", "step", "commit", "record", "redo", "export", "restore", "__call__", "forward")
-_CHANGING = "add append appendleft clear copy_ extend fill fill_ insert pop put setdefault update"
+_MAPPINGS = (dict, MappingProxyType, np.lib.npyio.NpzFile)
+_WRAPPERS: Any = (staticmethod, classmethod, type(lru_cache(print)))
 _LONG = 64  # a container of more scalars than this is one value
 
-_Variables = dict[str, tuple[Any, Any]]  # each one's owner and value
+Variables = dict[str, tuple[Any, Any]]  # each one's owner and value
+
+
+class Routine(NamedTuple):
+    """One of the user's functions, or a method with its object."""
+
+    name: str
+    function: FunctionType
+    receiver: Any
+    variables: Variables
 
 
 @dataclass(eq=False)
@@ -48,32 +58,32 @@ class Place:
 class Contents:
     def __init__(self, root: Any, path: str, skipped: Iterable[Any] = ()) -> None:
         self.places: list[Place] = []
-        self.names = {*_SERVING, "close", "check_input"}  # all that the code for serving mentions
+        self.names = {*SERVING, "__call__", "forward"}  # all that the code for serving mentions
         self.receivers: set[int] = set()  # the objects whose methods are part of that code
-        self._rebound: set[tuple[int, str]] = set()
-        self._changed: set[int] = set()
-        code = getattr(root, "func", root)
-        self._package = _package_of(code if inspect.isroutine(code) else type(code))
+        self.routines: list[Routine] = []  # that code
+        self.loading = {"__init__", "load"}  # and all that these two mention
+        code = root.func if isinstance(root, partial) else root
+        self._package = _package_of(inspect.unwrap(code) if inspect.isroutine(code) else type(code))
         self._seen: dict[int, Any] = {}
         self._skipped = set(map(id, skipped))
         self._waiting = deque([Place(path, root, True)])
         self._methods: list[tuple[Place, str, FunctionType]] = []
-        self._loading: set[str] = set()
         while self._waiting:
             self._visit(self._waiting.popleft())
             while not self._waiting and (
                 called := [x for x in self._methods if x[1] in self.names]
             ):
                 self._methods = [each for each in self._methods if each[1] not in self.names]
-                for place, _, method in called:
-                    self._read(place, method, place.value)
+                for place, name, method in called:
+                    self._read(place, name, method, place.value)
 
-    def is_written(self, place: Place) -> bool:
-        """Whether serving changes it, as it does a cache or a counter."""
-        return any(
-            id(each.value) in self._changed or (id(each.owner), each.name) in self._rebound
-            for each in place.lineage()
-        )
+    @property
+    def idle(self) -> list[Routine]:
+        """The methods that serving never names, such as `__init__` and `load`."""
+        return [
+            Routine(name, each, place.value, {"self": (None, place.value)})
+            for place, name, each in self._methods
+        ]
 
     def _visit(self, place: Place) -> None:
         value = place.value
@@ -88,18 +98,21 @@ class Contents:
         ):
             return
         self._seen[id(value)] = value  # which keeps its id from being used again
-        if isinstance(value, dict | list | tuple | deque | np.lib.npyio.NpzFile):
-            keyed = list(value.items() if isinstance(value, Mapping) else enumerate(value))
+        if isinstance(value, (*_MAPPINGS, list, tuple, deque, np.ndarray)):
+            items = value.flat if isinstance(value, np.ndarray) else value
+            keyed = list(value.items() if isinstance(value, Mapping) else enumerate(items))
             for position, (key, item) in enumerate(keyed):
-                shown = repr(key) if isinstance(key, str | int) else position
+                shown = repr(key) if _is_plain(key) else position
                 path, name = f"{place.path}[{shown}]", f"[{shown}]"
                 self._waiting.append(Place(path, item, place.is_own, place, value, name))
         elif isinstance(value, FunctionType):
-            self._read(place, value, None)
+            self._read(place, value.__name__, value, None)
         elif isinstance(value, MethodType | partial):
             parts = ("func", "args", "keywords") if isinstance(value, partial) else ("__self__",)
             self.names.add(getattr(value, "__name__", ""))
             self._add(place, None, {name: getattr(value, name) for name in parts}, place.is_own)
+        elif isinstance(value, _WRAPPERS):
+            self._add(place, None, {"__wrapped__": value.__wrapped__}, place.is_own)
         elif isinstance(value, SimpleNamespace | Namespace):
             self._add(place, value, vars(value), place.is_own)
         elif not isinstance(value, type | ModuleType):
@@ -114,12 +127,11 @@ class Contents:
         shared: dict[str, Any] = {}
         for base in filter(self._is_own, reversed(kind.__mro__)):
             for name, member in vars(base).items():
-                function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-                if isinstance(function, FunctionType):
+                for function in (functions := list(functions_of(member))):
                     self._methods.append((place, name, function))
                     if name in ("__init__", "load"):
-                        self._loading.update(_names_in(function.__code__))
-                elif not name.startswith(("__", "_abc_")):
+                        self.loading.update(names_in(function.__code__))
+                if not (functions or name.startswith(("__", "_abc_"))):
                     shared[name] = member
         own = _attributes(value)
         if isinstance(value, Model):  # the runtime compares what a model declares by itself
@@ -131,14 +143,14 @@ class Contents:
         for name, value in list(members.items()):
             self._waiting.append(Place(f"{parent.path}.{name}", value, is_own, parent, owner, name))
 
-    def _read(self, place: Place, function: FunctionType, receiver: Any) -> None:
+    def _read(self, place: Place, called: str, function: FunctionType, receiver: Any) -> None:
         code, is_own = function.__code__, self._is_own(function)
         module = sys.modules.get(function.__module__)
-        variables: _Variables = {}
-        names = _names_in(code) if is_own else []
+        variables: Variables = {}
+        names = names_in(code) if is_own else ()
         self.names.update(names)
-        for name in filter(function.__globals__.__contains__, names):
-            variables[name] = module, function.__globals__[name]
+        for name, value in globals_of(function).items() if is_own else ():
+            variables[name] = module, value
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has not been assigned yet
                 variables[name] = cell, cell.cell_contents
@@ -150,25 +162,11 @@ class Contents:
             if isinstance(value, type | ModuleType) and self._is_own(value):
                 members = {each: vars(value)[each] for each in names if each in vars(value)}
                 self._add(self._waiting[-1], value, members, True)
-            elif isinstance(value, FunctionType) and not is_own and receiver is not None:
-                self._methods.append((place, "__call__", value))  # a method under its decorator
-                self._seen[id(value)] = value
         if receiver is not None and code.co_argcount:
             variables[code.co_varnames[0]] = None, receiver
             self.receivers.add(id(receiver))
-        # What `load` calls may fill in the weights, though serving calls it too.
-        if is_own and (function.__name__ not in self._loading or function.__name__ in _SERVING):
-            with suppress(OSError, SyntaxError):  # it has no source
-                tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
-                for target, is_rebound in _targets(tree):
-                    self._note_write(target, is_rebound, variables)
-
-    def _note_write(self, target: ast.expr, is_rebound: bool, variables: _Variables) -> None:
-        owner, name, value, is_exact = _resolve(target, variables)
-        if is_rebound and is_exact:
-            self._rebound |= {(id(owner), name), (id(type(owner)), name)}
-        elif is_array(value) or isinstance(value, CONTAINERS):
-            self._changed.add(id(value))
+        if is_own:
+            self.routines.append(Routine(called, function, receiver, variables))
 
     def _is_own(self, code: Any) -> bool:
         """Whether a function, class or module is the user's: the model's, or not installed."""
@@ -181,17 +179,46 @@ class Contents:
 
 def is_array(value: Any) -> bool:
     """Of NumPy, torch, JAX or any other library."""
-    return hasattr(type(value), "__array__")
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return all(isinstance(each, SCALARS) for each in value.flat)  # or else it is a container
+    return hasattr(type(value), "__array__") or isinstance(value, array | bytearray)
 
 
 def is_table(value: Any) -> bool:
-    """Whether it is a set, or a long container of scalars, such as a vocabulary."""
+    """Whether it is a set, or a long container of scalars and their tuples, as a vocabulary is."""
     if isinstance(value, set | frozenset):
-        return all(isinstance(each, SCALARS) for each in value)
+        return all(map(_is_plain, value))
     if not isinstance(value, CONTAINERS) or len(value) <= _LONG:
         return False
     items = [*value, *value.values()] if isinstance(value, dict) else value
-    return all(isinstance(each, SCALARS) for each in items)
+    return all(map(_is_plain, items))
+
+
+def functions_of(member: Any) -> Iterator[FunctionType]:
+    """The code of a class's method or property, after that of its decorators."""
+    if isinstance(member, property | staticmethod | classmethod):
+        member = member.fget if isinstance(member, property) else member.__func__
+    while isinstance(member, FunctionType):
+        yield member
+        member = getattr(member, "__wrapped__", None)
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType, operation: str = "") -> tuple[str, ...]:
+    """The globals and attributes that it mentions in instructions whose names begin so."""
+    names = code.co_names
+    if operation:
+        steps = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
+        names = tuple(each.argval for each in steps if each.opname.startswith(operation))
+    nested = (each for each in code.co_consts if isinstance(each, CodeType))
+    return *names, *(name for each in nested for name in names_in(each, operation))
+
+
+def globals_of(function: FunctionType) -> dict[str, Any]:
+    """Those that it uses, and not those that only share a name with an attribute."""
+    code, table = function.__code__, function.__globals__
+    names = *names_in(code, "LOAD_GLOBAL"), *names_in(code, "STORE_GLOBAL")
+    return {name: table[name] for name in names if name in table}
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -213,50 +240,11 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _package_of(code: Any) -> str:
+    if isinstance(code, FunctionType):  # a decorator's wrapper claims the module of what it wraps
+        return str(code.__globals__.get("__name__")).partition(".")[0]
     module = code.__name__ if isinstance(code, ModuleType) else getattr(code, "__module__", None)
     return str(module).partition(".")[0]
 
 
-def _names_in(code: CodeType) -> list[str]:
-    nested = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in nested for name in _names_in(each))]
-
-
-def _targets(tree: ast.AST) -> Iterable[tuple[ast.expr, bool]]:
-    """What the code assigns to, and with False what it changes in place."""
-    for node in ast.walk(tree):
-        match node:
-            case ast.Assign([target], ast.Call(ast.Attribute(source))) if _same(source, target):
-                pass  # as in self.weights = self.weights.to(device)
-            case ast.Assign(targets):
-                for target in targets:
-                    yield from ((each, True) for each in getattr(target, "elts", [target]))
-            case ast.AugAssign(target) | ast.AnnAssign(target):
-                yield target, True
-            case ast.Call(ast.Attribute(target, method)) if method in _CHANGING.split():
-                yield target, False
-            case ast.keyword("out", target):
-                yield target, False
-
-
-def _resolve(node: ast.expr, variables: _Variables) -> tuple[Any, str, Any, bool]:
-    """An expression's owner, name and value. With False, it is some item of that value."""
-    match node:
-        case ast.Name(name) if name in variables:
-            return variables[name][0], name, variables[name][1], True
-        case ast.Call(ast.Name("type"), [inner]):
-            return _resolve(inner, variables)
-        case ast.Attribute(inner, name):
-            _, _, owner, is_exact = _resolve(inner, variables)
-            if is_exact:
-                return owner, name, inspect.getattr_static(owner, name, None), True
-        case ast.Subscript(inner, key):
-            _, _, owner, is_exact = _resolve(inner, variables)
-            if is_exact and isinstance(owner, dict) and isinstance(key, ast.Constant):
-                return owner, f"[{key.value!r}]", owner.get(key.value), True
-            return None, "", owner, False
-    return None, "", None, False
-
-
-def _same(first: ast.expr, second: ast.expr) -> bool:
-    return ast.unparse(first) == ast.unparse(second)
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, SCALARS) or (type(value) is tuple and all(map(_is_plain, value)))

@@ -14,6 +14,7 @@ import numpy as np
 
 from tempoact.kernels.contents import SCALARS, Contents, Place, is_array, is_table
 from tempoact.kernels.model import Model
+from tempoact.kernels.scratch import Scratch
 from tempoact.kernels.state.checksums import checksum
 
 OPTIONS = "_tempoact_options"  # the attribute in which a model carries its `model_options`
@@ -24,7 +25,18 @@ _FILE_NAME = re.compile(r"\S*\w\.[A-Za-z]\w{0,10}")
 _MOST_PARTS = 64  # as many as a map in a message can have
 # An engine keeps these to itself, whereas the others are loaded as arrays, which are counted.
 _ENGINE_FILES = (".engine", ".gguf", ".onnx", ".pb", ".plan", ".tflite", ".trt", ".ubj")
-_ARRAY_FILES = (".bin", ".ckpt", ".h5", ".joblib", ".npz", ".pkl", ".pt", ".pth", ".safetensors")
+_ARRAY_FILES = (
+    ".bin",
+    ".ckpt",
+    ".h5",
+    ".joblib",
+    ".npy",
+    ".npz",
+    ".pkl",
+    ".pt",
+    ".pth",
+    ".safetensors",
+)
 
 
 class Fingerprint(str):
@@ -68,7 +80,8 @@ def find_parts(root: Any, path: str, options: Mapping[str, Any]) -> dict[str, st
         are_scalars = isinstance(kept, SCALARS) and isinstance(value, SCALARS)
         if not (kept is value or (are_scalars and kept == value)):
             places += Contents(value, f"the option {name}").places
-    places = [place for place in places if not contents.is_written(place)]
+    scratch = Scratch(contents)
+    places = [place for place in places if place not in scratch]
     parts = {_tidy(each.path): text for each in places if (text := _describe(each)) is not None}
     has_arrays = any(is_array(each.value) for each in places)
     suffixes = _ENGINE_FILES if has_arrays else (*_ENGINE_FILES, *_ARRAY_FILES)
@@ -111,7 +124,10 @@ def _describe(place: Place) -> str | None:
     if isinstance(value, str | bytes):  # hashed, since it may be a secret
         return None if isinstance(value, str) and _DEVICE.fullmatch(value) else _hash(value)
     if is_table(value):
-        return _hash(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
+        items = value.items() if isinstance(value, dict) else value
+        return _hash(
+            sorted(map(repr, items)) if isinstance(value, dict | set | frozenset) else value
+        )
     return None
 
 
@@ -119,17 +135,26 @@ def _is_path(value: Any) -> bool:
     """Equal weights lie at other paths on other hosts."""
     if not isinstance(value, str) or not 0 < len(value) < 1024 or not value.strip("./"):
         return isinstance(value, PurePath)
-    is_named = value.startswith(("/", "./", "../", "~/")) or bool(_FILE_NAME.fullmatch(value))
-    return is_named or os.path.exists(value)  # noqa: PTH110 - it takes any text without raising
+    if value.startswith(("/", "./", "../", "~/")) or _FILE_NAME.fullmatch(value):
+        return True
+    # A word such as "train" stays a word, though a folder of that name may come and go.
+    has_weights = bool(_find_files(value, (*_ENGINE_FILES, *_ARRAY_FILES)))
+    return has_weights or ("/" in value and os.path.exists(value))  # noqa: PTH110 - never raises
 
 
 def _read_files(named: str | PurePath, suffixes: tuple[str, ...]) -> str | None:
+    with suppress(OSError):
+        if files := _find_files(named, suffixes):
+            return _hash(list(map(describe_file, files)))
+    return None
+
+
+def _find_files(named: str | PurePath, suffixes: tuple[str, ...]) -> list[Path]:
     with suppress(OSError, RuntimeError, ValueError):
         path = Path(named).expanduser()
         files = sorted(path.iterdir()) if path.is_dir() else [path]
-        if files := [each for each in files if each.suffix in suffixes and each.is_file()]:
-            return _hash(list(map(describe_file, files)))
-    return None
+        return [each for each in files if each.suffix in suffixes and each.is_file()]
+    return []
 
 
 def _tidy(path: str) -> str:

@@ -141,7 +141,7 @@ def _container(place: Place) -> Iterator[_Kept]:
 
 def _is_writable(value: Any) -> bool:
     if is_tensor(value):
-        return str(value.layout) == "torch.strided" and not value.is_meta
+        return str(value.layout) == "torch.strided" and not (value.is_meta or value.is_nested)
     return isinstance(value, np.ndarray) and value.flags.writeable
 
 

@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64
 
+from tempoact.kernels.contents import functions_of, globals_of
 from tempoact.kernels.model import Model
 from tempoact.kernels.state.leaves import host_bytes
 
@@ -60,19 +61,13 @@ def digest_of_model(model: Model) -> int:
     kept: list[Any] = [vars(model)]
     for kind in type(model).__mro__[: type(model).__mro__.index(Model)]:
         for name, member in vars(kind).items():
-            if inspect.isfunction(member):
+            for function in functions_of(member):
                 with suppress(ValueError):  # a cell that is still empty
-                    kept += [cell.cell_contents for cell in member.__closure__ or ()]
-                kept += _globals_in(member.__code__, member.__globals__)
-            elif not name.startswith("__"):
+                    kept += [cell.cell_contents for cell in function.__closure__ or ()]
+                kept += globals_of(function).values()
+            if not name.startswith("__"):
                 kept.append(member)
     return digest(kept, lambda value: value is model or _is_generator(value))
-
-
-def _globals_in(code: Any, table: dict[str, Any]) -> Iterator[Any]:
-    yield from (table[name] for name in code.co_names if name in table)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _globals_in(inner, table)
 
 
 def _is_generator(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """A model's default version follows its weights and its options, and nothing else."""
 
+import array
 import dataclasses
 import functools
 import os
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,6 +66,13 @@ HOLDERS = {
     "nested containers": lambda gain: {"layers": [(np.ones(2), np.full(2, gain))]},
     "a long list": lambda gain: [0.0] * 500 + [gain],
     "a set": lambda gain: {"a", "b", str(gain)},
+    "a set of tuples": lambda gain: {(0, gain)},
+    "a dict's tuple keys": lambda gain: {(0, gain): 1},
+    "a long dict in any order": lambda gain: {int(x): gain for x in np.random.permutation(99)},
+    "a read-only dict": lambda gain: MappingProxyType({"gain": gain}),
+    "ragged arrays": lambda gain: np.array([np.ones(2), np.full(3, gain)], object),
+    "a plain array": lambda gain: array.array("d", [gain]),
+    "a cached function": lambda gain: functools.cache(lambda x: x * gain),
     "a namespace": lambda gain: SimpleNamespace(gain=gain),
     "an object with slots": Layer,
     "a closure": lambda gain: lambda x: x * gain,
@@ -137,6 +145,102 @@ def test_it_ignores_caches_counters_and_where_the_model_runs():
     first, stepped, other = (each.fingerprint() for each in models)
     assert first == stepped != other
     assert set(first.parts) == {"self.table['gain']", "self.net.0.weight"}
+
+
+class Learner:
+    def __init__(self, gain):
+        self.weights, self.training = np.full(2, gain), False
+
+    def __call__(self, x):
+        if self.training:
+            self.weights += x
+        return self.weights * x
+
+    def update(self, gradient):
+        self.weights -= gradient
+
+
+class Converts(Holding):
+    def step(self, states, inputs):
+        self.held = torch.compile(self.held.to("cpu").eval())
+
+
+class Adds(Holding):
+    def step(self, states, inputs):
+        return self.held.add(1)
+
+
+class UpdatesItsStates(Holding):
+    def step(self, states, inputs):
+        states[0].update(at=self.held(1))
+
+
+class Encloses(Holding):
+    def __init__(self, held):
+        self.held = lambda x: x * held * self.rate
+
+
+class LoadsInOpen(Holding):
+    def __init__(self, held):
+        self.waiting = [held]
+
+    def load(self, device):
+        self.held = self.waiting.pop()
+
+    def open(self, init, seed):
+        return np.load(init)
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [
+        (Converts, linear),
+        (Adds, torch.tensor),
+        (UpdatesItsStates, Learner),
+        (Encloses, np.array),
+        (LoadsInOpen, linear),
+    ],
+)
+def test_weights_count_though_some_code_seems_to_change_them(kind, make):
+    first, other = (kind(make(gain)) for gain in (1.0, 2.0))
+    for model in (first, other):
+        model.load("cpu")
+    assert first.fingerprint() != other.fingerprint()
+
+
+class Timer:
+    def __init__(self):
+        self.started = time.time()
+
+
+class Practical(Holding):
+    def load(self, device):
+        self.since = time.monotonic()
+        self.frame = np.empty(4)
+        self.filled = np.empty(4)
+        self.filled[:] = 1
+        self.timer, self.scratch = Timer(), np.zeros(4)
+
+    @torch.no_grad()
+    def step(self, states, inputs):
+        self.scratch[:] = time.monotonic() - self.since - self.timer.started
+        np.copyto(self.frame, self.filled * states[0].GAIN)
+
+
+def test_it_ignores_what_differs_between_equal_workers():
+    (model := Practical()).load("cpu")
+    assert set(model.fingerprint().parts) == {"self.filled"}
+
+
+def test_a_word_counts_though_a_folder_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = Holding("train").fingerprint()
+    for name in ("train", "test", "a", "b"):
+        (tmp_path / name).mkdir()
+    assert before == Holding("train").fingerprint() != Holding("test").fingerprint()
+    for name in "ab":
+        (tmp_path / name / "policy.onnx").write_text("weights")
+    assert Holding("a").fingerprint() == Holding("b").fingerprint()
 
 
 def test_it_is_the_same_in_another_process():
