@@ -1,5 +1,6 @@
 """Plays throwaway sessions on a model's examples, making the calls that an executor would."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -20,6 +21,7 @@ from tempoact.kernels.state.skeletons import flatten, unflatten
 from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _ANY_BYTES = 2**63
+_ADDRESS = re.compile(r"[./]\S")  # a path, a file or a host, which is never made up
 
 
 class NoRoom(Exception):
@@ -33,7 +35,7 @@ class CannotMove(Exception):
 @dataclass(eq=False)
 class Session:
     state: Tree
-    is_stranger: bool  # it has another seed and other inputs than the session under trial
+    is_stranger: bool  # it has another seed, init and inputs than the session under trial
     index: int = 0
     has_ended: bool = False
     results: Results = field(default_factory=dict)
@@ -45,8 +47,6 @@ class Player:
     def __init__(
         self, model: Model, device: Device, examples: Payload, memory: Memory, forms: int
     ) -> None:
-        # A stranger's inputs are the same examples (0), later ones (1), or altered as well (2).
-        self.variety = 2
         self.copies_match = True
         self._model = model
         self._device = device
@@ -55,6 +55,19 @@ class Player:
         self._open: list[Session] = []
         about = unpack(examples)
         self._init, self._inputs = pack(about["example_init"]), about["example_inputs"]
+        # A stranger's inputs are the same examples (0), later ones (1), with other numbers (2),
+        # or with other text too (3).
+        self._variety = 3
+        inits = (pack(_vary(about["example_init"], with_text)) for with_text in (False, True))
+        self.other_inits = [x for x in inits if x != self._init]  # the last is in use
+
+    def vary_less(self) -> bool:
+        """The model may be unable to take what was made up. Return False if nothing is."""
+        if self.other_inits and self._variety < 3:
+            del self.other_inits[-1]
+            return True
+        self._variety -= 1
+        return self._variety >= 0
 
     @contextmanager
     def playing(self, *, is_stranger: bool = False, may_fail: bool = True) -> Iterator[Session]:
@@ -75,12 +88,16 @@ class Player:
             for each in list(self._open):
                 self.close(each)
 
-    def open(self, *, is_stranger: bool = False) -> Session:
+    def open(self, *, is_stranger: bool = False, keeps_init: bool = False) -> Session:
+        inits = self.other_inits if is_stranger and not keeps_init else []
         self._memory.before_call()
         try:
-            state = self._model.open(unpack(self._init), int(is_stranger))
+            state = self._model.open(unpack([self._init, *inits][-1]), int(is_stranger))
         except Exception as error:
             self._device.check_after(error)
+            if inits:
+                inits.pop()
+                return self.open(is_stranger=True)
             if self._open:
                 raise NoRoom from None
             raise
@@ -94,9 +111,9 @@ class Player:
         except Exception as error:  # which serving only logs
             self._device.check_after(error)
 
-    def step(self, *sessions: Session) -> None:
-        """Together, if the batcher would let them."""
-        waiting = [each for each in sessions if not each.has_ended]
+    def step(self, *sessions: Session) -> bool:
+        """Together, if the batcher would let them. Return whether they were."""
+        waiting = batch = [each for each in sessions if not each.has_ended]
         while waiting:
             keys = [(self._model.batch_key(x.state), self._form(x)) for x in waiting]
             batch = [each for each, key in zip(waiting, keys, strict=True) if key == keys[0]]
@@ -105,6 +122,7 @@ class Player:
                 self._accept(session, state, output)
             self._model.commit([each.state for each in batch])
             self._device.wait()
+        return len(batch) == len(sessions)
 
     def attempt(self, batch: Sequence[Session], *, with_other_input: bool = False) -> Sequence[Any]:
         """The call alone, which a failure would undo."""
@@ -163,10 +181,10 @@ class Player:
         return session.index % self._forms
 
     def _input(self, index: int, is_other: bool) -> Tree:
-        value = self._inputs[(index + (is_other and self.variety > 0)) % len(self._inputs)]
-        if is_other and self.variety > 1:
+        value = self._inputs[(index + (is_other and self._variety > 0)) % len(self._inputs)]
+        for variety in range(self._variety if is_other else 0, 1, -1):
             with suppress(Exception):
-                self._model.check_input(varied := unpack(pack(_vary(value))))
+                self._model.check_input(varied := unpack(pack(_vary(value, variety > 2))))
                 return varied
         return unpack(pack(value))
 
@@ -196,12 +214,14 @@ class Player:
             raise CannotMove(describe(error, "model_error").message) from None
 
 
-def _vary(value: Tree) -> Tree:
-    """An input that is much like it. Whole numbers only shrink, since they may be indices."""
+def _vary(value: Tree, with_text: bool) -> Tree:
+    """A value that is much like it. Whole numbers only shrink, since they may be indices."""
     if isinstance(value, dict):
-        return {key: _vary(each) for key, each in value.items()}
+        return {key: _vary(each, with_text) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_vary, value))
+        return [_vary(each, with_text) for each in value]
+    if isinstance(value, str):  # backwards, since a part of a command might still be obeyed
+        return value[::-1] if with_text and not _ADDRESS.search(value) else value
     if isinstance(value, np.ndarray) and value.dtype.kind in "fu":
         ramp = np.resize(np.arange(1, 8, dtype=np.float32) / 16, value.shape)
         if value.dtype.kind == "f":

@@ -1,10 +1,9 @@
 """Names that were probably meant to be one of `Model`'s, and that nothing reads."""
 
-import dis
 from collections.abc import Iterator
 from difflib import get_close_matches
-from types import CodeType
 
+from tempoact.kernels.contents import functions_of, names_in
 from tempoact.kernels.model import Model
 
 _LIKENESS = 0.8
@@ -14,8 +13,8 @@ def find_misspellings(model: Model) -> Iterator[str]:
     classes = [each for each in type(model).__mro__ if each not in Model.__mro__]
     own = {name: value for each in (*classes, model) for name, value in vars(each).items()}
     members = (member for each in classes for member in vars(each).values())
-    functions = (getattr(member, "fget", member) for member in members)
-    read = {name for x in functions if hasattr(x, "__code__") for name in _names_read(x.__code__)}
+    functions = (each for member in members for each in functions_of(member))
+    read = {name for each in functions for name in names_in(each.__code__, "LOAD_")}
     for name, value in own.items():
         if name.startswith("_") or name in read or hasattr(Model, name):
             continue
@@ -23,11 +22,3 @@ def find_misspellings(model: Model) -> Iterator[str]:
         alike = [each for each in unset if callable(vars(Model)[each]) == callable(value)]
         for meant in get_close_matches(name, alike, 1, _LIKENESS):
             yield f"nothing reads its `{name}`. If you meant `{meant}`, rename it"
-
-
-def _names_read(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if isinstance(instruction.argval, CodeType):
-            yield from _names_read(instruction.argval)
-        elif instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str):
-            yield instruction.argval

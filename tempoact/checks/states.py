@@ -1,25 +1,45 @@
 """What the trials read from states themselves, where outputs may not show it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
 import numpy as np
 
+from tempoact.arrays import as_array
+from tempoact.checks.results import Results
 from tempoact.kernels.contents import SCALARS, Contents, is_array, is_table
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state.checksums import checksum
 from tempoact.kernels.state.leaves import clone, is_tensor
 from tempoact.kernels.state.ties import find_views, mutable_parts
 
+_SMALL_BYTES = 16 * 1024
+
 
 def describe_state(model: Model, state: Tree, *, exported_only: bool = False) -> dict[str, str]:
     """An export may have more than the state, such as its rows of an arena, or less."""
     trees = [_export(model, state), None if exported_only else state]
-    return _describe(trees, [model, *vars(model).values()])  # a state may refer to the weights
+    return _describe(trees, _held_by(model))
 
 
-def find_shared(model: Model, states: Sequence[Tree], step: Callable[[], None]) -> str | None:
+def read_small_values(model: Model, state: Tree) -> Results:
+    """Its numbers, texts and small arrays. A cache is seldom among those."""
+    found: Results = {}
+    for place in Contents(state, "state", _held_by(model)).places:
+        value = place.value
+        if not place.is_own:
+            continue
+        if isinstance(value, int | float | str | np.number):
+            found[0, place.path] = value
+        elif (type(value) is np.ndarray or is_tensor(value)) and value.nbytes <= _SMALL_BYTES:
+            with suppress(ValueError):  # NumPy has no such type
+                found[0, place.path] = as_array(clone(value))
+    return found
+
+
+def find_shared(model: Model, states: Sequence[Tree], step: Callable[[], object]) -> str | None:
     """What two new states have in common, and a step of the first changes."""
     first, second = (dict(mutable_parts(_export(model, each), "state")) for each in states)
     identities = set(map(_identity, first.values()))
@@ -59,8 +79,12 @@ def _export(model: Model, state: Tree) -> Tree:
         return state
 
 
+def _held_by(model: Model) -> list[Any]:
+    """A state may refer to the weights."""
+    return [each for each in (model, *vars(model).values()) if not isinstance(each, SCALARS)]
+
+
 def _describe(tree: Tree, skipped: Sequence[Any] = ()) -> dict[str, str]:
-    skipped = [each for each in skipped if not isinstance(each, SCALARS)]
     places = Contents(tree, "state", skipped).places
     described = {
         x.path: repr(x.value) for x in places if isinstance(x.value, SCALARS) or is_table(x.value)

@@ -6,6 +6,7 @@ never taken for a fault that would have it refused.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,13 @@ from typing import Any, NamedTuple
 from tempoact.checks.player import CannotMove, NoRoom, Player, Session
 from tempoact.checks.results import FAILURE, Key, Results, beyond, find_errors, signature
 from tempoact.checks.spelling import find_misspellings
-from tempoact.checks.states import describe_state, find_shared, find_ties, taken_apart
+from tempoact.checks.states import (
+    describe_state,
+    find_shared,
+    find_ties,
+    read_small_values,
+    taken_apart,
+)
 from tempoact.errors import describe
 from tempoact.kernels.contents import Contents, is_array
 from tempoact.kernels.device.backends import Device
@@ -27,9 +34,11 @@ from tempoact.transport.wire.payload import Payload
 
 _START_CHUNKS, _ALL_CHUNKS = 3, 16
 _CONFIRMATIONS, _CONFIRMATIONS_AGAINST_CHANCE = 6, 20
-_DRAWS = "draws"  # the path under which a play notes how far the generators went
+# The paths under which a play notes what makes its outputs no match for another's from there on.
+_DRAWS, _APART = "how far the generators went", "that its batch was split"
 # Relative errors. A batch changes the order of sums, and 16 bits leave about two digits.
 _ROUNDING, _BATCH_ROUNDING, _COARSE_ROUNDING = 1e-5, 1e-4, 5e-2
+_NARROW = re.compile("float16|float8|qu?int8")
 
 _RANDOM = (
     "it is random from outside its state, so the same seed and inputs do not repeat: it draws on "
@@ -42,7 +51,7 @@ _KEPT = (
 )
 _BY_ROW = (
     "Compute each row by itself, with no statistics or random numbers of the whole batch, or keep "
-    "such sessions apart with `batch_key` or max_batch = 1"
+    "such sessions apart with `batch_key` or the config's max_batch = 1"
 )
 _MIXED = "{} when the other sessions in its batch change. " + _BY_ROW
 _BY_SIZE = "{} in a batch than alone, by more than rounding. " + _BY_ROW
@@ -57,6 +66,10 @@ _TIED = (
 _LOSSY_REDO = (
     "{} after a redo, so `record` and `redo` lose something. Have `redo` make every change to the "
     "state that `step` and `commit` make"
+)
+_STAYS_LOST = (
+    "{} still differs long after a {}, so {} lose it, though no output has shown that yet. "
+    "Have them carry it, or drop it from the state. Until then, clients are told of a reset"
 )
 _IN_PLACE = (
     "steps_in_place is False, but a step that is tried again gives another result. Set it to True, "
@@ -119,7 +132,9 @@ class _Trials:
         self._generators: list[str] = []
         self._changed: list[str] = []
         self._before_holding: Memory | None = None
-        self._is_random = False
+        self._is_random = self._is_lossy = False
+        self._has_slots = type(model).close is not Model.close  # whose numbers always differ
+        self._last_values: Results | None = None  # of a play's last state, once a trial asks
         self._failure: str | None = None
         self._is_coarse = device.name != "cpu" or _has_narrow_floats(model)
 
@@ -132,13 +147,14 @@ class _Trials:
                 self._try_records,
                 self._try_retries,
                 self._try_longer,
+                self._try_late_losses,
                 self._try_first_session,
             ):
                 if not self._is_refused():
                     with suppress(NoRoom):
                         trial()
             self._report_chance()
-            self._verdict.copies_match = self._player.copies_match
+            self._verdict.copies_match = self._player.copies_match or self._is_lossy
         except Exception as error:
             self._device.check_after(error)
             text, is_unsafe = (
@@ -175,7 +191,11 @@ class _Trials:
                 self._report(SHARED_FROM_OPEN.format(path), is_unsafe=True)
 
     def _try_company(self) -> None:
-        if change := self._change_by(self._in_company):
+        if not (change := self._change_by(self._in_company)):
+            return
+        if not self._change_by(self._in_company, (self._second, self._play(self._second))):
+            self._verdict.repeats, self._is_random = False, True  # it only numbers its sessions
+        else:
             kept = ", ".join(self._changed[:4]) or "something outside the state"
             self._report(_KEPT.format(change, kept), is_unsafe=True)
 
@@ -183,8 +203,12 @@ class _Trials:
         self._need_slots(2 if self._max_batch > 1 else math.inf)
         with_twin = partial(self._in_batch, is_stranger=False, ahead=0)
         beside_twin = self._play(with_twin)
-        for ahead in (0, 1):
-            with_stranger = partial(self._in_batch, is_stranger=True, ahead=ahead)
+        # Another age or init may give it another batch key, so the first stranger has neither.
+        strangers = [(0, True), (1, True)] + [(0, False)] * bool(self._player.other_inits)
+        for ahead, keeps_init in strangers:
+            with_stranger = partial(
+                self._in_batch, is_stranger=True, ahead=ahead, keeps_init=keeps_init
+            )
             # Beside a twin, the batch has the same size and so the same rounding.
             if change := self._change_by(with_stranger, (with_twin, beside_twin), in_batch=True):
                 # A batch that fails is tried again one session at a time.
@@ -230,12 +254,35 @@ class _Trials:
 
     def _try_longer(self) -> None:
         """What a copy lacks may be a cache, or may show only later."""
-        has_slots = type(self._model).close is not Model.close  # whose numbers always differ
-        if not (self._player.copies_match or has_slots or self._thorough):
+        if not (self._player.copies_match or self._has_slots or self._thorough):
             self._chunks = _ALL_CHUNKS
             self._usual = self._play(self._alone)
             self._try_moves()
             self._try_records()
+
+    def _try_late_losses(self) -> None:
+        """A cache fills again. What stays different, as a count of steps does, may yet matter."""
+        if self._player.copies_match or self._has_slots:
+            return
+
+        def last_values(play: _Play) -> Results:
+            self._last_values = {}
+            self._play(play)
+            return self._last_values
+
+        middle = self._chunks // 2
+        copies = {("move", "`export` and `restore`"): partial(self._moved, middle, lambda x: x)}
+        if has_records(self._model) and self._model.recovery == "replay":
+            copies["redo", "`record` and `redo`"] = partial(self._redone, middle)
+        usual = last_values(self._alone)
+        unsteady = find_errors(usual, last_values(self._in_company))  # such as a time or an id
+        for names, play in copies.items():
+            with suppress(CannotMove):
+                copied = last_values(play)
+                errors = find_errors(usual, copied, {*unsteady, *usual.keys() ^ copied.keys()})
+                if key := beyond(errors, _COARSE_ROUNDING):
+                    self._is_lossy = True
+                    self._report(_STAYS_LOST.format(key[1], *names))
 
     def _try_first_session(self) -> None:
         """A model may keep something of the first session that it ever has, and nothing after."""
@@ -275,10 +322,18 @@ class _Trials:
                 states.append(describe_state(self._model, session.state, exported_only=True))
         return session.results
 
+    def _stranger_alone(self) -> Results:
+        with self._player.playing(is_stranger=True) as stranger:
+            self._player.step(stranger)
+        return stranger.results
+
+    def _second(self) -> Results:
+        self._player.close(self._player.open())
+        return self._alone()
+
     def _in_company(self) -> Results:
         """After another session, and then between the steps of one that opens later."""
-        with self._player.playing(is_stranger=True) as earlier:
-            self._player.step(earlier)
+        self._play(self._stranger_alone)
         with self._player.playing() as session:
             self._player.step(session)
             with suppress(NoRoom):
@@ -290,13 +345,14 @@ class _Trials:
             self._finish(session)
         return session.results
 
-    def _in_batch(self, *, is_stranger: bool, ahead: int) -> Results:
+    def _in_batch(self, *, is_stranger: bool, ahead: int, keeps_init: bool = True) -> Results:
         with self._player.playing() as session:
-            other = self._player.open(is_stranger=is_stranger)
+            other = self._player.open(is_stranger=is_stranger, keeps_init=keeps_init)
             for _ in range(ahead * max(1, len(self._model.forms or ()) * self._thorough)):
                 self._player.step(other)
             for index in range(self._chunks):
-                self._player.step(*((session, other) if index % 2 else (other, session)))
+                if not self._player.step(*((session, other) if index % 2 else (other, session))):
+                    session.results[index, _APART] = True
                 if draws := self._memory.describe_chance():
                     session.results[index, _DRAWS] = draws
         return session.results
@@ -332,6 +388,8 @@ class _Trials:
     def _finish(self, session: Session, index: int | None = None) -> None:
         for _ in range(session.index, self._chunks if index is None else index):
             self._player.step(session)
+        if index is None and self._last_values is not None:
+            self._last_values = read_small_values(self._model, session.state)
 
     def _moments(self) -> Iterator[int]:
         yield from (1, 0, self._chunks // 2) if self._chunks == _ALL_CHUNKS else (1,)
@@ -344,9 +402,8 @@ class _Trials:
             if self._before_holding:
                 self._memory.rewind_data()
             results = play()
-            if not (self._player.variety and any(path == FAILURE for _, path in results)):
+            if not (any(path == FAILURE for _, path in results) and self._player.vary_less()):
                 return results
-            self._player.variety -= 1
 
     def _change_by(
         self, changed: _Play, usual: tuple[_Play, Results] | None = None, *, in_batch: bool = False
@@ -356,8 +413,8 @@ class _Trials:
 
         def judge(first: Results, second: Results) -> Key | None:
             errors = find_errors(first, second, self._unsteady)
-            if any(path == _DRAWS for _, path in errors):  # so it had other random numbers
-                return None
+            end = min((index for index, x in errors if x in (_DRAWS, _APART)), default=math.inf)
+            errors = {key: errors[key] for key in errors if key[0] < end}
             if in_batch and self._is_coarse:  # such rounding can change a token
                 errors |= {
                     x: tolerance for x in errors if errors[x] == math.inf and x[1] != FAILURE
@@ -412,4 +469,4 @@ def _has_narrow_floats(model: Model) -> bool:
     values = (each.value for each in Contents(model, "self").places)
     kinds = (getattr(each, "dtype", "") if is_array(each) else each for each in values)
     names = (str(kind) for kind in kinds if "dtype" in type(kind).__name__.lower())
-    return any("float16" in name or "float8" in name for name in names)
+    return any(map(_NARROW.search, names))

@@ -6,6 +6,7 @@ from typing import Any
 
 from tempoact.checks.trials import try_model
 from tempoact.config import Config, load_config
+from tempoact.errors import describe
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import Model, without_autograd
 from tempoact.runtime.importing import build_model, name_model
@@ -30,12 +31,14 @@ def check(
 
 
 def check_config(config: Config, given: Model | type[Model] | None = None) -> list[str]:
-    pools = config.pools().items()
-    return [
-        f"{name}: {text}" if config.models else text
-        for name, pool in pools
-        for text in _check_one(build_model(pool, given), pool)
-    ]
+    try:
+        return [
+            f"{name}: {text}" if config.models else text
+            for name, pool in config.pools().items()
+            for text in _check_one(build_model(pool, given), pool)
+        ]
+    except Exception as error:  # as a worker that cannot start reports it
+        raise describe(error, "start_failed") from error
 
 
 def _check_one(model: Model, config: Config) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -72,6 +73,14 @@ class DrawsByState(Glider):
         return np.random.normal(size=int(abs(state["at"][0])) + 1)[-1]
 
 
+class NumbersItsSessions(Glider):
+    opened = 0
+
+    def open(self, init, seed):
+        self.opened += 1
+        return super().open(init, self.opened)
+
+
 class Clock(Glider):
     def gust(self, state):
         return time.time()
@@ -109,6 +118,13 @@ class KeepsHistoryAndIsRandom(KeepsHistory):
         return super().gust(state) + np.random.normal()
 
 
+class KeepsHistoryOfKnownWords(KeepsHistory):
+    example_inputs = ("left",)
+
+    def step(self, states, inputs):
+        return super().step(states, [{"push": {"left": -1}[each]} for each in inputs])
+
+
 class KeepsHidden(Glider):
     class Net(torch.nn.Module):
         def __init__(self):
@@ -132,6 +148,40 @@ class KeepsFirst(Glider):
     def gust(self, state):
         self.first = self.first or state["at"][0]
         return self.first
+
+
+class Steered(Glider):
+    """Sound, and takes only some inits."""
+
+    example_init = {"wind": 2.0, "says": "go left", "gear": "low"}  # noqa: RUF012
+
+    def open(self, init, seed):
+        if init["gear"] not in ("low", "high"):
+            raise ValueError("there is no such gear")
+        return super().open(init, seed) | init
+
+    def gust(self, state):
+        return state["wind"]
+
+
+class KeepsItsInit(Steered):
+    def open(self, init, seed):
+        self.wind = init["wind"]
+        return super().open(init, seed)
+
+    def gust(self, state):
+        return self.wind
+
+
+class KeepsItsPrompt(Glider):
+    example_init = "go left"
+
+    def open(self, init, seed):
+        self.prompt = init
+        return super().open(init, seed)
+
+    def gust(self, state):
+        return self.prompt.index("left") if "left" in self.prompt else 0
 
 
 class SharesFromOpen(Glider):
@@ -162,6 +212,23 @@ class CentresBatchAndIsRandom(CentresBatch, GlobalNoise):
 class TakesFirstInput(Glider):
     def step(self, states, inputs):
         return super().step(states, [inputs[0]] * len(states))
+
+
+class TakesFirstInit(Steered):
+    def step(self, states, inputs):
+        return super().step([each | {"wind": states[0]["wind"]} for each in states], inputs)
+
+
+class TakesFirstText(Glider):
+    example_inputs = ("hello",)
+
+    def step(self, states, inputs):
+        return super().step(states, [{"push": ord(inputs[0][0])}] * len(states))
+
+
+class CentresBatchOfOneWind(CentresBatch, Steered):
+    def batch_key(self, state):
+        return state["wind"]
 
 
 class SumsWholeNumbers(tempoact.Model):
@@ -208,6 +275,32 @@ class LosesItsWindow(Glider):
 
     def export(self, state):
         return state | {"window": []}
+
+
+class Counts(Glider):
+    """Its count of steps shows only after more chunks than any trial plays."""
+
+    def open(self, init, seed):
+        return super().open(init, seed) | {"steps": 0}
+
+    def glide(self, state, push):
+        return super().glide(state, push) | {"steps": state["steps"] + 1}
+
+    def gust(self, state):
+        return float(state["steps"] > 100)
+
+
+class ExportsNoCount(Counts):
+    def export(self, state):
+        return state | {"steps": 0}
+
+
+class RedoesNoCount(Counts):
+    def record(self, state):
+        return [state["at"], state["speed"]]
+
+    def redo(self, states, records):
+        return [s | {"at": at, "speed": v} for s, (at, v) in zip(states, records, strict=True)]
 
 
 class RestoresNothing(Glider):
@@ -340,6 +433,31 @@ class Chaotic(Glider):
         return state | {"at": np.sin(state["at"] * 300 + push) + self.rounding}
 
 
+class RoundsByBatchOfOneAge(Counts):
+    """Within one chunk it amplifies its rounding, which a stranger of another age takes away."""
+
+    def batch_key(self, state):
+        return state["steps"]
+
+    def step(self, states, inputs):
+        return super().step(states, [{"push": x["push"] + len(states) / 100} for x in inputs])
+
+
+class Table(dict):
+    __getattr__ = dict.get
+
+
+class NamesAlike(Glider):
+    table = Table(gust=0.0)
+
+    def __init__(self):
+        self.rates, self.graph = [0.0], 0.0
+
+    @torch.no_grad()
+    def gust(self, state):
+        return self.rates[0] + self.graph + self.table.gust
+
+
 class Busy(Glider):
     """Has a cache, counters, a scratch buffer and a table that its states share."""
 
@@ -354,6 +472,26 @@ class Busy(Glider):
         self.steps += 1
         self.scratch[:] = self.cache.setdefault(push, push * 2)
         return super().glide(state, self.scratch * state["table"])
+
+
+class DropsWhatItCanSpare(Glider):
+    """A move renews its id, and empties its memo and what the next step overwrites."""
+
+    opened = 0
+
+    def open(self, init, seed):
+        return self.restore(super().open(init, seed))
+
+    def glide(self, state, push):
+        memo = state["memo"] | {int(state["at"][0]): push}
+        return super().glide(state, push) | {"memo": memo, "last": push}
+
+    def export(self, state):
+        return {"at": state["at"], "speed": state["speed"]}
+
+    def restore(self, exported):
+        self.opened += 1
+        return exported | {"id": self.opened, "memo": {}, "last": 0.0}
 
 
 class Reseeds(Glider):
@@ -383,3 +521,19 @@ class HalfPrecision(Glider):
     def step(self, states, inputs):
         after = torch.tanh(torch.stack(states) @ self.weights / 8) * (1 + len(states) / 256)
         return [(row, {"at": row[None], "token": int(row.argmax())}) for row in after]
+
+
+class Quantised(Glider):
+    """Its activations are rounded on a scale that the whole batch sets."""
+
+    def load(self, device):
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False))
+        torch.nn.init.eye_(net[0].weight)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that one is deprecated and the other new
+            self.ragged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+            self.net = torch.ao.quantization.quantize_dynamic(net)
+
+    def step(self, states, inputs):
+        rows = self.net(torch.tensor([[each["push"] / 3, 0.7] for each in inputs]))
+        return [(state, {"at": row[None]}) for state, row in zip(states, rows, strict=True)]

@@ -20,6 +20,7 @@ RANDOM = {
     models.SplitKey: r"random .* self\._rng",
     models.SeedsInOpen: "random .* Python's global generator",
     models.DrawsByState: "random .* NumPy's global generator",
+    models.NumbersItsSessions: "random .* data that an earlier session has left",
     models.Clock: "random .* a clock",
     models.Coin: "random .* an unseeded generator",
 }
@@ -28,11 +29,16 @@ UNSAFE = {
     models.KeepsHistory: r"they share self\.history\. Keep",
     models.KeepsHistoryAndIsRandom: r"they share self\.history\. Keep",
     models.KeepsHidden: r"they share self\.net\.hidden\. Keep",
+    models.KeepsItsInit: r"they share self\.wind\. Keep",
+    models.KeepsItsPrompt: r"they share self\.prompt\. Keep",
     models.SharesFromOpen: r"`open` gives every session the same state\['speed'\]",
     models.CentresBatch: r"output\['at'\] .* other sessions in its batch",
     models.CentresBatchAndIsRandom: "other sessions in its batch",
     models.SumsWholeNumbers: "other sessions in its batch",
     models.TakesFirstInput: "other sessions in its batch",
+    models.TakesFirstInit: "other sessions in its batch",
+    models.TakesFirstText: "other sessions in its batch",
+    models.CentresBatchOfOneWind: "other sessions in its batch",
     models.ExportsTooLittle: "`export` and `restore` lose something",
     models.ExportsTooLittleAndIsRandom: "`export` and `restore` lose something",
     models.LosesItsWindow: "at chunk 6 after a move",
@@ -45,6 +51,9 @@ UNSAFE = {
 SERVED = {
     models.KeepsFirst: r"they share self\.first",
     models.ScalesByBatch: "in a batch than alone",
+    models.RoundsByBatchOfOneAge: "in a batch than alone",
+    models.ExportsNoCount: r"state\['steps'\] .*long after a move",
+    models.RedoesNoCount: r"state\['steps'\] .*long after a redo",
     models.Unexportable: r"cannot be saved.*state\['note'\] is a object",
     models.Viewing: r"state\['at'\] is a view of state\['whole'\]",
     models.Misspelt: "`step_in_place`. If you meant `steps_in_place`",
@@ -59,10 +68,15 @@ SOUND = [
     models.Recording,
     models.Chaotic,
     models.Busy,
+    models.Steered,
+    models.Counts,
+    models.DropsWhatItCanSpare,
+    models.NamesAlike,
     models.Reseeds,
     models.Ends,
     models.NeedsItsFirstExampleFirst,
     models.HalfPrecision,
+    models.Quantised,
 ]
 
 
@@ -97,6 +111,20 @@ def test_a_sound_model_gets_no_finding(kind, caplog):
     assert not caplog.text
 
 
+def test_a_worker_takes_no_difference_between_batch_sizes_for_mixing():
+    assert start(models.RoundsByBatchOfOneAge()).repeats
+
+
+def test_a_loss_that_no_output_has_shown_yet_is_told_to_the_client():
+    with (
+        tempoact.serve(model=models.ExportsNoCount) as runtime,
+        tempoact.connect(runtime.address) as client,
+    ):
+        (session := client.open()).step({"push": 1})
+        assert session.fork().step({"push": 1}).reset == "rebuilt"
+    assert not start(models.DropsWhatItCanSpare()).copies_match
+
+
 def test_nothing_is_known_of_a_model_without_examples():
     assert start(models.NoExamples()).repeats is None
 
@@ -113,7 +141,7 @@ def test_one_slot_is_enough(settings):
 
 def test_a_worker_with_one_slot_still_tries_company_and_moves():
     assert start(model := models.InSlots(most=1), slots=1).repeats and model.free == [0]
-    for kind in (models.KeepsHistory, models.ExportsTooLittle):
+    for kind in (models.KeepsHistory, models.KeepsHistoryOfKnownWords, models.ExportsTooLittle):
         with pytest.raises(tempoact.Error, match="cannot be served"):
             start(kind(), slots=1)
 
@@ -179,6 +207,11 @@ def test_a_model_runs_without_autograd_unless_it_turns_it_on():
     with tempoact.serve(model=Watching) as runtime, tempoact.connect(runtime.address) as client:
         assert client.open().step({"push": 0}).data["at"].tolist() == [[7, 7]]
     assert seen == expected
+
+
+def test_a_model_that_cannot_be_built_is_an_error_that_says_why():
+    with pytest.raises(tempoact.Error, match=r"TypeError.*'mots'.*start_failed"):
+        tempoact.check(models.InSlots, model_options={"mots": 1})
 
 
 def test_the_command_prints_findings_and_fails(capsys):
