@@ -1,4 +1,5 @@
 import logging
+import math
 import re
 
 import pytest
@@ -122,6 +123,8 @@ def any_later_id_ends_the_wait(self):
     return self.mailbox.last_id < self.awaited_id
 
 
+SMALL = {"pools": 1, "awkward_share": 0, "robot_share": 0, "heavy": False, "encoding": "raw"}
+SMALL |= {"unusual_inputs": [0], "pauses": False, "rate": math.inf, "autoscales": False}
 UPGRADES = {"separate_workers": True, "faults": ["upgrade", "kill"] * 3, "recovery": "replay"}
 RESTARTS = {"separate_workers": True, "faults": ["kill hub", "kill", "cut client"] * 4}
 CRASHING_EXPORTS = {
@@ -199,7 +202,7 @@ BUGS = {
     "a key lost in a handoff": ((Ledger, "resent_input_id", 0), {}, "a superseded input"),
     "a superseded input after a handoff, let in by an event": (
         (Inbox, "is_outdated", property(any_later_id_ends_the_wait)),
-        {"recovery": "replay", "input_window": 2, "jitter_s": 0.03, "faults": [], "robot_share": 0},
+        SMALL | {"recovery": "replay", "input_window": 2, "jitter_s": 0.03, "faults": []},
         "a superseded input",
     ),
     "a held input that outlasts the model's pause": (
@@ -312,7 +315,7 @@ BUGS = {
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     planted, conditions, complaint = BUGS[bug]
     monkeypatch.setattr(*planted)
-    for seed in range(200):
+    for seed in range(500):
         try:
             Scenario(seed, **{"flaw": None} | conditions).run()
         except AssertionError as failure:

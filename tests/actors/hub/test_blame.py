@@ -71,7 +71,7 @@ def test_a_step_may_hold_the_gil_for_longer_than_a_worker_may_be_silent(joined):
         settings = {"workers": int(not joined), "isolation": "process", "worker_timeout_s": 1.5}
         client = cleanup.enter_context(serving(CURSED, **settings))
         if joined:
-            cleanup.enter_context(running("worker", "--join", client._connection.address))
+            cleanup.enter_context(running("worker", "--join", client._connection.addresses[0]))
         ready_workers(client, 1)
         open_account(client).step(hold_gil_s=3)
         assert counter(client, "worker_failures") == 0
@@ -128,7 +128,7 @@ def test_a_connection_that_reads_nothing_holds_a_bounded_number_of_chunks(isolat
     settings = {"max_connection_bytes": limit_chunks * Video.CHUNK_BYTES, "max_batch": 1}
     with (
         serving("awkward_models:Video", workers=2, isolation=isolation, **settings) as client,
-        RawClient(client._connection.address) as deaf,
+        RawClient(client._connection.addresses[0]) as deaf,
     ):
         deaf.greet()
         names = {f"s{number}": deaf.open(f"s{number}").worker for number in range(streams)}

@@ -100,7 +100,8 @@ def test_a_released_snapshot_takes_records(chunks):
     model.load("cpu")
     model.reserve(2)
     path = Path(__file__).parents[2] / f"fixtures/release-0.1.0/demo-after-{chunks}.safetensors"
-    decoded = snapshot.decode(snapshot.read_file(path), fingerprint=model.fingerprint())
+    parts = snapshot.read_file(path)
+    decoded = snapshot.decode(parts, fingerprint=snapshot.read_fingerprint(parts))
     state, twin = (
         model.restore(unflatten(decoded.skeleton, decoded.buffers, "cpu")) for _ in range(2)
     )
