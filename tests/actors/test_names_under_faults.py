@@ -252,3 +252,16 @@ def test_a_full_hub_takes_no_name_from_its_holder_at_another():
     rig.submit(session, "step")
     rig.run(1)
     assert (session.closed, session.received) == (None, 2)
+
+
+def test_a_fork_that_was_given_up_never_takes_its_name_from_the_next():
+    rig = Rig()
+    parent = open_and_step(rig, name=None)
+    rig.cluster.store.down_until = rig.world.now + 0.05
+    given_up = rig.open(stream=False, name="ann", parent=parent.id)
+    rig.run(0.06)
+    rig.invoke(rig.actor.close, given_up)
+    rig.cluster.workers["w0"].process.freeze(1)  # so that the next has yet to be stored
+    fork = open_and_step(rig, parent=parent.id)
+    rig.run(2)
+    assert (fork.closed, fork.received) == (None, 2)

@@ -45,6 +45,7 @@ class Names:
         self._most_openings = 2 * sum(x.registry.settings.max_sessions for x in pools.values())
         self._openings: dict[Name, _Running] = {}
         self._by_link: dict[str, dict[str, _Running]] = {}
+        self._naming: dict[Keeper, Ticket] = {}  # copies that wait for their names
         self._released: list[Name] = []
         self._has_changed = False
 
@@ -133,16 +134,15 @@ class Names:
         if self.commits.is_kept(keeper):
             take = Take(name, holder, "new", self._settings.store_bytes)
             self.catalog.note_use()
-            self._lane.ask(take, partial(self._name_copy, keeper), self._settings.store_timeout_s)
+            then, patience_s = partial(self._name_copy, keeper), self._settings.store_timeout_s
+            self._naming[keeper] = self._lane.ask(take, then, patience_s)
 
     def _name_copy(self, keeper: Keeper, holding: Holding | Error | None) -> None:
-        if isinstance(holding, Holding):
-            keeper.take(holding)
-        if not self.commits.is_kept(keeper):
-            self.catalog.abandon(keeper.holding)
-        elif isinstance(holding, Error):
+        del self._naming[keeper]
+        if isinstance(holding, Error):
             self.commits.end(keeper, "refused", holding)
-        else:
+        elif holding:
+            keeper.take(holding)
             self.commits.make_due(keeper)
 
     def _start(self, opening: Opening) -> None:
@@ -205,5 +205,7 @@ class Names:
     def _note_released(self, keeper: Keeper) -> None:
         self._released.append(keeper.name)
         self._has_changed = True
+        if ticket := self._naming.pop(keeper, None):  # or it could take the name from the next
+            ticket.then = None
         if not keeper.has_head:
             self.catalog.abandon(keeper.holding)
