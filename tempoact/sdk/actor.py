@@ -204,10 +204,11 @@ class ClientActor(Actor):
                 self.call_at(self.now + TICK_S, self._unpark)
         else:
             self._end(session, closed)
-        # A hub with no workers, or one that is stopping, is left if nothing else is under way.
-        may_leave = closed.code == "loading" and (self.has_several_hubs or self._parked)
+        # A hub that has no worker or room, or is stopping, is left if nothing else is under way.
+        is_loading = closed.code == "loading" and (self.has_several_hubs or self._parked)
+        is_full = closed.code == "at_capacity" and self.has_several_hubs and self._parked
         is_idle = len(self._parked) == len(self.sessions) and all(self.replies.values())
-        if may_leave and is_idle:
+        if (is_loading or is_full) and is_idle:
             self._move_on(closed.message)
 
     def _is_served(self) -> bool:

@@ -51,7 +51,7 @@ class RemoteSession:
         self.delay = ""  # what the hub has said that it waits for
         self.attempt = 0  # of a named session's last Open or Resume
         self.is_resumed = False
-        self.is_stranded = False  # its hub has said that it has no worker
+        self.is_stranded = False  # its hub has said that it has no worker for it
         self.is_adopted = False  # its last client's ids are unknown, and must not be used again
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0

@@ -144,6 +144,13 @@ class User(ClientActor):
         for tracked in self.live:
             self._close(tracked)
 
+    def close_one_served(self) -> None:
+        for each in self.live:
+            is_served = each.remote.attached and not each.remote.is_stranded
+            if is_served and not (each.steps - each.answered or each.events):
+                self._close(each)
+                return
+
     def receive(self, message: Message, sender: str) -> None:
         tracked = self.tracked_sessions.get(getattr(message, "session", ""))
         if tracked and tracked.remote.id in self.sessions:

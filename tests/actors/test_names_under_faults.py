@@ -95,6 +95,42 @@ def test_a_client_leaves_a_hub_whose_workers_have_gone():
     assert session.received == 2
 
 
+def crowd_out(rig):
+    """Return a session whose worker has died, at a hub whose other worker is full."""
+    here = rig.process.address
+    session = open_and_step(rig)
+    start_worker_at(rig, here, "full")
+    rig.run(1)
+    return session, rig.cluster.workers[f"w{here}"]
+
+
+def test_a_client_leaves_a_hub_that_has_no_room_for_its_session():
+    rig = two_hubs(slots=1)
+    session, owner = crowd_out(rig)
+    ours = rig.actor, rig.process
+    rig.actor = Watcher()
+    rig.process = rig.cluster.add_client(rig.actor)
+    rig.process.address = owner.process.address
+    rig.run(1)
+    assert open_and_step(rig, name="bob").received == 1
+    rig.actor, rig.process = ours
+    owner.kill()
+    rig.submit(session, "step")
+    rig.run(15)
+    assert session.received == 2
+
+
+def test_a_session_that_waits_for_room_hears_why_and_moves_none_that_is_served():
+    rig = two_hubs(slots=1)
+    session, owner = crowd_out(rig)
+    served = open_and_step(rig, name="bob")
+    epoch = served.epoch
+    owner.kill()
+    rig.run(15)
+    assert "no worker with room" in session.delay
+    assert served.epoch == epoch
+
+
 def test_a_session_that_kills_workers_takes_its_blame_to_the_next_hub():
     deaths = []
 

@@ -128,13 +128,14 @@ class Commits:
             self._out.send(session.link, client.Queued(session.id, self.lane.obstacle().message))
 
     def _watch_for_workers(self, keeper: Keeper) -> None:
-        """They may all have gone to another hub, which must first be able to read of any blame."""
+        """They may have gone to another hub, which must first be able to read of any blame."""
         session, pool = keeper.session, self._pool_of(keeper.session)
         is_late = self._out.now >= session.since + self._settings.worker_timeout_s
         is_stored = keeper.written_at > session.since and keeper.committed == keeper.writes
-        if is_late and is_stored and not pool.registry.workers:
-            notice = client.Queued(session.id, f"the model {pool.name!r} has no worker", "loading")
-            self._out.send(session.link, notice)
+        workers = pool.registry.workers
+        if is_late and is_stored and (session.state is State.UNPLACED or not workers):
+            lack = f"the model {pool.name!r} has no worker{' with room for it' * bool(workers)}"
+            self._out.send(session.link, client.Queued(session.id, lack, "loading"))
 
     def _pool_of(self, session: Session) -> Pool:
         return self._pools[session.spec.model or ""]

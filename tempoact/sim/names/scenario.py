@@ -9,8 +9,9 @@ from typing import Any, Literal, get_args
 
 from tempoact.actors.actor import DIRECTOR
 from tempoact.actors.messages import local, store
-from tempoact.actors.node import Listener
+from tempoact.actors.node import Dialler, Listener
 from tempoact.config import Config
+from tempoact.sdk.remote import RemoteSession
 from tempoact.sim.cluster import invoke
 from tempoact.sim.conditions import Fault
 from tempoact.sim.names.chronicle import Chronicle
@@ -30,6 +31,7 @@ Disaster = Literal[
     "store stalls",
 ]
 _PARKING_S = 10.0  # as a real hub allows
+_CROWDED_S = 20.0  # after which a user makes room for its session that waits
 _DAY_S = 86400
 _MOST_VISITS = 10
 _LASTING = ("unknown_model", "model_error", "too_large")
@@ -150,6 +152,22 @@ class NamedScenario(Scenario):
             self._broken_links[user] += 1
             for tracked in user.live:
                 self._witness.histories[tracked.remote.id].is_cut_off = True
+
+    def _supervise(self) -> None:
+        super()._supervise()
+        if self._conditions.hubs > 1 and self.world.now > FAULTS_S + _CROWDED_S:
+            for process, user in zip(self._clients, self.users, strict=True):
+                if any(self._is_crowded_out(process, each.remote) for each in user.live):
+                    invoke(process, user.close_one_served)
+
+    def _is_crowded_out(self, client: Process[Dialler], remote: RemoteSession) -> bool:
+        """Its hub's workers are full, since others have gone to another hub for good."""
+        pools = self.cluster.directors[client.address].pools
+        if not (remote.is_stranded and (session := pools.session(remote.id))):
+            return False
+        pool = pools.of_session(remote.id)
+        is_full = not pool.loads.all_free_slots(session.version, 0)
+        return is_full and bool(pool.registry.in_service(session.version))
 
     def _replace_client(self, place: int) -> None:
         old, self._clients[place].alive = self.users[place], False
