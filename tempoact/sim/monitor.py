@@ -185,6 +185,7 @@ def leftovers(home: Cluster) -> list[object]:
     left = [each for x in home.directors for pool in x.pools.values() for each in _left_in(pool)]
     for names in (director.names for director in home.directors):
         left += [*names.commits.by_name, *names.commits.by_session, *names._openings]
+        left += [*names.commits._apart, *names._naming]
     for worker in home.workers.values():
         if worker.process.alive:
             left += worker.process.node.actors.keys() - {HOST, BATCHER}

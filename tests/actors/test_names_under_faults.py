@@ -301,3 +301,40 @@ def test_a_fork_that_was_given_up_never_takes_its_name_from_the_next():
     fork = open_and_step(rig, parent=parent.id)
     rig.run(2)
     assert (fork.closed, fork.received) == (None, 2)
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_session_that_cannot_be_written_holds_up_no_other(monkeypatch, is_mended):
+    def serve(request):
+        if isinstance(request, store.Commit) and any(each.id == 1 for each in request.writes):
+            raise Error("store_failed", "a page is corrupt")
+        return sound(request)
+
+    rig = Rig(store_timeout_s=3)
+    damaged, other = (open_and_step(rig, name=name) for name in ("ann", "bob"))
+    sound = rig.cluster.store.tables.serve
+    monkeypatch.setattr(rig.cluster.store.tables, "serve", serve)
+    rig.run(5)  # an idle session writes too
+    for session in (damaged, other):
+        rig.submit(session, "step")
+    assert open_and_step(rig, name="eve").received == 1
+    assert (damaged.received, other.received) == (1, 2)
+    if is_mended:
+        monkeypatch.undo()
+    rig.run(4)
+    if is_mended:
+        assert (damaged.closed, damaged.received) == (None, 2)
+    else:
+        assert (damaged.closed.message, damaged.received) == ("a page is corrupt", 1)
+    assert other.closed is None
+
+
+def test_a_session_that_is_held_through_an_outage_does_not_expire():
+    rig = Rig(lease_s=2, store_expiry_s=4)
+    park(rig, open_and_step(rig, name="parked"))
+    sessions = [open_and_step(rig, name=name) for name in ("ann", "eve")]
+    rig.cluster.store.down_until = rig.world.now + 5
+    rig.run(12)
+    assert [each.closed for each in sessions] == [None, None]
+    names = rig.cluster.store.tables.database.run("SELECT name FROM tempoact_sessions")
+    assert sorted(names) == [(b"ann",), (b"eve",)]

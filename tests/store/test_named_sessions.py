@@ -226,7 +226,7 @@ def test_a_full_store_refuses_only_new_names(store):
 
 
 def test_only_what_nobody_holds_expires(store):
-    with serving(store, store_expiry_s=3600) as client:
+    with serving(store, store_expiry_s=3600, lease_s=3) as client:
         held = client.open(name="held")
         for name in ("old", "recent"):
             client.open(name=name).close()

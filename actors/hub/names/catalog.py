@@ -40,6 +40,7 @@ class Catalog:
         self._expire_at = -math.inf if self._expiry_s else math.inf  # or the store is left alone
         self._is_busy = False
         self._after_id = 0
+        self._answers_since = math.inf  # the store, without a failure
 
     def note_use(self) -> None:
         self._expire_at = min(self._expire_at, self._out.now + _TIDY_EVERY_S)
@@ -65,7 +66,10 @@ class Catalog:
             return
         if self._out.now >= self._expire_at:
             self._expire_at = self._out.now + (_EXPIRE_EVERY_S if self._expiry_s else _TIDY_EVERY_S)
-            self._tidy(store.Expire(self._after_id, self._expiry_s), self._expired)
+            # After an outage, sessions that are still held need time to say so.
+            is_settled = self._out.now >= self._answers_since + self._hub.settings.lease_s
+            expiry_s = self._expiry_s if is_settled else None
+            self._tidy(store.Expire(self._after_id, expiry_s), self._expired)
         elif self._commits.has_discarded:
             self._commits.has_discarded = False
             self._tidy(store.Sweep(), self._swept)
@@ -114,7 +118,10 @@ class Catalog:
 
     def _tidied(self, finish: Callable[[Any], None], result: object) -> None:
         self._is_busy = False
-        if not isinstance(result, Error):
+        if isinstance(result, Error):
+            self._answers_since = math.inf
+        else:
+            self._answers_since = min(self._answers_since, self._out.now)
             finish(result)
 
     def _expired(self, after_id: int) -> None:

@@ -6,6 +6,7 @@ taken the name meanwhile.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -34,6 +35,7 @@ _NO_SNAPSHOT: Ending = (
 )
 
 _Batch = list[tuple[Keeper, Write]]
+_Fenced = dict[int, Holder | None] | Error
 
 
 class Commits:
@@ -49,6 +51,7 @@ class Commits:
         self._due: dict[Keeper, None] = {}
         self._ticket: Ticket | None = None
         self._batch: _Batch = []
+        self._apart: dict[Keeper, Ticket] = {}  # the writes of a commit that has failed
         self._is_flush_due = False
         for pool in pools.values():
             pool.lifecycle.hold = self._hold
@@ -69,13 +72,15 @@ class Commits:
             return
         due, self._due, self._batch, room_bytes = self._due, {}, [], _BACKLOG_BYTES
         for keeper in sorted(due, key=lambda keeper: len(keeper.backlog)):
-            if keeper.holding and keeper.journal.is_open:
+            if keeper.holding and keeper.journal.is_open and keeper not in self._apart:
                 suspects = self._pool_of(keeper.session).blame.suspects
                 write = keeper.next_write(room_bytes, suspects.get(keeper.session))
                 room_bytes -= sum(row.record.nbytes for row in write.rows) * bool(keeper.backlog)
                 keeper.written_at = self._out.now
                 self._batch.append((keeper, write))
-        self._send()
+        if self._batch:
+            commit = Commit([write for _, write in self._batch])
+            self._ticket = self.lane.ask(commit, self._confirm_batch, math.inf)
 
     def end(self, keeper: Keeper, reason: client.CloseReason, error: Error) -> None:
         """At once, without the store. What it holds is never delivered."""
@@ -89,6 +94,8 @@ class Commits:
     def release(self, keeper: Keeper) -> None:
         del self.by_name[keeper.name], self.by_session[keeper.holder.session]
         self._due.pop(keeper, None)
+        if ticket := self._apart.pop(keeper, None):  # it may never succeed, as on a full disk
+            ticket.then = None
         self._on_released(keeper)
 
     def is_kept(self, keeper: Keeper) -> bool:
@@ -103,11 +110,19 @@ class Commits:
                 self._watch_for_workers(keeper)
             if self.is_kept(keeper) and self._out.now >= keeper.written_at + touch_s:
                 self.make_due(keeper)
-        # A write that can never succeed, as on a full disk, must not outlast its session.
-        if self._ticket and not all(self.is_kept(keeper) for keeper, _ in self._batch):
-            self._batch = [each for each in self._batch if self.is_kept(each[0])]
-            self._ticket.request = Commit([write for _, write in self._batch])
+        if self._ticket and self._ticket.failure:
+            self._ticket.then = None
+            self._split_batch()
         self.lane.tick()
+
+    def _split_batch(self) -> None:
+        """The fault may be in one session's rows, which must not hold up the others."""
+        for keeper, write in self._batch:
+            if self.is_kept(keeper):
+                then = partial(self._confirm_apart, keeper, write)
+                self._apart[keeper] = self.lane.ask(Commit([write]), then, math.inf)
+        self._ticket = None
+        self.flush()
 
     def _watch(self, keeper: Keeper) -> None:
         """Something waits to be delivered."""
@@ -122,10 +137,11 @@ class Commits:
             self.make_due(keeper)
         keeper.snapshot_wait_s = 0.0
         keeper.store_wait_s += TICK_S
+        obstacle = self.lane.obstacle(self._apart.get(keeper))
         if keeper.store_wait_s > settings.store_timeout_s:
-            self.end(keeper, "store_failed", self.lane.obstacle())
+            self.end(keeper, "store_failed", obstacle)
         elif keeper.store_wait_s > TICK_S and not keeper.closed:
-            self._out.send(session.link, client.Queued(session.id, self.lane.obstacle().message))
+            self._out.send(session.link, client.Queued(session.id, obstacle.message))
 
     def _watch_for_workers(self, keeper: Keeper) -> None:
         """They may have gone to another hub, which must first be able to read of any blame."""
@@ -161,25 +177,27 @@ class Commits:
         if needs_write:
             self.make_due(keeper)
 
-    def _send(self) -> None:
-        if self._batch:
-            commit = Commit([write for _, write in self._batch])
-            self._ticket = self.lane.ask(commit, self._confirm, math.inf)
-
-    def _confirm(self, fenced: dict[int, Holder | None] | Error) -> None:
-        batch, self._batch = self._batch, []
-        for keeper, write in batch:
-            self.has_discarded |= bool(write.discarded)
-            if not self.is_kept(keeper):
-                continue
-            if isinstance(fenced, Error):
-                self.end(keeper, "store_failed", fenced)
-            elif write.id in fenced:
-                self.end(keeper, *why_not_held(keeper.holder, fenced[write.id]))
-            else:
-                self._deliver(keeper, write)
+    def _confirm_batch(self, fenced: _Fenced) -> None:
+        for keeper, write in self._batch:
+            self._confirm(keeper, write, fenced)
         self._ticket = None
         self.flush()
+
+    def _confirm_apart(self, keeper: Keeper, write: Write, fenced: _Fenced) -> None:
+        del self._apart[keeper]
+        self.make_due(keeper)  # flushes have passed it over
+        self._confirm(keeper, write, fenced)
+
+    def _confirm(self, keeper: Keeper, write: Write, fenced: _Fenced) -> None:
+        self.has_discarded |= bool(write.discarded)
+        if not self.is_kept(keeper):
+            return
+        if isinstance(fenced, Error):
+            self.end(keeper, "store_failed", fenced)
+        elif write.id in fenced:
+            self.end(keeper, *why_not_held(keeper.holder, fenced[write.id]))
+        else:
+            self._deliver(keeper, write)
 
     def _deliver(self, keeper: Keeper, write: Write) -> None:
         held, is_stopped = keeper.held, keeper.awaits_snapshot
