@@ -61,19 +61,20 @@ class Database(ABC):
     @abstractmethod
     def change(self, sql: str, rows: Rows) -> None: ...
 
+    @abstractmethod
+    def change_sessions(self, sql: str, rows: Rows) -> set[int]:
+        """A change to `tempoact_sessions`. Return the ids of the lines that it has met."""
+
     def change_guarded(self, guard: Change, *changes: Change) -> set[int]:
         """Only the sessions that the guard updates get the other changes. Return their ids.
 
         This must come first in its transaction, and may commit it. No two changes may meet.
         """
-        ids = self._update(*guard)
+        ids = self.change_sessions(*guard)
         for sql, rows in changes:
             if rows := [row for row in rows if row[-1] in ids]:
                 self.change(sql, rows)
         return ids
-
-    @abstractmethod
-    def _update(self, sql: str, rows: Rows) -> set[int]: ...
 
     def check(self) -> None:  # noqa: B027
         """Raise if what was just committed is not where the next connection would look."""
@@ -102,7 +103,7 @@ class SQLite(Database):
     def change(self, sql: str, rows: Rows) -> None:
         self.connection.executemany(_for_one(sql), rows)
 
-    def _update(self, sql: str, rows: Rows) -> set[int]:
+    def change_sessions(self, sql: str, rows: Rows) -> set[int]:
         return {row[-1] for row in rows if self.connection.execute(_for_one(sql), row).rowcount}
 
     def check(self) -> None:
@@ -146,7 +147,7 @@ class PostgreSQL(Database):
         self.connection.autocommit = False
         return {line[0] for line in lines}
 
-    def _update(self, sql: str, rows: Rows) -> set[int]:
+    def change_sessions(self, sql: str, rows: Rows) -> set[int]:
         lines = rows and self.run(f"{_for_all(sql, rows)} RETURNING id", *_columns(rows)).fetchall()
         return {line[0] for line in lines}
 

@@ -23,11 +23,12 @@ def stored_bytes(database: Database) -> int:
 
 def count_some(database: Database, now: float) -> bool:
     """Return whether there may be more."""
-    sql = f"SELECT id, nbytes - counted {_UNCOUNTED} AND used_at < ? ORDER BY id"
+    sql = f"SELECT nbytes - counted, id {_UNCOUNTED} AND used_at < ? ORDER BY id"
     lines = database.run(f"{sql} LIMIT {_PAGE_SESSIONS}", now - _AT_REST_S).fetchall()
-    sql = "UPDATE tempoact_sessions SET counted = nbytes, is_counted = 1"
-    sql += " WHERE id = ? AND nbytes - counted = ?"  # unless another hub has come between
-    add(database, sum(line[1] for line in lines if database.run(sql, *line).rowcount))
+    sql = "UPDATE tempoact_sessions SET counted = nbytes, is_counted = 1 {FROM}"
+    sql += " WHERE nbytes - counted = ? AND id = ?"  # unless another hub has come between
+    counted = database.change_sessions(sql, lines)
+    add(database, sum(nbytes for nbytes, session in lines if session in counted))
     return len(lines) == _PAGE_SESSIONS
 
 

@@ -5,6 +5,7 @@ who may write. That is all the agreement that hubs need. Rows that no longer cou
 `tempoact_discarded`, and deleted a few at a time, so that no commit waits for gigabytes.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
@@ -158,7 +159,8 @@ class Tables:
             sql = f"SET ({columns}, fence) = (?, ?, ?, ?, ?, ?) WHERE id = ?"
             self._run(f"UPDATE tempoact_sessions {sql}", *held, found.fence, found.id)
             if found.head is None:
-                self._discard(found.id, 0, store.first_series(found.fence) - 1)
+                earlier_series = (0, store.first_series(found.fence) - 1)
+                self.database.change(_DISCARD, [(*earlier_series, found.id)])
         found.last_write = last_write
         return found
 
@@ -222,23 +224,21 @@ class Tables:
         ids = [line[0] for line in self._run(sql, request.after_id).fetchall()]
         if ids:
             is_old = "used_at < ? OR (head IS NULL AND used_at < ?)"
-            times = (now - request.expiry_s if request.expiry_s else 0.0, now - _UNOPENED_S)
+            times = (now - (request.expiry_s or math.inf), now - _UNOPENED_S)
             self._delete(f"id >= ? AND id <= ? AND ({is_old})", ids[0], ids[-1], *times)
         return int(ids[-1]) if len(ids) == _PAGE_ROWS else 0
 
     def _delete(self, where: str, *values: object) -> None:
-        sql, freed_bytes = f"SELECT id, counted + 0 FROM tempoact_sessions WHERE {where}", 0
-        for session, counted in self._run(f"{sql} ORDER BY id", *values).fetchall():
-            # Each is tested again, as another hub may have just taken it, or counted it. Adding
-            # 0 makes a number of whatever damage has left.
-            sql = f"DELETE FROM tempoact_sessions WHERE id = ? AND counted + 0 = ? AND {where}"
-            if self._run(sql, session, counted, *values).rowcount:
-                self._discard(session, *_ALL_SERIES)
-                freed_bytes += counted
-        size.add(self.database, -freed_bytes)
-
-    def _discard(self, session: int, first_series: int, last_series: int) -> None:
-        self.database.change(_DISCARD, [(first_series, last_series, session)])
+        """In a few statements, however many they are, since all commits wait meanwhile."""
+        # Adding 0 makes a number of whatever damage has left.
+        sql = f"SELECT counted + 0, id FROM tempoact_sessions WHERE {where} ORDER BY id"
+        lines = self._run(sql, *values).fetchall()
+        # Each is tested again, as another hub may have just taken it, or counted it.
+        sql = f"DELETE FROM tempoact_sessions {{USING}} WHERE {where}"
+        sql += " AND counted + 0 = ? AND id = ?"
+        gone = self.database.change_sessions(sql, [(*values, *line) for line in lines])
+        self.database.change(_DISCARD, [(*_ALL_SERIES, session) for session in gone])
+        size.add(self.database, -sum(counted for counted, session in lines if session in gone))
 
     def _sweep(self) -> bool:
         spans = self._run(f"SELECT * FROM tempoact_discarded LIMIT {_SWEPT_SPANS}").fetchall()

@@ -4,8 +4,18 @@ import random
 import time
 from contextlib import closing
 
-from tempoact.actors.messages.store import Ask, Commit, Delete, Holder, Name, Sweep, Take, Write
-from tempoact.store.databases import Location, SQLite
+from tempoact.actors.messages.store import (
+    Ask,
+    Commit,
+    Delete,
+    Expire,
+    Holder,
+    Name,
+    Sweep,
+    Take,
+    Write,
+)
+from tempoact.store.databases import Location, PostgreSQL, SQLite
 from tempoact.store.size import stored_bytes
 from tempoact.store.store import answer_from
 from tempoact.store.tables import Tables
@@ -65,3 +75,24 @@ def test_a_new_name_reads_no_parked_session():
         return len(instructions)
 
     assert instructions_with(250) == instructions_with(5)
+
+
+def test_upkeep_takes_as_few_round_trips_for_many_sessions_as_for_one(postgres):
+    def statements_with(parked):
+        def run(*statement):
+            statements.append(statement)
+            return PostgreSQL.run(database, *statement)
+
+        database, statements = Location(postgres.new_store()).connect(create=True), []
+        with closing(database.connection):
+            database.run = run
+            sizes = Sizes(database)
+            for name in range(parked):
+                sizes.write(sizes.take(name), 1000)
+            statements.clear()
+            sizes.rest()
+            sizes.ask(Expire(0, 30.0))
+            assert stored_bytes(database) == 0
+        return len(statements)
+
+    assert statements_with(20) == statements_with(1)
