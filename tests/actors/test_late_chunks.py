@@ -174,8 +174,9 @@ def test_a_lossless_reader_that_stops_makes_itself_late():
     assert causes(scene.rig, reader) == {"client"}
 
 
-def test_a_step_is_late_once_it_takes_longer_than_its_chunk_plays():
-    scene = Scene()
+@pytest.mark.parametrize(("rate", "misses"), [(None, 0), (FAST.rate, 1)])
+def test_a_step_is_late_once_it_takes_longer_than_its_chunk_plays(rate, misses):
+    scene = Scene(options={"rate": rate})
     scene.rig.submit(scene.alice, "pause")
     scene.rig.run(5)
     scene.model.extra_s = 2
@@ -183,6 +184,7 @@ def test_a_step_is_late_once_it_takes_longer_than_its_chunk_plays():
     scene.rig.run(5)
     [late] = scene.history()["recent"]
     assert (late["cause"], late["late_s"]) == ("model", pytest.approx(1.1, abs=0.05))
+    assert scene.rig.hub.counters["deadline_misses"] == misses  # an unpaced step has no deadline
 
 
 def test_a_history_outlasts_its_session_but_is_not_for_other_clients():

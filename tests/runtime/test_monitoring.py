@@ -145,7 +145,7 @@ def test_sessions_are_counted_from_admission_to_close():
 
 
 def test_stage_times_are_those_that_the_client_was_told():
-    with serving() as (url, client), client.open() as session:
+    with serving() as (url, client), client.open(rate=Puppet.rate) as session:
         timings = [session.step(value).timing for value in ({}, {"be": "slow"}, {})]
         samples = expect(url, {"calls_total graph ok": 2, "calls_total fallback ok": 1})
         busy_s = client.status()["workers"][0]["busy_s"]

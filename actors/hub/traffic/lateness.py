@@ -45,12 +45,13 @@ class Lateness:
         rate = session.spec.rate or session.model.rate
         chunk_s, timeline = session.model.chunk_items / rate, session.ledger.timeline
         for late in timeline.note_chunk(made, session.owner.id, rate, chunk_s, self._out.now):
-            self._keep(session, late)
+            # This is a step's. Only a client that has named its pace has given it a deadline.
+            self._keep(session, late, has_deadline=bool(session.spec.rate or session.spec.control))
 
     def note_report(self, session: Session, report: client.Report) -> None:
         found, delivered = session.ledger.timeline.note_report(report, self._out.now)
         for late in found:
-            self._keep(session, late)
+            self._keep(session, late, has_deadline=True)
         if delivered:
             self._out.send(OBSERVER, delivered)
 
@@ -91,12 +92,12 @@ class Lateness:
     def _history(self, session: Session) -> _History:
         return self._histories.get(session) or _History(session.id, session.spec.label)
 
-    def _keep(self, session: Session, late: Late) -> None:
+    def _keep(self, session: Session, late: Late, *, has_deadline: bool) -> None:
         history = self._histories[session] = self._history(session)
         history.causes[late.cause] += 1
         history.recent.append(late)
         self._hub.counters[f"late_{late.cause}"] += 1
-        if late.cause in _WORKERS_CAUSES:
+        if has_deadline and late.cause in _WORKERS_CAUSES:
             self._hub.counters["deadline_misses"] += 1
             if worker := self._hub.workers.get(late.worker):
                 worker.deadline_misses += 1

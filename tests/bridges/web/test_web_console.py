@@ -100,7 +100,7 @@ def test_the_count_of_late_chunks_outlives_a_worker():
         tempoact.serve(model="test_web_console:Late", isolation="process") as runtime,
         tempoact.connect(runtime.address) as client,
     ):
-        with client.open() as session:
+        with client.open(rate=Late.rate) as session:
             for _ in range(5):
                 session.step({"keys": ""})
         wait_for(lambda: client.status()["counters"].get("deadline_misses", 0) >= 5)
