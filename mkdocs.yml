@@ -23,6 +23,7 @@ nav:
       - Writing a model: models.md
       - The SDK: sdk.md
       - Sessions that last: sessions.md
+      - Vectors: vectors.md
       - Video: video.md
       - Robots: robots.md
       - Wrapping a policy: wrap.md

@@ -1,7 +1,7 @@
 """A snapshot as the pieces that it travels in. Nobody on its way needs to join them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,12 +28,17 @@ class Snapshot:
     nbytes: int
     next_index: int = 0
     pieces: list[Payload] = field(default_factory=list)
+    reseed: int | None = None  # what a restore of it must do to get the state that it stands for
+    _original: "Snapshot | None" = None  # which counts for these pieces as long as it lives
     _arrived_bytes: int = 0
     _unfilled: np.ndarray | None = None
 
     @property
     def complete(self) -> bool:
         return self._arrived_bytes == self.nbytes
+
+    def reseeded(self, seed: int) -> "Snapshot":
+        return replace(self, reseed=seed, _original=self)
 
     def add(self, piece: Payload) -> None:
         if self._arrived_bytes + piece.nbytes > self.nbytes:

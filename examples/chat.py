@@ -56,6 +56,9 @@ class Chat(tempoact.Model):
     def open(self, init, seed):
         return Conversation(self.empty_cache, seed, self.tokenizer.encode(OPENING), None, [])
 
+    def reseed(self, chat, seed):
+        return replace(chat, seed=seed)
+
     def check_input(self, value):
         text = value.get("say") if isinstance(value, dict) else None
         if not isinstance(text, str) or len(text) > MAX_CHARACTERS:

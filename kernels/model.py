@@ -164,6 +164,13 @@ class Model(ABC):
     def close(self, state: Tree) -> None:
         """Free what `open` or `restore` took."""
 
+    def reseed(self, state: Tree, seed: int) -> Tree:
+        """Return the state with its chance drawn from this seed, so that copies of it part ways.
+
+        It may change the state in place. This is for `fork(seed=)` and a vector's `copy`.
+        """
+        raise NotImplementedError
+
     def accepts(self, version: str) -> bool:
         """Whether it may go on with the states of the model that had this other fingerprint.
 
@@ -187,6 +194,21 @@ def has_records(model: Model) -> bool:
     """A model that goes back in time after a crash has no use for them."""
     own = (getattr(type(model), name) is not getattr(Model, name) for name in ("record", "redo"))
     return all(own) and model.recovery in ("replay", "rebuild", None)
+
+
+def check_reseeds(model: Model) -> None:
+    if type(model).reseed is Model.reseed:
+        text = f"{type(model).__name__} has no `reseed`, so its copies cannot be given seeds"
+        raise Error("bad_input", text)
+
+
+def reseeded(model: Model, state: Tree, seed: int) -> Tree:
+    check_reseeds(model)
+    try:
+        result = model.reseed(state, seed)
+    except ValueError as error:
+        raise Error("bad_input", f"the model refused the seed {seed}: {error!s:.500}") from None
+    return state if result is None else result
 
 
 def are_valid_forms(forms: Sequence[tuple[int, int]]) -> bool:

@@ -136,6 +136,9 @@ class _Wrapped(Model):
                 raise ValueError(f"its chunk has the shapes {shapes}, not {self._shapes}")
         return self.open(None, 0) | exported  # an older snapshot has no seed
 
+    def reseed(self, state: Tree, seed: int) -> Tree:
+        return state | {"seed": seed}
+
     def check_input(self, value: Tree) -> None:
         self._read(value)
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tempoact.sdk.control.loop import AsyncControlLoop, ControlLoop
     from tempoact.sdk.mp4 import write_mp4
     from tempoact.sdk.results import Chunk, Frame, Timing
+    from tempoact.sdk.vectors import AsyncVector, Vector, VectorChunk
     from tempoact.transport.wire.video import Video
 
 # GraphRunner is left out, so that `import *` works without torch.
@@ -29,6 +30,7 @@ __all__ = [
     "AsyncClient",
     "AsyncControlLoop",
     "AsyncSession",
+    "AsyncVector",
     "Chunk",
     "Client",
     "ControlLoop",
@@ -43,6 +45,8 @@ __all__ = [
     "Session",
     "Tick",
     "Timing",
+    "Vector",
+    "VectorChunk",
     "Video",
     "check",
     "connect",
@@ -65,6 +69,7 @@ _HOMES = {
     "sdk.control.loop": ("AsyncControlLoop", "ControlLoop"),
     "sdk.mp4": ("write_mp4",),
     "sdk.results": ("Chunk", "Frame", "Timing"),
+    "sdk.vectors": ("AsyncVector", "Vector", "VectorChunk"),
     "transport.wire.video": ("Video",),
 }
 

@@ -217,6 +217,8 @@ class Gateway(Actor):
                 raise Error("bad_input", "a named session keeps its state, so it cannot `reopen`")
             if message.control:
                 _check_control(message.control)
+            if message.rows and (message.control or message.encoding != "raw"):
+                raise Error("bad_input", "a vector takes neither `control` nor an `encoding`")
             if message.snapshot_bytes < 0:
                 raise Error("bad_message", "snapshot_bytes is negative")
             if not 0 <= (message.at or 0) < _MOST_CHUNKS:

@@ -113,6 +113,7 @@ def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str,
     return {
         "id": session.id,
         "label": session.spec.label,
+        "rows": session.spec.rows or None,
         "model": session.spec.model,
         "version": session.model.fingerprint,
         "worker": session.owner and session.owner.id,

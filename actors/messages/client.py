@@ -11,7 +11,8 @@ from tempoact.validation import Finite
 
 _BULK_INIT_BYTES = 2**20
 EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within max_message_bytes
-REVISION = 2  # of the protocol's version; it grows when a release adds to the protocol
+MOST_ROWS = 4096  # of a vector
+REVISION = 3  # of the protocol's version; it grows when a release adds to the protocol
 
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg", "h264"]
@@ -92,6 +93,8 @@ class Open(Message):
     name: Name | None = None  # under which the store keeps it
     attempt: Attempt = 0  # grows with each Open and Resume of a named session
     rebuilt: bool = False  # as a compact save's reply said
+    rows: Annotated[int, Meta(ge=0, le=MOST_ROWS)] = 0  # if it is a vector
+    reseed: int | None = None  # of a fork, which then has a future of its own
 
     @property
     def is_copy(self) -> bool:
@@ -102,6 +105,10 @@ class Open(Message):
     def bulk(self) -> bool:  # type: ignore[override]
         """Or many at once would hold up the link's beats, and its other sessions."""
         return self.init.nbytes >= _BULK_INIT_BYTES
+
+
+def describe_rows(rows: int) -> str:
+    return f"a vector of {rows} rows" if rows else "a plain session"
 
 
 class Piece(Message):

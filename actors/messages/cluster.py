@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal, get_args
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tempoact.actors.messages.client import Assigned, Chunk, Input, Open, Refused
 from tempoact.actors.messages.client import Cause as ClientCause
@@ -48,6 +49,14 @@ class ModelInfo(Struct):
     # Other fingerprints whose saves it takes, and whether a snapshot is known to go on unchanged.
     accepted: dict[str, bool] = field(default_factory=dict)
     may_accept: bool = False  # others too, of which it has to be asked
+    rows_take_slots: bool = False  # one for each row of a vector, which otherwise takes one in all
+
+    def for_rows(self, rows: int) -> "ModelInfo":
+        """A vector's journal has its inputs, since no model's records tell of resets and copies."""
+        if not rows:
+            return self
+        recovery = "replay" if self.has_journal else self.recovery
+        return replace(self, recovery=recovery, has_records=False, kept_records=None, forms=[])
 
     @property
     def has_journal(self) -> bool:
@@ -280,6 +289,8 @@ class Place(Message):
     probation_input_id: int = 0  # and the steps that first apply an input up to this one
     is_carried: bool = False  # other weights may have made its base and entries
     saved_by: str = ""  # their fingerprint, if the model has yet to accept it
+    reseed: int | None = None  # its base, once that is restored
+    room_bytes: int | None = None  # the most that a new vector may take
 
 
 class Entry(Message):

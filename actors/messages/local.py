@@ -47,6 +47,9 @@ class Task(Struct):
     events: list[Payload] = field(default_factory=list)
     evidence: bytes = b""  # of what a redo must come to
     compress: Callable[["Stepped"], None] | None = None  # puts the output in its encoding
+    rows: int = 0  # of a vector
+    reseed: int | None = None  # as in Place
+    room_bytes: int | None = None
 
 
 # Between a session and the batcher.
@@ -99,6 +102,7 @@ class Offer(Message):
     wants_credit: bool = False  # to last through a copy of its state
     lost_effort: float = 0.0  # what its recent chunks lacked of the most, on average
     need: Need | None = None  # of a control loop
+    is_continued: bool = False  # the batcher's own, for the next slice of a vector's work
 
     @property
     def is_rebuild(self) -> bool:
@@ -135,6 +139,14 @@ class Run(Message):
     form: int = 0
 
 
+class Slice(Run):
+    """Begin the one task of a vector, or go on with it, for a short time."""
+
+    max_batch: int = 1
+    on_probation: bool = False
+    is_continued: bool = False
+
+
 class CopyOut(Message):
     address: str
     transfer: int
@@ -168,6 +180,7 @@ class Finished(Message):
     elapsed_s: float
     out_of_memory: bool = False
     put_off: list[str] = field(default_factory=list)  # the addresses that will hear Prepared
+    is_partial: bool = False  # the task of this Slice needs another
 
 
 class Gauges(Message):

@@ -44,12 +44,14 @@ class Origin(Struct):
     seed: int
     is_copy: bool
     snapshot_bytes: int
+    rows: int = 0
 
 
 class Base(Struct):
     series: int
     next_index: int
     nbytes: int
+    reseed: int | None = None
 
 
 class Head(Struct):

@@ -1,5 +1,6 @@
 """How long a batch takes: a prior, corrected by what has been observed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -31,6 +32,7 @@ class Costs:
         self.length = 1.0  # of this form's chunks, over the usual one's
         self.effort = 0
         self.open_s = 0.0  # an open's or a restore's
+        self._slots = math.inf
         self._redos: Costs | None = None  # until one is measured, a redo counts as a step
         self._device = _Device(max_batch)
         self._usual = self
@@ -52,6 +54,7 @@ class Costs:
 
     def take_priors(self, loaded: Loaded) -> None:
         self._known_s, self._guesses_s, self.open_s = _by_size(loaded.batch_s), {}, loaded.open_s
+        self._slots = loaded.ready.slots
         if forms := loaded.ready.model.forms:
             self.add_forms(forms, loaded.forms_batch_s)
 
@@ -112,7 +115,13 @@ class Costs:
         work, form = batch[0].work, batch[0].form
         if work in ("open", "restore"):
             return self.open_s
+        if rows := batch[0].task.rows:
+            return self.safe_s(self.batch_of(rows))
         return ((work == "redo" and self._redos) or self.forms[form]).safe_s(len(batch))
+
+    def batch_of(self, rows: int) -> int:
+        """For a vector. The model has warmed up for no more states than there are slots."""
+        return int(min(rows, self.max_batch, self._slots))
 
     def fit(self, batch: Sequence[Offer], spare_s: float) -> Sequence[Offer]:
         """As many of the first as can run together in this time."""

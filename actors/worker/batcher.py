@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+from msgspec.structs import replace
+
 from tempoact.actors.actor import EXECUTOR, HUB, Actor, Wake
 from tempoact.actors.messages.cluster import (
     Allowance,
@@ -22,6 +24,7 @@ from tempoact.actors.messages.local import (
     Offer,
     Prepared,
     Run,
+    Slice,
     Unreported,
     Withdraw,
 )
@@ -148,10 +151,17 @@ class Batcher(Actor):
             self._plan_at = self._hold_until
         elif self._suspects.announce(_suspect_call(batch[0]) if batch else None) and batch:
             self._batch = list(batch)
-            self._start(Run(batch[0].work, [offer.task for offer in batch], batch[0].form))
+            self._start(self._job_for(self._batch))
             self._scheduler.start(batch)
-            for offer in batch:
+            for offer in () if batch[0].is_continued else batch:
                 self.out.send(offer.task.address, Dispatched())
+
+    def _job_for(self, batch: list[Offer]) -> Run:
+        head, tasks = batch[0], [offer.task for offer in batch]
+        if not head.task.rows:
+            return Run(head.work, tasks, head.form)
+        size = self._costs.batch_of(head.task.rows)
+        return Slice(head.work, tasks, 0, size, head.on_probation, head.is_continued)
 
     def _start(self, job: Message) -> None:
         self._busy = True
@@ -170,11 +180,19 @@ class Batcher(Actor):
         if finished.put_off:
             self._count_preparations(len(finished.put_off))
             batch = [offer for offer in batch if offer.task.address not in finished.put_off]
+        if finished.is_partial:
+            self._scheduler.add(_next_slice(batch[0], self.out.now))
+        else:
+            self._suspects.announce(None, survived=True)
         if self._state_jobs or self._backlog.parked or self._scheduler:
             self._plan_at = self.out.now
-        self._suspects.announce(None, survived=True)
         if not batch:
             return
+        sizes = [len(batch)]
+        if batch[0].task.rows:  # only its steps say what other sessions' calls will cost
+            if batch[0].work != "step" or not finished.calls:
+                return
+            sizes = [len(call.sessions) for call in finished.calls]
         if batch[0].work == "redo":
             self._costs.observe_redo(len(batch), finished.elapsed_s)
             return
@@ -182,13 +200,13 @@ class Batcher(Actor):
             self._costs.observe_open(finished.elapsed_s)
             self._hold_until = self.out.now + _ACTIVATION_S
             return
-        self._fit_memory(len(batch), finished)
+        self._fit_memory(max(sizes), finished)
         for call in finished.calls:
             if call.outcome == "ok":
                 self._costs.forms[batch[0].form].observe(len(call.sessions), call.end - call.start)
         self._calls += finished.calls
         self._encode_s *= (1 - _ENCODE_GAIN) ** len(batch)
-        self._unreported_chunks += len(batch)
+        self._unreported_chunks += sum(sizes)
         self._report_soon()
         if self._unreported_chunks >= _CHUNKS_PER_STATS:
             self._send_stats()
@@ -222,6 +240,12 @@ class Batcher(Actor):
         )
         self.out.send(HUB, stats)
         self._calls, self._unreported_chunks, self._stats_at = [], 0, math.inf
+
+
+def _next_slice(offer: Offer, now: float) -> Offer:
+    """It queues like a new lock-step request, so that streams and other requests get their turn."""
+    deadline, rank = now + offer.chunk_s, max(offer.rank, 1)
+    return replace(offer, deadline=deadline, rank=rank, backlog_share=None, is_continued=True)
 
 
 def _suspect_call(offer: Offer) -> SuspectCall | None:

@@ -33,6 +33,7 @@ class Builder:
         self._pacer = pacer
         self._arriving = Snapshot(place.snapshot_bytes) if place.snapshot_bytes else None
         self._staged: local.Staged | None = None
+        self._reseed = place.reseed  # of its first base, and not after a suspension
         self._announced = place.entries  # and not yet applied
         self._waiting: deque[Entry] | None = None  # not for every session: a deque is large
         self._kept = Entries(model, settings) if model.has_records else None
@@ -63,7 +64,7 @@ class Builder:
 
     def finish_base(self, built: local.Built) -> None:
         is_foreign = self._staged and self._staged.meets_other_weights
-        self._staged, self.differs = None, built.differs
+        self._staged, self._reseed, self.differs = None, None, built.differs
         self.inherited = built.reset or ("rebuild" if is_foreign else None)
 
     # The entries.
@@ -87,11 +88,12 @@ class Builder:
     def offer(self, state: State) -> local.Offer | None:
         place, spec = self._place, self._place.spec
         task = local.Task(self._address, place.session, output=spec.encoding, is_copy=spec.is_copy)
+        task.rows, task.room_bytes = spec.rows, place.room_bytes
         if state is State.UNOPENED:
             task.value, task.seed = spec.init, spec.seed
             offer = self._pacer.offer_setup(task, "open")
         elif state is State.STAGED:
-            task.staged = self._staged
+            task.staged, task.reseed = self._staged, self._reseed
             offer = self._pacer.offer_setup(task, "restore")
         elif self._waiting:
             record = self._waiting[0].record

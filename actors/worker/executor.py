@@ -21,11 +21,13 @@ from tempoact.actors.worker.inputs import check_required, input_checker, read_in
 from tempoact.actors.worker.outputs import Output, check_encoding, read_output, with_record
 from tempoact.actors.worker.sharing import SharingWatch
 from tempoact.actors.worker.transfers import Exporter
-from tempoact.actors.worker.verifier import Notes, Verifier
+from tempoact.actors.worker.vectors.rows import Tools
+from tempoact.actors.worker.vectors.runner import Vectors
+from tempoact.actors.worker.verifier import Notes, Verifier, check_rows
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
 from tempoact.kernels.heavy import HeavyModel
-from tempoact.kernels.model import Model, Tree, check_items, has_records, step_in_form
+from tempoact.kernels.model import Model, Tree, check_items, has_records, reseeded, step_in_form
 from tempoact.kernels.state.skeletons import flatten, read_notes, state_bytes, unflatten
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import unpack
@@ -48,6 +50,8 @@ class Executor:
         self._exporter = Exporter(model, device, driver, info.fingerprint)
         self._verifier = Verifier(model, info, device)
         self._sharing = SharingWatch(model)
+        tools = Tools(model, device, self._verifier, self._sharing)
+        self.vectors = Vectors(tools, driver, info, max_output_bytes, self._measure)
         self._check_input = input_checker(model)
         self._commits = type(model).commit is not Model.commit
         self._prepares = isinstance(model, HeavyModel)
@@ -68,6 +72,9 @@ class Executor:
         self._memory_read_at = -math.inf
 
     def handle(self, job: Message) -> None:
+        if isinstance(job, local.Slice):
+            self._run_slice(job)
+            return
         started_at = self._driver.now()
         self._calls, self._out_of_memory = [], False
         put_off = []
@@ -86,6 +93,8 @@ class Executor:
             case local.CopyOut() if job.address in self.states:
                 state = self.states[job.address]
                 self._exporter.copy_out(job, state, self._verifier.describe(job, state))
+            case local.CopyOut() if job.address in self.vectors.held:
+                self.vectors.copy_out(job)
             case local.Free():
                 self._free(job.address)
         elapsed_s = self._driver.now() - started_at
@@ -96,9 +105,19 @@ class Executor:
         self._flush()
 
     def close(self) -> None:
-        for address in list(self.states):
+        for address in [*self.states, *self.vectors.held]:
             with suppress(DeviceFailure):
                 self._free(address)
+
+    def _run_slice(self, job: local.Slice) -> None:
+        answers, finished = self.vectors.run(job, is_alone=not self.states)
+        self.has_served |= any(isinstance(each, local.Built) for each in answers)
+        self._envelopes += [
+            *((job.tasks[0].address, each) for each in answers),
+            (BATCHER, finished),
+        ]
+        self._read_gauges()
+        self._flush()
 
     def _start_preparing(self, work: local.Work, task: local.Task) -> bool:
         """Whatever fails here fails again in the call itself, which knows how to report it."""
@@ -131,7 +150,7 @@ class Executor:
             check_encoding(task.output)
             notes = Notes()
             if staged := task.staged:
-                notes = read_notes(staged.skeleton, Notes)
+                check_rows(notes := read_notes(staged.skeleton, Notes), task)
                 state = self._model.restore(
                     unflatten(staged.skeleton, staged.buffers, self._device.name)
                 )
@@ -143,12 +162,11 @@ class Executor:
                 self._sharing.note_open(state := self._model.open(init, task.seed))
             self.states[task.address] = state
             self._device.wait()
-            built = local.Built(self._batch_key(state), self._measure(state, task.staged))
-            built.differs, built.reset = (
-                self._verifier.copy_differs(task, state, notes),
-                notes.reset,
-            )
-            self._envelopes.append((task.address, built))
+            differs = self._verifier.copy_differs(task, state, notes)
+            if task.reseed is not None:
+                state = self.states[task.address] = reseeded(self._model, state, task.reseed)
+            key, nbytes = self._batch_key(state), self._measure(state, task.staged)
+            self._envelopes.append((task.address, local.Built(key, nbytes, differs, notes.reset)))
             self.has_served = True
             if self._growing_chunks:
                 self._ages[task.address] = 0
@@ -354,6 +372,7 @@ class Executor:
     def _free(self, address: str) -> None:
         self._ages.pop(address, None)
         self._verifier.forget(address)
+        self.vectors.free(address)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))
@@ -362,7 +381,7 @@ class Executor:
                 self._device.check_after(error)
                 _log.warning("the model could not close a session", exc_info=error)
 
-    def _measure(self, state: Tree, staged: local.Staged | None) -> int:
+    def _measure(self, state: Tree, staged: local.Staged | None = None) -> int:
         """A state that hides its arrays in objects, or is only a handle, shows them in `export`."""
         if self._declared_bytes:
             return self._declared_bytes
@@ -392,7 +411,7 @@ class Executor:
         if now >= self._memory_read_at + _GAUGE_INTERVAL_S:
             memory_bytes, self._memory_read_at = self._device.used_bytes(), now
         fallbacks = self._model.graphs.fallbacks if self._model.graphs else 0
-        gauges = local.Gauges(len(self.states), fallbacks, memory_bytes)
+        gauges = local.Gauges(len(self.states) + self.vectors.rows, fallbacks, memory_bytes)
         if gauges != self._gauges:
             self._gauges = gauges
             self._envelopes.append((BATCHER, gauges))

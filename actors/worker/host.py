@@ -162,10 +162,9 @@ class Host(Actor):
         address = self._addresses[place.session] = f"session {next(self._numbers)}"
         if place.spec.name is None:
             self._unnamed.add(place.session)
-        model = self._ready.model
-        session = SessionActor(
-            address, place, model, self._settings, self._costs, self._check_input
-        )
+        model = self._ready.model.for_rows(place.spec.rows)
+        check = (lambda *_: None) if place.spec.rows else self._check_input  # its step checks rows
+        session = SessionActor(address, place, model, self._settings, self._costs, check)
         self.out.effects.append(Spawn(address, session))
         if place.saved_by and not self._accepts(place.saved_by):
             text = f"the file is of another model: {place.saved_by!r}, not {model.fingerprint!r}"

@@ -170,6 +170,7 @@ class Streamer:
             return None
         unchecked = self.inbox.is_unchecked(selection)
         task = local.Task(self._address, spec.session, head.value, 0, spec.encoding, unchecked)
+        task.rows = spec.rows
         if selection.events:
             task.events = [event.value for event in selection.events]
         if spec.encoding != "raw":

@@ -2,7 +2,7 @@
 
 import logging
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tempoact.actors.worker.driver import Driver, Envelope, SideTask, SideThread
 from tempoact.actors.worker.verifier import Notes
 from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import Device, is_out_of_memory
-from tempoact.kernels.model import Model, Tree
+from tempoact.kernels.model import Tree
 from tempoact.kernels.state import skeletons, snapshot
 from tempoact.kernels.state.leaves import Leaf, LeafSpec, clone, host_buffer
 from tempoact.kernels.state.snapshot import Encoder
@@ -25,8 +25,12 @@ LARGE_BYTES = 16 * 2**20  # less is copied and hashed within a few hundredths of
 _log = logging.getLogger("tempoact.executor")
 
 
+class _Exports(Protocol):
+    def export(self, state: Tree, /) -> Tree: ...
+
+
 class Exporter:
-    def __init__(self, model: Model, device: Device, driver: Driver, fingerprint: str) -> None:
+    def __init__(self, model: _Exports, device: Device, driver: Driver, fingerprint: str) -> None:
         self._model = model
         self._device = device
         self._driver = driver

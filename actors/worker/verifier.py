@@ -23,14 +23,16 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from tempoact.actors.messages import local
+from tempoact.actors.messages.client import describe_rows
 from tempoact.actors.messages.cluster import ModelInfo, Reset
 from tempoact.actors.worker.inputs import read_input
 from tempoact.actors.worker.outputs import read_output
+from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree, step_in_form
 from tempoact.kernels.state.digests import digest, digest_of_model
 from tempoact.kernels.state.small import Packed, pack_small, unpack_small
-from tempoact.transport.wire.payload import Payload
+from tempoact.transport.wire.payload import Payload, pack
 
 SMALL_BYTES = 8 * 1024  # which fits in a message's header, beside a chunk's and an input's
 RANDOM_SMALL_BYTES = 64 * 1024  # for a model that is known not to repeat
@@ -38,10 +40,10 @@ _MOST_NOTED_INPUT_BYTES = 256 * 1024
 _ANY_BYTES = 2**63
 _NBYTES = attrgetter("nbytes")
 
-_BY_STEP = "the model's step is random, or depends on its batch, and the state is too large to keep"
+BY_STEP = "the model's step is random, or depends on its batch, and the state is too large to keep"
 _BY_MODEL = "the model's step depends on data that is kept outside the state"
 _BY_REDO = "the model's record and redo lose something"
-_BY_EXPORT = "the model's export and restore lose something"
+BY_EXPORT = "the model's export and restore lose something"
 
 _log = logging.getLogger("tempoact.executor")
 
@@ -68,6 +70,13 @@ class Notes(Struct, omit_defaults=True):
     reset: Reset | None = None  # that no chunk has told of
     state: int | None = None
     last_step: _LastStep | None = None
+    rows: int = 0  # if it is a vector
+
+
+def check_rows(notes: Notes, task: local.Task) -> None:
+    if notes.rows != task.rows:
+        found, asked = describe_rows(notes.rows), describe_rows(task.rows)
+        raise Error("bad_snapshot", f"the file is of {found}, not {asked}")
 
 
 @dataclass
@@ -91,15 +100,15 @@ class Verifier:
         self._trails = defaultdict[str, _Trail](_Trail)
         self._warned: set[str] = set()
         self._is_exact, self._has_records = info.recovery == "replay", info.has_records
-        self._converts, self._commits = has_own("export", "restore"), has_own("commit")
+        self.converts, self._commits = has_own("export", "restore"), has_own("commit")
         # Such a state names what it has taken, such as a slot, and that differs between copies.
-        self._has_handles = self._converts and has_own("close")
+        self._has_handles = self.converts and has_own("close")
         # Evidence is taken before `commit`, which a redo includes, so it is of the state before.
         self._lags = info.has_records and self._commits
         is_simple = not (self._commits or info.has_records or self._has_handles)
-        self._notes_steps = info.repeats is None and is_simple and not self._converts
+        self._notes_steps = info.repeats is None and is_simple and not self.converts
         # An `export` may be slow, so only a model that needs it has one in every step.
-        may_export = not self._converts or (info.repeats is False and is_simple)
+        may_export = not self.converts or (info.repeats is False and is_simple)
         self._keeps_whole = self._notes_steps or (self._is_exact and may_export and not self._lags)
         self._small_bytes = RANDOM_SMALL_BYTES if info.repeats is False else SMALL_BYTES
         # The trials judge by outputs. What they have let pass, such as a cache, is no loss.
@@ -136,7 +145,7 @@ class Verifier:
             trail.is_small = evidence.whole is not None
         if self._lags:
             evidence.state = trail.digest_before
-        elif self._is_exact and (self._converts or not evidence.whole):
+        elif self._is_exact and (self.converts or not evidence.whole):
             evidence.state = self._digest(state)
         self._follow(trail, task, form, evidence)
         return evidence
@@ -144,7 +153,7 @@ class Verifier:
     def seal(self, evidence: Evidence, output: Payload) -> bytes:
         """Once the output has left the device. Return what a journal keeps. Safe on any thread."""
         if self._notes_steps or (self._is_exact and not self._has_records):
-            evidence.output = _digest_payload(output)
+            evidence.output = digest_payload(output)
         return msgspec.msgpack.encode(evidence) if self._is_exact else b""
 
     def settle(self, task: local.Task, form: int, state: Tree, output: Tree) -> tuple[Tree, bool]:
@@ -159,20 +168,43 @@ class Verifier:
                 evidence.whole = None
         if evidence.output is not None and evidence.output != self._digest_output(output):
             if not evidence.whole:
-                cause = _BY_STEP
+                cause = BY_STEP
             elif digest_of_model(self._model) != self._fresh_model:
                 cause = _BY_MODEL
         if evidence.state is not None and not cause:
             actual = trail.digest_before if self._lags else self._digest(state)
             if actual not in (None, evidence.state):
-                cause = _BY_REDO if self._has_records else _BY_STEP
+                cause = _BY_REDO if self._has_records else BY_STEP
         self._follow(trail, task, form, evidence)
-        return state, self._report(cause)
+        return state, self.report(cause)
+
+    # Vectors, which keep their own evidence. One row of each step stands for what the model keeps.
+
+    def digest(self, state: Tree) -> int | None:
+        return self._digest(state)
+
+    @property
+    def compares_states(self) -> bool:
+        return bool(self._compares)
+
+    def before_sample(self, state: Tree) -> Packed | None:
+        return self._whole(state, self._small_bytes) if self._notes_steps else None
+
+    def note_sample(self, address: str, before: Packed, value: Tree, output: Tree) -> None:
+        with self._attempt():
+            if (given := pack(value)).nbytes <= _MOST_NOTED_INPUT_BYTES:
+                evidence = Evidence(self._digest_output(output))
+                self._trails[address].last_step = before, [given], 0, evidence
+
+    def sample_differs(self, address: str) -> bool:
+        """Whether its rows depend on something that a copy of them lacks."""
+        notes = self.describe(local.CopyOut(address, 0, 0, None), None)
+        return self.copy_differs(local.Task(address, "", is_copy=True), None, notes)
 
     # Copies.
 
     def describe(self, job: local.CopyOut, state: Tree) -> Notes:
-        notes = Notes(job.reset, self._digest(state) if self._converts else None)
+        notes = Notes(job.reset, self._digest(state) if self.converts else None)
         last_step = self._trails[job.address].last_step
         if last_step and (model := digest_of_model(self._model)) != self._fresh_model:
             before, given, form, evidence = last_step
@@ -182,7 +214,7 @@ class Verifier:
 
     def copy_differs(self, task: local.Task, state: Tree, notes: Notes) -> bool:
         if notes.state is not None and self._digest(state) not in (None, notes.state):
-            return self._report(_BY_EXPORT)
+            return self.report(BY_EXPORT)
         step = notes.last_step
         if step is None or not self._notes_steps:
             return False
@@ -195,7 +227,7 @@ class Verifier:
             ((_, output),) = step_in_form(self._model, [before], [given], step.form)
             if self._digest_output(output) == step.output:
                 return False
-        return self._report(_BY_MODEL)
+        return self.report(_BY_MODEL)
 
     def _follow(self, trail: _Trail, task: local.Task, form: int, evidence: Evidence) -> None:
         trail.is_in_step = False
@@ -222,7 +254,7 @@ class Verifier:
             read = read_output(output, self._device, 1, _ANY_BYTES)
             for wait in read.copies:
                 wait()
-            return _digest_payload(read.data)
+            return digest_payload(read.data)
         return None
 
     def _whole(self, state: Tree, most_bytes: int) -> Packed | None:
@@ -242,7 +274,7 @@ class Verifier:
         except Exception as error:
             self._device.check_after(error)
 
-    def _report(self, cause: str | None) -> bool:
+    def report(self, cause: str | None) -> bool:
         if cause and cause not in self._warned:
             self._warned.add(cause)
             text = "a session's state came back changed, and its client is told: %s. %s"
@@ -250,7 +282,7 @@ class Verifier:
         return cause is not None
 
 
-def _digest_payload(payload: Payload) -> int:
+def digest_payload(payload: Payload) -> int:
     so_far = xxh3_64_intdigest(payload.header)
     for part in payload.parts:
         so_far = xxh3_64_intdigest(part, so_far)

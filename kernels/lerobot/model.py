@@ -56,6 +56,9 @@ class LeRobot(Model):
         task, noise = _task(init or {}), self._policy.seed_noise(seed)
         return {"task": task, "noise": noise, "episode": 0, "step": 0, "chunk": None}
 
+    def reseed(self, state: Tree, seed: int) -> Tree:
+        return state | {"noise": self._policy.seed_noise(seed)}
+
     def check_input(self, value: Tree) -> None:
         self._observation(value)
         _task(value)

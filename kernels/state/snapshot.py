@@ -143,9 +143,13 @@ def decode(pieces: Sequence[Piece], *, fingerprint: str) -> Decoded:
     )
 
 
-def read_fingerprint(pieces: Sequence[Piece]) -> str:
+def read_metadata(pieces: Sequence[Piece]) -> dict[str, str]:
     """From the header alone, so it has not been checked."""
-    return _parse_header(_read_head(_Reader(pieces))[_LENGTH_BYTES:])[0]["fingerprint"]
+    return _parse_header(_read_head(_Reader(pieces))[_LENGTH_BYTES:])[0]
+
+
+def read_fingerprint(pieces: Sequence[Piece]) -> str:
+    return read_metadata(pieces)["fingerprint"]
 
 
 def write_file(path: str | os.PathLike[str], pieces: Sequence[Piece]) -> None:

@@ -165,6 +165,9 @@ class WanWorld(HeavyModel):
         del self._contents[state.slot]
         self.engine.arena.release(state.slot)
 
+    def reseed(self, state: State, seed: int) -> State:
+        return replace(state, seed=int(seed) % saved.SEEDS, noise=None)
+
     def check_input(self, value: Tree) -> None:
         parse_input(value, self.options)
 

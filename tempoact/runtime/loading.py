@@ -107,6 +107,7 @@ def _prepare(
     budget_bytes = plan_budget(model, device, config)
     slots = count_slots(config, budget_bytes, state_bytes)
     max_batch = min(config.max_batch, slots)
+    info.rows_take_slots |= config.slots is not None
     model.reserve(slots)
     model.warm_up(max_batch, config.cuda_graphs)
     ready = Ready(info, slots, state_bytes, budget_bytes, device.name, device.describe())
@@ -192,6 +193,7 @@ def describe_model(model: Model, fingerprint: str | None = None) -> ModelInfo:
     if (earlier := name_of(info.fingerprint)) != info.fingerprint:
         info.accepted = {earlier: getattr(fingerprint, "name_covers_state", False)}
     info.may_accept = getattr(model.accepts, "__func__", None) is not Model.accepts
+    info.rows_take_slots = type(model).reserve is not Model.reserve
     info.forms = _check_forms(model)
     if has_records(model):
         info.has_records, info.kept_records = True, _kept_records(model)

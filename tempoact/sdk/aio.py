@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.sdk import operations, saves
+from tempoact.sdk import operations, saves, vectors
 from tempoact.sdk.base import AsyncSessionBase
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Addresses, Connection, KeyPath
 from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
+from tempoact.sdk.vectors import AsyncVector
 from tempoact.transport.wire.payload import pack
 
 
@@ -83,6 +84,39 @@ class AsyncClient:
             self._actor, await asyncio.to_thread(saves.read, path), options
         )
         return AsyncSession(self._connection, await self._run(opening, timeout))
+
+    async def open_vector(
+        self,
+        rows: int,
+        init: Any = None,
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        seed: int = 0,
+        priority: client.Priority = "normal",
+        label: str = "",
+        timeout: float | None = None,
+    ) -> AsyncVector:
+        spec = vectors.new_spec(
+            rows, init, name=name, model=model, seed=seed, priority=priority, label=label
+        )
+        opening = operations.open_session(self._actor, spec)
+        return AsyncVector(self._connection, await self._run(opening, timeout))
+
+    async def restore_vector(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        priority: client.Priority = "normal",
+        label: str = "",
+        timeout: float | None = None,
+    ) -> AsyncVector:
+        saved = await asyncio.to_thread(saves.read, path)
+        options = {"name": name, "model": model, "priority": priority, "label": label}
+        opening = operations.restore(self._actor, saved, options, is_vector=True)
+        return AsyncVector(self._connection, await self._run(opening, timeout))
 
     async def status(
         self, *, session: str | None = None, timeout: float | None = None
@@ -171,9 +205,14 @@ class AsyncSession(AsyncSessionBase):
         await asyncio.to_thread(saves.write, path, saved)
 
     async def fork(
-        self, *, at: int | None = None, name: str | None = None, timeout: float | None = None
+        self,
+        *,
+        at: int | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> "AsyncSession":
-        forking = operations.fork(self._actor, self._remote, at, name)
+        forking = operations.fork(self._actor, self._remote, at, name, seed)
         return AsyncSession(self._connection, await self._run(forking, timeout))
 
 

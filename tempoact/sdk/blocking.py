@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.sdk import operations, saves
+from tempoact.sdk import operations, saves, vectors
 from tempoact.sdk.base import BlockingSessionBase
 from tempoact.sdk.connection import Addresses, Connection, KeyPath
 from tempoact.sdk.control.loop import ControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
+from tempoact.sdk.vectors import Vector
 from tempoact.transport.wire.payload import pack
 
 
@@ -86,6 +87,40 @@ class Client:
         """Continue a saved session as a new one. The options are those of `open`."""
         opening = operations.restore(self._actor, saves.read(path), options)
         return Session(self._connection, self._run(opening, timeout))
+
+    def open_vector(
+        self,
+        rows: int,
+        init: Any = None,
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        seed: int = 0,
+        priority: client.Priority = "normal",
+        label: str = "",
+        timeout: float | None = None,
+    ) -> Vector:
+        """Open one session that holds so many states. Row i has the seed `seed + i`."""
+        spec = vectors.new_spec(
+            rows, init, name=name, model=model, seed=seed, priority=priority, label=label
+        )
+        opening = operations.open_session(self._actor, spec)
+        return Vector(self._connection, self._run(opening, timeout))
+
+    def restore_vector(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        priority: client.Priority = "normal",
+        label: str = "",
+        timeout: float | None = None,
+    ) -> Vector:
+        """Continue a saved vector as a new one."""
+        options = {"name": name, "model": model, "priority": priority, "label": label}
+        opening = operations.restore(self._actor, saves.read(path), options, is_vector=True)
+        return Vector(self._connection, self._run(opening, timeout))
 
     def status(self, *, session: str | None = None, timeout: float | None = None) -> dict[str, Any]:
         return self._run(operations.status(self._actor, session), timeout)
@@ -179,8 +214,16 @@ class Session(BlockingSessionBase):
         saves.write(path, self._connection.run(saving, timeout))
 
     def fork(
-        self, *, at: int | None = None, name: str | None = None, timeout: float | None = None
+        self,
+        *,
+        at: int | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> "Session":
-        """Open a session that starts from this one's state, as it is or was before chunk `at`."""
-        forking = operations.fork(self._actor, self._remote, at, name)
+        """Open a session that starts from this one's state, as it is or was before chunk `at`.
+
+        With a `seed`, the model's `reseed` gives it a future of its own.
+        """
+        forking = operations.fork(self._actor, self._remote, at, name, seed)
         return Session(self._connection, self._connection.run(forking, timeout))

@@ -27,6 +27,7 @@ from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _QUIET_ENDS = ("closed", "end_of_stream")
 _POLL_S = 0.2
+_VECTORS_REVISION = 3
 _STEP_NOT_SENT = (
     "the step was not sent: too many earlier ones are unanswered, or their chunks unread"
 )
@@ -74,7 +75,12 @@ def renamed(spec: client.Open) -> client.Open:
     return replace(spec, session=secrets.token_hex(8), token=secrets.token_bytes(16))
 
 
-def restore(actor: ClientActor, saved: Saved, options: dict[str, Any]) -> Operation[RemoteSession]:
+def restore(
+    actor: ClientActor, saved: Saved, options: dict[str, Any], *, is_vector: bool = False
+) -> Operation[RemoteSession]:
+    if bool(rows := saved.fields.get("rows", 0)) != is_vector:
+        cure = "restore_vector" if rows else "restore"
+        raise Error("bad_snapshot", f"the file is of {client.describe_rows(rows)}: use `{cure}`")
     known = {"model", "name", *store.Options.__struct_fields__} - {"control"}
     if unknown := options.keys() - known:
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
@@ -235,6 +241,9 @@ def open_session(
     loading = ""
     while True:
         yield from wait_to_open(actor)
+        is_old = actor.limits and actor.limits.revision < _VECTORS_REVISION
+        if is_old and (spec.rows or spec.reseed is not None):
+            raise Error("unsupported_version", "the server has neither vectors nor seeded forks")
         session = actor.open(spec, pieces)
         try:
             while not (session.assigned or session.closed):
@@ -259,11 +268,18 @@ def open_session(
 
 
 def fork(
-    actor: ClientActor, session: RemoteSession, at: Any, name: str | None = None
+    actor: ClientActor, session: RemoteSession, at: Any, name: str | None = None, seed: Any = None
 ) -> Operation[RemoteSession]:
     yield from _reach(session)
+    if at is not None and seed is not None:  # a seed needs a whole state, which the past lacks
+        past = yield from fork(actor, session, at)
+        try:
+            return (yield from fork(actor, past, None, name, seed))
+        finally:
+            actor.close(past)
     spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
     spec = replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False)
+    spec = replace(spec, reseed=arguments.whole(seed))
     return (yield from open_session(actor, checked(replace(spec, name=arguments.plain(name)))))
 
 

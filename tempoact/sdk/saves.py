@@ -7,10 +7,11 @@ would be, and so has the same checksum and the same checks.
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import Meta, MsgspecError, Struct, ValidationError, convert, field, json
 
+from tempoact.actors.messages.client import MOST_ROWS
 from tempoact.actors.pieces import as_parts, as_payloads
 from tempoact.errors import Error
 from tempoact.kernels.state import snapshot
@@ -41,6 +42,14 @@ class _Compact(Struct):
     rebuilt: bool = False  # its session had been, and no chunk had yet said so
 
 
+class _Notes(Struct):
+    rows: Annotated[int, Meta(ge=0, le=MOST_ROWS)] = 0
+
+
+class _Skeleton(Struct):
+    notes: _Notes = field(default_factory=_Notes)
+
+
 def write(path: Path, saved: Saved) -> None:
     snapshot.write_file(path, encode(saved))
 
@@ -67,10 +76,11 @@ def encode(saved: Saved) -> Sequence[snapshot.Piece]:
 
 
 def decode(parts: Sequence[snapshot.Piece]) -> Saved:
-    if not is_compact(kind := snapshot.read_fingerprint(parts)):
+    metadata = snapshot.read_metadata(parts)
+    if not is_compact(kind := metadata["fingerprint"]):
         # The fingerprint only leads to the right workers, which check the file's own.
         fields = {"snapshot_bytes": sum(map(len, parts)), "fingerprint": kind[:_LONGEST_HINT]}
-        return Saved(fields, as_payloads(parts))
+        return Saved(fields | {"rows": _count_rows(metadata["skeleton"])}, as_payloads(parts))
     if kind != COMPACT:
         raise Error("bad_snapshot", f"the file is a {kind:.60}, and this tempoact reads {COMPACT}")
     decoded = snapshot.decode(parts, fingerprint=COMPACT)
@@ -81,3 +91,10 @@ def decode(parts: Sequence[snapshot.Piece]) -> Saved:
         raise Error("bad_snapshot", f"the file is a corrupt compact save: {error}") from None
     fields = {name: getattr(save, name) for name in (*_KEPT, "init")}
     return Saved(fields | {"at": decoded.index}, records)
+
+
+def _count_rows(skeleton: str) -> int:
+    try:
+        return json.decode(skeleton, type=_Skeleton).notes.rows
+    except (MsgspecError, RecursionError):
+        return 0  # a worker will say how the file is corrupt

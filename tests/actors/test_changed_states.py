@@ -200,8 +200,10 @@ class RecordingWithCommit(Recording):
 
 
 class Play(Rig):
+    profile = FAST
+
     def __init__(self, model, pad=0, *, repeats=None, chunks=6, **settings):
-        super().__init__(FAST, model, workers=0, worker_timeout_s=0.5, **settings)
+        super().__init__(self.profile, model, workers=0, worker_timeout_s=0.5, **settings)
         self.cluster.repeats = repeats
         self.start_workers("a")
         self.session = self.open(pad, stream=False)

@@ -76,6 +76,10 @@ def pack(value: Any, *, borrow_read_only: bool = False, owned: Collection[Any] =
     return payload
 
 
+def is_sendable(dtype: np.dtype) -> bool:
+    return _describe_array(dtype, ()) is not None
+
+
 def check_size(nbytes: int, limit_bytes: int) -> None:
     if nbytes > limit_bytes:
         raise Error("too_large", f"the value has {nbytes} bytes; the limit is {limit_bytes}")

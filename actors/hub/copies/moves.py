@@ -346,6 +346,9 @@ class Moves:
         is_own = skeleton or move.reopens or not session.journal.is_foreign(recipe)
         move.is_foreign = move.carries or not is_own
         place.is_carried = move.is_foreign or bool(place.saved_by)
+        place.reseed = snapshot.reseed if snapshot else None
+        if session.spec.rows and not session.epoch:
+            place.room_bytes = self._loads.most_free_bytes(session)
         self._hub.tell(session.target, place)
         for piece in snapshot.pieces if snapshot else ():
             self._hub.tell(session.target, client.Piece(session.id, move.transfer, piece))

@@ -45,6 +45,10 @@ class Saves:
     def check_copy(self, spec: client.Open, parent: Session | None) -> None:
         if (spec.reopen and spec.is_copy) or (parent and parent.spec.reopen):
             raise Error("bad_input", _MAY_REOPEN)
+        if parent and parent.spec.rows != spec.rows:
+            raise Error("bad_input", f"its parent is {client.describe_rows(parent.spec.rows)}")
+        if spec.reseed is not None and (parent is None or spec.at is not None):
+            raise Error("bad_input", "only a fork without `at` takes `reseed`")
         if spec.snapshot_bytes:
             self._snapshots.check_room(spec.snapshot_bytes)
 
@@ -61,7 +65,7 @@ class Saves:
             raise Error("bad_input", "a compact save needs a model with records and kept_records")
         at = self._past_index(session, request.at)
         if (recipe := journal.compact_recipe(at)) is None:
-            why = "a full save has none of this session's records"
+            why = "a full save has none of this session's records, nor has a fork with a seed"
             why = _not_back_to(at) if journal.from_init else why
             raise Error("bad_input", f"no compact save is possible: {why}")
         if (count := len(recipe.indices)) > MAX_LIST_ITEMS:  # or no Open could restore it
@@ -179,7 +183,9 @@ class Saves:
         if isinstance(snapshot, Error):
             self._lifecycle.end(child, "refused", snapshot)
             return
-        if parent.model.has_records:
+        if child.spec.reseed is not None:  # its history begins here, as a restored session's does
+            snapshot = snapshot.reseeded(child.spec.reseed)
+        elif parent.model.has_records:
             child.journal.apply(parent.journal.origin())
         child.journal.apply(AddBase(snapshot))
         self._start(child, snapshot.next_index)

@@ -257,7 +257,7 @@ class Lifecycle:
 
     def _new_journal(self, spec: client.Open, version: Version, *, from_init: bool) -> Journal:
         kind = Journal if spec.name is None else StoredJournal
-        return kind(version.model, self._hub.settings, from_init=from_init)
+        return kind(version.model.for_rows(spec.rows), self._hub.settings, from_init=from_init)
 
     def _unlink(self, session: Session) -> None:
         del self.by_link[session.link][session.id]

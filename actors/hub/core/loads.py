@@ -29,6 +29,7 @@ class Totals:
     active: int = 0
     demand_units: int = 0
     resident_bytes: int = 0
+    more_rows: int = 0  # of resident vectors, beyond each one's first
     owned: Counter[State] = field(default_factory=Counter)
     idle: OrderedDict[Session, None] = field(default_factory=OrderedDict)  # longest first
 
@@ -39,7 +40,7 @@ class VersionTotals:
     admitted_units: int = 0
     unplaced: OrderedDict[Session, None] = field(default_factory=OrderedDict)  # longest first
     # The sizes of new states, by the kind of `init`, newest last.
-    opened_bytes: dict[tuple[int, int], int] = field(default_factory=dict)
+    opened_bytes: dict[tuple[int, ...], int] = field(default_factory=dict)
 
 
 class _Share(NamedTuple):
@@ -87,12 +88,12 @@ class Loads:
         known = self._version_totals
         return known.get(version) or known.setdefault(version, VersionTotals())
 
-    def free_slots(self, worker: Worker, nbytes: int) -> int:
-        """How many more states of this size it can take. An empty worker tries any."""
+    def free_slots(self, worker: Worker, nbytes: int, rows: int = 0) -> int:
+        """How many more sessions of this size it can take. An empty worker tries any."""
         if worker.ready is None:
             return 0
         totals, used = self.totals(worker), self.used_slots(worker)
-        free = worker.ready.slots - used
+        free = (worker.ready.slots - used) // (rows * worker.ready.model.rows_take_slots or 1)
         if nbytes:
             fitting = (worker.ready.budget_bytes - totals.resident_bytes) // nbytes
             free = min(free, max(fitting, 0 if used else 1))
@@ -103,12 +104,13 @@ class Loads:
         return self.used_slots(worker) + max(0, self.free_slots(worker, self.mean_bytes(worker)))
 
     def has_room(self, worker: Worker, session: Session) -> bool:
-        return self.free_slots(worker, self.state_bytes(session, worker.version)) > 0
+        nbytes = self.state_bytes(session, worker.version)
+        return self.free_slots(worker, nbytes, session.spec.rows) > 0
 
     def all_free_slots(self, version: Version, nbytes: int) -> int:
         return sum(self.free_slots(worker, nbytes) for worker in self._hub.in_service(version))
 
-    def of(self, worker: Worker, nbytes: int = 0) -> Load:
+    def of(self, worker: Worker, nbytes: int = 0, rows: int = 0) -> Load:
         assert worker.version is not None
         totals, chunk_s = self.totals(worker), worker.version.model.chunk_s
         return Load(
@@ -118,15 +120,15 @@ class Loads:
             demand=totals.demand_units / UNIT,
             capacity=worker.capacity,
             step_share=worker.stats.step_s / chunk_s if worker.stats else 0.0,
-            has_room=self.free_slots(worker, nbytes) > 0,
+            has_room=self.free_slots(worker, nbytes, rows) > 0,
             handoff_share=worker.version.costs.usual_handoff_s(nbytes) / chunk_s,
         )
 
     def in_service(
-        self, version: Version, nbytes: int = 0, *, for_handoff: bool = False
+        self, version: Version, nbytes: int = 0, rows: int = 0, *, for_handoff: bool = False
     ) -> list[Load]:
         return [
-            self.of(worker, nbytes)
+            self.of(worker, nbytes, rows)
             for worker in self._hub.in_service(version)
             if not (for_handoff and worker.handoff)
         ]
@@ -140,7 +142,8 @@ class Loads:
         """Of the session's own version, unless another is given."""
         version = version or self.version_for(session)
         nbytes = self.state_bytes(session, version)
-        load = self._hub.policy.place(self.in_service(version, nbytes, for_handoff=for_handoff))
+        loads = self.in_service(version, nbytes, session.spec.rows, for_handoff=for_handoff)
+        load = self._hub.policy.place(loads)
         return load and self._hub.workers[load.worker]
 
     def successor(self, session: Session) -> Version | None:
@@ -150,10 +153,22 @@ class Loads:
         return current if may_move and self.best_worker(session, current) else None
 
     def used_slots(self, worker: Worker) -> int:
-        owned = self.totals(worker).owned
-        return worker.claims + len(worker.sessions) - sum(owned[each] for each in _SUSPENDED)
+        totals = self.totals(worker)
+        used = worker.claims + len(worker.sessions) - sum(totals.owned[x] for x in _SUSPENDED)
+        has_rows = bool(worker.ready and worker.ready.model.rows_take_slots)
+        return used + has_rows * (totals.more_rows + worker.claimed_rows)
 
     # Sizes.
+
+    def most_free_bytes(self, session: Session) -> int:
+        """On any one worker, but for what this session counts for on its target."""
+        return max(
+            worker.ready.budget_bytes
+            - self.totals(worker).resident_bytes
+            + self.state_bytes(session) * (worker is session.target)
+            for worker in (session.target, *self._hub.in_service(session.version))
+            if worker and worker.ready
+        )
 
     def mean_bytes(self, worker: Worker) -> int:
         resident_bytes = self.totals(worker).resident_bytes
@@ -171,11 +186,11 @@ class Loads:
         # One large state says little of the next. A guess that is too low is caught as it opens.
         least_bytes = min(opened.values()) if len(opened) > 1 else 0
         likely_bytes = spec.snapshot_bytes or opened.get(_kind(spec), least_bytes)
-        return self._declared_bytes(version) or likely_bytes
+        return self._declared_bytes(version) * (spec.rows or 1) or likely_bytes
 
     def note_size(self, session: Session, nbytes: int) -> None:
         activity = self.activity[session]
-        declared_bytes = self._declared_bytes(session.version)
+        declared_bytes = self._declared_bytes(session.version) * (session.spec.rows or 1)
         activity.state_bytes = declared_bytes or max(nbytes, activity.opened_bytes)
         self._recount(session)
 
@@ -291,11 +306,12 @@ class Loads:
             totals.hosted += sign
             totals.active += sign * bool(share.demand_units)
             totals.demand_units += sign * share.demand_units
-        if share.target:
-            self.totals(share.target).resident_bytes += sign * share.nbytes
+        resident_owner = None if share.state in _SUSPENDED else share.owner
+        for holder in filter(None, (share.target, resident_owner)):
+            self.totals(holder).resident_bytes += sign * share.nbytes
+            self.totals(holder).more_rows += sign * max(0, session.spec.rows - 1)
         if share.owner:
             totals = self.totals(share.owner)
-            totals.resident_bytes += sign * share.nbytes * (share.state not in _SUSPENDED)
             totals.owned[share.state] += sign
             if share.state is State.RUNNING and not share.demand_units:
                 _enter(totals.idle, session, sign)
@@ -308,6 +324,6 @@ def _enter(queue: OrderedDict[Session, None], session: Session, sign: int) -> No
         del queue[session]
 
 
-def _kind(spec: Open) -> tuple[int, int]:
+def _kind(spec: Open) -> tuple[int, ...]:
     """Equal for `init`s with the same scalars and the same shapes of arrays."""
-    return hash(spec.init.header), spec.init.nbytes
+    return hash(spec.init.header), spec.init.nbytes, spec.rows

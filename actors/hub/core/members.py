@@ -17,7 +17,7 @@ EPOCHS_PER_ATTEMPT = 2**24  # so that no two hubs give a named session the same 
 
 @dataclass(eq=False)
 class Worker:
-    """`Fleet` keeps these fields, but for the last five."""
+    """`Fleet` keeps these fields, but for the last six."""
 
     id: str
     pool: str
@@ -48,6 +48,11 @@ class Worker:
     deadline_misses: int = 0
     # By `Adoption`.
     claims: int = 0  # slots held by sessions that wait for their clients
+    claimed_rows: int = 0  # of the vectors among them, beyond each one's first
+
+    def count_claim(self, spec: client.Open, sign: int) -> None:
+        self.claims += sign
+        self.claimed_rows += sign * max(0, spec.rows - 1)
 
     @property
     def capacity(self) -> float:
@@ -97,7 +102,7 @@ class Session:
 
     @property
     def model(self) -> cluster.ModelInfo:
-        return self.version.model
+        return self.version.vector_model if self.spec.rows else self.version.model
 
     @property
     def weight(self) -> float:

@@ -1,6 +1,7 @@
 """The versions of a pool's model. A state belongs to one, and only its workers ever hold it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tempoact.actors.hub.core.transfer_costs import TransferCosts
 from tempoact.actors.messages.cluster import ModelInfo
@@ -20,6 +21,10 @@ class Version:
     costs: TransferCosts = field(default_factory=TransferCosts)
     accepts: dict[str, bool] = field(default_factory=dict)  # its answers, by fingerprint
     has_left: bool = False  # its last worker to go was told to, and so will not be restarted
+
+    @cached_property
+    def vector_model(self) -> ModelInfo:
+        return self.model.for_rows(1)
 
     def can_carry_on(self, other: "Version") -> bool:
         """Whether a live session of the other can move here, with its state and its journal."""

@@ -131,7 +131,7 @@ class Keeper:
         spec, journal, series = self.session.spec, self.journal, next(self._series)
         self.backlog.append(Row(series, 0, Record(spec.init)))
         self.backlog += (Row(self._entry_series, *x) for x in journal.entries_by_index().items())
-        return Origin(series, spec.seed, spec.is_copy, spec.snapshot_bytes)
+        return Origin(series, spec.seed, spec.is_copy, spec.snapshot_bytes, spec.rows)
 
     def _follow_snapshots(self) -> None:
         journal, known = self.journal, self._snapshots
@@ -178,7 +178,9 @@ class Keeper:
         )
 
     def _base(self, snapshot: Snapshot) -> Base:
-        return Base(self._snapshots[snapshot], snapshot.next_index, snapshot.nbytes)
+        return Base(
+            self._snapshots[snapshot], snapshot.next_index, snapshot.nbytes, snapshot.reseed
+        )
 
 
 def kind_of(model: ModelInfo) -> JournalKind:

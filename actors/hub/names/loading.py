@@ -49,7 +49,7 @@ def bases_at(head: Head, index: int) -> list[Base]:
 
 def check_kind(head: Head, model: ModelInfo, index: int) -> bool:
     """Return whether the model can use the entries. It needs none after a snapshot at `index`."""
-    kind = head.kind
+    kind, model = head.kind, model.for_rows(head.origin.rows)
     if kind.recovery not in ("replay", "rebuild"):
         is_usable = not model.has_journal
     else:
@@ -64,6 +64,7 @@ def load(pool: Pool, model: ModelInfo, holding: Holding, index: int) -> Steps[Lo
     """The journal as it was before that chunk."""
     head, settings = holding.head, pool.registry.settings
     assert head is not None
+    model = model.for_rows(head.origin.rows)
     is_usable, bases = check_kind(head, model, index), bases_at(head, index)
     if not (rows := (yield from _read(holding, head.origin.series, 0))):
         raise damage("its `init` is missing")
@@ -108,7 +109,10 @@ def has_memory(pool: Pool) -> bool:
 def _allocate(pool: Pool, bases: list[Base]) -> dict[Snapshot, int]:
     if bases and not has_memory(pool):
         raise Error("at_capacity", "other sessions' snapshots take all of snapshot_store_bytes")
-    return {pool.snapshots.allocate(each.nbytes, each.next_index): each.series for each in bases}
+    allocated = {pool.snapshots.allocate(each.nbytes, each.next_index): each for each in bases}
+    for snapshot, base in allocated.items():
+        snapshot.reseed = base.reseed
+    return {snapshot: base.series for snapshot, base in allocated.items()}
 
 
 def _load_base(holding: Holding, snapshot: Snapshot, series: int) -> Steps[None]:

@@ -133,6 +133,9 @@ class Opening:
         if head.has_ended and self._index(head) == head.next_index:
             text = f"the model has ended the stream of {name!r}"
             raise Ended(("end_of_stream", Error("closed", text)))
+        if isinstance(asked, client.Open) and asked.rows != head.origin.rows:
+            found, wanted = map(client.describe_rows, (head.origin.rows, asked.rows))
+            raise Error("bad_input", f"{name!r} is {found}, not {wanted}")
         pool = self._pools.get(head.model)
         if isinstance(asked, client.Open) and asked.model is not None:
             if pool not in (None, named := self._pools.named(asked.model)):
@@ -196,7 +199,7 @@ class Opening:
         spec = replace(asked, name=self.name.text, model=pool.name, init=loaded.init)
         spec = replace(spec, seed=origin.seed, snapshot_bytes=origin.snapshot_bytes)
         spec = replace(spec, at=0 if origin.is_copy else None, chunks=[], fingerprint="")
-        spec = replace(spec, attempt=self.holder.attempt)
+        spec = replace(spec, attempt=self.holder.attempt, rows=origin.rows)
         return pool.lifecycle.unpark(spec, self.link, version, loaded.journal)
 
     def _place(self, pool: Pool, session: Session, last_holder: Holder) -> None:

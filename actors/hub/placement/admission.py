@@ -49,6 +49,8 @@ class Admission:
 
     def request(self, newcomer: Session) -> None:
         """Let it in, leave it in the queue, or raise the reason for refusing it."""
+        if newcomer.spec.rows:
+            self._check_vector(newcomer)
         if self._vacate_for(newcomer):
             self._admit(newcomer)
             return
@@ -76,6 +78,20 @@ class Admission:
         elif not self._may_wait(first):
             self._refuse_replaced(first, obstacle)
         return first.state is not State.QUEUED
+
+    def _check_vector(self, vector: Session) -> None:
+        """One that not even an empty worker could hold would stop the queue for good."""
+        rows, workers = vector.spec.rows, self._hub.in_service(self._loads.version_for(vector))
+        most_rows = [
+            ready.slots if ready.model.rows_take_slots else ready.budget_bytes // ready.state_bytes
+            for ready in (worker.ready for worker in workers)
+            if ready and (ready.model.rows_take_slots or ready.state_bytes)
+        ]
+        if workers and len(most_rows) == len(workers) and rows > max(most_rows):
+            self._hub.counters["rejected"] += 1
+            text = f"a vector of {rows} rows needs one worker with room for as many states"
+            cure = "`slots`, `max_sessions` and its memory set that"
+            raise Error("at_capacity", f"{text}, but the most is {max(most_rows)}; {cure}")
 
     def _may_wait(self, newcomer: Session) -> bool:
         """A copy for a replaced version might never get in, and would hold up all behind it."""
@@ -121,6 +137,8 @@ class Admission:
             return False
         if newcomer.demand > replaced.demand:
             raise Error("bad_input", "a session cannot replace one that needs fewer chunks")
+        if spec.rows != replaced.spec.rows:
+            raise Error("bad_input", "a session can only replace one that has as many rows")
         if spec.parent == replaced.id and spec.at is None:
             raise Error("bad_input", "a fork can replace its parent only with `at`")
         moves_over = self._loads.version_for(newcomer) is not replaced.version

@@ -59,7 +59,7 @@ class Adoption:
             return
         self.dismiss(session_id)
         self._claims[session_id] = _Claim(worker, claim, self._expiry())
-        worker.claims += 1
+        worker.count_claim(claim.spec, +1)
 
     def pair_all(self, worker: Worker) -> None:
         """A worker makes its claims, and then says that it is ready."""
@@ -117,7 +117,7 @@ class Adoption:
         waiting = self._claims.get(session_id)
         if waiting and claimant in (None, waiting.worker):
             del self._claims[session_id]
-            waiting.worker.claims -= 1
+            waiting.worker.count_claim(waiting.claim.spec, -1)
             self._drop(waiting.worker, session_id)
 
     def is_waiting(self, link: str, session_id: str | None) -> bool:
@@ -181,7 +181,7 @@ class Adoption:
 
     def _adopt(self, session: Session, resume: client.Resume) -> None:
         worker, claim, _ = self._claims.pop(session.id)
-        worker.claims -= 1
+        worker.count_claim(claim.spec, -1)
         pool = self._pools[worker.pool]
         session.ledger.start_at(resume.received)
         session.journal.apply(Cut(resume.received))

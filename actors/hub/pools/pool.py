@@ -92,7 +92,8 @@ class Pool:
         if parent and parent.model.has_records:  # its rebuilds will begin as its parent's do
             origin = parent.spec
             spec = replace(spec, init=origin.init, seed=origin.seed)
-            spec = replace(spec, snapshot_bytes=origin.snapshot_bytes)
+            has_own_base = spec.reseed is not None  # so no later hub may rebuild it from `init`
+            spec = replace(spec, snapshot_bytes=origin.snapshot_bytes or int(has_own_base))
         version = parent.version if parent else hub.version_of(spec.fingerprint) or hub.current
         model = version.model
         is_foreign = spec.is_copy and spec.fingerprint not in ("", model.fingerprint)

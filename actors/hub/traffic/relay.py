@@ -37,6 +37,8 @@ class Relay:
     def input(self, session: Session, message: client.Input) -> None:
         if message.epoch > session.epoch:
             raise Error("bad_message", f"the session's epoch is {session.epoch}")
+        if session.spec.rows and message.mode != "step":
+            raise Error("bad_input", "a vector takes only steps")
         session.ledger.timeline.note_input(message, self._out.now)
         is_catching_up = session.ledger.handovers and session.ledger.next_handover
         if message.epoch < session.epoch or session.owner is None or is_catching_up:
@@ -60,7 +62,8 @@ class Relay:
                 self._moves.pass_on(session, chunk.index, made.record)
         self._lifecycle.deliver(session, chunk)
         self._out.send(OBSERVER, chunk)
-        self._lateness.note_chunk(session, made)
+        if not session.spec.rows:  # nobody plays a vector, so nothing of it is ever due
+            self._lateness.note_chunk(session, made)
         if made.rests and session.ledger.resent_input_id <= chunk.ack:  # else one has crossed it
             self._note_stop(session)
         if chunk.final:

@@ -1,0 +1,1 @@
+"""Vectors: sessions that each hold many states of the model, and step them all with one input."""
