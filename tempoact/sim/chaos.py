@@ -14,9 +14,11 @@ from collections import Counter
 
 from tempoact.sim.names.scenario import NamedScenario
 from tempoact.sim.scenario import Scenario
+from tempoact.sim.vectors import VectorScenario
 
 _REPORT_EVERY = 500
 _KINDS = (Scenario, Scenario, NamedScenario)  # seeds take them in turn
+_VECTORS_EVERY = 4  # of the seeds, each of which also has a run with vectors
 
 
 def main() -> int:
@@ -30,6 +32,8 @@ def main() -> int:
     for seed in range(options.seed, options.seed + options.runs):
         try:
             totals += _KINDS[seed % len(_KINDS)](seed).run()
+            if seed % _VECTORS_EVERY == 0:
+                totals += VectorScenario(seed).run()
         except Exception:
             print(f"seed {seed} failed:\n{traceback.format_exc(limit=-1)}", flush=True)
             failed.append(seed)

@@ -1,0 +1,37 @@
+import logging
+import re
+
+import pytest
+
+from tempoact.actors.pieces import Snapshot
+from tempoact.actors.worker.vectors.rows import Rows
+from tempoact.actors.worker.vectors.turn import Turn
+from tempoact.sim.vectors import VectorScenario
+
+BUGS = {
+    "a failed batch that is retried as it is": (Turn, "_put_back", lambda *_: None),
+    "a fork that loses its seed": (Snapshot, "reseeded", lambda self, _: self),
+    "a reset that repeats a seed": (Rows, "next_seed", lambda self, row: self.seed + row),
+}
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.ERROR, "tempoact")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_invariants_hold_for_vectors(seed):
+    assert VectorScenario(seed).run()["rows stepped"] > 0
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_in_vectors_is_caught(monkeypatch, bug):
+    monkeypatch.setattr(*BUGS[bug])
+    for seed in range(50):
+        try:
+            VectorScenario(seed).run()
+        except AssertionError as failure:
+            if re.search("another state|came back as", str(failure)):
+                return
+    pytest.fail("no run complained of a wrong state")
