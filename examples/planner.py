@@ -1,12 +1,11 @@
-"""Drive a car out of a valley by forking a world-model session and comparing its futures.
+"""Drive a car out of a valley by trying its futures side by side, in a vector of a world model.
 
     python examples/planner.py
 
 The engine is too weak for the slope, so the best future sometimes leads away from the goal. The
-planner never sees the model's state or equations: a fork copies whatever the state is.
+planner never sees the model's state or equations: a copy takes whatever the state is.
 """
 
-import asyncio
 import itertools
 
 import numpy as np
@@ -16,6 +15,7 @@ import tempoact
 GOAL = 0.5
 MOVES = {"left": -1.0, "coast": 0.0, "right": 1.0}
 LOOKAHEAD_CHUNKS = 2
+FUTURES = list(itertools.product(MOVES, repeat=LOOKAHEAD_CHUNKS))
 MOST_MOVES = 30
 
 
@@ -44,28 +44,30 @@ class Valley(tempoact.Model):
         ]
 
 
-async def imagine(world, moves):
-    """Score a future: reaching the goal is best, and else covering much ground."""
-    async with await world.fork() as future:
-        chunks = [await future.step({"push": MOVES[move]}) for move in moves]
-    path = np.concatenate([chunk.data["positions"] for chunk in chunks])
-    return path.max() >= GOAL, np.abs(np.diff(path)).sum()
-
-
-async def drive(address):
-    futures = list(itertools.product(MOVES, repeat=LOOKAHEAD_CHUNKS))
-    async with tempoact.connect_async(address) as client, await client.open() as world:
+def drive(client):
+    """Row i of the vector tries future i. The best first move is then the one that happened."""
+    pushes = np.array([[MOVES[move] for move in moves] for moves in FUTURES])
+    with client.open_vector(len(FUTURES)) as cars:
         for count in range(1, MOST_MOVES + 1):
-            scores = await asyncio.gather(*(imagine(world, moves) for moves in futures))
-            move = futures[scores.index(max(scores))][0]
-            positions = (await world.step({"push": MOVES[move]})).data["positions"]
-            print(f"{move:>5} to {positions[-1]:+.2f}, the best of {len(futures)} futures")
-            if positions.max() >= GOAL:
+            first = cars.step({"push": pushes[:, 0]}).data["positions"]
+            with cars.fork() as imagined:
+                later = [imagined.step({"push": push}).data["positions"] for push in pushes.T[1:]]
+            best = max(range(cars.rows), key=lambda row: score([x[row] for x in (first, *later)]))
+            cars.copy(best, range(cars.rows))
+            move, position = FUTURES[best][0], first[best, -1]
+            print(f"{move:>5} to {position:+.2f}, the best of {len(FUTURES)} futures")
+            if first[best].max() >= GOAL:
                 print(f"reached the goal in {count} moves")
                 return
     raise SystemExit("the car is still in the valley")
 
 
+def score(chunks):
+    """Reaching the goal is best, and else covering much ground."""
+    path = np.concatenate(chunks)
+    return path.max() >= GOAL, np.abs(np.diff(path)).sum()
+
+
 if __name__ == "__main__":
-    with tempoact.serve(model=Valley) as runtime:
-        asyncio.run(drive(runtime.address))
+    with tempoact.serve(model=Valley) as runtime, tempoact.connect(runtime.address) as client:
+        drive(client)

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
+import gymnasium
+import numpy as np
 import pytest
 from robot_support import connected
 from support import PATIENCE_S, wait_for
@@ -20,6 +22,7 @@ SCRIPTS = {
     "pendulum": ["--prefetch", "0", "--seconds", "20"],
     "fleet": ["--robots", "8", "--seconds", "3"],
     "planner": [],
+    "vector_env": [],
 }
 
 
@@ -90,6 +93,34 @@ def test_a_fleet_stays_up_on_one_server(output_of):
 def test_the_planner_backs_up_to_reach_the_goal(output_of):
     output = output_of("planner")
     assert "left to" in output and "reached the goal" in output
+
+
+def test_a_rule_keeps_the_poles_of_a_vector_up(output_of):
+    assert output_of("vector_env") == "128 poles stayed up for 200 steps, and 0 fell\n"
+
+
+def test_the_vector_env_equals_gymnasiums_own_through_its_autoresets(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("vector_env")
+    theirs = gymnasium.make_vec("CartPole-v1", 3, vectorization_mode="sync")
+    with connected(example.Pole) as client:
+        ours = example.make_env(client, 3)
+        assert ours.metadata["autoreset_mode"] == theirs.metadata["autoreset_mode"]
+        np.testing.assert_allclose(ours.reset(seed=5)[0], theirs.reset(seed=5)[0])
+        ended, episodes = np.zeros(3, bool), 0
+        for _ in range(60):
+            actions = np.array([0, 1, 1])
+            (observations, *results, _), (expected, *their_results, _) = (
+                env.step(actions) for env in (ours, theirs)
+            )
+            assert np.array_equal(results, their_results) and observations in ours.observation_space
+            np.testing.assert_allclose(observations[~ended], expected[~ended], atol=1e-4)
+            for row in np.flatnonzero(ended):  # they draw later episodes' starts in other ways
+                assert np.abs(observations[row]).max() <= 0.05
+                theirs.envs[row].unwrapped.state = observations[row].astype(float)
+            ended = results[1] | results[2]
+            episodes += ended.sum()
+    assert episodes > 9
 
 
 def test_the_benchmark_counts_ticks(monkeypatch):
