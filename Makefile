@@ -30,8 +30,8 @@ parts = "$(subst :," ",$(1))"
 GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/dreamx/golden),$(if $(GOLDEN),$(call parts,$(GOLDEN))))
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
-	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-store bench-video bench-web \
-	soak kills gpu-check gpu-count gpu-wheels train-demo lock
+	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-store bench-vectors \
+	bench-video bench-web soak kills gpu-check gpu-count gpu-wheels train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -93,6 +93,9 @@ bench-recovery: $(SERVER)
 
 bench-store: $(DEV)
 	$(RUN) tempoact.bench.speed.store --out out $(OPTIONS)
+
+bench-vectors: $(SERVER)
+	$(RUN) tempoact.bench.speed.vector_speed --out out
 
 bench-video: $(DEV)
 	$(RUN) tempoact.bench.speed.video_speed --out out

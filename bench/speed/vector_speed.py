@@ -1,0 +1,166 @@
+"""What a vector of 256 costs, beside calls of its model's `step` with no runtime at all.
+
+A served vector and the direct calls take turns. Their seconds are those of CPU in all processes, so
+that other work on the machine counts as little as it can.
+"""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch.nn import functional as F
+
+from tempoact.bench.scripting import (
+    Outcome,
+    at_least,
+    make_parser,
+    name_of,
+    print_table,
+    run_parts,
+    served,
+)
+from tempoact.bench.speed.free_models import Free
+from tempoact.kernels.model import Model, Tree
+
+_ROWS = 256
+_CASES = [(isolation, size) for size in (256, 8) for isolation in ("thread", "process")]
+_TURN_S = 0.5
+_LEAST_SHARE = 0.8
+_LAYERS, _HEADS, _ACTION, _OBSERVATION = 2, 4, 8, 24
+_CACHED_VALUES = 1536  # of each layer's keys, and as many of its values
+
+
+class SmallWorld(Model):
+    """A transformer whose state is a KV cache of 25 kB."""
+
+    rate = 50
+    example_inputs = tuple({"action": np.full(_ACTION, x, np.float32)} for x in (0.5, -1))
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def load(self, device: str) -> None:
+        torch.set_num_threads(1)
+        chance = torch.Generator().manual_seed(0)
+
+        def draw(inputs: int, outputs: int) -> torch.Tensor:
+            return torch.randn(inputs, outputs, generator=chance) / math.sqrt(inputs)
+
+        sizes = [(1, 3), (1, 1), (1, 4), (4, 1)]
+        self.layers = [
+            [draw(a * self.width, b * self.width) for a, b in sizes] for _ in range(_LAYERS)
+        ]
+        self.embed, self.head = draw(_ACTION, self.width), draw(self.width, _OBSERVATION)
+
+    def open(self, init: Tree, seed: int) -> Tree:
+        shape = (_LAYERS, 2, _HEADS, _CACHED_VALUES // self.width, self.width // _HEADS)
+        return {"cache": torch.randn(shape, generator=torch.Generator().manual_seed(seed))}
+
+    def step(self, states: list[Tree], inputs: list[Tree]) -> Sequence[tuple[Tree, dict[str, Any]]]:
+        caches = torch.stack([state["cache"] for state in states]).roll(-1, 4)
+        x = torch.from_numpy(np.stack([each["action"] for each in inputs])) @ self.embed
+        for layer, (to_qkv, project, widen, narrow) in enumerate(self.layers):
+            qkv = (F.layer_norm(x, [self.width]) @ to_qkv).view(len(states), 3, _HEADS, -1)
+            caches[:, layer, :, :, -1] = qkv[:, 1:]
+            keys, values = caches[:, layer].unbind(1)
+            seen = F.scaled_dot_product_attention(qkv[:, 0, :, None], keys, values)
+            x = x + seen.flatten(1) @ project
+            x = x + F.gelu(F.layer_norm(x, [self.width]) @ widen) @ narrow
+        observations = (x @ self.head)[:, None]
+        pairs = zip(caches, observations, strict=True)
+        return [({"cache": cache}, {"observation": each}) for cache, each in pairs]
+
+
+def _cpu_s() -> float:
+    children = psutil.Process().children(recursive=True)
+    return time.process_time() + sum(sum(each.cpu_times()[:2]) for each in children)
+
+
+def _take_turn(step: Callable[[], object], turn_s: float) -> tuple[float, float]:
+    """Return row steps for each second of CPU, and for each second."""
+    steps, before_s, started_at = 0, _cpu_s(), time.perf_counter()
+    while (elapsed_s := time.perf_counter() - started_at) < turn_s or not steps:
+        step()
+        steps += _ROWS
+    return steps / (_cpu_s() - before_s), steps / elapsed_s
+
+
+def _step_directly(model: Model, value: np.ndarray, size: int) -> Callable[[], None]:
+    states = [model.open(None, seed) for seed in range(_ROWS)]
+    inputs = [{"action": row} for row in value]
+
+    @torch.no_grad()
+    def step() -> None:
+        for at in range(0, _ROWS, size):
+            results = model.step(states[at : at + size], inputs[at : at + size])
+            states[at : at + size] = [state for state, _ in results]
+
+    return step
+
+
+def _measure_transformer(width: int, isolation: str, size: int, seconds: float) -> dict[str, Any]:
+    (model := SmallWorld(width)).load("cpu")
+    actions = np.random.default_rng(0).standard_normal((_ROWS, _ACTION), np.float32)
+    config: dict[str, Any] = {"isolation": isolation, "max_batch": size}
+    with served(model=name_of(SmallWorld), model_options={"width": width}, **config) as (_, client):
+        vector = client.open_vector(_ROWS)
+        ways = (_step_directly(model, actions, size), lambda: vector.step({"action": actions}))
+        # A turn is long enough for the snapshot that the hub takes of a vector once a second.
+        turn_s, turns = min(2 * _TURN_S, seconds / 2), range(1 + max(1, round(seconds / 2)))
+        rates = [[_take_turn(way, turn_s)[0] for way in ways] for _ in turns][1:]
+    return {
+        "width": width,
+        "isolation": isolation,
+        "max_batch": size,
+        "direct_per_cpu_s": round(median(direct for direct, _ in rates)),
+        "vector_per_cpu_s": round(median(through for _, through in rates)),
+        "share": median(through / direct for direct, through in rates),
+    }
+
+
+def _measure_free(isolation: str, size: int, seconds: float) -> dict[str, Any]:
+    config: dict[str, Any] = {"isolation": isolation, "max_batch": size}
+    with served(model=name_of(Free), **config) as (_, client):
+        vector, value = client.open_vector(_ROWS), {"want": ["small"] * _ROWS}
+        turn_s, turns = min(_TURN_S, seconds), range(1 + max(1, round(seconds / 2)))
+        rates = [_take_turn(lambda: vector.step(value).data, turn_s) for _ in turns][1:]
+    return {
+        "isolation": isolation,
+        "max_batch": size,
+        "per_cpu_s": round(median(per_cpu_s for per_cpu_s, _ in rates)),
+        "per_s": round(median(per_s for _, per_s in rates)),
+    }
+
+
+def transformer(args: argparse.Namespace) -> Outcome:
+    print("Row steps of a small transformer, for each second of CPU")
+    rows = [_measure_transformer(x, *case, args.seconds) for x in args.widths for case in _CASES]
+    print_table(rows)
+    is_met = all(row["share"] >= _LEAST_SHARE for row in rows)
+    return {"transformer": rows}, {f"a vector has {_LEAST_SHARE:.0%} of the direct speed": is_met}
+
+
+def free(args: argparse.Namespace) -> Outcome:
+    print("Row steps of a model that does no work")
+    print_table(rows := [_measure_free(*case, args.seconds) for case in _CASES])
+    return {"free": rows}, {}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parts = {"transformer": transformer, "free": free}
+    parser = make_parser(__doc__, "out")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--widths", nargs="+", type=int, choices=(64, 128), default=[64, 128])
+    parser.add_argument("--seconds", type=at_least(0.01), default=6.0, help="for each case")
+    return run_parts(parts, parser.parse_args(arguments), "vectors.json")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
