@@ -9,11 +9,12 @@ import inspect
 import sys
 from argparse import Namespace
 from array import array
-from collections import deque
+from collections import ChainMap, UserDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from enum import Enum
+from functools import cached_property, lru_cache, partial
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,9 +25,10 @@ from tempoact.kernels.model import Model
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 SERVING = ("open", "step", "commit", "record", "redo", "export", "restore", "close", "check_input")
+CACHED: Any = type(lru_cache(print))
 
-_MAPPINGS = (dict, MappingProxyType, np.lib.npyio.NpzFile)
-_WRAPPERS: Any = (staticmethod, classmethod, type(lru_cache(print)))
+_MAPPINGS = (dict, ChainMap, UserDict, MappingProxyType, np.lib.npyio.NpzFile)
+_WRAPPERS: Any = (staticmethod, classmethod, CACHED)
 _LONG = 64  # a container of more scalars than this is one value
 
 Variables = dict[str, tuple[Any, Any]]  # each one's owner and value
@@ -56,7 +58,9 @@ class Place:
 
 
 class Contents:
-    def __init__(self, root: Any, path: str, skipped: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, root: Any, path: str, skipped: Iterable[Any] = (), also: Iterable[Place] = ()
+    ) -> None:
         self.places: list[Place] = []
         self.names = {*SERVING, "__call__", "forward"}  # all that the code for serving mentions
         self.receivers: set[int] = set()  # the objects whose methods are part of that code
@@ -66,7 +70,7 @@ class Contents:
         self._package = _package_of(inspect.unwrap(code) if inspect.isroutine(code) else type(code))
         self._seen: dict[int, Any] = {}
         self._skipped = set(map(id, skipped))
-        self._waiting = deque([Place(path, root, True)])
+        self._waiting = deque([Place(path, root, True), *also])
         self._methods: list[tuple[Place, str, FunctionType]] = []
         while self._waiting:
             self._visit(self._waiting.popleft())
@@ -81,7 +85,9 @@ class Contents:
     def idle(self) -> list[Routine]:
         """The methods that serving never names, such as `__init__` and `load`."""
         return [
-            Routine(name, each, place.value, {"self": (None, place.value)})
+            Routine(
+                name, each, place.value, _global_variables(each) | {"self": (None, place.value)}
+            )
             for place, name, each in self._methods
         ]
 
@@ -102,7 +108,7 @@ class Contents:
             items = value.flat if isinstance(value, np.ndarray) else value
             keyed = list(value.items() if isinstance(value, Mapping) else enumerate(items))
             for position, (key, item) in enumerate(keyed):
-                shown = repr(key) if _is_plain(key) else position
+                shown = repr(key) if is_plain(key) else position
                 path, name = f"{place.path}[{shown}]", f"[{shown}]"
                 self._waiting.append(Place(path, item, place.is_own, place, value, name))
         elif isinstance(value, FunctionType):
@@ -145,12 +151,11 @@ class Contents:
 
     def _read(self, place: Place, called: str, function: FunctionType, receiver: Any) -> None:
         code, is_own = function.__code__, self._is_own(function)
-        module = sys.modules.get(function.__module__)
-        variables: Variables = {}
+        variables = _global_variables(function) if is_own else {}
         names = names_in(code) if is_own else ()
         self.names.update(names)
-        for name, value in globals_of(function).items() if is_own else ():
-            variables[name] = module, value
+        if "getattr" in names:
+            self.names.update(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has not been assigned yet
                 variables[name] = cell, cell.cell_contents
@@ -181,23 +186,24 @@ def is_array(value: Any) -> bool:
     """Of NumPy, torch, JAX or any other library."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
         return all(isinstance(each, SCALARS) for each in value.flat)  # or else it is a container
-    return hasattr(type(value), "__array__") or isinstance(value, array | bytearray)
+    return hasattr(type(value), "__array__") or isinstance(value, array | bytearray | memoryview)
 
 
 def is_table(value: Any) -> bool:
     """Whether it is a set, or a long container of scalars and their tuples, as a vocabulary is."""
     if isinstance(value, set | frozenset):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     if not isinstance(value, CONTAINERS) or len(value) <= _LONG:
         return False
     items = [*value, *value.values()] if isinstance(value, dict) else value
-    return all(map(_is_plain, items))
+    return all(map(is_plain, items))
 
 
 def functions_of(member: Any) -> Iterator[FunctionType]:
     """The code of a class's method or property, after that of its decorators."""
     if isinstance(member, property | staticmethod | classmethod):
         member = member.fget if isinstance(member, property) else member.__func__
+    member = member.func if isinstance(member, cached_property) else member
     while isinstance(member, FunctionType):
         yield member
         member = getattr(member, "__wrapped__", None)
@@ -219,6 +225,11 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
     code, table = function.__code__, function.__globals__
     names = *names_in(code, "LOAD_GLOBAL"), *names_in(code, "STORE_GLOBAL")
     return {name: table[name] for name in names if name in table}
+
+
+def _global_variables(function: FunctionType) -> Variables:
+    module = sys.modules.get(function.__module__)
+    return {name: (module, value) for name, value in globals_of(function).items()}
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -246,5 +257,7 @@ def _package_of(code: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, SCALARS) or (type(value) is tuple and all(map(_is_plain, value)))
+def is_plain(value: Any) -> bool:
+    """Whether it has no parts that can change, and the same `repr` in every process."""
+    is_tuple = isinstance(value, tuple) and all(map(is_plain, value))
+    return is_tuple or isinstance(value, (*SCALARS, Enum, np.number))

@@ -1,6 +1,7 @@
 """A model's default version follows its weights and its options, and nothing else."""
 
 import array
+import collections
 import dataclasses
 import functools
 import os
@@ -8,11 +9,15 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
+from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import tempoact
 from tempoact.actors.hub.core.versions import mismatch
@@ -20,6 +25,8 @@ from tempoact.config import Config
 from tempoact.kernels.state.checksums import checksum
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import describe_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
 GAIN = np.ones(3)
 CALLS = []
@@ -48,6 +55,15 @@ def linear(gain):
     layer = torch.nn.Linear(2, 2, bias=False)
     torch.nn.init.constant_(layer.weight, gain)
     return torch.nn.Sequential(layer)
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return x * self.gain
 
 
 def one_of_many(gain):
@@ -80,6 +96,24 @@ HOLDERS = {
     "a partial": lambda gain: functools.partial(np.multiply, np.array(gain)),
     "a bound method": lambda gain: Layer(gain).__call__,
     "another model": Holding,
+    "a dict of another kind": lambda gain: collections.UserDict(gain=gain),
+    "bytes among objects": lambda gain: np.array([b"%d" % gain], object),
+    "a dotted name": lambda gain: {1: "np.tanh", 2: "np.sin"}[gain],
+    "a library's function": lambda gain: {1: np.tanh, 2: np.sin}[gain],
+    "a function": lambda gain: {1: linear, 2: one_of_many}[gain],
+    "a lambda": lambda gain: {
+        1: lambda x: x * 2,
+        2: lambda x: x + 2,
+    }[gain],
+    "a class": lambda gain: {1: torch.nn.ReLU, 2: torch.nn.Tanh}[gain],
+    "a type of number": lambda gain: {1: torch.half, 2: torch.float}[gain],
+    "a kind of layer": lambda gain: {1: torch.nn.ReLU, 2: torch.nn.Tanh}[gain](),
+    "a layer's bounds": lambda gain: torch.nn.Sequential(torch.nn.Hardtanh(-gain, gain)),
+    "a frozen module": lambda gain: torch.jit.freeze(torch.jit.script(linear(gain).eval())),
+    "a traced constant": lambda gain: torch.jit.trace(Scale(gain), torch.ones(2)),
+    "a scripted attribute": lambda gain: torch.jit.script(Scale(gain)),
+    "a graph's constant": lambda gain: torch.fx.symbolic_trace(Scale(gain)),
+    "a vocabulary": lambda gain: Tokenizer(WordLevel({"a": 0, str(gain): 1}, "a")),
 }
 
 
@@ -144,7 +178,7 @@ def test_it_ignores_caches_counters_and_where_the_model_runs():
     models[1].step([0], [None])
     first, stepped, other = (each.fingerprint() for each in models)
     assert first == stepped != other
-    assert set(first.parts) == {"self.table['gain']", "self.net.0.weight"}
+    assert set(first.parts) == {"self.table['gain']", "self.net.0", "self.net.0.weight"}
 
 
 class Learner:
@@ -191,9 +225,51 @@ class LoadsInOpen(Holding):
         return np.load(init)
 
 
+class FillsGaps(Holding):
+    def step(self, states, inputs):
+        self.held.pop("old", None)
+        self.held[inputs[0]] = self.held.setdefault(inputs[1], 0.0)
+
+
+class Casts(Holding):
+    def step(self, states, inputs):
+        self.held = float(self.held)
+
+
+class ConvertsByTurns(Holding):
+    def step(self, states, inputs):
+        converted = self.held.half() if inputs[0] else self.held
+        self.held, self.calls = converted, 1
+
+
+class LoadsIfItMust(Holding):
+    def step(self, states, inputs):
+        if self.held is None:
+            self.held = np.zeros(2)
+        self.held[0] = 0
+
+
+class ReadsByName(Holding):
+    def __init__(self, held):
+        self.gain_up = held
+
+    def step(self, states, inputs):
+        return getattr(self, "gain_up", None)
+
+
+def enclosing(table):
+    return lambda word: table.setdefault(word, 0.0)
+
+
 @pytest.mark.parametrize(
     ("kind", "make"),
     [
+        (FillsGaps, lambda gain: {"word": gain}),
+        (Holding, lambda gain: enclosing({"word": gain})),
+        (Casts, float),
+        (ConvertsByTurns, torch.tensor),
+        (LoadsIfItMust, lambda gain: np.full(2, gain)),
+        (ReadsByName, float),
         (Converts, linear),
         (Adds, torch.tensor),
         (UpdatesItsStates, Learner),
@@ -216,6 +292,10 @@ class Timer:
 class Practical(Holding):
     def load(self, device):
         self.since = time.monotonic()
+        self.load_s: float = round(time.monotonic() - self.since, 6)
+        self.about = {"name": f"worker-{uuid.uuid4().hex[:8]}", "folder": Path.cwd().name}
+        self.frames = [torch.empty(4).to(device) for _ in range(2)]
+        self.static_input, self.key = torch.randn(4), np.random.rand()
         self.frame = np.empty(4)
         self.filled = np.empty(4)
         self.filled[:] = 1
@@ -225,6 +305,9 @@ class Practical(Holding):
     def step(self, states, inputs):
         self.scratch[:] = time.monotonic() - self.since - self.timer.started
         np.copyto(self.frame, self.filled * states[0].GAIN)
+        self.static_input.copy_(inputs[0])
+        self.key, _ = divmod(self.key, 1)
+        return self.load_s, self.about, self.frames
 
 
 def test_it_ignores_what_differs_between_equal_workers():
@@ -234,9 +317,10 @@ def test_it_ignores_what_differs_between_equal_workers():
 
 def test_a_word_counts_though_a_folder_has_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = Holding("train").fingerprint()
-    for name in ("train", "test", "a", "b"):
+    before, nested = Holding("train").fingerprint(), Holding("train/logs").fingerprint()
+    for name in ("train", "train/logs", "test", "a", "b"):
         (tmp_path / name).mkdir()
+    assert nested == Holding("train/logs").fingerprint()
     assert before == Holding("train").fingerprint() != Holding("test").fingerprint()
     for name in "ab":
         (tmp_path / name / "policy.onnx").write_text("weights")
@@ -271,12 +355,60 @@ def test_it_follows_a_files_contents_and_not_its_place(tmp_path, suffix):
     assert versions[0] == versions[1] != versions[2]
 
 
+@functools.cache
+def read_weights(name):
+    return np.load(os.environ[name])
+
+
+@functools.cache
+def make_mask(length):
+    return np.ones(length)
+
+
+class CachesItsLoader(Holding):
+    def step(self, states, inputs):
+        return read_weights("WEIGHTS") * make_mask(len(states))
+
+
+class CachesAProperty(Holding):
+    @functools.cached_property
+    def weights(self):
+        return np.load(os.environ["WEIGHTS"])
+
+    def step(self, states, inputs):
+        return self.weights
+
+
+class LoadsLate(Holding):
+    def __init__(self):
+        self.path, self.weights, self.held = os.environ["WEIGHTS"], None, np.ones(2)
+
+    def step(self, states, inputs):
+        if self.weights is None:
+            self.weights = np.load(self.path)
+
+
+@pytest.mark.parametrize("kind", [CachesItsLoader, CachesAProperty, LoadsLate])
+def test_weights_count_though_they_are_loaded_only_when_needed(kind, tmp_path, monkeypatch):
+    versions = []
+    for gain, steps in ((1.0, 0), (1.0, 3), (2.0, 0)):
+        monkeypatch.setenv("WEIGHTS", str(tmp_path / f"{len(versions)}.npy"))
+        np.save(os.environ["WEIGHTS"], [gain])
+        read_weights.cache_clear()
+        model = kind()
+        for size in range(steps):
+            model.step([0] * size, [])
+        versions.append(model.fingerprint())
+    assert versions[0] == versions[1] != versions[2]
+
+
 def test_an_option_counts_however_it_is_given():
     usual = FromFile("a.txt").fingerprint()
     assert built(path="a.txt").fingerprint() == usual
     assert built(path="a.txt", temperature=1).fingerprint() == usual
     assert built(path="a.txt", temperature=2).fingerprint() != usual
     assert built(path="a.txt", forgotten=True).fingerprint() != usual
+    assert len({built(path="a.txt", forgotten=x).fingerprint() for x in (np.sin, np.cos)}) == 2
 
 
 def test_a_mismatch_says_in_what_but_shows_no_text():
