@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from tempoact.checks.declarations import find_bad_declarations
 from tempoact.checks.player import CannotMove, NoRoom, Player, Session
 from tempoact.checks.results import FAILURE, Key, Results, beyond, find_errors, signature
-from tempoact.checks.spelling import find_misspellings
 from tempoact.checks.states import (
     describe_state,
     find_shared,
@@ -98,7 +98,7 @@ def try_model(
     model: Model, device: Device, examples: Payload, *, slots: int, max_batch: int, thorough: bool
 ) -> Verdict:
     """`thorough` plays longer and in every form, and adds what no guarantee rests on."""
-    verdict = Verdict([Finding(text) for text in find_misspellings(model)])
+    verdict = Verdict([Finding(text) for text in find_bad_declarations(model, examples)])
     if model.example_inputs:
         _Trials(model, device, examples, verdict, slots, max_batch, thorough).run()
     elif thorough:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from tempoact.checks.declarations import find_bad_signatures
 from tempoact.checks.trials import try_model
 from tempoact.config import Config, load_config
 from tempoact.errors import describe
@@ -35,13 +36,19 @@ def check_config(config: Config, given: Model | type[Model] | None = None) -> li
         return [
             f"{name}: {text}" if config.models else text
             for name, pool in config.pools().items()
-            for text in _check_one(build_model(pool, given), pool)
+            for text in _name_findings(build_model(pool, given), pool)
         ]
-    except Exception as error:  # as a worker that cannot start reports it
+    except (Exception, SystemExit) as error:  # as a worker that cannot start reports it
         raise describe(error, "start_failed") from error
 
 
-def _check_one(model: Model, config: Config) -> Iterator[str]:
+def _name_findings(model: Model, config: Config) -> Iterator[str]:
+    """A method that cannot be called would spoil every trial."""
+    findings = list(find_bad_signatures(model)) or _check_one(model, config)
+    return (f"{type(model).__name__}: {text}" for text in findings)
+
+
+def _check_one(model: Model, config: Config) -> list[str]:
     device = choose_device(config, rank=0)
     config = load(model, device, config)
     info, before = describe_model(model), Memory(model, with_data=False)
@@ -55,4 +62,4 @@ def _check_one(model: Model, config: Config) -> Iterator[str]:
             model, device, info.about, slots=slots, max_batch=max_batch, thorough=True
         )
     before.rewind_generators(shared=not verdict.repeats)
-    return (f"{type(model).__name__}: {each.text}" for each in verdict.findings)
+    return [each.text for each in verdict.findings]

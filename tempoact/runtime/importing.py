@@ -1,8 +1,10 @@
 """Finding a model's or a policy's class by its name."""
 
+import inspect
 import os
 import sys
 import threading
+from contextlib import suppress
 from importlib import util
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
@@ -11,6 +13,7 @@ from unicodedata import normalize
 
 from tempoact.actors.policies.builtin import BUILTIN
 from tempoact.actors.policies.policy import Policy
+from tempoact.checks.spelling import find_misspellings
 from tempoact.config import Config
 from tempoact.errors import Error, describe, require
 from tempoact.kernels.identity import OPTIONS
@@ -58,11 +61,30 @@ def name_model(table: dict[str, Any]) -> Model | type[Model] | None:
 
 def build_model(config: Config, factory: Any = None) -> Model:
     found = factory or find_model_class(config.model)
-    model = found if isinstance(found, Model) else found(**config.model_options)
+    model = found if isinstance(found, Model) else _construct(found, config)
     if not isinstance(model, Model):
         raise Error("bad_config", f"{config.model} does not derive from tempoact.Model")
     vars(model)[OPTIONS] = {} if model is found else config.model_options
     return model
+
+
+def _construct(factory: Any, config: Config) -> Any:
+    if not callable(factory):
+        raise Error("bad_config", f"{config.model} is no model, class or function")
+    if inspect.isabstract(factory) and issubclass(factory, Model):
+        missing = " or ".join(f"`{each}`" for each in sorted(factory.__abstractmethods__))
+        texts = [f"{config.model} has no {missing}", *find_misspellings(factory)]
+        raise Error("start_failed", "; ".join(texts))
+    with suppress(ValueError):  # it has no signature
+        signature = inspect.signature(factory, follow_wrapped=False)
+        try:
+            signature.bind_partial(**config.model_options)  # to name a misspelt option first
+            signature.bind(**config.model_options)
+        except TypeError as error:
+            known = ", ".join(signature.parameters) or "none"
+            text = f"model_options do not fit {config.model}: {error}. It takes {known}"
+            raise Error("start_failed", text) from None
+    return factory(**config.model_options)
 
 
 def build_policy(name: str) -> Policy:

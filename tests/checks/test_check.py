@@ -210,7 +210,7 @@ def test_a_model_runs_without_autograd_unless_it_turns_it_on():
 
 
 def test_a_model_that_cannot_be_built_is_an_error_that_says_why():
-    with pytest.raises(tempoact.Error, match=r"TypeError.*'mots'.*start_failed"):
+    with pytest.raises(tempoact.Error, match=r"'mots'. It takes most .start_failed"):
         tempoact.check(models.InSlots, model_options={"mots": 1})
 
 

@@ -1,5 +1,9 @@
-"""Every model that comes with tempoact is found sound. The chat example's tests check that one."""
+"""Every model that comes with tempoact is found sound.
 
+The tests of the chat example and of LeRobot's policies check those.
+"""
+
+import re
 import runpy
 import time
 from pathlib import Path
@@ -27,6 +31,14 @@ def test_the_demo():
 )
 def test_a_world_model(options):
     assert tempoact.check(make(**options | {"num_layers": 1})) == []
+
+
+def test_no_example_has_a_model_that_is_left_out():
+    pattern = re.compile(r"\(tempoact\.Model\)|tempoact\.wrap\(")
+    found = {
+        path.stem for path in EXAMPLES.rglob("*.py") if pattern.search(path.read_text("utf-8"))
+    }
+    assert found == {"chat", "counter", "pendulum", "planner"}
 
 
 @pytest.mark.parametrize("name", ["counter.py:Counter", "planner.py:Valley"])

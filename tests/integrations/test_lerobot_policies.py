@@ -83,6 +83,11 @@ def test_each_robot_of_a_batch_gets_what_it_would_alone(checkpoint, name, histor
         assert_close(actions, alone)
 
 
+@pytest.mark.parametrize("name", ["act", "diffusion", "smolvla"])
+def test_it_is_found_sound(checkpoint, name):
+    assert tempoact.check("lerobot", model_options={"weights": checkpoint(name)}) == []
+
+
 def test_a_control_loop_sends_the_history_that_diffusion_reads(checkpoint):
     observations, chunks = [observe(step) for step in range(8)], []
     with served(checkpoint("diffusion")) as runtime, tempoact.connect(runtime.address) as client:
