@@ -81,6 +81,7 @@ bench-kernels: $(SERVER)
 bench-latency: $(SERVER)
 	$(RUN) tempoact.bench.speed.relay_speed --out out
 	$(RUN) tempoact.bench.speed.control_speed --out out
+	$(RUN) tempoact.bench.speed.check_speed --out out
 
 bench-link: $(SERVER)
 	$(RUN) tempoact.bench.speed.link_speed --out out
