@@ -164,6 +164,8 @@ def _parse_one(values: Mapping[str, Any], where: str) -> Config:
         plain["model_options"] = dict(options) if isinstance(options, Mapping) else options
     else:
         plain["model_options"] = as_plain(options)
+    if not isinstance(plain.get("store"), str | None):  # the usual error would quote a password
+        raise Error("bad_config", f"{where}: 'store' must be text: one folder, or one address")
     config = parse_table(Config, plain, where)
     if fault := _find_fault(config):
         raise Error("bad_config", f"{where}: {fault}")

@@ -143,6 +143,7 @@ def test_workers_do_not_inherit_the_stores_address(postgres, monkeypatch):
         " ",
         "mysql://ann:hunter2@db/x",
         "host=db password=hunter2",
+        ["postgresql://ann:hunter2@db/x"],
         "postgresql://ann:hunter2%zz@127.0.0.1/sessions",
         "postgresql://ann:hunter2%ff@127.0.0.1/sessions",
         "postgresql://ann:hunter2@[::1/sessions",
