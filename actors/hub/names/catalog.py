@@ -112,24 +112,24 @@ class Catalog:
             self._commits.end(keeper, *DELETED)
         self._hub.answer(requester)
 
-    def _tidy(self, request: Request[Result], finish: Callable[[Result], None]) -> None:
-        self._is_busy = True
-        self._lane.ask(request, partial(self._tidied, finish), _PATIENCE_S)
+    def _tidy(self, request: Request[Result], finish: Callable[[Result | Error], None]) -> None:
+        def answer(result: Result | Error) -> None:
+            self._is_busy = False
+            finish(result)
 
-    def _tidied(self, finish: Callable[[Any], None], result: object) -> None:
-        self._is_busy = False
-        if isinstance(result, Error):
+        self._is_busy = True
+        self._lane.ask(request, answer, _PATIENCE_S)
+
+    def _expired(self, after_id: int | Error) -> None:
+        if isinstance(after_id, Error):
             self._answers_since = math.inf
         else:
             self._answers_since = min(self._answers_since, self._out.now)
-            finish(result)
+            self._after_id = after_id
+            self._want_sweep(None)
 
-    def _expired(self, after_id: int) -> None:
-        self._after_id = after_id
-        self._want_sweep(None)
-
-    def _swept(self, has_more: bool) -> None:
-        if has_more:
+    def _swept(self, has_more: bool | Error) -> None:
+        if has_more is True:
             self._tidy(store.Sweep(), self._swept)
 
     def _want_sweep(self, _: object) -> None:
