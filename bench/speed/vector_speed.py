@@ -1,7 +1,7 @@
 """What a vector of 256 costs, beside calls of its model's `step` with no runtime at all.
 
-A served vector and the direct calls take turns. Their seconds are those of CPU in all processes, so
-that other work on the machine counts as little as it can.
+A served vector and the direct calls take turns. Seconds are those of CPU, so that other work on the
+machine counts as little as it can: the calling thread's for direct calls, and else all processes'.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -32,6 +31,8 @@ from tempoact.kernels.model import Model, Tree
 _ROWS = 256
 _CASES = [(isolation, size) for size in (256, 8) for isolation in ("thread", "process")]
 _TURN_S = 0.5
+_WARMING_STEPS = 10
+_WIDTHS = (64, 128, 256)
 _LEAST_SHARE = 0.8
 _LAYERS, _HEADS, _ACTION, _OBSERVATION = 2, 4, 8, 24
 _CACHED_VALUES = 1536  # of each layer's keys, and as many of its values
@@ -83,13 +84,26 @@ def _cpu_s() -> float:
     return time.process_time() + sum(sum(each.cpu_times()[:2]) for each in children)
 
 
-def _take_turn(step: Callable[[], object], turn_s: float) -> tuple[float, float]:
-    """Return row steps for each second of CPU, and for each second."""
-    steps, before_s, started_at = 0, _cpu_s(), time.perf_counter()
-    while (elapsed_s := time.perf_counter() - started_at) < turn_s or not steps:
-        step()
-        steps += _ROWS
-    return steps / (_cpu_s() - before_s), steps / elapsed_s
+class _Tally:
+    """Totals, since a median of turns would leave out those that have a snapshot."""
+
+    def __init__(self, step: Callable[[], object], cpu_s: Callable[[], float]) -> None:
+        self.row_steps, self.cpu_s, self.elapsed_s = 0, 0.0, 0.0
+        self._step, self._read_cpu_s = step, cpu_s
+        for _ in range(_WARMING_STEPS):
+            step()
+
+    def take_turn(self, turn_s: float) -> None:
+        before_s, started_at, elapsed_s = self._read_cpu_s(), time.perf_counter(), 0.0
+        while elapsed_s < turn_s:
+            self._step()
+            self.row_steps, elapsed_s = self.row_steps + _ROWS, time.perf_counter() - started_at
+        self.cpu_s += self._read_cpu_s() - before_s
+        self.elapsed_s += elapsed_s
+
+    @property
+    def per_cpu_s(self) -> int:
+        return round(self.row_steps / self.cpu_s)
 
 
 def _step_directly(model: Model, value: np.ndarray, size: int) -> Callable[[], None]:
@@ -108,34 +122,35 @@ def _step_directly(model: Model, value: np.ndarray, size: int) -> Callable[[], N
 def _measure_transformer(width: int, isolation: str, size: int, seconds: float) -> dict[str, Any]:
     (model := SmallWorld(width)).load("cpu")
     actions = np.random.default_rng(0).standard_normal((_ROWS, _ACTION), np.float32)
-    config: dict[str, Any] = {"isolation": isolation, "max_batch": size}
+    config: dict[str, Any] = {"isolation": isolation, "max_batch": size, "max_sessions": _ROWS}
     with served(model=name_of(SmallWorld), model_options={"width": width}, **config) as (_, client):
         vector = client.open_vector(_ROWS)
-        ways = (_step_directly(model, actions, size), lambda: vector.step({"action": actions}))
-        # A turn is long enough for the snapshot that the hub takes of a vector once a second.
-        turn_s, turns = min(2 * _TURN_S, seconds / 2), range(1 + max(1, round(seconds / 2)))
-        rates = [[_take_turn(way, turn_s)[0] for way in ways] for _ in turns][1:]
+        direct = _Tally(_step_directly(model, actions, size), time.thread_time)
+        through = _Tally(lambda: vector.step({"action": actions}).data, _cpu_s)
+        while through.elapsed_s < seconds / 2:
+            for way in (direct, through):
+                way.take_turn(min(_TURN_S, seconds / 2))
     return {
         "width": width,
         "isolation": isolation,
         "max_batch": size,
-        "direct_per_cpu_s": round(median(direct for direct, _ in rates)),
-        "vector_per_cpu_s": round(median(through for _, through in rates)),
-        "share": median(through / direct for direct, through in rates),
+        "direct_per_cpu_s": direct.per_cpu_s,
+        "vector_per_cpu_s": through.per_cpu_s,
+        "share": through.per_cpu_s / direct.per_cpu_s,
     }
 
 
 def _measure_free(isolation: str, size: int, seconds: float) -> dict[str, Any]:
-    config: dict[str, Any] = {"isolation": isolation, "max_batch": size}
+    config: dict[str, Any] = {"isolation": isolation, "max_batch": size, "max_sessions": _ROWS}
     with served(model=name_of(Free), **config) as (_, client):
         vector, value = client.open_vector(_ROWS), {"want": ["small"] * _ROWS}
-        turn_s, turns = min(_TURN_S, seconds), range(1 + max(1, round(seconds / 2)))
-        rates = [_take_turn(lambda: vector.step(value).data, turn_s) for _ in turns][1:]
+        tally = _Tally(lambda: vector.step(value).data, _cpu_s)
+        tally.take_turn(seconds / 2)
     return {
         "isolation": isolation,
         "max_batch": size,
-        "per_cpu_s": round(median(per_cpu_s for per_cpu_s, _ in rates)),
-        "per_s": round(median(per_s for _, per_s in rates)),
+        "per_cpu_s": tally.per_cpu_s,
+        "per_s": round(tally.row_steps / tally.elapsed_s),
     }
 
 
@@ -157,8 +172,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parts = {"transformer": transformer, "free": free}
     parser = make_parser(__doc__, "out")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--widths", nargs="+", type=int, choices=(64, 128), default=[64, 128])
-    parser.add_argument("--seconds", type=at_least(0.01), default=6.0, help="for each case")
+    parser.add_argument("--widths", nargs="+", type=int, choices=_WIDTHS, default=_WIDTHS)
+    parser.add_argument("--seconds", type=at_least(0.01), default=10.0, help="for each case")
     return run_parts(parts, parser.parse_args(arguments), "vectors.json")
 
 
