@@ -43,6 +43,7 @@ _ACTIVATION_S = 0.002  # for the hub to activate a new state, which would else m
 _ENCODE_GAIN = 0.05
 _REGROW_S = 60.0
 _CHUNKS_PER_STATS = 256
+_ROWS_PER_CHUNK = 4  # in that count, or each step of a vector would send a report
 
 
 class Batcher(Actor):
@@ -188,11 +189,12 @@ class Batcher(Actor):
             self._plan_at = self.out.now
         if not batch:
             return
-        sizes = [len(batch)]
+        sizes, count = [len(batch)], len(batch)
         if batch[0].task.rows:  # only its steps say what other sessions' calls will cost
             if batch[0].work != "step" or not finished.calls:
                 return
             sizes = [len(call.sessions) for call in finished.calls]
+            count = sum(math.ceil(size / _ROWS_PER_CHUNK) for size in sizes)
         if batch[0].work == "redo":
             self._costs.observe_redo(len(batch), finished.elapsed_s)
             return
@@ -206,7 +208,7 @@ class Batcher(Actor):
                 self._costs.forms[batch[0].form].observe(len(call.sessions), call.end - call.start)
         self._calls += finished.calls
         self._encode_s *= (1 - _ENCODE_GAIN) ** len(batch)
-        self._unreported_chunks += sum(sizes)
+        self._unreported_chunks += count
         self._report_soon()
         if self._unreported_chunks >= _CHUNKS_PER_STATS:
             self._send_stats()

@@ -5,12 +5,10 @@ import os
 import signal
 from contextlib import contextmanager
 
-import abot_support
 import numpy as np
 import pytest
-import torch
 from robot_support import connected
-from support import Adder, wait_for
+from support import Adder, Gated, wait_for
 
 import tempoact
 
@@ -139,6 +137,7 @@ def test_a_reset_row_gets_the_given_seed_or_one_that_no_row_has_had(client):
     with client.open_vector(3, 5.0, seed=10) as vector:
         places(vector)
         vector.reset([True, False, False])
+        vector.reset([])
         vector.reset(np.array([2]), seeds=[2**63 + 1])
         expected = [walk(13, 1, init=5.0), walk(11, 1, 1, init=5.0), walk(2**63 + 1, 1, init=5.0)]
         assert places(vector) == expected
@@ -162,6 +161,55 @@ def test_a_fork_parts_ways_only_with_a_seed(client):
         with vector.fork() as twin, vector.fork(seed=30) as other, session.fork(seed=31) as alone:
             assert places(twin) == places(vector) != (parted := places(other))
             assert parted[1] == alone.step({"push": 1}).data["place"][0].tolist()
+
+
+def test_a_seeded_fork_of_the_past_keeps_its_seed_and_has_no_past(tmp_path):
+    class Recorded(Walk):
+        kept_records = (1, 4)
+
+        def record(self, state):
+            return state
+
+        def redo(self, states, records):
+            return records
+
+    def place(session):
+        return session.step({"push": 1}).data["place"][0].tolist()
+
+    (state := Walk().open(None, 5))["place"] += walk(1, 1)
+    [(_, expected)] = Walk().step([state | {"steps": 1}], [{"push": 1}])
+    with connected(Recorded, store=str(tmp_path)) as client:
+        session = client.open(seed=1)
+        place(session), place(session)
+        fork = session.fork(at=1, seed=5, name="other")
+        with refused("bad_input", "no compact save"):
+            fork.save(tmp_path / "compact", compact=True)
+        with refused("bad_input", None):
+            fork.fork(at=0)
+    with connected(Recorded, store=str(tmp_path)) as client:
+        assert place(client.open(name="other")) == expected["place"][0].tolist()
+
+
+def test_a_wrapped_policy_takes_a_new_seed():
+    def policy(batch, seed):
+        return seed[:, None, None]
+
+    with connected(tempoact.wrap(policy, 0.0, rate=10, with_seed=True)) as client:
+        vector = client.open_vector(3, seed=3)
+        vector.copy(0, [1, 2], seeds=[9, 3])
+        first, second, third = vector.step(np.zeros(3)).data["actions"].ravel()
+        assert first == third != second == client.open(seed=9).step(0.0).data["actions"].item()
+
+
+def test_a_step_that_timed_out_still_applies_once():
+    with connected(model := Gated()) as client:
+        vector = client.open_vector(2)
+        model.gate.clear()
+        with refused("timeout", None):
+            vector.step({"add": [1, 1]}, timeout=0.05)
+        model.gate.set()
+        chunk = vector.step({"add": [10, 10]})
+        assert (chunk.index, chunk.data["values"][:, 0].tolist()) == (1, [11, 12])
 
 
 def test_a_row_that_has_ended_rests_until_it_is_reset(client):
@@ -323,6 +371,8 @@ def test_closing_a_vector_closes_each_row():
 
 @pytest.mark.parametrize("max_batch", [1, 2])
 def test_unlike_outputs_keep_their_values(max_batch):
+    import torch  # here, because worker processes import this module for its model
+
     def column(*values):
         model.outputs = [{"x": each} if each is not ... else {} for each in values]
         chunk = vector.step(None)
@@ -359,7 +409,9 @@ def test_the_asyncio_form(tmp_path):
 
 
 def test_a_world_model_in_a_vector_equals_its_sessions():
-    with connected(abot_support.make(), slots=4, max_batch=2) as client:
+    from abot_support import make
+
+    with connected(make(), slots=4, max_batch=2) as client:
         vector, session, keys = client.open_vector(2, seed=3), client.open(seed=4), ["W", "A"]
         for _ in range(2):
             rows, alone = vector.step({"keys": keys}), session.step({"keys": "A"})

@@ -15,9 +15,11 @@ def split(column: Any, rows: int, name: str = "value") -> list[Any]:
     if column is None:
         return [None] * rows
     if type(column) is dict:
-        inner = [split(each, rows, f"{name}[{key!r}]") for key, each in column.items()]
-        by_row = zip(*inner, strict=True) if inner else [()] * rows
-        return [dict(zip(column, values)) for values in by_row]  # noqa: B905, which is quicker
+        values: list[Any] = [{} for _ in range(rows)]
+        for key, inner in column.items():
+            for value, each in zip(values, split(inner, rows, f"{name}[{key!r}]"), strict=True):
+                value[key] = each
+        return values
     if type(column) is np.ndarray and column.shape[:1] == (rows,):
         return list(column.tolist() if column.ndim == 1 else column)
     if type(column) is list and len(column) == rows:

@@ -17,6 +17,7 @@ from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
 
 _LEAST_INTERVAL_S = 1.0  # between one session's snapshots, unless its journal is filling up
+_VECTOR_INTERVAL_S = 5.0  # it has many leaves to copy, and no player who waits for its replay
 # Snapshots that take more of the budget go one at a time, or a host that cannot keep up with it
 # would spend ever more memory and cores on them.
 _LONGEST_SHARED_S = 1.0
@@ -111,7 +112,9 @@ class Snapshots:
             while size_class.due and self._may_start(size_class):
                 session, _ = size_class.due.popitem(last=False)
                 if self._is_free(session):
-                    self._rested_at[session] = self._out.now + _LEAST_INTERVAL_S
+                    is_vector = session.spec.rows and session.model.has_journal
+                    rest_s = _VECTOR_INTERVAL_S if is_vector else _LEAST_INTERVAL_S
+                    self._rested_at[session] = self._out.now + rest_s
                     with self._lifecycle.guard(session):
                         self._start_within_budget(session)
 

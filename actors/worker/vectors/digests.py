@@ -4,14 +4,15 @@ States that are alike are read leaf by leaf, across the rows. Whatever is unlike
 device gets the digest that a session's state has.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from operator import attrgetter, itemgetter, methodcaller
+from ctypes import c_char
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
 import numpy as np
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tempoact.kernels.state.leaves import is_tensor
 
@@ -19,17 +20,16 @@ _MOST_DEPTH = 4
 _MOST_MEMBERS = 64
 _MOST_LEAF_BYTES = 2**18
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_NBYTES, _DTYPE, _SHAPE = map(attrgetter, ("nbytes", "dtype", "shape"))
-_AS_ARRAY = methodcaller("numpy")  # which refuses a tensor on a device, and bfloat16
+_NBYTES, _DTYPE, _IS_CPU = map(attrgetter, ("nbytes", "dtype", "is_cpu"))
 
 
 def digest_all(values: Sequence[Any], digest: Callable[[Any], int | None], depth: int = 0) -> int:
     first, kinds = values[0], set(map(type, values))
-    if kinds <= _SCALARS:
-        return xxh3_64(repr(values).encode()).intdigest()
     with suppress(LookupError, TypeError, ValueError, RuntimeError):  # they are not alike after all
+        if kinds <= _SCALARS:
+            return xxh3_64_intdigest(repr(values).encode())
         if len(kinds) == 1 and (type(first) is np.ndarray or is_tensor(first)):
-            return _digest_arrays(list(map(_AS_ARRAY, values)) if is_tensor(first) else values)
+            return _digest_arrays(values)
         is_small = kinds in ({dict}, {list}, {tuple}) and len(first) <= _MOST_MEMBERS
         if is_small and depth < _MOST_DEPTH and len(set(map(len, values))) == 1:
             keys = sorted(first, key=str) if type(first) is dict else range(len(first))
@@ -38,12 +38,31 @@ def digest_all(values: Sequence[Any], digest: Callable[[Any], int | None], depth
     return digest_all(list(map(digest, values)), digest)
 
 
-def _digest_arrays(arrays: Sequence[np.ndarray]) -> int:
-    if max(map(_NBYTES, arrays)) > _MOST_LEAF_BYTES:
-        raise ValueError("they are too large to be read whole")
-    if any(dtype.hasobject for dtype in set(map(_DTYPE, arrays))):
+def _digest_arrays(arrays: Sequence[Any]) -> int:
+    (dtype, *others), sizes = set(map(_DTYPE, arrays)), list(map(_NBYTES, arrays))
+    if others or max(sizes) > _MOST_LEAF_BYTES:
+        raise ValueError("they are unlike, or too large to be read whole")
+    if is_tensor(arrays[0]):
+        if dtype.is_complex or not all(map(_IS_CPU, arrays)):
+            raise TypeError("their values do not simply lie in the host's memory")
+        tensors = list(map(type(arrays[0]).contiguous, arrays))  # alive until they are read
+        contents = _memory_of(tensors, sizes)
+    elif dtype.hasobject:
         raise TypeError("they hold only addresses")
-    hasher = xxh3_64(msgspec.msgpack.encode(list(map(_SHAPE, arrays))))
-    for array in map(np.ascontiguousarray, arrays):
-        hasher.update(array.data)
+    else:
+        contents = map(np.ascontiguousarray, arrays)
+    hasher = xxh3_64(msgspec.msgpack.encode(sizes))
+    for content in contents:
+        hasher.update(content)
     return hasher.intdigest()
+
+
+def _memory_of(tensors: list[Any], sizes: list[int]) -> Iterator[Any]:
+    """`Tensor.numpy` would take as long as the hash. Rows of one batch often lie end to end."""
+    start = end = 0
+    for address, size in zip(map(type(tensors[0]).data_ptr, tensors), sizes, strict=True):
+        if address != end:
+            yield (c_char * (end - start)).from_address(start) if start else b""
+            start = address
+        end = address + size
+    yield (c_char * (end - start)).from_address(start) if start else b""

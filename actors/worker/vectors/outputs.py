@@ -4,8 +4,10 @@ A batch's outputs become a block at once, because the model may reuse its buffer
 A column is an array if the values allow, a dict of columns if they are dicts, and else a list.
 """
 
+import math
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -153,7 +155,7 @@ class Joiner:
             return self._join_dicts(parts, pads=False)
         if kinds == {np.ndarray} and len({(x.ndim, x.shape[1 + pads :]) for _, x in parts}) == 1:
             dtype = np.result_type(*{column.dtype for _, column in parts})
-            if all(_fits(column, dtype) for _, column in parts):
+            if all(column.dtype == dtype or _fits(column, dtype) for _, column in parts):
                 return self._join_arrays(parts, dtype)
         values: list[Any] = [None] * self._count
         for rows, column in parts:
@@ -163,13 +165,15 @@ class Joiner:
         return packed
 
     def _join_arrays(self, parts: list[_Part], dtype: np.dtype) -> np.ndarray:
-        shape = (self._count, *max(column.shape[1:] for _, column in parts))
-        self._spend(int(np.prod(shape)) * dtype.itemsize)
-        joined = np.zeros(shape, dtype)
-        for rows, column in parts:  # which are in order
-            is_unbroken = rows[-1] - rows[0] == len(rows) - 1
-            where = slice(rows[0], rows[-1] + 1) if is_unbroken else rows
-            joined[where if column.ndim == 1 else (where, slice(column.shape[1]))] = column
+        shapes = {column.shape[1:] for _, column in parts}
+        shape = (self._count, *max(shapes))
+        self._spend(math.prod(shape) * dtype.itemsize)
+        if len(shapes) == 1 and [*chain(*(rows for rows, _ in parts))] == [*range(self._count)]:
+            joined = np.concatenate([column for _, column in parts], dtype=dtype)
+        else:
+            joined = np.zeros(shape, dtype)
+            for rows, column in parts:
+                joined[rows if column.ndim == 1 else (rows, slice(column.shape[1]))] = column
         joined.flags.writeable = False  # so that it is sent without another copy
         return joined
 

@@ -29,7 +29,7 @@ from tempoact.transport.wire.payload import unpack
 _SHARED_SLICE_S = 0.005  # while other sessions are on the worker
 _SHARED_SLICE_CHUNKS = 1 / 8  # which is half of the most that a stream keeps in reserve
 _OWN_SLICE_S = 0.05
-_SLICE_ROWS = 256  # of its calls, which must fit in one report to the hub
+_SLICE_ROWS = 256  # and one call more, since its calls must fit in one report to the hub
 
 _log = logging.getLogger("tempoact.executor")
 
@@ -76,7 +76,7 @@ class Vectors:
             return [], local.Finished([], 0.0)
         for _ in vector.work:
             self._resumed_at = now()
-            if self._resumed_at >= until or self._called_rows >= _SLICE_ROWS:
+            if self._resumed_at >= until or self._called_rows > _SLICE_ROWS:
                 break
         else:
             vector.work = None
