@@ -12,6 +12,7 @@ from tempoact.validation import Finite
 _BULK_INIT_BYTES = 2**20
 EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within max_message_bytes
 MOST_ROWS = 4096  # of a vector
+MOST_SAVED_RECORDS = 4096
 REVISION = 3  # of the protocol's version; it grows when a release adds to the protocol
 
 Delivery = Literal["latest", "lossless"]
@@ -20,6 +21,7 @@ Quality = Annotated[int, Meta(ge=1, le=100)]
 Label = Annotated[str, Meta(max_length=128)]  # any text, so quote it wherever it is shown
 Name = Annotated[str, Meta(min_length=1, max_length=256)]  # any text too
 Attempt = Annotated[int, Meta(ge=0, le=2**28)]  # which keeps epochs exact in JavaScript
+Indices = Annotated[list[int], Meta(max_length=MOST_SAVED_RECORDS)]
 Priority = Literal["high", "normal", "bulk"]
 
 # hold: apply to every chunk until replaced. once: the same pacing, but for one chunk at most.
@@ -81,7 +83,7 @@ class Open(Message):
     parent: str | None = None  # fork this session
     snapshot_bytes: int = 0  # or restore from the Pieces that follow
     at: int | None = None  # fork as it was before this chunk, or go on there from a compact save
-    chunks: list[int] = field(default_factory=list)  # whose records then follow, as Pieces
+    chunks: Indices = field(default_factory=list)  # whose records then follow, as Pieces
     fingerprint: str = ""  # of the model that made them
     adaptive: bool = False  # the server may choose the form of each streamed chunk
     quality: Quality | None = None  # of JPEG or H.264
@@ -208,7 +210,8 @@ class Fetch(Request):
     save: int
     piece: int
 
-    def backlog_bytes(self) -> int:
+    @property
+    def backlog_bytes(self) -> int:  # type: ignore[override]
         return 256 + len(self.session)  # it waits on its link, before the id is checked
 
 
@@ -293,7 +296,8 @@ class Chunk(Message):
         """Of the input that its pause has used up, or 0."""
         return self.input_id if self.paused and self.input_id != self.event_id else 0
 
-    def chunk_bytes(self) -> int:
+    @property
+    def chunk_bytes(self) -> int:  # type: ignore[override]
         return self.data.nbytes
 
 
@@ -329,5 +333,6 @@ class Reply(Message):
     code: Code | None = None
     message: str = ""
 
-    def reply_bytes(self) -> int:
+    @property
+    def reply_bytes(self) -> int:  # type: ignore[override]
         return self.value.nbytes if self.value else 0

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-import msgpack
 import msgspec
 
 from tempoact.errors import Code, Error
@@ -17,7 +16,6 @@ LINK_TOKEN_BYTES = 16
 # A message holds at most two payloads: a chunk, and the input that it applied.
 MAX_HEADER_BYTES = 2 * payload.MAX_HEADER_BYTES + 16 * 1024
 MAX_FRAMES = 2 * payload.MAX_PARTS + 1
-MAX_LIST_ITEMS = 4096  # in a message's own fields
 
 
 class Message(msgspec.Struct):
@@ -29,17 +27,14 @@ class Message(msgspec.Struct):
     large_reply: ClassVar[bool] = False
     """Whether the message is served only once its link has room for a large reply."""
 
-    def backlog_bytes(self) -> int:
-        """What it counts against a link's backlog. Data under credit has bounds of its own."""
-        return 256
+    backlog_bytes: ClassVar[int] = 256
+    """What it counts against a link's backlog. Data under credit has bounds of its own."""
 
-    def reply_bytes(self) -> int:
-        """What it takes of its link's room for replies, until it is acknowledged."""
-        return 0
+    reply_bytes: ClassVar[int] = 0
+    """What it takes of its link's room for replies, until it is acknowledged."""
 
-    def chunk_bytes(self) -> int:
-        """What it holds of a model's output, until it is acknowledged."""
-        return 0
+    chunk_bytes: ClassVar[int] = 0
+    """What it holds of a model's output, until it is acknowledged."""
 
 
 class Beat(Message):
@@ -73,55 +68,75 @@ class Packet(msgspec.Struct):
     message: Message
 
 
+class _Versioned(msgspec.Struct, array_like=True):
+    """What the header of every version starts with."""
+
+    version: int
+
+
+_Token = Annotated[bytes, msgspec.Meta(min_length=LINK_TOKEN_BYTES, max_length=LINK_TOKEN_BYTES)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+# Skipping the fields proves that they are whole, before any length in them is believed.
+_read_header = msgspec.msgpack.Decoder(tuple[int, _Token, _Count, _Count, str, msgspec.Raw]).decode
+_UNREADABLE = (ValueError, TypeError, RecursionError)
+
+
 class Codec:
-    """Unknown fields are ignored, so that a newer peer may add some."""
+    """For one thread at a time. Unknown fields are ignored, so that a newer peer may add some."""
 
     def __init__(self, kinds: Iterable[type[Message]]) -> None:
+        parts: list[Part] = []
+        self._parts = parts  # of the packet at hand
+        self._encode = msgspec.msgpack.Encoder(enc_hook=partial(_lower, parts)).encode
         known: list[type[Message]] = [Beat, Reset, Fault, *kinds]
-        self._kinds = {kind.__name__: kind for kind in known}
+        self._decoders = {
+            kind.__name__: msgspec.msgpack.Decoder(kind, dec_hook=partial(_take_payload, parts))
+            for kind in known
+        }
 
     def encode(self, packet: Packet) -> list[Part]:
-        frames: list[Part] = [b""]
-
-        def lower(value: Any) -> Any:
-            if type(value) is Payload:
-                frames.extend(value.parts)
-                return value.header, len(value.parts)
-            for plain in (float, int, str):
-                if isinstance(value, plain):  # a subclass, such as NumPy's float64
-                    return plain(value)
-            raise TypeError(f"{value!r:.60} is of the wrong type")
-
         message = packet.message
         name = type(message).__name__
-        header = (PROTOCOL_VERSION, packet.link, packet.seq, packet.ack, name, message)
-        frames[0] = msgspec.msgpack.encode(header, enc_hook=lower)
-        return frames
+        try:
+            header = (PROTOCOL_VERSION, packet.link, packet.seq, packet.ack, name, message)
+            return [self._encode(header), *self._parts]
+        finally:
+            self._parts.clear()
 
     def decode(self, frames: Sequence[Part]) -> Packet:
         """Raise Error if not even the envelope can be read."""
-        _, link, seq, ack, name, fields = _read_envelope(frames[0])
+        header = frames[0]
+        if len(header) > MAX_HEADER_BYTES:
+            raise Error("too_large", f"a header of {len(header)} bytes is over {MAX_HEADER_BYTES}")
         try:
-            message = self._read_message(name, fields, frames)
+            version, link, seq, ack, name, fields = _read_header(header)
+        except _UNREADABLE:
+            version = None
+        if version != PROTOCOL_VERSION:
+            raise _explain_header(header)
+        self._parts += frames[1:]
+        try:
+            return Packet(link, seq, ack, self._read_message(name, fields))
         except Error as error:
-            message = Unreadable(error.code, error.message)
-        return Packet(link, seq, ack, message)
+            return Packet(link, seq, ack, Unreadable(error.code, error.message))
+        finally:
+            self._parts.clear()
 
-    def _read_message(self, name: str, fields: Any, frames: Sequence[Part]) -> Message:
-        kind = self._kinds.get(name)
-        if kind is None:
+    def _read_message(self, name: str, fields: msgspec.Raw) -> Message:
+        decoder = self._decoders.get(name)
+        if decoder is None:
             raise Error("unknown_type", f"unknown message type {name!r:.60}")
-        if len(frames) > MAX_FRAMES:
+        if len(self._parts) >= MAX_FRAMES:
             raise Error("too_large", f"{name} has more than {MAX_FRAMES} frames")
-        parts = list(frames[1:])
         try:
-            message = msgspec.convert(
-                fields, kind, builtin_types=(bytes,), dec_hook=partial(_take_payload, parts)
-            )
+            message = decoder.decode(fields)
         except msgspec.ValidationError as error:
-            raise Error("bad_message", f"{name}: {explain(error, kind)}") from None
-        if parts:
-            raise Error("bad_message", f"{name} has {len(parts)} frames that no field names")
+            raise Error("bad_message", f"{name}: {explain(error, decoder.type)}") from None
+        except _UNREADABLE as error:
+            raise Error("bad_message", f"{name} cannot be read: {error!s:.100}") from None
+        if self._parts:
+            text = f"{name} has {len(self._parts)} frames that no field names"
+            raise Error("bad_message", text)
         return message
 
 
@@ -131,10 +146,20 @@ def transcode(message: Message) -> Message:
     return codec.decode(codec.encode(Packet(bytes(LINK_TOKEN_BYTES), 0, 0, message))).message
 
 
+def _lower(parts: list[Part], value: Any) -> Any:
+    if type(value) is Payload:
+        parts += value.parts
+        return value.header, len(value.parts)
+    for plain in (float, int, str):
+        if isinstance(value, plain):  # a subclass, such as NumPy's float64
+            return plain(value)
+    raise TypeError(f"{value!r:.60} is of the wrong type")
+
+
 def _take_payload(parts: list[Part], _: type, field: Any) -> Payload:
-    if type(field) is not list or list(map(type, field)) != [bytes, int]:
+    header, count = field if type(field) is list and len(field) == 2 else (None, None)
+    if type(header) is not bytes or type(count) is not int:
         raise ValueError("must be [header, number of parts]")
-    header, count = field
     if not 0 <= count <= len(parts):
         raise ValueError(f"names {count} parts, but {len(parts)} came with it")
     taken = Payload(header, tuple(parts[:count]))
@@ -143,23 +168,17 @@ def _take_payload(parts: list[Part], _: type, field: Any) -> Payload:
     return taken
 
 
-def _read_envelope(header: Part) -> list[Any]:
-    if len(header) > MAX_HEADER_BYTES:
-        raise Error("too_large", f"a header of {len(header)} bytes is over {MAX_HEADER_BYTES}")
-    try:  # msgspec has no such limits
-        envelope = msgpack.unpackb(header, max_array_len=MAX_LIST_ITEMS, max_map_len=64)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        cause = str(error) or repr(error)
-        raise Error("bad_message", f"the header is not msgpack: {cause:.100}") from None
-    if type(envelope) is not list or not envelope or type(envelope[0]) is not int:
-        raise Error("bad_message", "the header must be a list that starts with a version")
-    if envelope[0] != PROTOCOL_VERSION:
-        raise Error(
-            "unsupported_version",
-            f"protocol version {envelope[0]} is unknown; this side speaks {PROTOCOL_VERSION}",
-        )
-    if list(map(type, envelope)) != [int, bytes, int, int, str, dict]:
-        raise Error("bad_message", "the header must be [version, link, seq, ack, type, fields]")
-    if len(envelope[1]) != LINK_TOKEN_BYTES or envelope[2] < 0 or envelope[3] < 0:
-        raise Error("bad_message", f"link needs {LINK_TOKEN_BYTES} bytes; seq and ack count up")
-    return envelope
+def _explain_header(header: Part) -> Error:
+    try:
+        version = msgspec.msgpack.decode(header, type=_Versioned).version
+    except msgspec.ValidationError:
+        return Error("bad_message", "the header must be a msgpack list that starts with a version")
+    except _UNREADABLE as error:
+        return Error("bad_message", f"the header is not msgpack: {error!s:.100}")
+    if version != PROTOCOL_VERSION:
+        text = f"protocol version {version} is unknown; this side speaks {PROTOCOL_VERSION}"
+        return Error("unsupported_version", text)
+    text = "the header must be [version, link, seq, ack, type, fields]"
+    return Error(
+        "bad_message", f"{text}; link needs {LINK_TOKEN_BYTES} bytes; seq and ack count up"
+    )

@@ -22,9 +22,6 @@ _BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an u
 class _Sent(Struct):
     message: Message
     tick: int
-    backlog_bytes: int
-    reply_bytes: int
-    chunk_bytes: int
 
 
 class Link:
@@ -84,7 +81,7 @@ class Link:
             if not message.large_reply:
                 return message
             self.requests.append(message)
-            self._add_backlog(message.backlog_bytes())
+            self._add_backlog(message.backlog_bytes)
         if packet.seq > self._received and not self._asked_this_tick:
             self._asked_this_tick = True
             self._beat(resend=True)
@@ -94,7 +91,7 @@ class Link:
         """Return a request for which there is room. Send its reply before asking for another."""
         if not self.requests or self._reply_bytes >= REPLY_WINDOW_BYTES:
             return None
-        self._backlog_bytes -= self.requests[0].backlog_bytes()
+        self._backlog_bytes -= self.requests[0].backlog_bytes
         return self.requests.popleft()
 
     def tick(self) -> None:
@@ -105,18 +102,11 @@ class Link:
         self._beat()
 
     def _number(self, message: Message) -> None:
-        sent = _Sent(
-            message,
-            self._ticks,
-            message.backlog_bytes(),
-            message.reply_bytes(),
-            message.chunk_bytes(),
-        )
         self._sent += 1
-        self._unacked.append(sent)
-        self._add_backlog(sent.backlog_bytes)
-        self._reply_bytes += sent.reply_bytes
-        self.unacked_chunk_bytes += sent.chunk_bytes
+        self._unacked.append(_Sent(message, self._ticks))
+        self._add_backlog(message.backlog_bytes)
+        self._reply_bytes += message.reply_bytes
+        self.unacked_chunk_bytes += message.chunk_bytes
         self._transmit(Packet(self.token, self._sent, self._received, message))
 
     def _add_backlog(self, nbytes: int) -> None:
@@ -126,11 +116,11 @@ class Link:
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
-            sent = self._unacked.popleft()
-            self._backlog_bytes -= sent.backlog_bytes
-            self._reply_bytes -= sent.reply_bytes
-            self.unacked_chunk_bytes -= sent.chunk_bytes
-            self._bulk_in_flight -= sent.message.bulk
+            message = self._unacked.popleft().message
+            self._backlog_bytes -= message.backlog_bytes
+            self._reply_bytes -= message.reply_bytes
+            self.unacked_chunk_bytes -= message.chunk_bytes
+            self._bulk_in_flight -= message.bulk
         if self._bulk_waiting:
             self._release_bulk()
 

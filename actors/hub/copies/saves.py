@@ -17,7 +17,6 @@ from tempoact.actors.messages import client
 from tempoact.actors.messages.cluster import Handover, Record
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Error
-from tempoact.transport.wire.codec import MAX_LIST_ITEMS
 from tempoact.transport.wire.payload import Payload, pack
 
 # Its version could change between the request and the copy.
@@ -68,8 +67,10 @@ class Saves:
             why = "a full save has none of this session's records, nor has a fork with a seed"
             why = _not_back_to(at) if journal.from_init else why
             raise Error("bad_input", f"no compact save is possible: {why}")
-        if (count := len(recipe.indices)) > MAX_LIST_ITEMS:  # or no Open could restore it
-            text = f"a compact save holds at most {MAX_LIST_ITEMS} records"
+        if (
+            count := len(recipe.indices)
+        ) > client.MOST_SAVED_RECORDS:  # or no Open could restore it
+            text = f"a compact save holds at most {client.MOST_SAVED_RECORDS} records"
             raise Error("too_large", f"{text}, and the model's kept_records ask for {count}")
         pieces = [session.spec.init, *(journal.entries[index].value for index in recipe.indices)]
         about = {

@@ -140,7 +140,7 @@ def test_a_compact_save_that_a_server_could_not_take_is_refused(client, tmp_path
     with serving(Diary, max_message_bytes=2**20) as other:
         with refused("too_large", "a record of .* max_message_bytes"):
             other.restore(tmp_path / "large")
-        monkeypatch.setattr("tempoact.actors.hub.copies.saves.MAX_LIST_ITEMS", 3)
+        monkeypatch.setattr("tempoact.actors.messages.client.MOST_SAVED_RECORDS", 3)
         with refused("too_large", "at most 3 records"):
             written(other, 4).save(tmp_path / "many", compact=True)
 

@@ -150,11 +150,14 @@ def test_depth_is_limited_on_receipt_too():
         unpack(Payload(msgpack.packb(nested(MAX_DEPTH + 1))))
 
 
-def test_a_field_nested_to_msgpacks_limit_is_refused_like_any_other():
-    header = (
-        msgpack.packb([1, LINK, 1, 0, "Close", {"session": None}])[:-1] + b"\x91" * 1015 + b"\0"
-    )
-    assert "'session' must be text" in CODEC.decode([header]).message.message
+def closing(session):
+    return [msgpack.packb([1, LINK, 1, 0, "Close", {"session": None}])[:-1] + session]
+
+
+def test_a_deeply_nested_field_gets_a_coded_error():
+    assert "'session' must be text" in CODEC.decode(closing(b"\x91" * 500 + b"\0")).message.message
+    with pytest.raises(Error, match="recursion"):
+        CODEC.decode(closing(b"\x91" * 140_000 + b"\0"))
 
 
 def test_a_message_has_the_bytes_of_a_plain_map_with_all_of_its_fields():
@@ -192,7 +195,12 @@ def test_a_bad_field_gets_a_short_answer_that_names_it(fields, code, named):
     assert len(answer.message) < 1000
 
 
-@pytest.mark.parametrize("unknown", [[0] * 4097, dict.fromkeys(map(str, range(65)))], ids=range(2))
-def test_a_long_list_or_map_is_refused_even_in_an_unknown_field(unknown):
-    with pytest.raises(Error, match="exceeds"):
-        CODEC.decode([msgpack.packb([1, LINK, 1, 0, "Close", {"session": "s", "later": unknown}])])
+@pytest.mark.parametrize("kind", [b"\xdd", b"\xdf", b"\xdb"], ids=["list", "map", "text"])
+def test_a_length_is_not_believed_beyond_the_bytes_that_came(kind):
+    with pytest.raises(Error, match="truncated"):
+        CODEC.decode(closing(kind + b"\xff" * 4))
+
+
+def test_an_open_names_no_more_records_than_a_save_can_hold():
+    spec = client.Open("s", b"t", pack(None), chunks=[0] * (client.MOST_SAVED_RECORDS + 1))
+    assert "'chunks'" in CODEC.decode(CODEC.encode(Packet(LINK, 1, 0, spec))).message.message

@@ -43,7 +43,7 @@ def test_control_overtakes_bulk_that_is_backed_up():
 
 def test_a_peer_that_never_acknowledges_loses_its_link():
     (left, _), _ = joined()
-    for _ in range(MAX_BACKLOG_BYTES // Close("s").backlog_bytes()):
+    for _ in range(MAX_BACKLOG_BYTES // Close("s").backlog_bytes):
         left.send(Close("s"))
     assert left.failure is None
     left.send(Close("s"))
