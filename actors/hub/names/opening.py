@@ -143,14 +143,15 @@ class Opening:
                 raise Error("bad_input", text)
             pool = named
         pool = pool or self._pools.having(head.version)  # its pool may have been renamed
-        pool.check_ready()
         hub = pool.registry
-        version = hub.version_of(head.version)
-        if version and hub.in_service(version):
-            return pool, version
-        while (is_accepted := hub.accepts(hub.current, head.version)) is None:
-            yield None
+        while True:  # a worker of its own version may join while the current one is asked
             pool.check_ready()
+            version = hub.version_of(head.version)
+            if version and hub.in_service(version):
+                return pool, version
+            if (is_accepted := hub.accepts(hub.current, head.version)) is not None:
+                break
+            yield None
         if is_accepted:
             return pool, hub.current
         if version and any(w.version is version for w in hub.workers.values()):

@@ -12,7 +12,7 @@ from tempoact.actors.messages import local, store
 from tempoact.actors.node import Dialler, Listener
 from tempoact.config import Config
 from tempoact.sdk.remote import RemoteSession
-from tempoact.sim.cluster import invoke
+from tempoact.sim.cluster import director_of, invoke
 from tempoact.sim.conditions import Fault
 from tempoact.sim.names.chronicle import Chronicle
 from tempoact.sim.names.user import NamingUser
@@ -162,7 +162,7 @@ class NamedScenario(Scenario):
 
     def _is_crowded_out(self, client: Process[Dialler], remote: RemoteSession) -> bool:
         """Its hub's workers are full, since others have gone to another hub for good."""
-        pools = self.cluster.directors[client.address].pools
+        pools = director_of(self.world.hubs[client.address]).pools
         if not (remote.is_stranded and (session := pools.session(remote.id))):
             return False
         pool = pools.of_session(remote.id)
