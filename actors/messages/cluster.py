@@ -44,7 +44,8 @@ class ModelInfo(Struct):
     shapes: dict[str, str] = field(default_factory=dict)  # and dtypes, of its example and output
     # Whether its trials made the same states and outputs twice. None: it has no examples to try.
     repeats: bool | None = None
-    copies_match: bool = True  # as far as they showed, a move or a redo keeps a state's digest
+    spared: list[str] = field(default_factory=list)  # what they saw a copy renew, to no effect
+    retries: bool = False  # they saw no step change the state that it was given
     parts: dict[str, str] = field(default_factory=dict)  # of which its fingerprint was made
     # Other fingerprints whose saves it takes, and whether a snapshot is known to go on unchanged.
     accepted: dict[str, bool] = field(default_factory=dict)

@@ -26,6 +26,7 @@ from tempoact.actors.worker.vectors.runner import Vectors
 from tempoact.actors.worker.verifier import Notes, Verifier, check_rows
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.device.backends import Device, DeviceFailure, is_out_of_memory
+from tempoact.kernels.footprint import Footprint
 from tempoact.kernels.heavy import HeavyModel
 from tempoact.kernels.model import Model, Tree, check_items, has_records, reseeded, step_in_form
 from tempoact.kernels.state.skeletons import flatten, read_notes, state_bytes, unflatten
@@ -48,8 +49,9 @@ class Executor:
         self._driver = driver
         self._max_output_bytes = max_output_bytes
         self._exporter = Exporter(model, device, driver, info.fingerprint)
-        self._verifier = Verifier(model, info, device)
-        self._sharing = SharingWatch(model)
+        footprint = Footprint(model)
+        self._verifier = Verifier(model, info, device, footprint)
+        self._sharing = SharingWatch(model, footprint, self.states)
         tools = Tools(model, device, self._verifier, self._sharing)
         self.vectors = Vectors(tools, driver, info, max_output_bytes, self._measure)
         self._check_input = input_checker(model)
@@ -159,7 +161,7 @@ class Executor:
                 init = unpack(task.value)
                 if not task.is_copy:
                     check_required(init, self._model)
-                self._sharing.note_open(state := self._model.open(init, task.seed))
+                self._sharing.note_open(state := self._model.open(init, task.seed), task.address)
             self.states[task.address] = state
             self._device.wait()
             differs = self._verifier.copy_differs(task, state, notes)
@@ -251,7 +253,7 @@ class Executor:
             self._note_call(tasks, started_at, [0] * len(tasks), "error")
             self._out_of_memory |= is_out_of_memory(error)
             failure = describe(error, "model_error")
-            spoilt = self._is_spoilt(tasks)
+            spoilt = self._verifier.are_spoilt({x.address: self.states[x.address] for x in tasks})
             if len(tasks) == 1:
                 _log.warning("the model's step failed", exc_info=error)
                 self._envelopes.append(
@@ -262,12 +264,6 @@ class Executor:
             return len(tasks) == 1 or spoilt
         self._accept(tasks, results, started_at)
         return True
-
-    def _is_spoilt(self, tasks: list[local.Task]) -> bool:
-        """After a failed step, unless the model, its trials or the states themselves say not."""
-        if self._model.steps_in_place is None:
-            return not self._verifier.are_intact({x.address: self.states[x.address] for x in tasks})
-        return bool(self._model.steps_in_place)
 
     def _call_model(
         self, tasks: list[local.Task], inputs: list[Tree]
@@ -373,6 +369,7 @@ class Executor:
         self._ages.pop(address, None)
         self._verifier.forget(address)
         self.vectors.free(address)
+        self._sharing.forget(address)
         if address in self.states:
             try:
                 self._model.close(self.states.pop(address))

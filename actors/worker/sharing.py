@@ -1,40 +1,121 @@
-"""Notices an `open` that gives sessions the same array or list, which a step then changes.
+"""Notices an `open` that gives sessions the same memory or object, which a step then changes.
 
-The trials refuse such a model as it starts, so this is only for one that has no examples.
+The trials refuse such a model as it starts, so one that has examples is watched only as it opens.
 """
 
-from typing import Any
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tempoact.errors import Error
-from tempoact.kernels.contents import Contents
+from tempoact.kernels.footprint import Footprint
 from tempoact.kernels.model import Model, Tree
-from tempoact.kernels.state.digests import digest
-from tempoact.kernels.state.ties import SHARED_FROM_OPEN, mutable_parts
+from tempoact.kernels.state.digests import digest, is_generator
+from tempoact.kernels.state.ties import (
+    SHARED_FROM_OPEN,
+    can_change,
+    has_memory,
+    mutable_parts,
+    outline,
+    overlap,
+    owner_of,
+)
+
+_MOST_PARTS = 64  # of one state
+_MOST_GIVEN = 256  # the latest arrays whose memory is still in use
+
+
+class _Given(NamedTuple):
+    """An array that a session got. It is not kept alive, since most die with the first step."""
+
+    owner: Callable[[], Any]
+    start: int
+    stop: int
+    outline: np.ndarray
+    digest: int
 
 
 class SharingWatch:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, footprint: Footprint, states: Mapping[str, Tree]) -> None:
         # A model that has a `close` may rightly give one buffer to one session after another.
-        is_watched = not model.example_inputs and type(model).close is Model.close
-        places = Contents(model, "self").places if is_watched else []
-        self._held = {id(x.value): x.value for x in places if any(mutable_parts(x.value, "", 0))}
-        self._digests: dict[int, int] = {}  # by id, as each was when a session first got it
-        self._shared: dict[str, Any] = {}
+        self._is_watched = type(model).close is Model.close
+        self._watches_steps = not model.example_inputs
+        self._model, self._states = model, states
+        self._held = {id(x.value): x.value for x in footprint.places} if self._is_watched else {}
+        self._digests: dict[int, int] = {}  # of held objects by id, as a session first got each
+        self._arrays = deque[_Given](maxlen=_MOST_GIVEN)
+        self._holders: dict[int, str] = {}  # of other objects by id, which may since be reused
+        self._ids: dict[str, list[int]] = {}
+        self._shared: dict[str, tuple[Any, int]] = {}
 
-    def note_open(self, state: Tree) -> None:
-        parts = mutable_parts(state, "state") if self._held else ()
-        for key, path in {id(x): path for path, x in parts if id(x) in self._held}.items():
-            if key in self._digests:
-                self._shared[path] = self._held[key]
+    def note_open(self, state: Tree, address: str | None = None) -> None:
+        """A vector's row has no address."""
+        if not self._is_watched:
+            return
+        parts = list(mutable_parts(state).items())[:_MOST_PARTS]
+        paths = {id(x): (path, x) for path, x in reversed(parts) if not is_generator(x)}
+        earlier = [each for each in self._arrays if each.owner() is not None]
+        self._arrays = deque(earlier, _MOST_GIVEN)
+        if address:
+            self._ids[address] = list(paths)
+        for path, value in paths.values():
+            if not has_memory(value):
+                first = self._note_object(address, value)
             else:
-                self._digests[key] = _digest(self._held[key])
-        self.check()
+                first = self._note_array(value, earlier) if can_change(value) else None
+            if first is not None:
+                self._shared[path] = value, first
+        self._compare()
+
+    def forget(self, address: str) -> None:
+        for key in self._ids.pop(address, ()):
+            if self._holders.get(key) == address:
+                del self._holders[key]
 
     def check(self) -> None:
-        for path, value in self._shared.items():
-            if _digest(value) != self._digests[id(value)]:
+        """Call after each step."""
+        if self._watches_steps:
+            self._compare()
+
+    def _compare(self) -> None:
+        for path, (value, first) in self._shared.items():
+            if self._digest(value) != first:
                 raise Error("model_error", SHARED_FROM_OPEN.format(path))
 
+    def _note_array(self, array: Any, earlier: list[_Given]) -> int | None:
+        """If an earlier session got some of it, return the digest that it must keep."""
+        here = outline(array)
+        reaches = [(n - 1) * stride for n, stride in zip(here.shape, here.strides, strict=True)]
+        start = here.ctypes.data + sum(each for each in reaches if each < 0)
+        stop = start + sum(map(abs, reaches)) + here.itemsize
+        met = [x for x in earlier if x.start < stop and start < x.stop and overlap(here, x.outline)]
+        for each in met:
+            if each.outline.__array_interface__ == here.__array_interface__:
+                return each.digest
+        now, owner = self._digest(array), owner_of(array)
+        # Memory that only a bytearray owns is followed for as long as this array lives.
+        is_weak = type(owner).__weakrefoffset__ != 0
+        self._arrays.append(
+            _Given(weakref.ref(owner if is_weak else array), start, stop, here, now)
+        )
+        return now if met else None
 
-def _digest(value: Any) -> int:
-    return digest(value, lambda _: False)
+    def _note_object(self, address: str | None, value: Any) -> int | None:
+        if (key := id(value)) in self._digests:
+            return self._digests[key]
+        if key in self._held:
+            self._digests[key] = self._digest(value)
+            return None
+        holder = self._holders.get(key, "")
+        if address:
+            self._holders[key] = address
+        others = mutable_parts(self._states[holder]).values() if holder in self._states else ()
+        if any(each is value for each in others):
+            self._held[key], self._digests[key] = value, self._digest(value)
+        return self._digests.get(key)
+
+    def _digest(self, value: Any) -> int:
+        return digest(value, lambda each: each is self._model or is_generator(each))

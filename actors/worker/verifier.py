@@ -4,10 +4,11 @@ Each step leaves evidence in its journal entry, and each copy has notes in its s
 
 - A small state is its own evidence. It replaces whatever a replay comes to, so neither chance nor
   rounding changes it. Of a larger one there is only a digest.
-- An output's digest shows what lies outside the state. If a small state's output differs, that is
-  put down to chance, unless the model itself has changed since it started.
+- An output's digest shows what lies outside the state. If only the output differs, that is put
+  down to chance, unless the model itself has changed since it started.
 - A copy notes its state's digest, which shows what `export` and `restore` lose. If no trial has
   cleared the model of keeping a session's data, it also notes the last step, to be done again.
+- A failed step is tried again only on a state that is seen to be as it was.
 """
 
 import logging
@@ -16,7 +17,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -29,9 +29,12 @@ from tempoact.actors.worker.inputs import read_input
 from tempoact.actors.worker.outputs import read_output
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device
+from tempoact.kernels.footprint import Footprint
 from tempoact.kernels.model import Model, Tree, step_in_form
-from tempoact.kernels.state.digests import digest, digest_of_model
+from tempoact.kernels.state.digests import Reading, read
+from tempoact.kernels.state.fields import WHOLE_STATE, fields_of, ties_of
 from tempoact.kernels.state.small import Packed, pack_small, unpack_small
+from tempoact.kernels.state.ties import split_ties
 from tempoact.transport.wire.payload import Payload, pack
 
 SMALL_BYTES = 8 * 1024  # which fits in a message's header, beside a chunk's and an input's
@@ -44,6 +47,7 @@ BY_STEP = "the model's step is random, or depends on its batch, and the state is
 _BY_MODEL = "the model's step depends on data that is kept outside the state"
 _BY_REDO = "the model's record and redo lose something"
 BY_EXPORT = "the model's export and restore lose something"
+_BY_TIE = "a copy splits parts of the state that share memory"
 
 _log = logging.getLogger("tempoact.executor")
 
@@ -70,6 +74,7 @@ class Notes(Struct, omit_defaults=True):
     reset: Reset | None = None  # that no chunk has told of
     state: int | None = None
     last_step: _LastStep | None = None
+    ties: list[tuple[str, str]] = []
     rows: int = 0  # if it is a vector
 
 
@@ -87,16 +92,19 @@ class _Trail:
     whole: Packed | None = None
     digest_before: int | None = None
     is_in_step: bool = False
+    mark: Packed | int | None = None  # all of the state as it is now, or the digest of all
+    is_readable: bool = True  # so far, a digest has covered all of it
     last_step: tuple[Packed, list[Payload], int, Evidence] | None = None
 
 
 class Verifier:
-    def __init__(self, model: Model, info: ModelInfo, device: Device) -> None:
+    def __init__(self, model: Model, info: ModelInfo, device: Device, footprint: Footprint) -> None:
         def has_own(*methods: str) -> bool:
             return any(getattr(type(model), each) is not getattr(Model, each) for each in methods)
 
         self._model = model
         self._device = device
+        self._footprint = footprint
         self._trails = defaultdict[str, _Trail](_Trail)
         self._warned: set[str] = set()
         self._is_exact, self._has_records = info.recovery == "replay", info.has_records
@@ -111,9 +119,13 @@ class Verifier:
         may_export = not self.converts or (info.repeats is False and is_simple)
         self._keeps_whole = self._notes_steps or (self._is_exact and may_export and not self._lags)
         self._small_bytes = RANDOM_SMALL_BYTES if info.repeats is False else SMALL_BYTES
-        # The trials judge by outputs. What they have let pass, such as a cache, is no loss.
-        self._compares = info.copies_match and not (self._has_handles and model.example_inputs)
-        self._fresh_model = digest_of_model(model) if self._keeps_whole else None
+        self._is_tried = info.repeats is not None
+        self._is_random = info.repeats is False
+        self._spared = frozenset(info.spared)  # such as a cache, which is no loss
+        # Only trials on its examples say which fields are handles.
+        self._hides_handles = self._has_handles and not (self._is_tried and model.example_inputs)
+        self._marks = info.retries and model.steps_in_place is None and not self._has_handles
+        self._fresh_model = footprint.read()
 
     def forget(self, address: str) -> None:
         self._trails.pop(address, None)
@@ -128,13 +140,24 @@ class Verifier:
             trail.digest_before = None if trail.is_in_step else self._digest(state)
             trail.is_in_step = True
         elif self._notes_steps and trail.is_small and not trail.whole:
-            trail.whole = self._whole(state, self._small_bytes)
+            trail.whole = trail.mark = self._whole(state, self._small_bytes)
+        if self._marks and trail.mark is None and trail.is_readable:
+            trail.mark, trail.is_readable = self._read(state)
+            trail.mark = trail.mark if trail.is_readable else None
 
-    def are_intact(self, states: dict[str, Tree]) -> bool:
-        """Whether a failed step is known to have changed neither these states nor the model."""
-        befores = [(self._trails[address].whole, state) for address, state in states.items()]
-        same = (before and before == self._whole(state, _ANY_BYTES) for before, state in befores)
-        return self._notes_steps and all(same) and digest_of_model(self._model) == self._fresh_model
+    def are_spoilt(self, states: dict[str, Tree]) -> bool:
+        """Whether a failed step may have changed these states, or what the model keeps of them."""
+        if declared := self._model.steps_in_place:
+            return True
+        marks = [(self._trails[address].mark, state) for address, state in states.items()]
+        if any(mark is not None and not self._matches(mark, state) for mark, state in marks):
+            return True
+        if declared is False:
+            return False
+        if not (self._marks or self._notes_steps) or any(mark is None for mark, _ in marks):
+            return True
+        # Trials have shown that it keeps nothing of a session, unless its `export` can fetch that.
+        return (self.converts or not self._is_tried) and self._has_model_changed()
 
     def observe(self, task: local.Task, form: int, state: Tree, output: Payload) -> Evidence:
         trail, evidence = self._trails[task.address], Evidence()
@@ -143,11 +166,13 @@ class Verifier:
             most_bytes = self._small_bytes if has_room else SMALL_BYTES
             evidence.whole = self._whole(state, most_bytes)
             trail.is_small = evidence.whole is not None
+        mark: Packed | int | None = None if self.converts else evidence.whole
         if self._lags:
             evidence.state = trail.digest_before
         elif self._is_exact and (self.converts or not evidence.whole):
-            evidence.state = self._digest(state)
-        self._follow(trail, task, form, evidence)
+            evidence.state, is_whole = self._compare(state)
+            mark = evidence.state if is_whole else None
+        self._follow(trail, task, form, evidence, mark)
         return evidence
 
     def seal(self, evidence: Evidence, output: Payload) -> bytes:
@@ -163,19 +188,24 @@ class Verifier:
             evidence = msgspec.msgpack.decode(task.evidence, type=Evidence)
         if evidence.whole and evidence.whole != self._whole(state, _ANY_BYTES):
             if not self._commits or self._can_commit(evidence.whole):
-                state = self._from_whole(evidence.whole)
+                ties, state = self._ties(state), self._from_whole(evidence.whole)
+                cause = _BY_TIE if split_ties(state, ties) else None
             else:  # that step never came to a state, so another attempt loses nothing
                 evidence.whole = None
-        if evidence.output is not None and evidence.output != self._digest_output(output):
-            if not evidence.whole:
-                cause = BY_STEP
-            elif digest_of_model(self._model) != self._fresh_model:
-                cause = _BY_MODEL
+        is_whole = False
         if evidence.state is not None and not cause:
-            actual = trail.digest_before if self._lags else self._digest(state)
+            actual, is_whole = (trail.digest_before, False) if self._lags else self._compare(state)
             if actual not in (None, evidence.state):
                 cause = _BY_REDO if self._has_records else BY_STEP
-        self._follow(trail, task, form, evidence)
+        is_unchecked = cause or evidence.output is None
+        if not is_unchecked and evidence.output != self._digest_output(output):
+            # The state is known to be right, so only what lies outside it could be wrong.
+            is_seen = self._is_random or (not self._is_tried and self._fresh_model.is_whole)
+            if not (evidence.whole or (is_whole and is_seen and not self._has_handles)):
+                cause = BY_STEP
+            elif self._has_model_changed():
+                cause = _BY_MODEL
+        self._follow(trail, task, form, evidence, None if self.converts else evidence.whole)
         return state, self.report(cause)
 
     # Vectors, which keep their own evidence. One row of each step stands for what the model keeps.
@@ -185,7 +215,7 @@ class Verifier:
 
     @property
     def compares_states(self) -> bool:
-        return bool(self._compares)
+        return WHOLE_STATE not in self._spared
 
     def before_sample(self, state: Tree) -> Packed | None:
         return self._whole(state, self._small_bytes) if self._notes_steps else None
@@ -205,8 +235,9 @@ class Verifier:
 
     def describe(self, job: local.CopyOut, state: Tree) -> Notes:
         notes = Notes(job.reset, self._digest(state) if self.converts else None)
+        notes.ties = self._ties(state)
         last_step = self._trails[job.address].last_step
-        if last_step and (model := digest_of_model(self._model)) != self._fresh_model:
+        if last_step and (model := self._footprint.read().digest) != self._fresh_model.digest:
             before, given, form, evidence = last_step
             frames = [[each.header, *map(bytes, each.parts)] for each in given]
             notes.last_step = _LastStep(model, before, frames, form, evidence.output)
@@ -215,10 +246,12 @@ class Verifier:
     def copy_differs(self, task: local.Task, state: Tree, notes: Notes) -> bool:
         if notes.state is not None and self._digest(state) not in (None, notes.state):
             return self.report(BY_EXPORT)
+        if split_ties(state, notes.ties):
+            return self.report(_BY_TIE)
         step = notes.last_step
         if step is None or not self._notes_steps:
             return False
-        if not task.is_copy and step.model == digest_of_model(self._model):
+        if not task.is_copy and step.model == self._footprint.read().digest:
             return False  # whatever the model keeps is here too, and another step would spoil it
         with self._attempt():
             value, *events = (Payload(header, tuple(parts)) for header, *parts in step.given)
@@ -229,8 +262,15 @@ class Verifier:
                 return False
         return self.report(_BY_MODEL)
 
-    def _follow(self, trail: _Trail, task: local.Task, form: int, evidence: Evidence) -> None:
-        trail.is_in_step = False
+    def _follow(
+        self,
+        trail: _Trail,
+        task: local.Task,
+        form: int,
+        evidence: Evidence,
+        mark: Packed | int | None,
+    ) -> None:
+        trail.is_in_step, trail.mark = False, None if self._commits else mark
         if self._notes_steps:
             assert task.value is not None
             given, before, trail.whole = [task.value, *task.events], trail.whole, evidence.whole
@@ -243,18 +283,40 @@ class Verifier:
             return True
         return False
 
-    def _digest(self, state: Tree) -> int | None:
-        def is_ignored(value: Any) -> bool:
-            return value is self._model or (self._has_handles and type(value) in (int, str))
+    def _has_model_changed(self) -> bool:
+        return self._footprint.read().digest != self._fresh_model.digest
 
-        return digest(state, is_ignored) if self._compares else None
+    def _matches(self, mark: Packed | int, state: Tree) -> bool:
+        if isinstance(mark, int):
+            return self._read(state) == (mark, True)
+        return self._whole(state, _ANY_BYTES) == mark
+
+    def _ties(self, state: Tree) -> list[tuple[str, str]]:
+        return [] if self._has_handles else ties_of(state, self._spared)
+
+    def _digest(self, state: Tree) -> int | None:
+        return self._compare(state)[0]
+
+    def _compare(self, state: Tree) -> tuple[int | None, bool]:
+        """The digest of what a copy must keep, and whether that is all of the state."""
+        if WHOLE_STATE in self._spared:
+            return None, False
+        names = self._footprint.field_names
+        if self._hides_handles:  # any of these may be one
+            return read(state, lambda x: x is self._model or type(x) in (int, str), names)[0], False
+        if self._spared:
+            return self._read(list(fields_of(state, names, self._spared).values())).digest, False
+        return self._read(state)
+
+    def _read(self, state: Tree) -> Reading:
+        return read(state, lambda value: value is self._model, self._footprint.field_names)
 
     def _digest_output(self, output: Tree) -> int | None:
         with self._attempt():
-            read = read_output(output, self._device, 1, _ANY_BYTES)
-            for wait in read.copies:
+            taken = read_output(output, self._device, 1, _ANY_BYTES)
+            for wait in taken.copies:
                 wait()
-            return digest_payload(read.data)
+            return digest_payload(taken.data)
         return None
 
     def _whole(self, state: Tree, most_bytes: int) -> Packed | None:

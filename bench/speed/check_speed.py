@@ -14,6 +14,7 @@ from tempoact.bench.speed.free_models import FreeVideo
 from tempoact.checks.trials import try_model
 from tempoact.config import load_config
 from tempoact.kernels.device.backends import Device
+from tempoact.kernels.footprint import Footprint
 from tempoact.runtime.importing import build_model
 from tempoact.runtime.loading import bring_up
 from tempoact.transport.wire.payload import pack
@@ -41,7 +42,7 @@ def measure_steps(_: Namespace) -> Outcome:
     info = bring_up(
         model, device, load_config(None, {"model": name_of(FreeVideo)}), None
     ).ready.model
-    verifier, state = Verifier(model, info, device), model.open(None, 0)
+    verifier, state = Verifier(model, info, device, Footprint(model)), model.open(None, 0)
 
     def evidence_s(want: str) -> float:
         task = local.Task("a", "a", pack({"want": want}))

@@ -1,24 +1,21 @@
 """Digests of live objects, at a bounded cost, to notice that two are not the same.
 
 Equal digests prove nothing beyond the bounds: a large array or list is sampled, and a wide tree is
-read only near its root. What a sound `restore` may well change does not count: a dict's order, the
-kind of a sequence, and whether a number is NumPy's.
+read only near its root. What a sound `restore` may well change does not count: the order of a
+record's fields, the kind of a sequence, and whether a number is NumPy's.
 """
 
 import inspect
 import random
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64
 
-from tempoact.kernels.contents import functions_of, globals_of
-from tempoact.kernels.model import Model
 from tempoact.kernels.state.leaves import host_bytes
 
 _MOST_VALUES = 1024
@@ -28,68 +25,84 @@ _SAMPLE_ITEMS = 4096
 _SCALARS = frozenset({bool, int, float, complex, str})
 
 
+class _Attributes(dict[str, Any]):
+    """An object's, in whichever order they were first assigned."""
+
+
+class Reading(NamedTuple):
+    digest: int
+    is_whole: bool  # nothing was sampled, skipped or unreadable
+
+
 def digest(tree: Any, is_ignored: Callable[[Any], bool]) -> int:
-    hasher, values, spare_bytes = xxh3_64(), [tree], _WHOLE_BYTES
+    return read(tree, is_ignored).digest
+
+
+def read(
+    tree: Any, is_ignored: Callable[[Any], bool], field_names: Collection[str] | None = None
+) -> Reading:
+    """Given `field_names`, the order of a dict that has other keys counts."""
+    hasher, values, spare_bytes, is_whole = xxh3_64(), [tree], _WHOLE_BYTES, True
     for value in values:  # which grows
-        with suppress(Exception):  # a lock, a module or a sparse tensor counts for nothing
+        try:
             value = value.item() if isinstance(value, np.generic) else value
             if is_ignored(value):
                 continue
             if type(value) in _SCALARS or isinstance(value, bytes):
                 hasher.update(value if isinstance(value, bytes) else repr(value).encode())
-            elif _is_array(value):
+            elif is_array(value):
                 hasher.update(f"{value.dtype}{list(value.shape)}".encode())
                 is_near = getattr(value, "is_cpu", True)
                 if is_near and value.nbytes <= spare_bytes:
                     spare_bytes -= value.nbytes
                     hasher.update(host_bytes(value))
-                elif is_near or spare_bytes >= _DEVICE_READ_BYTES:
+                    continue
+                is_whole = False
+                if is_near or spare_bytes >= _DEVICE_READ_BYTES:
                     spare_bytes -= 0 if is_near else _DEVICE_READ_BYTES
-                    hasher.update(host_bytes(_sample(value)))
+                    hasher.update(host_bytes(sample(value)))
             else:
-                count, members = _members(value)
+                count, members = _members(value, field_names)
                 hasher.update(b"[%d" % count)
+                if isinstance(value, deque) and value.maxlen is not None:
+                    hasher.update(b"/%d" % value.maxlen)
+                is_whole &= len(members) >= count * (1 + isinstance(value, dict))
                 if count > 16 and set(map(type, members)) <= {bool, int, float, str}:
                     hasher.update(msgspec.json.encode(members))
                 else:
+                    is_whole &= len(members) <= _MOST_VALUES - len(values)
                     values += members[: _MOST_VALUES - len(values)]
-    return hasher.intdigest()
+        except Exception:  # a lock, a module or a sparse tensor counts for nothing
+            is_whole = False
+    return Reading(hasher.intdigest(), is_whole)
 
 
-def digest_of_model(model: Model) -> int:
-    """Of all that its methods can keep between calls, but for their random generators."""
-    kept: list[Any] = [vars(model)]
-    for kind in type(model).__mro__[: type(model).__mro__.index(Model)]:
-        for name, member in vars(kind).items():
-            for function in functions_of(member):
-                with suppress(ValueError):  # a cell that is still empty
-                    kept += [cell.cell_contents for cell in function.__closure__ or ()]
-                kept += globals_of(function).values()
-            if not name.startswith("__"):
-                kept.append(member)
-    return digest(kept, lambda value: value is model or _is_generator(value))
+def is_record(value: dict[Any, Any], field_names: Collection[str]) -> bool:
+    return not isinstance(value, OrderedDict) and all(key in field_names for key in value)
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     return isinstance(value, random.Random) or type(value).__name__ in ("Generator", "RandomState")
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.dtype.hasobject
     return hasattr(type(value), "data_ptr")  # a torch tensor
 
 
-def _sample(array: Any) -> Any:
+def sample(array: Any) -> Any:
     while np.prod(array.shape) > _SAMPLE_ITEMS:
         array = array[(*[slice(None)] * int(np.argmax(array.shape)), slice(None, None, 7))]
     return array
 
 
-def _members(value: Any) -> tuple[int, list[Any]]:
+def _members(value: Any, field_names: Collection[str] | None) -> tuple[int, list[Any]]:
     """How many it has, and those that are read."""
     if isinstance(value, dict):
-        keys = sorted(islice(reversed(value), _MOST_VALUES), key=str)
+        keys = list(islice(reversed(value), _MOST_VALUES))
+        if field_names is None or type(value) is _Attributes or is_record(value, field_names):
+            keys.sort(key=str)
         return len(value), [each for key in keys for each in (key, value[key])]
     if isinstance(value, set | frozenset):
         return len(value), sorted(value, key=str) if len(value) <= _MOST_VALUES else []
@@ -98,7 +111,10 @@ def _members(value: Any) -> tuple[int, list[Any]]:
         return len(items), list(items[:: -1 - len(items) // _SAMPLE_ITEMS])
     if isinstance(value, np.random.Generator):  # its seed no longer matters
         return 1, [value.bit_generator.state]
+    if isinstance(value, np.random.RandomState):
+        return 1, [value.get_state(legacy=False)]
     if value is None or isinstance(value, type) or inspect.isroutine(value):  # no data
         return 0, []
     parts = value.__reduce_ex__(4)[1:]  # as `copy` takes an object apart
-    return 1, [list(islice(x, _MOST_VALUES)) if isinstance(x, Iterator) else x for x in parts]
+    parts = (list(islice(x, _MOST_VALUES)) if isinstance(x, Iterator) else x for x in parts)
+    return 1, [_Attributes(x) if type(x) is dict else x for x in parts]

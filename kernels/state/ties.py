@@ -1,18 +1,26 @@
 """Arrays of one state that share memory, and must go on doing so wherever the state is rebuilt."""
 
 import math
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tempoact.kernels.model import Model
 from tempoact.kernels.state.leaves import Leaf, is_tensor
 
 SHARED_FROM_OPEN = (
     "`open` gives every session the same {}, which `step` then changes, so they share it. Make a "
     "new one, or a copy, in `open`"
 )
+
+_MOST_PARTS, _MOST_NEAR = 1024, 16
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_MOST_WORK = 10_000  # to decide whether two arrays overlap, which can take exponential time
 
 
 class View(NamedTuple):
@@ -23,14 +31,117 @@ class View(NamedTuple):
     strides: list[int]
 
 
-def mutable_parts(tree: Any, path: str, depth: int = 8) -> Iterator[tuple[str, Any]]:
-    """All that could be changed in place, by its path."""
-    if isinstance(tree, dict | list | set | deque | np.ndarray) or is_tensor(tree):
-        yield path, tree
-    if depth and isinstance(tree, dict | list | tuple):
-        for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if not isinstance(each, int | float | str):
-                yield from mutable_parts(each, f"{path}[{key!r}]", depth - 1)
+def mutable_parts(tree: Any, path: str = "state") -> dict[str, Any]:
+    """What could be changed in place, by its path. Those near the root come first."""
+    found, waiting, seen = {}, [(path, tree)], set[int]()
+    for path, value in waiting:  # which grows
+        members: Iterator[tuple[str, Any]] = iter(())
+        if isinstance(value, dict | list | tuple | deque):
+            keyed = value.items() if isinstance(value, dict) else enumerate(value)
+            rest = ((k, x) for k, x in islice(keyed, _MOST_PARTS) if type(x) not in _SCALARS)
+            members = ((f"{path}[{key!r}]", each) for key, each in rest)
+        elif is_plain_object(value):
+            members = ((f"{path}.{name}", each) for name, each in vars(value).items())
+        elif not (isinstance(value, set | bytearray | np.random.Generator) or has_memory(value)):
+            continue
+        if not isinstance(value, tuple):
+            found[path] = value
+        if id(value) not in seen:
+            seen.add(id(value))
+            waiting += islice(members, _MOST_PARTS - len(waiting))
+    return found
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether it is data in attributes, and not an array, a network, a tool or a constant."""
+    kind: Any = type(value)
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return kind is SimpleNamespace
+    return (
+        type(kind).__name__ not in ("EnumMeta", "EnumType")
+        and not (callable(value) or hasattr(kind, "__array__"))
+        and not isinstance(value, Model | dict | list | tuple | deque | set)
+        and kind.__reduce__ is object.__reduce__
+        and bool(getattr(value, "__dict__", None))
+    )
+
+
+def has_memory(value: Any) -> bool:
+    if is_tensor(value):
+        return str(value.layout) == "torch.strided" and not (value.is_meta or value.is_nested)
+    return isinstance(value, np.ndarray)
+
+
+def outline(array: Any) -> np.ndarray:
+    """An array over the same addresses, which keeps nothing alive and must never be read."""
+    if is_tensor(array):
+        start, size = array.data_ptr(), array.element_size()
+        strides = tuple(each * size for each in array.stride())
+    else:
+        start, size, strides = array.ctypes.data, array.itemsize, array.strides
+    layout = {"data": (start, True), "shape": tuple(array.shape), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": f"|V{size}"}))
+
+
+def overlap(first: np.ndarray, second: np.ndarray) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, _MOST_WORK))  # type: ignore[arg-type]
+    except RuntimeError:  # it is too hard to say
+        return True
+
+
+def are_tied(first: Any, second: Any) -> bool:
+    if not (has_memory(first) and has_memory(second) and first.nbytes and second.nbytes):
+        return first is second is not None
+    return overlap(outline(first), outline(second))
+
+
+def find_ties(tree: Any) -> list[tuple[str, str]]:
+    """The paths of parts that a write to one would change together."""
+    ties, paths, arrays = [], dict[int, str](), []
+    for path, value in mutable_parts(tree).items():
+        if has_memory(value) and not can_change(value):
+            continue
+        if paths.setdefault(id(value), path) != path:
+            first = paths[id(value)]
+            # A history may well hold one array several times, as after `[blank] * 4`.
+            if not (has_memory(value) and _sequence_of(path) == _sequence_of(first) is not None):
+                ties.append((path, first))
+        elif has_memory(value):
+            arrays.append((path, outline(value)))
+    reaching: list[tuple[str, np.ndarray]] = []
+    for path, one in sorted(arrays, key=lambda x: (x[1].ctypes.data, -x[1].nbytes)):
+        reaching = [each for each in reaching if np.may_share_memory(one, each[1])][:_MOST_NEAR]
+        ties += islice(((path, name) for name, other in reaching if overlap(one, other)), 1)
+        reaching.append((path, one))
+    return ties
+
+
+def split_ties(tree: Any, ties: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those of an original's ties that its copy lacks."""
+    parts = mutable_parts(tree) if ties else {}
+    return [tie for tie in ties if not are_tied(*map(parts.get, tie))]
+
+
+def owner_of(array: Any) -> Any:
+    """What keeps its memory alive."""
+    while (
+        not is_tensor(array)
+        and (base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None))
+        is not None
+    ):
+        array = base
+    return array.untyped_storage() if is_tensor(array) else array
+
+
+def can_change(array: Any) -> bool:
+    """An input's array cannot, but a read-only view of a writable array can."""
+    owner = owner_of(array)
+    if not array.nbytes or isinstance(owner, bytes):
+        return False
+    if is_tensor(array) or array.flags.writeable:
+        return True
+    return isinstance(owner, np.ndarray) and owner.flags.writeable
 
 
 def find_views(arrays: Sequence[Any]) -> dict[int, tuple[int, View]]:
@@ -74,14 +185,13 @@ def take_view(whole: Leaf, view: View) -> Leaf:
     return whole.as_strided(view.shape, view.strides, int(whole.storage_offset()) + view.offset)
 
 
+def _sequence_of(path: str) -> str | None:
+    parent, _, key = path.rpartition("[")
+    return parent if key[:-1].isdigit() else None
+
+
 def _memory_of(array: Any) -> int:
-    if is_tensor(array):
-        return int(array.untyped_storage().data_ptr())
-    while (
-        base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    ) is not None:
-        array = base
-    return id(array)
+    return int(owner_of(array).data_ptr()) if is_tensor(array) else id(owner_of(array))
 
 
 def _layout(array: Any) -> View | None:

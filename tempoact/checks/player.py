@@ -1,27 +1,24 @@
 """Plays throwaway sessions on a model's examples, making the calls that an executor would."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
+from functools import partial
+from typing import Any, NamedTuple
 
 from tempoact.actors.worker.outputs import read_output, with_record
 from tempoact.checks.results import FAILURE, Results, values_in
+from tempoact.checks.strangers import Route, find_routes, stretch, vary
 from tempoact.errors import Error, describe
 from tempoact.kernels.device.backends import Device, available_host_bytes, is_out_of_memory
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import Model, Tree, check_items, has_records, step_in_form
-from tempoact.kernels.state.digests import digest
 from tempoact.kernels.state.leaves import copy_to_host, host_buffer
 from tempoact.kernels.state.skeletons import flatten, unflatten
 from tempoact.transport.wire.payload import Payload, pack, unpack
 
 _ANY_BYTES = 2**63
-_ADDRESS = re.compile(r"[./]\S")  # a path, a file or a host, which is never made up
 
 
 class NoRoom(Exception):
@@ -32,12 +29,20 @@ class CannotMove(Exception):
     """A move would fail, and its session would stay where it is."""
 
 
+class Stretch(NamedTuple):
+    """A stranger that is the example, but for one part."""
+
+    of_init: bool
+    change: Callable[[Tree], Tree]
+
+
 @dataclass(eq=False)
 class Session:
     state: Tree
     is_stranger: bool  # it has another seed, init and inputs than the session under trial
     index: int = 0
     has_ended: bool = False
+    stretch: Stretch | None = None
     results: Results = field(default_factory=dict)
     records: list[Payload] = field(default_factory=list)
     output: Any = None  # the latest, as the model returned it
@@ -47,7 +52,6 @@ class Player:
     def __init__(
         self, model: Model, device: Device, examples: Payload, memory: Memory, forms: int
     ) -> None:
-        self.copies_match = True
         self._model = model
         self._device = device
         self._memory = memory
@@ -58,7 +62,7 @@ class Player:
         # A stranger's inputs are the same examples (0), later ones (1), with other numbers (2),
         # or with other text too (3).
         self._variety = 3
-        inits = (pack(_vary(about["example_init"], with_text)) for with_text in (False, True))
+        inits = (pack(vary(about["example_init"], with_text)) for with_text in (False, True))
         self.other_inits = [x for x in inits if x != self._init]  # the last is in use
 
     def vary_less(self) -> bool:
@@ -69,12 +73,29 @@ class Player:
         self._variety -= 1
         return self._variety >= 0
 
+    def stretches(self) -> Iterator[Stretch]:
+        """Each that changes an example. On a GPU, an index that is too large ends the process."""
+        for in_length in (False, True):
+            for of_init, value in ((False, self._inputs[0]), (True, unpack(self._init))):
+                for route in find_routes(value):
+                    change = partial(self._stretch, route, in_length, of_init)
+                    if pack(change(value)) != pack(value):
+                        yield Stretch(of_init, change)
+
     @contextmanager
     def playing(self, *, is_stranger: bool = False, may_fail: bool = True) -> Iterator[Session]:
         """Open the session under trial. An error becomes one of its results."""
         session = self.open(is_stranger=is_stranger)
-        try:
+        with self.noting_failure(session.results, lambda: session.index, may_fail=may_fail):
             yield session
+
+    @contextmanager
+    def noting_failure(
+        self, results: Results, index: Callable[[], int], *, may_fail: bool = True
+    ) -> Iterator[None]:
+        """Put an error among the results, and close every session afterwards."""
+        try:
+            yield
         except (NoRoom, CannotMove):
             raise
         except Exception as error:
@@ -83,7 +104,7 @@ class Player:
                 raise
             if is_out_of_memory(error):
                 raise NoRoom from None
-            session.results[session.index, FAILURE] = describe(error, "model_error").message
+            results[index(), FAILURE] = describe(error, "model_error").message
         finally:
             for each in list(self._open):
                 self.close(each)
@@ -102,6 +123,13 @@ class Player:
                 raise NoRoom from None
             raise
         self._open.append(Session(state, is_stranger))
+        return self._open[-1]
+
+    def open_stretched(self, stretch: Stretch) -> Session:
+        init = unpack(self._init)
+        self._memory.before_call()
+        state = self._model.open(unpack(pack(stretch.change(init))) if stretch.of_init else init, 0)
+        self._open.append(Session(state, is_stranger=False, stretch=stretch))
         return self._open[-1]
 
     def close(self, session: Session) -> None:
@@ -126,7 +154,7 @@ class Player:
 
     def attempt(self, batch: Sequence[Session], *, with_other_input: bool = False) -> Sequence[Any]:
         """The call alone, which a failure would undo."""
-        inputs = [self._input(each.index, each.is_stranger or with_other_input) for each in batch]
+        inputs = [self._input(each, each.is_stranger or with_other_input) for each in batch]
         self._memory.before_call()
         states = [each.state for each in batch]
         results = list(step_in_form(self._model, states, inputs, self._form(batch[0])))
@@ -155,7 +183,6 @@ class Player:
 
     def replace_state(self, session: Session, build: Callable[[], Tree]) -> None:
         """As on another worker, which has nothing of the session, and has had others."""
-        before = self._digest(session.state)
         parent = replace(session, is_stranger=True, results={}, records=[])
         self._open[self._open.index(session)] = parent
         self.step(parent)  # a fork's parent goes on, which its copy must not notice
@@ -165,7 +192,6 @@ class Player:
         self._memory.before_call()
         session.state = build()
         self._open.append(session)
-        self.copies_match &= self._digest(session.state) == before
 
     def redo(self, records: Sequence[Payload]) -> Tree:
         session = self.open()
@@ -174,17 +200,26 @@ class Player:
         self._open.remove(session)
         return session.state
 
-    def _digest(self, state: Tree) -> int:
-        return digest(state, lambda value: value is self._model)
+    def _stretch(self, route: Route, in_length: bool, of_init: bool, value: Tree) -> Tree:
+        with suppress(Exception):  # another example may lack that part
+            may_count_up = self._device.name == "cpu"
+            changed = stretch(value, route, in_length=in_length, may_count_up=may_count_up)
+            if not of_init:
+                self._model.check_input(unpack(pack(changed)))
+            return changed
+        return value
 
     def _form(self, session: Session) -> int:
         return session.index % self._forms
 
-    def _input(self, index: int, is_other: bool) -> Tree:
-        value = self._inputs[(index + (is_other and self._variety > 0)) % len(self._inputs)]
+    def _input(self, session: Session, is_other: bool) -> Tree:
+        position = session.index + (is_other and self._variety > 0)
+        value = self._inputs[position % len(self._inputs)]
+        if session.stretch and not session.stretch.of_init:
+            value = session.stretch.change(value)
         for variety in range(self._variety if is_other else 0, 1, -1):
             with suppress(Exception):
-                self._model.check_input(varied := unpack(pack(_vary(value, variety > 2))))
+                self._model.check_input(varied := unpack(pack(vary(value, variety > 2))))
                 return varied
         return unpack(pack(value))
 
@@ -212,22 +247,3 @@ class Player:
             if is_out_of_memory(error):
                 raise NoRoom from None
             raise CannotMove(describe(error, "model_error").message) from None
-
-
-def _vary(value: Tree, with_text: bool) -> Tree:
-    """A value that is much like it. Whole numbers only shrink, since they may be indices."""
-    if isinstance(value, dict):
-        return {key: _vary(each, with_text) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_vary(each, with_text) for each in value]
-    if isinstance(value, str):  # backwards, since a part of a command might still be obeyed
-        return value[::-1] if with_text and not _ADDRESS.search(value) else value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "fu":
-        ramp = np.resize(np.arange(1, 8, dtype=np.float32) / 16, value.shape)
-        if value.dtype.kind == "f":
-            return np.asarray(value / 2 + ramp, value.dtype)
-        if value.dtype == np.uint8 and value.ndim > 2:  # a picture
-            return np.asarray(value / 2 + 255 * ramp, np.uint8)
-    if type(value) is int or (isinstance(value, np.ndarray) and value.dtype.kind in "iu"):
-        return value - (value > 0) * (value - value // 2)
-    return value / 2 + 1 / 16 if isinstance(value, float) else value

@@ -1,21 +1,17 @@
 """What the trials read from states themselves, where outputs may not show it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from copy import copy
 from typing import Any
 
 import numpy as np
 
-from tempoact.arrays import as_array
-from tempoact.checks.results import Results
 from tempoact.kernels.contents import SCALARS, Contents, is_array, is_table
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state.checksums import checksum
+from tempoact.kernels.state.digests import digest, is_generator
 from tempoact.kernels.state.leaves import clone, is_tensor
-from tempoact.kernels.state.ties import find_views, mutable_parts
-
-_SMALL_BYTES = 16 * 1024
+from tempoact.kernels.state.ties import are_tied, find_ties, mutable_parts
 
 
 def describe_state(model: Model, state: Tree, *, exported_only: bool = False) -> dict[str, str]:
@@ -24,42 +20,30 @@ def describe_state(model: Model, state: Tree, *, exported_only: bool = False) ->
     return _describe(trees, _held_by(model))
 
 
-def read_small_values(model: Model, state: Tree) -> Results:
-    """Its numbers, texts and small arrays. A cache is seldom among those."""
-    found: Results = {}
-    for place in Contents(state, "state", _held_by(model)).places:
-        value = place.value
-        if not place.is_own:
-            continue
-        if isinstance(value, int | float | str | np.number):
-            found[0, place.path] = value
-        elif (type(value) is np.ndarray or is_tensor(value)) and value.nbytes <= _SMALL_BYTES:
-            with suppress(ValueError):  # NumPy has no such type
-                found[0, place.path] = as_array(clone(value))
-    return found
+def read_generators(model: Model) -> dict[str, int]:
+    """How far each of the random generators that the model holds has gone."""
+    places = (each for each in Contents(model, "self").places if is_generator(each.value))
+    return {each.path: digest(each.value, lambda _: False) for each in places}
 
 
 def find_shared(model: Model, states: Sequence[Tree], step: Callable[[], object]) -> str | None:
     """What two new states have in common, and a step of the first changes."""
-    first, second = (dict(mutable_parts(_export(model, each), "state")) for each in states)
-    identities = set(map(_identity, first.values()))
-    shared = {path: value for path, value in second.items() if _identity(value) in identities}
+    first, second = (mutable_parts(_export(model, each)) for each in states)
+    shared = {
+        path: value
+        for path, value in second.items()
+        if any(are_tied(value, each) for each in (first.get(path), *list(first.values())[:32]))
+    }
     before = {path: _describe(value) for path, value in shared.items()}
     step()
     return next((path for path in shared if _describe(shared[path]) != before[path]), None)
 
 
-def find_ties(exported: Tree) -> Iterator[str]:
-    """Parts of a state that are the same object, or the same memory."""
-    found = dict(mutable_parts(exported, "state"))
-    paths: dict[int, str] = {}
-    for path, value in found.items():
-        if paths.setdefault(id(value), path) != path:
-            yield f"{path} is the very same as {paths[id(value)]}"
-    arrays = {path: value for path, value in found.items() if is_array(value)}
-    names = list(arrays)
-    for view, (whole, _) in find_views(list(arrays.values())).items():
-        yield f"{names[view]} is a view of {names[whole]}"
+def describe_ties(exported: Tree) -> Iterator[str]:
+    parts = mutable_parts(exported)
+    for one, other in find_ties(exported):
+        how = "the very same as" if parts[one] is parts[other] else "a view of"
+        yield f"{one} is {how} {other}"
 
 
 def taken_apart(tree: Tree) -> Tree:
@@ -90,9 +74,3 @@ def _describe(tree: Tree, skipped: Sequence[Any] = ()) -> dict[str, str]:
         x.path: repr(x.value) for x in places if isinstance(x.value, SCALARS) or is_table(x.value)
     }
     return described | {x.path: checksum(x.value) for x in places if is_array(x.value)}
-
-
-def _identity(value: Any) -> tuple[str, int]:
-    if isinstance(value, np.ndarray):
-        return "memory", value.ctypes.data
-    return ("memory", value.data_ptr()) if is_tensor(value) else ("object", id(value))

@@ -11,16 +11,25 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+from tempoact.checks.copies import (
+    Comparer,
+    Copy,
+    Picture,
+    changed_fields,
+    find_memos,
+    possible_handles,
+)
 from tempoact.checks.declarations import find_bad_declarations
-from tempoact.checks.player import CannotMove, NoRoom, Player, Session
+from tempoact.checks.player import CannotMove, NoRoom, Player, Session, Stretch
 from tempoact.checks.results import FAILURE, Key, Results, beyond, find_errors, signature
 from tempoact.checks.states import (
     describe_state,
+    describe_ties,
     find_shared,
-    find_ties,
-    read_small_values,
+    read_generators,
     taken_apart,
 )
 from tempoact.errors import describe
@@ -28,14 +37,17 @@ from tempoact.kernels.contents import Contents, is_array
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import ItemAxisError, Model, Tree, explain_items, has_records
+from tempoact.kernels.state.fields import WHOLE_STATE
 from tempoact.kernels.state.skeletons import state_bytes
 from tempoact.kernels.state.ties import SHARED_FROM_OPEN
 from tempoact.transport.wire.payload import Payload
 
-_START_CHUNKS, _ALL_CHUNKS = 3, 16
+_STRETCHED_CHUNKS, _START_CHUNKS, _ALL_CHUNKS = 2, 3, 16
+_START_STRETCHES, _ALL_STRETCHES = 8, 32
 _CONFIRMATIONS, _CONFIRMATIONS_AGAINST_CHANCE = 6, 20
 # The paths under which a play notes what makes its outputs no match for another's from there on.
 _DRAWS, _APART = "how far the generators went", "that its batch was split"
+_MADE_UP = " for made-up values"  # ends the paths of the stranger's own results
 # Relative errors. A batch changes the order of sums, and 16 bits leave about two digits.
 _ROUNDING, _BATCH_ROUNDING, _COARSE_ROUNDING = 1e-5, 1e-4, 5e-2
 _NARROW = re.compile("float16|float8|qu?int8")
@@ -48,6 +60,10 @@ _UNKNOWN_CHANCE = "a clock, an unseeded generator or data that an earlier sessio
 _KEPT = (
     "{} once other sessions have run, because they share {}. Keep all of a session's data in the "
     "state that `open` and `step` return, and none on `self`"
+)
+_RESEEDED = (
+    "`open` seeds {}, which every session then draws on, so each new session changes the others. "
+    "Derive random numbers from a seed and a count in the state"
 )
 _BY_ROW = (
     "Compute each row by itself, with no statistics or random numbers of the whole batch, or keep "
@@ -68,15 +84,17 @@ _LOSSY_REDO = (
     "state that `step` and `commit` make"
 )
 _STAYS_LOST = (
-    "{} still differs long after a {}, so {} lose it, though no output has shown that yet. "
-    "Have them carry it, or drop it from the state. Until then, clients are told of a reset"
+    "{} is not the same after a {}, so {} lose it, though no output has shown that yet. Have them "
+    "carry it in its own type, or drop it from the state. Until then, clients are told of a reset"
 )
+_COPIERS = {"move": "`export` and `restore`", "redo": "`record` and `redo`"}
 _IN_PLACE = (
     "steps_in_place is False, but a step that is tried again gives another result. Set it to True, "
     "or have `step` return a new state"
 )
 
 _Play = Callable[[], Results]
+_Opener = Callable[[], Session]
 
 
 class Finding(NamedTuple):
@@ -88,7 +106,7 @@ class Finding(NamedTuple):
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
     repeats: bool | None = None
-    copies_match: bool = True  # False if they differ from their originals, to no effect
+    spared: list[str] = field(default_factory=list)  # what a copy may renew, such as a cache
     steps_in_place: bool | None = None  # None if the trials showed neither
     shapes: dict[str, str] = field(default_factory=dict)  # of the first example and its output
     output_bytes: int = 0
@@ -132,15 +150,19 @@ class _Trials:
         self._generators: list[str] = []
         self._changed: list[str] = []
         self._before_holding: Memory | None = None
-        self._is_random = self._is_lossy = False
+        self._is_random = False
         self._has_slots = type(model).close is not Model.close  # whose numbers always differ
-        self._last_values: Results | None = None  # of a play's last state, once a trial asks
+        self._pictures: dict[int, Picture] = {}  # of the session alone, by the chunks it has made
+        self._copies: dict[tuple[str, int], Copy] = {}  # by the kind and the moment of each
         self._failure: str | None = None
         self._is_coarse = device.name != "cpu" or _has_narrow_floats(model)
+        self._comparer = Comparer(model, self._is_coarse)
 
     def run(self) -> None:
         trials = [self._try_sharing, self._try_company, self._try_batches, self._try_moves]
         try:
+            with suppress(NoRoom):
+                self._try_seeding()
             self._try_repeating()
             for trial in (
                 *trials,
@@ -154,7 +176,6 @@ class _Trials:
                     with suppress(NoRoom):
                         trial()
             self._report_chance()
-            self._verdict.copies_match = self._player.copies_match or self._is_lossy
         except Exception as error:
             self._device.check_after(error)
             text, is_unsafe = (
@@ -171,6 +192,29 @@ class _Trials:
                 self._before_holding.rewind_data()
 
     # The trials.
+
+    def _try_seeding(self) -> None:
+        """Before any generator is held, which would hide this."""
+
+        def play(with_stranger: bool) -> tuple[dict[str, int], dict[str, int]]:
+            with self._player.playing() as session:
+                if with_stranger:
+                    self._player.open(is_stranger=True)
+                before = read_generators(self._model)
+                for _ in range(_START_CHUNKS if before else 0):
+                    self._player.step(session)
+                return before, before and read_generators(self._model)
+            return {}, {}
+
+        self._need_slots(2)
+        if not (first := play(False)[1]):
+            return
+        again, (before, after) = play(False)[1], play(True)
+        for path in first.keys() & after.keys():
+            is_seeded, is_drawn_on = first[path] == again.get(path), after[path] != before.get(path)
+            if is_seeded and is_drawn_on and after[path] != first[path]:
+                self._report(_RESEEDED.format(path), is_unsafe=True)
+                return
 
     def _try_repeating(self) -> None:
         states: list[dict[str, str]] = []
@@ -201,28 +245,58 @@ class _Trials:
 
     def _try_batches(self) -> None:
         self._need_slots(2 if self._max_batch > 1 else math.inf)
-        with_twin = partial(self._in_batch, is_stranger=False, ahead=0)
+        with_twin = partial(self._in_batch, self._player.open)
         beside_twin = self._play(with_twin)
         # Another age or init may give it another batch key, so the first stranger has neither.
-        strangers = [(0, True), (1, True)] + [(0, False)] * bool(self._player.other_inits)
-        for ahead, keeps_init in strangers:
-            with_stranger = partial(
-                self._in_batch, is_stranger=True, ahead=ahead, keeps_init=keeps_init
-            )
-            # Beside a twin, the batch has the same size and so the same rounding.
-            if change := self._change_by(with_stranger, (with_twin, beside_twin), in_batch=True):
-                # A batch that fails is tried again one session at a time.
-                self._report(_MIXED.format(change), is_unsafe=not self._failure)
+        stranger = partial(self._player.open, is_stranger=True, keeps_init=True)
+        strangers = [(stranger, 0), (stranger, 1)]
+        if self._player.other_inits:
+            strangers.append((partial(self._player.open, is_stranger=True), 0))
+        for other, ahead in strangers:
+            if self._mixes(other, ahead, beside_twin):
+                return
+        most = _ALL_STRETCHES if self._thorough else _START_STRETCHES
+        for stretch in islice(self._player.stretches(), most):
+            other = partial(self._player.open_stretched, stretch)
+            if self._mixes(other, 0, beside_twin, stretch):
                 return
         is_wanted = self._thorough and not self._generators
         if is_wanted and (change := self._change_by(with_twin, in_batch=True)):
             self._report(_BY_SIZE.format(change))
 
+    def _mixes(
+        self, other: _Opener, ahead: int, beside_twin: Results, stretch: Stretch | None = None
+    ) -> bool:
+        """Beside a twin, each has a batch of the same size, and so the same rounding.
+
+        The stranger's results count too, since an example of zeros may hide what a batch does.
+        """
+        chunks = _STRETCHED_CHUNKS if stretch else self._chunks
+        example = self._player.open
+        mixed = partial(self._in_batch, other, example, chunks, ahead, with_other=not ahead)
+
+        def among_twins(known: Results | None = None) -> Results:
+            own = self._in_batch(example, chunks=chunks) if known is None else known
+            theirs = {} if ahead else self._in_batch(other, other, chunks, with_other=True)
+            ends = {(index, _APART): True for index, path in theirs if path == FAILURE}
+            theirs = ends | {key: x for key, x in theirs.items() if key[1].endswith(_MADE_UP)}
+            return {key: x for key, x in own.items() if key[0] < chunks} | theirs
+
+        # The model need not take a stretched value, nor put it in a batch with the example.
+        first = self._play(mixed, may_vary_less=not stretch)
+        if stretch and _has_failed(first):
+            return False
+        usual = among_twins, self._play(partial(among_twins, beside_twin))
+        if change := self._change_by(mixed, usual, played=first, in_batch=True):
+            # A batch that fails is tried again one session at a time.
+            self._report(_MIXED.format(change), is_unsafe=not self._failure)
+        return bool(change)
+
     def _try_moves(self) -> None:
         ties: list[str] = []
 
         def note_ties(exported: Tree) -> Tree:
-            ties.extend(find_ties(exported))
+            ties.extend(describe_ties(exported))
             return exported
 
         try:
@@ -230,8 +304,10 @@ class _Trials:
                 if change := self._change_by(partial(self._moved, index, note_ties)):
                     self._report(_LOSSY_MOVE.format(change), is_unsafe=True)
                     return
+            copies = dict(self._copies)
             if self._thorough and ties and self._change_by(partial(self._moved, 1, taken_apart)):
                 self._report(_TIED.format(ties[0]))
+            self._copies = copies  # no real move takes it apart
         except CannotMove as error:
             self._report(f"its sessions cannot be saved, forked, moved or snapshotted: {error}")
 
@@ -254,7 +330,7 @@ class _Trials:
 
     def _try_longer(self) -> None:
         """What a copy lacks may be a cache, or may show only later."""
-        if not (self._player.copies_match or self._has_slots or self._thorough):
+        if self._renewed() and not (self._has_slots or self._thorough):
             self._chunks = _ALL_CHUNKS
             self._usual = self._play(self._alone)
             self._try_moves()
@@ -262,27 +338,43 @@ class _Trials:
 
     def _try_late_losses(self) -> None:
         """A cache fills again. What stays different, as a count of steps does, may yet matter."""
-        if self._player.copies_match or self._has_slots:
-            return
+        lost = {
+            path: kind
+            for (kind, _), copy in self._copies.items()
+            for path in self._comparer.find_lasting(copy, self._pictures)
+        }
+        handles = self._find_handles() if self._has_slots else set()
+        unsteady = self._find_unsteady() & lost.keys() if lost.keys() - handles else set()
+        renewed = self._renewed() - handles
+        # Beside outputs that never repeat, such a field may be the very cause of them.
+        spared = (renewed - lost.keys()) | handles | (set() if self._unsteady else unsteady)
+        memos = {x for copy in self._copies.values() for x in find_memos(copy, self._pictures)}
+        named = sorted(lost.keys() - handles - unsteady - memos)
+        for kind, path in {lost[x]: x for x in named}.items():
+            self._report(_STAYS_LOST.format(path, kind, _COPIERS[kind]))
+        # What such a state has besides its handles is only a note of what they hold.
+        is_note = self._has_slots and renewed and renewed <= spared
+        self._verdict.spared = [WHOLE_STATE] if is_note else sorted(spared)
 
-        def last_values(play: _Play) -> Results:
-            self._last_values = {}
-            self._play(play)
-            return self._last_values
+    def _renewed(self) -> set[str]:
+        return {path for each in self._copies.values() for path in each.changed | each.split}
 
-        middle = self._chunks // 2
-        copies = {("move", "`export` and `restore`"): partial(self._moved, middle, lambda x: x)}
-        if has_records(self._model) and self._model.recovery == "replay":
-            copies["redo", "`record` and `redo`"] = partial(self._redone, middle)
-        usual = last_values(self._alone)
-        unsteady = find_errors(usual, last_values(self._in_company))  # such as a time or an id
-        for names, play in copies.items():
-            with suppress(CannotMove):
-                copied = last_values(play)
-                errors = find_errors(usual, copied, {*unsteady, *usual.keys() ^ copied.keys()})
-                if key := beyond(errors, _COARSE_ROUNDING):
-                    self._is_lossy = True
-                    self._report(_STAYS_LOST.format(key[1], *names))
+    def _find_handles(self) -> set[str]:
+        """They differ between twins. With no room for a twin, any whole number may be one."""
+        last = self._pictures[max(self._pictures)]
+        with suppress(NoRoom), self._player.playing() as session:
+            self._need_slots(2)
+            self._player.step(session, twin := self._player.open())
+            own, other = (self._comparer.picture(each.state) for each in (session, twin))
+            return possible_handles(own, changed_fields(own, other))
+        return possible_handles(last, last)
+
+    def _find_unsteady(self) -> set[str]:
+        """Such as a time or an id, which no other session has either."""
+        usual = self._pictures[max(self._pictures)]
+        pictures: dict[int, Picture] = {}
+        self._play(partial(self._in_company, pictures))
+        return self._comparer.beyond_rounding(usual, pictures[max(pictures)]) if pictures else set()
 
     def _try_first_session(self) -> None:
         """A model may keep something of the first session that it ever has, and nothing after."""
@@ -317,7 +409,8 @@ class _Trials:
             self._player.step(session)
             if not self._verdict.shapes:
                 self._read_first(session.output)
-            self._finish(session)
+            self._pictures = {1: self._comparer.picture(session.state)}
+            self._watch(session, self._pictures, [each + 1 for each in self._moments()])
             if states is not None:
                 states.append(describe_state(self._model, session.state, exported_only=True))
         return session.results
@@ -331,7 +424,7 @@ class _Trials:
         self._player.close(self._player.open())
         return self._alone()
 
-    def _in_company(self) -> Results:
+    def _in_company(self, pictures: dict[int, Picture] | None = None) -> Results:
         """After another session, and then between the steps of one that opens later."""
         self._play(self._stranger_alone)
         with self._player.playing() as session:
@@ -342,33 +435,50 @@ class _Trials:
                 for _ in range(1, self._chunks):
                     self._player.step(stranger)
                     self._player.step(session)
-            self._finish(session)
+            self._watch(session, {} if pictures is None else pictures, [])
         return session.results
 
-    def _in_batch(self, *, is_stranger: bool, ahead: int, keeps_init: bool = True) -> Results:
-        with self._player.playing() as session:
-            other = self._player.open(is_stranger=is_stranger, keeps_init=keeps_init)
+    def _in_batch(
+        self,
+        open_other: _Opener,
+        open_first: _Opener | None = None,
+        chunks: int | None = None,
+        ahead: int = 0,
+        *,
+        with_other: bool = False,
+    ) -> Results:
+        pair, notes = list[Session](), dict[Key, Any]()
+        with self._player.noting_failure(notes, lambda: pair[0].index if pair else 0):
+            pair = [(open_first or self._player.open)(), open_other()]
             for _ in range(ahead * max(1, len(self._model.forms or ()) * self._thorough)):
-                self._player.step(other)
-            for index in range(self._chunks):
-                if not self._player.step(*((session, other) if index % 2 else (other, session))):
-                    session.results[index, _APART] = True
+                self._player.step(pair[1])
+            for index in range(chunks or self._chunks):
+                if not self._player.step(*(pair if index % 2 else pair[::-1])):
+                    notes[index, _APART] = True
                 if draws := self._memory.describe_chance():
-                    session.results[index, _DRAWS] = draws
-        return session.results
+                    notes[index, _DRAWS] = draws
+        own, other = [each.results for each in pair] or [{}, {}]
+        theirs = {(index, path + _MADE_UP): x for (index, path), x in (other | notes).items()}
+        theirs = {key: x for key, x in theirs.items() if not key[1].startswith(FAILURE)}
+        return own | notes | (theirs if with_other else {})
 
     def _moved(self, index: int, change: Callable[[Tree], Tree]) -> Results:
-        with self._player.playing() as session:
-            self._finish(session, index)
-            self._player.replace_state(session, self._player.copy_out(session, change))
-            self._finish(session)
-        return session.results
+        return self._copied("move", index, lambda session: self._player.copy_out(session, change))
 
     def _redone(self, index: int) -> Results:
+        return self._copied("redo", index, lambda x: partial(self._player.redo, x.records))
+
+    def _copied(
+        self, kind: str, index: int, prepare: Callable[[Session], Callable[[], Tree]]
+    ) -> Results:
         with self._player.playing() as session:
             self._finish(session, index)
-            self._player.replace_state(session, partial(self._player.redo, session.records))
-            self._finish(session)
+            build, noted = prepare(session), self._comparer.note(session.state)
+            self._player.replace_state(session, build)
+            copy = self._comparer.compare(noted, session.state)
+            if kind == "move" or self._model.recovery != "rebuild":  # whose client is told
+                self._copies[kind, index] = copy
+            self._watch(session, copy.later, [index + 1])
         return session.results
 
     def _retried(self, changes: list[bool]) -> Results:
@@ -388,32 +498,42 @@ class _Trials:
     def _finish(self, session: Session, index: int | None = None) -> None:
         for _ in range(session.index, self._chunks if index is None else index):
             self._player.step(session)
-        if index is None and self._last_values is not None:
-            self._last_values = read_small_values(self._model, session.state)
+
+    def _watch(self, session: Session, pictures: dict[int, Picture], moments: list[int]) -> None:
+        """Finish it, and picture its state at those moments and at the end."""
+        for index in sorted({*moments, self._chunks}):
+            self._finish(session, index)
+            pictures[index] = self._comparer.picture(session.state)
 
     def _moments(self) -> Iterator[int]:
         yield from (1, 0, self._chunks // 2) if self._chunks == _ALL_CHUNKS else (1,)
 
     # Judging.
 
-    def _play(self, play: _Play) -> Results:
+    def _play(self, play: _Play, *, may_vary_less: bool = True) -> Results:
         """A stranger's made-up input may be one that the model cannot take."""
         while True:
             if self._before_holding:
                 self._memory.rewind_data()
             results = play()
-            if not (any(path == FAILURE for _, path in results) and self._player.vary_less()):
+            if not (may_vary_less and _has_failed(results) and self._player.vary_less()):
                 return results
 
     def _change_by(
-        self, changed: _Play, usual: tuple[_Play, Results] | None = None, *, in_batch: bool = False
+        self,
+        changed: _Play,
+        usual: tuple[_Play, Results] | None = None,
+        *,
+        played: Results | None = None,
+        in_batch: bool = False,
     ) -> str | None:
         """How a play differs from the usual one, if it does so every time."""
         tolerance = self._tolerance(_BATCH_ROUNDING if in_batch else _ROUNDING)
 
         def judge(first: Results, second: Results) -> Key | None:
             errors = find_errors(first, second, self._unsteady)
-            end = min((index for index, x in errors if x in (_DRAWS, _APART)), default=math.inf)
+            ends = (index for index, path in errors if path.startswith((_DRAWS, _APART)))
+            end = min(ends, default=math.inf)
             errors = {key: errors[key] for key in errors if key[0] < end}
             if in_batch and self._is_coarse:  # such rounding can change a token
                 errors |= {
@@ -422,7 +542,7 @@ class _Trials:
             return beyond(errors, tolerance)
 
         usual = usual or (self._alone, self._usual)
-        if not judge(usual[1], self._play(changed)):
+        if not judge(usual[1], self._play(changed) if played is None else played):
             return None
         self._hold()
         plays = usual[0], changed
@@ -463,6 +583,10 @@ class _Trials:
 
     def _report(self, text: str, *, is_unsafe: bool = False) -> None:
         self._verdict.findings.append(Finding(text, is_unsafe))
+
+
+def _has_failed(results: Results) -> bool:
+    return any(path == FAILURE for _, path in results)
 
 
 def _has_narrow_floats(model: Model) -> bool:

@@ -130,10 +130,10 @@ def _apply(verdict: Verdict, model: Model, info: ModelInfo, limit_bytes: int) ->
     name = type(model).__name__
     for finding in (each for each in verdict.findings if each.is_unsafe):
         raise Error("bad_config", f"{name} cannot be served: {finding.text}")
-    if verdict.steps_in_place is not None:
-        vars(model)["steps_in_place"] = verdict.steps_in_place
+    if verdict.steps_in_place:
+        vars(model)["steps_in_place"] = True
     info.repeats, info.shapes = verdict.repeats, verdict.shapes
-    info.copies_match = verdict.copies_match
+    info.spared, info.retries = verdict.spared, verdict.steps_in_place is False
     if verdict.output_bytes > limit_bytes:
         text = "%s's output for its example has %d bytes, but max_message_bytes is %d"
         _log.warning(text, name, verdict.output_bytes, limit_bytes)

@@ -1,6 +1,7 @@
 """A state is as its client last saw it, or the next chunk says so. Under the virtual clock."""
 
 import logging
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -98,6 +99,40 @@ class Counting(Sum):
     def gain(self, batch_size):
         self.calls += 1
         return 1
+
+
+class CountingAndTiming(Counting):
+    def show(self, start, end):
+        return {"from": start, "to": end, "at_ns": time.perf_counter_ns()}
+
+
+class CountingIntoOutput(Counting):
+    def show(self, start, end):
+        return {"from": start, "to": end, "calls": self.calls + id(self)}
+
+
+TOTALS = defaultdict(float)
+
+
+def add_one(key):
+    TOTALS[key] += 1
+    return TOTALS[key]
+
+
+class ThroughAHelper(Sum):
+    def __init__(self, *_):
+        TOTALS.clear()  # as in a new process
+
+    def step(self, states, inputs):
+        return [(state, self.show((end := add_one("all")) - 1, end)) for state in states]
+
+
+class Reordered(Sum):
+    def export(self, state):
+        return state["pad"], state["total"]
+
+    def restore(self, exported):
+        return {"pad": exported[0], "total": exported[1]}
 
 
 class OnSelf(Sum):
@@ -266,6 +301,11 @@ class Play(Rig):
     [
         (Sum, LARGE, None, "kept"),
         (Counting, 0, None, "kept"),
+        (CountingAndTiming, 0, None, "kept"),
+        (CountingAndTiming, LARGE, None, "kept"),
+        (CountingAndTiming, LARGE, False, "kept"),
+        (CountingIntoOutput, 0, None, "rebuilt"),
+        (CountingIntoOutput, LARGE, False, "rebuilt"),
         (InObjects, 0, None, "kept"),
         (Random, 0, None, "kept"),
         (Random, 0, True, "kept"),  # its examples did not show it
@@ -289,7 +329,7 @@ def test_a_crash(model, pad, repeats, outcome, snapshot_every_chunks):
     assert play.outcome() == outcome
 
 
-@pytest.mark.parametrize("model", [OnSelf, LossyExport])
+@pytest.mark.parametrize("model", [OnSelf, ThroughAHelper, LossyExport])
 @pytest.mark.parametrize(("chunks", "outcome"), [(3, "kept"), (4, "rebuilt"), (5, "rebuilt")])
 def test_what_a_snapshot_lacks_is_told_once_recovery_uses_it(model, chunks, outcome):
     play = Play(model, chunks=chunks, snapshot_every_chunks=4)
@@ -314,6 +354,8 @@ def test_rounding_in_another_batch(pad, outcome):
 
 COPIES = [
     (Counting, None, "kept"),
+    (CountingAndTiming, None, "kept"),
+    (Reordered, None, "kept"),
     (Random, None, "kept"),
     (InObjects, None, "kept"),
     (Cached, None, "rebuilt"),

@@ -4,6 +4,9 @@ import os
 import random
 import time
 import warnings
+from collections import deque
+from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -184,6 +187,32 @@ class KeepsItsPrompt(Glider):
         return self.prompt.index("left") if "left" in self.prompt else 0
 
 
+class SeedsItsGenerator(OwnGenerator):
+    def open(self, init, seed):
+        self.chance = np.random.default_rng(seed)
+        return super().open(init, seed)
+
+
+class ReseedsItsGenerator(Glider):
+    def __init__(self):
+        self.rng = torch.Generator()
+
+    def open(self, init, seed):
+        self.rng.manual_seed(seed)
+        return super().open(init, seed)
+
+    def gust(self, state):
+        return float(torch.randn((), generator=self.rng))
+
+
+class SeedsItsGeneratorInEachCall(ReseedsItsGenerator):
+    """Sound."""
+
+    def gust(self, state):
+        self.rng.manual_seed(int(abs(state["at"][0]) * 100))
+        return super().gust(state)
+
+
 class SharesFromOpen(Glider):
     def __init__(self):
         self.zeros = np.zeros(2)
@@ -194,6 +223,55 @@ class SharesFromOpen(Glider):
     def glide(self, state, push):
         state["speed"] += push
         return state | {"at": state["at"] + state["speed"]}
+
+
+class SharesAView(SharesFromOpen):
+    def open(self, init, seed):
+        return {"at": np.ones(2), "speed": self.zeros.reshape(2)}
+
+
+class SharesATensor(SharesFromOpen):
+    def __init__(self):
+        self.zeros = torch.zeros(2)
+
+    def open(self, init, seed):
+        return {"at": torch.ones(2), "speed": self.zeros.detach()}
+
+
+class SharesFromACache(SharesFromOpen):
+    def __init__(self):
+        self.zeros = cache(lambda: np.zeros(2))
+
+    def open(self, init, seed):
+        return {"at": np.ones(2), "speed": self.zeros()}
+
+
+class SharesInAnObject(SharesFromOpen):
+    def open(self, init, seed):
+        return {"at": np.ones(2), "speed": SimpleNamespace(now=self.zeros[:])}
+
+    def glide(self, state, push):
+        state["speed"].now += push
+        return state
+
+
+class SharesALateList(Glider):
+    def open(self, init, seed):
+        return {"at": np.ones(2), "speed": vars(self).setdefault("pushes", [])}
+
+    def glide(self, state, push):
+        state["speed"].append(push)
+        return state
+
+
+class DealsOutColumns(SharesFromOpen):
+    """Sound, since no two sessions get the same."""
+
+    def __init__(self):
+        self.columns = iter(np.zeros((2, 999)).T)
+
+    def open(self, init, seed):
+        return {"at": np.ones(2), "speed": next(self.columns)}
 
 
 # Batches.
@@ -239,6 +317,67 @@ class SumsWholeNumbers(tempoact.Model):
 
     def step(self, states, inputs):
         return [(state, {"sum": sum(inputs)}) for state in states]
+
+
+class Rows(tempoact.Model):
+    """Sound. Its output is a function of its input."""
+
+    def open(self, init, seed):
+        return init
+
+    def step(self, states, inputs):
+        rows = self.compute(states, inputs)
+        return [(state, {"y": float(row)}) for state, row in zip(states, rows, strict=True)]
+
+    def compute(self, states, inputs):
+        return [np.sum(each) for each in inputs]
+
+
+class ScalesByLargest(Rows):
+    example_inputs = (np.zeros(3),)
+
+    def compute(self, states, inputs):
+        return np.sum(inputs, 1) / (np.max(inputs) + 1) * (np.min(inputs) + 1)
+
+
+class TakesFirstFlag(Rows):
+    example_inputs = (False,)
+
+    def compute(self, states, inputs):
+        return super().compute(states, inputs[:1] * len(inputs))
+
+
+class TakesFirstAction(TakesFirstFlag):
+    example_inputs = (0,)
+
+
+class TakesFirstGreyPicture(TakesFirstFlag):
+    example_inputs = (np.zeros((4, 4), np.uint8),)
+
+
+class PadsWithAMask(Rows):
+    """Sound. It refuses a pose of another length only as it steps."""
+
+    example_inputs = ({"pose": np.zeros(3), "tokens": [5, 7]},)
+
+    def compute(self, states, inputs):
+        poses = np.stack([each["pose"] for each in inputs]) @ np.ones(3)
+        return poses + self.pool([each["tokens"] for each in inputs])
+
+    def pool(self, rows):
+        return [np.mean(row) for row in rows]
+
+
+class PadsWithoutAMask(PadsWithAMask):
+    def pool(self, rows):
+        return [sum(row) / max(map(len, rows)) for row in rows]
+
+
+class PadsItsPrompt(PadsWithoutAMask):
+    example_init = "go left"
+
+    def compute(self, states, inputs):
+        return self.pool([list(each.encode()) for each in states])
 
 
 class ScalesByBatch(Glider):
@@ -301,6 +440,72 @@ class RedoesNoCount(Counts):
 
     def redo(self, states, records):
         return [s | {"at": at, "speed": v} for s, (at, v) in zip(states, records, strict=True)]
+
+
+def keeping(name, start, advance, export, restore=lambda kept: kept):
+    """A model with one more field, which no output shows."""
+
+    class Keeping(Glider):
+        def open(self, init, seed):
+            return super().open(init, seed) | {"kept": start()}
+
+        def glide(self, state, push):
+            return super().glide(state, push) | {"kept": advance(state["kept"], push)}
+
+        def export(self, state):
+            return state | {"kept": export(state["kept"])}
+
+        def restore(self, exported):
+            return exported | {"kept": restore(exported["kept"])}
+
+    return type(name, (Keeping,), {})
+
+
+def add(kept, push):
+    return kept + push / 3
+
+
+def append(kept, push):
+    kept.append(push)
+    return kept
+
+
+def add_to_first(kept, push):
+    kept[0] += push
+    return kept
+
+
+def overlapping():
+    whole = np.zeros(3)
+    return [whole[:2], whole[1:]]
+
+
+def in_both_libraries():
+    return [array := np.zeros(2), torch.from_numpy(array)]
+
+
+def with_view():
+    return [whole := np.zeros(3), whole[:2]]
+
+
+UNSEEN_LOSSES = [
+    keeping("Narrows", lambda: np.ones(2), add, np.float32, np.float64),
+    keeping("Rounds", lambda: 0.1, lambda _, push: push / 3, lambda kept: round(kept, 6)),
+    keeping("DropsALargeArray", lambda: np.ones(9999), add, len, np.ones),
+    keeping("DropsAList", list, append, lambda _: []),
+    keeping("DropsAWindow", list, lambda kept, push: [*kept[-2:], push], lambda _: []),
+    keeping("DropsATable", dict, lambda kept, _: kept | {len(kept): 1}, lambda _: {}),
+    keeping("DropsAMaxlen", lambda: deque(maxlen=99), append, list, deque),
+    keeping("SortsADict", lambda: {2: 0, 1: 0}, lambda x, _: x, lambda x: sorted(x.items()), dict),
+    keeping("SplitsAView", with_view, add_to_first, lambda kept: [x.copy() for x in kept]),
+    keeping("HasOverlappingSlices", overlapping, add_to_first, list),
+    keeping("HasAnArrayAsATensor", in_both_libraries, add_to_first, list),
+]
+
+
+class ClosesAndExportsNoCount(ExportsNoCount):
+    def close(self, state):
+        pass
 
 
 class RestoresNothing(Glider):
@@ -492,6 +697,14 @@ class DropsWhatItCanSpare(Glider):
     def restore(self, exported):
         self.opened += 1
         return exported | {"id": self.opened, "memo": {}, "last": 0.0}
+
+
+class DropsACacheAndALateField(DropsWhatItCanSpare):
+    """Its examples never set the field."""
+
+    def glide(self, state, push):
+        late = {"bonus": 1} if push > 9 else {}
+        return super().glide(state, push) | {"memo": state["memo"] | {push: push * 2}} | late
 
 
 class Reseeds(Glider):

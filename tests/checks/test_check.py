@@ -32,6 +32,15 @@ UNSAFE = {
     models.KeepsItsInit: r"they share self\.wind\. Keep",
     models.KeepsItsPrompt: r"they share self\.prompt\. Keep",
     models.SharesFromOpen: r"`open` gives every session the same state\['speed'\]",
+    models.SharesAView: r"`open` gives every session the same state\['speed'\]",
+    models.SeedsItsGenerator: r"`open` seeds self\.chance",
+    models.ReseedsItsGenerator: r"`open` seeds self\.rng",
+    models.ScalesByLargest: "made-up values .* other sessions in its batch",
+    models.TakesFirstFlag: "other sessions in its batch",
+    models.TakesFirstAction: "other sessions in its batch",
+    models.TakesFirstGreyPicture: "other sessions in its batch",
+    models.PadsWithoutAMask: "other sessions in its batch",
+    models.PadsItsPrompt: "other sessions in its batch",
     models.CentresBatch: r"output\['at'\] .* other sessions in its batch",
     models.CentresBatchAndIsRandom: "other sessions in its batch",
     models.SumsWholeNumbers: "other sessions in its batch",
@@ -52,8 +61,9 @@ SERVED = {
     models.KeepsFirst: r"they share self\.first",
     models.ScalesByBatch: "in a batch than alone",
     models.RoundsByBatchOfOneAge: "in a batch than alone",
-    models.ExportsNoCount: r"state\['steps'\] .*long after a move",
-    models.RedoesNoCount: r"state\['steps'\] .*long after a redo",
+    models.ExportsNoCount: r"state\['steps'\] .* after a move",
+    models.ClosesAndExportsNoCount: r"state\['steps'\] .* after a move",
+    models.RedoesNoCount: r"state\['steps'\] .* after a redo",
     models.Unexportable: r"cannot be saved.*state\['note'\] is a object",
     models.Viewing: r"state\['at'\] is a view of state\['whole'\]",
     models.Misspelt: "`step_in_place`. If you meant `steps_in_place`",
@@ -72,6 +82,8 @@ SOUND = [
     models.Counts,
     models.DropsWhatItCanSpare,
     models.NamesAlike,
+    models.PadsWithAMask,
+    models.SeedsItsGeneratorInEachCall,
     models.Reseeds,
     models.Ends,
     models.NeedsItsFirstExampleFirst,
@@ -115,14 +127,32 @@ def test_a_worker_takes_no_difference_between_batch_sizes_for_mixing():
     assert start(models.RoundsByBatchOfOneAge()).repeats
 
 
-def test_a_loss_that_no_output_has_shown_yet_is_told_to_the_client():
-    with (
-        tempoact.serve(model=models.ExportsNoCount) as runtime,
-        tempoact.connect(runtime.address) as client,
-    ):
-        (session := client.open()).step({"push": 1})
-        assert session.fork().step({"push": 1}).reset == "rebuilt"
-    assert not start(models.DropsWhatItCanSpare()).copies_match
+def reset_of_a_fork(kind, push=1):
+    with tempoact.serve(model=kind) as runtime, tempoact.connect(runtime.address) as client:
+        (session := client.open()).step({"push": push})
+        return session.fork().step({"push": 1}).reset
+
+
+@pytest.mark.parametrize(
+    "kind", [models.ExportsNoCount, models.ClosesAndExportsNoCount, *models.UNSEEN_LOSSES]
+)
+def test_a_loss_that_no_output_has_shown_yet_is_found_and_told_to_the_client(kind):
+    # A table that stays short of entries may be only a memo, so it is no finding.
+    assert ("not the same after a move" in str(tempoact.check(kind))) != ("Table" in kind.__name__)
+    assert reset_of_a_fork(kind) == "rebuilt"
+
+
+@pytest.mark.parametrize(("push", "reset"), [(1, None), (10, "rebuilt")])
+def test_only_the_fields_that_the_trials_saw_renewed_are_spared(push, reset):
+    assert reset_of_a_fork(models.DropsACacheAndALateField, push) == reset
+
+
+def test_a_slot_is_spared():
+    assert reset_of_a_fork(type("Roomy", (models.InSlots,), {"__init__": roomy})) is None
+
+
+def roomy(model):
+    models.InSlots.__init__(model, 64)
 
 
 def test_nothing_is_known_of_a_model_without_examples():

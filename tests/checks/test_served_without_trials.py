@@ -9,8 +9,9 @@ import pytest
 import tempoact
 from tempoact.actors.messages import local
 from tempoact.actors.worker.executor import Executor
+from tempoact.config import Config
 from tempoact.kernels.device.backends import Device
-from tempoact.runtime.loading import describe_model
+from tempoact.runtime.loading import bring_up, describe_model
 from tempoact.transport.wire.payload import pack
 
 PUSH = {"push": 1.0}
@@ -61,19 +62,60 @@ def test_a_failed_batch_is_retried_only_if_it_is_seen_to_have_changed_nothing(co
             totals = [count(self, state) for state in states]
             return [(s, {"n": n + x}) for s, n, x in zip(states, totals, inputs, strict=True)]
 
-    model, driver = Counting(), Quiet()
-    executor = Executor(model, Device(), driver, describe_model(model), 2**20)
-    tasks = [local.Task("good", "good", pack(0)), local.Task("bad", "bad", pack("text"), seed=1)]
-    for task in tasks:
-        executor.handle(local.Run("open", [task]))
-    executor.handle(local.Run("step", tasks))
-    _, outcome = (type(message) for to, message in driver.said if to == "good")
+    model = Counting()
+    outcome = outcome_beside_a_failure(model, describe_model(model), 0)
     assert outcome is (local.Stepped if count is nowhere else local.Broken)
 
 
-@pytest.mark.parametrize("steps_first", [False, True])
-def test_sessions_that_share_an_array_from_open_get_an_error(steps_first):
-    with serving(models.SharesFromOpen()) as client:
+def outcome_beside_a_failure(model, info, value):
+    executor = Executor(model, Device(), driver := Quiet(), info, 2**20)
+    good, bad = (local.Task(x, x, pack(value), seed=x == "bad") for x in ("good", "bad"))
+    for work, tasks in [("open", [good]), ("open", [bad]), ("step", [good])]:
+        executor.handle(local.Run(work, tasks))
+    executor.handle(local.Run("step", [good, local.Task("bad", "bad", pack("text"))]))
+    return [type(message) for to, message in driver.said if to == "good"][-1]
+
+
+@pytest.mark.parametrize("value", [1, 100])
+@pytest.mark.parametrize(
+    ("pad", "declared"),
+    [
+        (0, {}),
+        (9999, {}),
+        (0, {"recovery": "reopen"}),
+        (0, {"commit": lambda *_: None}),
+        (0, {"export": lambda _, state: dict(state)}),
+        (0, {"steps_in_place": False}),
+    ],
+)
+def test_a_step_in_place_that_the_examples_do_not_show_is_not_applied_twice(pad, declared, value):
+    class Sometimes(tempoact.Model):
+        example_inputs = (1,)
+
+        def open(self, init, seed):
+            return {"large": 0, "pad": np.zeros(pad)}
+
+        def step(self, states, inputs):
+            for state, each in zip(states, inputs, strict=True):
+                state["large"] += each > 9
+            return [(state, {"large": state["large"]}) for state in states]
+
+    model = type("Declared", (Sometimes,), declared)()
+    info = bring_up(model, Device(), Config(model="", max_batch=2), None).ready.model
+    outcome = outcome_beside_a_failure(model, info, value)
+    assert outcome is (local.Stepped if value == 1 else local.Broken)
+
+
+SHARING = [models.SharesFromOpen, models.SharesAView, models.SharesATensor]
+SHARING += [models.SharesFromACache, models.SharesInAnObject]
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps_first"),
+    [(kind, x) for kind in SHARING for x in (False, True)] + [(models.SharesALateList, False)],
+)
+def test_sessions_that_share_memory_from_open_get_an_error(kind, steps_first):
+    with serving(kind()) as client:
         first = client.open()
         if steps_first:
             first.step(PUSH)
@@ -82,10 +124,18 @@ def test_sessions_that_share_an_array_from_open_get_an_error(steps_first):
             client.open().step(PUSH)
 
 
-def test_sessions_may_share_what_no_step_changes():
-    with serving(models.Busy()) as client:
+@pytest.mark.parametrize("kind", [models.Busy, models.DealsOutColumns])
+def test_sessions_may_share_what_no_step_of_another_changes(kind):
+    with serving(kind()) as client:
         first, second = (client.open(seed=0) for _ in range(2))
         assert first.step(PUSH).data["at"].tolist() == second.step(PUSH).data["at"].tolist()
+
+
+@pytest.mark.parametrize("kind", models.UNSEEN_LOSSES)
+def test_what_a_copy_loses_is_told(kind):
+    with serving(kind()) as client:
+        (session := client.open()).step(PUSH)
+        assert session.fork().step(PUSH).reset == "rebuilt"
 
 
 def test_a_view_follows_its_array_through_a_move_and_a_save(tmp_path):

@@ -107,8 +107,7 @@ def grow_a_tensor(state, value):
     ],
 )
 def test_the_examples_show_whether_a_step_can_be_retried(state, advance, in_place):
-    start(model := stepping(state, advance))
-    assert (model.steps_in_place is not False) is in_place
+    assert start(stepping(state, advance)).model.retries is not in_place
 
 
 @pytest.mark.parametrize("state", [dict, lambda: Holder(1)])
