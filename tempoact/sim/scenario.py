@@ -69,6 +69,7 @@ class Scenario:
         self._deaths = defaultdict[tuple[int, int, str, int], dict[SimulatedWorker, _Death]](dict)
         self._broken_links = Counter[User]()
         self._has_stale_hub = False
+        self._hub_pauses = 0  # that named sessions may have left it in, and their ends
         pools, upgrades = dict(islice(_POOLS.items(), given.pools)), "upgrade" in given.faults
         self._config = self._draw_config(pools)
         encode = chance.random() < 0.05 and given.encoding == "raw"  # a task holds its encoder
@@ -204,7 +205,8 @@ class Scenario:
         is_elusive = (
             method == "close" or goes_back or bool(session and session.owner and session.target)
         )
-        deaths = self._deaths[self._witness.hubs, worker.process.address, name, trigger]
+        era = self._witness.hubs + self._hub_pauses * bool(session and session.spec.name)
+        deaths = self._deaths[era, worker.process.address, name, trigger]
         due_at = worker.now() + self._config.step_timeout_s * (TRIGGERS[trigger][1] == "hang")
         deaths[worker] = _Death(_MOST_ELUSIVE_DEATHS if is_elusive else _MOST_DEATHS, due_at)
         times_sent = max(1, sum(user.unusual_sent[name, trigger] for user in self.users))

@@ -57,6 +57,11 @@ class Tracked:
     was_given_up: bool = False  # the user has closed it, or opened another in its place
     runs: Runs = field(default_factory=Runs)
 
+    @property
+    def has_reset_ancestor(self) -> bool:
+        """Records do not hold what such a reset changed."""
+        return bool(self.source and (self.source.resets or self.source.has_reset_ancestor))
+
 
 @dataclass
 class _Save:
@@ -173,7 +178,8 @@ class User(ClientActor):
                 source, index = tracked.source, message.next_index
                 spec = tracked.remote.spec
                 tracked.digests[index] = source.digests.get(index) if source else spec.seed
-                if self.has_lossy_redo and (spec.chunks or (self.rebuilds and spec.at is not None)):
+                may_differ = self.has_lossy_redo or (self.rebuilds and tracked.has_reset_ancestor)
+                if may_differ and (spec.chunks or (self.rebuilds and spec.at is not None)):
                     tracked.digests[index] = None  # it asked for a state that is only close
                 assert tracked.remote.spec.at in (None, index), "it began at another chunk"
                 self.counts["opens of the past"] += tracked.remote.spec.at is not None

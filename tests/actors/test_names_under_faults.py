@@ -338,3 +338,44 @@ def test_a_session_that_is_held_through_an_outage_does_not_expire():
     assert [each.closed for each in sessions] == [None, None]
     names = rig.cluster.store.tables.database.run("SELECT name FROM tempoact_sessions")
     assert sorted(names) == [(b"ann",), (b"eve",)]
+
+
+def test_a_client_leaves_a_hub_whose_only_worker_is_drained():
+    rig = two_hubs(admission_queue=1)
+    rig.invoke(rig.actor.close, open_and_step(rig))
+    rig.run(1)
+    rig.ask(client.Drain(1, f"w{rig.process.address}"))
+    rig.run(1)
+    session = open_and_step(rig)
+    rig.run(15)
+    assert session.received == 2
+
+
+def test_a_worker_that_greeted_a_paused_hub_and_left_does_not_keep_its_id():
+    rig = Rig(hubs=2, workers=0)
+    rig.cluster.heartbeats = False
+    here = rig.process.address
+    rig.world.hubs[1 - here].alive = False
+    rig.world.hubs[here].freeze(5)
+    start_worker_at(rig, here, "w0")
+    rig.run(15)
+    assert open_and_step(rig).received == 1
+
+
+def test_short_waits_for_snapshots_do_not_add_up_to_a_timeout():
+    rig = Rig(journal_bytes=700, transfer_timeout_s=1)
+    session = rig.open(stream=False, name="ann")
+    rig.run(1)
+    for _ in range(20):
+        rig.submit(session, "step", "x" * 1000)
+        rig.run(0.25)
+    rig.run(5)
+    assert (session.closed, session.received) == (None, 20)
+
+
+def test_openings_outlast_an_outage_though_the_store_then_serves_them_slowly():
+    rig = Rig(store_timeout_s=4)
+    rig.cluster.store.delay_s, rig.cluster.store.down_until = 0.3, rig.world.now + 3
+    sessions = [rig.open(stream=False, name=str(number)) for number in range(8)]
+    rig.run(30)
+    assert [each.closed for each in sessions] == [None] * 8

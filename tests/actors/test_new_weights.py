@@ -113,6 +113,31 @@ def test_a_live_session_carries_over_as_its_worker_leaves(kind, log, name):
     assert reset is not None and ("d v1" in log) == (kind.kept_records is None)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fork_hears_of_a_carry_over_that_no_chunk_has_told(kind):
+    site = Site(kind)
+    session = site.begin("abcd")
+    site.join("new", "v2", ["v1"])
+    site.old.terminate(GRACE_S)
+    site.run(3)
+    assert site.step(site.begin(parent=session.id), "e")[1] == "rebuilt"
+
+
+def test_a_name_goes_to_a_worker_of_its_version_that_joins_while_another_is_asked():
+    site = Site()
+    site.close(site.begin("a", name="ann"))
+    site.old.kill()
+    site.run(5)
+    site.restart_hub()
+    site.run(1)
+    site.join("new", "v2").process.freeze(1.2)
+    session = site.open(stream=False, name="ann")
+    site.run(0.1)
+    site.join("old-again", "v1")
+    site.run(1)
+    assert site.step(session, "b") == ("a v1, b v1", None, "v1")
+
+
 def test_a_carry_over_does_not_hide_that_the_state_went_back():
     site = Site(SnapshotLog)
     session = site.begin("abcd")

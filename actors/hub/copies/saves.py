@@ -67,9 +67,8 @@ class Saves:
             why = "a full save has none of this session's records, nor has a fork with a seed"
             why = _not_back_to(at) if journal.from_init else why
             raise Error("bad_input", f"no compact save is possible: {why}")
-        if (
-            count := len(recipe.indices)
-        ) > client.MOST_SAVED_RECORDS:  # or no Open could restore it
+        count = len(recipe.indices)
+        if count > client.MOST_SAVED_RECORDS:  # or no Open could restore it
             text = f"a compact save holds at most {client.MOST_SAVED_RECORDS} records"
             raise Error("too_large", f"{text}, and the model's kept_records ask for {count}")
         pieces = [session.spec.init, *(journal.entries[index].value for index in recipe.indices)]
@@ -189,7 +188,9 @@ class Saves:
         elif parent.model.has_records:
             child.journal.apply(parent.journal.origin())
         child.journal.apply(AddBase(snapshot))
-        self._start(child, snapshot.next_index)
+        # After new weights it may be built from records, which lack the snapshot's reset.
+        is_foreign = child.journal.is_foreign(child.journal.recipe(snapshot.next_index))
+        self._start(child, snapshot.next_index, rebuilt=is_foreign)
 
     def _finish_records(self, session: Session) -> None:
         """Once all have arrived. Another config may have kept fewer of them than this one does."""

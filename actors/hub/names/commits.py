@@ -148,9 +148,9 @@ class Commits:
         session, pool = keeper.session, self._pool_of(keeper.session)
         is_late = self._out.now >= session.since + self._settings.worker_timeout_s
         is_stored = keeper.written_at > session.since and keeper.committed == keeper.writes
-        workers = pool.registry.workers
-        if is_late and is_stored and (session.state is State.UNPLACED or not workers):
-            lack = f"the model {pool.name!r} has no worker{' with room for it' * bool(workers)}"
+        has_worker = any(each.in_service for each in pool.registry.workers.values())
+        if is_late and is_stored and (session.state is State.UNPLACED or not has_worker):
+            lack = f"the model {pool.name!r} has no worker{' with room for it' * has_worker}"
             self._out.send(session.link, client.Queued(session.id, lack, "loading"))
 
     def _pool_of(self, session: Session) -> Pool:
@@ -195,13 +195,18 @@ class Commits:
         if isinstance(fenced, Error):
             self.end(keeper, "store_failed", fenced)
         elif write.id in fenced:
-            self.end(keeper, *why_not_held(keeper.holder, fenced[write.id]))
+            ending = why_not_held(keeper.holder, fenced[write.id])
+            # Nobody can delete a name that has no session yet. Another opener has given it up.
+            was_unwritten = keeper.is_first_holder and not keeper.committed
+            self.end(keeper, *(TAKEN_OVER if ending is DELETED and was_unwritten else ending))
         else:
             self._deliver(keeper, write)
 
     def _deliver(self, keeper: Keeper, write: Write) -> None:
         held, is_stopped = keeper.held, keeper.awaits_snapshot
         keeper.committed, keeper.store_wait_s = keeper.writes, 0.0
+        if not is_stopped:
+            keeper.snapshot_wait_s = 0.0
         while held and held[0].after_write <= keeper.committed and not is_stopped:
             link, message, _ = held.popleft()
             self._out.send(link, message)

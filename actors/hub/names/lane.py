@@ -42,7 +42,8 @@ class Lane:
 
     def waited_s(self, ticket: Ticket) -> float:
         """A wait behind others does not count while the store is serving them."""
-        since = ticket.since if ticket.failure else max(ticket.since, self._answered_at)
+        is_set_aside = ticket.failure and ticket in self._failed
+        since = ticket.since if is_set_aside else max(ticket.since, self._answered_at)
         return self._clock_s - since
 
     def obstacle(self, ticket: Ticket | None = None) -> Error:

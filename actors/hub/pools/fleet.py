@@ -175,9 +175,8 @@ class Fleet:
 
     def _listen(self, worker: Worker) -> None:
         """A worker that is known to be there may be silent for as long as a call may take."""
-        assert worker.link is not None and worker.join is not None
-        settings = self._registry(worker).settings
-        is_there = bool(worker.heartbeat) or worker.join.is_thread
+        assert worker.link is not None
+        settings, is_there = self._registry(worker).settings, _is_there(worker)
         timeout_s: float | None = settings.worker_timeout_s
         if not worker.ready:
             timeout_s = None if is_there else LOADING_SILENCE_S
@@ -195,6 +194,9 @@ class Fleet:
     def _turn_away(self, link: str, join: cluster.Join, holder: Worker) -> None:
         """The holder may be its dead predecessor, so it is refused for good only after a while."""
         why = f"the id {join.worker} is taken by another worker"
+        if holder.link and not (holder.ready or _is_there(holder)):
+            # It may have died, or left a paused hub, before it could begin a heartbeat.
+            self._out.send(holder.link, Expect(self._registry(holder).settings.worker_timeout_s))
         if holder.ready and not join.incarnation:
             now, patience_s = self._out.now, 2 * self._registry(holder).settings.worker_timeout_s
             if now > holder.contested_at + patience_s:
@@ -203,6 +205,10 @@ class Fleet:
             if now >= holder.contested_since + patience_s:
                 self._out.send(link, cluster.Failed("bad_config", why))
         self._out.send(link, HangUp(why))
+
+
+def _is_there(worker: Worker) -> bool:
+    return bool(worker.heartbeat or (worker.join and worker.join.is_thread))
 
 
 def _check_limits(join: cluster.Join, settings: Settings) -> None:

@@ -112,6 +112,8 @@ class NamedScenario(Scenario):
             hub.freeze(duration_s := chance.choice((2, 3, lease_s + 1)))
             self.chronicle.woke_at[hub] = self._lasts(duration_s)
             self._note_absence(duration_s)
+            self._count_pause()
+            self.world.at(now + duration_s, self._count_pause)
         elif disaster == "shut down":
             for user in self.users:
                 user.has_seen_stop = True
@@ -125,6 +127,9 @@ class NamedScenario(Scenario):
             hub.alive = False
         else:
             self._kill_hub(hub, lease_s + 1)
+
+    def _count_pause(self) -> None:
+        self._hub_pauses += 1
 
     def _choose_hub(self) -> Process[Listener]:
         """One that a client is using."""

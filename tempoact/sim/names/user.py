@@ -107,6 +107,8 @@ class NamingUser(User):
             story.is_carried |= tracked.is_carried or self._chronicle.is_carried(story)
             tracked.is_carried = story.is_carried
         super()._check_version(tracked, assigned)
+        if visit and visit.story:  # a copy takes this from its source
+            visit.story.is_carried |= tracked.is_carried
 
     def _check_opened(self, tracked: Tracked, assigned: client.Assigned) -> None:
         story, _ = self._stories[tracked] = self._chronicle.note_opened(assigned)
