@@ -5,6 +5,7 @@ machine counts as little as it can: the calling thread's for direct calls, and e
 """
 
 import argparse
+import ctypes
 import math
 import sys
 import time
@@ -34,6 +35,7 @@ _TURN_S = 0.5
 _WARMING_STEPS = 10
 _WIDTHS = (64, 128, 256)
 _LEAST_SHARE = 0.8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 _LAYERS, _HEADS, _ACTION, _OBSERVATION = 2, 4, 8, 24
 _CACHED_VALUES = 1536  # of each layer's keys, and as many of its values
 
@@ -154,7 +156,15 @@ def _measure_free(isolation: str, size: int, seconds: float) -> dict[str, Any]:
     }
 
 
+def _keep_freed_memory() -> None:
+    """As a worker's process does. Page faults would slow the direct calls in some runs."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, 32 * 2**20)
+        set_option(_M_TRIM_THRESHOLD, 128 * 2**20)
+
+
 def transformer(args: argparse.Namespace) -> Outcome:
+    _keep_freed_memory()
     print("Row steps of a small transformer, for each second of CPU")
     rows = [_measure_transformer(x, *case, args.seconds) for x in args.widths for case in _CASES]
     print_table(rows)
