@@ -10,7 +10,7 @@ from tempoact.actors.messages import client
 from tempoact.sdk import operations, saves, vectors
 from tempoact.sdk.base import AsyncSessionBase
 from tempoact.sdk.blocking import Client
-from tempoact.sdk.connection import Addresses, Connection, KeyPath
+from tempoact.sdk.connection import Addresses, Connection, KeyPath, yielding_to
 from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
@@ -160,8 +160,9 @@ class AsyncClient:
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, raised: object, *_: object) -> None:
+        with yielding_to(raised):
+            await self.close()
 
 
 class AsyncSession(AsyncSessionBase):

@@ -1,12 +1,10 @@
 """What sessions and control loops have in common, in their blocking and their asyncio form."""
 
-from contextlib import suppress
 from typing import TypeVar
 
 from tempoact.actors.messages import client
-from tempoact.errors import Error
 from tempoact.sdk import operations
-from tempoact.sdk.connection import Connection
+from tempoact.sdk.connection import Connection, yielding_to
 from tempoact.sdk.remote import RemoteSession
 
 _Self = TypeVar("_Self")
@@ -89,24 +87,24 @@ class SessionBase:
 class BlockingSessionBase(SessionBase):
     def close(self) -> None:
         closing = operations.close_session(self._actor, self._remote)
-        with suppress(Error):  # a server that does not answer frees the session when its lease ends
-            self._connection.run(closing, self._connection.close_timeout_s)
+        self._connection.end([self._remote], closing)
 
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, raised: object, *_: object) -> None:
+        with yielding_to(raised):
+            self.close()
 
 
 class AsyncSessionBase(SessionBase):
     async def close(self) -> None:
         closing = operations.close_session(self._actor, self._remote)
-        with suppress(Error):
-            await self._connection.run_async(closing, self._connection.close_timeout_s)
+        await self._connection.end_async([self._remote], closing)
 
     async def __aenter__(self: _Self) -> _Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, raised: object, *_: object) -> None:
+        with yielding_to(raised):
+            await self.close()

@@ -8,7 +8,7 @@ from typing import Any
 from tempoact.actors.messages import client
 from tempoact.sdk import operations, saves, vectors
 from tempoact.sdk.base import BlockingSessionBase
-from tempoact.sdk.connection import Addresses, Connection, KeyPath
+from tempoact.sdk.connection import Addresses, Connection, KeyPath, yielding_to
 from tempoact.sdk.control.loop import ControlLoop, open_loop
 from tempoact.sdk.remote import NOTHING
 from tempoact.sdk.results import Chunk, Frame
@@ -151,8 +151,9 @@ class Client:
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, raised: object, *_: object) -> None:
+        with yielding_to(raised):
+            self.close()
 
 
 class Session(BlockingSessionBase):

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from weakref import WeakSet
 
@@ -20,7 +21,7 @@ from tempoact.sdk import arguments, operations
 from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
-from tempoact.sdk.remote import Action
+from tempoact.sdk.remote import Action, RemoteSession
 from tempoact.transport.address import check_exposure, with_schemes
 from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
@@ -37,6 +38,7 @@ _CLOSE_TIMEOUT_S = 2.0
 _SUSPICIOUS_SILENCE_S = 1.0
 _INHERITED = "a client does not work in a forked child: connect again in this process"
 
+_log = logging.getLogger("tempoact.client")
 _connections: WeakSet["Connection"] = WeakSet()
 
 
@@ -146,19 +148,38 @@ class Connection:
         if self._inherited:
             return
         try:
-            if timeout_s := self.close_timeout_s:
-                with contextlib.suppress(Error):
-                    await self.run_async(operations.leave(self.actor), timeout_s)
+            await self.end_async(self.actor.sessions.values(), operations.leave(self.actor))
         finally:
             self.abandon()
 
     def close(self) -> None:
         if self._inherited:
             return
-        if timeout_s := self.close_timeout_s:
-            with contextlib.suppress(Error):
-                self.run(operations.leave(self.actor), timeout_s)
+        try:
+            self.end(self.actor.sessions.values(), operations.leave(self.actor))
+        except Error:  # after an interrupt, the link stays for another try
+            self.abandon()
+            raise
         self.abandon()
+
+    def end(self, sessions: Iterable[RemoteSession], ending: Operation[None]) -> None:
+        """Only what named sessions have left undone is an error."""
+        if self._inherited:
+            return
+        try:
+            self.run(operations.close_named(self.actor, sessions))
+        finally:
+            with contextlib.suppress(Error):  # a silent server ends them when the lease is over
+                self.run(ending, self.close_timeout_s)
+
+    async def end_async(self, sessions: Iterable[RemoteSession], ending: Operation[None]) -> None:
+        if self._inherited:
+            return
+        try:
+            await self.run_async(operations.close_named(self.actor, sessions))
+        finally:
+            with contextlib.suppress(Error):
+                await self.run_async(ending, self.close_timeout_s)
 
     def abandon(self) -> None:
         """Go without a goodbye, so that the sessions can be resumed within their lease."""
@@ -222,6 +243,17 @@ class Connection:
         elif delay := next(filter(None, (x.delay for x in self.actor.sessions.values())), None):
             text += f": {delay}"
         return Error("timeout", text)
+
+
+@contextlib.contextmanager
+def yielding_to(raised: object) -> Iterator[None]:
+    """A close's error must not replace what is leaving the `with` block, such as Ctrl-C."""
+    try:
+        yield
+    except Error as error:
+        if raised is None:
+            raise
+        _log.warning("%s", error)
 
 
 def _disown_after_fork() -> None:

@@ -7,7 +7,7 @@ something that it has taken.
 
 import math
 import secrets
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -281,6 +281,37 @@ def fork(
     spec = replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False)
     spec = replace(spec, reseed=arguments.whole(seed))
     return (yield from open_session(actor, checked(replace(spec, name=arguments.plain(name)))))
+
+
+def close_named(actor: ClientActor, sessions: Iterable[RemoteSession]) -> Operation[None]:
+    """Let their steps and events apply first. All are closed, even if this raises."""
+    named, timeout = [each for each in sessions if each.spec.name is not None], None
+    try:
+        for session in named:
+            while session.unapplied:
+                while session.playback.room <= 0:  # an event's chunk needs room, and nobody reads
+                    session.playback.take_chunk(actor.now)
+                    session.report()
+                yield Wait(session.waiters)
+    except Error as error:
+        timeout = error
+    finally:
+        for session in named:
+            actor.close(session)
+    failures = []
+    for session in named:
+        about = f"{session.spec.name!r} is closed, but"
+        if session.dropped_inputs and (closed := session.closed):
+            cause = timeout if timeout and closed.reason == "closed" else closed
+            text = f"{session.dropped_inputs} of its steps and events may not have applied"
+            failures.append(Error(cause.code, f"{about} {text}: {cause.message}"))
+        elif session.errors:
+            first = session.errors[0]
+            failures.append(Error(first.code, f"{about} an input failed: {first.message}"))
+        session.dropped_inputs = 0
+        session.errors.clear()
+    if failures:
+        raise Error(failures[0].code, "; ".join(each.message for each in failures))
 
 
 def close_session(actor: ClientActor, session: RemoteSession) -> Operation[None]:

@@ -62,6 +62,7 @@ class RemoteSession:
         self.stale_inputs = 0  # observations that were refused as too old, which is no error
         self.obsolete_id = 0  # nobody wants to hear of the failure of inputs up to this one
         self.spent_id = 0  # of the last input that the model's pause has used up
+        self.dropped_inputs = 0  # that were `unapplied` when it ended
         self._out = out
         self._limits = limits
         self._credit = Credit(limits.input_window)
@@ -94,6 +95,11 @@ class RemoteSession:
     def has_delivered_all(self) -> bool:
         """Whether the session's owner has confirmed every input."""
         return self.attached and not self._credit and all(self.is_sent(x.id) for x in self._inputs)
+
+    @property
+    def unapplied(self) -> int:
+        """How many steps and events have no answer yet, and no caller who waits for one."""
+        return sum(each.mode in _KEPT and each.id not in self.answers for each in self._inputs)
 
     def can_queue_event(self, value: Payload) -> bool:
         sizes = [each.value.nbytes for each in self._inputs if each.mode == "event"]
@@ -239,6 +245,8 @@ class RemoteSession:
     def end(self, closed: client.Closed) -> None:
         self.closed = self.closed or closed
         self.attached = False
+        if closed.reason not in ("deleted", "end_of_stream"):  # after which nothing goes on
+            self.dropped_inputs += self.unapplied
         self._inputs.clear()
         self._runs = Runs()
         self.waiters.wake()

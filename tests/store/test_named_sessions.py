@@ -14,6 +14,7 @@ from store_support import (
     RecordedNotes,
     ReopeningNotes,
     SnapshotNotes,
+    SQLiteStore,
     count_rows,
     refused,
     serving,
@@ -296,3 +297,48 @@ def test_the_default_store_is_private_and_made_for_the_first_name(tmp_path, monk
         ]
         run("--delete", "\x1b[2Jann")
         assert json.loads(run("--json")) == []
+
+
+def test_closing_applies_the_events_and_steps_that_were_accepted(store):
+    with tempoact.serve(model=Notes, store=store.address, buffer_chunks=2) as runtime:
+        with tempoact.connect(runtime.address, timeout=PATIENCE_S) as client:
+            with client.open(name="ann", delivery="lossless") as session:
+                for made, note in enumerate("ab", 1):  # which leaves no room for another chunk
+                    session.emit(note)
+                    wait_for(lambda made=made: session.next_index == made)
+                session.emit("c")
+            with client.open(name="ann") as session, refused("timeout"):
+                session.step({"note": "d"}, timeout=0)
+            client.open(name="ann").emit("e")
+
+        async def go_on():
+            async with tempoact.connect_async(runtime.address, timeout=PATIENCE_S) as client:
+                async with await client.open(name="ann") as session:
+                    await session.emit("f")
+                await (await client.open(name="ann")).emit("g")
+
+        asyncio.run(go_on())
+        with tempoact.connect(runtime.address, timeout=PATIENCE_S) as client:
+            assert write(client.open(name="ann"), "h") == list("abcdefgh")
+
+
+def test_closing_says_what_has_not_applied(tmp_path, caplog):
+    store = SQLiteStore(tmp_path)
+    with serving(store) as client:
+        session = client.open(name="ann")
+        with refused("timeout"):
+            session.step("no dict", timeout=0)
+        with refused("model_error", "an input failed"):
+            session.close()
+        assert session.close_reason == "closed"
+        sessions = [client.open(name=name) for name in ("ann", "bob")]
+        client._connection.timeout_s = 0.1
+        with store.locked():
+            for session in sessions:
+                session.emit("a")
+            with pytest.raises(KeyboardInterrupt), sessions[0]:
+                raise KeyboardInterrupt
+            assert "'ann' is closed, but 1 of its steps and events" in caplog.text
+            with refused("timeout", "'bob' is closed, but 1 of its steps and events"):
+                client.close()
+        sessions[1].close()  # it is said only once
