@@ -181,9 +181,28 @@ def test_a_named_session_that_the_new_weights_cannot_build_stays_with_the_old():
     site.close(site.begin("ab", name="ann"))
     site.old.terminate(GRACE_S)
     site.join("new", "v2", ["v1"], Picky)
-    assert "cannot read this" in site.begin(name="ann").closed.message
+    message = site.begin(name="ann").closed.message
+    assert all(each in message for each in ("cannot read this", "'v1'", "'v2'", "is safe"))
     site.join("again", "v1")
     assert site.step(site.begin(name="ann"), "c") == ("a v1, b v1, c v1", None, "v1")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_name_that_the_new_weights_have_only_opened_stays_with_the_old(kind):
+    site = Site(kind)
+    site.close(site.begin("ab", name="ann"))
+    site.old.terminate(GRACE_S)
+    new = site.join("new", "v2", ["v1"])
+    session = site.begin(name="ann", label="latest")
+    site.restart_hub()
+    site.run(5)
+    assert site.cluster.director.pools.session(session.id).spec.label == "latest"
+    assert session.attached and session.assigned.version == "v2"
+    site.close(session)
+    new.terminate(GRACE_S)
+    site.join("again", "v1")
+    reset = "rebuilt" if kind is RebuiltLog else None
+    assert site.step(site.begin(name="ann"), "c") == ("a v1, b v1, c v1", reset, "v1")
 
 
 def test_when_its_version_has_left_a_session_is_told_at_once_and_a_named_one_waits():

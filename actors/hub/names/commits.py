@@ -170,6 +170,7 @@ class Commits:
         elif keeper.has_head:
             is_passing = keeper.was_open and message.reason == "refused"
             keeper.closed = replace(message, reason="parked") if is_passing else message
+            keeper.closed = keeper.explain(keeper.closed)
         else:
             self.release(keeper)
             self._out.send(session.link, message)

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -55,6 +55,7 @@ class Keeper:
         self.backlog: deque[Row] = deque()  # large, and so written a little at a time
         self._series = count()
         self._head: Head | None = None  # the last one
+        self._loaded_at: int | None = None  # its index, until a head of its own is written
         self._origin: Origin | None = None
         self._entry_series = 0
         self._pruned_before = 0
@@ -75,7 +76,13 @@ class Keeper:
     def awaits_snapshot(self) -> bool:
         """Its chunks then stay here, which stops its stream and so bounds its journal."""
         has_whole_draft = self.journal.draft in self._snapshots and not self.backlog
-        return not (has_whole_draft or self.closed) and self.journal.is_full
+        return not (has_whole_draft or self.closed or self._stays) and self.journal.is_full
+
+    @property
+    def _stays(self) -> bool:
+        """In the store, it stays with its old model until a new one has made a chunk of it."""
+        is_untouched = self.session.ledger.next_index == self._loaded_at
+        return bool(is_untouched and self._head and not _is_of(self._head, self.session.model))
 
     @property
     def _nbytes(self) -> int:
@@ -86,8 +93,11 @@ class Keeper:
         self.holding, self._series = holding, count(first_series(holding.fence))
         self._entry_series = next(self._series)
 
-    def take_over(self, head: Head, snapshots: dict[Snapshot, int], *, has_entries: bool) -> None:
-        """The journal has been loaded with these of the head's snapshots."""
+    def take_over(
+        self, head: Head, index: int, snapshots: dict[Snapshot, int], *, has_entries: bool
+    ) -> None:
+        """The journal has been loaded up to that chunk, with these of the head's snapshots."""
+        self._loaded_at = index
         self._head, self._origin, self._snapshots = head, head.origin, snapshots
         self.is_first_holder = head.only_holder == self.holder.token_hash
         stored = {base.series for base in (*head.bases, head.draft) if base}
@@ -97,16 +107,26 @@ class Keeper:
         else:
             self._discarded.append(head.entry_series)
 
+    def explain(self, closed: client.Closed) -> client.Closed:
+        """Say so if new weights have failed on it, which has done it no harm."""
+        new = self.session.model.fingerprint
+        old = self._head.version if self._head and self._stays else new
+        if old == new or closed.code not in ("bad_snapshot", "model_error"):
+            return closed
+        text = f"the version {new!r:.200} could not go on with {self.name.text!r}, which is safe "
+        return replace(closed, message=f"{text}in the store for {old!r:.200}: {closed.message}")
+
     def next_write(self, backlog_bytes: int, suspicion: Suspicion | None) -> Write:
         """All new entries, and a little over this much of the backlog."""
         assert self.holding is not None
         journal, session, holding = self.journal, self.session, self.holding
         holding.last_write += 1
         fenced_by = (holding.id, holding.fence, holding.last_write, self.holder.attempt)
-        if self._head and session.is_unparking and not _is_of(self._head, session.model):
-            # It stays with its old model until the new one has shown that it can build it.
-            head = replace(self._head, is_parked=session.state is State.ENDED)
+        if self._head and self._stays:
+            self.writes += 1
+            head = replace(self._head, **self._about_holder(suspicion))
             return Write(*fenced_by, self._nbytes, head, [], None, [])
+        self._loaded_at = None
         self._origin = self._origin or self._begin()
         self._follow_snapshots()
         rows = [Row(self._entry_series, *entry) for entry in journal.unwritten.items()]
@@ -158,7 +178,6 @@ class Keeper:
             version=model.fingerprint,
             kind=kind_of(model),
             origin=origin,
-            options=Options(*(getattr(spec, name) for name in Options.__struct_fields__)),
             next_index=next_index,
             from_init=journal.from_init,
             saved=(journal.saved.start, journal.saved.stop),
@@ -170,12 +189,20 @@ class Keeper:
             draft=self._base(journal.draft) if journal.draft else None,
             is_draft_whole=not self.backlog,
             handovers=session.ledger.handovers,
-            worker=session.owner.id if session.owner else None,
-            is_parked=session.state is State.ENDED,
             has_ended=self.closed is not None and self.closed.reason == "end_of_stream",
-            only_holder=self.holder.token_hash if self.is_first_holder else None,
-            strikes=sorted(suspicion.strikes) if suspicion else None,
+            **self._about_holder(suspicion),
         )
+
+    def _about_holder(self, suspicion: Suspicion | None) -> dict[str, Any]:
+        """The fields of a head that say nothing of the state."""
+        session, spec = self.session, self.session.spec
+        return {
+            "options": Options(*(getattr(spec, name) for name in Options.__struct_fields__)),
+            "worker": session.owner.id if session.owner else None,
+            "is_parked": session.state is State.ENDED,
+            "only_holder": self.holder.token_hash if self.is_first_holder else None,
+            "strikes": sorted(suspicion.strikes) if suspicion else None,
+        }
 
     def _base(self, snapshot: Snapshot) -> Base:
         return Base(

@@ -178,7 +178,7 @@ class Opening:
         if (yield from self._choose(head)) != (pool, version):
             raise Error("loading", "its workers have changed")
         keeper = self._new_keeper(holding)
-        keeper.take_over(head, loaded.snapshots, has_entries=loaded.has_entries)
+        keeper.take_over(head, index, loaded.snapshots, has_entries=loaded.has_entries)
         session = keeper.session = self._create(pool, version, head, loaded)
         self._hub.commits.add(keeper)
         session.ledger.start_at(index)
