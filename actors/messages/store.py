@@ -222,6 +222,9 @@ class Expire(Request[int]):
 
     after_id: int
     expiry_s: float | None
+    # For holders that cannot reach the store. One that is not parked lasts this much longer, and
+    # none expires until the store has been asked this for so long, without a break.
+    grace_s: float = 0.0
 
 
 class Sweep(Request[bool]):

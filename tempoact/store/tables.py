@@ -6,7 +6,7 @@ who may write. That is all the agreement that hubs need. Rows that no longer cou
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import accumulate
 from typing import Annotated, Any, TypeVar
@@ -55,6 +55,7 @@ _PAGE_ROWS = 1000
 _PAGE_BYTES = 2 * 2**20
 _SWEPT_SPANS = 8
 _UNOPENED_S = 3600.0  # after which a name whose session never opened is given up
+_LONGEST_BREAK_S = 60.0  # between requests to expire. A longer one was an outage or a pause
 
 _Line = TypeVar("_Line")
 _Fence = Annotated[int, msgspec.Meta(ge=0, lt=2**31 - 1)]  # whose series fit in a column
@@ -66,6 +67,7 @@ class Tables:
         self.database = database
         self._run = database.run
         self._clock = clock
+        self._watched_from = self._watched_to = -math.inf  # for expiry, on this connection
         self._run(database.before_schema)
         self._run("CREATE TABLE IF NOT EXISTS tempoact_format (version BIGINT NOT NULL)")
         if (found := self._run("SELECT version FROM tempoact_format").fetchone()) is None:
@@ -220,19 +222,27 @@ class Tables:
 
     def _expire(self, request: store.Expire) -> int:
         now = self._clock()
+        if now > self._watched_to + _LONGEST_BREAK_S:
+            self._watched_from = now
+        self._watched_to = now
+        is_settled = now >= self._watched_from + request.grace_s
+        old_at = now - request.expiry_s if request.expiry_s and is_settled else -math.inf
         sql = f"SELECT id FROM tempoact_sessions WHERE id > ? ORDER BY id LIMIT {_PAGE_ROWS}"
         ids = [line[0] for line in self._run(sql, request.after_id).fetchall()]
         if ids:
+            page, ends = "id >= ? AND id <= ?", (ids[0], ids[-1])
+            sql = f"SELECT id, head FROM tempoact_sessions WHERE {page} AND used_at BETWEEN ? AND ?"
+            lines = self._run(sql, *ends, old_at - request.grace_s, old_at).fetchall()
+            held = {session for session, head in lines if not _is_parked(head)}
             is_old = "used_at < ? OR (head IS NULL AND used_at < ?)"
-            times = (now - (request.expiry_s or math.inf), now - _UNOPENED_S)
-            self._delete(f"id >= ? AND id <= ? AND ({is_old})", ids[0], ids[-1], *times)
+            self._delete(f"{page} AND ({is_old})", *ends, old_at, now - _UNOPENED_S, spared=held)
         return int(ids[-1]) if len(ids) == _PAGE_ROWS else 0
 
-    def _delete(self, where: str, *values: object) -> None:
+    def _delete(self, where: str, *values: object, spared: Collection[int] = ()) -> None:
         """In a few statements, however many they are, since all commits wait meanwhile."""
         # Adding 0 makes a number of whatever damage has left.
         sql = f"SELECT counted + 0, id FROM tempoact_sessions WHERE {where} ORDER BY id"
-        lines = self._run(sql, *values).fetchall()
+        lines = [line for line in self._run(sql, *values).fetchall() if line[1] not in spared]
         # Each is tested again, as another hub may have just taken it, or counted it.
         sql = f"DELETE FROM tempoact_sessions {{USING}} WHERE {where}"
         sql += " AND counted + 0 = ? AND id = ?"
@@ -256,6 +266,12 @@ class Tables:
 def _stays(row: Row, write: store.Write) -> bool:
     series, start, stop = write.pruned or (0, 0, 0)
     return not (row.series == series and start <= row.number < stop)
+
+
+def _is_parked(head: Any) -> bool:
+    with suppress(Error):
+        return head is not None and blobs.decode(head, Head).is_parked
+    return False
 
 
 def _as_bytes(name: Name) -> tuple[bytes, bytes]:

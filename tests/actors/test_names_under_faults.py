@@ -329,15 +329,26 @@ def test_a_session_that_cannot_be_written_holds_up_no_other(monkeypatch, is_mend
     assert other.closed is None
 
 
+def stored_names(rig):
+    lines = rig.cluster.store.tables.database.run("SELECT name FROM tempoact_sessions")
+    return sorted(name.decode() for (name,) in lines)
+
+
 def test_a_session_that_is_held_through_an_outage_does_not_expire():
     rig = Rig(lease_s=2, store_expiry_s=4)
+    session = open_and_step(rig)
     park(rig, open_and_step(rig, name="parked"))
-    sessions = [open_and_step(rig, name=name) for name in ("ann", "eve")]
+    for _ in range(12):
+        assert stored_names(rig) == ["ann", "parked"]
+        rig.cluster.store.clock_ahead_s += 49
+        rig.run(1.1)
+    rig.run(2)
+    assert stored_names(rig) == ["ann"]
     rig.cluster.store.down_until = rig.world.now + 5
     rig.run(12)
-    assert [each.closed for each in sessions] == [None, None]
-    names = rig.cluster.store.tables.database.run("SELECT name FROM tempoact_sessions")
-    assert sorted(names) == [(b"ann",), (b"eve",)]
+    rig.cluster.store.clock_ahead_s += 86400  # as when a laptop wakes
+    rig.run(2)
+    assert session.closed is None and stored_names(rig) == ["ann"]
 
 
 def test_a_client_leaves_a_hub_whose_only_worker_is_drained():

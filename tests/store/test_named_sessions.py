@@ -5,6 +5,8 @@ import json
 import stat
 import subprocess
 import sys
+import time
+from contextlib import closing
 
 import pytest
 from store_support import (
@@ -23,6 +25,10 @@ from store_support import (
 from support import PATIENCE_S, wait_for
 
 import tempoact
+from tempoact.actors.messages.store import Ask, Expire
+from tempoact.store.databases import Location
+from tempoact.store.store import answer_from
+from tempoact.store.tables import Tables
 from tempoact.transport.curve import generate_key
 
 
@@ -227,16 +233,24 @@ def test_a_full_store_refuses_only_new_names(store):
 
 
 def test_only_what_nobody_holds_expires(store):
-    with serving(store, store_expiry_s=3600, lease_s=3) as client:
-        held = client.open(name="held")
-        for name in ("old", "recent"):
-            client.open(name=name).close()
-        store.run("UPDATE tempoact_sessions SET used_at = used_at - 3601 WHERE name = ?", b"old")
-        wait_for(lambda: client.names() == ["held", "recent"])
-        used_at = "SELECT used_at FROM tempoact_sessions WHERE name = ?"
-        before = store.run(used_at, b"held")
-        wait_for(lambda: store.run(used_at, b"held") > before)
-        assert write(held, "a") == ["a"]
+    def left_after(duration_s, every_s=50):
+        for _ in range(duration_s // every_s):
+            now[0] += every_s
+            assert answer_from(tables, Ask(0, Expire(0, 100.0, 600.0))).code is None
+        return client.names()
+
+    with serving(store) as client:
+        held, now = client.open(name="held"), [time.time() - 1000]
+        client.open(name="parked").close()
+        database = Location(store.address).connect(create=False)
+        with closing(database.connection):
+            tables = Tables(database, lambda: now[0])
+            assert left_after(1050) == ["held", "parked"]
+            assert left_after(550) == ["held"]
+            assert left_after(86400, every_s=86400) == ["held"]  # an outage
+            assert left_after(550) == ["held"]
+            assert write(held, "a") == ["a"]
+            assert left_after(100) == []  # by this clock, its hub has long been dead
 
 
 def test_a_name_belongs_to_its_key(store, tmp_path):

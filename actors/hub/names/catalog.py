@@ -23,6 +23,7 @@ from tempoact.transport.wire.payload import pack
 _PATIENCE_S = 2.0  # no session depends on these requests, so they fail early, with their cause
 _MOST_REQUESTS = 8  # of one client
 _EXPIRE_EVERY_S = 1.0
+_GRACE_S = 600.0  # for holders to come back, which may take the loading of a large model
 _TIDY_EVERY_S = 60.0  # without an expiry, there are only the leavings of hubs that have died
 
 
@@ -40,7 +41,6 @@ class Catalog:
         self._expire_at = -math.inf if self._expiry_s else math.inf  # or the store is left alone
         self._is_busy = False
         self._after_id = 0
-        self._answers_since = math.inf  # the store, without a failure
 
     def note_use(self) -> None:
         self._expire_at = min(self._expire_at, self._out.now + _TIDY_EVERY_S)
@@ -66,10 +66,7 @@ class Catalog:
             return
         if self._out.now >= self._expire_at:
             self._expire_at = self._out.now + (_EXPIRE_EVERY_S if self._expiry_s else _TIDY_EVERY_S)
-            # After an outage, sessions that are still held need time to say so.
-            is_settled = self._out.now >= self._answers_since + self._hub.settings.lease_s
-            expiry_s = self._expiry_s if is_settled else None
-            self._tidy(store.Expire(self._after_id, expiry_s), self._expired)
+            self._tidy(store.Expire(self._after_id, self._expiry_s, _GRACE_S), self._expired)
         elif self._commits.has_discarded:
             self._commits.has_discarded = False
             self._tidy(store.Sweep(), self._swept)
@@ -121,10 +118,7 @@ class Catalog:
         self._lane.ask(request, answer, _PATIENCE_S)
 
     def _expired(self, after_id: int | Error) -> None:
-        if isinstance(after_id, Error):
-            self._answers_since = math.inf
-        else:
-            self._answers_since = min(self._answers_since, self._out.now)
+        if not isinstance(after_id, Error):
             self._after_id = after_id
             self._want_sweep(None)
 

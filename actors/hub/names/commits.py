@@ -24,6 +24,7 @@ from tempoact.transport.wire.link import TICK_S
 
 _BACKLOG_BYTES = 2**20  # in one commit, which all chunks wait for
 _TOUCHES_PER_LEASE = 4  # an idle session writes too, to hear of a takeover and to not expire
+_LONGEST_TOUCH_S = 60.0  # well within the grace of another hub's expiry
 
 Ending = tuple[client.CloseReason, Error]
 TAKEN_OVER: Ending = "taken_over", Error("closed", "its name has been opened again, elsewhere")
@@ -102,7 +103,7 @@ class Commits:
         return self.by_name.get(keeper.name) is keeper
 
     def tick(self) -> None:
-        touch_s = self._settings.lease_s / _TOUCHES_PER_LEASE
+        touch_s = min(self._settings.lease_s / _TOUCHES_PER_LEASE, _LONGEST_TOUCH_S)
         for keeper in list(self.by_name.values()):
             if keeper.held or keeper.closed:
                 self._watch(keeper)
