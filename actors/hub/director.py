@@ -124,6 +124,8 @@ class Director(Actor):
             case client.Open():
                 self.names.check_id(message.session)
                 open_session(self.pools, self._adoption, link, message)
+            case client.Close() if message.undo and self.names.has_begun(link, message.session):
+                self.names.undo(message.session)
             case client.Close():
                 is_waiting = self._adoption.is_waiting(link, message.session)
                 self._adoption.forget_client(link, message.session)

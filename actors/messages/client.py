@@ -161,6 +161,7 @@ class Report(Message):
 
 class Close(Message):
     session: str
+    undo: bool = False  # its Open is given up, so a name that this began is deleted
 
 
 class Request(Message):

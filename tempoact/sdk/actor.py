@@ -97,13 +97,13 @@ class ClientActor(Actor):
         session.is_adopted = True
         return session
 
-    def close(self, session: RemoteSession) -> None:
+    def close(self, session: RemoteSession, *, undo: bool = False) -> None:
         """The session ends here at once, and leaves `sessions` when the hub confirms."""
         if not session.closed:
             self._stop_uploading(session)  # first, or the Close could overtake the Open
-            if session.spec.name is not None:  # so that the next holder is not told a reset again
-                session.report()
-            self.out.send(HUB, client.Close(session.id))
+            if is_named := session.spec.name is not None:
+                session.report()  # so that the next holder is not told a reset again
+            self.out.send(HUB, client.Close(session.id, undo and is_named))
             self._closing_bytes += session.spec.init.nbytes + _SESSION_BYTES
             session.end(client.Closed(session.id, "closed", "closed", "the session is closed"))
 

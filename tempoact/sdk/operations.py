@@ -253,7 +253,7 @@ def open_session(
             loading = session.closed.message
             yield from _pause(actor)
         except BaseException as error:  # a timeout or a cancellation must leave no session behind
-            actor.close(session)
+            actor.close(session, undo=True)
             if loading and getattr(error, "code", None) == "timeout" and not session.queued:
                 raise Error("loading", loading) from None
             raise
@@ -263,7 +263,7 @@ def open_session(
     elif spec.name is not None and session.assigned.resumed is None:
         actor.close(session)
         raise Error("unsupported_version", "the server has no store, so it would ignore the name")
-    yield Undo(session.waiters, partial(actor.close, session))
+    yield Undo(session.waiters, partial(actor.close, session, undo=True))
     return session
 
 

@@ -1,11 +1,16 @@
 """Named sessions under the virtual clock, where hubs can be paused and workers can go astray."""
 
+import math
+from functools import partial
+
 import pytest
 from simulated_rig import Rig, Watcher
 
 import tempoact
 from tempoact.actors.messages import client, store
 from tempoact.errors import Error
+from tempoact.sdk import operations
+from tempoact.sdk.call import Call
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
 
@@ -390,3 +395,22 @@ def test_openings_outlast_an_outage_though_the_store_then_serves_them_slowly():
     sessions = [rig.open(stream=False, name=str(number)) for number in range(8)]
     rig.run(30)
     assert [each.closed for each in sessions] == [None] * 8
+
+
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_an_open_that_is_given_up_leaves_only_a_name_that_was_there(is_fork):
+    rig = Rig()
+    park(rig, open_and_step(rig))
+    parent = open_and_step(rig, name=None).id if is_fork else None
+    for wait_s in (0, 0.001, 0.002, 0.004, 0.008, 0.02, 0.1, 1):
+        specs = [operations.new_spec(name=name, parent=parent) for name in ("ann", "new")]
+        for spec in specs:
+            call = Call(rig.actor, operations.open_session(rig.actor, spec), math.inf, None)
+            rig.invoke(call.advance)
+            rig.run(wait_s)
+            rig.invoke(call.cancel)
+        following = open_and_step(rig, name="new")
+        assert (following.is_resumed, following.received) == (False, 1), wait_s
+        rig.invoke(partial(rig.actor.close, following, undo=True))
+        rig.run(1)
+        assert stored_names(rig) == ["ann"]

@@ -61,6 +61,10 @@ class Catalog:
         if holding and holding.head is None:
             self._lane.ask(store.Abandon(holding.id, holding.fence), self._want_sweep, _PATIENCE_S)
 
+    def discard(self, holding: Holding) -> None:
+        patience_s = self._hub.settings.store_timeout_s
+        self._lane.ask(store.Delete(*holding.stamp), self._want_sweep, patience_s)
+
     def tick(self) -> None:
         if self._is_busy:
             return

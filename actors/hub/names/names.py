@@ -71,6 +71,17 @@ class Names:
         for each in list(waiting) if session_id is None else waiting.keys() & {session_id}:
             self._stop(waiting[each])
 
+    def has_begun(self, link: str, session_id: str) -> bool:
+        """Whether this client's session has made its name, which nobody else has held."""
+        keeper = self.commits.by_session.get(session_id)
+        return bool(keeper and keeper.is_first_holder and keeper.session.link == link)
+
+    def undo(self, session_id: str) -> None:
+        keeper = self.commits.by_session[session_id]
+        if keeper.holding:  # first, so that the name's next opener does not find it
+            self.catalog.discard(keeper.holding)
+        self.commits.end(keeper, "closed", Error("closed", "the client gave up opening it"))
+
     def take_answer(self, answer: Answer) -> None:
         self.commits.lane.take(answer)
         self._lane.take(answer)
