@@ -45,7 +45,7 @@ def _run(arguments: dict[str, Any]) -> NoReturn:
         ending = worker.failure or Error("closed", "it was asked to stop")
         os.write(arguments["answer_fd"], json.dumps(ending.args).encode())
 
-    Joined(LEAVING_GRACE_S).worker = worker
+    Joined(LEAVING_GRACE_S, is_local=True).worker = worker
     run_worker(worker, report)
 
 

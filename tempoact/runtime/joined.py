@@ -14,9 +14,10 @@ _log = logging.getLogger("tempoact.worker")
 class Joined:
     """It answers from the command's start, since there is a `worker` only once a hub has."""
 
-    def __init__(self, grace_s: float) -> None:
+    def __init__(self, grace_s: float, *, is_local: bool = False) -> None:
         self.worker: Worker | None = None
         self._grace_s = grace_s
+        self._is_local = is_local  # its SIGINT is the whole server's, which first parks sessions
         self._is_leaving = False
         signals.watch((signal.SIGINT, signal.SIGTERM), self._take_signal)
 
@@ -26,7 +27,7 @@ class Joined:
     def _take_signal(self, number: int) -> None:
         if self.worker is None:
             children.exit_now(0)
-        elif number == signal.SIGTERM and not self._is_leaving:
+        elif (number == signal.SIGTERM or self._is_local) and not self._is_leaving:
             _log.info("leaving within %g s; a second signal stops it at once", self._grace_s)
             self._is_leaving = True
             self.worker.leave(self._grace_s)
