@@ -167,6 +167,19 @@ def test_a_parked_session_carries_over_and_then_belongs_to_the_new_version(kind,
     assert log.endswith("e v2, f v2") and reset == ("rebuilt" if kind is RebuiltLog else None)
 
 
+@pytest.mark.parametrize("kind", [Log, RecordedLog])
+def test_a_session_that_has_carried_over_soon_recovers_exactly_again(kind):
+    site = Site(kind)
+    site.close(site.begin("abcd", name="ann"))
+    site.old.terminate(GRACE_S)
+    site.old = site.join("old2", "v2", ["v1"])
+    session = site.begin("ef", name="ann")
+    site.join("spare", "v2", upgrade=False)
+    site.old.kill()
+    site.run(10)
+    assert site.step(session, "g") == (f"{KINDS[kind]}, f v2, g v2", None, "v2")
+
+
 def test_a_session_whose_worker_crashed_is_replayed_on_the_new_weights():
     site = Site()
     session = site.begin("ab")

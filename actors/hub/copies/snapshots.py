@@ -98,6 +98,8 @@ class Snapshots:
         if session in self._exports or session.target or not self._loads.may_export(session):
             return
         aged = session.ledger.next_index - journal.base_index >= settings.snapshot_every_chunks
+        # Until it has a base of these weights, each recovery would have to report a reset.
+        aged |= journal.carried_at is not None and journal.base_index <= journal.carried_at
         filling = not has_gap and 2 * journal.unsaved_bytes > settings.journal_bytes
         if filling or ((aged or has_gap) and self._is_rested(session)):
             self._make_due(session, urgent=filling)
