@@ -160,7 +160,7 @@ class AsyncClient:
             raise
         return self
 
-    async def __aexit__(self, raised: object, *_: object) -> None:
+    async def __aexit__(self, raised: object = None, *_: object) -> None:
         with yielding_to(raised):
             await self.close()
 

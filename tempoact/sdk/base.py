@@ -92,7 +92,7 @@ class BlockingSessionBase(SessionBase):
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, raised: object, *_: object) -> None:
+    def __exit__(self, raised: object = None, *_: object) -> None:
         with yielding_to(raised):
             self.close()
 
@@ -105,6 +105,6 @@ class AsyncSessionBase(SessionBase):
     async def __aenter__(self: _Self) -> _Self:
         return self
 
-    async def __aexit__(self, raised: object, *_: object) -> None:
+    async def __aexit__(self, raised: object = None, *_: object) -> None:
         with yielding_to(raised):
             await self.close()

@@ -151,7 +151,7 @@ class Client:
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(self, raised: object, *_: object) -> None:
+    def __exit__(self, raised: object = None, *_: object) -> None:
         with yielding_to(raised):
             self.close()
 
