@@ -109,8 +109,9 @@ def test_a_live_session_carries_over_as_its_worker_leaves(kind, log, name):
     site.join("spare", "v2", upgrade=False)
     new.kill()
     site.run(10)
-    log, reset, _ = site.step(session, "g")
-    assert reset is not None and ("d v1" in log) == (kind.kept_records is None)
+    after, reset, _ = site.step(session, "g")
+    assert ("d v1" in after) == (kind.kept_records is None)
+    assert (after == f"{log}, f v2, g v2") == (reset is None) == (kind.recovery == "replay")
 
 
 @pytest.mark.parametrize("kind", KINDS)
