@@ -44,10 +44,11 @@ def write_json(path: Path, report: object) -> None:
     write_file(path, encode_json(report), "bad_log")
 
 
-def print_table(rows: list[dict[str, Any]]) -> None:
+def print_table(rows: list[dict[str, Any]], most_width: int = sys.maxsize) -> None:
+    """A cell that is wider than that shifts only its own row."""
     if rows:
         lines = [list(rows[0]), *([_show(cell) for cell in row.values()] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        widths = [min(most_width, max(map(len, column))) for column in zip(*lines, strict=True)]
         for line in lines:
             print("  ".join(map(str.ljust, line, widths)).rstrip())
 

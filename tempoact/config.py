@@ -237,7 +237,8 @@ def _find_fault(config: Config) -> str | None:
 
 def _is_not_folder(store: str) -> bool:
     """Another database's address, or libpq's keywords, would put a password in a folder's name."""
-    return not store.strip() or bool(re.search(r"://|(^| )(host|dbname|password)=", store))
+    address = r"://|(?i:^\s*postgres(ql)?(\+\w+)?:)|:[^/]*@|(^|[ ?&])(host|dbname|password) *="
+    return not store.strip() or bool(re.search(address, store))
 
 
 def builtin_names() -> list[str]:

@@ -43,6 +43,7 @@ _BOUNDS = {
     r"`int` >= 1|`float` > 0\.0": "positive",
     r"`\w+` >= (\S+)": r"at least \1",
     r"`\w+` <= (\S+)": r"at most \1",
+    r"`str` of length >= 1": "text that is not empty",
     r"`str` of length <= (\d+)": r"text of at most \1 characters",
     r"`array` of length >= 1": "a list that is not empty",
 }

@@ -256,7 +256,9 @@ def show_sessions(options: Options) -> None:
     columns = _NAME_COLUMNS + ("owner",) * any(each["owner"] for each in sessions)
     for each in (each for each in sessions if "used_at" in each):
         each["last_used"] = time.strftime("%Y-%m-%d %H:%M", time.localtime(each["used_at"]))
-    print_table([{column: each.get(column) for column in columns} for each in sessions])
+    print_table(
+        [{column: each.get(column) for column in columns} for each in sessions], most_width=40
+    )
 
 
 def drain(options: Options) -> None:

@@ -356,3 +356,11 @@ def test_closing_says_what_has_not_applied(tmp_path, caplog):
             with refused("timeout", "'bob' is closed, but 1 of its steps and events"):
                 client.close()
         sessions[1].close()  # it is said only once
+
+
+def test_a_name_that_cannot_be_had_is_refused_with_the_reason(tmp_path):
+    with serving(SQLiteStore(tmp_path)) as client:
+        with refused("bad_input", "'name' must be text that is not empty"):
+            client.open(name="")
+        with refused("bad_input", "a control loop cannot have a name"):
+            client.control(name="arm")

@@ -142,6 +142,10 @@ def test_workers_do_not_inherit_the_stores_address(postgres, monkeypatch):
     [
         " ",
         "mysql://ann:hunter2@db/x",
+        "postgres:/ann:hunter2@127.0.0.1/db",
+        "postgresql//ann:hunter2@127.0.0.1/db",
+        "postgresql:ann:hunter2/too@127.0.0.1/db",
+        "127.0.0.1/db?password=hunter2",
         "host=db password=hunter2",
         ["postgresql://ann:hunter2@db/x"],
         "postgresql://ann:hunter2%zz@127.0.0.1/sessions",

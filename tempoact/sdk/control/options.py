@@ -58,6 +58,9 @@ class ControlOptions:
 
 
 def parse_options(given: Mapping[str, Any]) -> ControlOptions:
+    if "name" in given:
+        text = "a control loop cannot have a name, since it is never stored; use 'label'"
+        raise Error("bad_input", f"control(): {text}")
     own = {name: given[name] for name in ("fallback", "on_chunk") if name in given}
     table = {name: _plain(each) for name, each in given.items() if name not in own}
     if isinstance(table.get("allow_nonfinite"), str):
