@@ -26,6 +26,7 @@ from support import PATIENCE_S, wait_for
 
 import tempoact
 from tempoact.actors.messages.store import Ask, Expire
+from tempoact.cli import main
 from tempoact.store.databases import Location
 from tempoact.store.store import answer_from
 from tempoact.store.tables import Tables
@@ -364,3 +365,13 @@ def test_a_name_that_cannot_be_had_is_refused_with_the_reason(tmp_path):
             client.open(name="")
         with refused("bad_input", "a control loop cannot have a name"):
             client.control(name="arm")
+
+
+def test_one_long_name_widens_no_other_row_of_the_list(tmp_path, capsys):
+    with tempoact.serve(model=Notes, store=tmp_path) as runtime:
+        with tempoact.connect(runtime.address, timeout=PATIENCE_S) as client:
+            for name in ("ann", "b" * 256):
+                client.open(name=name)
+        assert main(["sessions", runtime.address]) == 0
+    *_, short, long = capsys.readouterr().out.splitlines()
+    assert short.startswith("ann") and len(short) < 150 and "b" * 256 in long

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import psutil
 import psycopg
 import pytest
-from store_support import PostgresStore, refused
+from store_support import PostgresStore, SnapshotNotes, SQLiteStore, refused, serving, write
 from support import PATIENCE_S, wait_for
 
 import tempoact
@@ -138,3 +138,15 @@ def test_a_stopped_hub_that_wakes_can_neither_write_nor_deliver(postgres, in_tra
         assert store.run("SELECT * FROM tempoact_sessions") == stored[0]
         assert set(store.run(its_rows)) <= stored[1]  # some may have been swept
         assert apply(here.open(name="ann"), 3) == list("123")
+
+
+def test_an_interrupt_that_reaches_the_workers_too_still_parks_the_exact_state(tmp_path):
+    with tempoact.serve(model=SnapshotNotes, store=tmp_path, isolation="process") as runtime:
+        holder = tempoact.connect(runtime.address, timeout=PATIENCE_S)
+        write(holder.open(name="ann"), *"abc")
+        [worker] = holder.status()["workers"]
+        psutil.Process(worker["pid"]).send_signal(signal.SIGINT)
+        wait_for(lambda: [each["state"] for each in holder.status()["workers"]] != ["ready"])
+    holder.close()
+    with serving(SQLiteStore(tmp_path), SnapshotNotes) as client:
+        assert write(client.open(name="ann"), "d") == list("abcd")
