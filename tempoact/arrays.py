@@ -99,7 +99,8 @@ def with_plain_arrays(table: dict[str, Any]) -> dict[str, Any]:
     """Convert the values that would be sent as arrays, except tensors, which a device may hold."""
     converted = dict(table)
     for key, value in table.items():
-        if isinstance(value, _SENT_AS_THEY_ARE) or hasattr(type(value), "detach"):
+        kind = type(value)
+        if kind is np.ndarray or isinstance(value, _SENT_AS_THEY_ARE) or hasattr(kind, "detach"):
             continue
         with suppress(ValueError):  # packing it will say what is wrong
             if (array := as_array(value)) is not None:

@@ -1,6 +1,5 @@
 """The poller loop that gives a state machine a socket and a clock."""
 
-import contextlib
 import math
 import select
 import socket as os_socket
@@ -44,6 +43,7 @@ class Loop:
         self._machine = machine
         self._answers_junk = answers_junk
         self._lock = threading.RLock()
+        self._main_thread_id = threading.main_thread().ident
         self._depth = 0
         self._stopping = False
         self._closed = False
@@ -93,7 +93,7 @@ class Loop:
         """Have `task` called in a turn, after those posted before it. It must not raise."""
         self._posted.append(task)
         if not self._closed:
-            if threading.get_ident() == threading.main_thread().ident:
+            if threading.get_ident() == self._main_thread_id:
                 self._ring()
             else:
                 with self:
@@ -133,8 +133,10 @@ class Loop:
             self._ringer.close()
 
     def _ring(self) -> None:
-        with contextlib.suppress(OSError):  # already ringing, or closed
+        try:  # noqa: SIM105 (`suppress` costs three calls)
             self._ringer.send(b"!")
+        except OSError:  # already ringing, or closed
+            pass
 
     def _receive(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):

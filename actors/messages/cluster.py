@@ -106,7 +106,10 @@ class Record(Struct):
 
     @property
     def nbytes(self) -> int:
-        return self.value.nbytes + len(self.evidence) + sum(each.nbytes for each in self.events)
+        nbytes = self.value.nbytes + len(self.evidence)
+        for event in self.events:
+            nbytes += event.nbytes
+        return nbytes
 
 
 class Handover(Struct):

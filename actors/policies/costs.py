@@ -125,7 +125,7 @@ class Costs:
 
     def fit(self, batch: Sequence[Offer], spare_s: float) -> Sequence[Offer]:
         """As many of the first as can run together in this time."""
-        while batch and self.call_s(batch) > spare_s:
+        while batch and spare_s < math.inf and self.call_s(batch) > spare_s:
             batch = batch[:-1]
         return batch
 

@@ -225,16 +225,17 @@ class Executor:
         return [self.states[task.address] for task in tasks]
 
     def _step(self, tasks: list[local.Task]) -> None:
-        inputs = {}
-        # A session whose commit failed may be here again before it has heard so.
-        for task in (each for each in tasks if each.address in self.states):
+        batch, inputs = [], []
+        for task in tasks:
             try:
-                inputs[task.address] = self._read_input(task)
+                # A session whose commit failed may be here again before it has heard so.
+                if task.address in self.states:
+                    inputs.append(self._read_input(task))
+                    batch.append(task)
             except Error as error:
                 self._envelopes.append((task.address, local.StepFailed(*error.args)))
-        tasks = [task for task in tasks if task.address in inputs]
-        if tasks and not self._try_batch(tasks, list(inputs.values())):
-            for task in tasks:  # outside the handler, whose traceback pins the batch's memory
+        if batch and not self._try_batch(batch, inputs):
+            for task in batch:  # outside the handler, whose traceback pins the batch's memory
                 self._step([task])
 
     def _read_input(self, task: local.Task) -> Tree:
@@ -305,7 +306,8 @@ class Executor:
             for task in tasks:
                 self._break(task, describe(error, "model_error"), guilty=len(tasks) == 1)
         self._note_call(tasks, started_at, [output.items for _, _, output in results], "ok")
-        self._measure_growth(tasks)
+        if self._ages:
+            self._measure_growth(tasks)
 
     def _publish(
         self, task: local.Task, output: Output, batch_key: str, started_at: float, batch_size: int

@@ -97,7 +97,7 @@ class Inbox:
         self._refuse(message, error, stale=True)
 
     def select(self) -> Selection | None:
-        head = self._with_unused(self.mailbox.head)
+        head = self._with_unused(self.mailbox.head) if self._unused else self.mailbox.head
         if not self._events:
             return Selection(head) if head else None
         earlier = self._events

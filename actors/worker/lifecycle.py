@@ -8,7 +8,11 @@ each event.
 from enum import Enum, auto
 
 
-class State(Enum):
+class _Key(Enum):
+    __hash__ = object.__hash__  # Enum's own runs Python, four times in each step
+
+
+class State(_Key):
     UNOPENED = auto()  # there is only `init`
     OPENING = auto()
     ARRIVING = auto()  # in pieces or on a tensor channel, or being decoded
@@ -21,7 +25,7 @@ class State(Enum):
     SUSPENDED = auto()  # in host memory
 
 
-class Event(Enum):
+class Event(_Key):
     DISPATCH = auto()  # the batcher has given the session's offer to the executor
     PUT_OFF = auto()  # the executor has only prepared that call, so it is offered again
     DONE = auto()

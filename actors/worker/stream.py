@@ -1,12 +1,12 @@
 """A session's outgoing stream: the chunks that the client may still need, and its room for more."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from tempoact.actors.messages.client import Report
 from tempoact.actors.messages.cluster import Made
 
 
-class Sent(NamedTuple):
+class Sent(Struct):
     made: Made
     at: float
     duration_s: float  # 0 for a lock-step chunk, which is not played

@@ -69,11 +69,12 @@ class Streamer:
         if message.epoch != inbox.epoch:
             return  # the client resends it when it hears of the new epoch
         self.stream.acknowledge(message.received)
-        if not inbox.mailbox.is_repeat(message) and self._pacer.is_stale(message):
+        is_new = not inbox.mailbox.is_repeat(message)
+        if is_new and message.observed and self._pacer.is_stale(message):
             inbox.refuse_stale(message)
             return
         was_empty, head = inbox.is_empty, inbox.mailbox.head
-        if was_empty and not inbox.mailbox.is_repeat(message):
+        if was_empty and is_new:
             self._pacer.wake()
         # The check may be what kills workers, so a suspect's must run under blame.
         is_suspect = self._probation_chunks or message.id <= self._probation_input_id
@@ -94,7 +95,7 @@ class Streamer:
             return None
         while selection := (is_prepared and self.selection) or self.inbox.select():
             try:
-                form = self._form_of(selection.head)
+                form = self._form_of(selection.head) if selection.head.form else 0
             except Error as error:
                 self.inbox.fail(Selection(selection.head), error, can_retry=False)
             else:
@@ -152,8 +153,6 @@ class Streamer:
 
     def _form_of(self, step: client.Input) -> int:
         forms = self._model.forms
-        if not step.form:
-            return 0
         if step.form not in forms:
             known = ", ".join(map(str, forms)) or "none"
             raise Error("bad_input", f"the model has no form {step.form}; its forms are: {known}")
@@ -177,7 +176,8 @@ class Streamer:
             key = stream.needs_key(lockstep=lockstep)
             task.compress = partial(self._compressor.compress, key=key)
         offer = self._pacer.offer_chunk(task, head, is_first=self._is_first)
-        is_suspect = self.inbox.first_unproven_id(selection) <= self._probation_input_id
+        last_id = self._probation_input_id
+        is_suspect = last_id > 0 and self.inbox.first_unproven_id(selection) <= last_id
         offer.form, offer.on_probation = form, self._probation_chunks > 0 or is_suspect
         offer.connection = self.connection
         offer.backlog_share = stream.backlog_share(lockstep=lockstep)

@@ -122,7 +122,7 @@ class RemoteSession:
         self._last_id += 1
         final = mode in ("pause", "step")
         message = client.Input(self.id, self.epoch, self._last_id, mode, value, 0, form, observed)
-        if mode != "event":
+        if mode != "event" and self._inputs:
             self._drop_replaced(message, above_id=0 if final else self._sent_id)
         self._inputs.append(message)
         if not final:
@@ -262,7 +262,11 @@ class RemoteSession:
 
     def _settle(self, chunk: client.Chunk) -> client.InputMode | None:
         """Forget what a chunk has used up, and return the mode of the input that it applied."""
-        mode = next((each.mode for each in self._inputs if each.id == chunk.input_id), None)
+        mode = None
+        for each in self._inputs:
+            if each.id == chunk.input_id:
+                mode = each.mode
+                break
         used_id = chunk.input_id if mode in ("once", "step") else chunk.spent_id
         if used_id or chunk.event_id:
             self._inputs = [

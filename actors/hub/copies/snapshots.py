@@ -95,6 +95,8 @@ class Snapshots:
             self._unprotected[session] = None
         elif journal.draft or not journal.needs_snapshots:
             return
+        elif 2 * journal.entries.nbytes <= settings.journal_bytes and not self._is_rested(session):
+            return  # as for most chunks of a fast session
         if session in self._exports or session.target or not self._loads.may_export(session):
             return
         aged = session.ledger.next_index - journal.base_index >= settings.snapshot_every_chunks

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tempoact.actors.entries import Entries
 from tempoact.actors.messages.cluster import ModelInfo, Record
 from tempoact.actors.pieces import Snapshot
@@ -20,7 +22,7 @@ class Recipe(NamedTuple):
         return [index for span in self.spans for index in span]
 
 
-class Begin(NamedTuple):
+class Begin(Struct):
     """Take on a history: a parent's, a save's, or what is known of it after a hub's restart."""
 
     from_init: bool
@@ -30,33 +32,33 @@ class Begin(NamedTuple):
     carried_at: int | None = None
 
 
-class Opened(NamedTuple):
+class Opened(Struct):
     """Only a worker can read the index of a snapshot that was uploaded."""
 
     next_index: int
 
 
-class Add(NamedTuple):
+class Add(Struct):
     chunk_index: int
     record: Record
 
 
-class AddOlder(NamedTuple):
+class AddOlder(Struct):
     chunk_index: int
     record: Record
 
 
-class AddBase(NamedTuple):
+class AddBase(Struct):
     snapshot: Snapshot
 
 
-class Cut(NamedTuple):
+class Cut(Struct):
     """Forget that chunk and all later ones, which will now be made differently."""
 
     next_index: int
 
 
-class CarryOver(NamedTuple):
+class CarryOver(Struct):
     """Other weights made all that comes before that chunk."""
 
     next_index: int

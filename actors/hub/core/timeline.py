@@ -11,6 +11,8 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tempoact.actors.messages import client
 from tempoact.actors.messages.cluster import Delay, LateCause, Made
 from tempoact.actors.messages.local import Delivered
@@ -28,7 +30,7 @@ class Late(NamedTuple):
     batch_size: int
 
 
-class _Sent(NamedTuple):
+class _Sent(Struct):
     chunk_index: int
     at: float
     worker: str
