@@ -238,7 +238,9 @@ class Scenario:
         elif fault == "upgrade":
             self._rollout.upgrade()
         elif fault == "leave":
-            self._rollout.terminate(chance.choice(list(cluster.workers)))
+            worker_id = chance.choice(list(cluster.workers))
+            self._witness.struck.add(cluster.workers[worker_id].process)  # its farewell may be lost
+            self._rollout.terminate(worker_id)
         elif fault not in ("kill hub", "stale hub"):
             self._strike_worker(chance.choice(list(cluster.workers.values())), fault)
         elif cluster.hub.alive and not self._has_stale_hub:

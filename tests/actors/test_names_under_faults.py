@@ -414,3 +414,17 @@ def test_an_open_that_is_given_up_leaves_only_a_name_that_was_there(is_fork):
         rig.invoke(partial(rig.actor.close, following, undo=True))
         rig.run(1)
         assert stored_names(rig) == ["ann"]
+
+
+def test_an_open_that_has_killed_a_hubs_last_worker_does_not_keep_its_client_there():
+    class Fatal(StandIn):
+        def open(self, init, seed):
+            if init == "fatal":
+                raise Crash
+            return super().open(init, seed)
+
+    rig = two_hubs(Fatal)
+    fatal = rig.open("fatal", stream=False, name="bob")
+    rig.run(30)
+    assert fatal.closed.code == "loading"
+    assert open_and_step(rig).received == 1

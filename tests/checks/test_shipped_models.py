@@ -38,10 +38,10 @@ def test_no_example_has_a_model_that_is_left_out():
     found = {
         path.stem for path in EXAMPLES.rglob("*.py") if pattern.search(path.read_text("utf-8"))
     }
-    assert found == {"chat", "counter", "pendulum", "planner"}
+    assert found == {"chat", "counter", "pendulum", "planner", "vector_env"}
 
 
-@pytest.mark.parametrize("name", ["counter.py:Counter", "planner.py:Valley"])
+@pytest.mark.parametrize("name", ["counter.py:Counter", "planner.py:Valley", "vector_env.py:Pole"])
 def test_an_example(name):
     assert tempoact.check(f"{EXAMPLES}/{name}") == []
 

@@ -46,7 +46,7 @@ class Chronicle:
         self._config = config
         self._histories = witness.histories
         self._outage = (-math.inf, -math.inf)  # of the store
-        self._taken_at: dict[str, float] = {}  # by name
+        self._taken: dict[str, tuple[float, Hub]] = {}  # by name: when and where
         self._sent_at: dict[tuple[str, int], float] = {}  # by session and attempt
         self._deleting_at: dict[str, float] = {}  # when a client has last asked, by name
         self._excuses: dict[tuple[str, str], str] = {}  # by session and code
@@ -123,6 +123,7 @@ class Chronicle:
                 asked_at = self._sent_at[holder.session, holder.attempt]
                 self._check_fresh(hub, request.name.text, asked_at)
             self._note_taken(self.visits[holder.session], request.name.text, result)
+            self._taken[request.name.text] = self._world.now, hub
         elif isinstance(request, store.Delete) and result:
             if (story := self.stories[request.id]).is_deleted:
                 return
@@ -131,7 +132,8 @@ class Chronicle:
             self.counts["deletions"] += 1
 
     def _check_fresh(self, hub: Hub, name: str, asked_at: float) -> None:
-        is_stale = asked_at < self._taken_at.get(name, -math.inf) < self.woke_at[hub]
+        taken_at, taker = self._taken.get(name, (-math.inf, hub))
+        is_stale = taker is not hub and asked_at < taken_at < self.woke_at[hub]
         assert not is_stale, f"a hub that woke has undone what came after its request: {name}"
 
     def _note_taken(self, visit: Visit, name: str, holding: store.Holding) -> None:
@@ -141,7 +143,7 @@ class Chronicle:
         assert is_kept or not last.starts, f"a name that was received was forgotten: {name}"
         if holding.head is None:
             story.origin = None if visit.spec.is_copy else (0, visit.spec.seed)
-        self._taken_at[name], visit.fence = self._world.now, holding.fence
+        visit.fence = holding.fence
 
     def _note_made(self, _: Process[Any], made: cluster.Made) -> None:
         if (visit := self.visits.get(made.chunk.session)) and visit.story:

@@ -160,15 +160,18 @@ class NamedScenario(Scenario):
 
     def _supervise(self) -> None:
         super()._supervise()
-        if self._conditions.hubs > 1 and self.world.now > FAULTS_S + _CROWDED_S:
+        if self.world.now > FAULTS_S + _CROWDED_S:
             for process, user in zip(self._clients, self.users, strict=True):
                 if any(self._is_crowded_out(process, each.remote) for each in user.live):
                     invoke(process, user.close_one_served)
+                elif any(each.remote.is_stranded for each in user.live):
+                    invoke(process, user.undo_drains)  # of workers that have come here since
 
     def _is_crowded_out(self, client: Process[Dialler], remote: RemoteSession) -> bool:
         """Its hub's workers are full, since others have gone to another hub for good."""
         pools = director_of(self.world.hubs[client.address]).pools
-        if not (remote.is_stranded and (session := pools.session(remote.id))):
+        session = pools.session(remote.id)
+        if not (self._conditions.hubs > 1 and remote.is_stranded and session):
             return False
         pool = pools.of_session(remote.id)
         is_full = not pool.loads.all_free_slots(session.version, 0)
