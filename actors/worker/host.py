@@ -58,6 +58,7 @@ class Host(Actor):
         # A session that returns gets a new address, where no result for its past self arrives.
         self._addresses: dict[str, str] = {}
         self._unnamed: set[str] = set()  # only this hub can go on with these
+        self._groups: set[str] = set()  # the tensor channels that this hub has had it use
         self._numbers = count()
         self._suspect_named = False
         self._is_answered = self._is_accepted = False  # by the hub at the other end of this link
@@ -78,6 +79,8 @@ class Host(Actor):
 
     def receive(self, message: Message, sender: str) -> None:
         if isinstance(message, _ForSession):
+            if type(message) is cluster.Export and message.group:
+                self._groups.add(message.group)
             if address := self._addresses.get(message.session):
                 if self._suspect_named and isinstance(message, client.Input):
                     self.out.send(address, local.Unchecked(message))
@@ -114,7 +117,10 @@ class Host(Actor):
                 self._suspect_named = message.active
             case cluster.WantHeartbeat(link):
                 self.out.send(DRIVER, replace(self._join, heartbeat_of=link))
-            case cluster.ChannelKey() | cluster.ForgetChannel():
+            case cluster.ChannelKey():
+                self.out.send(DRIVER, message)
+            case cluster.ForgetChannel(group):
+                self._groups.discard(group)
                 self.out.send(DRIVER, message)
             case LinkDown(moves=True):  # the next hub is none of this one's successors
                 self._standing = cluster.Standing(draining=self._standing.draining)
@@ -123,6 +129,9 @@ class Host(Actor):
             case LinkDown(silent=True) if self._leave_by < math.inf:
                 self.out.send(DRIVER, local.Left(len(self._addresses)))
             case LinkUp():
+                # A send reads the state itself, which may step again under the next hub.
+                for group in sorted(self._groups):
+                    self.receive(cluster.ForgetChannel(group), sender)
                 self._is_answered = self._is_accepted = False
                 self._join = replace(self._join, standing=self._standing)
                 self.out.send(HUB, self._join)
@@ -160,6 +169,8 @@ class Host(Actor):
     def _spawn(self, place: cluster.Place) -> None:
         assert self._ready is not None
         address = self._addresses[place.session] = f"session {next(self._numbers)}"
+        if place.group:
+            self._groups.add(place.group)
         if place.spec.name is None:
             self._unnamed.add(place.session)
         model = self._ready.model.for_rows(place.spec.rows)

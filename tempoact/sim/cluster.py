@@ -349,6 +349,8 @@ class SimulatedWorker:
             self.emit([(message.address, local.CopyPrepared())])
         elif isinstance(message, cluster.Failed):
             self.process.later(self._world.now, lambda: self.kill(message.message))
+        elif isinstance(message, cluster.ForgetChannel):
+            self._home.channels.forgotten.add(message.group)
         elif isinstance(message, local.Left):
             self.left_at = self._world.now
             self.process.node.tell(HUB, cluster.Failed("closed", "it was asked to stop"))
@@ -376,6 +378,7 @@ class SimulatedChannels:
     enabled: bool = True  # whether they carry this model's states
     failure_rate: float = 0.0
     offered: dict[str, tuple[SimulatedWorker, list[Any]]] = field(default_factory=dict)
+    forgotten: set[str] = field(default_factory=set)  # by either end
 
 
 class _ChannelEnd:
@@ -400,6 +403,7 @@ class _ChannelEnd:
             if (
                 sender.process.alive
                 and reachable
+                and group not in channels.forgotten
                 and world.random.random() >= channels.failure_rate
             ):
                 # Copied only now, so that a source that moved on too early would show.
