@@ -147,9 +147,15 @@ class Cluster:
         return process
 
     def dial(
-        self, name: str, entry: str, actor: ClientActor | Host, handlers: Handlers
+        self,
+        name: str,
+        entry: str,
+        actor: ClientActor | Host,
+        handlers: Handlers,
+        on_leaving: Callable[[], None] = lambda: None,
     ) -> Process[Dialler]:
         def dial_next() -> None:
+            on_leaving()
             process.address = (process.address + 1) % self.addresses
 
         hubs = Hubs(self.addresses, dial_next, actor.loyalty_s)
@@ -217,7 +223,7 @@ class SimulatedWorker:
         self.executor = Executor(model, _SimulatedDevice(), self, info, config.max_message_bytes)
         host = Host(join, config, build_policy(config.policy), input_checker(model), model.accepts)
         handlers: Handlers = {EXECUTOR: self._take_job, DRIVER: self._obey}
-        self.process = home.dial(self.id, HOST, host, handlers)
+        self.process = home.dial(self.id, HOST, host, handlers, self._stop_heartbeat)
         self.process.on_crash = self._crash_loop
         if check := home.after_worker_turn:
             self.process.after_turn = lambda: check(self)
@@ -342,6 +348,10 @@ class SimulatedWorker:
         else:
             self.kill("the model crashed it")
 
+    def _stop_heartbeat(self) -> None:
+        if self.heartbeat:
+            self.heartbeat.alive = False
+
     def _obey(self, message: Message) -> None:
         if isinstance(message, local.Stage):
             stage(message, self)
@@ -356,8 +366,7 @@ class SimulatedWorker:
             self.process.node.tell(HUB, cluster.Failed("closed", "it was asked to stop"))
             self.process.later(self._world.now, lambda: self.kill("it has left"))
         elif isinstance(message, cluster.Join) and self._home.heartbeats:
-            if self.heartbeat:
-                self.heartbeat.alive = False
+            self._stop_heartbeat()
             echo = Echo(Packet(self._world.new_token(), 1, 0, message))
             self.heartbeat = Process(self._world, f"{self.id}'s heartbeat", echo)
             self.heartbeat.address = self.process.address

@@ -68,7 +68,7 @@ class Witness:
         self._config = config
         self._has_one_address = has_one_address  # or no hub is another's successor
         self._obeyed: dict[Worker, int] = {}  # the last hub whose order each has carried out
-        self._left: set[str] = set()  # the weights of workers that were told to stop
+        self._left: list[tuple[Hearing, str]] = []  # the links of workers that were told to stop
         world.taps[cluster.Lost] = self._note_lost
 
     def add_hub(self) -> Hearing:
@@ -84,7 +84,7 @@ class Witness:
             case cluster.Ready(model):
                 hearing.weights[link] = model.fingerprint
             case cluster.Leave() | cluster.Failed("closed"):
-                self._left.add(hearing.weights.get(link, ""))
+                self._left.append((hearing, link))  # which may be before its Ready
             case cluster.Placed(session):
                 self.histories[session].weights.add(hearing.weights[link])
                 self._obeyed[hearing.workers[link]] = hearing.number
@@ -135,7 +135,7 @@ class Witness:
         if event is Event.END:
             hub, version = pool.registry, session.version
             has_worker = any(each.version is version for each in hub.workers.values())
-            has_left = version.model.fingerprint in self._left
+            has_left = version.model.fingerprint in (x.weights.get(link) for x, link in self._left)
             is_stranded = has_left and not has_worker and version is not hub.current
             self.histories[session.id].is_stranded = is_stranded and not session.spec.reopen
 

@@ -428,3 +428,17 @@ def test_an_open_that_has_killed_a_hubs_last_worker_does_not_keep_its_client_the
     rig.run(30)
     assert fatal.closed.code == "loading"
     assert open_and_step(rig).received == 1
+
+
+def test_a_suspect_that_was_parked_is_still_one_when_its_client_returns():
+    rig = Rig(workers=2, lease_s=2)
+    session = open_and_step(rig)
+    rig.cluster.workers[session.assigned.worker].kill()
+    rig.run(2)
+    rig.world.cut.add(rig.process.name)
+    rig.run(5)
+    pool = rig.cluster.director.pools.first
+    assert not pool.lifecycle.sessions
+    rig.world.cut.clear()
+    rig.run(3)
+    assert pool.lifecycle.sessions[session.id] in pool.blame.suspects

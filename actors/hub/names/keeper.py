@@ -196,12 +196,15 @@ class Keeper:
     def _about_holder(self, suspicion: Suspicion | None) -> dict[str, Any]:
         """The fields of a head that say nothing of the state."""
         session, spec = self.session, self.session.spec
+        strikes = sorted(suspicion.strikes) if suspicion else None
+        if session.state is State.ENDED and self._head:  # the hub has forgotten them
+            strikes = self._head.strikes
         return {
             "options": Options(*(getattr(spec, name) for name in Options.__struct_fields__)),
             "worker": session.owner.id if session.owner else None,
             "is_parked": session.state is State.ENDED,
             "only_holder": self.holder.token_hash if self.is_first_holder else None,
-            "strikes": sorted(suspicion.strikes) if suspicion else None,
+            "strikes": strikes,
         }
 
     def _base(self, snapshot: Snapshot) -> Base:

@@ -54,6 +54,7 @@ class Chronicle:
         home.store.tap = self._note_served
         world.taps[cluster.Made] = self._note_made
         world.taps[cluster.ExportFailed] = lambda _, failed: self._unexported.add(failed.session)
+        world.taps[cluster.Suspended] = self._note_suspended
         world.taps[client.Closed] = self._note_closed
 
     def note_outage(self, until: float) -> None:
@@ -149,6 +150,10 @@ class Chronicle:
         if (visit := self.visits.get(made.chunk.session)) and visit.story:
             visit.story.made[made.chunk.index].append(made.chunk.data)
             visit.story.may_have_ended |= made.chunk.final
+
+    def _note_suspended(self, _: Process[Any], suspended: cluster.Suspended) -> None:
+        if suspended.failed:
+            self._unexported.add(suspended.session)
 
     def _note_closed(self, hub: Hub, closed: client.Closed) -> None:
         """Causes pass, so they are looked for as the hub speaks."""
