@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+import psutil
+
 from tempoact.bench.cluster import PATIENCE_S, Cluster, new_store
 from tempoact.bench.postgres import Postgres
 from tempoact.bench.scripting import cpu_s, name_of
@@ -31,6 +33,7 @@ def measure_streams(kind: str, streams: int, duration_s: float) -> Row:
         ):
             hub_pid = cluster.processes["hub0"].pid
             since, before_s, sizes, written = time.monotonic(), cpu_s(hub_pid), [], []
+            disk_bytes = _disk_bytes()
             for third in (1, 2, 3):
                 time.sleep(max(0, since + third * duration_s / 3 - time.monotonic()))
                 sizes.append(_stored_bytes(store, postgres))
@@ -43,6 +46,7 @@ def measure_streams(kind: str, streams: int, duration_s: float) -> Row:
                 "last_growth": (sizes[2] - sizes[1]) / max(1, written[2] - written[1]),
                 **_stalls("named", named, since, until),
                 **_stalls("unnamed", unnamed, since, until),
+                "disk_mb_per_s": (_disk_bytes() - disk_bytes) / 10**6 / (until - since),
                 "hub_cores": (cpu_s(hub_pid) - before_s) / (until - since),
             }
 
@@ -58,3 +62,9 @@ def _stored_bytes(store: str, postgres: Postgres | None) -> int:
     if postgres:
         return int(postgres.run(store, "SELECT pg_database_size(current_database())")[0][0])
     return sum(each.stat().st_size for each in Path(store).iterdir())
+
+
+def _disk_bytes() -> int:
+    """All that this host has written, with the database's log and its rewriting of pages."""
+    counters = psutil.disk_io_counters()
+    return counters.write_bytes if counters else 0
