@@ -29,16 +29,25 @@ class VectorChunk:
         self.reset = chunk.reset  # how a recovery has changed the vector since its last step
         self.version = chunk.version
         self._chunk = chunk
+        self._errors_were_read = False
 
     @cached_property
     def data(self) -> dict[str, Any]:
         """A row that has no value for a key has zeros there, or None in a list."""
+        if self._errors and not self._errors_were_read:  # or the zeros would pass for an output
+            first = next(iter(self._errors.values()))
+            raise Error(first.code, f"{first.message}; read `errors` to go on with the other rows")
         columns: dict[str, Any] = unpack_lists(self._chunk.data["data"])
         return columns
 
-    @cached_property
+    @property
     def errors(self) -> dict[int, Error]:
         """By row."""
+        self._errors_were_read = True
+        return self._errors
+
+    @cached_property
+    def _errors(self) -> dict[int, Error]:
         packed = self._chunk.data.get("errors")
         listed = msgspec.msgpack.decode(packed) if packed else ()
         return {row: Error(code, f"row {row}: {text}") for row, code, text in listed}
@@ -62,7 +71,9 @@ class VectorChunk:
         return self._chunk.timing
 
     def __repr__(self) -> str:
-        return f"VectorChunk(index={self.index}, rows={len(self.items)}, errors={len(self.errors)})"
+        return (
+            f"VectorChunk(index={self.index}, rows={len(self.items)}, errors={len(self._errors)})"
+        )
 
 
 # What a caller asks, packed on its own thread. The worker checks the rows.

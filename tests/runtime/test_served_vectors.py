@@ -228,6 +228,8 @@ def test_a_bad_row_gets_its_own_error_and_harms_no_other(kind):
         vector = client.open_vector(6)
         places(vector)
         chunk = vector.step({"push": [1, -1, 13, 1, 1, 1]})
+        with pytest.raises(tempoact.Error, match=r"row 1: .*negative.*read `errors`"):
+            _ = chunk.data
         errors = {row: (each.code, each.message) for row, each in chunk.errors.items()}
         assert errors.keys() == {1, 2} and chunk.reset is None
         assert errors[1][0] == "bad_input" and "negative" in errors[1][1]
