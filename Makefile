@@ -39,8 +39,9 @@ demo: $(SERVER)
 play: $(SERVER)
 	$(BIN)/tempoact serve demo --bind 'tcp://127.0.0.1:*' --web
 
+# Tests wait for a third of their time. Torch's idle threads would spin on the others' cores.
 test: $(DEV) $(OPENPI)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-integrations: $(INTEGRATIONS) $(KUBERNETES)
 	command -v slurmctld || apt-get install --yes --no-install-recommends slurmctld slurmd slurm-client

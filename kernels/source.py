@@ -4,12 +4,15 @@ import ast
 import inspect
 import linecache
 import textwrap
+import threading
 from contextlib import suppress
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
 from tempoact.kernels.contents import Routine, Variables, names_in
+
+_PARSING = threading.Lock()  # Python 3.11 raises SystemError if two threads parse at once
 
 
 class Named(NamedTuple):
@@ -79,7 +82,7 @@ def _parse_function(code: CodeType, _file: str) -> tuple[ast.AST, ...]:
 
 @lru_cache(maxsize=64)
 def _parse_text(text: str) -> ast.AST:
-    with suppress(SyntaxError):
+    with suppress(SyntaxError), _PARSING:
         return ast.parse(text)
     return ast.Module([], [])
 

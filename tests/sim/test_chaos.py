@@ -190,7 +190,7 @@ BUGS = {
         "untold",
     ),
     "a model that is taken not to step in place": (
-        (Verifier, "are_intact", lambda *_: True),
+        (Verifier, "are_spoilt", lambda *_: False),
         {"steps_in_place": None, "unusual_inputs": [RAISES]},
         "untold",
     ),
@@ -221,7 +221,7 @@ BUGS = {
         "the state changed, untold",
     ),
     "only outputs compared": (
-        (Verifier, "_digest", lambda *_: None),
+        (Verifier, "_compare", lambda *_: (None, False)),
         {"flaw": "random, unseen", "large_states": True, "recovery": "replay", "records": False},
         "the state changed, untold",
     ),

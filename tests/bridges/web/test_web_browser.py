@@ -205,7 +205,8 @@ def test_the_client_explains_bad_arguments_and_keeps_its_world(new_page):
 
         page.evaluate("(x) => player.hold(x)", huge)
         page.evaluate("player.hold({ prompt: 'refuse me' }), player.hold({ prompt: 'rain' })")
-        wait_for(lambda: model.inputs[-1] == {"keys": "", "prompt": "rain"})
+        # Twice, so that a chunk with this prompt reaches the page before the next refusal.
+        wait_for(lambda: model.inputs[-2:] == [{"keys": "", "prompt": "rain"}] * 2)
         page.evaluate("player.press('Q')")
         watch(page)
         assert page.evaluate("notices") == ["too_large", "bad_input", "bad_input"], "no resending"
