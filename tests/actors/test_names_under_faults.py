@@ -442,3 +442,14 @@ def test_a_suspect_that_was_parked_is_still_one_when_its_client_returns():
     rig.world.cut.clear()
     rig.run(3)
     assert pool.lifecycle.sessions[session.id] in pool.blame.suspects
+
+
+def test_a_named_stream_gets_ahead_by_as_much_as_its_commits_have_lately_taken():
+    def least_credit_s(delay_s):
+        rig = Rig()
+        rig.cluster.store.delay_s = delay_s
+        session = rig.open(name="ann")
+        rig.run(60)
+        return min(rig.credits_s(session)[10:])
+
+    assert least_credit_s(0.001) < 0.1 < least_credit_s(0.06)

@@ -22,6 +22,7 @@ from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
 
+_MOST_LEAD_S, _LEAD_HALF_LIFE_S = 0.25, 30.0
 _BACKLOG_BYTES = 2**20  # in one commit, which all chunks wait for
 _TOUCHES_PER_LEASE = 4  # an idle session writes too, to hear of a takeover and to not expire
 _LONGEST_TOUCH_S = 60.0  # well within the grace of another hub's expiry
@@ -81,7 +82,8 @@ class Commits:
                 self._batch.append((keeper, write))
         if self._batch:
             commit = Commit([write for _, write in self._batch])
-            self._ticket = self.lane.ask(commit, self._confirm_batch, math.inf)
+            then = partial(self._confirm_batch, self._out.now)
+            self._ticket = self.lane.ask(commit, then, math.inf)
 
     def end(self, keeper: Keeper, reason: client.CloseReason, error: Error) -> None:
         """At once, without the store. What it holds is never delivered."""
@@ -103,6 +105,8 @@ class Commits:
         return self.by_name.get(keeper.name) is keeper
 
     def tick(self) -> None:
+        for pool in self._pools.values():
+            pool.registry.store_lead_s *= 0.5 ** (TICK_S / _LEAD_HALF_LIFE_S)
         touch_s = min(self._settings.lease_s / _TOUCHES_PER_LEASE, _LONGEST_TOUCH_S)
         for keeper in list(self.by_name.values()):
             if keeper.held or keeper.closed:
@@ -185,7 +189,11 @@ class Commits:
         if needs_write:
             self.make_due(keeper)
 
-    def _confirm_batch(self, fenced: _Fenced) -> None:
+    def _confirm_batch(self, asked_at: float, fenced: _Fenced) -> None:
+        # A chunk waits for the commit under way, and then for its own.
+        lead_s = min(2 * (self._out.now - asked_at), _MOST_LEAD_S)
+        for pool in self._pools.values():
+            pool.registry.store_lead_s = max(pool.registry.store_lead_s, lead_s)
         for keeper, write in self._batch:
             self._confirm(keeper, write, fenced)
         self._ticket = None

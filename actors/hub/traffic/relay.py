@@ -1,5 +1,7 @@
 """The hot path: inputs and reports to a session's owner, and chunks back through the journal."""
 
+from msgspec.structs import replace
+
 from tempoact.actors.actor import OBSERVER
 from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.hub.copies.snapshots import Snapshots
@@ -50,8 +52,10 @@ class Relay:
 
     def report(self, session: Session, report: client.Report) -> None:
         if session.ledger.take_report(report):
-            self._hub.tell(session.owner, report)
             self._lateness.note_report(session, report)
+            if report.credit_s and session.spec.name is not None:
+                report = replace(report, credit_s=max(0, report.credit_s - self._hub.store_lead_s))
+            self._hub.tell(session.owner, report)
 
     def chunk(self, session: Session, made: cluster.Made) -> None:
         chunk = made.chunk
