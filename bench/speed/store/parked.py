@@ -10,7 +10,7 @@ from tempoact.bench.cluster import PATIENCE_S, Cluster, new_store
 from tempoact.bench.scripting import cpu_s, read_line
 from tempoact.bench.speed.viewer import Row
 from tempoact.sdk.blocking import Client, connect
-from tempoact.store.databases import Location
+from tempoact.store.databases import Location, SQLite
 
 FEW = 100
 
@@ -88,4 +88,6 @@ def _fill(store: str, count: int) -> int:
             last,
         )
         database.connection.commit()
+        if isinstance(database, SQLite):  # or the next commit would pay for this one's huge log
+            database.run("PRAGMA wal_checkpoint(TRUNCATE)")
         return int(database.run(counting).fetchone()[0])
