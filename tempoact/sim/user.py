@@ -51,6 +51,7 @@ class Tracked:
     spent_id: int = 0  # of the last input that the model's pause used up
     epoch: int = 0
     version: str = ""
+    chunk_version: str = ""  # of its last chunk
     is_carried: bool = False  # other weights have made a part of its past
     observed_at: dict[int, float] = field(default_factory=dict)  # of a robot's inputs
     has_final: bool = False  # its stream's last chunk
@@ -239,6 +240,9 @@ class User(ClientActor):
             assert assigned.cause in ("snapshot", "reopen"), "it was carried over, untold"
             tracked.is_carried = True
             self.counts["carried over"] += 1
+        elif spec.name and tracked.chunk_version != before and is_lower(assigned.version, before):
+            assert self.is_accepted, "the version changed, untold"
+            self.counts["carry-overs undone"] += 1  # the store binds it only with a chunk
         elif assigned.version != before:
             assert reopens, "the version changed, untold"
             tracked.digests[max(tracked.digests)] = spec.seed
@@ -252,6 +256,7 @@ class User(ClientActor):
         output = unpack(chunk.data)
         weights_before, weights = output["weights"]
         assert weights == tracked.version, "other weights made the chunk"
+        tracked.chunk_version = weights
         assert weights_before == weights or chunk.index in tracked.told, "it was carried, untold"
         before = output["before"]
         is_kept = tracked.digests[chunk.index] in (before, None)
