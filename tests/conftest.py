@@ -64,3 +64,9 @@ def openpi_python():
         "openpi's client in .venv-openpi: remove that folder, and make test builds it",
     )
     return python
+
+
+@pytest.fixture
+def without_warnings(caplog):
+    """For runs whose faults are planned."""
+    caplog.set_level("ERROR", "tempoact")

@@ -1,4 +1,3 @@
-import logging
 import math
 import re
 
@@ -28,10 +27,7 @@ from tempoact.errors import Error
 from tempoact.sim.hash_chain import INVALID, RAISES, TRIGGER_OF
 from tempoact.sim.scenario import Scenario
 
-
-@pytest.fixture(autouse=True)
-def quiet(caplog):
-    caplog.set_level(logging.ERROR, "tempoact")
+pytestmark = pytest.mark.usefixtures("without_warnings")
 
 
 @pytest.mark.parametrize("seed", range(100))

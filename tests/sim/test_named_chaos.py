@@ -1,4 +1,3 @@
-import logging
 import re
 
 import pytest
@@ -10,10 +9,7 @@ from tempoact.actors.messages import client
 from tempoact.sim.names.scenario import NamedScenario
 from tempoact.store.tables import Tables
 
-
-@pytest.fixture(autouse=True)
-def quiet(caplog):
-    caplog.set_level(logging.ERROR, "tempoact")
+pytestmark = pytest.mark.usefixtures("without_warnings")
 
 
 @pytest.mark.parametrize("seed", [*range(15), *range(16, 26)])  # 15 makes no named chunk

@@ -1,4 +1,3 @@
-import logging
 import re
 
 import pytest
@@ -15,9 +14,7 @@ BUGS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def quiet(caplog):
-    caplog.set_level(logging.ERROR, "tempoact")
+pytestmark = pytest.mark.usefixtures("without_warnings")
 
 
 @pytest.mark.parametrize("seed", range(6))
