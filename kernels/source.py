@@ -1,6 +1,7 @@
 """The source of a model's own code, and the live values that its expressions stand for."""
 
 import ast
+import gc
 import inspect
 import linecache
 import textwrap
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tempoact.kernels.contents import Routine, Variables, names_in
 
-_PARSING = threading.Lock()  # Python 3.11 raises SystemError if two threads parse at once
+_PARSING = threading.Lock()
 
 
 class Named(NamedTuple):
@@ -82,9 +83,20 @@ def _parse_function(code: CodeType, _file: str) -> tuple[ast.AST, ...]:
 
 @lru_cache(maxsize=64)
 def _parse_text(text: str) -> ast.AST:
-    with suppress(SyntaxError), _PARSING:
-        return ast.parse(text)
-    return ast.Module([], [])
+    """Python 3.11 raises SystemError if anything else parses meanwhile, as a traceback does.
+
+    Only a collection can run other code, or let another thread run, in the middle of a parse.
+    """
+    with _PARSING:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return ast.parse(text)
+        except SyntaxError:
+            return ast.Module([], [])
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _span(node: ast.AST) -> tuple[int | None, ...]:
