@@ -23,6 +23,14 @@ class Pause(dict[str, Any]):
     """An output that uses up its input, so that the stream rests until the next one."""
 
 
+class Withheld(dict[str, Any]):
+    """An output of `wrap` that must not leave the worker. Its step fails, and no other with it."""
+
+    def __init__(self, output: dict[str, Any], error: Error) -> None:
+        super().__init__(output)
+        self.error = error
+
+
 class Form(NamedTuple):
     """One way to make a chunk: its length, and a measure of its quality such as denoising steps."""
 
@@ -53,6 +61,12 @@ class Model(ABC):
 
     chunk_items: int = 1
     """Items in a full chunk."""
+
+    actions: Any = None
+    """What a policy's columns are: "linear", or a list such as [("linear", 3), ("quaternion", 4)].
+
+    The other kinds are "angle", "rotation_vector" and "discrete". A dict declares several outputs.
+    """
 
     forms: Sequence[Form] = ()
     """The forms that a chunk can take. The first is the usual one: full length and most effort.

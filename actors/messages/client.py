@@ -60,6 +60,7 @@ class Control(Struct):
     horizon: int | None = None  # how many of a chunk's actions the robot plays; None is all
     weight: Finite = 1.0  # what its starved ticks count for, beside other robots'
     waits: bool = False  # its step stands still while it starves
+    speed: Annotated[float, Meta(ge=1e-6, le=1e3)] = 1.0  # its `rate` over the model's
 
 
 class Observed(Struct):
@@ -69,6 +70,7 @@ class Observed(Struct):
     step: int
     left: int  # actions from that step on, in the chunks below the input's `received`
     stale_s: Finite | None = None  # at a greater age on arrival, it is not worth running
+    confirm: bool = True  # otherwise it gets no Grant, and only its answer acknowledges it
 
 
 class Open(Message):
@@ -143,6 +145,11 @@ class Input(Message):
     received: int = 0  # as in Report, which a lock-step client can then leave out
     form: tuple[int, int] | None = None  # of a step's chunk: its items and its effort
     observed: Observed | None = None
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is a step that no later input replaces, as one does a robot's observation."""
+        return self.mode == "step" and self.observed is None
 
     def outlasts(self, later: "Input") -> bool:
         """Whether, if no chunk has used it, part of it still goes into a chunk with `later`."""
@@ -236,6 +243,10 @@ class Configure(Request):
     release: str = "0.1.0"  # of the worker's tempoact
 
 
+class Ping(Request):
+    """Its reply shows that the hub has all that was sent before it."""
+
+
 class Goodbye(Request):
     pass
 
@@ -254,7 +265,8 @@ class Welcome(Message):
 class Queued(Message):
     session: str
     cause: str = ""  # if it waits for something other than admission
-    code: Code | None = None  # "loading" if another hub may do better
+    # "loading" if another hub may do better, and "lost" if a control loop's worker has gone.
+    code: Code | None = None
 
 
 class Assigned(Message):
@@ -271,6 +283,7 @@ class Assigned(Message):
     model: str = ""  # the name of its pool
     version: str = ""  # the fingerprint of the model that serves this epoch
     resumed: bool | None = None  # whether a named session was found in the store
+    actions: dict[str, list[tuple[str, int]]] | None = None  # as the model declares them
 
 
 class Chunk(Message):
