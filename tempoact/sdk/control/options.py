@@ -30,6 +30,7 @@ class ControlOptions:
     seed: int = 0
     priority: client.Priority = "high"
     rate: float | None = None
+    speed: Annotated[float, Meta(ge=1e-6, le=1e3)] = 1.0
     servo_rate: PositiveFloat | None = None
     horizon: PositiveInt | None = None
     weight: PositiveFloat = 1.0
@@ -91,7 +92,7 @@ def control_spec(init: Any, options: ControlOptions) -> client.Open:
         priority=options.priority,
         rate=options.rate,
         reopen=options.reopen,
-        control=client.Control(options.horizon, options.weight, options.waits),
+        control=client.Control(options.horizon, options.weight, options.waits, options.speed),
     )
 
 
