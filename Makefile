@@ -7,6 +7,7 @@ WEIGHTS ?=
 VERSION ?= 0
 STEPS ?=
 OPTIONS ?=
+RELEASE ?=
 WHEELS ?= wheels
 FOR_PYTHON ?=
 FOR_PLATFORM ?=
@@ -19,6 +20,7 @@ SERVER := .venv/.server
 ABOT := .venv/.abot
 DEV := .venv/.dev
 OPENPI := .venv-openpi/.installed
+PEERS := .venv-peers/.installed
 INTEGRATIONS := .venv-integrations/.installed
 KUBERNETES := .venv-kubernetes/bin/kube-apiserver
 WITH_WHEELS := -P bench/checks/gpu/wheels.py "$(WHEELS)"
@@ -30,8 +32,8 @@ parts = "$(subst :," ",$(1))"
 GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/dreamx/golden),$(if $(GOLDEN),$(call parts,$(GOLDEN))))
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
-	bench-kernels bench-latency bench-link bench-recovery bench-scale bench-store bench-vectors \
-	bench-video bench-web soak kills gpu-check gpu-count gpu-wheels train-demo lock
+	bench-kernels bench-latency bench-link bench-peers bench-recovery bench-scale bench-store \
+	bench-vectors bench-video bench-web soak kills gpu-check gpu-count gpu-wheels train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -79,10 +81,13 @@ bench: $(SERVER)
 bench-kernels: $(SERVER)
 	$(RUN) tempoact.bench.speed.kernel_speed --out out/kernels.json
 
-bench-latency: $(SERVER)
-	$(RUN) tempoact.bench.speed.relay_speed --out out
-	$(RUN) tempoact.bench.speed.control_speed --out out
-	$(RUN) tempoact.bench.speed.check_speed --out out
+# A missed target fails it, but only after the others have been measured.
+bench-latency: $(SERVER) $(PEERS)
+	failed=0; for each in relay_speed control_speed check_speed 'peers --release=$(RELEASE)'; do \
+		$(RUN) tempoact.bench.speed.$$each --out out || failed=1; done; exit $$failed
+
+bench-peers: $(SERVER) $(PEERS)
+	$(RUN) tempoact.bench.speed.peers --release="$(RELEASE)" --out out $(OPTIONS)
 
 bench-link: $(SERVER)
 	$(RUN) tempoact.bench.speed.link_speed --out out
@@ -152,6 +157,11 @@ $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 $(OPENPI): tests/requirements-openpi.txt
 	$(PYTHON) -m venv .venv-openpi
 	.venv-openpi/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+$(PEERS): bench/speed/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
 # LeRobot needs Python 3.12 and torchvision, which only conda-forge builds for the CPU alone.

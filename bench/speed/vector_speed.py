@@ -34,7 +34,7 @@ _CASES = [(isolation, size) for size in (256, 8) for isolation in ("thread", "pr
 _TURN_S = 0.5
 _WARMING_STEPS = 10
 _WIDTHS = (64, 128, 256)
-_LEAST_SHARE = 0.8
+LEAST_SHARE = 0.8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's
 _LAYERS, _HEADS, _ACTION, _OBSERVATION = 2, 4, 8, 24
 _CACHED_VALUES = 1536  # of each layer's keys, and as many of its values
@@ -121,7 +121,7 @@ def _step_directly(model: Model, value: np.ndarray, size: int) -> Callable[[], N
     return step
 
 
-def _measure_transformer(width: int, isolation: str, size: int, seconds: float) -> dict[str, Any]:
+def measure_transformer(width: int, isolation: str, size: int, seconds: float) -> dict[str, Any]:
     (model := SmallWorld(width)).load("cpu")
     actions = np.random.default_rng(0).standard_normal((_ROWS, _ACTION), np.float32)
     config: dict[str, Any] = {"isolation": isolation, "max_batch": size, "max_sessions": _ROWS}
@@ -156,7 +156,7 @@ def _measure_free(isolation: str, size: int, seconds: float) -> dict[str, Any]:
     }
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """As a worker's process does. Page faults would slow the direct calls in some runs."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -164,12 +164,12 @@ def _keep_freed_memory() -> None:
 
 
 def transformer(args: argparse.Namespace) -> Outcome:
-    _keep_freed_memory()
+    keep_freed_memory()
     print("Row steps of a small transformer, for each second of CPU")
-    rows = [_measure_transformer(x, *case, args.seconds) for x in args.widths for case in _CASES]
+    rows = [measure_transformer(x, *case, args.seconds) for x in args.widths for case in _CASES]
     print_table(rows)
-    is_met = all(row["share"] >= _LEAST_SHARE for row in rows)
-    return {"transformer": rows}, {f"a vector has {_LEAST_SHARE:.0%} of the direct speed": is_met}
+    is_met = all(row["share"] >= LEAST_SHARE for row in rows)
+    return {"transformer": rows}, {f"a vector has {LEAST_SHARE:.0%} of the direct speed": is_met}
 
 
 def free(args: argparse.Namespace) -> Outcome:

@@ -20,7 +20,7 @@ def test_a_tally_counts_rows_over_the_cpu_time_of_its_turns_alone():
 def test_the_verdict_follows_the_share(monkeypatch, tmp_path):
     monkeypatch.setattr(vector_speed, "_CASES", [("thread", 256)])
     monkeypatch.setattr(vector_speed, "_WARMING_STEPS", 1)
-    monkeypatch.setattr(vector_speed, "_keep_freed_memory", lambda: None)  # it would outlast this
+    monkeypatch.setattr(vector_speed, "keep_freed_memory", lambda: None)  # it would outlast this
     code = vector_speed.main(["--widths", "64", "--seconds", "0.1", "--out", str(tmp_path)])
     report = json.loads((tmp_path / "vectors.json").read_text("utf-8"))
     [row], [free] = report["transformer"], report["free"]
