@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tempoact.sdk.control.controller import Tick
     from tempoact.sdk.control.loop import AsyncControlLoop, ControlLoop
     from tempoact.sdk.mp4 import write_mp4
+    from tempoact.sdk.recording.reading import Recording, read_recording
     from tempoact.sdk.results import Chunk, Frame, Timing
     from tempoact.sdk.vectors import AsyncVector, Vector, VectorChunk
     from tempoact.transport.wire.video import Video
@@ -41,6 +42,7 @@ __all__ = [
     "Frame",
     "Model",
     "Pause",
+    "Recording",
     "Runtime",
     "Session",
     "Tick",
@@ -51,6 +53,7 @@ __all__ = [
     "check",
     "connect",
     "connect_async",
+    "read_recording",
     "serve",
     "wrap",
     "write_mp4",
@@ -68,6 +71,7 @@ _HOMES = {
     "sdk.control.controller": ("Tick",),
     "sdk.control.loop": ("AsyncControlLoop", "ControlLoop"),
     "sdk.mp4": ("write_mp4",),
+    "sdk.recording.reading": ("Recording", "read_recording"),
     "sdk.results": ("Chunk", "Frame", "Timing"),
     "sdk.vectors": ("AsyncVector", "Vector", "VectorChunk"),
     "transport.wire.video": ("Video",),

@@ -17,6 +17,7 @@ Code = Literal[
     "bad_log",
     "bad_message",
     "bad_profile",
+    "bad_recording",
     "bad_snapshot",
     "bad_trace",
     "busy",

@@ -1,0 +1,155 @@
+"""A recording's thread, and the queue that keeps the disk away from ticks and from the link."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from tempoact.errors import Error, describe
+from tempoact.sdk.recording.file import RecordingFile
+from tempoact.transport.threads import start_thread
+
+MAX_WAITING_BYTES = 256 * 2**20
+OVERHEAD_BYTES = 1024  # of a waiting row, beside its values
+_CLOSE_TIMEOUT_S = 120.0
+
+Job = Callable[[], object]
+
+_log = logging.getLogger("tempoact.client")
+_unsettled: dict["Writer", object] = {}  # each with its client
+
+
+class Writer:
+    """One thread adds rows, without a lock or a system call, so the writer's thread polls."""
+
+    def __init__(self, path: Path, poll_s: float) -> None:
+        self.path = path
+        self._poll_s = poll_s
+        self._jobs: deque[tuple[Job, int, bool]] = deque()
+        self._thread: threading.Thread | None = None
+        self._finishing = threading.Event()
+        self._untold: Error | None = None  # the last trouble, until the user has been told of it
+        # Of the thread that adds.
+        self._added_bytes = self._refused_rows = 0
+        self._is_refusing = False
+        # Of the writer's thread.
+        self._done_bytes = self._lost_rows = 0
+        self._file: RecordingFile | None = None
+
+    @property
+    def dropped(self) -> int:
+        """How many rows are not in a file, and never will be."""
+        return self._refused_rows + self._lost_rows
+
+    def finish(self) -> None:
+        """Write what has been added, and end the file. This does not wait."""
+        self._finishing.set()
+
+    def close(self) -> None:
+        """Wait for that too, and raise if something is missing that the user has not heard of."""
+        self.finish()
+        if self._thread and self in _unsettled:
+            self._thread.join(_CLOSE_TIMEOUT_S)
+            if self._thread.is_alive():
+                text = f"is unfinished, as its disk has not taken it within {_CLOSE_TIMEOUT_S:g} s"
+                self._untold = Error("bad_recording", f"{self.path} {text}")
+        _unsettled.pop(self, None)
+        trouble, self._untold = self._untold, None
+        if trouble:
+            raise Error(trouble.code, f"{trouble.message}; {self.dropped} rows are not recorded")
+
+    def _start(self, client: object) -> None:
+        _unsettled[self] = client
+        self._thread = start_thread("recording", self._run)
+
+    def _has_room(self) -> bool:
+        """For one more row, which is counted as dropped if there is none."""
+        was_refusing = self._is_refusing
+        self._is_refusing = self._added_bytes - self._done_bytes >= MAX_WAITING_BYTES
+        if self._is_refusing:
+            self._refused_rows += 1
+            if not was_refusing:
+                self._untold = Error("bad_recording", f"the disk of {self.path} is too slow")
+        return not self._is_refusing
+
+    def _post(self, job: Job, nbytes: int = 0, *, is_row: bool = False) -> None:
+        self._added_bytes += nbytes + OVERHEAD_BYTES
+        self._jobs.append((job, nbytes + OVERHEAD_BYTES, is_row))
+
+    # On the writer's thread.
+
+    def _end(self) -> None:
+        raise NotImplementedError
+
+    def _finish_file(self, rows: int) -> None:
+        if self._file:
+            self._file.finish(rows)
+            self._file = None
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._finishing.wait(self._poll_s)
+            while self._jobs:
+                self._do_next()
+                self._attempt(self._flush_if_due)
+                time.sleep(0)  # gives the GIL to a tick that waits for it
+            self._attempt(self._flush_if_due)
+        self._attempt(self._end)
+        if not self._untold:
+            _unsettled.pop(self, None)
+
+    def _do_next(self) -> None:
+        job, nbytes, is_row = self._jobs.popleft()
+        self._attempt(job)
+        self._lost_rows += is_row and self._file is None
+        self._done_bytes += nbytes
+
+    def _flush_if_due(self) -> None:
+        if self._file:
+            self._file.flush_if_due()
+
+    def _attempt(self, job: Job) -> None:
+        try:
+            job()
+        except Exception as failure:
+            file, self._file = self._file, None
+            if file:
+                file.abandon()
+                self._lost_rows += file.rows - file.saved_rows
+            cause = getattr(failure, "strerror", "") or describe(failure, "bad_recording").message
+            text = f"cannot write {file.path if file else self.path}: {cause}"
+            self._untold = Error("bad_recording", text)
+            _log.warning("%s", text)
+
+
+def writers_of(client: object) -> list[Writer]:
+    return [writer for writer, its_client in list(_unsettled.items()) if its_client is client]
+
+
+def close_all(writers: list[Writer]) -> None:
+    failures = []
+    for writer in writers:
+        writer.finish()
+    for writer in writers:
+        try:
+            writer.close()
+        except Error as error:
+            failures.append(error.message)
+    if failures:
+        raise Error("bad_recording", "; ".join(failures))
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    try:
+        close_all(list(_unsettled))
+    except Error as error:
+        _log.warning("%s", error)
+
+
+os.register_at_fork(after_in_child=_unsettled.clear)
