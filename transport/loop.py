@@ -6,7 +6,7 @@ import socket as os_socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -15,9 +15,11 @@ import zmq
 from tempoact.errors import Error
 from tempoact.transport.descriptors import with_spare
 from tempoact.transport.sockets import Route, Socket
-from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Codec, Fault, Packet
+from tempoact.transport.wire.bundles import encode_bundled
+from tempoact.transport.wire.codec import LINK_TOKEN_BYTES, Bundle, Codec, Fault, Packet
+from tempoact.transport.wire.payload import Part
 
-_MESSAGES_PER_TURN = 64  # so that a flood cannot hold timers back
+_PACKETS_PER_TURN = 64  # so that a flood cannot hold timers back
 
 
 class Machine(Protocol):
@@ -93,11 +95,11 @@ class Loop:
         """Have `task` called in a turn, after those posted before it. It must not raise."""
         self._posted.append(task)
         if not self._closed:
-            if threading.get_ident() == self._main_thread_id:
-                self._ring()
-            else:
+            if threading.get_ident() != self._main_thread_id:
                 with self:
                     pass
+            elif len(self._posted) == 1:  # or else a turn is on its way, and will take all
+                self._ring()
         if self._closed:
             with self._lock:
                 self._run_posted()
@@ -139,18 +141,29 @@ class Loop:
             pass
 
     def _receive(self) -> None:
-        for _ in range(_MESSAGES_PER_TURN):
-            if received := self._socket.receive():
-                route, key, frames = received
-                try:
-                    packet = self._codec.decode(frames)
-                except Error as error:
-                    self._answer_junk(route, error)
-                else:
-                    self._machine.receive(route, key, packet, time.monotonic())
+        room = _PACKETS_PER_TURN
+        while room > 0:
+            received = self._socket.receive()
+            room -= self._take(*received) if received else 1
             self._unread = self._socket.readable()
             if not self._unread:
                 return
+
+    def _take(
+        self, route: Route, key: str | None, frames: Sequence[Part], is_inner: bool = False
+    ) -> int:
+        """Return how many packets that was."""
+        try:
+            packet = self._codec.decode(frames)
+        except Error as error:
+            self._answer_junk(route, error)
+            return 1
+        if type(bundle := packet.message) is not Bundle or is_inner:
+            self._machine.receive(route, key, packet, time.monotonic())
+            return 1
+        for each in bundle.packets:
+            self._take(route, key, each, is_inner=True)
+        return 1 + len(bundle.packets)
 
     def _answer_junk(self, route: Route, error: Error) -> None:
         if self._answers_junk:
@@ -167,10 +180,13 @@ class Loop:
             if self._posted:
                 self._run_posted()
             wake_at = machine.advance(time.monotonic())
-            if machine.outgoing:
-                outgoing, machine.outgoing = machine.outgoing, []
-                for route, packet in outgoing:
-                    self._socket.send(route, self._codec.encode(packet))
+            if outgoing := machine.outgoing:
+                machine.outgoing = []
+                if len(outgoing) == 1:
+                    self._socket.send(outgoing[0][0], self._codec.encode(outgoing[0][1]))
+                else:
+                    for route, frames in encode_bundled(self._codec, outgoing):
+                        self._socket.send(route, frames)
                 self._unread = self._socket.readable()  # a send may swallow the socket's signal
             if not self._posted:
                 return wake_at

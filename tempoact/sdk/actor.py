@@ -229,7 +229,7 @@ class ClientActor(Actor):
 
     def _report(self) -> None:
         for session in self._unreported.values():
-            session.report()
+            session.report_unless_carried()
         self._unreported.clear()
 
     def _lose_link(self, down: LinkDown) -> None:

@@ -22,6 +22,7 @@ from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import Action, RemoteSession
+from tempoact.sdk.wakeups import Waker
 from tempoact.transport.address import check_exposure, with_schemes
 from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
@@ -59,6 +60,7 @@ class Connection:
         self._branches: WeakSet[Connection] = WeakSet()
         self._closed = False
         self._inherited = False
+        self._waker: Waker | None = None
         self._keys = read_keys(key) if key else None
         self.actor.has_several_hubs = len(self.addresses) > 1
         hubs = Hubs(len(self.addresses), self._dial_next, self.actor.loyalty_s)
@@ -90,22 +92,20 @@ class Connection:
         self, operation: Operation[Result], timeout_s: float | None = None
     ) -> Result:
         call = self._new_call(operation, timeout_s)
-        event_loop, wakeup = asyncio.get_running_loop(), asyncio.Event()
-
-        def notify() -> None:
-            with contextlib.suppress(RuntimeError):  # the event loop has closed
-                event_loop.call_soon_threadsafe(wakeup.set)
-
+        event_loop, waker = asyncio.get_running_loop(), self._waker
+        if waker is None or waker.event_loop is not event_loop:
+            waker = self._waker = Waker(event_loop)
         try:
             self._post(call.advance)
-            call.notify = notify
             while not call.done:
-                timer = event_loop.call_later(call.sleep_s(), self._on_timer, call)
-                try:
-                    await wakeup.wait()
-                finally:
-                    timer.cancel()
-                wakeup.clear()
+                wakeup = event_loop.create_future()
+                call.notify = partial(waker.wake, wakeup)
+                if not call.done:  # only now is it sure to be told
+                    timer = event_loop.call_later(call.sleep_s(), self._on_timer, call)
+                    try:
+                        await wakeup
+                    finally:
+                        timer.cancel()
             return call.outcome()
         except BaseException:
             self._post(call.cancel)

@@ -75,6 +75,7 @@ class RemoteSession:
         self._used_id = 0  # of the last chunk's input
         self._refused_ids: deque[int] = deque(maxlen=2 * limits.input_window + client.EVENT_WINDOW)
         self._reported = (0, 0, False, False)
+        self._carried = 0  # the `received` of the last input that was sent
         self._wants_key = False
         self._runs = Runs()
         self._reset: Reset | None = None
@@ -151,6 +152,10 @@ class RemoteSession:
             message = client.Report(self.id, self.received, limit, credit_s, hungry, wants_key)
             message.clock_s = self._out.now if self.spec.control else None
             self._out.send(HUB, message)
+
+    def report_unless_carried(self) -> None:
+        if self._carried != self.received:
+            self.report()
 
     def request_key_frame(self) -> None:
         if self.spec.encoding == "h264":
@@ -232,6 +237,7 @@ class RemoteSession:
         ]
         if refused.by_hub:
             self._credit.cancel(refused.input_id)
+            self.report()  # which that input may have carried
             self._flush()
 
     def acknowledge(self, ack: int) -> None:
@@ -282,5 +288,5 @@ class RemoteSession:
                 if not (self.attached and self._credit.available):
                     return
                 self._credit.spend(each.id)
-                self._sent_id = each.id
+                self._sent_id, self._carried = each.id, self.received
                 self._out.send(HUB, replace(each, epoch=self.epoch, received=self.received))

@@ -16,6 +16,7 @@ LINK_TOKEN_BYTES = 16
 # A message holds at most two payloads: a chunk, and the input that it applied.
 MAX_HEADER_BYTES = 2 * payload.MAX_HEADER_BYTES + 16 * 1024
 MAX_FRAMES = 2 * payload.MAX_PARTS + 1
+MAX_BUNDLE_PACKETS = 64
 
 
 class Message(msgspec.Struct):
@@ -41,6 +42,16 @@ class Beat(Message):
     """An unnumbered sign of life. Its packet's `seq` is that of the last message sent."""
 
     resend: bool = False
+    bundles: bool = False  # its sender can read a Bundle
+
+
+_Frames = Annotated[list[bytes], msgspec.Meta(min_length=1)]
+
+
+class Bundle(Message):
+    """Unnumbered: small packets that share one ZeroMQ message, and so its system calls."""
+
+    packets: Annotated[list[_Frames], msgspec.Meta(max_length=MAX_BUNDLE_PACKETS)]
 
 
 class Reset(Message):
@@ -61,11 +72,12 @@ class Unreadable(Message):
     message: str
 
 
-class Packet(msgspec.Struct):
+class Packet(msgspec.Struct, gc=False):
     link: bytes  # a secret: whoever holds it continues the link, from any connection
     seq: int
     ack: int
     message: Message
+    may_bundle: bool = False  # not on the wire
 
 
 class _Versioned(msgspec.Struct, array_like=True):
@@ -88,7 +100,7 @@ class Codec:
         parts: list[Part] = []
         self._parts = parts  # of the packet at hand
         self._encode = msgspec.msgpack.Encoder(enc_hook=partial(_lower, parts)).encode
-        known: list[type[Message]] = [Beat, Reset, Fault, *kinds]
+        known: list[type[Message]] = [Beat, Bundle, Reset, Fault, *kinds]
         self._decoders = {
             kind.__name__: msgspec.msgpack.Decoder(kind, dec_hook=partial(_take_payload, parts))
             for kind in known
@@ -114,30 +126,20 @@ class Codec:
             version = None
         if version != PROTOCOL_VERSION:
             raise _explain_header(header)
-        self._parts += frames[1:]
+        parts, decoder = self._parts, self._decoders.get(name)
         try:
-            return Packet(link, seq, ack, self._read_message(name, fields))
-        except Error as error:
-            return Packet(link, seq, ack, Unreadable(error.code, error.message))
-        finally:
-            self._parts.clear()
-
-    def _read_message(self, name: str, fields: msgspec.Raw) -> Message:
-        decoder = self._decoders.get(name)
-        if decoder is None:
-            raise Error("unknown_type", f"unknown message type {name!r:.60}")
-        if len(self._parts) >= MAX_FRAMES:
-            raise Error("too_large", f"{name} has more than {MAX_FRAMES} frames")
-        try:
+            if decoder is None:
+                raise Error("unknown_type", f"unknown message type {name!r:.60}")
+            if len(frames) > MAX_FRAMES:
+                raise Error("too_large", f"{name} has more than {MAX_FRAMES} frames")
+            parts += frames[1:]
             message = decoder.decode(fields)
-        except msgspec.ValidationError as error:
-            raise Error("bad_message", f"{name}: {explain(error, decoder.type)}") from None
-        except _UNREADABLE as error:
-            raise Error("bad_message", f"{name} cannot be read: {error!s:.100}") from None
-        if self._parts:
-            text = f"{name} has {len(self._parts)} frames that no field names"
-            raise Error("bad_message", text)
-        return message
+            if parts:
+                raise Error("bad_message", f"{name} has {len(parts)} frames that no field names")
+        except (Error, *_UNREADABLE) as error:
+            parts.clear()
+            message = _explain_message(name, decoder and decoder.type, error)
+        return Packet(link, seq, ack, message)
 
 
 def transcode(message: Message) -> Message:
@@ -164,8 +166,15 @@ def _take_payload(parts: list[Part], _: type, field: Any) -> Payload:
         raise ValueError(f"names {count} parts, but {len(parts)} came with it")
     taken = Payload(header, tuple(parts[:count]))
     del parts[:count]
-    payload.check_limits(taken)
     return taken
+
+
+def _explain_message(name: str, kind: Any, error: BaseException) -> Unreadable:
+    if isinstance(error, Error):
+        return Unreadable(error.code, error.message)
+    if isinstance(error, msgspec.ValidationError):
+        return Unreadable("bad_message", f"{name}: {explain(error, kind)}")
+    return Unreadable("bad_message", f"{name} cannot be read: {error!s:.100}")
 
 
 def _explain_header(header: Part) -> Error:

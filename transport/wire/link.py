@@ -16,10 +16,11 @@ from tempoact.transport.wire.codec import Beat, Message, Packet
 TICK_S = 0.25
 MAX_BACKLOG_BYTES = 32 * 2**20
 REPLY_WINDOW_BYTES = 8 * 2**20
+_OVERFLOW = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
 _BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an urgent one
 
 
-class _Sent(Struct):
+class _Sent(Struct, gc=False):
     message: Message
     tick: int
 
@@ -42,6 +43,7 @@ class Link:
         self._bulk_in_flight = 0
         self._asked_this_tick = False
         self._resent_this_tick = False
+        self._may_bundle = False
 
     @property
     def unacked_s(self) -> float:
@@ -72,6 +74,7 @@ class Link:
         message = packet.message
         self._acknowledge(packet.ack)
         if type(message) is Beat:
+            self._may_bundle = message.bundles
             if message.resend:
                 self._resend(packet.ack)
         elif packet.seq == self._received + 1:
@@ -81,7 +84,9 @@ class Link:
             if not message.large_reply:
                 return message
             self.requests.append(message)
-            self._add_backlog(message.backlog_bytes)
+            self._backlog_bytes += message.backlog_bytes
+            if self._backlog_bytes > MAX_BACKLOG_BYTES:
+                self.failure = _OVERFLOW
         if packet.seq > self._received and not self._asked_this_tick:
             self._asked_this_tick = True
             self._beat(resend=True)
@@ -104,15 +109,12 @@ class Link:
     def _number(self, message: Message) -> None:
         self._sent += 1
         self._unacked.append(_Sent(message, self._ticks))
-        self._add_backlog(message.backlog_bytes)
+        self._backlog_bytes += message.backlog_bytes
+        if self._backlog_bytes > MAX_BACKLOG_BYTES:
+            self.failure = _OVERFLOW
         self._reply_bytes += message.reply_bytes
         self.unacked_chunk_bytes += message.chunk_bytes
-        self._transmit(Packet(self.token, self._sent, self._received, message))
-
-    def _add_backlog(self, nbytes: int) -> None:
-        self._backlog_bytes += nbytes
-        if self._backlog_bytes > MAX_BACKLOG_BYTES:
-            self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
+        self._transmit(Packet(self.token, self._sent, self._received, message, self._may_bundle))
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
@@ -142,4 +144,5 @@ class Link:
                 self._transmit(Packet(self.token, seq, self._received, sent.message))
 
     def _beat(self, resend: bool = False) -> None:
-        self._transmit(Packet(self.token, self._sent, self._received, Beat(resend)))
+        beat = Beat(resend, bundles=True)
+        self._transmit(Packet(self.token, self._sent, self._received, beat, self._may_bundle))

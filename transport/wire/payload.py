@@ -38,6 +38,11 @@ class Payload:
     __slots__ = ("header", "nbytes", "parts")
 
     def __init__(self, header: bytes, parts: tuple[Part, ...] = ()) -> None:
+        if len(header) > MAX_HEADER_BYTES:
+            text = f"{len(header)} bytes lie outside arrays; the limit is {MAX_HEADER_BYTES}"
+            raise Error("too_large", text)
+        if len(parts) > MAX_PARTS:
+            raise Error("too_large", f"{len(parts)} arrays; the limit is {MAX_PARTS}")
         self.header: Final = header
         self.parts: Final = parts
         self.nbytes: Final = sum(map(len, parts), len(header))
@@ -71,9 +76,7 @@ def pack(value: Any, *, borrow_read_only: bool = False, owned: Collection[Any] =
         header = msgpack.packb(_lower(value, parts, borrow, ()))
     except (OverflowError, UnicodeEncodeError) as error:
         raise Error("bad_input", f"a number or text cannot be sent: {error}") from None
-    payload = Payload(header, tuple(parts))
-    check_limits(payload)
-    return payload
+    return Payload(header, tuple(parts))
 
 
 def is_sendable(dtype: np.dtype) -> bool:
@@ -83,16 +86,6 @@ def is_sendable(dtype: np.dtype) -> bool:
 def check_size(nbytes: int, limit_bytes: int) -> None:
     if nbytes > limit_bytes:
         raise Error("too_large", f"the value has {nbytes} bytes; the limit is {limit_bytes}")
-
-
-def check_limits(payload: Payload) -> None:
-    if len(payload.header) > MAX_HEADER_BYTES:
-        raise Error(
-            "too_large",
-            f"{len(payload.header)} bytes lie outside arrays; the limit is {MAX_HEADER_BYTES}",
-        )
-    if len(payload.parts) > MAX_PARTS:
-        raise Error("too_large", f"{len(payload.parts)} arrays; the limit is {MAX_PARTS}")
 
 
 def unpack(payload: Payload, decode: Callable[[Images], np.ndarray] | None = None) -> Any:
