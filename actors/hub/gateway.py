@@ -29,6 +29,7 @@ _CLIENT = frozenset[type[Message]](
         client.Names,
         client.Open,
         client.Piece,
+        client.Ping,
         client.Report,
         client.Resume,
         client.Save,
@@ -145,6 +146,9 @@ class Gateway(Actor):
         if not isinstance(message, _UNMETERED):
             self._meter(peer, message)
         self._check(message, peer)
+        if isinstance(message, client.Ping):
+            self.out.send(sender, client.Reply(message.request))
+            return
         if isinstance(message, client.Status) and peer.role == "client":
             message = replace(message, own_sessions_only=True)
         self.out.send(DIRECTOR, message, sender)

@@ -51,6 +51,7 @@ class ModelInfo(Struct):
     accepted: dict[str, bool] = field(default_factory=dict)
     may_accept: bool = False  # others too, of which it has to be asked
     rows_take_slots: bool = False  # one for each row of a vector, which otherwise takes one in all
+    actions: dict[str, list[tuple[str, int]]] | None = None  # what a policy's columns are
 
     def for_rows(self, rows: int) -> "ModelInfo":
         """A vector's journal has its inputs, since no model's records tell of resets and copies."""

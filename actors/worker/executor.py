@@ -292,6 +292,9 @@ class Executor:
         self, tasks: list[local.Task], results: list[tuple[Tree, str, Output]], started_at: float
     ) -> None:
         for task, (state, batch_key, output) in zip(tasks, results, strict=True):
+            if output.withheld:
+                self._envelopes.append((task.address, local.StepFailed(*output.withheld.args)))
+                continue
             self.states[task.address] = state
             self._publish(task, output, batch_key, started_at, len(tasks))
         try:

@@ -88,7 +88,8 @@ class Inbox:
                 self._refuse(message, error)
             self.mailbox.last_id = message.id
         self._ungranted += 1
-        if self._ungranted >= self._inputs_per_grant:
+        is_confirmed = message.observed is None or message.observed.confirm
+        if is_confirmed and self._ungranted >= self._inputs_per_grant:
             self._grant()
 
     def refuse_stale(self, message: Input) -> None:
@@ -183,7 +184,7 @@ class Inbox:
             return
         if check:
             self._check(message.value, ())
-        if message.mode == "step":
+        if message.is_queued:
             mailbox.enqueue(message)
             return
         held, mailbox.newest = mailbox.newest, message
@@ -218,7 +219,7 @@ class Inbox:
         self._event_bytes = nbytes
 
     def _forget(self, head: Input) -> None:
-        if head.mode == "step":
+        if head.is_queued:
             self.mailbox.queue.popleft()
         elif self.mailbox.newest and self.mailbox.newest.id == head.id:
             self.mailbox.newest = None

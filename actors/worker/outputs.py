@@ -6,7 +6,7 @@ from tempoact.actors.messages import client, local
 from tempoact.arrays import with_plain_arrays
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device, Wait
-from tempoact.kernels.model import Final, Pause
+from tempoact.kernels.model import Final, Pause, Withheld
 from tempoact.transport.wire import h264, jpeg
 from tempoact.transport.wire.payload import Payload, pack, unpack
 from tempoact.transport.wire.video import DEFAULT_QUALITY
@@ -19,6 +19,7 @@ class Output(NamedTuple):
     record: Payload | None = None
     copies: tuple[Wait, ...] = ()  # from the device, which must end before either is read
     paused: bool = False
+    withheld: Error | None = None
 
 
 def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int) -> Output:
@@ -26,10 +27,11 @@ def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int) -
     if not isinstance(output, dict):
         raise Error("model_error", f"an output must be a dict, not a {type(output).__name__}")
     final, paused = isinstance(output, Final), isinstance(output, Pause)
+    withheld = output.error if isinstance(output, Withheld) else None
     output = with_plain_arrays(output)
     items = _count_items(output, chunk_items)
     data, copies = _take(output, "the output", device, max_bytes)
-    return Output(items, final, data, None, copies, paused)
+    return Output(items, final, data, None, copies, paused, withheld)
 
 
 def with_record(output: Output, record: Any, device: Device, max_bytes: int) -> Output:

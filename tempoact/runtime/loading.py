@@ -15,6 +15,7 @@ from tempoact.actors.messages.local import Loaded
 from tempoact.checks.trials import Verdict, try_model
 from tempoact.config import Config
 from tempoact.errors import Error, require
+from tempoact.kernels.actions import is_declaration, parse_actions
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.device.backends import Device, open_device
 from tempoact.kernels.identity import name_of
@@ -195,6 +196,11 @@ def describe_model(model: Model, fingerprint: str | None = None) -> ModelInfo:
     info.may_accept = getattr(model.accepts, "__func__", None) is not Model.accepts
     info.rows_take_slots = type(model).reserve is not Model.reserve
     info.forms = _check_forms(model)
+    if is_declaration(actions := getattr(model, "actions", None)):
+        try:
+            info.actions = parse_actions(actions)
+        except ValueError as error:
+            raise Error("bad_config", f"{name}.{error}") from None
     if has_records(model):
         info.has_records, info.kept_records = True, _kept_records(model)
     if recovery == "rebuild" and not info.kept_records:

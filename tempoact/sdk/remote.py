@@ -14,9 +14,13 @@ from tempoact.transport.mailbox import Credit
 from tempoact.transport.wire.payload import Payload, check_size, pack
 
 NOTHING = pack(None)
-_KEPT = ("step", "event")  # until they are answered, since no later input replaces them
 
 Action = Callable[[], object]
+
+
+def _is_kept(message: client.Input) -> bool:
+    """Until it is answered, since no later input replaces it."""
+    return message.mode == "event" or message.is_queued
 
 
 class InputError(Error):
@@ -100,7 +104,7 @@ class RemoteSession:
     @property
     def unapplied(self) -> int:
         """How many steps and events have no answer yet, and no caller who waits for one."""
-        return sum(each.mode in _KEPT and each.id not in self.answers for each in self._inputs)
+        return sum(_is_kept(each) and each.id not in self.answers for each in self._inputs)
 
     def can_queue_event(self, value: Payload) -> bool:
         sizes = [each.value.nbytes for each in self._inputs if each.mode == "event"]
@@ -109,6 +113,9 @@ class RemoteSession:
 
     def is_sent(self, input_id: int) -> bool:
         return input_id <= self._sent_id
+
+    def is_acknowledged(self, input_id: int) -> bool:
+        return self.attached and input_id <= self._credit.ack
 
     def submit(
         self,
@@ -233,7 +240,7 @@ class RemoteSession:
             each
             for each in self._inputs
             if each.id > refused.input_id
-            or (each.id < refused.input_id and (each.mode in _KEPT or not refused.stopped))
+            or (each.id < refused.input_id and (_is_kept(each) or not refused.stopped))
         ]
         if refused.by_hub:
             self._credit.cancel(refused.input_id)
@@ -261,7 +268,7 @@ class RemoteSession:
         self._inputs = [
             each
             for each in self._inputs
-            if each.mode in _KEPT
+            if _is_kept(each)
             or not above_id < each.id < newer.id
             or (each.id > self._used_id and each.outlasts(newer))
         ]

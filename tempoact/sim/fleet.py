@@ -59,7 +59,7 @@ class Robot:
         self._actor = ClientActor()
         self._process = cluster.add_client(self._actor)
         self._world = cluster.world
-        self._period_s = 1 / (options.rate or cluster.profile.rate)
+        self._period_s = 1 / (options.speed * cluster.profile.rate)
         self._opening = open_controller(self._actor, control_spec(None, options), options)
         self._controller: Controller | None = None
         self._world.at(start_at, self._tick)
@@ -96,7 +96,9 @@ def simulate_fleet(
 
     def start(group: Robots) -> Robot:
         start_at = world.now + world.random.uniform(0, chunk_s)
-        return Robot(cluster, parse_options(group.options), start_at)
+        speed = (group.rate or profile.rate) / profile.rate
+        options = parse_options(group.options | {"rate": None, "speed": speed})
+        return Robot(cluster, options, start_at)
 
     groups = [[start(group) for _ in range(group.count or 0)] for group in fleet]
     robots = [robot for group in groups for robot in group]

@@ -148,6 +148,8 @@ class Lifecycle:
             self._start_epoch(session, self.reserve_epoch(session), "resume")
 
     def lose(self, session: Session, why: str) -> None:
+        if session.spec.control and session.owner:  # its robot must be able to say why it stops
+            self.deliver(session, client.Queued(session.id, why, "lost"))
         self._change(session, Event.LOSE, None, error=Error("handoff_failed", why))
 
     def end(self, session: Session, reason: client.CloseReason, error: Error) -> None:
@@ -249,6 +251,7 @@ class Lifecycle:
             model=session.spec.model or "",
             version=ahead.earlier_version if ahead else model.fingerprint,
             resumed=None if session.spec.name is None else session.is_resumed,
+            actions=model.actions,
         )
         # The next hub adopts only a copy that holds its client's epoch. A standby holds it already.
         if is_standby:

@@ -7,7 +7,7 @@ from tempoact.actors.hub.core.transfer_costs import TransferCosts
 from tempoact.actors.messages.cluster import ModelInfo
 
 # Models with one fingerprint share their states, but may differ in what a journal or a client sees.
-_SEEN_BY_CLIENTS = ("rate", "chunk_items", "shapes")
+_SEEN_BY_CLIENTS = ("rate", "chunk_items", "shapes", "actions")
 _AGREED = ("recovery", "has_records", "kept_records", "forms", *_SEEN_BY_CLIENTS)
 
 

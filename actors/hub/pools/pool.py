@@ -102,6 +102,8 @@ class Pool:
         saved_by = spec.fingerprint[:_FINGERPRINT_CHARACTERS] * is_doubtful
         brief = replace(spec, chunks=[], fingerprint=saved_by, model=self.name)
         brief.rebuilt |= is_foreign  # of a compact save
+        if spec.control and spec.control.speed != 1 and not spec.rate:
+            brief.rate = spec.control.speed * model.rate
         session = lifecycle.create(brief, link, version)
         try:
             if parent:

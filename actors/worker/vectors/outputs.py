@@ -15,7 +15,7 @@ import numpy as np
 
 from tempoact.arrays import widen_bfloat16
 from tempoact.errors import Error
-from tempoact.kernels.model import Model, check_items
+from tempoact.kernels.model import Model, Withheld, check_items
 from tempoact.kernels.state.leaves import is_tensor
 from tempoact.transport.wire.columns import pack_list, split
 from tempoact.transport.wire.payload import is_sendable, pack, unpack
@@ -48,6 +48,8 @@ def read_blocks(
     for kind in set(map(type, outputs)):
         if not issubclass(kind, dict):
             raise Error("model_error", f"an output must be a dict, not a {kind.__name__}")
+        if kind is Withheld:
+            raise next(each.error for each in outputs if type(each) is Withheld)
     try:
         return [_read_block(model, rows, outputs, row_bytes)]
     except _Unlike:
