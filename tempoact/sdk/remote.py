@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -12,6 +13,9 @@ from tempoact.sdk.playback import Playback
 from tempoact.sdk.results import Chunk, Reset, Runs
 from tempoact.transport.mailbox import Credit
 from tempoact.transport.wire.payload import Payload, check_size, pack
+
+if TYPE_CHECKING:
+    from tempoact.sdk.recording.sessions import SessionWriter
 
 NOTHING = pack(None)
 
@@ -67,6 +71,7 @@ class RemoteSession:
         self.obsolete_id = 0  # nobody wants to hear of the failure of inputs up to this one
         self.spent_id = 0  # of the last input that the model's pause has used up
         self.dropped_inputs = 0  # that were `unapplied` when it ended
+        self.recording: SessionWriter | None = None
         self._out = out
         self._limits = limits
         self._credit = Credit(limits.input_window)
@@ -205,6 +210,8 @@ class RemoteSession:
         assert self.assigned is not None
         chunk, self._reset = Chunk(message, self._reset, self._runs, self.assigned.version), None
         self._wants_key &= message.delta
+        if self.recording:
+            self.recording.add(message, chunk.reset, chunk.version)
         self._used_id = message.input_id
         self.spent_id = message.spent_id or self.spent_id
         lockstep = self._settle(message) == "step"
@@ -227,6 +234,8 @@ class RemoteSession:
         if refused.code == "unknown_session" and self.spec.name is not None:
             return  # it is being parked, and the input will be sent again
         self._refused_ids.append(refused.input_id)
+        if self.recording:
+            self.recording.inputs.refuse(refused.input_id)
         error = Error(refused.code, refused.message)
         if refused.input_id in self.answers:
             self.answers[refused.input_id] = error
@@ -262,6 +271,8 @@ class RemoteSession:
             self.dropped_inputs += self.unapplied
         self._inputs.clear()
         self._runs = Runs()
+        if self.recording:
+            self.recording.finish()
         self.waiters.wake()
 
     def _drop_replaced(self, newer: client.Input, above_id: int = 0) -> None:
@@ -296,4 +307,6 @@ class RemoteSession:
                     return
                 self._credit.spend(each.id)
                 self._sent_id, self._carried = each.id, self.received
+                if self.recording:
+                    self.recording.inputs.add(each)
                 self._out.send(HUB, replace(each, epoch=self.epoch, received=self.received))

@@ -45,7 +45,7 @@ class SessionWriter(Writer):
 
     def attach(self, owner: object, remote: "RemoteSession") -> None:
         """Before the session's first input. `owner` is the actor, whose closing waits for this."""
-        self._remote = remote
+        self._remote, remote.recording = remote, self
         self._start(owner)
         self._begin()
         if remote.closed:
