@@ -52,7 +52,7 @@ def test_a_peer_that_never_acknowledges_loses_its_link():
 
 def test_requests_wait_while_large_replies_are_unacknowledged():
     (hub, client), (to_client, to_hub) = joined()
-    quarter = Payload(bytes(REPLY_WINDOW_BYTES // 4))
+    quarter = Payload(b"", (bytes(REPLY_WINDOW_BYTES // 4),))
 
     def serve():
         others = [message for _ in range(len(to_hub)) if (message := hub.receive(to_hub.popleft()))]
@@ -75,7 +75,7 @@ def test_requests_wait_while_large_replies_are_unacknowledged():
 
 def test_requests_that_wait_are_bounded_in_bytes():
     (hub, client), (_, to_hub) = joined()
-    hub.send(Reply(0, Payload(bytes(REPLY_WINDOW_BYTES))))
+    hub.send(Reply(0, Payload(b"", (bytes(REPLY_WINDOW_BYTES),))))
     for number in range(32):
         assert hub.failure is None
         client.send(Fetch(number, "s" * 2**20, 1, 0))
