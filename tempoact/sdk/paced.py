@@ -18,6 +18,7 @@ from tempoact.sdk.aio import AsyncClient
 from tempoact.sdk.connection import Connection
 from tempoact.sdk.operations import Operation, Wait
 from tempoact.sdk.playback import Playback
+from tempoact.sdk.recording.sessions import SessionWriter
 from tempoact.sdk.remote import InputError, RemoteSession
 from tempoact.sdk.results import Chunk
 from tempoact.sdk.saves import Saved
@@ -117,8 +118,13 @@ class PacedSession:
         saving = operations.save(self._actor, self._remote, None, True)
         return await self._connection.run_async(saving)
 
-    def close(self) -> None:
-        self._connection.invoke(partial(self._actor.close, self._remote))
+    def record(self, writer: SessionWriter) -> None:
+        """Call it before the first input."""
+        self._connection.invoke(partial(writer.attach, self._actor, self._remote))
+
+    def close(self, *, undo: bool = False) -> None:
+        """With `undo`, a name that its opening has begun is deleted."""
+        self._connection.invoke(partial(self._actor.close, self._remote, undo=undo))
 
     # In the actor's turn.
 
