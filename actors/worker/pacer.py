@@ -12,6 +12,7 @@ from tempoact.actors.messages.cluster import Activate, Delay, LateCause, ModelIn
 from tempoact.actors.messages.local import Need, Offer, Playback, Stepped, Task, Work
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.settings import Settings
+from tempoact.actors.worker.jitter import TRAILER_S, Jitter
 from tempoact.actors.worker.robot import Robot, RobotClock
 from tempoact.actors.worker.stream import Stream
 
@@ -19,6 +20,7 @@ _RANKS = get_args(Priority)
 _EFFORT_GAIN = 0.05  # so a newcomer soon counts as having had its share
 _LEAST_CREDIT_SHARE = 0.1  # a client may claim little credit, but not jump the queue at will
 _MOST_CREDIT_S = 1e9  # nor so much that sums of times overflow
+_STEADY_S = 0.02  # with less jitter than this, a stream is taken to cross no real network
 _MOST_CHUNKS_AHEAD = 16  # so that a copy cannot be put off for ever
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 
@@ -47,7 +49,9 @@ class Pacer:
         self._clock = RobotClock()
         self._robot = Robot(spec.control, model.chunk_items, self._rate) if spec.control else None
 
-        self._playback = Playback(-math.inf, self._reserve_s(0.0))
+        self.jitter = Jitter()
+        self._playback = Playback()
+        self._settled_index = math.inf  # from which on reports compare chunks of a running stream
         self._lengths_s: list[float] = []  # of the last chunks, if they can differ
         self._hungry_for = -1
         self._chunks_ahead = 0  # that it may still make early, to last through a copy
@@ -95,14 +99,20 @@ class Pacer:
         if report.credit_s is None:
             return
         sent_at, least_s = (last.at, _LEAST_CREDIT_SHARE * last.duration_s) if last else (now, 0.0)
-        self._run_dry_at(sent_at + min(max(report.credit_s, least_s), _MOST_CREDIT_S))
+        expected_at = self._playback.dry_at
+        self._playback = Playback(sent_at + min(max(report.credit_s, least_s), _MOST_CREDIT_S))
         for sent in stream.unreceived:
             self._playback = self._playback.after(sent.at, sent.duration_s)
+        # A first chunk is often large, and meets a client that is busy with other things.
+        is_settled = report.received > self._settled_index and not self._robot
+        gain_s = max(self._playback.dry_at, now) - max(expected_at, now)
+        self.jitter.note_report(gain_s * is_settled, now - last.at if last else None)
 
     def activate(self, order: Activate) -> None:
         self._activated_at = self._asked_at = self._woken_at = now = self._out.now
+        self._settled_index = self._stream.next_index + 2
         if order.pending:
-            self._run_dry_at(now + order.pending.credit_s)
+            self._playback = Playback(now + order.pending.credit_s)
             if order.pending.held:
                 self._input_at = self._made_at = now  # it is not starting afresh
 
@@ -118,9 +128,10 @@ class Pacer:
         return Offer(task, work, self._woken_at + chunk_s + patience_s, chunk_s, True, rank=rank)
 
     def offer_chunk(self, task: Task, head: Input, *, is_first: bool) -> Offer:
-        (chunk_s, rank), (dry_at, reserve_s) = self._share(), self._playback
-        deadline, index = self._playback.deadline, self._stream.next_index
-        lockstep = head.mode == "step"
+        (chunk_s, rank), dry_at = self._share(), self._playback.dry_at
+        lockstep, index = head.mode == "step", self._stream.next_index
+        reserve_s = self._reserve_s()
+        deadline = dry_at - reserve_s
         unpaced = lockstep or self._hungry_for == index
         # A stream that starts, or starts again, is given as long as a lock-step request.
         starting = self._woken_at > self._made_at and head.mode in ("hold", "event")
@@ -223,7 +234,6 @@ class Pacer:
         self._compute_s, self._made_at = result.compute_s, now
         if result.encode_s:
             self._encode_s = result.encode_s * result.batch_size
-            self._playback = self._playback._replace(reserve_s=self._reserve_s(self._encode_s))
         duration_s = 0 if applied.mode == "step" else max(1, result.items) / self._rate
         if self._robot:
             self._robot.note_chunk(applied.observed, now)
@@ -233,12 +243,20 @@ class Pacer:
             self._lengths_s = [*known_s[1:], duration_s]
             lost = forms[0][1] - forms[result.form][1]
             self._lost_effort += _EFFORT_GAIN * (lost - self._lost_effort)
+        if now > self._playback.dry_at:
+            self._settled_index = self._stream.next_index + 2
+        if duration_s:
+            self.jitter.note_play(duration_s)
+            if self.jitter.worst_s > _STEADY_S:
+                self._out.wake_at(now + TRAILER_S)
         self._playback = self._playback.after(now, duration_s)
         return duration_s
 
-    def _run_dry_at(self, dry_at: float) -> None:
-        self._playback = Playback(dry_at, self._playback.reserve_s)
-
-    def _reserve_s(self, encode_s: float) -> float:
+    def _reserve_s(self) -> float:
+        """Jitter makes no chunk more urgent than a client could by claiming little credit."""
         chunk_s = self._chunk_s
-        return min(self._settings.reserve_s, chunk_s / 4) + min(encode_s, chunk_s / 2)
+        reserve_s = min(self._settings.reserve_s, chunk_s / 4)
+        if self.jitter.worst_s > reserve_s:
+            most_s = self._playback.dry_at - self._made_at - _LEAST_CREDIT_SHARE * chunk_s
+            reserve_s = max(reserve_s, min(self.jitter.reserve_s, most_s))
+        return reserve_s + min(self._encode_s, chunk_s / 2)

@@ -5,6 +5,7 @@ from collections import deque
 from concurrent.futures import Executor
 from typing import Any
 
+from tempoact.actors.worker.jitter import TRAILER_S
 from tempoact.bridges.web import pictures
 from tempoact.bridges.web.recording import Entry
 from tempoact.bridges.web.seats import Refusal, Seat
@@ -29,6 +30,7 @@ class Feed:
         self._dismissal: Error | None = None
         self._refusals: deque[Refusal] = deque(maxlen=_MOST_REFUSALS)
         self._told: dict[str, Any] = {}
+        self._ends_with_chunk = False
         self._next_number = 0
         self._live_number = 0  # earlier chunks were made before the page came
         self._unreported: deque[tuple[int, str | None, int]] = deque()  # number, session, index
@@ -69,6 +71,10 @@ class Feed:
             self._woken.clear()
             while await self._send_next():
                 pass
+            if self._ends_with_chunk:
+                self._ends_with_chunk = False
+                await asyncio.sleep(TRAILER_S)
+                await self._page.send("beat")
 
     async def _send_next(self) -> bool:
         if self._dismissal:
@@ -90,6 +96,7 @@ class Feed:
             await self._page.send("refused", code=error.code, message=error.message, input=input_id)
         elif has_chunk and len(self._unreported) < self._window:
             await self._send_chunk(seat)
+            self._ends_with_chunk = True
         else:
             return False
         return True
