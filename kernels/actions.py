@@ -103,7 +103,8 @@ class Guard:
         for name, rows in arrays.items():
             if fault := self._find_outside(name, rows) or self._find_bad_quaternion(name, rows):
                 raise Error("model_error", f"the model's {name!r} {fault}")
-        self.shapes = shapes
+        if self.shapes is None:
+            self.shapes = shapes
 
     def fix_shapes(self, output: Mapping[str, Any]) -> None:
         """From an example, whose values may be anything."""

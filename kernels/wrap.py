@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from tempoact.errors import Error
+from tempoact.kernels.actions import Guard, columns_of, width_of
 from tempoact.kernels.example import Example, field, map_leaves, stack, to_arrays
 from tempoact.kernels.identity import OPTIONS, derive, find_parts
 from tempoact.kernels.memory import Memory
-from tempoact.kernels.model import Model, Tree, without_autograd
+from tempoact.kernels.model import Model, Tree, Withheld, without_autograd
 
 _log = logging.getLogger("tempoact.worker")
 
@@ -34,6 +35,8 @@ def wrap(
     with_seed: bool = False,
     allow_nonfinite: Collection[str] = (),
     version: str | int | None = None,
+    actions: Any = None,
+    bounds: Any = None,
 ) -> Model:
     """Make a model of a policy that maps a batch of observations to a batch of action chunks.
 
@@ -45,6 +48,9 @@ def wrap(
     `with_control` adds a second argument, with what real-time chunking needs. `with_device` and
     `with_seed` add the keywords `device` and `seed`. A `version` takes the place of the one that
     is derived from the policy's weights.
+
+    `actions` says what the columns are, as `Model.actions` does. A chunk that is not finite, has
+    another shape than the example's, or lies outside `bounds=(low, high)` is a `model_error`.
     """
     if not callable(policy):
         raise Error("bad_config", f"a policy must be callable, not a {type(policy).__name__}")
@@ -59,6 +65,10 @@ def wrap(
         checked = Example(example, keys)
     except ValueError as error:
         raise Error("bad_config", f"the example is no observation: {error}") from None
+    try:
+        guard = Guard(actions, bounds)
+    except ValueError as error:
+        raise Error("bad_config", str(error)) from None
     if checked.is_dict and "control" in checked.value:
         text = "the example has the key 'control', which control loops reserve: rename it"
         if with_control:
@@ -66,7 +76,7 @@ def wrap(
         _log.warning(text)
     torch = sys.modules.get("torch")
     kind = _WrappedModule if torch and isinstance(policy, torch.nn.Module) else _Wrapped
-    return kind(policy, checked, float(rate), version, with_control, with_device, with_seed)
+    return kind(policy, checked, guard, float(rate), version, with_control, with_device, with_seed)
 
 
 class _Wrapped(Model):
@@ -77,6 +87,7 @@ class _Wrapped(Model):
         self,
         policy: Any,
         example: Example,
+        guard: Guard,
         rate: float,
         version: str | int | None,
         with_control: bool,
@@ -85,7 +96,9 @@ class _Wrapped(Model):
     ) -> None:
         self.rate = rate
         self.example_inputs = [example.value]
+        self.actions = guard.declared or None
         self._policy = policy
+        self._guard = guard
         self._example = example
         self._name = getattr(policy, "__qualname__", type(policy).__qualname__)
         self._version = version
@@ -94,6 +107,7 @@ class _Wrapped(Model):
         self._with_seed = with_seed
         self._device = "cpu"
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the example's chunk
+        self._doubt: str | None = None  # of whether its chunks have a horizon axis
         self._warm_batch = 0
         self._loaded_as = ""
 
@@ -108,6 +122,12 @@ class _Wrapped(Model):
     def _try_example(self) -> None:
         [(_, output)] = self._rehearse([self.open(None, 0)], step=0)
         self._shapes, self.chunk_items = _shapes_of(output), _check_chunk(output)
+        self._guard.fix_shapes(output)
+        if isinstance(output, Withheld):
+            _log.warning("robots would be refused the example's chunk: %s", output.error.message)
+        self._doubt = self._find_doubt()
+        if self._doubt:
+            _log.warning("control loops will be refused: %s", self._doubt)
         if self._with_control:
             self._try_previous_chunks()
         chunk_s = self.chunk_items / self.rate
@@ -116,6 +136,18 @@ class _Wrapped(Model):
                 "a call of %s takes longer than its %d actions last at rate=%g: loops will starve"
             )
             _log.warning(text, self._name, self.chunk_items, self.rate)
+
+    def _find_doubt(self) -> str | None:
+        """A robot would else get one number for all its joints."""
+        declared = (width_of(columns_of(self._guard.declared, name)) for name in self._shapes)
+        is_flat = all(len(shape) == 1 for shape in self._shapes.values())
+        if not is_flat or all(declared) or _count_numbers(self._example.value) < 2:
+            return None
+        n = self.chunk_items
+        return (
+            f"the policy returns [batch, {n}]. If that is one action, it lacks the horizon axis: "
+            f"return [batch, 1, {n}]. If it is {n} steps of one number, return [batch, {n}, 1]"
+        )
 
     def warm_up(self, max_batch: int, cuda_graphs: bool) -> None:
         """A policy may compile for each new size, as `jax.jit` and `torch.compile` do."""
@@ -141,6 +173,8 @@ class _Wrapped(Model):
 
     def check_input(self, value: Tree) -> None:
         self._read(value)
+        if self._doubt and isinstance(value, dict) and "control" in value:
+            raise Error("model_error", self._doubt)
 
     def step(self, states: list[Tree], inputs: list[Tree]) -> list[tuple[Tree, dict[str, Any]]]:
         observations, controls = zip(*map(self._read, inputs), strict=True)
@@ -153,16 +187,22 @@ class _Wrapped(Model):
         if self._with_seed:
             keywords["seed"] = np.array(list(map(_chunk_seed, states)), np.int64)
         chunks = _split(self._call(arguments, keywords), len(inputs))
-        return [
-            (_remember(state, control, chunk), _as_output(chunk))
-            for state, control, chunk in zip(states, controls, chunks, strict=True)
-        ]
+        return list(map(self._hand_out, states, controls, chunks))
 
     def fingerprint(self) -> str:
         if self._version is not None:
             return f"{self._name}@{self._version}"
         options = vars(self).get(OPTIONS, {})
         return self._loaded_as or derive(self._name, find_parts(self._policy, "policy", options))
+
+    def _hand_out(self, state: Tree, control: Tree, chunk: Tree) -> tuple[Tree, dict[str, Any]]:
+        """To raise would have the batch retried one by one, and make every other robot late."""
+        output = _as_output(chunk)
+        try:
+            self._guard.check(output)
+        except Error as error:
+            return state, Withheld(output, Error(*error.args))
+        return _remember(state, control, chunk), output
 
     def _call(self, arguments: list[Tree], keywords: dict[str, Any]) -> Tree:
         return self._policy(*arguments, **keywords)
@@ -226,11 +266,7 @@ class _WrappedModule(_Wrapped):
 
 
 def _split(result: Tree, size: int) -> list[Tree]:
-    """One chunk for each session.
-
-    A non-finite chunk is left for its own loop to refuse. To raise here would have the batch
-    retried one by one, and make every other robot late.
-    """
+    """One chunk for each session."""
     result = to_arrays(result, "the policy's result")
     for name, array in _as_output(result).items():
         if isinstance(array, dict):
@@ -242,7 +278,7 @@ def _split(result: Tree, size: int) -> list[Tree]:
 
 
 def _check_chunk(output: dict[str, np.ndarray]) -> int:
-    """Refuse the example's chunk or warn of it, and return its horizon."""
+    """Refuse the example's chunk, or return its horizon."""
     shapes = _shapes_of(output)
     horizons = {shape[0] for shape in shapes.values()}
     if len(horizons) != 1 or not all(map(math.prod, shapes.values())):
@@ -251,22 +287,13 @@ def _check_chunk(output: dict[str, np.ndarray]) -> int:
     for name, array in output.items():
         if array.dtype.kind not in "biufcU" or array.dtype.char in "gG":  # long doubles
             raise Error("model_error", f"the policy's {name!r} cannot be sent as {array.dtype}")
-        if not _is_playable(array):
-            text = "for the example, the policy's %r has text, NaN or infinity, which loops refuse"
-            _log.warning(text, name)
-    [horizon] = horizons
-    if all(len(shape) == 1 for shape in shapes.values()):
-        _log.warning(
-            "the policy returns [batch, %d], which is taken as that many steps of one number. If it"
-            " is one action, it lacks the horizon axis: return [batch, 1, %d]. If not, return"
-            " [batch, %d, 1]",
-            *[horizon] * 3,
-        )
-    return horizon
+    return horizons.pop()
 
 
-def _is_playable(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biufc" and bool(np.isfinite(array).all())
+def _count_numbers(tree: Tree) -> int:
+    if isinstance(tree, dict):
+        return sum(map(_count_numbers, tree.values()))
+    return tree.size if isinstance(tree, np.ndarray) else 0
 
 
 def _as_output(chunk: Tree) -> dict[str, Any]:
@@ -287,7 +314,7 @@ def _chunk_seed(state: Tree) -> int:
 
 
 def _remember(state: Tree, control: Tree, chunk: Tree) -> Tree:
-    played = control is not _NO_CONTROL and all(map(_is_playable, _as_output(chunk).values()))
+    played = control is not _NO_CONTROL
     return state | {
         "episode": control["episode"],
         "step": control["step"],

@@ -14,6 +14,7 @@ EVENT_WINDOW = 1024  # a session's events that no chunk has applied; also within
 MOST_ROWS = 4096  # of a vector
 MOST_SAVED_RECORDS = 4096
 REVISION = 3  # of the protocol's version; it grows when a release adds to the protocol
+ROBOTS_REVISION = 3  # which added `Ping` and `speed`
 
 Delivery = Literal["latest", "lossless"]
 Encoding = Literal["raw", "jpeg", "h264"]

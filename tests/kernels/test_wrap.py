@@ -1,11 +1,14 @@
 import math
+import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from robot_support import connected, tick_until
+from support import PATIENCE_S, wait_for
 
 import tempoact
 from tempoact.config import Config
@@ -106,7 +109,7 @@ def test_a_bad_observation_is_its_robots_error_and_joins_no_batch(bad, words):
     with connected(tempoact.wrap(policy, EXAMPLE, rate=50)) as client:
         seen.clear()
         faulty, sound = client.control(), client.control()
-        errors = [tick_until(faulty, bad, lambda tick: tick.error).error]
+        errors = [tick_until(faulty, bad, lambda tick: tick.reason == "bad_observation").error]
         with pytest.raises(tempoact.Error) as caught:
             client.open().step(bad)
         tick = tick_until(sound, observation([1, 2]), lambda tick: not tick.starved)
@@ -129,7 +132,7 @@ def test_the_policy_gets_the_rest_of_its_previous_chunk_in_this_episode():
         [(state, _)] = model.step([state], [{"observation": x, "control": control}])
     previous = [each["previous"][0] for each in controls]
     as_lists = [each if each is None else each.tolist() for each in previous]
-    assert as_lists == [None, [13], None, [31, 32, 33], None]
+    assert as_lists == [None, [13], None, [31, 32, 33], [32, 33]]
     assert (controls[1]["step"].tolist(), controls[1]["delay"].tolist()) == ([3], [2])
 
 
@@ -175,12 +178,61 @@ def takes_a_first_row(batch, control):
     return chunks([each if each is None else each[0] for each in control["previous"]])
 
 
+def test_one_action_without_a_horizon_axis_is_not_played_as_one_number_a_step():
+    def serve(**options):
+        return connected(tempoact.wrap(lambda batch: batch + 1, np.zeros(7), rate=0.1, **options))
+
+    with serve() as client, pytest.raises(tempoact.Error, match=r"return \[batch, 1, 7\]"):
+        assert client.open().step(np.ones(7)).data["actions"].tolist() == [2] * 7
+        client.control().prime(np.ones(7))
+    with serve(actions=[("linear", 1)]) as client:
+        client.control().prime(np.ones(7))
+
+
+SPOILT = {
+    "NaN or infinite": [0, 0, 0, 1, math.nan],
+    "2.0 in column 4, outside its bounds -1.0 to 1.0": [0, 0, 0, 1, 2],
+    "quaternion of length 0": [0, 0, 0, 0, 0],
+}
+
+
+def test_a_spoilt_chunk_fails_its_own_step_and_costs_its_batch_nothing():
+    def policy(batch):
+        sizes.append(len(batch["a"]))
+        assert gate.wait(PATIENCE_S)
+        return batch["a"][:, None, :width]
+
+    sizes, gate, good = [], threading.Event(), {"a": [0.0, 0, 0, 1, 0]}
+    width = 5
+    options = {"actions": [("quaternion", 4), ("linear", 1)], "bounds": (-1, 1), "version": 1}
+    model = tempoact.wrap(policy, good, rate=0.1, allow_nonfinite=["a"], **options)
+    gate.set()
+    with connected(model) as client, ThreadPoolExecutor(5) as pool:
+        first, sound, *others = (client.open() for _ in range(5))
+        gate.clear(), sizes.clear()
+        pool.submit(first.step, good)
+        wait_for(lambda: sizes)
+        inputs = [good, *(good | {"a": each} for each in SPOILT.values())]
+        steps = [pool.submit(x.step, y) for x, y in zip([sound, *others], inputs, strict=True)]
+        wait_for(lambda: all(x["unacknowledged_inputs"] for x in client.status()["sessions"]))
+        gate.set()
+        assert steps[0].result().data["actions"].tolist() == [good["a"]]
+        for step, words in zip(steps[1:], SPOILT, strict=True):
+            assert step.exception().code == "model_error" and words in step.exception().message
+        assert sum(sizes) == 5
+        rows = {"a": np.array([good["a"], [0, 0, 0, 1, 2]])}
+        assert list(client.open_vector(2).step(rows).errors) == [1]
+        width = 1
+        with pytest.raises(tempoact.Error, match="now have the shapes"):
+            sound.step(good)
+
+
 @pytest.mark.parametrize(
     ("policy", "example", "options", "words"),
     [
         (lambda batch: batch, np.zeros(7), {}, "lacks the horizon axis: return [batch, 1, 7]"),
         (lambda batch: {"arm": batch}, np.zeros(7), {}, "lacks the horizon axis"),
-        (lambda batch: chunks(batch) + np.nan, 0.0, {}, "NaN or infinity"),
+        (lambda batch: chunks(batch) + np.nan, 0.0, {}, "NaN or infinite"),
         (lambda batch: time.sleep(0.002) or chunks(batch), 0.0, {"rate": 1e4}, "will starve"),
         (lambda batch: chunks(batch["control"]), {"control": 0.0}, {}, "control loops reserve"),
         (takes_a_first_row, 0.0, {"with_control": True}, "has 0 rows"),
@@ -200,6 +252,8 @@ def test_what_would_fail_in_traffic_is_warned_of_at_start(policy, example, optio
         ({"control": 0.0}, {"with_control": True}, "control loops reserve"),
         ({"depth": 0.0}, {"allow_nonfinite": ["detph"]}, r"names 'detph', but it has \['depth'\]"),
         (0.0, {"allow_nonfinite": True}, "must be a list of keys"),
+        (0.0, {"actions": [("quaternion", 3)]}, "a multiple of 4"),
+        (0.0, {"bounds": (1, 0)}, "no low above its high"),
         (0.0, {"version": 1.10}, "version must be text"),
     ],
 )

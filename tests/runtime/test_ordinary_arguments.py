@@ -112,7 +112,7 @@ def test_a_number_may_be_a_float_or_numpys(client, three):
         chunk = session.step({"add": 1}, timeout=three * 10)
         assert (chunk.data["values"].tolist(), session.rate) == ([4] * 4, 3)
         assert chunk.data["values"].dtype.kind == "i"
-    options = {"prefetch": three, "max_age": three * 10, "blend": three / 6}
+    options = {"prefetch": three, "max_age": three * 10, "blend": three / 6, "actions": "linear"}
     with client.control(seed=three, action_key="values", **options) as loop:
         loop.prime({"add": 1}, timeout=three * 10)
         assert loop.tick({"add": 1}).action == 4

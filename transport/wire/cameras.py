@@ -16,13 +16,18 @@ _TAGS_BYTES = 4096  # EXIF begins right after the first marker, or the second
 _SIDES = range(16, 65_501)  # anything smaller is more likely a table than a picture
 
 
-def compress(value: Any) -> Any:
-    """Replace every array of images, at any depth."""
+def compress(value: Any, given: Any = None) -> Any:
+    """Replace every array of images, at any depth.
+
+    If the value has stacks of steps, `given` is one step of it. Three masks would else pass for
+    the colours of a picture.
+    """
+    given = value if given is None else given
     if isinstance(value, dict):
-        return {key: compress(each) for key, each in value.items()}
+        return {key: compress(each, given[key]) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(compress, value))
-    if not (isinstance(value, np.ndarray) and value.dtype == np.uint8 and _is_images(value.shape)):
+        return list(map(compress, value, given))
+    if not (_are_pictures(value) and _are_pictures(given)):
         return value
     encode = require("simplejpeg", "jpeg").encode_jpeg
     files = [encode(np.ascontiguousarray(each), _QUALITY, "RGB", "420") for each in _split(value)]
@@ -66,6 +71,12 @@ def _decode(file: Part, shape: tuple[int, ...]) -> Any:
             return pixels
         height, width, _ = pixels.shape
     raise ValueError(f"a JPEG file of {width}x{height} stands for {shape[1]}x{shape[0]}")
+
+
+def _are_pictures(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_are_pictures, value))
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and _is_images(value.shape)
 
 
 def _is_images(shape: Any) -> bool:

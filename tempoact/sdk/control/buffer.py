@@ -8,8 +8,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tempoact.errors import Error
 from tempoact.sdk.control.options import Cadence, ControlOptions
-from tempoact.sdk.control.plan import ActionPlan, Shapes
+from tempoact.sdk.control.plan import ActionPlan
 
 _WAITING_OBSERVATIONS = 64  # beyond these the oldest, which would not be sent, goes unchecked
 
@@ -25,6 +26,7 @@ class Counters:
     chunks: int = 0
     state_losses: int = 0  # recoveries that took the model's state back in time
     stale: int = 0  # observations that took too long on their way to be run
+    unrecorded: int = 0  # ticks that `record` had to drop
 
 
 @dataclass(slots=True)
@@ -35,6 +37,7 @@ class Episode:
     next_tick: int = 0
     plan: ActionPlan = field(default_factory=ActionPlan)
     recent: Recent = ()
+    first_step: int | None = None  # that had an observation
 
 
 class Moment(NamedTuple):
@@ -48,12 +51,11 @@ class Moment(NamedTuple):
 class ActionBuffer:
     """It holds one plan, and no queue of actions."""
 
-    def __init__(self, options: ControlOptions, cadence: Cadence) -> None:
+    def __init__(self, options: ControlOptions, cadence: Cadence, most_errors: int) -> None:
         self.options = options
         self.cadence = cadence
         self.counters = Counters()
         self.episode = Episode(0)
-        self.shapes: Shapes | None = None  # of the last plan's actions
         self._older_steps = options.history_steps - 1
         # From the ticks to the I/O thread.
         self.observed: deque[tuple[Episode, float, Recent]] = deque(maxlen=_WAITING_OBSERVATIONS)
@@ -62,10 +64,14 @@ class ActionBuffer:
         self.copy_at = -math.inf
         self.copy_below_s = math.inf
         self.connected = True
+        self.errors: deque[Error] = deque(maxlen=most_errors)  # one for each tick
+        self.answered_at = -math.inf  # of the newest observation that got a chunk or an error
 
     def observe(self, episode: Episode, step: int, now: float, frozen: Any) -> None:
         recent: Recent = ((step, frozen),)
         if self._older_steps:
+            if episode.first_step is None:
+                episode.first_step = step
             oldest = step - self._older_steps
             older = [each for each in episode.recent if oldest <= each[0] < step]
             recent = episode.recent = (*older, *recent)

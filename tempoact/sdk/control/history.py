@@ -6,25 +6,43 @@ from typing import Any
 import numpy as np
 
 from tempoact.errors import Error
-from tempoact.sdk.control.observations import refusal
+from tempoact.sdk.control.buffer import Moment
+from tempoact.sdk.control.observations import refusal, thaw
+from tempoact.sdk.control.options import ControlOptions
 
 _NOT_NUMBERS = (str, bytes, type(None))
 
 
 def stack_history(
-    by_step: dict[int, dict[str, Any]], history: int | Mapping[str, int]
+    newest: dict[str, Any], older: dict[int, Any], moment: Moment, options: ControlOptions
 ) -> dict[str, Any]:
-    """Give each array a first axis of steps. The next observation stands in for a missing one."""
-    last = max(by_step)
-    stacked = dict(by_step[last])
-    counts = history if isinstance(history, Mapping) else dict.fromkeys(stacked, history)
+    """Give each array a first axis of steps. `older` has their frozen observations.
+
+    An episode's first stands in for the steps before it, and none for any other.
+    """
+    history, first = options.history, moment.episode.first_step or 0
+    counts = history if isinstance(history, Mapping) else dict.fromkeys(newest, history or 1)
+    stacked = dict(newest)
     for key, count in counts.items():
-        if key not in stacked:
+        if key not in newest:
             raise Error("bad_input", f"history names {key!r}, which the observation lacks")
-        known = [step for step in sorted(by_step) if key in by_step[step]]
-        steps = [next(each for each in known if each > last - n) for n in range(count, 0, -1)]
-        stacked[key] = _stack([by_step[step][key] for step in steps], (key,))
+        if isinstance(newest[key], _NOT_NUMBERS):
+            continue
+        steps = [max(first, moment.step - back) for back in reversed(range(count))]
+        values = {x: _recall(older, x, key, options) for x in set(steps) if x < moment.step}
+        stacked[key] = _stack([values.get(step, newest[key]) for step in steps], (key,))
     return stacked
+
+
+def _recall(older: dict[int, Any], step: int, key: str, options: ControlOptions) -> Any:
+    frozen = older.get(step, {})
+    frozen = frozen if isinstance(frozen, dict) else {"observation": frozen}
+    try:
+        if key not in frozen:
+            raise refusal((key,), "is missing")
+        return thaw({key: frozen[key]}, options.allow_nonfinite)[key]
+    except Error as error:
+        raise Error(error.code, f"the history needs step {step}, where {error.message}") from None
 
 
 def _stack(values: list[Any], path: tuple[Any, ...]) -> Any:

@@ -1,7 +1,10 @@
-"""Control loops: each tick hands in an observation and gets an action, without ever waiting."""
+"""Control loops: each tick hands in an observation and gets an action, or its fallback and why."""
 
 import asyncio
+import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,19 +16,46 @@ from tempoact.sdk.control.controller import Controller, Tick, open_controller
 from tempoact.sdk.control.observations import freeze
 from tempoact.sdk.control.options import control_spec, parse_options
 from tempoact.sdk.operations import Operation
-from tempoact.sdk.remote import RemoteSession
+from tempoact.sdk.recording.episodes import EpisodeWriter
+from tempoact.sdk.remote import Action, RemoteSession
 
 _Kind = TypeVar("_Kind", bound="_Loop")
+
+
+class _Waiter:
+    """A tick keeps its own deadline, so it ends in time whatever the I/O thread is doing."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._bell = threading.Lock()  # an Event runs Python code, which Ctrl-C could cut short
+        self._bell.acquire()
+
+    def wait(self, send: Action, is_answered: Callable[[], bool], until: float) -> float:
+        self._connection._post(send)
+        while (now := time.monotonic()) < until and not is_answered():
+            self._bell.acquire(True, until - now)
+        return now
+
+    def ring(self) -> None:
+        if self._bell.locked():
+            self._bell.release()
 
 
 class _Loop(SessionBase):
     """All that never waits for the server. Use a loop from one thread at a time."""
 
-    def __init__(self, connection: Connection, controller: Controller) -> None:
+    def __init__(
+        self, connection: Connection, controller: Controller, writer: EpisodeWriter | None
+    ) -> None:
         """Call it in the actor's turn."""
         super().__init__(connection, controller.remote)
         self._controller = controller
         controller.on_reopen = self._follow
+        if controller.options.wait_s:
+            controller.waiter = _Waiter(connection)
+        self._writer = writer
+        if writer:
+            writer.start(self._actor, self._remote.spec, self._assigned, self.rate)
 
     @property
     def rate(self) -> float:
@@ -35,22 +65,44 @@ class _Loop(SessionBase):
     @property
     def counters(self) -> Counters:
         """A copy of the totals over all episodes."""
-        return replace(self._controller.counters)
+        return replace(
+            self._controller.counters, unrecorded=self._writer.dropped if self._writer else 0
+        )
 
     def tick(self, observation: Any) -> Tick:
         """Hand in this step's observation and get its action. Call this `rate` times a second.
 
-        It takes no lock and makes no system call. A robot needs a command whatever happens, so
-        failures come back in `Tick.error`: this raises only after you have closed the loop.
+        Without `wait_s`, it takes no lock and makes no system call. A robot needs a command
+        whatever happens, so failures come back in `Tick.error`: this raises only after you have
+        closed the loop, or if your fallback function fails.
         """
-        return self._controller.tick(observation, time.monotonic())
+        now, frozen = time.monotonic(), None
+        if not self._writer:
+            return self._controller.tick(observation, now)
+        with suppress(Exception):  # the tick and the writer each say what is wrong with it
+            frozen = freeze(observation)
+        tick = self._controller.tick(observation, now, frozen)
+        self._writer.add(tick, tick.reason, now, observation, frozen)
+        return tick
 
     def reset(self) -> None:
         """Start a new episode at step 0. No action of an earlier one comes after this."""
-        self._connection.invoke(self._controller.reset)
+        episode = self._connection.invoke(self._controller.reset)
+        if self._writer:
+            self._writer.begin_episode(episode)
+
+    def clear(self) -> None:
+        """Open the latch. Actions come again with the next chunk."""
+        self._connection.invoke(self._controller.clear)
 
     def _follow(self, remote: RemoteSession) -> None:
         self._remote = remote
+
+    def _finish_writing(self) -> None:
+        if hook := self._controller.hook:
+            hook.finish(wait=True)
+        if self._writer:
+            self._writer.close()
 
 
 class ControlLoop(_Loop, BlockingSessionBase):
@@ -61,24 +113,27 @@ class ControlLoop(_Loop, BlockingSessionBase):
         self._connection.run(self._controller.prime(freeze(observation)), timeout)
 
     def close(self) -> None:
-        """End the session, and wait until `on_chunk` has had every chunk."""
+        """End the session, and wait until `on_chunk` and `record` have had all."""
         self._controller.is_closing = True
-        super().close()
-        if recorder := self._controller.recorder:
-            recorder.finish(wait=True)
+        try:
+            super().close()
+        finally:
+            self._finish_writing()
 
 
 class AsyncControlLoop(_Loop, AsyncSessionBase):
-    """The asyncio twin. `tick` and `reset` do not wait, so they stay plain methods."""
+    """The asyncio twin. `tick`, `reset` and `clear` stay plain methods."""
 
     async def prime(self, observation: Any, *, timeout: float | None = None) -> None:
         await self._connection.run_async(self._controller.prime(freeze(observation)), timeout)
 
     async def close(self) -> None:
         self._controller.is_closing = True
-        await super().close()
-        if recorder := self._controller.recorder:
-            await asyncio.to_thread(recorder.finish, wait=True)
+        try:
+            await super().close()
+        finally:
+            if self._controller.hook or self._writer:
+                await asyncio.to_thread(self._finish_writing)
 
 
 def open_loop(
@@ -88,9 +143,10 @@ def open_loop(
     spec = control_spec(init, options)
     if options.encoding == "jpeg":
         require("simplejpeg", "jpeg")
+    writer = None if options.record is None else EpisodeWriter(options.record)
 
     def opening() -> Operation[_Kind]:
         opened = yield from open_controller(connection.actor, spec, options, connection.silent_s)
-        return kind(connection, opened)
+        return kind(connection, opened, writer)
 
     return opening()  # `init` has been packed by now, in the caller's thread

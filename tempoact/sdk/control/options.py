@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from tempoact.actors.messages import client
 from tempoact.errors import Error
+from tempoact.kernels.actions import Guard
 from tempoact.sdk import operations
 from tempoact.sdk.arguments import whole
 from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt, parse_table
@@ -17,6 +18,8 @@ _MAX_TICKS_PER_STEP = 1000
 _DEFAULT_MAX_AGE_CHUNKS = 1.5
 _ROUNDING = 1e-9  # so that a tick that falls on a step belongs to it
 _AGELESS_S = 1e12  # stands in for infinity, which no table takes
+_SAME_RATE = 1e-6
+_UNCHECKED = ("actions", "bounds", "fallback", "on_chunk", "record")  # by their annotations
 
 _Steps = Annotated[int, Meta(ge=1, le=64)]
 
@@ -29,15 +32,19 @@ class ControlOptions:
     label: str = ""
     seed: int = 0
     priority: client.Priority = "high"
+    actions: Any = None
+    bounds: Any = None
     rate: float | None = None
     speed: Annotated[float, Meta(ge=1e-6, le=1e3)] = 1.0
     servo_rate: PositiveFloat | None = None
+    wait_s: Annotated[float, Meta(gt=0, le=3600)] | None = None
     horizon: PositiveInt | None = None
     weight: PositiveFloat = 1.0
     when_starved: Literal["advance", "wait"] = "advance"
     prefetch: NonNegativeInt | None = None
     blend: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     fallback: Any = None
+    latch: bool = False
     max_age: PositiveFloat | None = None
     action_key: str | None = "actions"
     history: _Steps | Annotated[dict[str, _Steps], Meta(min_length=1)] | None = None
@@ -45,10 +52,16 @@ class ControlOptions:
     encoding: Literal["raw", "jpeg"] = "raw"
     reopen: bool = False
     on_chunk: Any = None
+    record: Any = None
 
     @property
     def waits(self) -> bool:
         return self.when_starved == "wait"
+
+    @property
+    def list_key(self) -> str:
+        """The output that `actions` and `bounds` are of, unless they are dicts."""
+        return self.action_key or "actions"
 
     @property
     def history_steps(self) -> int:
@@ -62,7 +75,7 @@ def parse_options(given: Mapping[str, Any]) -> ControlOptions:
     if "name" in given:
         text = "a control loop cannot have a name, since it is never stored; use 'label'"
         raise Error("bad_input", f"control(): {text}")
-    own = {name: given[name] for name in ("fallback", "on_chunk") if name in given}
+    own = {name: given[name] for name in _UNCHECKED if name in given}
     table = {name: _plain(each) for name, each in given.items() if name not in own}
     if isinstance(table.get("allow_nonfinite"), str):
         table["allow_nonfinite"] = [table["allow_nonfinite"]]
@@ -73,6 +86,10 @@ def parse_options(given: Mapping[str, Any]) -> ControlOptions:
         raise Error("bad_input", "control(): 'fallback' must be an action, a function or 'hold'")
     if not (options.on_chunk is None or callable(options.on_chunk)):
         raise Error("bad_input", "control(): 'on_chunk' must be a function")
+    try:
+        Guard(options.actions, options.bounds, options.list_key)
+    except ValueError as error:
+        raise Error("bad_input", f"control(): {error}") from None
     return options
 
 
@@ -90,7 +107,6 @@ def control_spec(init: Any, options: ControlOptions) -> client.Open:
         label=options.label,
         seed=options.seed,
         priority=options.priority,
-        rate=options.rate,
         reopen=options.reopen,
         control=client.Control(options.horizon, options.weight, options.waits, options.speed),
     )
@@ -101,6 +117,7 @@ class Cadence:
 
     def __init__(self, options: ControlOptions, assigned: client.Assigned) -> None:
         rate, items = assigned.rate, assigned.chunk_items
+        _check_rate(options, rate / options.speed)
         self.tick_rate = float(options.servo_rate or rate)
         if not rate <= self.tick_rate <= _MAX_TICKS_PER_STEP * rate:
             text = f"1 to {_MAX_TICKS_PER_STEP} times the policy's rate of {rate:g}"
@@ -108,16 +125,30 @@ class Cadence:
         if (options.horizon or 0) > items:
             raise Error("bad_input", f"horizon is {options.horizon}, but a chunk has {items} rows")
         horizon = options.horizon or items
+        if horizon == 1 and not options.wait_s:
+            cause = "horizon is 1" if options.horizon else "the model's chunk_items is 1"
+            text = f"{cause}, so each action's step has passed when it arrives. Give wait_s"
+            raise Error("bad_input", f"{text}, for which a tick then waits for its own action")
         self.step_s = 1 / rate
         self.tick_s = 1 / self.tick_rate
         self.steps_per_tick = rate / self.tick_rate
         self.horizon_s = horizon / rate
         self.prefetch = math.ceil(horizon / 4) if options.prefetch is None else options.prefetch
         self.prefetch_s = self.prefetch / rate
-        self.max_age_s = options.max_age or _DEFAULT_MAX_AGE_CHUNKS * items / rate
+        usual_age_s = _DEFAULT_MAX_AGE_CHUNKS * items / rate + (options.wait_s or 0.0)
+        self.max_age_s = options.max_age or usual_age_s
+        # The longest delay from an observation to its chunk that starves no tick.
+        self.allowed_s = options.wait_s or min(self.horizon_s, self.max_age_s) / 2
 
     def step_of(self, tick: int) -> int:
         return int(tick * self.steps_per_tick + _ROUNDING)
 
     def first_tick_of(self, step: int) -> int:
         return math.ceil((step - _ROUNDING) / self.steps_per_tick)
+
+
+def _check_rate(options: ControlOptions, rate: float) -> None:
+    if options.rate is not None and not math.isclose(options.rate, rate, rel_tol=_SAME_RATE):
+        text = f"rate is {options.rate:g}, but the model's is {rate:g}, and another would change"
+        cure = "give servo_rate to tick more often, or speed to move faster or slower on purpose"
+        raise Error("bad_input", f"{text} how fast the robot moves: {cure}")

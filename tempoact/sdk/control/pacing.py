@@ -54,6 +54,8 @@ class Pacing:
     @property
     def stale_s(self) -> float:
         """The age at which an observation can give no action that would be played."""
+        if self._options.wait_s:
+            return self._options.wait_s
         if self._options.max_age:
             return self._options.max_age
         if self._options.waits:

@@ -1,19 +1,34 @@
 """From a chunk to a plan, which has one action ready for each tick."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
-from tempoact.arrays import find_nonfinite
+from tempoact.arrays import as_array
 from tempoact.errors import Error
+from tempoact.kernels.actions import (
+    ANY_OUTPUT,
+    EXAMPLE,
+    Columns,
+    Declared,
+    Guard,
+    columns_of,
+    parse_actions,
+    spans,
+    width_of,
+)
+from tempoact.sdk.control.mixing import mix
 from tempoact.sdk.control.options import Cadence, ControlOptions
 from tempoact.sdk.results import Reset, Timing
 
 Arrays = dict[str, np.ndarray]
-Shapes = dict[str, tuple[int, ...]]
+
+_ANY_WIDTH = 12  # which columns of any one kind can fill
 
 
 @dataclass(frozen=True)
@@ -37,9 +52,9 @@ class ActionChunk:
     data: dict[str, Any] = field(repr=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ActionPlan:
-    """The newest chunk. Action `i` is for the tick `first_tick + i`."""
+    """The newest chunk, which never changes. Action `i` is for the tick `first_tick + i`."""
 
     chunk: ActionChunk | None = None
     first_tick: int = 0
@@ -48,65 +63,123 @@ class ActionPlan:
     arrays: Arrays = field(default_factory=dict)  # with a row for each step
     actions: tuple[Any, ...] = ()
 
-    @property
-    def shapes(self) -> Shapes:
-        return {name: each.shape[1:] for name, each in self.arrays.items()}
-
 
 class ActionPlanner:
-    def __init__(self, options: ControlOptions, cadence: Cadence) -> None:
+    """A loop has one, so that its actions keep their shape through episodes and sessions."""
+
+    def __init__(self, options: ControlOptions, cadence: Cadence, models: Declared) -> None:
+        """`models` has the columns as the model declares them."""
         self._options = options
         self._cadence = cadence
+        self._key = options.action_key and normalize("NFC", options.action_key)
+        self._mixer = "blend" if options.blend else "servo_rate" * (cadence.steps_per_tick != 1)
+        try:
+            declared = self._merge(parse_actions(options.actions, options.list_key), models)
+            self._guard = Guard(declared, options.bounds, options.list_key)
+            for name, action in self._numbers_in(options.fallback).items():
+                self._guard.expect_width(name, action.size if action.ndim else 0, "the fallback")
+        except ValueError as error:
+            raise Error("bad_input", f"control(): {error}") from None
+        self.check_fallback(options.fallback)
+        if self._mixer and not declared:
+            raise self._undeclared("bad_input", "the actions")
+
+    def check_fallback(self, fallback: Any) -> None:
+        for name, action in self._numbers_in(fallback).items():
+            if fault := self._guard.find_fault(name, action):
+                raise Error("bad_input", f"the fallback {fault}")
 
     def make(
         self, chunk: ActionChunk, old: ActionPlan, observed_at: float, expires_at: float
     ) -> ActionPlan:
-        """Raise if the chunk has no usable actions. `old` is the plan to blend with."""
-        arrays = self._select(chunk.data)
-        if self._options.blend and old.chunk:
-            passed = chunk.step - old.chunk.step
-            arrays = {
-                name: self._blend(old.arrays[name][passed:], new) if name in old.arrays else new
-                for name, new in arrays.items()
-            }
-        if fault := find_nonfinite(arrays, "the model's output"):
-            raise Error("model_error", fault)
-        rows = zip(*(self._interpolate(each, chunk.step) for each in arrays.values()), strict=True)
-        named = self._options.action_key is None
-        actions = tuple(dict(zip(arrays, row, strict=True)) if named else row[0] for row in rows)
+        """Raise if the robot may not play the chunk. `old` is the plan to blend with."""
+        arrays = by_tick = self._select(chunk.data)
+        self._guard.check(arrays)
+        if self._mixer:
+            if self._options.blend and old.chunk:
+                passed = chunk.step - old.chunk.step
+                arrays = {x: self._blend(x, old.arrays[x][passed:], arrays[x]) for x in arrays}
+            by_tick = {x: self._interpolate(x, arrays[x], chunk.step) for x in arrays}
+            self._guard.check(by_tick)  # the short way round may lead out of bounds
+        if self._key is None:
+            rows = zip(*by_tick.values(), strict=True)
+            actions = tuple(dict(zip(by_tick, row, strict=True)) for row in rows)
+        else:
+            actions = tuple(*by_tick.values())
         first_tick = self._cadence.first_tick_of(chunk.step)
         return ActionPlan(chunk, first_tick, observed_at, expires_at, arrays, actions)
 
+    def _merge(self, own: Declared, models: Declared) -> Declared:
+        """The loop's word counts, unless it would spoil what the model says is not linear."""
+        merged = {}
+        for name in [self._key] if self._key else own.keys() | models.keys():
+            ours, theirs = columns_of(own, name), columns_of(models, name)
+            if ours and theirs and (width := _agreed_width(ours, theirs)) is not None:
+                merged[name] = [(kind, count or width) for kind, count in ours]
+            elif ours and theirs:
+                raise ValueError(
+                    f"actions is {ours}, but the model declares {theirs}: leave it out"
+                )
+            elif ours or theirs:
+                merged[name] = ours or theirs
+        return merged
+
+    def _numbers_in(self, fallback: Any) -> Arrays:
+        """By output. Anything else is the robot's own sign that it has no action."""
+        by_name = fallback if isinstance(fallback, Mapping) else {self._key: fallback}
+        numbers = {}
+        for name, each in by_name.items():
+            with suppress(ValueError):
+                if (array := as_array(each)) is not None and array.dtype.kind in "biuf":
+                    numbers[normalize("NFC", str(name or ANY_OUTPUT))] = array
+        return numbers
+
     def _select(self, data: dict[str, Any]) -> Arrays:
-        key, horizon = self._options.action_key, self._options.horizon
+        key, horizon = self._key, self._options.horizon
         arrays = {name: each[:horizon] for name, each in data.items() if getattr(each, "ndim", 0)}
-        if not all(map(len, arrays.values())):
-            raise Error("model_error", "the model's chunk has no actions")
         if key is not None and key not in arrays:
-            key = {normalize("NFC", name): name for name in arrays}.get(normalize("NFC", key), key)
+            arrays = {normalize("NFC", name): each for name, each in arrays.items()}
         if not arrays or (key is not None and key not in arrays):
             raise Error("model_error", f"action_key is {key!r}, but the arrays are {list(arrays)}")
         return arrays if key is None else {key: arrays[key]}
 
-    def _blend(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        if old.shape[1:] != new.shape[1:] or new.dtype.kind != "f":
-            return new  # a discrete action has no average
-        old, weight, mixed = old[: len(new)], self._options.blend, new.copy()
-        mixed[: len(old)] = weight * old + (1 - weight) * new[: len(old)]
-        mixed.flags.writeable = False
-        return mixed
+    def _blend(self, name: str, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        if not (count := min(len(old), len(new))):
+            return new
+        mixed = self._mix(name, new[:count], old[:count], np.full(count, self._options.blend))
+        return np.concatenate([mixed, new[count:]])
 
-    def _interpolate(self, rows: np.ndarray, step: int) -> np.ndarray:
-        """A row for each tick. The last step's ticks, and those of a discrete action, hold."""
+    def _interpolate(self, name: str, rows: np.ndarray, step: int) -> np.ndarray:
+        """A row for each tick. The last step's ticks hold."""
         cadence = self._cadence
-        if cadence.steps_per_tick == 1:
-            return rows
         ticks = range(cadence.first_tick_of(step), cadence.first_tick_of(step + len(rows)))
         before = np.array([cadence.step_of(tick) - step for tick in ticks]).clip(0, len(rows) - 1)
-        between: np.ndarray = rows[before]
-        if rows.dtype.kind == "f":
-            share = (np.array(ticks) * cadence.steps_per_tick - step - before).clip(0, 1)
-            change = rows[np.minimum(before + 1, len(rows) - 1)].astype(float) - between
-            between = (between + (change.T * share).T).astype(rows.dtype)
+        after = np.minimum(before + 1, len(rows) - 1)
+        shares = (np.array(ticks) * cadence.steps_per_tick - step - before).clip(0, 1)
+        between = self._mix(name, rows[before], rows[after], shares * (after > before))
         between.flags.writeable = False
         return between
+
+    def _mix(self, name: str, start: np.ndarray, end: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        if not (columns := columns_of(self._guard.declared, name)) and start.dtype.kind == "f":
+            raise self._undeclared("model_error", repr(name))
+        return mix(columns, start, end, shares)
+
+    def _undeclared(self, code: Any, what: str) -> Error:
+        text = f"{self._mixer} mixes actions, so it must know what the columns of {what} are"
+        return Error(code, f"{text}: give {EXAMPLE}, to control(), to wrap() or in the model")
+
+
+def _agreed_width(ours: Columns, theirs: Columns) -> int | None:
+    """0 if both fit any, and None if they disagree. To hold a column is always safe."""
+    width = width_of(ours) or width_of(theirs)
+    if width_of(theirs) not in (0, width):
+        return None
+    mine, models = (list(spans(each, width or _ANY_WIDTH)) for each in (ours, theirs))
+    for kind, span in models:
+        for other, its in mine:
+            overlaps = its.start < span.stop and span.start < its.stop
+            is_same = kind == other and (kind == "angle" or span == its)
+            if overlaps and not (kind == "linear" or other == "discrete" or is_same):
+                return None
+    return width

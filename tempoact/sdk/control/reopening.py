@@ -68,3 +68,6 @@ def _check_cadence(new: RemoteSession, old: RemoteSession) -> None:
     if now != before:
         text = "the server now makes chunks of {} at {:g} Hz, and this loop plays {} at {:g} Hz"
         raise Error("bad_config", text.format(*now, *before))
+    if new.assigned.actions != old.assigned.actions:
+        text = f"the server's model now declares the actions {new.assigned.actions}"
+        raise Error("bad_config", f"{text}, and not {old.assigned.actions}")

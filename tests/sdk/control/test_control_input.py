@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from robot_support import HORIZON, Tracer, connected, tick_until
+from robot_support import HORIZON, Tracer, connected
 from support import wait_for
 
 import tempoact
@@ -36,10 +36,12 @@ def client(model):
     ],
 )
 def test_one_bad_observation_is_reported_even_if_none_was_due(client, model, extra, words):
-    loop = client.control(rate=0.01)
+    loop = client.control(speed=1e-4)
     loop.prime({"x": 1.0})
     tick = loop.tick({"x": 2.0, **extra})
-    error = tick.error or (wait_for(lambda: loop._remote.errors) and loop.tick({"x": 1.0}).error)
+    error = tick.error or (
+        wait_for(lambda: loop._controller._errors) and loop.tick({"x": 1.0}).error
+    )
     assert error.code == "bad_input" and words in error.message
     assert tick.action.tolist() == [1, 0]
     assert [each["x"] for each in model.received] == [1.0]
@@ -72,7 +74,7 @@ def test_non_finite_actions_never_reach_the_loop(client):
     wait_for(lambda: loop.counters.chunks == 2)
     ticks += [loop.tick(overflowing) for _ in range(HORIZON)]
     assert [tick.action[0] for tick in ticks[:-1]] == [1.0] * HORIZON and ticks[-1].starved
-    error = tick_until(loop, overflowing, lambda tick: tick.error).error
+    error = ticks[-1].error
     assert error.code == "model_error" and "['actions'] has a NaN or infinite" in error.message
 
 
@@ -130,6 +132,17 @@ def test_a_missing_output_is_named(client):
         {"action_key": 3},
         {"priority": "urgent"},
         {"rate": -1},
+        {"rate": 100},
+        {"speed": 0},
+        {"wait_s": 0},
+        {"wait_s": math.inf},
+        {"latch": "yes"},
+        {"actions": "straight"},
+        {"bounds": (1, -1)},
+        {"fallback": [0, math.nan]},
+        {"blend": 0.5},
+        {"servo_rate": 400},
+        {"horizon": 1},
         {"servo_rate": 100},
         {"servo_rate": math.inf},
         {"horizon": 0},

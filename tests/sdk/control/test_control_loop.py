@@ -80,7 +80,7 @@ def test_the_newest_observation_wins_and_comes_with_its_step_and_delay(client, m
 def test_a_late_server_is_sent_fewer_observations(client, model):
     delay_s = 0.4
     model.hold()
-    loop = client.control(rate=20, **EAGER)
+    loop = client.control(speed=0.1, **EAGER)
     start_call(loop, model, 0.0)
     time.sleep(delay_s)
     finish_call(loop, model)
@@ -91,7 +91,7 @@ def test_a_late_server_is_sent_fewer_observations(client, model):
 
 @pytest.mark.parametrize(("blend", "overlap"), [(0, 9.0), (0.25, 7.0)])
 def test_overlapping_chunks_are_replaced_or_blended(client, model, blend, overlap):
-    loop = client.control(blend=blend, action_key=None, **EAGER)
+    loop = client.control(blend=blend, actions="linear", action_key=None, **EAGER)
     loop.prime({"x": 1.0})
     model.hold()
     loop.tick({"x": math.nan})  # a step for which nothing is sent
@@ -153,7 +153,7 @@ def test_a_failure_in_flight_does_not_fail_the_next_episode(client, model, bad):
 
 
 def test_a_reset_voids_the_credit_of_a_slow_session(client):
-    loop = client.control(rate=0.01)  # its first chunk would last for half an hour
+    loop = client.control(speed=0.01 / Tracer.rate)  # its first chunk would last for half an hour
     assert loop.rate == 0.01
     loop.prime({"x": 1.0})
     loop.reset()

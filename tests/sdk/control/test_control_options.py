@@ -10,7 +10,7 @@ from robot_support import HORIZON, Tracer, connected, tick_until
 from support import PATIENCE_S, wait_for
 
 import tempoact
-from tempoact.sdk.control import recorder
+from tempoact.sdk.control import hook as hooks
 
 RAMP = np.linspace(0, 255, 480 * 640 * 3).reshape(3, 480, 640).astype(np.uint8)
 IMAGE = RAMP.transpose(1, 2, 0)
@@ -108,21 +108,23 @@ def test_a_hook_that_fails_or_falls_behind_costs_no_action(client, monkeypatch):
         assert gate.wait(PATIENCE_S)
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(recorder, "_MAX_WAITING_BYTES", 1)
+    monkeypatch.setattr(hooks, "_MAX_WAITING_BYTES", 1)
     gate = threading.Event()
-    with client.control(on_chunk=hook, rate=0.01) as loop:
+    with client.control(on_chunk=hook, speed=1e-4) as loop:
         loop.prime({"x": 1.0})
         loop.prime({"x": 2.0})
         behind = loop.tick({"x": 2.0})
         gate.set()
-        wait_for(lambda: loop._remote.errors)
+        wait_for(lambda: loop._controller._errors)
         failed = loop.tick({"x": 2.0})
     assert "not given chunk 1" in behind.error.message and "disk is full" in failed.error.message
     assert [behind.action.tolist(), failed.action.tolist()] == [[2, 0], [2, 1]]
 
 
 def test_a_servos_whole_numbers_are_held_and_its_floats_interpolated(client):
-    loop = client.control(rate=0.01, servo_rate=0.04, action_key=None)
+    loop = client.control(
+        speed=0.01 / Tracer.rate, servo_rate=0.04, action_key=None, actions="linear"
+    )
     loop.prime({"x": 3.0})
     ticks = [loop.tick({"x": 3.0}) for _ in range(4 * HORIZON + 1)]
     assert loop.rate == 0.04 and [tick.step for tick in ticks[:5]] == [0, 0, 0, 0, 1]

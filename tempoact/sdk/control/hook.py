@@ -12,11 +12,11 @@ _MAX_WAITING_BYTES = 64 * 2**20
 _OVERHEAD_BYTES = 4096  # of a chunk, beside its arrays
 
 
-class Recorder:
+class Hook:
     def __init__(self, on_chunk: Callable[[ActionChunk], object], errors: deque[Error]) -> None:
         self._on_chunk = on_chunk
         self._errors = errors
-        self._thread = ThreadPoolExecutor(1, "tempoact-recorder")
+        self._thread = ThreadPoolExecutor(1, "tempoact-hook")
         self._added_bytes = self._done_bytes = 0  # each has one writer
 
     def add(self, chunk: ActionChunk) -> None:
