@@ -24,7 +24,7 @@ class Wake(Message):
     """The actor's alarm is due. Every actor also gets one as it starts."""
 
 
-class Send(Struct):
+class Send(Struct, gc=False):
     to: str
     message: Message
     on_behalf_of: str | None

@@ -94,8 +94,10 @@ class Entries:
 
     def _count(self, index: int, entry: Record) -> None:
         self.nbytes += _size(entry)
-        self._keep_if_first(index, entry)
-        self._fit()
+        if index < self.first_count:
+            self._keep_if_first(index, entry)
+        if self.nbytes > self.limit_bytes:
+            self._fit()
 
     def _keep_if_first(self, index: int, entry: Record) -> None:
         if 0 <= index < self.first_count:

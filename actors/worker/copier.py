@@ -68,6 +68,8 @@ class Copier:
         Making a large buffer takes longer than any credit lasts, so the session plays meanwhile.
         """
         export, state = self.export, self._lifecycle.state
+        if not (export or self.wants_suspension or self._buffer):
+            return False
         is_large = self.nbytes >= LARGE_BYTES and state is not State.SUSPENDED
         if not (export and export.copy and not export.group and is_large):
             self._buffer = None

@@ -1,6 +1,9 @@
 """From a model's output and record to payloads."""
 
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tempoact.actors.messages import client, local
 from tempoact.arrays import with_plain_arrays
@@ -12,7 +15,7 @@ from tempoact.transport.wire.payload import Payload, pack, unpack
 from tempoact.transport.wire.video import DEFAULT_QUALITY
 
 
-class Output(NamedTuple):
+class Output(Struct):
     items: int
     final: bool
     data: Payload
@@ -36,7 +39,7 @@ def read_output(output: Any, device: Device, chunk_items: int, max_bytes: int) -
 
 def with_record(output: Output, record: Any, device: Device, max_bytes: int) -> Output:
     packed, copies = _take(record, "the record", device, max_bytes)
-    return output._replace(record=packed, copies=output.copies + copies)
+    return replace(output, record=packed, copies=output.copies + copies)
 
 
 class Compressor:

@@ -155,8 +155,7 @@ class Worker:
 
     # The executor's driver.
 
-    def now(self) -> float:
-        return time.monotonic()
+    now = staticmethod(time.monotonic)
 
     def emit(self, envelopes: Sequence[Envelope]) -> None:
         with self._loop:

@@ -152,10 +152,7 @@ def _lower(parts: list[Part], value: Any) -> Any:
     if type(value) is Payload:
         parts += value.parts
         return value.header, len(value.parts)
-    for plain in (float, int, str):
-        if isinstance(value, plain):  # a subclass, such as NumPy's float64
-            return plain(value)
-    raise TypeError(f"{value!r:.60} is of the wrong type")
+    return payload.plain_scalar(value)
 
 
 def _take_payload(parts: list[Part], _: type, field: Any) -> Payload:
@@ -164,6 +161,8 @@ def _take_payload(parts: list[Part], _: type, field: Any) -> Payload:
         raise ValueError("must be [header, number of parts]")
     if not 0 <= count <= len(parts):
         raise ValueError(f"names {count} parts, but {len(parts)} came with it")
+    if not count:
+        return Payload(header)
     taken = Payload(header, tuple(parts[:count]))
     del parts[:count]
     return taken

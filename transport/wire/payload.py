@@ -5,10 +5,11 @@ import os
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Final
 
 import msgpack
+import msgspec
 import numpy as np
 
 from tempoact.arrays import as_array
@@ -29,6 +30,7 @@ _DTYPES = {
 }
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _TO_CHECK = frozenset({dict, list, msgpack.Timestamp})
+_Ext = msgspec.msgpack.Ext
 
 
 class Payload:
@@ -45,7 +47,7 @@ class Payload:
             raise Error("too_large", f"{len(parts)} arrays; the limit is {MAX_PARTS}")
         self.header: Final = header
         self.parts: Final = parts
-        self.nbytes: Final = sum(map(len, parts), len(header))
+        self.nbytes: Final = sum(map(len, parts), len(header)) if parts else len(header)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Payload and (self.header, self.parts) == (other.header, other.parts)
@@ -60,20 +62,30 @@ class Images:
     files: Part
 
 
+def plain_scalar(value: Any) -> float | str:
+    """For msgspec, which takes no subclass, such as NumPy's float64."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise TypeError(f"{value!r:.60} is of the wrong type")
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=plain_scalar).encode
+
+
 def pack(value: Any, *, borrow_read_only: bool = False, owned: Collection[Any] = ()) -> Payload:
     """Pack nested dicts and lists of scalars, bytes and whatever `as_array` takes.
 
     Arrays are copied, so that their owner may write to them again at once. A read-only flag does
     not stop that, so only the runtime's own are borrowed: those in `owned`, or by that flag.
     """
-
-    def borrow(array: np.ndarray) -> bool:
-        is_own = borrow_read_only or any(array is each for each in owned)
-        return not array.flags.writeable and (is_own or _is_immutable(array))
-
+    borrow = (
+        partial(_is_own, borrow_read_only, owned) if borrow_read_only or owned else _is_immutable
+    )
     parts: list[Part] = []
     try:
-        header = msgpack.packb(_lower(value, parts, borrow, ()))
+        header = _encode(_lower(value, parts, borrow, ()))
     except (OverflowError, UnicodeEncodeError) as error:
         raise Error("bad_input", f"a number or text cannot be sent: {error}") from None
     return Payload(header, tuple(parts))
@@ -144,12 +156,12 @@ def _lower(value: Any, parts: list[Part], borrow: _Borrow, path: tuple[str | int
         if len(value) <= _INLINE_BYTES:
             return bytes(value)
         parts.append(bytes(value))
-        return msgpack.ExtType(_BYTES, b"")
+        return _Ext(_BYTES, b"")
     if isinstance(value, int | float | str):
         return value
     if isinstance(value, Images):
         parts.append(value.files)
-        return msgpack.ExtType(_IMAGES, msgpack.packb((value.shape, value.sizes)))
+        return _Ext(_IMAGES, msgpack.packb((value.shape, value.sizes)))
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     try:
@@ -159,6 +171,10 @@ def _lower(value: Any, parts: list[Part], borrow: _Borrow, path: tuple[str | int
     if array is None:
         raise Error("bad_input", f"{_name(path)} is a {type(value).__name__}, which cannot be sent")
     return _lower_array(array, parts, _is_immutable, path)
+
+
+def _is_own(owns_all: bool, owned: Collection[Any], array: np.ndarray) -> bool:
+    return owns_all or any(array is each for each in owned) or _is_immutable(array)
 
 
 def _is_immutable(array: np.ndarray) -> bool:
@@ -182,17 +198,17 @@ def _lower_array(
     if array.nbytes <= _INLINE_BYTES:
         parts.append(array.tobytes())
     else:
-        if not (array.flags.c_contiguous and borrow(array)):
+        if array.flags.writeable or not (array.flags.c_contiguous and borrow(array)):
             array = np.array(array, order="C")  # unlike tobytes, this releases the GIL
         parts.append(array.reshape(-1).view(np.uint8).data.toreadonly())
     return description
 
 
 @lru_cache(maxsize=1024)  # a session sends the same shapes again and again
-def _describe_array(dtype: np.dtype, shape: tuple[int, ...]) -> msgpack.ExtType | None:
+def _describe_array(dtype: np.dtype, shape: tuple[int, ...]) -> _Ext | None:
     if dtype.str not in _DTYPES:
         return None
-    return msgpack.ExtType(_ARRAY, msgpack.packb((dtype.str, shape)))
+    return _Ext(_ARRAY, msgpack.packb((dtype.str, shape)))
 
 
 @lru_cache(maxsize=1024)
