@@ -5,7 +5,8 @@ It is the one actor that blocks, so it has a thread of its own and speaks throug
 
 import logging
 import math
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import count
@@ -86,7 +87,9 @@ class Executor:
         match job:
             case local.Run("step", tasks, form):
                 self._form = form
-                self._step(tasks)
+                may_differ = self._commits and len(tasks) > 1
+                for batch in self._by_batch_key(tasks) if may_differ else [tasks]:
+                    self._step(batch)
             case local.Run("redo", tasks, form):
                 self._form = form
                 self._redo([task for task in tasks if task.address in self.states])
@@ -223,6 +226,17 @@ class Executor:
         for task in tasks:
             self._verifier.expect(task.address, self.states[task.address])
         return [self.states[task.address] for task in tasks]
+
+    def _by_batch_key(self, tasks: list[local.Task]) -> Iterable[list[local.Task]]:
+        """A chunk leaves before `commit`, so its session may know a key that has since changed."""
+        batches = defaultdict[Hashable, list[local.Task]](list)
+        for task in tasks:
+            try:
+                batches[self._model.batch_key(self.states[task.address])].append(task)
+            except Exception as error:  # which its own call will meet again
+                self._device.check_after(error)
+                batches[object()].append(task)
+        return batches.values()
 
     def _step(self, tasks: list[local.Task]) -> None:
         batch, inputs = [], []

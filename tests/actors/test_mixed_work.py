@@ -191,3 +191,32 @@ def test_no_numbers_of_a_client_stop_its_worker(policy, specs, turns):
     neighbour = rig.open(priority="high", adaptive=True)
     rig.run(4)
     assert neighbour.received > 1 and not rig.hub.counters["worker_failures"]
+
+
+def test_a_batch_key_that_commit_changes_keeps_sessions_apart():
+    batches = []
+
+    class Growing(StandIn):
+        def open(self, init, seed):
+            return {"length": 0}
+
+        def batch_key(self, state):
+            return state["length"]
+
+        def step(self, states, inputs):
+            batches.append([state["length"] for state in states])
+            return super().step(states, inputs)
+
+        def commit(self, states):
+            for state in states:
+                state["length"] += 1
+
+    rig = Rig(model=Growing, workers=1)
+    old, *new = (rig.open(stream=False) for _ in range(4))
+    rig.run(3)
+    rig.submit(old, "step")
+    rig.run(1)
+    for session in (*new, old):
+        rig.submit(session, "step")
+    rig.run(2)
+    assert sorted(batches) == [[0], [0], [0, 0], [1]]
