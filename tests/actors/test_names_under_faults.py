@@ -8,6 +8,7 @@ from simulated_rig import Rig, Watcher
 
 import tempoact
 from tempoact.actors.messages import client, store
+from tempoact.actors.node import HangUp
 from tempoact.errors import Error
 from tempoact.sdk import operations
 from tempoact.sdk.call import Call
@@ -177,6 +178,21 @@ def test_a_named_session_that_is_replaced_keeps_its_exact_state(recovery):
     assert first.closed.reason == "closed" and second.received == 1
     again = open_and_step(rig, replaces=second.id)
     assert (again.assigned.cause, again.received) == ("replay", 2)
+
+
+def test_a_client_that_missed_a_replacement_can_go_on_from_the_chunk_that_it_lacks():
+    rig = Rig(model=type("Model", (StandIn,), {"recovery": "snapshot"}))
+    parent = open_and_step(rig, name="pa")
+    first = open_and_step(rig, parent=parent.id)  # so that its `init` is no way back
+    rig.submit(first, "step")
+    rig.run(0.01)
+    rig.open(stream=False, name="bob", replaces=first.id)
+    rig.world.cut.add(rig.process.name)
+    rig.run(1)
+    rig.send(HangUp("it was dropped"))
+    rig.world.cut.clear()
+    rig.run(2)
+    assert not first.closed or first.closed.reason == "closed"
 
 
 def test_a_hubs_own_pause_is_not_the_stores_delay():

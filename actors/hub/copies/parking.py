@@ -12,6 +12,7 @@ from tempoact.actors.messages.client import CloseReason
 from tempoact.actors.pieces import Snapshot
 from tempoact.errors import Code, Error
 
+REPLACED = Error("closed", "another session has replaced it")
 _PASSING = ("lease_expired", "lost", "shutdown")  # after which a named session's client may go on
 
 

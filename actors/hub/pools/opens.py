@@ -1,9 +1,9 @@
 """An Open: the pool that it goes to, and the session that it replaces."""
 
+from tempoact.actors.hub.copies.parking import REPLACED
 from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages import client
-from tempoact.errors import Error
 
 
 def open_session(pools: Pools, adoption: Adoption, link: str, spec: client.Open) -> None:
@@ -18,9 +18,8 @@ def end_replaced(
 ) -> None:
     """Admission has ended it if it was in the same pool."""
     old = pools.session(spec.replaces or "")
-    replaced = Error("closed", "another session has replaced it")
     if old and old.link == link and old.spec.model != pool.name:
-        pools.of_session(old.id).parking.release(old, "closed", replaced)
+        pools.of_session(old.id).parking.release(old, "closed", REPLACED)
     elif spec.replaces and adoption.is_waiting(link, spec.replaces):
         adoption.forget_client(link, spec.replaces)
-        pool.registry.out.send(link, client.Closed(spec.replaces, "closed", *replaced.args))
+        pool.registry.out.send(link, client.Closed(spec.replaces, "closed", *REPLACED.args))
