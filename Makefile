@@ -32,8 +32,9 @@ parts = "$(subst :," ",$(1))"
 GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/dreamx/golden),$(if $(GOLDEN),$(call parts,$(GOLDEN))))
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
-	bench-kernels bench-latency bench-link bench-peers bench-recovery bench-scale bench-store \
-	bench-vectors bench-video bench-web soak kills gpu-check gpu-count gpu-wheels train-demo lock
+	bench-kernels bench-latency bench-link bench-peers bench-record bench-recovery bench-scale \
+	bench-store bench-vectors bench-video bench-web soak kills gpu-check gpu-count gpu-wheels \
+	train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -94,6 +95,9 @@ bench-link: $(SERVER)
 
 bench-fleet: $(SERVER)
 	$(RUN) tempoact.bench.speed.fleet_speed --out out
+
+bench-record: $(DEV)
+	$(RUN) tempoact.bench.speed.record_speed --out out
 
 bench-recovery: $(SERVER)
 	$(RUN) tempoact.bench.speed.recovery_speed --out out
@@ -171,7 +175,7 @@ $(PEERS): bench/speed/peers/requirements.txt
 
 $(INTEGRATIONS): pyproject.toml tests/integrations/requirements.txt | .venv-integrations/bin/python
 	.venv-integrations/bin/pip install --quiet --requirement tests/integrations/requirements.txt \
-		--editable '.[lerobot]'
+		--editable '.[lerobot,record]'
 	touch $@
 
 $(KUBERNETES):

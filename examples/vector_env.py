@@ -67,6 +67,8 @@ class ServedEnv(VectorEnv):
 
     def reset(self, *, seed=None, options=None):
         """A whole number gives row i the seed `seed + i`. Later episodes' seeds follow from it."""
+        if options:  # a row that has ended cannot show itself again, as "reset_mask" would need
+            raise ValueError(f"this environment takes no options, such as {list(options)}")
         super().reset(seed=seed)
         self.ended[:] = True
         seeds = None if seed is None else seed + np.arange(self.num_envs)

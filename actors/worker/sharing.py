@@ -1,10 +1,10 @@
 """Notices an `open` that gives sessions the same memory or object, which a step then changes.
 
-The trials refuse such a model as it starts, so one that has examples is watched only as it opens.
+The trials refuse such a model as it starts, so one that has examples is watched only as it opens,
+and in vectors, whose rows all open before any steps.
 """
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -32,8 +32,6 @@ class _Given(NamedTuple):
     """An array that a session got. It is not kept alive, since most die with the first step."""
 
     owner: Callable[[], Any]
-    start: int
-    stop: int
     outline: np.ndarray
     digest: int
 
@@ -46,21 +44,26 @@ class SharingWatch:
         self._model, self._states = model, states
         self._held = {id(x.value): x.value for x in footprint.places} if self._is_watched else {}
         self._digests: dict[int, int] = {}  # of held objects by id, as a session first got each
-        self._arrays = deque[_Given](maxlen=_MOST_GIVEN)
+        self._arrays: list[_Given] = []
+        self._spans = np.zeros((2, 2 * _MOST_GIVEN), np.uint64)  # their starts, and their stops
         self._holders: dict[int, str] = {}  # of other objects by id, which may since be reused
         self._ids: dict[str, list[int]] = {}
+        self._rows: dict[str, Callable[[], Tree]] = {}
         self._shared: dict[str, tuple[Any, int]] = {}
 
-    def note_open(self, state: Tree, address: str | None = None) -> None:
-        """A vector's row has no address."""
+    def note_open(self, state: Tree, address: str, row: Callable[[], Tree] | None = None) -> None:
+        """A vector's row is not among the sessions' states, so `row` returns it as it now is."""
         if not self._is_watched:
             return
         parts = list(mutable_parts(state).items())[:_MOST_PARTS]
         paths = {id(x): (path, x) for path, x in reversed(parts) if not is_generator(x)}
-        earlier = [each for each in self._arrays if each.owner() is not None]
-        self._arrays = deque(earlier, _MOST_GIVEN)
-        if address:
-            self._ids[address] = list(paths)
+        if len(self._arrays) + _MOST_PARTS > self._spans.shape[1]:
+            kept = [at for at, x in enumerate(self._arrays) if x.owner() is not None][-_MOST_GIVEN:]
+            self._arrays = [self._arrays[at] for at in kept]
+            self._spans[:, : len(kept)] = self._spans[:, kept]
+        self._ids[address], earlier = list(paths), len(self._arrays)
+        if row:
+            self._rows[address] = row
         for path, value in paths.values():
             if not has_memory(value):
                 first = self._note_object(address, value)
@@ -68,9 +71,10 @@ class SharingWatch:
                 first = self._note_array(value, earlier) if can_change(value) else None
             if first is not None:
                 self._shared[path] = value, first
-        self._compare()
+        self.compare()
 
     def forget(self, address: str) -> None:
+        self._rows.pop(address, None)
         for key in self._ids.pop(address, ()):
             if self._holders.get(key) == address:
                 del self._holders[key]
@@ -78,42 +82,42 @@ class SharingWatch:
     def check(self) -> None:
         """Call after each step."""
         if self._watches_steps:
-            self._compare()
+            self.compare()
 
-    def _compare(self) -> None:
+    def compare(self) -> None:
         for path, (value, first) in self._shared.items():
             if self._digest(value) != first:
                 raise Error("model_error", SHARED_FROM_OPEN.format(path))
 
-    def _note_array(self, array: Any, earlier: list[_Given]) -> int | None:
-        """If an earlier session got some of it, return the digest that it must keep."""
+    def _note_array(self, array: Any, earlier: int) -> int | None:
+        """If it meets one of so many earlier arrays, return the digest that it must keep."""
         here = outline(array)
         reaches = [(n - 1) * stride for n, stride in zip(here.shape, here.strides, strict=True)]
         start = here.ctypes.data + sum(each for each in reaches if each < 0)
         stop = start + sum(map(abs, reaches)) + here.itemsize
-        met = [x for x in earlier if x.start < stop and start < x.stop and overlap(here, x.outline)]
+        starts, stops = self._spans[:, :earlier]
+        places = ((starts < stop) & (start < stops)).nonzero()[0]
+        near = (self._arrays[int(at)] for at in places)
+        met = [x for x in near if x.owner() is not None and overlap(here, x.outline)]
         for each in met:
             if each.outline.__array_interface__ == here.__array_interface__:
                 return each.digest
         now, owner = self._digest(array), owner_of(array)
         # Memory that only a bytearray owns is followed for as long as this array lives.
         is_weak = type(owner).__weakrefoffset__ != 0
-        self._arrays.append(
-            _Given(weakref.ref(owner if is_weak else array), start, stop, here, now)
-        )
+        self._spans[:, len(self._arrays)] = start, stop
+        self._arrays.append(_Given(weakref.ref(owner if is_weak else array), here, now))
         return now if met else None
 
-    def _note_object(self, address: str | None, value: Any) -> int | None:
+    def _note_object(self, address: str, value: Any) -> int | None:
         if (key := id(value)) in self._digests:
             return self._digests[key]
         if key in self._held:
             self._digests[key] = self._digest(value)
             return None
-        holder = self._holders.get(key, "")
-        if address:
-            self._holders[key] = address
-        others = mutable_parts(self._states[holder]).values() if holder in self._states else ()
-        if any(each is value for each in others):
+        holder, self._holders[key] = self._holders.get(key, ""), address
+        other = self._rows[holder]() if holder in self._rows else self._states.get(holder)
+        if any(each is value for each in mutable_parts(other).values()):
             self._held[key], self._digests[key] = value, self._digest(value)
         return self._digests.get(key)
 

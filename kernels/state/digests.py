@@ -9,6 +9,7 @@ import inspect
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ def read(
             if type(value) in _SCALARS or isinstance(value, bytes):
                 hasher.update(value if isinstance(value, bytes) else repr(value).encode())
             elif is_array(value):
-                hasher.update(f"{value.dtype}{list(value.shape)}".encode())
+                hasher.update(_layout(value.dtype, value.shape))
                 is_near = getattr(value, "is_cpu", True)
                 if is_near and value.nbytes <= spare_bytes:
                     spare_bytes -= value.nbytes
@@ -95,6 +96,11 @@ def sample(array: Any) -> Any:
     while np.prod(array.shape) > _SAMPLE_ITEMS:
         array = array[(*[slice(None)] * int(np.argmax(array.shape)), slice(None, None, 7))]
     return array
+
+
+@lru_cache(maxsize=1024, typed=True)  # NumPy takes longer to name a type than to hash 50 kB
+def _layout(dtype: Any, shape: tuple[int, ...]) -> bytes:
+    return f"{dtype}{list(shape)}".encode()
 
 
 def _members(value: Any, field_names: Collection[str] | None) -> tuple[int, list[Any]]:

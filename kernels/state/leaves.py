@@ -8,6 +8,7 @@ import mmap
 import re
 import sys
 from contextlib import suppress
+from ctypes import addressof, c_char
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -27,6 +28,7 @@ ALIGNMENT_BYTES = 64
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _MAX_AXES = 32  # NumPy 1's limit
+_IN_ORDER = [tuple(range(count)) for count in range(_MAX_AXES + 1)]
 _MAPPED_BYTES = 2**20
 _NUMPY_DTYPE = re.compile(r"[<>|]([biufc][0-9]{1,2}|[SU][1-9][0-9]{0,6}|[mM]8(\[[A-Za-z]+\])?)")
 _TORCH_ITEM_BYTES = {
@@ -48,8 +50,8 @@ class LeafSpec(NamedTuple):
     path: str  # such as "state['cache'][0]"
     kind: Kind
     dtype: str  # such as "<f4" or "torch.bfloat16"
-    shape: list[int]  # in memory order
-    axes: list[int]  # the permutation that turns memory order back into the model's
+    shape: tuple[int, ...]  # in memory order
+    axes: tuple[int, ...]  # the permutation that turns memory order back into the model's
     on_accelerator: bool
 
     @property
@@ -58,23 +60,11 @@ class LeafSpec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.item_bytes
+        return math.prod(self.shape) * _item_bytes(self.dtype, self.kind == "tensor")
 
     def check(self) -> None:
         """Raise ValueError or TypeError unless such a leaf can exist."""
-        _, kind, dtype, shape, axes, _ = self
-        if not (
-            len(shape) <= _MAX_AXES
-            and min(shape, default=0) >= 0
-            and sorted(axes) == list(range(len(shape)))
-            # Strides must not overflow, even where an empty axis makes the size zero.
-            and 0 < math.prod(filter(None, shape)) * self.item_bytes < 2**62
-            and (
-                kind in ("array", "tensor")
-                or (kind == "scalar" and not shape and dtype[1] not in "SU")
-                or (kind == "bytes" and dtype == "|u1")
-            )
-        ):
+        if not _can_exist(*self[1:5]):
             raise ValueError(f"impossible leaf {tuple(self)!r:.160}")
 
 
@@ -97,7 +87,7 @@ def describe(value: Any, path: str) -> tuple[LeafSpec, Leaf] | None:
         kind, value = "scalar", np.asarray(value)
     elif type(value) is bytes:
         kind, value = "bytes", np.frombuffer(value, np.uint8)
-    elif is_tensor(value) and _is_dense(value):
+    elif is_tensor(value) and is_strided(value):
         kind = "tensor"
     elif (array := _plain_array(value)) is not None:
         kind, value = "array", array
@@ -105,25 +95,24 @@ def describe(value: Any, path: str) -> tuple[LeafSpec, Leaf] | None:
         return None
 
     tensor = kind == "tensor"
-    dtype = str(value.dtype) if tensor else value.dtype.str
-    if not _item_bytes(dtype, tensor) or value.ndim > _MAX_AXES:
+    if not (dtype := _name_of(value.dtype)) or value.ndim > _MAX_AXES:
         return None
-    axes = list(range(value.ndim))
+    axes = _IN_ORDER[value.ndim]
     if not (value.is_contiguous() if tensor else value.flags.c_contiguous):
         strides = value.stride() if tensor else value.strides
         order = sorted(axes, key=lambda axis: -abs(strides[axis]))
-        if order != axes and 0 not in strides:
+        if tuple(order) != axes and 0 not in strides:
             value = value.permute(order) if tensor else value.transpose(order)
-            axes = [order.index(axis) for axis in axes]
+            axes = tuple(map(order.index, axes))
     on_accelerator = tensor and not value.is_cpu
-    return LeafSpec(path, kind, dtype, list(value.shape), axes, on_accelerator), value
+    return LeafSpec(path, kind, dtype, tuple(value.shape), axes, on_accelerator), value
 
 
 def host_buffer(nbytes: int) -> np.ndarray:
     """Allocate aligned, writable bytes."""
     if nbytes < _MAPPED_BYTES:
         block = np.empty(nbytes + ALIGNMENT_BYTES, np.uint8)
-        start = -block.ctypes.data % ALIGNMENT_BYTES
+        start = -_address(block) % ALIGNMENT_BYTES
         return block[start : start + nbytes]
     return np.frombuffer(map_pages(nbytes), np.uint8)
 
@@ -142,6 +131,9 @@ def copy_to_host(leaf: Leaf, target: np.ndarray) -> None:
         return
     if isinstance(leaf, np.ndarray):
         np.copyto(np.ndarray(leaf.shape, leaf.dtype, target), leaf)
+        return
+    if (memory := _memory_of(leaf)) is not None:
+        np.copyto(target, np.frombuffer(memory, np.uint8))
         return
     import torch
 
@@ -176,7 +168,7 @@ def host_bytes(leaf: Leaf) -> memoryview:
     """Return a leaf's bytes on the host, a view if its layout and its device allow."""
     if isinstance(leaf, np.ndarray):
         return np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data
-    return as_byte_tensor(leaf).numpy(force=True).data
+    return _memory_of(leaf) or as_byte_tensor(leaf).numpy(force=True).data
 
 
 def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
@@ -188,6 +180,41 @@ def rebuild(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
         return flat.tobytes()
     array = np.ndarray(spec.shape, np.dtype(spec.dtype), _aligned(flat))
     return array[()] if spec.kind == "scalar" else array.transpose(spec.axes)
+
+
+def _memory_of(tensor: "Tensor") -> memoryview | None:
+    """If its values simply lie in the host's memory. Each view that torch makes takes longer."""
+    is_plain = is_tensor(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    if not is_plain or tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr():
+        return None
+    memory: Any = (c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")
+
+
+def _address(flat: np.ndarray) -> int:
+    """Of writable bytes, in a fifth of the time that `flat.ctypes.data` takes."""
+    return addressof(c_char.from_buffer(flat.data))
+
+
+def _can_exist(kind: Kind, dtype: str, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    is_short = len(shape) == len(axes) <= _MAX_AXES and _item_bytes(dtype, kind == "tensor") > 0
+    return is_short and _is_sound(kind, dtype, shape, axes)
+
+
+@lru_cache(maxsize=256)  # a state with many leaves has few kinds of them
+def _is_sound(kind: Kind, dtype: str, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    return (
+        min(shape, default=0) >= 0
+        and tuple(sorted(axes)) == _IN_ORDER[len(shape)]
+        # Strides must not overflow, even where an empty axis makes the size zero.
+        and math.prod(filter(None, shape)) * _item_bytes(dtype, kind == "tensor") < 2**62
+        and (
+            kind in ("array", "tensor")
+            or (kind == "scalar" and not shape and dtype[1] not in "SU")
+            or (kind == "bytes" and dtype == "|u1")
+        )
+    )
 
 
 def _plain_array(value: Any) -> np.ndarray | None:
@@ -212,22 +239,31 @@ def _rebuild_tensor(spec: LeafSpec, buffer: Leaf, device: str) -> Any:
     if not spec.nbytes:
         return torch.empty(spec.shape, dtype=dtype, device=device).permute(spec.axes)
     flat = torch.from_numpy(_aligned(buffer)) if isinstance(buffer, np.ndarray) else buffer
-    flat = flat.to(device)
+    flat = flat if flat.is_cpu and device == "cpu" else flat.to(device)
     if flat.data_ptr() % ALIGNMENT_BYTES or flat.storage_offset() % spec.item_bytes:
         flat = flat.clone()
-    return flat.view(dtype).view(spec.shape).permute(spec.axes)
+    tensor = flat.view(dtype).view(spec.shape)
+    return tensor if spec.axes == _IN_ORDER[len(spec.axes)] else tensor.permute(spec.axes)
 
 
 def _aligned(flat: np.ndarray) -> np.ndarray:
-    if flat.flags.writeable and flat.ctypes.data % ALIGNMENT_BYTES == 0:
+    if flat.flags.writeable and not (flat.size and _address(flat) % ALIGNMENT_BYTES):
         return flat
     copy = host_buffer(flat.size)
     np.copyto(copy, flat)
     return copy
 
 
-def _is_dense(tensor: "Tensor") -> bool:
-    return str(tensor.layout) == "torch.strided" and not (tensor.is_nested or tensor.is_meta)
+def is_strided(tensor: "Tensor") -> bool:
+    has_strides = tensor.layout is sys.modules["torch"].strided
+    return has_strides and not (tensor.is_nested or tensor.is_meta)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _name_of(dtype: Any) -> str:
+    """Empty for one that no leaf can have."""
+    name = dtype.str if isinstance(dtype, np.dtype) else str(dtype)
+    return name if _item_bytes(name, not isinstance(dtype, np.dtype)) else ""
 
 
 @lru_cache(maxsize=256)

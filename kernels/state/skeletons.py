@@ -37,6 +37,14 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, str, tuple)}
 
 
+class _Parts(msgspec.Struct):
+    """A skeleton, of which a reader parses only what it needs."""
+
+    tree: msgspec.Raw
+    leaves: msgspec.Raw
+    notes: msgspec.Raw = msgspec.Raw(b"{}")
+
+
 class _Found(NamedTuple):
     leaves: list[tuple[LeafSpec, Leaf, dict[str, Any]]]  # each with its node
     containers: dict[int, int]  # by id: the order in which dicts and lists were finished
@@ -63,7 +71,7 @@ def flatten(tree: Tree) -> tuple[str, list[Leaf]]:
             shape, strides = ([each[axis] for axis in spec.axes] for each in view[1:])
             node["view"] = [leaves[whole][2]["leaf"], view.offset, shape, strides]
         leaves = [leaves[position] for position in kept]
-    skeleton = msgspec.json.encode({"tree": root, "leaves": [tuple(each[0]) for each in leaves]})
+    skeleton = msgspec.json.encode({"tree": root, "leaves": [each[0] for each in leaves]})
     return skeleton.decode(), [each[1] for each in leaves]
 
 
@@ -73,7 +81,8 @@ def unflatten(skeleton: str, buffers: Sequence[Leaf], device: str, *, ties: bool
     Tensors that lived on an accelerator go to `device`. Refuse `ties` in what will be copied part
     by part, since they could make a small file endlessly large.
     """
-    root, specs = _parse(skeleton)
+    parts = _parse(skeleton, _Parts)
+    root, specs = _parse(parts.tree, Any), _parse_specs(parts.leaves)
     if [len(buffer) for buffer in buffers] != [spec.nbytes for spec in specs]:
         raise Error("bad_snapshot", "the state's buffers do not have the sizes in its skeleton")
     leaves = {n: rebuild(spec, buffers[n], device) for n, spec in enumerate(specs)}
@@ -94,14 +103,12 @@ def with_notes(skeleton: str, notes: Any) -> str:
 
 
 def read_notes(skeleton: str, kind: type[_Notes]) -> _Notes:
-    try:
-        return msgspec.convert(msgspec.json.decode(skeleton).get("notes", {}), kind)
-    except msgspec.ValidationError as error:
-        raise _malformed(error) from None
+    notes: _Notes = _parse(_parse(skeleton, _Parts).notes, kind)
+    return notes
 
 
 def leaf_specs(skeleton: str) -> list[LeafSpec]:
-    return _parse(skeleton)[1]
+    return _parse_specs(_parse(skeleton, _Parts).leaves)
 
 
 def leaf_bytes(skeleton: str) -> list[int]:
@@ -139,7 +146,7 @@ def _to_node(value: Any, path: str, depth: int, found: _Found) -> Any:
         return value if abs(value) < 2**63 else {"int": hex(value)}
     if kind is float:
         return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
-    if kind is str and not _SURROGATE.search(value):
+    if kind is str and (value.isascii() or not _SURROGATE.search(value)):
         return value
     if kind in (str, np.str_):
         return {kind.__name__: value.encode(errors="surrogatepass").hex()}
@@ -182,6 +189,13 @@ def _container_to_node(container: Any, path: str, depth: int, found: _Found) -> 
 
 
 def _from_node(node: Any, depth: int, built: _Built) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+    if type(node) not in (dict, list):
+        return node
+    if type(node) is dict and len(node) == 1 and "leaf" in node:  # the commonest, by far
+        built.unplaced.remove(node["leaf"])
+        return built.leaves[node["leaf"]]
     match node:
         case {"same": int(number)} if built.containers is not None:
             return built.containers[number]
@@ -194,17 +208,10 @@ def _from_node(node: Any, depth: int, built: _Built) -> Any:
 
 
 def _build(node: Any, depth: int, built: _Built) -> Any:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
     if type(node) is list:
         return [_from_node(item, depth + 1, built) for item in node]
-    if type(node) is not dict:
-        return node
     [(tag, body)] = node.items()
     match tag:
-        case "leaf":
-            built.unplaced.remove(body)
-            return built.leaves[body]
         case "dict":
             return {
                 _from_node(key, depth + 1, built): _from_node(item, depth + 1, built)
@@ -229,15 +236,21 @@ def _build(node: Any, depth: int, built: _Built) -> Any:
     raise ValueError(f"unknown tag {tag!r:.40}")
 
 
-def _parse(skeleton: str) -> tuple[Any, list[LeafSpec]]:
+def _parse(text: str | msgspec.Raw, kind: Any) -> Any:
     try:
-        document = msgspec.json.decode(skeleton)
-        specs = msgspec.convert(document["leaves"], list[LeafSpec])
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise _malformed(error) from None
+
+
+def _parse_specs(text: msgspec.Raw) -> list[LeafSpec]:
+    specs: list[LeafSpec] = _parse(text, list[LeafSpec])
+    try:
         for spec in specs:
             spec.check()
-        return document["tree"], specs
-    except (KeyError, TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (TypeError, ValueError) as error:
         raise _malformed(error) from None
+    return specs
 
 
 def _malformed(cause: Exception) -> Error:

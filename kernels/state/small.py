@@ -1,6 +1,6 @@
 """A small state as bytes, quickly enough to be done in every step."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
@@ -33,8 +33,8 @@ def pack_small(state: Tree, most_bytes: int) -> Packed | None:
 def unpack_small(packed: Packed, device: str) -> Tree:
     skeleton, content = packed
     if skeleton:
-        ends = list(accumulate(leaf_bytes(skeleton)))
-        return unflatten(skeleton, np.split(np.frombuffer(content, np.uint8), ends)[:-1], device)
+        flat, ends = np.frombuffer(content, np.uint8), accumulate(leaf_bytes(skeleton), initial=0)
+        return unflatten(skeleton, [flat[start:end] for start, end in pairwise(ends)], device)
     state = msgspec.msgpack.decode(content)
     for key, value in state.items() if type(state) is dict else ():
         if type(value) is list:

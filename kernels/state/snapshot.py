@@ -28,7 +28,7 @@ from tempoact.kernels.state.skeletons import leaf_specs
 FORMAT = "tempoact.snapshot"
 VERSION = 1
 PIECE_BYTES = 2**20
-MAX_HEADER_BYTES = 16 * 2**20
+MAX_HEADER_BYTES = 32 * 2**20  # a leaf takes about 180
 
 Piece = bytes | memoryview
 
@@ -232,13 +232,13 @@ def _tensor_table(specs: list[LeafSpec]) -> dict[str, Any]:
     """Lay the leaves out. The format allows no gaps, so the strictest alignments go first."""
     table = {}
     start = 0
-    for spec in sorted(specs, key=lambda spec: -(spec.item_bytes & -spec.item_bytes)):
+    for spec in sorted(specs, key=lambda spec: -((size := spec.item_bytes) & -size)):
         end = start + spec.nbytes
         # What safetensors has no name for, such as complex numbers, is listed as its bytes.
         dtype = _DTYPES.get(spec.dtype)
         table[spec.path] = {
             "dtype": dtype or "U8",
-            "shape": spec.shape if dtype else [*spec.shape, spec.item_bytes],
+            "shape": [*spec.shape] if dtype else [*spec.shape, spec.item_bytes],
             "data_offsets": [start, end],
         }
         start = end

@@ -2,16 +2,16 @@
 
 import math
 import sys
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice, pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tempoact.kernels.model import Model
-from tempoact.kernels.state.leaves import Leaf, is_tensor
+from tempoact.kernels.state.leaves import Leaf, is_strided, is_tensor
 
 SHARED_FROM_OPEN = (
     "`open` gives every session the same {}, which `step` then changes, so they share it. Make a "
@@ -35,6 +35,9 @@ def mutable_parts(tree: Any, path: str = "state") -> dict[str, Any]:
     """What could be changed in place, by its path. Those near the root come first."""
     found, waiting, seen = {}, [(path, tree)], set[int]()
     for path, value in waiting:  # which grows
+        if type(value) is np.ndarray or (is_tensor(value) and is_strided(value)):
+            found[path] = value
+            continue
         members: Iterator[tuple[str, Any]] = iter(())
         if isinstance(value, dict | list | tuple | deque):
             keyed = value.items() if isinstance(value, dict) else enumerate(value)
@@ -68,7 +71,7 @@ def is_plain_object(value: Any) -> bool:
 
 def has_memory(value: Any) -> bool:
     if is_tensor(value):
-        return str(value.layout) == "torch.strided" and not (value.is_meta or value.is_nested)
+        return is_strided(value)
     return isinstance(value, np.ndarray)
 
 
@@ -99,7 +102,9 @@ def are_tied(first: Any, second: Any) -> bool:
 def find_ties(tree: Any) -> list[tuple[str, str]]:
     """The paths of parts that a write to one would change together."""
     ties, paths, arrays = [], dict[int, str](), []
-    for path, value in mutable_parts(tree).items():
+    if _are_plainly_apart((parts := mutable_parts(tree)).values()):
+        return []
+    for path, value in parts.items():
         if has_memory(value) and not can_change(value):
             continue
         if paths.setdefault(id(value), path) != path:
@@ -146,10 +151,11 @@ def can_change(array: Any) -> bool:
 
 def find_views(arrays: Sequence[Any]) -> dict[int, tuple[int, View]]:
     """By position, each array that lies within a dense other one, and that one's position."""
-    by_memory = defaultdict(list)
-    for position, array in enumerate(arrays):
-        if (type(array) is np.ndarray or is_tensor(array)) and array.nbytes:
-            by_memory[_memory_of(array), array.dtype].append(position)
+    memories = [_memory_of(array) for array in arrays]
+    users, by_memory = Counter(memories), defaultdict(list)
+    for position, memory in enumerate(memories):
+        if memory is not None and users[memory] > 1 and arrays[position].nbytes:
+            by_memory[memory, arrays[position].dtype].append(position)
     views = {}
     for positions in (each for each in by_memory.values() if len(each) > 1):
         layouts = {each: layout for each in positions if (layout := _layout(arrays[each]))}
@@ -185,13 +191,28 @@ def take_view(whole: Leaf, view: View) -> Leaf:
     return whole.as_strided(view.shape, view.strides, int(whole.storage_offset()) + view.offset)
 
 
+def _are_plainly_apart(parts: Collection[Any]) -> bool:
+    """As in most states, which then need no outlines."""
+    if len(set(map(id, parts))) < len(parts):
+        return False
+    arrays = list(filter(has_memory, parts))
+    if len(arrays) < 2 or all(type(each) is np.ndarray and each.base is None for each in arrays):
+        return True
+    if not all(is_tensor(each) and each.is_contiguous() for each in arrays):
+        return False
+    spans = sorted((each.data_ptr(), each.nbytes) for each in arrays)
+    return all(start + nbytes <= next_start for (start, nbytes), (next_start, _) in pairwise(spans))
+
+
 def _sequence_of(path: str) -> str | None:
     parent, _, key = path.rpartition("[")
     return parent if key[:-1].isdigit() else None
 
 
-def _memory_of(array: Any) -> int:
-    return int(owner_of(array).data_ptr()) if is_tensor(array) else id(owner_of(array))
+def _memory_of(array: Any) -> int | None:
+    if type(array) is np.ndarray:
+        return id(array if array.base is None else owner_of(array))
+    return array.untyped_storage().data_ptr() if is_tensor(array) else None
 
 
 def _layout(array: Any) -> View | None:

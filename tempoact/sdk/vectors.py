@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +18,8 @@ from tempoact.sdk.base import AsyncSessionBase, BlockingSessionBase, SessionBase
 from tempoact.sdk.operations import Operation
 from tempoact.sdk.remote import RemoteSession
 from tempoact.sdk.results import Chunk, Reset, Timing
-from tempoact.transport.wire.columns import unpack_lists
-from tempoact.transport.wire.payload import Payload, pack
+from tempoact.transport.wire.columns import pack_list, unpack_lists
+from tempoact.transport.wire.payload import MAX_DEPTH, Payload, pack
 
 
 class VectorChunk:
@@ -87,7 +88,23 @@ def new_spec(rows: Any, init: Any, **options: Any) -> client.Open:
 
 
 def pack_step(value: Any) -> Payload:
-    return pack({"do": "step", "value": value})
+    try:
+        return pack({"do": "step", "value": value})
+    except Error as error:
+        if error.code != "too_large":
+            raise
+    # The limits on arrays, and on the bytes beside them, are then for each row.
+    return pack({"do": "step", "value": _pack_lists(value, MAX_DEPTH)})
+
+
+def _pack_lists(column: Any, depth: int) -> Any:
+    if isinstance(column, Mapping) and depth:
+        return {key: _pack_lists(each, depth - 1) for key, each in column.items()}
+    if isinstance(column, np.ndarray) and column.dtype.kind == "U":
+        column = column.tolist()
+    if isinstance(column, list | tuple) and len(column) <= client.MOST_ROWS:
+        return pack_list(column)
+    return column
 
 
 def pack_reset(count: int, rows: Any, seeds: Any) -> Payload:

@@ -51,6 +51,15 @@ class OneRowLost(OneRowUnseen):
         return state | {"pad": np.zeros(1)}
 
 
+class OneRowTied(Sum):
+    """No copy keeps two arrays that overlap, unless a third holds both."""
+
+    def open(self, init, seed):
+        whole = np.zeros(3)
+        tied = {"left": whole[:2], "right": whole[1:]} if seed == ODD_ROW else {}
+        return super().open(1, seed) | tied
+
+
 class FailingOnSelf(OnSelf):
     def step(self, states, inputs):
         results = super().step(states, inputs)
@@ -73,8 +82,8 @@ class Herd(Play):
         file = saves.encode(self.finish(operations.save(self.actor, self.session, None, False)))
         return self.finish(operations.restore(self.actor, saves.decode(file), {}, is_vector=True))
 
-    def copy(self):
-        return self.finish(vectors.change(self.session, vectors.pack_copy(ROWS, 0, 1, None)))
+    def copy(self, source=0):
+        return self.finish(vectors.change(self.session, vectors.pack_copy(ROWS, source, 1, None)))
 
     def outcome(self, session=None):
         chunk = self.step(session)
@@ -113,6 +122,7 @@ def test_a_crash(model, repeats, snapshot_every_chunks, outcome):
         (Random, None, "kept"),
         (InObjects, None, "kept"),
         (OneRowLost, True, "rebuilt"),
+        (OneRowTied, True, "rebuilt"),
         (OnSelf, None, "rebuilt"),
     ],
 )
@@ -124,6 +134,8 @@ def test_a_move_or_a_copy_of_all_rows(model, repeats, outcome, way):
 def test_a_copy_of_a_row_tells_what_it_lacks():
     assert Herd(Counting, chunks=1).copy().reset is None
     assert Herd(LossyExport, chunks=1).copy().errors[1].code == "model_error"
+    tied = Herd(OneRowTied, chunks=1)
+    assert (tied.copy().reset, tied.copy(ODD_ROW).reset) == (None, "rebuilt")
     herd = Herd(OnSelf, chunks=1)
     assert herd.copy().reset == herd.step().reset == "rebuilt"
 

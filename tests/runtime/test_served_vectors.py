@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import pytest
@@ -238,6 +239,99 @@ def test_a_bad_row_gets_its_own_error_and_harms_no_other(kind):
         with refused("bad_input", "every row failed.*negative"):
             vector.step({"push": [-1] * 6})
         assert places(vector) == [walk(row, *[1] * (3 - (row in errors))) for row in range(6)]
+
+
+def test_a_retry_gets_its_input_as_it_was_sent():
+    class Popping(Adder):
+        example_inputs = ()
+
+        def check_input(self, value):
+            value["adds"].append(100)
+
+        def step(self, states, inputs):
+            adds = [sum(each.pop("adds", [])) for each in inputs]
+            if 13 in adds:
+                raise RuntimeError("unlucky")
+            return [(state, {"added": add}) for state, add in zip(states, adds, strict=True)]
+
+    with connected(Popping) as client:
+        chunk = client.open_vector(3).step([{"adds": [1]}, {"adds": [13]}, {"adds": [2]}])
+        assert list(chunk.errors) == [1] and chunk.data["added"].tolist() == [1, 0, 2]
+
+
+def test_a_batch_key_is_that_of_the_committed_state():
+    class Growing(tempoact.Model):
+        def open(self, init, seed):
+            return {"length": 0}
+
+        def batch_key(self, state):
+            return state["length"]
+
+        def step(self, states, inputs):
+            return [(state, {"length": states[0]["length"]}) for state in states]
+
+        def commit(self, states):
+            for state in states:
+                state["length"] += 1
+
+    with connected(Growing) as client:
+        vector = client.open_vector(2)
+        vector.step(None), vector.reset(1)
+        assert vector.step(None).data["length"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("examples", [(), (None,)])
+@pytest.mark.parametrize("make", [lambda: [0], lambda: np.zeros(1)])
+def test_rows_that_open_gives_one_object_are_refused(make, examples):
+    start = cache(lambda _: make())
+
+    class Caching(tempoact.Model):
+        example_inputs = examples
+
+        def open(self, init, seed):
+            return {"count": start(init) if init else make()}  # which no example shows
+
+        def step(self, states, inputs):
+            for state in states:
+                state["count"][0] += 1
+            return [(state, {"count": state["count"][0]}) for state in states]
+
+    with connected(Caching) as client:
+        assert client.open_vector(600).step(None).data["count"].tolist() == [1] * 600
+        with refused("model_error", r"the same state\['count'\]"):
+            client.open_vector(3, "level").step(None)
+
+
+def test_the_limits_on_a_value_are_for_each_row():
+    class Mirror(Echo):
+        def step(self, states, inputs):
+            return [(row, {"x": each["x"]}) for row, each in zip(states, inputs, strict=True)]
+
+    arrays, texts = [np.full(1 + n % 2, n) for n in range(300)], [f"{n:300}" for n in range(300)]
+    with connected(Mirror) as client:
+        vector = client.open_vector(300)
+        for value in ({"x": arrays}, [{"x": each} for each in arrays]):
+            assert vector.step(value).data["x"].tolist() == [[n, n % 2 * n] for n in range(300)]
+        assert vector.step({"x": texts}).data["x"] == vector.step({"x": np.array(texts)}).data["x"]
+        assert vector.step({"x": texts}).data["x"] == texts
+        with refused("too_large", "the rows' inputs have over"):
+            vector.step({"x": ["x" * 4000] * 300})
+        with refused("bad_input", r"value\['x'\] needs a first axis"):
+            vector.step({"x": b"bytes"})
+
+
+def test_rows_of_many_leaves_fit_in_a_save_beside_large_ones(tmp_path, monkeypatch):
+    class Layered(Echo):
+        def open(self, init, seed):
+            return [np.full(2 if seed < 30 else 2**15, seed) for _ in range(20)]
+
+        def step(self, states, inputs):
+            return [(state, {"last": state[-1][-1]}) for state in states]
+
+    monkeypatch.setattr("tempoact.kernels.state.snapshot.MAX_HEADER_BYTES", 20_000)
+    with connected(Layered) as client:
+        client.open_vector(31).save(path := tmp_path / "vector")
+        assert client.restore_vector(path).step(None).data["last"].tolist() == list(range(31))
 
 
 def test_a_row_that_cannot_open_is_empty_until_it_is_replaced(client):

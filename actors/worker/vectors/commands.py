@@ -1,14 +1,19 @@
 """What an input asks of a vector. This is public: see docs/protocol.md."""
 
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from tempoact.actors.messages.client import MOST_ROWS
 from tempoact.actors.worker.inputs import read_input
 from tempoact.errors import Error
-from tempoact.transport.wire.payload import Payload
+from tempoact.transport.wire.payload import MAX_PARTS, Payload, unpack
+
+_MOST_LISTED_BYTES = 2**20  # outside arrays, in all of a step's packed lists
+_Frames = Annotated[list[bytes], Meta(min_length=1, max_length=1 + MAX_PARTS)]
+_PACKED_LIST = msgspec.msgpack.Decoder(Annotated[list[_Frames], Meta(max_length=MOST_ROWS)])
 
 
 class Step(Struct, tag_field="do", tag="step"):
@@ -37,7 +42,7 @@ def read_command(value: Payload, count: int) -> Command:
         text = "a vector's input must be a step, a reset or a copy"
         raise Error("bad_input", f"{text}: {error!s:.200}") from None
     if isinstance(command, Step):
-        return command
+        return Step(_Lists().unpack(command.value))
     rows = command.rows
     sources = command.sources if isinstance(command, Copy) else rows
     for row in (each for each in (*rows, *sources) if not 0 <= each < count):
@@ -48,3 +53,25 @@ def read_command(value: Payload, count: int) -> Command:
         if given is not None and len(given) != len(rows):
             raise Error("bad_input", f"{len(rows)} rows need as many {name}, not {len(given)}")
     return command
+
+
+class _Lists:
+    """Undoes `pack_list`, within a bound on the work that one input may cause."""
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+
+    def unpack(self, column: Any) -> Any:
+        if type(column) is dict:
+            return {key: self.unpack(each) for key, each in column.items()}
+        if type(column) is not bytes:
+            return column
+        try:
+            listed = _PACKED_LIST.decode(column)
+        except msgspec.DecodeError:  # the user's own bytes, which `split` refuses by name
+            return column
+        self._nbytes += sum(len(frames[0]) + len(frames) for frames in listed)
+        if self._nbytes > _MOST_LISTED_BYTES:
+            text = f"the rows' inputs have over {_MOST_LISTED_BYTES} bytes outside arrays"
+            raise Error("too_large", text)
+        return [unpack(Payload(header, tuple(parts))) for header, *parts in listed]

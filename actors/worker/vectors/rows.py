@@ -1,18 +1,22 @@
 """A vector's states, and all that can be done to one of them but a step."""
 
 import logging
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
+from tempoact.actors.messages import local
 from tempoact.actors.worker.sharing import SharingWatch
 from tempoact.actors.worker.vectors.digests import digest_all
-from tempoact.actors.worker.verifier import BY_EXPORT, Verifier
+from tempoact.actors.worker.verifier import BY_EXPORT, Notes, Verifier
 from tempoact.errors import Error
 from tempoact.kernels.device.backends import Device
 from tempoact.kernels.model import Model, Tree, reseeded
+from tempoact.kernels.state.skeletons import flatten
 from tempoact.kernels.state.small import Packed, pack_small, unpack_small
 from tempoact.transport.wire.payload import Payload, pack, unpack
 
@@ -22,7 +26,11 @@ LIVE, ENDED, EMPTY = range(3)  # a row is empty until it opens, and once it has 
 Work = Generator[None, None, None]
 
 _ANY_BYTES = 2**63
+_PACKED_LEAF_BYTES = 16 * 1024  # which are copied in less time than a leaf is described
+_ROW = msgspec.msgpack.Decoder(tuple[Packed | None, Notes])
 _DIGESTED_ROWS = 64  # at a time. Journals depend on it
+# The verifier sees a row as a session that has no last step.
+_ROW_OUT, _ROW_IN = local.CopyOut("", 0, 0, None), local.Task("", "")
 
 _log = logging.getLogger("tempoact.executor")
 
@@ -41,13 +49,13 @@ class Backup(NamedTuple):
 
     status: int
     state: Packed
-    digest: int | None
+    notes: Notes
 
 
 class _Exported(Struct):
     """Saves store this."""
 
-    states: list[Any]
+    rows: list[Any]  # each is None, the bytes of a _ROW, or those and a state too large to pack
     status: list[Annotated[int, Meta(ge=LIVE, le=EMPTY)]]
     resets: list[int]
     init: Annotated[list[bytes], Meta(min_length=1)]  # its header and parts, which a reset needs
@@ -61,6 +69,7 @@ class Rows:
         self.keys: list[Hashable] = [None] * count
         self.count = count
         self.seed = seed
+        self._differs = False  # a copy has changed some row, which the next answer must tell
         self._tools = tools
         self._model = tools.model
         self._init = init or pack(None)  # or else `restore` brings it
@@ -74,7 +83,8 @@ class Rows:
     def open(self, row: int, seed: int) -> None:
         self.close(row)  # first, since the model may have no spare slot
         self._put(row, self._model.open(unpack(self._init), seed), LIVE)
-        self._tools.sharing.note_open(self.states[row])
+        current = partial(self.states.__getitem__, row)
+        self._tools.sharing.note_open(current(), self._address(row), current)
 
     def reseed(self, row: int, seed: int) -> None:
         if (status := self.status[row]) != EMPTY:
@@ -84,11 +94,15 @@ class Rows:
         if self.status[row] == EMPTY:
             return
         state, self.states[row], self.status[row] = self.states[row], None, EMPTY
+        self._tools.sharing.forget(self._address(row))
         try:
             self._model.close(state)
         except Exception as error:
             self._tools.device.check_after(error)
             _log.warning("the model could not close a row of a vector", exc_info=error)
+
+    def _address(self, row: int) -> str:
+        return f"{id(self)}/{row}"
 
     def _put(self, row: int, state: Tree, status: int) -> None:
         self.states[row], self.status[row] = state, status
@@ -98,42 +112,58 @@ class Rows:
     # Copies of one row.
 
     def back_up(self, row: int) -> Backup:
-        state, verifier = self.states[row], self._tools.verifier
-        packed = pack_small(self._model.export(state), _ANY_BYTES)
+        packed = pack_small(self._model.export(state := self.states[row]), _ANY_BYTES)
         assert packed is not None
-        return Backup(
-            self.status[row], packed, verifier.digest(state) if verifier.converts else None
-        )
+        return Backup(self.status[row], packed, self._tools.verifier.describe(_ROW_OUT, state))
 
     def put_back(self, row: int, backup: Backup) -> None:
         self.close(row)
         exported = unpack_small(backup.state, self._tools.device.name)
         self._put(row, state := self._model.restore(exported), backup.status)
-        if backup.digest is not None and self._tools.verifier.digest(state) != backup.digest:
+        notes, verifier = backup.notes, self._tools.verifier
+        if notes.state is not None and verifier.digest(state) != notes.state:
             raise Error("model_error", BY_EXPORT)
+        if notes.ties:  # which may be harmless, so the row goes on
+            self._differs |= verifier.copy_differs(_ROW_IN, state, Notes(ties=notes.ties))
 
     # Copies of all.
 
     def export(self) -> Tree:
-        held = zip(self.states, self.status, strict=True)
-        states = [None if status == EMPTY else self._model.export(x) for x, status in held]
+        """A row of small arrays becomes one leaf, or thousands would not fit in a file's header."""
         init = [self._init.header, *map(bytes, self._init.parts)]
-        exported = _Exported(states, list(self.status), self._resets, init, self.seed)
+        exported, most_bytes = _Exported([], list(self.status), self._resets, init, self.seed), 0
+        for state, status in zip(self.states, self.status, strict=True):
+            if status == EMPTY:
+                exported.rows.append(None)
+                continue
+            tree, notes = self._model.export(state), self._tools.verifier.describe(_ROW_OUT, state)
+            most_bytes = most_bytes or _PACKED_LEAF_BYTES * (1 + len(flatten(tree)[1]))
+            packed = pack_small(tree, most_bytes)
+            row = msgspec.msgpack.encode((packed, notes))
+            exported.rows.append(row if packed else (row, tree))
         return msgspec.structs.asdict(exported)
 
     def restore(self, tree: Tree) -> Work:
-        try:
+        with _reading_a_file():
             saved = msgspec.convert(tree, _Exported)
-            if {len(saved.states), len(saved.status), len(saved.resets)} != {self.count}:
+            if {len(saved.rows), len(saved.status), len(saved.resets)} != {self.count}:
                 raise ValueError(f"it does not have {self.count} rows")
-        except (msgspec.ValidationError, ValueError) as error:
-            raise Error("bad_snapshot", f"the vector is corrupt: {error!s:.200}") from None
         self._resets, self.seed = saved.resets, saved.seed
         self._init = Payload(saved.init[0], tuple(saved.init[1:]))
-        for row, status in enumerate(saved.status):
-            if status != EMPTY:
-                self._put(row, self._model.restore(saved.states[row]), status)
-                yield
+        for row, (status, each) in enumerate(zip(saved.status, saved.rows, strict=True)):
+            if status == EMPTY:
+                continue
+            with _reading_a_file():
+                encoded, exported = each if type(each) is tuple else (each, None)
+                packed, notes = _ROW.decode(encoded)
+                exported = unpack_small(packed, self._tools.device.name) if packed else exported
+            self._put(row, state := self._model.restore(exported), status)
+            self._differs |= self._tools.verifier.copy_differs(_ROW_IN, state, notes)
+            yield
+
+    def take_differs(self) -> bool:
+        differs, self._differs = self._differs, False
+        return differs
 
     def reseed_all(self, seed: int) -> Work:
         """From here on, seeds are those of a vector that was opened with this one."""
@@ -154,3 +184,11 @@ class Rows:
                 digests.append(digest_all(held[start : start + _DIGESTED_ROWS], verifier.digest))
                 yield
         return digest_all([0, *digests], verifier.digest)
+
+
+@contextmanager
+def _reading_a_file() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise Error("bad_snapshot", f"the vector is corrupt: {error!s:.200}") from None

@@ -5,11 +5,11 @@ between them. The session hears nothing until the last, and so copies no half-ma
 """
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
-from msgspec.structs import replace
 
 from tempoact.actors.messages import local
 from tempoact.actors.messages.cluster import Call, ModelInfo
@@ -19,7 +19,7 @@ from tempoact.actors.worker.transfers import Exporter
 from tempoact.actors.worker.vectors.commands import read_command
 from tempoact.actors.worker.vectors.rows import EMPTY, Rows, Tools, Work
 from tempoact.actors.worker.vectors.turn import Evidence, Spoilt, Turn
-from tempoact.actors.worker.verifier import BY_EXPORT, BY_STEP, Notes, check_rows
+from tempoact.actors.worker.verifier import BY_STEP, Notes, check_rows
 from tempoact.errors import Code, Error, describe
 from tempoact.kernels.model import Tree
 from tempoact.kernels.state.skeletons import read_notes, unflatten
@@ -89,7 +89,7 @@ class Vectors:
     def copy_out(self, job: local.CopyOut) -> None:
         rows = self.held[job.address].rows
         notes = self._tools.verifier.describe(job, None)
-        notes.rows, notes.state = rows.count, _run_to_end(self._digest(rows))
+        notes.rows, notes.state = rows.count, None  # each row has notes of its own
         self._exporter.copy_out(job, rows, notes)
 
     def free(self, address: str) -> None:
@@ -117,12 +117,7 @@ class Vectors:
             for _ in rows.restore(tree) if staged else self._open(task, rows):
                 nbytes = self._check_room(task, rows) if nbytes is None else nbytes
                 yield
-            differs = verifier.copy_differs(task, None, replace(notes, state=None))
-            if notes.state is not None and (yield from self._digest(rows)) not in (
-                None,
-                notes.state,
-            ):
-                differs = verifier.report(BY_EXPORT)
+            differs = rows.take_differs() | verifier.copy_differs(task, None, notes)
             if task.reseed is not None:
                 yield from rows.reseed_all(task.reseed)
             self._tools.device.wait()
@@ -153,12 +148,10 @@ class Vectors:
         return nbytes
 
     def _apply(self, job: local.Slice, task: local.Task, vector: _Vector) -> Work:
-        assert task.value is not None
         started_at, turn = self._driver.now(), self._new_turn(job, task, vector)
         is_exact = self._replays_exactly
         try:
-            command = read_command(task.value, task.rows)
-            yield from turn.apply(command, on_probation=job.on_probation, replays_exactly=is_exact)
+            yield from turn.apply(on_probation=job.on_probation, replays_exactly=is_exact)
         except Error as error:
             self._answers.append(local.StepFailed(error.code, error.message))
         except Spoilt as spoilt:
@@ -176,11 +169,10 @@ class Vectors:
             self._answers.append(stepped)
 
     def _redo(self, job: local.Slice, task: local.Task, vector: _Vector) -> Work:
-        assert task.value is not None
         turn = self._new_turn(job, task, vector)
         try:
             earlier = msgspec.msgpack.decode(task.evidence, type=Evidence)
-            yield from turn.redo(read_command(task.value, task.rows), earlier)
+            yield from turn.redo(earlier)
         except Exception as error:
             self._tools.device.check_after(error)
             _log.warning("a vector's step could not be done again", exc_info=error)
@@ -198,16 +190,13 @@ class Vectors:
             self._calls.append(Call(*times, sessions, items, mode, "ok" if is_ok else "error"))
             self._called_rows += len(items)
 
-        limits = job.max_batch, self._max_output_bytes
-        vector.turn = Turn(self._tools, task.address, vector.rows, *limits, note_call)
+        assert task.value is not None
+        read, limits = (
+            partial(read_command, task.value, task.rows),
+            (job.max_batch, self._max_output_bytes),
+        )
+        vector.turn = Turn(self._tools, task.address, vector.rows, read, *limits, note_call)
         return vector.turn
-
-    def _digest(self, rows: Rows) -> Generator[None, None, int | None]:
-        """Of a copy, to show what `export` and `restore` lose."""
-        verifier = self._tools.verifier
-        if not (verifier.converts and verifier.compares_states):
-            return None
-        return (yield from rows.digest(range(rows.count)))
 
     def _break(
         self, task: local.Task, error: Exception, code: Code, *, guilty: bool = True
@@ -216,12 +205,3 @@ class Vectors:
         self._tools.verifier.forget(task.address)
         failure = describe(error, code)
         self._answers.append(local.Broken(failure.code, failure.message, guilty))
-
-
-def _run_to_end(work: Generator[None, None, int | None]) -> int | None:
-    while True:
-        try:
-            next(work)
-        except StopIteration as end:
-            result: int | None = end.value
-            return result

@@ -59,6 +59,7 @@ class Turn:
         tools: Tools,
         address: str,
         rows: Rows,
+        read: Callable[[], Command],
         max_batch: int,
         max_output_bytes: int,
         note_call: Callable[[list[int], bool], None],
@@ -71,6 +72,7 @@ class Turn:
         self._address = address
         self._model = model = tools.model
         self._rows = rows
+        self._read = read
         self._max_batch = max_batch
         self._max_output_bytes = max_output_bytes
         self._note_call = note_call
@@ -80,13 +82,14 @@ class Turn:
         self._is_committing = self._has_logged = False
         self._has_restored = False  # some row, from a backup
         self._inputs: list[Tree] = []
+        self._spare_inputs: list[Tree] = []  # for retries, since the model may change its inputs
         self._blocks: list[Block] = []
         self._paused = np.zeros(rows.count, bool)
         self._errors: dict[int, Error] = {}
 
-    def apply(self, command: Command, *, on_probation: bool, replays_exactly: bool) -> Work:
+    def apply(self, *, on_probation: bool, replays_exactly: bool) -> Work:
         """Raise Error if nothing has changed, and otherwise Spoilt."""
-        if isinstance(command, Step):
+        if isinstance(command := self._read(), Step):
             is_careful = (self._in_place or self._commits) and on_probation
             is_careful |= self._in_place and not replays_exactly
             yield from self._step(command, is_careful=is_careful)
@@ -95,12 +98,13 @@ class Turn:
         yield from self._digest_states(command)
         differs = self._has_restored and self._tools.verifier.sample_differs(self._address)
         try:
-            self._finish(differs=differs)
+            self._tools.sharing.compare()
+            self._finish(differs=self._rows.take_differs() or differs)
         except Error as error:
             raise Spoilt(error, would_recur=True) from None
 
-    def redo(self, command: Command, earlier: Evidence) -> Work:
-        if isinstance(command, Step):
+    def redo(self, earlier: Evidence) -> Work:
+        if isinstance(command := self._read(), Step):
             self._inputs = split(command.value, self._rows.count)
             for batch in (each for rows in earlier.batches for each in self._batches(rows)):
                 self._call(batch)
@@ -110,6 +114,7 @@ class Turn:
         else:
             yield from self._replace(command, set(earlier.emptied))
         yield from self._digest_states(command)
+        self._rows.take_differs()  # which the first time has told
         self._finish(differs=False)
 
     def _digest_states(self, command: Command) -> Work:
@@ -130,6 +135,7 @@ class Turn:
                 self._check(live[start : start + self._max_batch])
                 yield
             live = [row for row in live if row not in errors]
+            self._inputs = self._read_inputs()  # a replay has no check that could change them
         for batch in self._batches(live):
             if is_careful:
                 yield from self._step_with_backups(batch)
@@ -137,6 +143,11 @@ class Turn:
                 yield from self._step_batch(batch, None)
         if len(errors) == rows.count and not self.evidence.emptied:
             raise Error(errors[0].code, f"every row failed; row 0: {errors[0].message}")
+
+    def _read_inputs(self) -> list[Tree]:
+        step = self._read()
+        assert isinstance(step, Step)
+        return split(step.value, self._rows.count)
 
     def _check(self, rows: list[int]) -> None:
         for row in rows:
@@ -180,6 +191,8 @@ class Turn:
                 yield
         for row in batch if len(batch) > 1 else ():
             if self._rows.status[row] == LIVE:
+                self._spare_inputs = self._spare_inputs or self._read_inputs()
+                self._inputs[row] = self._spare_inputs[row]
                 yield from self._step_batch([row], backups)
 
     def _attempt(self, batch: list[int]) -> Error | None:
@@ -203,9 +216,8 @@ class Turn:
         sample = None if self._blocks else self._tools.verifier.before_sample(before[0])
         given = deepcopy(inputs[0]) if sample else None  # the model may change its input
         states, outputs = _unzip(list(model.step(before, inputs)), len(batch))
-        self._tools.sharing.check()
         blocks = read_blocks(model, batch, outputs, self._max_output_bytes // rows.count)
-        hash(keys := tuple(map(model.batch_key, states)) if self._has_keys else ())
+        keys = () if self._commits else self._keys_of(states)
         if sample:
             self._tools.verifier.note_sample(self._address, sample, given, outputs[0])
 
@@ -214,6 +226,7 @@ class Turn:
             rows.states[row] = state
         if self._commits:
             model.commit(list(states))
+            keys = self._keys_of(states)  # as the next step will find them
         self._tools.device.wait()
 
         for row, key in zip(batch, keys, strict=True) if keys else ():
@@ -225,6 +238,10 @@ class Turn:
         self._blocks += blocks
         self.evidence.batches.append(batch)
         return [blocks[0].items] * len(batch) if len(blocks) == 1 else [x.items for x in blocks]
+
+    def _keys_of(self, states: Sequence[Tree]) -> tuple[Hashable, ...]:
+        hash(keys := tuple(map(self._model.batch_key, states)) if self._has_keys else ())
+        return keys
 
     def _put_back(self, row: int, backup: Backup | None) -> None:
         try:
