@@ -238,9 +238,7 @@ class Scenario:
         elif fault == "upgrade":
             self._rollout.upgrade()
         elif fault == "leave":
-            worker_id = chance.choice(list(cluster.workers))
-            self._witness.struck.add(cluster.workers[worker_id].process)  # its farewell may be lost
-            self._rollout.terminate(worker_id)
+            self._rollout.terminate(chance.choice(list(cluster.workers)))
         elif fault not in ("kill hub", "stale hub"):
             self._strike_worker(chance.choice(list(cluster.workers.values())), fault)
         elif cluster.hub.alive and not self._has_stale_hub:

@@ -69,7 +69,9 @@ class Witness:
         self._has_one_address = has_one_address  # or no hub is another's successor
         self._obeyed: dict[Worker, int] = {}  # the last hub whose order each has carried out
         self._left: list[tuple[Hearing, str]] = []  # the links of workers that were told to stop
+        self._unheard: set[Worker] = set()  # whose farewells no hub has heard
         world.taps[cluster.Lost] = self._note_lost
+        world.taps[cluster.Failed] = self._note_farewell
 
     def add_hub(self) -> Hearing:
         self.hubs += 1
@@ -85,6 +87,8 @@ class Witness:
                 hearing.weights[link] = model.fingerprint
             case cluster.Leave() | cluster.Failed("closed"):
                 self._left.append((hearing, link))  # which may be before its Ready
+                if isinstance(message, cluster.Failed):
+                    self._unheard.discard(hearing.workers[link])
             case cluster.Placed(session):
                 self.histories[session].weights.add(hearing.weights[link])
                 self._obeyed[hearing.workers[link]] = hearing.number
@@ -158,7 +162,7 @@ class Witness:
         if closed.reason == "poisoned":
             # A fault in a call that is named to the hub cannot be told from that session's doing.
             named = [link for link, name in hearing.named.items() if name == closed.session]
-            mishaps = sum(hearing.workers[link] in self.struck for link in named)
+            mishaps = sum(hearing.workers[link] in self.struck | self._unheard for link in named)
             assert history.offences + mishaps >= 2, f"an innocent was poisoned: {closed}"
         if closed.reason == "lost":
             history.excuse = self._excuse(closed, history)
@@ -210,6 +214,10 @@ class Witness:
             < (self._config.slots or 0)
             for worker in hub.workers.values()
         )
+
+    def _note_farewell(self, worker: Worker, failed: cluster.Failed) -> None:
+        if failed.code == "closed":
+            self._unheard.add(worker)
 
     def _note_lost(self, worker: Worker, lost: cluster.Lost) -> None:
         history = self.histories[lost.session]
