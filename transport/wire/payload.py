@@ -32,6 +32,10 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 _TO_CHECK = frozenset({dict, list, msgpack.Timestamp})
 _Ext = msgspec.msgpack.Ext
 
+# glibc keeps freed memory for reuse only up to twice the largest block that it has seen freed.
+# Without this one, which is never touched, each copy of a camera's image would fault its pages in.
+bytes(16 * 2**20)
+
 
 class Payload:
     """A packed value. It never changes, so it can be resent, journalled and forwarded unread."""
