@@ -87,6 +87,7 @@ class Pending(Struct):
 
     held: Input | None
     credit_s: Finite
+    jitter_s: Finite = 0.0
 
 
 class Delay(Struct):

@@ -90,7 +90,7 @@ class Inbox:
         self._ungranted += 1
         is_confirmed = message.observed is None or message.observed.confirm
         if is_confirmed and self._ungranted >= self._inputs_per_grant:
-            self._grant()
+            self.grant()
 
     def refuse_stale(self, message: Input) -> None:
         self.mailbox.newest = None  # which is older still
@@ -229,7 +229,7 @@ class Inbox:
         del self._events[:count]
         self._most_events, self._cleared = EVENT_WINDOW, None
 
-    def _grant(self) -> None:
+    def grant(self) -> None:
         self._ungranted = 0
         self._out.send(HUB, Grant(self._session, self.epoch, self.mailbox.ack))
 
@@ -248,7 +248,7 @@ class Inbox:
         self._refusals.append(refusal)
         self._new_refusals += 1
         self._out.send(HUB, refusal)
-        self._grant()
+        self.grant()
 
 
 def _fitting(events: Sequence[Input], head: Input | None) -> Sequence[Input]:

@@ -113,6 +113,7 @@ class Pacer:
         self._settled_index = self._stream.next_index + 2
         if order.pending:
             self._playback = Playback(now + order.pending.credit_s)
+            self.jitter.worst_s = order.pending.jitter_s
             if order.pending.held:
                 self._input_at = self._made_at = now  # it is not starting afresh
 

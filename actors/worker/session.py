@@ -8,7 +8,7 @@ its states. The builder, the streamer and the copier each do one kind of its wor
                                                  +--------------------+  a handoff, or a new hub
 """
 
-from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire
+from tempoact.actors.actor import BATCHER, HOST, HUB, Actor, Retire, Wake
 from tempoact.actors.messages import client, cluster, local
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.settings import Settings
@@ -72,6 +72,9 @@ class SessionActor(Actor):
                     self._builder.keep(made.chunk.index, made.record)
             case client.Report():
                 self._pacer.take_report(message)
+            case Wake() if self.role is Role.OWNER:
+                streamer.inbox.grant()  # the pacer wants a small message to follow the last chunk
+                return
             case local.Broken(code, text, guilty):
                 self.out.send(HUB, cluster.Lost(self.id, self._place.transfer, code, text, guilty))
                 self._retire()
@@ -252,5 +255,5 @@ class SessionActor(Actor):
 
     def _boundary(self) -> Boundary:
         inbox, next_index = self.streamer.inbox, self.streamer.stream.next_index
-        pending = cluster.Pending(inbox.portable, self._pacer.credit_s)
+        pending = cluster.Pending(inbox.portable, self._pacer.credit_s, self._pacer.jitter.worst_s)
         return Boundary(self.epoch, next_index, pending, inbox.is_empty, self._untold_reset)

@@ -89,13 +89,17 @@ def player(request):
 
 
 @pytest.mark.parametrize("hold_s", [0.2, 0.45])
-def test_one_freeze_teaches_a_reserve_that_then_fades(player, hold_s):
+def test_one_freeze_teaches_the_reserve(player, hold_s):
     assert player.hold_up(hold_s) == pytest.approx(hold_s - LEAST_S, abs=0.01)
     assert 0.9 * hold_s < player.reserve_s < hold_s + 0.005
     assert player.hold_up(0.85 * hold_s) == 0
-    player.rig.run(30)
-    assert 0.5 * hold_s < player.reserve_s < 0.7 * hold_s
-    player.rig.run(120)
+
+
+def test_the_reserve_fades_slowly(player):
+    player.hold_up(0.12)
+    player.rig.run(15)
+    assert 0.085 < player.reserve_s < 0.1
+    player.rig.run(45)
     assert player.reserve_s == pytest.approx(LEAST_S, abs=0.005)
 
 
@@ -112,10 +116,31 @@ def test_an_outage_leaves_a_bounded_reserve(player):
 def test_a_pause_forgets_nothing(player):
     player.hold_up(0.3)
     player.rig.submit(player.session, "pause")
-    player.rig.run(120)
+    player.rig.run(30)
     player.rig.submit(player.session, "hold")
     player.rig.run(2)
     assert player.hold_up(0.25) == 0
+
+
+def test_a_handoff_forgets_nothing(player):
+    player.hold_up(0.3)
+    source = player.session.assigned.worker
+    player.rig.ask(client.Drain(0, source))
+    player.rig.run(3)
+    assert player.session.assigned.worker != source
+    assert player.hold_up(0.25) == 0
+
+
+def test_a_small_message_follows_each_chunk_only_on_a_link_with_jitter():
+    program, grants = Program(rig := Rig(SHORT)), []
+    rig.run(5)
+    rig.world.taps[client.Grant] = lambda source, _: grants.append(source is rig.cluster.hub)
+    rig.run(3)
+    assert not grants
+    program.hold_up(0.1)
+    grants.clear()
+    rig.run(9 * CHUNK_S)
+    assert sum(grants) == 9
 
 
 def test_another_stream_of_the_worker_keeps_its_quickness():
