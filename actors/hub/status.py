@@ -1,14 +1,15 @@
 """The plain document that `client.status()` returns."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-from tempoact.actors.hub.copies.moves import Moves, Tally
-from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.copies.moves import Tally
 from tempoact.actors.hub.core.loads import Loads
 from tempoact.actors.hub.core.members import Session, Worker
-from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
+from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.hub.pools.pool import Pool, Pools
 from tempoact.actors.messages.cluster import ModelInfo
 
@@ -23,15 +24,12 @@ def describe_server(
     failure = next((hub.start_failure for hub in hubs if hub.start_failure), None)
     status: dict[str, Any] = {
         "state": "ready" if any(hub.is_ready for hub in hubs) else "loading",
+        "started_at": pools.term.number / 1000,
         "error": failure and {"code": failure.code, "message": failure.message},
         "model": _describe_model(first.current.model) if first.versions else None,
         "models": {name: _describe_pool(pool) for name, pool in pools.items()},
         "workers": [_describe_worker(each, pools[each.pool].loads) for each in pools.workers()],
-        "sessions": [
-            _describe_session(each, pool.loads, pool.moves)
-            for pool in pools.values()
-            for each in _sessions(pool.lifecycle, only_link)
-        ],
+        "sessions": [x for pool in pools.values() for x in _describe_sessions(pool, only_link)],
         "closed": [
             {"id": each.session, "reason": each.reason, "message": each.message}
             for pool in (() if only_link else pools.values())
@@ -48,8 +46,25 @@ def describe_server(
     return status
 
 
-def _sessions(lifecycle: Lifecycle, only_link: str | None) -> Iterable[Session]:
-    return (lifecycle.by_link.get(only_link, {}) if only_link else lifecycle.sessions).values()
+def _describe_sessions(pool: Pool, only_link: str | None) -> Iterator[dict[str, Any]]:
+    hub, lifecycle, loads = pool.registry, pool.lifecycle, pool.loads
+
+    @cache  # since most sessions are alike
+    def with_room(version: Version, nbytes: int, rows: int) -> list[Worker]:
+        return [x for x in hub.in_service(version) if loads.free_slots(x, nbytes, rows) > 0]
+
+    for session in (
+        lifecycle.by_link.get(only_link, {}) if only_link else lifecycle.sessions
+    ).values():
+        targets = [
+            worker.id
+            for version in hub.versions
+            if Event.HAND_OFF in TRANSITIONS[session.state] and session.may_go_to(version)
+            for worker in with_room(version, loads.state_bytes(session, version), session.spec.rows)
+            if worker is not session.owner
+        ]
+        tally = pool.moves.tallies.get(session, Tally())
+        yield _describe_session(session, loads) | {"may_move_to": targets, **vars(tally)}
 
 
 def _describe_model(model: ModelInfo) -> dict[str, Any]:
@@ -61,6 +76,7 @@ def _describe_pool(pool: Pool) -> dict[str, Any]:
     ready = Counter(worker.version for worker in hub.workers.values() if worker.ready)
     return {
         "state": "ready" if hub.is_ready else "loading",
+        "capacity": _capacity(pool),
         "demand_workers": pool.demand.workers(),
         "versions": [
             {
@@ -72,6 +88,16 @@ def _describe_pool(pool: Pool) -> dict[str, Any]:
             for version in hub.versions
         ],
     }
+
+
+def _capacity(pool: Pool) -> int:
+    """The sessions that it has admitted, and those that it has room for now."""
+    hub, loads, admission = pool.registry, pool.loads, pool.placement.admission
+    admitted = len(pool.lifecycle.sessions) - admission.queued
+    workers = hub.in_service(hub.current) if hub.versions else []
+    free = sum(loads.slots(worker) - loads.used_slots(worker) for worker in workers)
+    promised = admission.unplaced(hub.current) if workers else 0
+    return admitted + max(0, min(free - promised, hub.settings.max_sessions - admitted))
 
 
 def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
@@ -87,6 +113,8 @@ def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
         "hardware": worker.ready and worker.ready.hardware,
         "fast_paths": worker.ready.fast_paths if worker.ready else {},
         "state": worker.state,
+        "incarnation": worker.incarnation,
+        "failure": worker.failure and worker.failure.message,
         "sessions": totals.owned.total(),
         "active": totals.active,
         "slots": loads.slots(worker),
@@ -99,7 +127,7 @@ def _describe_worker(worker: Worker, loads: Loads) -> dict[str, Any]:
     }
 
 
-def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str, Any]:
+def _describe_session(session: Session, loads: Loads) -> dict[str, Any]:
     if session.state is State.QUEUED:
         state = "queued"
     elif session.owner is None:
@@ -123,5 +151,4 @@ def _describe_session(session: Session, loads: Loads, moves: Moves) -> dict[str,
         "unacknowledged_inputs": len(session.ledger.credit),
         "journal_bytes": session.journal.entries.nbytes,
         "snapshot_index": session.journal.snapshot and session.journal.base_index,
-        **vars(moves.tallies.get(session, Tally())),
     }

@@ -18,12 +18,29 @@ from tempoact.errors import Error
 _PERIOD_S = 1 / 6
 _MAX_COMMANDS = 16  # under way at once; one more is refused
 _MOST_PREVIEWS, _PREVIEWS_S = 16, 0.01  # for one status. They share a thread with the players
-_WORKER_FIELDS = ("id", "device", "state", "max_batch", "busy_s", "batch_sizes")
-_SESSION_FIELDS = ("id", "worker", "epoch", "state", "next_index")
+_WORKER_FIELDS = ("id", "model", "incarnation", "device", "state", "busy_s", "batch_sizes")
+_SESSION_FIELDS = ("id", "model", "worker", "epoch", "state", "next_index")
+# Only for operators, since a label is often a person's name.
+_PRIVATE_FIELDS = ("pid", "failure", "label", "may_move_to")
 
 
 class Seen(Struct, frozen=True):
     """The page has shown the last status."""
+
+
+class Simulate(Struct, frozen=True):
+    change: int  # add this many simulated players, or remove them if negative
+    model: str | None = None
+
+
+class Migrate(Struct, frozen=True):
+    session: str
+    worker: str
+
+
+class Drain(Struct, frozen=True):
+    worker: str
+    undo: bool = False
 
 
 class _Viewer:
@@ -34,32 +51,27 @@ class _Viewer:
         self.commands = 0  # that have arrived, so that the page can tell if one was lost
         self.previews = 0  # that it has had, so that sessions take turns
 
+    def view(self, record: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+        shown = fields + _PRIVATE_FIELDS * self.operator
+        return {key: record[key] for key in shown if key in record}
+
 
 class Console:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._simulated = SimulatedPlayers(context)
+        self._simulated = {name: SimulatedPlayers(context, name) for name in context.pools}
         self._commands = Tasks()
         self._asking = asyncio.Lock()
         self._status: dict[str, Any] = {}
         self._status_at = -math.inf
 
     async def serve(self, page: Page, *, operator: bool) -> None:
-        config = self._context.config
-        await page.send(
-            "welcome",
-            operator=operator,
-            model=", ".join(config.models) or config.model,
-            policy=config.policy,
-            isolation=config.isolation,
-            max_sessions=sum(pool.max_sessions for pool in self._context.pools.values()),
-        )
+        await page.send("welcome", operator=operator, isolation=self._context.config.isolation)
         viewer = _Viewer(page, operator)
         await wire.race(self._receive_commands(viewer), self._send_status(viewer))
 
     async def _send_status(self, viewer: _Viewer) -> None:
         """One at a time, or they would queue in a slow page's browser, where we cannot see it."""
-        worker_fields = (*_WORKER_FIELDS, "pid") if viewer.operator else _WORKER_FIELDS
         while True:
             status = await self._fresh_status()
             previews = self._next_previews(viewer) if viewer.operator else {}
@@ -69,10 +81,13 @@ class Console:
                 time_s=self._status_at,
                 counters=status["counters"],
                 commands=viewer.commands,
-                simulated=len(self._simulated),
-                waiting=min(self._simulated.waiting, self._context.config.max_sessions),
-                workers=[{key: each[key] for key in worker_fields} for each in status["workers"]],
-                sessions=[self._describe(each, previews) for each in status["sessions"]],
+                started_at=status["started_at"],
+                models=[self._describe_model(*each) for each in status["models"].items()],
+                workers=[viewer.view(each, _WORKER_FIELDS) for each in status["workers"]],
+                sessions=[
+                    viewer.view(each, _SESSION_FIELDS) | self._describe_screen(each["id"], previews)
+                    for each in status["sessions"]
+                ],
             )
             await asyncio.sleep(_PERIOD_S)
             await viewer.has_seen.wait()
@@ -96,17 +111,29 @@ class Console:
                 self._status_at = time.monotonic()
             return self._status
 
-    def _describe(self, session: dict[str, Any], previews: dict[str, str | None]) -> dict[str, Any]:
-        screen = self._context.screens.get(session["id"])
-        return {key: session[key] for key in _SESSION_FIELDS} | {
+    def _describe_model(self, name: str, pool: dict[str, Any]) -> dict[str, Any]:
+        config, simulated = self._context.pools[name], self._simulated[name]
+        return {
+            "id": name,
+            "name": name if self._context.config.models else config.model,
+            "policy": config.policy,
+            "capacity": pool["capacity"],
+            "queue_limit": config.admission_queue,
+            "simulated": len(simulated),
+            "waiting": min(simulated.waiting, config.max_sessions),
+        }
+
+    def _describe_screen(self, session_id: str, previews: dict[str, str | None]) -> dict[str, Any]:
+        screen = self._context.screens.get(session_id)
+        return {
             "player": screen.player if screen else "client",
-            "preview": previews.get(session["id"]),
+            "preview": previews.get(session_id),
         }
 
     async def _receive_commands(self, viewer: _Viewer) -> None:
         page = viewer.page
         while True:
-            command = await page.receive(Seen, wire.Simulate, wire.Migrate, wire.Drain)
+            command = await page.receive(Seen, Simulate, Migrate, Drain)
             if isinstance(command, Seen):
                 viewer.has_seen.set()
                 continue
@@ -123,13 +150,19 @@ class Console:
         hub = self._context.hub
         try:
             match command:
-                case wire.Simulate(change) if change > 0:
-                    self._simulated.add(change, partial(page.send_error, "refused"))
-                case wire.Simulate(change):
-                    await self._simulated.remove(-change)
-                case wire.Migrate(session, worker):
+                case Simulate(change, model) if change > 0:
+                    self._players_of(model).add(change, partial(page.send_error, "refused"))
+                case Simulate(change, model):
+                    await self._players_of(model).remove(-change)
+                case Migrate(session, worker):
                     await hub.migrate(session, worker)
-                case wire.Drain(worker, undo):
+                case Drain(worker, undo):
                     await hub.drain(worker, undo=undo)
         except Error as error:
             await page.send_error("refused", error)
+
+    def _players_of(self, model: str | None) -> SimulatedPlayers:
+        name = next(iter(self._simulated)) if model is None else model
+        if name not in self._simulated:
+            raise Error("unknown_model", f"no model {name!r:.80}")
+        return self._simulated[name]

@@ -19,9 +19,10 @@ Refuse = Callable[[Error], Awaitable[None]]
 class SimulatedPlayers:
     """They join one at a time, so that they take at most one place in the admission queue."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, model: str) -> None:
         self.waiting = 0
         self._context = context
+        self._model = model
         self._players: dict[AsyncSession, asyncio.Task[None]] = {}
         self._joining: asyncio.Task[None] | None = None
 
@@ -47,12 +48,16 @@ class SimulatedPlayers:
     async def _join(self, refuse: Refuse) -> None:
         hub = self._context.hub
         try:
-            about = await hub.describe()
+            about = await hub.describe(model=self._model)
             inputs = about["example_inputs"] or [{"keys": "W"}]
             while self.waiting:
                 seed = random.getrandbits(32)
                 session = await hub.open(
-                    about["example_init"], seed=seed, encoding="jpeg", adaptive=True
+                    about["example_init"],
+                    seed=seed,
+                    encoding="jpeg",
+                    model=self._model,
+                    adaptive=True,
                 )
                 self.waiting -= 1
                 self._players[session] = asyncio.create_task(self._play(session, inputs))

@@ -92,23 +92,6 @@ class Report(Struct, frozen=True):
     credit_s: float  # how long the page's buffer would play, as that chunk arrived
 
 
-# From an operator.
-
-
-class Simulate(Struct, frozen=True):
-    change: int  # add this many simulated players, or remove them if negative
-
-
-class Migrate(Struct, frozen=True):
-    session: str
-    worker: str
-
-
-class Drain(Struct, frozen=True):
-    worker: str
-    undo: bool = False
-
-
 class Page:
     """One browser tab. If it sends too fast it is read more slowly, which TCP passes on to it."""
 

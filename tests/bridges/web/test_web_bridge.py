@@ -427,7 +427,10 @@ def test_simulated_players_stop_at_capacity_and_leave():
         assert operator.until("refused")["code"] == "at_capacity"
         wait_for(lambda: [s["next_index"] > 1 for s in sessions(runtime).values()] == [True] * 3)
         operator.send("simulate", change=-2)
-        operator.until("status", lambda status: status["simulated"] == len(status["sessions"]) == 1)
+        operator.until(
+            "status",
+            lambda status: status["models"][0]["simulated"] == len(status["sessions"]) == 1,
+        )
 
 
 def test_a_command_that_fails_is_explained():
@@ -484,7 +487,7 @@ def test_closing_leaves_no_thread_whatever_pages_are_doing():
             player.open(image=image_file((8, 8)))
             player.play()
             operator.send("simulate", change=2)
-            operator.until("status", lambda status: status["simulated"] == 2)
+            operator.until("status", lambda status: status["models"][0]["simulated"] == 2)
             runtime.close()
             started = set(threading.enumerate()) - before
     assert [thread.name for thread in started if thread.name.startswith("tempoact")] == []
@@ -500,7 +503,7 @@ player, operator = (tab.__enter__() for tab in tabs)
 player.open(image=image_file((8, 8)))
 player.play()
 operator.send("simulate", change=2)
-operator.until("status", lambda status: status["simulated"] == 2)
+operator.until("status", lambda status: status["models"][0]["simulated"] == 2)
 # As from Python 3.12 on. This runs first, and the runtime's own handler after it.
 atexit.register(setattr, threading.Thread, "start", None)
 """

@@ -25,6 +25,10 @@ class Late(Dial):
         return super().step(states, inputs)
 
 
+def simulated(status):
+    return status["models"][0]["simulated"]
+
+
 def read_preview(preview):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(preview))))
 
@@ -36,7 +40,7 @@ def test_a_page_that_has_not_shown_a_status_is_sent_no_other_but_is_still_obeyed
         wait_for(lambda: [s["next_index"] > 5 for s in sessions(runtime).values()] == [True] * 2)
         operator.send("seen")
         second = operator.receive()
-        assert [(each["simulated"], each["commands"]) for each in (first, second)] == [
+        assert [(simulated(each), each["commands"]) for each in (first, second)] == [
             (0, 0),
             (2, 1),
         ]
@@ -49,17 +53,17 @@ def test_remove_all_also_removes_those_in_the_queue_and_no_command_is_lost():
     ):
         for _ in range(20):
             operator.send("simulate", change=1)
-        operator.until(
-            "status", lambda status: (status["commands"], status["simulated"]) == (20, 3)
-        )
+        operator.until("status", lambda status: (status["commands"], simulated(status)) == (20, 3))
         wait_for(lambda: "queued" in [each["state"] for each in sessions(runtime).values()])
         operator.send("simulate", change=-(10**6))
-        operator.until("status", lambda status: not status["sessions"] and not status["waiting"])
+        operator.until(
+            "status", lambda status: not status["sessions"] and not status["models"][0]["waiting"]
+        )
         operator.send("simulate", change=3)
-        operator.until("status", lambda status: status["simulated"] == 3)
+        operator.until("status", lambda status: simulated(status) == 3)
         operator.send("simulate", change=-1)
         operator.send("simulate", change=-1)
-        operator.until("status", lambda status: status["simulated"] == len(status["sessions"]) == 1)
+        operator.until("status", lambda status: simulated(status) == len(status["sessions"]) == 1)
 
 
 def test_sessions_take_turns_to_have_a_preview():

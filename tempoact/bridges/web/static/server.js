@@ -1,57 +1,68 @@
-// The server's view: a card for each worker, and on it a tile for each session.
+// The server's view: for each model a card for each worker, and on that a tile for each session.
 
 import { Batches, sum } from "./batches.js";
 import { Link } from "./client/link.js";
-import { byId, credentials, notify, setText, show, showState } from "./dom.js";
+import { Details } from "./details.js";
+import { byId, count, credentials, keepToken, notify, setText, show, showState, withdraw } from "./dom.js";
+import { Incidents } from "./incidents.js";
 
 const WORKER_TONES = { ready: "good", loading: "wait", draining: "wait", down: "bad" };
 const GLIDE_MS = matchMedia("(prefers-reduced-motion: reduce)").matches ? 0 : 500;
 const MOST_AGE_MS = 2000; // of what the page calls live
 
+const pools = new Map(); // by model: { element, name }
 const cards = new Map(); // by worker: { element, batches }
 const tiles = new Map(); // by session: { element }
+const incidents = new Incidents();
+const details = new Details((session, worker) => command("migrate", { session, worker }));
 let welcome;
-let selected; // the session that "Move here" moves
-let failures;
+let hasSignedIn = false; // with the form
 let askedAt; // when the last status was seen, which asks for the next
 let ageing;
 let commands = { sent: 0, arrived: 0 }; // on this socket
 
+if (credentials.token) keepToken(credentials.token);
 showState("connecting", "wait");
 const link = new Link(new URL("watch", location.href), () => credentials, {
   welcome: onWelcome,
   status: onStatus,
-  refused: ({ message }) => notify(message, "bad"),
+  refused: ({ message }) => showFailure(`That failed: ${message}.`),
   loading: () => onOffline("loading", "wait"),
   reconnecting: () => onOffline("reconnecting", "wait"),
   ended({ code, message }) {
     onOffline("ended", "bad");
     const forbidden = code === "forbidden";
-    show({ problem: forbidden ? "This page needs a token" : "This page has stopped", cause: message });
+    const problem = forbidden ? "This page needs a token" : "This page has stopped";
+    show({ problem, cause: message, right: "A player's token or an operator's" });
     byId("ended").hidden = false;
     byId("sign-in").hidden = !forbidden;
   },
 });
 
-for (const button of document.querySelectorAll("[data-change]")) {
-  button.onclick = () => command("simulate", { change: Number(button.dataset.change) });
-}
-
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  location.hash = new URLSearchParams({ token: byId("token").value.trim() });
+  keepToken(byId("token").value.trim());
+  event.target.reset();
+  hasSignedIn = true;
+  onOffline("connecting", "wait");
+  link.dial();
 };
 
 function command(type, fields) {
+  withdraw("command");
   if (link.send(type, fields)) commands.sent++;
-  else notify("That was not sent, because the page is not connected.", "bad");
+  else showFailure("That was not sent, because the page is not connected.");
+}
+
+function showFailure(text) {
+  if (!details.fail(text)) notify(text, "bad", "command");
 }
 
 function onOffline(state, tone) {
   clearTimeout(ageing);
   showState(state, tone);
   if (commands.sent > commands.arrived) {
-    notify("The connection broke, and your last command may not have arrived.", "bad");
+    showFailure("The connection broke, and your last command may not have arrived.");
   }
   commands = { sent: 0, arrived: 0 };
 }
@@ -59,7 +70,12 @@ function onOffline(state, tone) {
 function onWelcome(message) {
   welcome = message;
   askedAt = performance.now();
-  show({ about: `${welcome.model} · ${welcome.policy} policy`, capacity: welcome.max_sessions });
+  byId("ended").hidden = true;
+  byId("sign-in").hidden = welcome.operator;
+  const why = hasSignedIn
+    ? "That is not the server's operator_token."
+    : "Controls, labels and pictures need an operator's token.";
+  show({ right: `Watching only. ${why}` });
 }
 
 /** A status is no older than the request for it, so no clocks need to agree. */
@@ -74,41 +90,39 @@ function onStatus(status) {
   link.send("seen");
 }
 
-function showStatus({ time_s, workers, sessions, counters, simulated, waiting }) {
+function showStatus(status) {
+  const { time_s, models, workers, counters } = status;
+  if (incidents.note(status)) for (const views of [pools, cards]) keepOnly(views, []);
+  keepOnly(pools, models, newPool);
   keepOnly(cards, workers, newCard);
+  const sessions = status.sessions.map((each) => ({ ...each, modelName: pools.get(each.model).name }));
   keepOnly(tiles, sessions, newTile);
-  const choice = sessions.find((session) => session.id === selected);
-  for (const worker of workers) showWorker(worker, time_s, choice);
+  for (const worker of workers) showWorker(worker, time_s);
   for (const session of sessions) showSession(session);
-  byId("unplaced").hidden = !byId("unplaced").querySelector(".tile");
-  for (const button of document.querySelectorAll("button.operator, .tile")) {
-    button.disabled = !welcome.operator;
-  }
-  if (counters.worker_failures > failures) {
-    notify("A worker failed. Its sessions are being rebuilt.", "bad");
-  }
-  failures = counters.worker_failures ?? 0;
+  for (const model of models) showPool(model, sessions);
+  details.update(sessions);
+  for (const button of document.querySelectorAll("button.operator")) button.disabled = !welcome.operator;
   const chunksPerS = sum([...cards.values()].map((card) => card.batches.averages.chunksPerS));
+  const queued = countIn("queued", sessions);
   show({
-    sessions: sessions.length,
-    active: sessions.filter((session) => session.state === "active").length,
+    sessions: sessions.length - queued,
+    capacity: sum(models.map((model) => model.capacity)),
+    active: countIn("active", sessions),
+    queued: queued ? `, ${queued} queued` : "",
     "chunk-rate": chunksPerS.toFixed(0),
     misses: counters.deadline_misses ?? 0,
     handoffs: counters.handoffs ?? 0,
     recoveries: counters.recoveries ?? 0,
-    simulated: count(simulated, "simulated player") + (waiting ? `, ${waiting} waiting` : ""),
-    hint: hint(workers, sessions, choice),
+    hint: welcome.operator ? hint(workers, sessions) : "",
   });
 }
 
-function count(number, noun) {
-  return `${number} ${noun}${number === 1 ? "" : "s"}`;
+function countIn(state, sessions) {
+  return sessions.filter((session) => session.state === state).length;
 }
 
-function hint(workers, sessions, choice) {
-  if (!welcome.operator) return "Watching only. Controls and pictures need an operator's token.";
+function hint(workers, sessions) {
   if (!sessions.length) return "Nobody is playing yet. Add some players, or open the Play view.";
-  if (choice) return "Now choose “Move here” on another worker.";
   // A worker that joined from elsewhere has a process id that means something else here.
   const victim = workers.find((worker) => worker.state === "ready" && /^w\d+$/.test(worker.id));
   if (!victim || welcome.isolation !== "process") return "Click a session to move it.";
@@ -123,7 +137,7 @@ function keepOnly(views, records, create) {
     element.remove();
     views.delete(id);
   }
-  for (const id of ids) if (!views.has(id)) views.set(id, create(id));
+  for (const record of records) if (!views.has(record.id)) views.set(record.id, create(record));
 }
 
 function instantiate(template, id) {
@@ -132,52 +146,69 @@ function instantiate(template, id) {
   return element;
 }
 
-function newCard(id) {
-  const element = byId("workers").appendChild(instantiate("worker-template", id));
-  setText(element.querySelector("h2"), `Worker ${id}`);
-  element.querySelector(".move").onclick = () => {
-    command("migrate", { session: selected, worker: id });
-    selected = undefined;
-  };
+function newPool({ id, name }) {
+  const element = byId("models").appendChild(instantiate("model-template", id));
+  setText(element.querySelector("h2"), name);
+  for (const button of element.querySelectorAll("[data-change]")) {
+    button.onclick = () => command("simulate", { change: Number(button.dataset.change), model: id });
+  }
+  return { element, name };
+}
+
+function newCard({ id }) {
+  const element = instantiate("worker-template", id);
+  setText(element.querySelector("h3"), `Worker ${id}`);
   return { element, batches: new Batches() };
 }
 
-function newTile(id) {
-  const element = instantiate("session-template", id);
-  setText(element.querySelector("code"), id.slice(0, 6));
-  element.onclick = () => (selected = selected === id ? undefined : id);
-  return { element };
+function newTile({ id }) {
+  return { element: instantiate("session-template", id) };
 }
 
-function showWorker(worker, timeS, choice) {
-  const { element, batches } = cards.get(worker.id);
+function showPool({ id, policy, capacity, queue_limit, simulated, waiting }, allSessions) {
+  const part = (selector) => pools.get(id).element.querySelector(selector);
+  const sessions = allSessions.filter((session) => session.model === id);
+  const queued = countIn("queued", sessions);
+  const queue = queue_limit ? `${queued} of ${queue_limit} in the queue` : "no queue";
+  setText(part(".places"), `${sessions.length - queued} of ${count(capacity, "place")}, ${queue}`);
+  setText(part(".policy"), `${policy} policy`);
+  setText(part(".simulated"), `${simulated} simulated${waiting ? `, ${waiting} waiting` : ""}`);
+  part(".unplaced").hidden = !part(".unplaced .tile");
+}
+
+function showWorker(worker, timeS) {
+  const [{ element, batches }, pool] = [cards.get(worker.id), pools.get(worker.model)];
   const part = (selector) => element.querySelector(selector);
+  if (!pool.element.contains(element)) pool.element.querySelector(".workers").append(element);
   batches.add(timeS, worker);
   batches.draw(part("canvas"));
   const { busyShare, meanSize } = batches.averages;
   setText(part(".summary"), `${Math.round(100 * busyShare)}% busy · mean ${meanSize.toFixed(1)}`);
-  const where = [worker.device, worker.pid && `pid ${worker.pid}`];
+  const where = [pool.name, worker.device, worker.pid && `pid ${worker.pid}`];
   setText(part(".where"), where.filter(Boolean).join(" · "));
   setText(part(".pill"), worker.state);
   part(".pill").dataset.tone = WORKER_TONES[worker.state] ?? "idle";
   const undo = worker.state === "draining" || worker.state === "drained";
   setText(part(".drain"), undo ? "Undo drain" : "Drain");
-  part(".drain").onclick = () => command("drain", { worker: worker.id, undo });
-  part(".move").hidden = !choice || choice.worker === worker.id || worker.state !== "ready";
+  // The second click of a double one would find the opposite command there.
+  part(".drain").onclick = (event) => event.detail < 2 && command("drain", { worker: worker.id, undo });
 }
 
-function showSession({ id, worker, state, player, preview, epoch, next_index }) {
+function showSession(session) {
+  const { id, label, model, modelName, worker, state, player, preview } = session;
   const { element } = tiles.get(id);
   Object.assign(element.dataset, { state, player });
-  element.title = `${id}: ${player}, ${state}, epoch ${epoch}, ${count(next_index, "chunk")}`;
-  element.ariaPressed = id === selected;
-  setText(element.querySelector("small"), state === "active" ? player : state);
+  element.onclick = () => details.open(session, element);
+  setText(element.querySelector(".name"), label || id.slice(0, 6));
+  setText(element.querySelector(".of"), modelName);
+  setText(element.querySelector(".doing"), state === "active" ? player : state);
   if (preview) {
     // Sessions take turns to have one, so a tile keeps its last.
     const src = `data:image/jpeg;base64,${preview}`;
     Object.assign(element.querySelector("img"), { src, hidden: false });
   }
-  const home = (cards.get(worker)?.element ?? byId("unplaced")).querySelector(".tiles");
+  const holder = cards.get(worker)?.element ?? pools.get(model).element.querySelector(".unplaced");
+  const home = holder.querySelector(".tiles");
   if (element.parentElement !== home) glide(element, home);
 }
 
