@@ -256,6 +256,7 @@ class Scenario:
         cluster.hub, cluster.director, self.world.hubs[0] = hub, director, hub
         hub.alive, self._has_stale_hub = True, False
         self._witness.hubs += 1
+        cluster.store.revive(hub)
         hub.later(self.world.now, lambda: None)
 
     def _strike_worker(self, worker: SimulatedWorker, fault: Fault) -> None:

@@ -1,12 +1,13 @@
 """The real store's SQL on a database in memory, behind a way that delays, fails and forgets."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from tempoact.actors.actor import DIRECTOR, STORE
 from tempoact.actors.messages.store import Answer, Ask, Request
-from tempoact.sim.world import Process, World
+from tempoact.sim.world import Event, Process, World
 from tempoact.store.store import answer_from, in_memory
 from tempoact.store.tables import Tables
 from tempoact.transport.wire.codec import Message
@@ -24,6 +25,7 @@ class SimulatedStore:
         self._world = world
         self._tables: Tables | None = None
         self._free_at: dict[Process[Any], float] = {}
+        self._missed = defaultdict[Process[Any], list[Event]](list)
 
     @property
     def tables(self) -> Tables:
@@ -37,13 +39,18 @@ class SimulatedStore:
         self._free_at[hub] = at = max(at, self.stalled_until)
         self._world.at(at, lambda: self._serve(hub, ask))
 
+    def revive(self, hub: Process[Any]) -> None:
+        """It was only thought dead, so its store's thread goes on where it was."""
+        for event in self._missed.pop(hub, ()):
+            hub.later(self._world.now, event)
+
     def _draw_delay_s(self) -> float:
         return self._world.random.uniform(0, self.delay_s)
 
     def _serve(self, hub: Process[Any], ask: Ask) -> None:
         world, answer = self._world, Answer(ask.number, None, "store_failed", "the store is down")
         if not hub.is_reachable and world.random.random() < 0.5:  # it has stopped before sending
-            hub.later(world.now, lambda: self.ask(hub, ask))
+            self._on_hub(hub, world.now, lambda: self.ask(hub, ask))
             return
         fails = world.random.random() < self.failure_rate
         # A failure may come before the commit, or only keep the hub from hearing of it.
@@ -52,4 +59,9 @@ class SimulatedStore:
             answer = answer if fails else result
             if result.code is None:
                 self.tap(hub, ask.request, result.result)
-        hub.later(world.now + self._draw_delay_s(), lambda: hub.node.tell(DIRECTOR, answer, STORE))
+        at = world.now + self._draw_delay_s()
+        self._on_hub(hub, at, lambda: hub.node.tell(DIRECTOR, answer, STORE))
+
+    def _on_hub(self, hub: Process[Any], at: float, event: Event) -> None:
+        hub.later(at, event)
+        self._world.at(at, lambda: None if hub.alive else self._missed[hub].append(event))

@@ -446,6 +446,35 @@ def test_an_open_that_has_killed_a_hubs_last_worker_does_not_keep_its_client_the
     assert open_and_step(rig).received == 1
 
 
+def test_an_open_that_has_killed_a_worker_is_not_repeated_without_its_blame():
+    class Fatal(StandIn):
+        def open(self, init, seed):
+            raise Crash
+
+    rig = Rig(model=Fatal, workers=0)
+    rig.start_workers("w0")
+    fatal = rig.open(stream=False, name="bob")
+    rig.world.run_until(lambda: not rig.hub.workers["w0"].ready, 30)
+    rig.send(HangUp("it was dropped"))
+    rig.run(1)
+    assert "a worker died as it was opening" in fatal.closed.message
+
+
+def test_a_name_that_is_deleted_as_its_first_holder_comes_back_says_so():
+    rig = two_hubs(lease_s=60)
+    session, first = open_and_step(rig), rig.process.address
+    tables = rig.cluster.store.tables
+
+    def delete_once_read(hub, request, result):
+        if isinstance(request, store.Read) and request.series == 0:
+            tables.serve(store.Delete(request.id, request.fence))
+
+    rig.cluster.store.tap = delete_once_read
+    rig.world.hubs[first].alive = False
+    rig.run(10)
+    assert session.closed.reason == "deleted"
+
+
 def test_a_suspect_that_was_parked_is_still_one_when_its_client_returns():
     rig = Rig(workers=2, lease_s=2)
     session = open_and_step(rig)

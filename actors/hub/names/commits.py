@@ -213,7 +213,7 @@ class Commits:
         elif write.id in fenced:
             ending = why_not_held(keeper.holder, fenced[write.id])
             # Nobody can delete a name that has no session yet. Another opener has given it up.
-            was_unwritten = keeper.is_first_holder and not keeper.committed
+            was_unwritten = keeper.holding and not (keeper.holding.head or keeper.committed)
             self.end(keeper, *(TAKEN_OVER if ending is DELETED and was_unwritten else ending))
         else:
             self._deliver(keeper, write)

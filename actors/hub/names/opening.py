@@ -123,8 +123,11 @@ class Opening:
             if self.holder.is_behind(keeper.holder) or self._is_stale():
                 raise Ended(OUTRUN)
             if (session := keeper.session).state is not State.ENDED:
-                parking = self._pools.of_session(session.id).parking
-                parking.release(session, *(OUTRUN if is_own else TAKEN_OVER))
+                pool = self._pools.of_session(session.id)
+                would_lose_blame = not keeper.has_head and session in pool.blame.suspects
+                pool.parking.release(session, *(OUTRUN if is_own else TAKEN_OVER))
+                if is_own and would_lose_blame:
+                    raise Error("loading", "a worker died as it was opening, so open it again")
             if self._hub.commits.is_kept(keeper):
                 yield None
 
