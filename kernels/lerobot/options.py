@@ -12,6 +12,8 @@ from tempoact.errors import Error, explaining_os_errors, require
 from tempoact.kernels.identity import Fingerprint, describe_file
 from tempoact.validation import PositiveFloat, PositiveInt
 
+FINGERPRINT_PREFIX = "lerobot-"
+
 _TRAINING_SUBFOLDER = "pretrained_model"
 _NEEDED = ("config.json", "policy_preprocessor.json", "policy_postprocessor.json")
 # Weights, configs and tokenizers. A repository's pickles are never fetched.
@@ -60,7 +62,7 @@ def fingerprint(folder: Path, options: Options) -> str:
             parts[path.name] = describe_file(path)
             while block := file.read(_READ_BYTES):
                 digest.update(block)
-    return Fingerprint(f"lerobot-{digest.hexdigest()[:32]}", parts)
+    return Fingerprint(FINGERPRINT_PREFIX + digest.hexdigest()[:32], parts)
 
 
 def _download(options: Options) -> Path:

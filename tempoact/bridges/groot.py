@@ -1,5 +1,7 @@
 """NVIDIA Isaac-GR00T's ZeroMQ protocol, generations B to E. See docs/bridges.md."""
 
+import time
+from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
@@ -10,6 +12,7 @@ from msgspec import Meta
 from tempoact.bridges import dialects, groot_layout
 from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.options import Options, parse_options
+from tempoact.bridges.robot import with_reset
 from tempoact.bridges.robot_sessions import RobotSessions, checked_id, most_robots
 from tempoact.bridges.router import Peer, Router
 from tempoact.config import Config
@@ -22,6 +25,10 @@ _TABLE = "[groot]"
 _ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an archive
 # ZeroMQ answers a larger frame by hanging up, after which a REQ socket waits for ever.
 _ANSWERED_BYTES = 2**30
+_CUT_OFF = (
+    "a robot on this host stopped waiting for an answer, and a new connection has neither its "
+    "state nor the options of its reset: reset again, and send a session_id with every call"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +68,7 @@ class _Frontend:
     def __init__(self, options: GrootOptions, config: Config) -> None:
         self._options = options
         self._config = config
+        self._cut_off: dict[Peer, float] = {}  # when each left, with its request unanswered
         self._modalities = {
             name: _modality_envelope(name, table, options.generation)
             for name, table in options.modalities.items()
@@ -92,8 +100,40 @@ class _Frontend:
     def refuse(self, error: Exception) -> bytes:
         return _failure(explain(error))
 
-    async def on_disconnect(self, peer: Peer) -> None:
-        await self._sessions.reset(peer)
+    def on_disconnect(self, peer: Peer) -> Coroutine[Any, Any, None]:
+        if peer.busy and peer.has_episode:
+            self._cut_off[peer] = time.monotonic()
+            if len(self._cut_off) > self._options.max_connections:
+                del self._cut_off[next(iter(self._cut_off))]
+        return self._sessions.forget(peer)
+
+    def _note_return(self, peer: Peer, *, is_reset: bool) -> None:
+        """A client that has timed out comes back on a new connection, and says nothing of it."""
+        if peer.has_episode:
+            return
+        peer.has_episode, since = True, time.monotonic() - self._options.expire_s
+        for earlier, left_at in self._cut_off.items():
+            is_same = peer.session_id in (None, earlier.session_id) and peer.host == earlier.host
+            if is_same and left_at > since:
+                del self._cut_off[earlier]
+                if peer.session_id or is_reset:
+                    return
+                raise Error("lost", _CUT_OFF)
+
+    async def _take_options(self, peer: Peer, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The options that are meant for the model. A session id stays with the connection."""
+        if unknown := arguments.keys() - {"options"}:
+            raise Error("bad_input", f"{unknown.pop()!r:.80} is not an argument of this endpoint")
+        options = _map_at(arguments, "options")
+        if "session_id" in options:
+            was_nameless = peer.session_id is None
+            peer.session_id = checked_id(options.pop("session_id"))
+            if was_nameless:  # what it has done so far was meant for this id
+                self._sessions.rename(peer, peer.session_id)
+                await self._sessions.forget(peer)
+                if peer.unused_reset is not None:
+                    await self._sessions.reset(peer.session_id, peer.unused_reset)
+        return options
 
     async def _call(self, peer: Peer, endpoint: object, message: dict[Any, Any]) -> bytes:
         data, dialect = dialects.decode(_map_at(message, "data"))
@@ -102,11 +142,14 @@ class _Frontend:
             case "get_action":
                 reply = await self._get_action(peer, data)
             case "reset":
-                init = _take_options(peer, data)
+                init = await self._take_options(peer, data)
                 await self._sessions.reset(peer.session_id or peer, init)
+                self._note_return(peer, is_reset=True)
+                peer.unused_reset = None if peer.session_id else init
                 reply = {}
             case "kill":  # others share this server, so only the caller's episode ends
-                await self._sessions.reset(peer.session_id or peer)
+                await self._sessions.forget(peer.session_id or peer)
+                peer.unused_reset = None
                 reply = None
             case "ping":
                 reply = {"status": "ok", "message": "Server is running"}
@@ -123,7 +166,7 @@ class _Frontend:
     async def _get_action(self, peer: Peer, data: dict[str, Any]) -> Any:
         if isinstance(data.get("observation"), dict):
             observation = data.pop("observation")
-            return await self._step(peer, observation, _take_options(peer, data))
+            return await self._step(peer, observation, await self._take_options(peer, data))
         action, _ = await self._step(peer, data, {})  # generation B has no options and no info
         if "error" in action:
             raise Error("model_error", "a client would take the output 'error' for a failure")
@@ -140,21 +183,13 @@ class _Frontend:
         if count:
             budget = dialects.Budget(2 * self._config.max_message_bytes)
             observations = groot_layout.split(observation, shared, count, budget)
+        self._note_return(peer, is_reset=False)
+        peer.unused_reset = None
         chunks = await self._sessions.step(
-            peer.session_id or peer, observations, hash(peer.envelope)
+            peer.session_id or peer, observations, hash(peer.envelope), lambda: not peer.is_gone
         )
-        outputs = [chunk.data for chunk in chunks]
+        outputs = list(map(with_reset, chunks))
         return groot_layout.stack(outputs) if count else groot_layout.separate(outputs[0])
-
-
-def _take_options(peer: Peer, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The options that are meant for the model. A session id stays with the connection."""
-    if unknown := arguments.keys() - {"options"}:
-        raise Error("bad_input", f"{unknown.pop()!r:.80} is not an argument of this endpoint")
-    options = _map_at(arguments, "options")
-    if "session_id" in options:
-        peer.session_id = checked_id(options.pop("session_id"))
-    return options
 
 
 def _map_at(message: dict[Any, Any], key: str) -> dict[Any, Any]:

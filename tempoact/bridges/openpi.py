@@ -14,11 +14,13 @@ import msgpack
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
+from websockets.protocol import State
 
 from tempoact.bridges import dialects, origins
 from tempoact.bridges.bridge import Bridge, explain
 from tempoact.bridges.listener import Listener
 from tempoact.bridges.options import Options, parse_options
+from tempoact.bridges.robot import with_reset
 from tempoact.bridges.robot_sessions import RobotSessions, checked_id, most_robots
 from tempoact.bridges.tasks import Tasks
 from tempoact.config import Config
@@ -117,14 +119,18 @@ class _Frontend:
             while True:
                 began_at = time.monotonic()
                 await connection.send(
-                    await self._answer(key, connection.id, await connection.recv(), timing)
+                    await self._answer(key, connection, await connection.recv(), timing)
                 )
                 timing = {"prev_total_ms": _ms_since(began_at)}
         except ConnectionClosed:
-            await self._sessions.reset(connection)
+            await self._sessions.forget(connection)
 
     async def _answer(
-        self, key: Hashable, sender: Hashable, request: bytes | str, timing: dict[str, float]
+        self,
+        key: Hashable,
+        connection: ServerConnection,
+        request: bytes | str,
+        timing: dict[str, float],
     ) -> bytes | str:
         """Text is an error. The connection outlives it, since the client never reconnects."""
         began_at = time.monotonic()
@@ -136,12 +142,14 @@ class _Frontend:
             if isinstance(endpoint := observation.get("endpoint"), str) and endpoint == "reset":
                 await self._sessions.reset(key)
                 return _RESET_REPLY
-            (chunk,) = await self._sessions.step(key, [observation], sender)
+            (chunk,) = await self._sessions.step(
+                key, [observation], connection.id, lambda: connection.state is State.OPEN, "actions"
+            )
             timings = {
                 "policy_timing": {"infer_ms": 1000 * chunk.timing.compute_s},
                 "server_timing": {"infer_ms": _ms_since(began_at), **timing},
             }
-            return dialects.encode(timings | chunk.data, dialect or "openpi")
+            return dialects.encode(timings | with_reset(chunk), dialect or "openpi")
         except Exception as error:
             return explain(error)
 

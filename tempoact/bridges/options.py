@@ -9,6 +9,7 @@ from unicodedata import normalize
 from tempoact.actors.messages.client import Priority
 from tempoact.config import Config
 from tempoact.errors import Error
+from tempoact.kernels.actions import Guard
 from tempoact.transport.address import check_exposure, split_host_port
 from tempoact.transport.wire.payload import pack
 from tempoact.validation import PositiveFloat, PositiveInt, parse_table
@@ -24,6 +25,8 @@ class Options:
     init: dict[Any, Any] = field(default_factory=dict)
     priority: Priority = "normal"
     allow_nonfinite: list[str] = field(default_factory=list)
+    bounds: Any = None
+    stateless: bool = False
     expire_s: PositiveFloat = 300.0
     timeout_s: PositiveFloat = 60.0
     max_connections: PositiveInt = 256
@@ -55,11 +58,16 @@ _Table = TypeVar("_Table", bound=Options)
 
 def parse_options(kind: type[_Table], values: dict[str, Any], config: Config, where: str) -> _Table:
     """Its `model` is then the name of one of the hub's pools."""
-    options, names = parse_table(kind, values, where), list(config.pools())
+    bounds = values.get("bounds")  # which may be infinite, unlike a table's numbers
+    options, names = parse_table(kind, values | {"bounds": None}, where), list(config.pools())
+    try:
+        Guard(bounds=bounds)
+    except ValueError as error:
+        raise Error("bad_config", f"{where}: {error}") from None
     if (name := normalize("NFC", options.model) or names[0]) not in names:
         text = f"no model {name!r:.80}; there are: {', '.join(names):.1500}"
         raise Error("bad_config", f"{where}: {text}")
-    return replace(options, model=name)
+    return replace(options, model=name, bounds=bounds)
 
 
 def check_secret(key: str, secret: str | None) -> None:

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -29,8 +29,12 @@ class Peer:
     """One connection."""
 
     descriptor: int
+    host: str
     busy: bool = False
+    is_gone: bool = False
     session_id: str | None = None
+    has_episode: bool = False  # it has asked for an action or a reset
+    unused_reset: dict[str, Any] | None = None  # its options, until an action is asked for
     envelope: tuple[bytes, ...] = ()  # of the request under way; it differs behind a broker
 
 
@@ -39,7 +43,7 @@ class Handler(Protocol):
 
     def refuse(self, error: Error) -> bytes: ...
 
-    async def on_disconnect(self, peer: Peer) -> None: ...
+    def on_disconnect(self, peer: Peer) -> Coroutine[Any, Any, None]: ...
 
 
 class Router:
@@ -117,6 +121,7 @@ class Router:
             _log.info("a robot hung up, or sent a frame of over %d bytes", self._max_frame_bytes)
             for route, peer in list(self._peers.items()):
                 if peer.descriptor == descriptor:
+                    peer.is_gone = True
                     self._tasks.spawn(handler.on_disconnect(self._peers.pop(route)))
 
     def _admit(self, *_: object) -> str | None:
@@ -137,7 +142,7 @@ class Router:
         envelope = [frame.bytes for frame in frames[:-1]]
         if descriptor not in self._descriptors or len(frames) > _MAX_FRAMES or envelope[-1]:
             return  # its sender has gone, or is no REQ socket and would get nothing from REP
-        peer = self._peers.setdefault(envelope[0], Peer(descriptor))
+        peer = self._peers.setdefault(envelope[0], Peer(descriptor, str(last.get("Peer-Address"))))
         peer.descriptor = descriptor
         if peer.busy or len(self._tasks) >= 2 * self._max_connections:
             # The tasks include those of peers that gave up waiting, hence twice the connections.

@@ -31,6 +31,11 @@ def as_async(client: Client, timeout_s: float) -> "AsyncClient":
     return AsyncClient(client._connection)
 
 
+def declared_actions(session: "AsyncSession") -> Any:
+    """The `actions` of its model, for a bridge's guard."""
+    return session._assigned.actions
+
+
 class AsyncClient:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -12,6 +12,7 @@ import numpy as np
 
 from tempoact.bridges.options import Options
 from tempoact.errors import Error
+from tempoact.kernels.actions import Guard
 from tempoact.validation import PositiveFloat, check_keys, parse_table
 
 TABLE = "[lerobot]"
@@ -72,6 +73,10 @@ class Contract:
         if not (isinstance(actions, np.ndarray) and actions.ndim == 2):
             raise _unfit("the model's output must have 'actions', of the shape [steps, joints]")
         action = self._describe_action(actions[0], output.get("action_names"))
+        try:
+            Guard(bounds=options.bounds).fix_shapes(output)
+        except Error as error:
+            raise _unfit(error.message) from None
         rtc = output.get("rtc", {})
         self.capabilities: dict[str, Any] = {
             "modes": ["chunk", f"rtc_{rtc['mode']}"] if rtc else ["chunk"],
@@ -110,6 +115,19 @@ class Contract:
         if not isinstance(required, list) or any(each not in self.extensions for each in required):
             return f"it can require only {' and '.join(self.extensions)}"
         return None
+
+    def actions_in(self, output: dict[str, Any], *, has_rtc: bool) -> np.ndarray:
+        """As they are sent, so that a number that is too large for that is seen to be infinite."""
+        steps = self.capabilities["prediction_steps" if has_rtc else "execution_steps"]
+        shape = (steps, *self.capabilities["action_feature"]["shape"])
+        actions = output.get("actions")
+        if not (isinstance(actions, np.ndarray) and actions.ndim and actions.dtype.kind in "biuf"):
+            raise Error("model_error", "the model's 'actions' must be an array of real numbers")
+        if actions[:steps].shape != shape:
+            text = f"the robot needs actions of the shape {shape}, and not {actions.shape}"
+            raise Error("model_error", text)
+        with np.errstate(over="ignore"):
+            return actions[:steps].astype(np.float32)
 
     def _describe_action(self, row: np.ndarray, recorded: list[str] | None) -> dict[str, Any]:
         action = self._describe("action", row, self._options.joints or recorded)

@@ -13,9 +13,10 @@ from lerobot.transport import Envelope, ErrorCode, MessageType, ProtocolError
 
 from tempoact.bridges.bridge import explain
 from tempoact.bridges.lerobot.contract import Contract, LeRobotOptions
-from tempoact.bridges.robot_sessions import RobotSessions, check_output
+from tempoact.bridges.robot import Robot
+from tempoact.bridges.robot_sessions import RobotSessions
 from tempoact.errors import Error
-from tempoact.sdk.aio import AsyncClient, AsyncSession
+from tempoact.sdk.aio import AsyncClient
 
 _log = logging.getLogger("tempoact.bridges")
 _Opened = TypeVar("_Opened")
@@ -161,7 +162,7 @@ class Robots:
         return replace(reply, session_id=session_id)
 
     async def _control(self, request: Envelope) -> Envelope:
-        (terms, _), operation = self._find(request), request.body.get("operation")
+        terms, operation = self._find(request).terms, request.body.get("operation")
         if operation not in ("close", "invalidate", "reset", "status"):
             raise ProtocolError(ErrorCode.MALFORMED, f"{operation!r:.60} is no operation")
         if operation == "close":
@@ -175,33 +176,36 @@ class Robots:
         return request.reply(MessageType.ACK, applied)
 
     async def _step(self, request: Envelope) -> Envelope:
-        (terms, session), body = self._find(request), request.body
+        robot, body = self._find(request), request.body
+        terms: _Terms = robot.terms
         if request.generation != terms.generation:
             raise ProtocolError(ErrorCode.STALE, "the observation is of another generation")
         if terms.steps >= _MOST_STEPS:
             raise Error("busy", "this robot's earlier observations are still running")
+        robot.tell(is_listening=True)
         terms.steps += 1
         try:
-            output = (await session.step(_model_input(terms, body))).data
+            chunk = await robot.step(robot.sessions[0], _model_input(terms, body))
         finally:
             terms.steps -= 1
-        steps = terms.contract.capabilities[
-            "prediction_steps" if terms.has_rtc else "execution_steps"
-        ]
-        actions = np.asarray(output["actions"][:steps], np.float32)
+            robot.tell(is_listening=request.generation == terms.generation)
+        self._find(request)  # it may have left meanwhile
+        actions = terms.contract.actions_in(chunk.data, has_rtc=terms.has_rtc)
+        model_actions = chunk.data["model_actions"] if terms.has_rtc else None
+        robot.check(chunk.data | {"actions": actions}, "actions")
         result = {
             "canonical_actions": actions,
-            "model_actions": output["model_actions"] if terms.has_rtc else None,
-            "execution_steps": steps,
+            "model_actions": model_actions,
+            "execution_steps": len(actions),
+            "reset": chunk.reset,
         }
-        check_output(result)
         echo = {key: body[key] for key in _ECHOED if key in body}
         return request.reply(MessageType.ACTION, echo | result)
 
-    def _find(self, request: Envelope) -> tuple[_Terms, AsyncSession]:
+    def _find(self, request: Envelope) -> Robot:
         if (robot := self.sessions.get(request.session_id)) is None:
             raise ProtocolError(ErrorCode.STALE, "the session has ended")
-        return robot.terms, robot.sessions[0]
+        return robot
 
 
 def _model_input(terms: _Terms, body: dict[str, Any]) -> dict[str, Any]:
