@@ -166,7 +166,7 @@ class RobotSessions:
         if key not in self._robots:
             if len(self._robots) >= self._max_robots:
                 raise Error("at_capacity", f"the bridge serves {self._max_robots} robots already")
-            self._robots[key] = self._absent.pop(key, None) or Robot(self._options)
+            self._robots[key] = self._absent.pop(key, Robot(self._options))
         robot = self._robots[key]
         robot.callers += 1
         try:

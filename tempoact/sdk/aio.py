@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import sys
 from collections.abc import AsyncIterator, Generator
 from typing import Any
 
@@ -12,6 +13,9 @@ from tempoact.sdk.base import AsyncSessionBase
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Addresses, Connection, KeyPath, yielding_to
 from tempoact.sdk.control.loop import AsyncControlLoop, open_loop
+from tempoact.sdk.operations import Operation
+from tempoact.sdk.recording.sessions import recording_to
+from tempoact.sdk.recording.writer import close_all_async, writers_of
 from tempoact.sdk.remote import NOTHING, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.vectors import AsyncVector
@@ -57,6 +61,7 @@ class AsyncClient:
         quality: int | None = None,
         label: str = "",
         reopen: bool = False,
+        record: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> "AsyncSession":
         spec = operations.new_spec(
@@ -74,7 +79,7 @@ class AsyncClient:
             reopen=reopen,
         )
         opening = operations.open_session(self._actor, spec)
-        return AsyncSession(self._connection, await self._run(opening, timeout))
+        return await self._open(opening, record, timeout)
 
     async def control(
         self, init: Any = None, *, timeout: float | None = None, **options: Any
@@ -83,12 +88,17 @@ class AsyncClient:
         return await self._run(opening, timeout)
 
     async def restore(
-        self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
+        self,
+        path: str | os.PathLike[str],
+        *,
+        record: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> "AsyncSession":
         opening = operations.restore(
             self._actor, await asyncio.to_thread(saves.read, path), options
         )
-        return AsyncSession(self._connection, await self._run(opening, timeout))
+        return await self._open(opening, record, timeout)
 
     async def open_vector(
         self,
@@ -152,7 +162,18 @@ class AsyncClient:
         await self._run(operations.drain(self._actor, worker_id, undo), timeout)
 
     async def close(self) -> None:
-        await self._connection.close_async()
+        try:
+            await self._connection.close_async()
+        finally:
+            with yielding_to(sys.exc_info()[1]):
+                await close_all_async(writers_of(self._actor))
+
+    async def _open(
+        self, opening: Operation[RemoteSession], record: Any, timeout: float | None
+    ) -> "AsyncSession":
+        with recording_to(record) as writer:
+            remote = await self._run(operations.recorded(self._actor, opening, writer), timeout)
+        return AsyncSession(self._connection, remote)
 
     def __await__(self) -> Generator[Any, None, "AsyncClient"]:
         return self.__aenter__().__await__()
@@ -174,6 +195,10 @@ class AsyncSession(AsyncSessionBase):
     def __init__(self, connection: Connection, remote: RemoteSession) -> None:
         super().__init__(connection, remote)
         self._run = connection.run_async
+
+    @property
+    def unrecorded(self) -> int:
+        return self._remote.recording.dropped if self._remote.recording else 0
 
     async def step(
         self, value: Any, *, form: tuple[int, int] | None = None, timeout: float | None = None

@@ -1,5 +1,6 @@
 """What sessions and control loops have in common, in their blocking and their asyncio form."""
 
+import sys
 from typing import TypeVar
 
 from tempoact.actors.messages import client
@@ -87,7 +88,12 @@ class SessionBase:
 class BlockingSessionBase(SessionBase):
     def close(self) -> None:
         closing = operations.close_session(self._actor, self._remote)
-        self._connection.end([self._remote], closing)
+        try:
+            self._connection.end([self._remote], closing)
+        finally:
+            if recording := self._remote.recording:
+                with yielding_to(sys.exc_info()[1]):
+                    recording.close()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -100,7 +106,12 @@ class BlockingSessionBase(SessionBase):
 class AsyncSessionBase(SessionBase):
     async def close(self) -> None:
         closing = operations.close_session(self._actor, self._remote)
-        await self._connection.end_async([self._remote], closing)
+        try:
+            await self._connection.end_async([self._remote], closing)
+        finally:
+            if recording := self._remote.recording:
+                with yielding_to(sys.exc_info()[1]):
+                    await recording.close_async()
 
     async def __aenter__(self: _Self) -> _Self:
         return self

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,10 @@ from tempoact.sdk import operations, saves, vectors
 from tempoact.sdk.base import BlockingSessionBase
 from tempoact.sdk.connection import Addresses, Connection, KeyPath, yielding_to
 from tempoact.sdk.control.loop import ControlLoop, open_loop
-from tempoact.sdk.remote import NOTHING
+from tempoact.sdk.operations import Operation
+from tempoact.sdk.recording.sessions import recording_to
+from tempoact.sdk.recording.writer import close_all, writers_of
+from tempoact.sdk.remote import NOTHING, RemoteSession
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.vectors import Vector
 from tempoact.transport.wire.payload import pack
@@ -51,12 +55,13 @@ class Client:
         quality: int | None = None,
         label: str = "",
         reopen: bool = False,
+        record: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> "Session":
         """Open a session, waiting in the admission queue if the server has one.
 
         With a `name`, it is kept in the store. If that name exists, this goes on with its session,
-        and ignores `init` and `seed`.
+        and ignores `init` and `seed`. `record` is a new file for its inputs and its chunks.
         """
         spec = operations.new_spec(
             init,
@@ -73,7 +78,7 @@ class Client:
             reopen=reopen,
         )
         opening = operations.open_session(self._actor, spec)
-        return Session(self._connection, self._run(opening, timeout))
+        return self._open(opening, record, timeout)
 
     def control(
         self, init: Any = None, *, timeout: float | None = None, **options: Any
@@ -82,11 +87,16 @@ class Client:
         return self._run(open_loop(ControlLoop, self._connection, init, options), timeout)
 
     def restore(
-        self, path: str | os.PathLike[str], *, timeout: float | None = None, **options: Any
+        self,
+        path: str | os.PathLike[str],
+        *,
+        record: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> "Session":
         """Continue a saved session as a new one. The options are those of `open`."""
         opening = operations.restore(self._actor, saves.read(path), options)
-        return Session(self._connection, self._run(opening, timeout))
+        return self._open(opening, record, timeout)
 
     def open_vector(
         self,
@@ -146,7 +156,18 @@ class Client:
         self._run(operations.drain(self._actor, worker_id, undo), timeout)
 
     def close(self) -> None:
-        self._connection.close()
+        try:
+            self._connection.close()
+        finally:
+            with yielding_to(sys.exc_info()[1]):
+                close_all(writers_of(self._actor))
+
+    def _open(
+        self, opening: Operation[RemoteSession], record: Any, timeout: float | None
+    ) -> "Session":
+        with recording_to(record) as writer:
+            remote = self._run(operations.recorded(self._actor, opening, writer), timeout)
+        return Session(self._connection, remote)
 
     def __enter__(self) -> "Client":
         return self
@@ -228,3 +249,8 @@ class Session(BlockingSessionBase):
         """
         forking = operations.fork(self._actor, self._remote, at, name, seed)
         return Session(self._connection, self._connection.run(forking, timeout))
+
+    @property
+    def unrecorded(self) -> int:
+        """Chunks that its recording had to drop."""
+        return self._remote.recording.dropped if self._remote.recording else 0

@@ -19,6 +19,7 @@ from tempoact.actors.messages import client, store
 from tempoact.errors import Error
 from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
+from tempoact.sdk.recording.sessions import SessionWriter
 from tempoact.sdk.remote import NOTHING, Action, RemoteSession, Waiters
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.saves import Saved
@@ -264,6 +265,15 @@ def open_session(
         actor.close(session)
         raise Error("unsupported_version", "the server has no store, so it would ignore the name")
     yield Undo(session.waiters, partial(actor.close, session, undo=True))
+    return session
+
+
+def recorded(
+    actor: ClientActor, opening: Operation[RemoteSession], writer: SessionWriter | None
+) -> Operation[RemoteSession]:
+    session = yield from opening
+    if writer:
+        writer.attach(actor, session)
     return session
 
 

@@ -49,11 +49,23 @@ class Odometer(tempoact.Model):
                 actions[1, 1] = np.nan
             case "short":
                 output["actions"] = actions[: int(total)]
+            case "narrow":
+                output["actions"] = actions[:, :1]
+            case "wide":
+                output["actions"] = np.tile(actions, 2)
+            case "lone":
+                output["actions"] = actions[0, : int(total)]
+            case "list":
+                output["actions"] = {"arm": actions[:, : int(total)].tolist()}
             case "error":
                 output["error"] = actions
             case "final":
                 output = tempoact.Final(output)
         return {"total": total}, output
+
+
+class Forgetful(Odometer):
+    recovery = "reopen"
 
 
 def _arm(observation):

@@ -18,6 +18,7 @@ from robot_fixtures import (
 from support import wait_for
 
 import tempoact
+from tempoact.sdk.remote import RemoteSession
 
 PONG = {"status": "ok", "message": "Server is running"}
 TASK = "annotation.human.action.task_description"
@@ -56,7 +57,8 @@ class Robot:
 
 
 class Lab:
-    def __init__(self, cleanup):
+    def __init__(self, cleanup, log):
+        self.log = log
         self.model = Odometer()
         self._cleanup = cleanup
         self._context = zmq.Context()
@@ -75,9 +77,10 @@ class Lab:
 
 
 @pytest.fixture
-def lab():
+def lab(caplog):
+    caplog.set_level("INFO", "tempoact.bridges")
     with ExitStack() as cleanup:
-        yield Lab(cleanup)
+        yield Lab(cleanup, caplog)
 
 
 def nested(*distances):
@@ -211,12 +214,118 @@ def test_a_robot_that_timed_out_finds_its_abandoned_step_applied_once(lab):
     assert second.receive()[1] == {"total": [2]}
 
 
-def test_an_idle_session_expires(lab):
+def after_expiry(lab, robot):
+    wait_for_sessions(lab.runtime, 0)
+    return robot.act(nested(1))["error"]
+
+
+@pytest.mark.parametrize("name", [{}, {"session_id": "arm-7"}])
+def test_a_robot_hears_that_its_session_expired_and_keeps_its_task(lab, name):
     lab.serve({"expire_s": 0.1})
     robot = lab.robot()
-    robot.move(1, options={"session_id": "arm-7"})
+    robot.call("reset", {"options": {"start": 50, **name}})
+    assert robot.move(1) == [51]
+    assert "expired after 0.1 s" in after_expiry(lab, robot)
+    assert robot.move(1) == [51]
     wait_for_sessions(lab.runtime, 0)
+    robot.call("reset", {"options": None})  # it begins afresh by its own wish
     assert robot.move(1) == [1]
+
+
+def test_a_task_that_is_too_large_to_keep_must_be_given_again(lab):
+    lab.serve({"expire_s": 0.1})
+    robot = lab.robot()
+    robot.call("reset", {"options": {"start": 50, "goal": np.zeros(5000)}})
+    wait_for(lambda: "error" in robot.act(nested(1)) or after_expiry(lab, robot))
+    for _ in range(2):
+        assert "reset it with its options again" in after_expiry(lab, robot)
+    robot.call("reset", {"options": {"start": 50}})
+    assert robot.move(1) == [51]
+
+
+def test_a_task_follows_a_robot_that_gives_its_id_late(lab):
+    lab.serve()
+    first, second, name = lab.robot(), lab.robot(), {"session_id": "arm-7"}
+    first.call("reset", {"options": {"start": 50}})
+    assert (first.move(1), first.move(1, options=name)) == ([51], [52])
+    second.call("reset", {"options": {"start": 70}})
+    assert second.move(1, options=name) == [71]
+
+
+def test_a_nameless_robot_that_timed_out_hears_that_its_task_is_gone(lab):
+    lab.serve()
+    first = lab.robot()
+    first.call("reset", {"options": {"start": 50}})
+    lab.model.may_step.clear()
+    first.send("get_action", {"observation": nested(1)})
+    assert lab.model.stepping.wait(PATIENCE_S)
+    leave(lab, first)
+    lab.model.may_step.set()
+    again = lab.robot()
+    assert "reset again, and send a session_id" in again.act(nested(1))["error"]
+    again.call("reset", {"options": {"start": 50}})
+    assert (again.move(1), lab.robot().move(1)) == ([51], [1])
+
+
+def leave(lab, robot):
+    count = lab.log.text.count("hung up")
+    robot.socket.close()
+    wait_for(lambda: lab.log.text.count("hung up") > count)
+
+
+def go_back(monkeypatch, index, reset="reopen"):
+    """Have the client report a recovery before the chunk of this index."""
+    take_chunk = RemoteSession.take_chunk
+
+    def take(session, message):
+        session._reset = reset if message.index == index else None
+        return take_chunk(session, message)
+
+    monkeypatch.setattr(RemoteSession, "take_chunk", take)
+
+
+@pytest.mark.parametrize("reset", ["reopen", "snapshot", "rebuilt"])
+def test_a_batch_hears_once_that_its_states_went_back(lab, monkeypatch, reset):
+    go_back(monkeypatch, 1, reset)
+    lab.serve()
+    robot = lab.robot()
+    robot.move(1, 1)
+    assert "the policy's state" in robot.act(nested(1, 1))["error"]
+    assert robot.move(1, 1) == [3, 3]
+
+
+def test_a_stateless_policy_only_mentions_a_recovery(lab, monkeypatch):
+    go_back(monkeypatch, 1)
+    lab.serve({"stateless": True})
+    robot = lab.robot()
+    infos = [robot.act(nested(1))[1] for _ in range(3)]
+    assert [info.get("reset") for info in infos] == [None, ["reopen"], None]
+
+
+def test_a_robot_that_stopped_waiting_still_hears_that_its_state_went_back(lab, monkeypatch):
+    go_back(monkeypatch, 1)
+    lab.serve()
+    first, name = lab.robot(), {"session_id": "arm-7"}
+    first.move(1, options=name)
+    lab.model.may_step.clear()
+    first.send("get_action", {"observation": nested(1)})
+    wait_for(lambda: len(lab.model.seen) == 2)
+    leave(lab, first)
+    lab.model.may_step.set()
+    again = lab.robot()
+    assert "has begun afresh" in again.act(nested(1), name)["error"]
+    assert again.move(1) == [3]
+
+
+def test_a_robot_hears_of_a_recovery_that_outlasted_the_bridges_timeout(lab, monkeypatch):
+    go_back(monkeypatch, 0)
+    lab.serve({"timeout_s": 0.2})
+    robot = lab.robot()
+    lab.model.may_step.clear()
+    wait_for(lambda: "[timeout]" in robot.act(nested(1))["error"] and lab.model.seen)
+    lab.model.may_step.set()
+    error = wait_for(lambda: "[timeout]" not in (error := robot.act(nested(1))["error"]) and error)
+    assert "has begun afresh" in error
 
 
 def test_a_model_that_ends_its_stream_ends_the_episode(lab):
@@ -297,6 +406,45 @@ def test_an_output_that_would_mislead_a_robot_is_an_error(lab):
     assert "actions differ" in lab.robot().act(nested(1, 2) | {"trick": "short"})["error"]
     reply = lab.robot().call("get_action", flat(1) | {"trick": "error"})
     assert "[model_error]" in reply["error"]
+
+
+@pytest.mark.parametrize("name", [{}, {"session_id": "arm-7"}])
+def test_a_robots_actions_keep_their_shape_through_its_resets(lab, name):
+    lab.serve()
+    robot = lab.robot()
+    robot.move(1, options=name)
+    for _ in range(2):
+        for trick in ("narrow", "error"):
+            assert "now have the shapes" in robot.act(nested(1) | {"trick": trick})["error"]
+        robot.call("reset", {"options": None})
+    assert robot.move(1) == [1]
+    action, _ = lab.robot().act(nested(1) | {"trick": "narrow"})
+    assert action["actions"].shape == (1, HORIZON, 1)
+
+
+@pytest.mark.parametrize(
+    "bounds", [(-np.inf, 5), [[0, 0], [np.inf, 5]], {"actions": (np.zeros(2), np.full(2, 5))}]
+)
+def test_no_environment_gets_an_action_outside_the_bounds(lab, bounds):
+    lab.serve({"bounds": bounds})
+    robot = lab.robot()
+    assert robot.move(1, 5) == [1, 5]
+    assert "outside its bounds" in robot.act(nested(1, 1))["error"]
+
+
+def test_bounds_that_would_guard_nothing_are_refused(lab):
+    with pytest.raises(tempoact.Error, match=r"\[groot\]: bounds must have no NaN"):
+        lab.serve({"bounds": (1, 0)})
+    lab.serve({"bounds": {"arm": (0, 1)}})
+    assert "is for 'arm'" in lab.robot().act(nested(1))["error"]
+
+
+def test_a_quaternion_that_the_model_declares_is_checked(lab):
+    lab.model.actions = "quaternion"
+    lab.serve()
+    robot = lab.robot()
+    assert robot.act(nested(0.5) | {"trick": "wide"})[1] == {"total": [0.5]}
+    assert "quaternion of length 0" in robot.act(nested(-0.5) | {"trick": "wide"})["error"]
 
 
 def test_a_batch_that_does_not_fit_takes_no_sessions(lab):

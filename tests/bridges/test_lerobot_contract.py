@@ -55,12 +55,20 @@ def test_a_missing_extra_is_named(monkeypatch):
         ({"example": {STATE: np.zeros((2, 2))}}, "no history"),
         ({"example": {"touch": np.zeros(2, np.uint16)}}, "cannot send 'touch' as uint16"),
         ({"output": {"actions": np.zeros(8)}}, r"\[steps, joints\]"),
+        ({"table": {"bounds": ([0] * 3, 1)}}, "2 numbers, but `bounds` has 3"),
         ({"output": {"action_names": ["b", "a"]}}, "was trained on the joints"),
     ],
 )
 def test_a_model_that_no_robot_would_accept_is_refused(change, reason):
     with pytest.raises(tempoact.Error, match=reason):
         contract(**change)
+
+
+@pytest.mark.parametrize("actions", [None, np.zeros((8, 1)), np.zeros((7, 2)), np.zeros(8), [0]])
+def test_actions_of_another_shape_than_was_agreed_are_refused(actions):
+    assert contract().actions_in({"actions": np.ones((9, 2))}, has_rtc=False).shape == (8, 2)
+    with pytest.raises(tempoact.Error, match="model_error"):
+        contract().actions_in({"actions": actions}, has_rtc=False)
 
 
 def test_features_are_described_as_a_robot_describes_them():

@@ -182,6 +182,39 @@ def test_a_session_expires_but_its_connection_stays(server):
     robot = server.dial()
     move(robot, 1)
     wait_for_sessions(server.runtime, 0)
+    send(robot, 1)
+    assert "expired after 0.1 s" in robot.recv(PATIENCE_S)
+    assert move(robot, 1) == 1
+
+
+@pytest.mark.parametrize("trick", ["lone", "list"])
+def test_actions_in_any_form_keep_their_shape(server, trick):
+    server.start()
+    robot = server.dial()
+    send(robot, 2, trick=trick)
+    assert isinstance(robot.recv(PATIENCE_S), bytes)
+    send(robot, -1, trick=trick)
+    assert "now have the shapes" in robot.recv(PATIENCE_S)
+
+
+def test_only_the_actions_are_held_to_their_shape_and_bounds(server):
+    server.start({"bounds": [-1, 1]})
+    robot = server.dial()
+    assert move(robot, 0) == 0
+    send(robot, 1, trick="error")  # which adds an array
+    assert total(robot) == 1
+    send(robot, 1)
+    assert "outside its bounds -1.0 to 1.0" in robot.recv(PATIENCE_S)
+
+
+def test_a_robot_hears_that_a_killed_worker_took_its_state(server):
+    server.start(model="robot_fixtures:Forgetful", isolation="process")
+    robot = server.dial()
+    move(robot, 5)
+    with tempoact.connect(server.runtime.address) as client:
+        os.kill(client.status()["workers"][0]["pid"], signal.SIGKILL)
+    send(robot, 0)
+    assert "has begun afresh" in robot.recv(PATIENCE_S)
     assert move(robot, 1) == 1
 
 

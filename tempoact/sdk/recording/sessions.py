@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -92,3 +94,14 @@ class SessionWriter(Writer):
             self._file.abandon()
             self._file = None
         self._finish_file(self._chunks)
+
+
+@contextmanager
+def recording_to(path: Any) -> Iterator[SessionWriter | None]:
+    """Around an opening, so that a bad path opens no session, and a refusal leaves no file."""
+    writer = None if path is None else SessionWriter(path)
+    try:
+        yield writer
+    finally:
+        if writer:
+            writer.discard()

@@ -1,12 +1,13 @@
 """A recording's thread, and the queue that keeps the disk away from ticks and from the link."""
 
+import asyncio
 import atexit
 import logging
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tempoact.errors import Error, describe
@@ -16,6 +17,7 @@ from tempoact.transport.threads import start_thread
 MAX_WAITING_BYTES = 256 * 2**20
 OVERHEAD_BYTES = 1024  # of a waiting row, beside its values
 _CLOSE_TIMEOUT_S = 120.0
+_CLOSE_POLL_S = 0.005
 
 Job = Callable[[], object]
 
@@ -51,16 +53,22 @@ class Writer:
 
     def close(self) -> None:
         """Wait for that too, and raise if something is missing that the user has not heard of."""
-        self.finish()
-        if self._thread and self in _unsettled:
-            self._thread.join(_CLOSE_TIMEOUT_S)
-            if self._thread.is_alive():
-                text = f"is unfinished, as its disk has not taken it within {_CLOSE_TIMEOUT_S:g} s"
-                self._untold = Error("bad_recording", f"{self.path} {text}")
+        close_all([self])
+
+    async def close_async(self) -> None:
+        await close_all_async([self])
+
+    def _is_writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def _settle(self) -> str | None:
         _unsettled.pop(self, None)
         trouble, self._untold = self._untold, None
-        if trouble:
-            raise Error(trouble.code, f"{trouble.message}; {self.dropped} rows are not recorded")
+        if self._is_writing():
+            return (
+                f"{self.path} is unfinished after {_CLOSE_TIMEOUT_S:g} s, as its disk is too slow"
+            )
+        return f"{trouble.message}; {self.dropped} rows are not recorded" if trouble else None
 
     def _start(self, client: object) -> None:
         _unsettled[self] = client
@@ -128,19 +136,27 @@ class Writer:
 
 
 def writers_of(client: object) -> list[Writer]:
+    """Those that are still writing, or have a loss to tell of."""
     return [writer for writer, its_client in list(_unsettled.items()) if its_client is client]
 
 
 def close_all(writers: list[Writer]) -> None:
-    failures = []
+    for wait_s in _closing(writers):
+        time.sleep(wait_s)
+
+
+async def close_all_async(writers: list[Writer]) -> None:
+    for wait_s in _closing(writers):
+        await asyncio.sleep(wait_s)
+
+
+def _closing(writers: list[Writer]) -> Iterator[float]:
     for writer in writers:
         writer.finish()
-    for writer in writers:
-        try:
-            writer.close()
-        except Error as error:
-            failures.append(error.message)
-    if failures:
+    deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+    while any(writer._is_writing() for writer in writers) and time.monotonic() < deadline:
+        yield _CLOSE_POLL_S
+    if failures := list(filter(None, (writer._settle() for writer in writers))):
         raise Error("bad_recording", "; ".join(failures))
 
 
