@@ -1,1 +1,1 @@
-"""Policies saved by LeRobot. Only `policy` and `chunking` import it."""
+"""Policies saved by LeRobot. `model` and `options` can be imported without it."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tempoact.errors import require
+from tempoact.errors import Error, require
 from tempoact.kernels.example import Example
 from tempoact.kernels.lerobot.options import Options, find_checkpoint, fingerprint
 from tempoact.kernels.model import Model, Tree
@@ -28,10 +28,13 @@ class LeRobot(Model):
 
     def __init__(self, **options: Any) -> None:
         self._options = parse_table(Options, as_plain(options), "model_options")
-        self.rate = self._options.rate
 
     def load(self, device: str) -> None:
         module = require("tempoact.kernels.lerobot.policy", "lerobot")
+        if self._options.rate is None:
+            text = "set it to the `fps` in meta/info.json of the data set that trained the policy"
+            raise Error("bad_config", f"model_options: 'rate' is missing; {text}")
+        self.rate = self._options.rate
         folder = find_checkpoint(self._options)
         self._policy = module.Policy(folder, self._options, device)
         self._fingerprint = fingerprint(folder, self._options)

@@ -1,15 +1,13 @@
 """A LeRobot policy and its processors, called for a batch of robots at a time."""
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lerobot.configs import FeatureType, PreTrainedConfig
-from lerobot.policies import get_policy_class, make_pre_post_processors
+from lerobot.configs import FeatureType
 from lerobot.policies.utils import populate_queues
 from lerobot.processor import (
     RelativeActionsProcessorStep,
@@ -18,9 +16,9 @@ from lerobot.processor import (
 )
 from lerobot.utils.constants import ACTION, OBS_IMAGES
 from lerobot.utils.feature_spec import FeatureSpec
-from lerobot.utils.import_utils import register_third_party_plugins
 
-from tempoact.errors import Error, describe
+from tempoact.errors import Error
+from tempoact.kernels.lerobot import checkpoint
 from tempoact.kernels.lerobot.chunking import (
     FLOW_POLICIES,
     Chunking,
@@ -29,6 +27,7 @@ from tempoact.kernels.lerobot.chunking import (
     find_step,
 )
 from tempoact.kernels.lerobot.options import Options
+from tempoact.kernels.lerobot.statistics import find_gaps, supply_statistics
 
 # These read their observations from queues, which `select_action` fills.
 _QUEUEING_POLICIES = ("diffusion", "multi_task_dit", "vqbet")
@@ -40,13 +39,7 @@ class Policy:
     def __init__(self, folder: Path, options: Options, device: str) -> None:
         self.device = torch.device(device)
         self._robot_type = options.robot_type
-        try:
-            self._policy, self._before, self._after = _load(folder, options, device)
-        except ImportError as error:  # LeRobot's text names the extra of its own that is missing
-            raise Error("missing_extra", f"cannot load {folder}: {error}") from error
-        except Exception as error:
-            cause = describe(error, "bad_checkpoint").message
-            raise Error("bad_checkpoint", f"cannot load {folder}: {cause}") from error
+        self._policy, self._before, self._after = checkpoint.load(folder, options, device)
         self._config = self._policy.config
         self.history: int = self._config.n_obs_steps
         self.is_compiled: bool = getattr(self._config, "compile_model", False)
@@ -67,6 +60,9 @@ class Policy:
             raise Error("bad_config", f"cannot serve {folder}: {error}") from None
         steps = (self.history,) if self.history > 1 else ()
         self.example = {each.name: np.zeros(steps + each.shape, each.dtype) for each in features}
+        supply_statistics((self._before, self._after), options)
+        if fault := find_gaps(self._config, self._before, self._after, self.example):
+            raise Error("bad_checkpoint", f"cannot serve {folder}: {fault}")
 
     def seed_noise(self, seed: int) -> np.ndarray:
         """A session draws the numbers that it would draw alone after `torch.manual_seed`."""
@@ -95,6 +91,9 @@ class Policy:
             arguments |= self.chunking.arguments(requests, self.device)
         output = self._policy.predict_action_chunk(batch, **arguments)
         predicted = transition_to_policy_action(policy_output_to_transition(output))
+        if self._config.type == "pi0_fast" and not predicted.flatten(1).any(1).all():
+            # LeRobot puts zeros in their place, which would send the arm to the data set's mean.
+            raise Error("model_error", "the policy's tokens cannot be decoded as actions")
         # Copied first, because a postprocessor may write to its argument.
         model_actions = predicted.float().numpy(force=True).copy()
         actions = self._after(predicted).float().numpy(force=True)
@@ -140,28 +139,6 @@ class Policy:
             return {}
         noise = torch.stack([torch.randn(shape, generator=each) for each in generators])
         return {"noise": noise.to(self.device)}
-
-
-def _load(folder: Path, options: Options, device: str) -> tuple[Any, Any, Any]:
-    register_third_party_plugins()
-    config = PreTrainedConfig.from_pretrained(folder)
-    # The checkpoint has the backbone's weights too, so torchvision need not fetch its pickle.
-    changes: dict[str, Any] = {"pretrained_backbone_weights": None}
-    if options.action_steps:
-        changes["temporal_ensemble_coeff"] = None
-    changes = {name: value for name, value in changes.items() if hasattr(config, name)}
-    if options.action_steps:
-        changes["n_action_steps"] = options.action_steps
-    config = replace(config, **changes)
-    config.device = device
-    # Without `strict`, weights that the file lacks would stay random.
-    policy = get_policy_class(config.type).from_pretrained(folder, config=config, strict=True)
-    overrides = {
-        "device_processor": {"device": device},
-        "rename_observations_processor": {"rename_map": {}},  # that of the training set
-    }
-    before, after = make_pre_post_processors(config, folder, preprocessor_overrides=overrides)
-    return policy.eval(), before, after
 
 
 def _name_relative_actions(preprocessor: Any, action_names: list[str]) -> None:

@@ -1,8 +1,11 @@
 import os
+import tempfile
 
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # read on import; the tests make their own checkpoints
+_MODULES = tempfile.TemporaryDirectory()  # into which transformers copies a checkpoint's code
+os.environ["HF_MODULES_CACHE"] = _MODULES.name
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Real LeRobot policies, small and with random weights, and the way that LeRobot runs them."""
 
+import json
+
 import numpy as np
 import torch
 from lerobot.configs import FeatureType, PolicyFeature, PreTrainedConfig
@@ -31,6 +33,40 @@ _SMOLVLA = {
     "resize_imgs_with_padding": (64, 64),
     "load_vlm_weights": False,
 }
+_PI0_FAST = {
+    "chunk_size": 4,
+    "n_action_steps": 4,
+    "max_decoding_steps": 12,
+    "validate_action_token_prefix": False,
+    "trust_remote_code": True,
+}
+# In place of FAST, which cannot be downloaded here. It leaves a mark when it runs.
+_ACTION_TOKENIZER = """
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+from transformers import ProcessorMixin
+
+
+class Letters(ProcessorMixin):
+    min_token, scale = -40, 10
+
+    def __init__(self, **_):
+        Path(os.environ["RAN_MARK"]).touch()
+        self.bpe_tokenizer = SimpleNamespace(decode=lambda ids: [chr(x % 80) for x in ids.tolist()])
+
+    @classmethod
+    def from_pretrained(cls, folder, **_):
+        tokenizer = cls()
+        tokenizer.files = {path.name: path.read_bytes() for path in Path(folder).glob("*.*")}
+        return tokenizer
+
+    def save_pretrained(self, folder):
+        folder.mkdir()
+        for name, data in self.files.items():
+            (folder / name).write_bytes(data)
+"""
 _POLICIES = {
     "act": ("act", _ACT | {"chunk_size": 40, "n_action_steps": 30}),
     "act-vga": ("act", _ACT | {"chunk_size": 40, "n_action_steps": 30}),
@@ -38,12 +74,14 @@ _POLICIES = {
     "diffusion": ("diffusion", _NO_BACKBONE | _DIFFUSION),
     "vqbet": ("vqbet", _NO_BACKBONE | _VQBET),
     "smolvla": ("smolvla", _SMOLVLA),
+    "pi0_fast": ("pi0_fast", _PI0_FAST),
     "smolvla-relative": ("smolvla", _SMOLVLA | {"max_action_dim": len(JOINTS)}),
 }
 
 
-def save(name, folder, seed=0):
+def save(name, folder, seed=0, **more):
     kind, options = _POLICIES[name]
+    options = options | more
     if kind == "smolvla":
         options = options | {"vlm_model_name": _save_vlm(folder.with_name(f"{folder.name}-vlm"))}
     joints, size = (len(JOINTS),), (480, 640) if name == "act-vga" else SIZE
@@ -71,16 +109,40 @@ def save(name, folder, seed=0):
     return folder
 
 
+def save_pi0_fast(folder, monkeypatch):
+    """Its config has no small size, so its backbone is shrunk for as long as the patch lasts."""
+    from lerobot.policies.pi0_fast import modeling_pi0_fast as module
+
+    def shrunk(config, build=module.PaliGemmaForConditionalGenerationWithPiGemma):
+        vision = config.vision_config
+        vision.hidden_size = vision.intermediate_size = vision.projection_dim = 16
+        vision.num_hidden_layers, vision.num_attention_heads, vision.patch_size = 1, 2, 112
+        config.text_config.vocab_size = 10  # the words of its tokenizer
+        return build(config=config)
+
+    monkeypatch.setattr(module, "PaliGemmaForConditionalGenerationWithPiGemma", shrunk)
+    monkeypatch.setattr(
+        module, "get_gemma_config", lambda _: module.GemmaConfig(16, 1, 16, 2, 1, 8)
+    )
+    code = folder.with_name("letters")
+    code.mkdir()
+    (code / "letters.py").write_text(_ACTION_TOKENIZER)
+    classes = {"processor_class": "Letters", "auto_map": {"AutoProcessor": "letters.Letters"}}
+    (code / "processor_config.json").write_text(json.dumps(classes))
+    words = _save_vlm(folder.with_name("words"))
+    return save("pi0_fast", folder, action_tokenizer_name=str(code), text_tokenizer_name=words)
+
+
 def observe(seed, size=SIZE):
     random = np.random.default_rng(seed)
     images = {camera: random.integers(0, 256, (*size, 3), np.uint8) for camera in CAMERAS}
     return {STATE: random.normal(size=len(JOINTS)).astype(np.float32), **images}
 
 
-def select_actions(folder, observations, *, seed=0, task=""):
+def select_actions(folder, observations, *, seed=0, task="", **trust):
     """What a robot that runs the policy itself does at each of these steps."""
-    config = PreTrainedConfig.from_pretrained(folder)
-    policy = get_policy_class(config.type).from_pretrained(folder)
+    config = PreTrainedConfig.from_pretrained(folder, **trust)
+    policy = get_policy_class(config.type).from_pretrained(folder, **trust)
     before, after = make_pre_post_processors(config, folder)
     torch.manual_seed(seed)
     actions = []
@@ -126,7 +188,12 @@ def _save_vlm(folder):
     splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=splitter, pad_token="<pad>", extra_special_tokens=special
+        tokenizer_object=splitter,
+        pad_token="<pad>",
+        bos_token="<unk>",
+        eos_token="<pad>",
+        unk_token="<unk>",
+        extra_special_tokens=special,
     )
     transformers.SmolVLMProcessor(
         transformers.SmolVLMImageProcessor(), tokenizer, transformers.SmolVLMVideoProcessor()

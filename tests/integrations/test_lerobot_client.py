@@ -82,11 +82,13 @@ class Echo(tempoact.Model):
     def _act(self, value):
         actions = np.tile(value[STATE], (4, 1))
         actions[1:] = value.get("control", {}).get("episode", 0)
+        if value.get("task") == "narrow":
+            return actions[:, :1]
         return actions * np.nan if value.get("task") == "fail" else actions
 
 
 def serve_checkpoint(folder, **config):
-    options = {"weights": folder}
+    options = {"weights": folder, "rate": 30}
     return tempoact.serve(model="lerobot", model_options=options, lerobot=TABLE, **config)
 
 
@@ -254,6 +256,24 @@ def test_a_robot_goes_on_when_its_worker_is_killed(checkpoint):
         assert_close(infer(arm, observe(0)).canonical_actions, before)
 
 
+class Forgetful(Echo):
+    recovery = "reopen"
+
+
+def test_a_robot_stops_when_a_killed_worker_takes_its_policys_state():
+    with (
+        tempoact.serve(
+            model=f"{__name__}:Forgetful", isolation="process", lerobot=TABLE
+        ) as runtime,
+        tempoact.connect(runtime.address) as client,
+        robot(runtime) as arm,
+    ):
+        infer(arm, observe(0))
+        os.kill(client.status()["workers"][0]["pid"], signal.SIGKILL)
+        with pytest.raises(ProtocolError, match="has begun afresh"):
+            infer(arm, observe(0))
+
+
 def test_a_policy_with_history_is_refused_at_the_start(checkpoint):
     with pytest.raises(tempoact.Error, match=r"\[lerobot\].*no history"):
         serve_checkpoint(checkpoint("diffusion"), max_batch=1)
@@ -344,7 +364,7 @@ def test_a_full_server_says_busy_until_a_robot_leaves():
 
 @pytest.fixture(scope="module")
 def echo(_own_network):
-    with tempoact.serve(model=Echo, lerobot=TABLE | {"expire_s": 2}) as runtime:
+    with tempoact.serve(model=Echo, lerobot=TABLE | {"expire_s": 2, "bounds": [-9, 9]}) as runtime:
         yield runtime
 
 
@@ -354,6 +374,8 @@ def echo(_own_network):
         ({STATE: np.zeros(4, np.float32)}, "", "malformed", r"observation.state.*\(3,\)"),
         ({}, "", "malformed", "observation.state"),
         (observe(0), "fail", "execution", "NaN"),
+        (observe(0), "narrow", "execution", r"shape \(4, 3\)"),
+        ({STATE: np.full(3, 10, np.float32)}, "", "execution", "outside its bounds"),
     ],
 )
 def test_a_failed_request_is_explained_and_costs_nothing(echo, observation, task, code, reason):

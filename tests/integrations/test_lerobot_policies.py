@@ -16,6 +16,7 @@ from lerobot_policies import (
     lerobots_own_runner,
     observe,
     save,
+    save_pi0_fast,
     select_actions,
 )
 from robot_support import tick_until
@@ -32,14 +33,14 @@ def assert_close(actual, expected):
 
 
 def loaded(folder, **options):
-    model = LeRobot(weights=folder, **options)
+    model = LeRobot(weights=folder, rate=30, **options)
     model.load("cpu")
     return model
 
 
 def served(folder, **options):
     return tempoact.serve(
-        model="lerobot", model_options={"weights": folder, **options}, max_batch=2
+        model="lerobot", model_options={"weights": folder, "rate": 30, **options}, max_batch=2
     )
 
 
@@ -85,7 +86,7 @@ def test_each_robot_of_a_batch_gets_what_it_would_alone(checkpoint, name, histor
 
 @pytest.mark.parametrize("name", ["act", "diffusion", "smolvla"])
 def test_it_is_found_sound(checkpoint, name):
-    assert tempoact.check("lerobot", model_options={"weights": checkpoint(name)}) == []
+    assert tempoact.check("lerobot", model_options={"weights": checkpoint(name), "rate": 30}) == []
 
 
 def test_a_control_loop_sends_the_history_that_diffusion_reads(checkpoint):
@@ -94,7 +95,7 @@ def test_a_control_loop_sends_the_history_that_diffusion_reads(checkpoint):
         with client.control() as loop, pytest.raises(tempoact.Error, match=r"history=2"):
             loop.prime(observations[0])
         # It asks for nothing by itself before its actions have run out.
-        with client.control(history=2, seed=3, prefetch=0, max_age=600, rate=0.01) as loop:
+        with client.control(history=2, seed=3, prefetch=0, max_age=600, speed=0.001) as loop:
             for step, observation in enumerate(observations):
                 if step % loop.chunk_items == 0:
                     loop.prime(observation)
@@ -199,6 +200,121 @@ def test_weights_that_are_missing_do_not_stay_random(checkpoint, tmp_path):
 def test_options_that_the_policy_cannot_follow_are_refused(checkpoint, name, options, reason):
     with pytest.raises(tempoact.Error, match=reason):
         loaded(checkpoint(name), **options)
+
+
+def test_the_rate_is_never_guessed(checkpoint):
+    with pytest.raises(tempoact.Error, match=r"'rate' is missing.*fps.*bad_config"):
+        tempoact.serve(model="lerobot", model_options={"weights": checkpoint("act")})
+
+
+def with_statistics(folder, destination, change):
+    """A copy, in which `change` has made a new name and value of each statistic, or None."""
+    for path in shutil.copytree(folder, destination).glob("policy_*.safetensors"):
+        changed = [change(*each) for each in safetensors.torch.load_file(path).items()]
+        safetensors.torch.save_file(dict(filter(None, changed)), path)
+    return destination
+
+
+def without(prefix):
+    return lambda name, value: None if name.startswith(prefix) else (name, value)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (without("action"), "no mean and std of 'action'. To supply them, set `statistics`"),
+        (without(STATE), "no mean and std of 'observation.state'"),
+        (without(CAMERAS[1]), "no mean and std of 'observation.images.wrist'"),
+        (without("action.std"), "no mean and std of 'action'"),
+        (lambda name, value: (f"so100.buffer.{name}", value), r"own, \['so100.buffer'\]"),
+        (lambda name, value: (name, value * np.inf), "'action' are not finite"),
+        (lambda name, value: (name, -value), "'action' are not finite, or not possible"),
+    ],
+)
+def test_statistics_must_cover_what_is_normalised(checkpoint, tmp_path, change, reason):
+    with pytest.raises(tempoact.Error, match=rf"{reason}.*bad_checkpoint"):
+        loaded(with_statistics(checkpoint("act"), tmp_path / "act", change))
+
+
+@pytest.mark.parametrize("name", ["policy_preprocessor.json", "policy_postprocessor.json"])
+def test_a_processor_must_have_the_step_that_normalises(checkpoint, tmp_path, name):
+    path = changed_copy(checkpoint("act"), tmp_path / "act") / name
+    steps = [each for each in json.loads(path.read_text())["steps"] if "state_file" not in each]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"steps": steps}))
+    with pytest.raises(tempoact.Error, match="has no step for that"):
+        loaded(path.parent)
+
+
+def test_supplied_statistics_give_the_actions_of_the_checkpoint_that_had_them(checkpoint, tmp_path):
+    statistics = {}
+
+    def move(name, value):  # as in lerobot/smolvla_base
+        feature, _, key = name.rpartition(".")
+        if feature == "action":
+            return f"so100.buffer.{name}", value
+        statistics.setdefault(feature, {"count": [9]})[key] = value.tolist()
+        return None
+
+    folder = with_statistics(checkpoint("act"), tmp_path / "act", move)
+    path = tmp_path / "data" / "meta" / "stats.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(statistics))
+    model = loaded(folder, statistics=tmp_path / "data", statistics_prefix="so100.buffer")
+    [(_, output)] = model.step([model.open(None, 0)], [observe(0)])
+    assert_close(output["actions"], select_actions(checkpoint("act"), [observe(0)] * 30))
+
+    for text, prefix, reason in [
+        (json.dumps(statistics), "so101", "begins none of the statistics"),
+        (
+            json.dumps({"action": {"mean": [0], "std": [1]}}),
+            "",
+            "1 numbers, but the policy needs 3",
+        ),
+        (json.dumps({"action": {"mean": "zero"}}), "", "is not numbers"),
+        (json.dumps({"actions": {}}), "", "the policy reads none"),
+        ("[]", "", "statistics by feature"),
+        ("{", "", "cannot read the statistics"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(tempoact.Error, match=rf"{reason}.*bad_config"):
+            loaded(folder, statistics=path, statistics_prefix=prefix)
+
+
+@pytest.fixture
+def pi0_fast(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAN_MARK", str(tmp_path / "ran"))
+    folder = save_pi0_fast(tmp_path / "pi0_fast", monkeypatch)
+    (tmp_path / "ran").unlink()
+    return folder
+
+
+def test_a_checkpoints_code_runs_only_if_it_is_trusted(pi0_fast, tmp_path):
+    changed_copy(pi0_fast, tmp_path / "eager", trust_remote_code=True)
+    for folder in (pi0_fast, tmp_path / "eager"):
+        with pytest.raises(tempoact.Error, match="set trust_remote_code = true in model_options"):
+            loaded(folder)
+    assert not (tmp_path / "ran").exists()
+    model = loaded(pi0_fast, trust_remote_code=True)
+    [(_, output)] = model.step([model.open({"task": TASKS[0]}, 0)], [observe(0)])
+    expected = select_actions(pi0_fast, [observe(0)] * 4, task=TASKS[0], trust_remote_code=True)
+    assert_close(output["actions"], expected)
+    model._policy._policy.action_tokenizer.bpe_tokenizer = None
+    with pytest.raises(tempoact.Error, match="cannot be decoded"):
+        model.step([model.open(None, 0)], [observe(0)])
+
+
+@pytest.mark.parametrize("damage", ["cut", "missing", "reshaped"])
+def test_weights_do_not_stay_random_where_lerobot_only_prints_that(pi0_fast, damage):
+    path = pi0_fast / "model.safetensors"
+    weights = safetensors.torch.load(path.read_bytes())
+    name = next(each for each in weights if each.endswith("q_proj.weight"))
+    value = weights.pop(name)
+    safetensors.torch.save_file(weights | ({} if damage == "missing" else {name: value[:1]}), path)
+    if damage == "cut":
+        path.write_bytes(path.read_bytes()[:-1])
+    reason = "cannot be read" if damage == "cut" else name
+    with pytest.raises(tempoact.Error, match=rf"(?s){reason}.*bad_checkpoint"):
+        loaded(pi0_fast, trust_remote_code=True)
 
 
 def test_action_steps_replaces_temporal_ensembling(checkpoint):

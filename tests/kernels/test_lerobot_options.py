@@ -84,6 +84,29 @@ def test_no_pickle_is_fetched_from_hugging_face(folder, monkeypatch):
     assert find_checkpoint(Options(weights="someone/arm", revision="v2")) == folder
 
 
+def test_code_is_fetched_and_fingerprinted_only_if_it_is_trusted(folder, monkeypatch):
+    def download(name, revision, allow_patterns):
+        offered = ["action_tokenizer/fast.py", "stats.pkl"]
+        wanted = huggingface_hub.utils.filter_repo_objects(offered, allow_patterns=allow_patterns)
+        (folder / "action_tokenizer").mkdir()
+        for name in wanted:
+            (folder / name).write_text("code")
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    options = Options(weights="someone/arm", trust_remote_code=True)
+    before = fingerprint(folder, options)
+    assert not (find_checkpoint(options) / "stats.pkl").exists()
+    assert fingerprint(folder, options) != before == fingerprint(folder, Options(weights="x"))
+
+
+def test_the_fingerprint_of_an_earlier_release_still_holds(folder):
+    assert (
+        fingerprint(folder, Options(weights="x", rate=30.0))
+        == "lerobot-ba2a383099aae3cd69607fe3c692e126"
+    )
+
+
 def test_the_fingerprint_follows_the_files_and_options_but_not_their_place(folder, tmp_path):
     options = Options(weights=str(folder))
     copy = shutil.copytree(folder, tmp_path / "copy")
@@ -91,7 +114,13 @@ def test_the_fingerprint_follows_the_files_and_options_but_not_their_place(folde
     seen = [fingerprint(folder, options)]
     assert fingerprint(copy, Options(weights=str(copy))) == seen[0]
     seen += [
-        fingerprint(folder, replace(options, **each)) for each in ({"rate": 10}, {"rtc": "off"})
+        fingerprint(folder, replace(options, **each))
+        for each in (
+            {"rate": 10},
+            {"rtc": "off"},
+            {"statistics_prefix": "so100"},
+            {"statistics": str(copy / "README.md")},
+        )
     ]
     for name in FILES:
         (folder / name).write_text("b")
