@@ -452,9 +452,9 @@ def test_an_open_that_has_killed_a_worker_is_not_repeated_without_its_blame():
             raise Crash
 
     rig = Rig(model=Fatal, workers=0)
-    rig.start_workers("w0")
+    rig.start_workers("w0", "w1")
     fatal = rig.open(stream=False, name="bob")
-    rig.world.run_until(lambda: not rig.hub.workers["w0"].ready, 30)
+    rig.world.run_until(lambda: len(rig.hub.workers) == 1, 30)
     rig.send(HangUp("it was dropped"))
     rig.run(1)
     assert "a worker died as it was opening" in fatal.closed.message
