@@ -49,6 +49,15 @@ class LoadGenerator(ClientActor):
     def done(self) -> bool:
         return self._next_event == len(self._trace.events) and not self.sessions
 
+    @property
+    def idle_s(self) -> tuple[float, float]:
+        """In the trace's time: from its last event until its next, or nothing if anyone plays."""
+        events, upcoming = self._trace.events, self._next_event
+        if any(each.next_input in self.timers for each in self._players.values()):
+            return 0.0, 0.0
+        since_s = events[upcoming - 1].t_s if upcoming else 0.0
+        return since_s, events[upcoming].t_s if upcoming < len(events) else self._trace.duration_s
+
     def start(self, init: Any, inputs: Sequence[Any]) -> None:
         if not inputs:
             raise Error("bad_config", "the benchmark needs a model with example_inputs")

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from tempoact.actors.hub.core.states import State
 from tempoact.bench.analysis import metrics
 from tempoact.bench.analysis.metrics import Summary
 from tempoact.bench.analysis.report import write_report
@@ -29,10 +30,12 @@ from tempoact.sdk.connection import Connection
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import stand_in_for
 from tempoact.sim.world import World, without_collector
+from tempoact.transport.wire.link import TICK_S
 
 Progress = Callable[[float], object]  # is told the seconds of the trace that have passed
 
 _MOST_FRAMES = 5_000_000  # each is a row of the client's log, which is held in memory
+_SETTLING_S, _WAKING_S = 10.0, 2.0  # of each idle stretch, at its start and its end, are simulated
 _WIND_DOWN_S = 60.0  # after the trace, for the last calls to finish and be reported
 
 
@@ -125,12 +128,19 @@ def _simulate(
     world.run_until(lambda: cluster.is_ready() and generator.limits, within_s=10)
     # A policy's timer must not always fall on the same moments of the trace.
     period_s = cluster.director.pools.first.registry.policy.rebalance_every_s
-    world.run(world.now + random.Random(run.seed).uniform(0, period_s))
+    chance = random.Random(run.seed)
+    world.run(world.now + chance.uniform(0, period_s))
     started_at = world.now
     invoke(process, lambda: generator.start(None, [None]))
-    for second in range(1, math.ceil(run.trace.duration_s) + 1):
+    second, settling_s = 0, _settling_s(config)
+    while (second := second + 1) <= math.ceil(run.trace.duration_s):
         world.run(started_at + second)
         progress(second)
+        since_s, until_s = generator.idle_s
+        if since_s + settling_s <= second < until_s - _WAKING_S - period_s and _is_at_rest(cluster):
+            # Only heartbeats would pass. To the actors, it is as if all had been stopped together.
+            resume_s = until_s - _WAKING_S - chance.uniform(0, period_s)
+            world.now, second = started_at + resume_s, math.floor(resume_s)
     workers = cluster.director.pools.first.registry.workers.values()
     world.run_until(
         lambda: generator.done and not any(each.stats and each.stats.states for each in workers),
@@ -138,6 +148,27 @@ def _simulate(
     )
     rows = [row for called in cluster.calls for row in dispatch_rows(called, generator.started_at)]
     return [row | {"mode": "simulated"} for row in rows]
+
+
+def _settling_s(config: Config) -> float:
+    """How long an idle server may go on changing: it suspends sessions, and retires workers."""
+    pools = config.pools().values()
+    return _SETTLING_S + max(
+        (pool.suspend_after_s or 0)
+        + (pool.scale_down_after_s + _SETTLING_S)
+        * max(0, (pool.max_workers or pool.workers) - (pool.min_workers or pool.workers))
+        for pool in pools
+    )
+
+
+def _is_at_rest(cluster: Cluster) -> bool:
+    sessions = (
+        x for pool in cluster.director.pools.values() for x in pool.lifecycle.sessions.values()
+    )
+    is_resting = all(
+        each.state in (State.QUEUED, State.RUNNING, State.SUSPENDED) for each in sessions
+    )
+    return is_resting and cluster.world.last_event_at <= cluster.world.now + 2 * TICK_S
 
 
 def _run_for_real(

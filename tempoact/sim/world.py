@@ -70,6 +70,10 @@ class World:
         self._order = count()
         self._last_arrival: dict[tuple[bytes, bytes], float] = {}
 
+    @property
+    def last_event_at(self) -> float:
+        return max(self._events)[0] if self._events else self.now
+
     def at(self, time: float, event: Event) -> None:
         heapq.heappush(self._events, (time, next(self._order), event))
 

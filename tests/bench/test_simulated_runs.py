@@ -13,6 +13,7 @@ from tempoact.bench.baselines import Rebalanced
 from tempoact.bench.load_generator import LoadGenerator
 from tempoact.bench.planning import fewest_workers
 from tempoact.bench.run import Run, perform, record
+from tempoact.bench.traces.events import TraceBuilder
 from tempoact.bench.traces.generate import generate_trace
 from tempoact.bench.traces.reader import read_trace
 from tempoact.config import load_config
@@ -70,6 +71,25 @@ def test_the_public_trace_with_forms(shared, config, bounds):
     summary = simulate(trace, "latency", config=config, adaptive=True)
     for key, most in ({"reduced_share": 0.1} | bounds).items():
         assert summary[key] <= most, key
+
+
+def test_skipping_idle_time_changes_no_figure(monkeypatch):
+    def figures():
+        seconds, limits = [], {"suspend_after_s": 5, "scale_down_after_s": 5, "max_workers": 2}
+        logs = perform(run_of(trace, "latency", workers=1, **limits), seconds.append)
+        assert logs.failures == []
+        summary = summarize(logs.client, logs.dispatch, logs.rate)
+        return len(seconds), summary.pop("batch_sizes"), summary
+
+    builder = TraceBuilder()
+    for t_s, kind in ((0, "open"), (0, "activate"), (8, "idle"), (200, "activate"), (208, "close")):
+        for name in "abcd":
+            builder.add(t_s, name, kind)
+    trace = builder.finish("a long pause", 208)
+    simulated_s, batches, summary = figures()
+    monkeypatch.setattr("tempoact.bench.run._is_at_rest", lambda _: False)
+    assert figures() == (208, batches, pytest.approx(summary))
+    assert simulated_s < 60 and summary["handoffs"]
 
 
 def test_an_overload_costs_effort_in_place_of_frames(shared):
