@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+from tempoact.bench.tables import print_table as print_table
 from tempoact.errors import Error
 from tempoact.files import encode_json, write_file
 from tempoact.runtime.serving import Runtime, serve
@@ -44,15 +45,6 @@ def write_json(path: Path, report: object) -> None:
     write_file(path, encode_json(report), "bad_log")
 
 
-def print_table(rows: list[dict[str, Any]], most_width: int = sys.maxsize) -> None:
-    """A cell that is wider than that shifts only its own row."""
-    if rows:
-        lines = [list(rows[0]), *([_show(cell) for cell in row.values()] for row in rows)]
-        widths = [min(most_width, max(map(len, column))) for column in zip(*lines, strict=True)]
-        for line in lines:
-            print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
 def print_targets(targets: Mapping[str, bool]) -> None:
     for target, is_met in targets.items():
         print(f"{target}: {'met' if is_met else 'MISSED'}")
@@ -77,13 +69,6 @@ def run_parts(
     print_targets(targets)
     write_json(args.out / file_name, report | {"targets": targets})
     return int(not all(targets.values()))
-
-
-def _show(cell: Any) -> str:
-    if isinstance(cell, list):
-        return ", ".join(map(_show, cell))
-    text = "-" if cell is None else str(round(cell, 3) if isinstance(cell, float) else cell)
-    return text if text.isprintable() else ascii(text)
 
 
 def wait_for(what: str, condition: Callable[[], object], timeout_s: float = _PATIENCE_S) -> None:

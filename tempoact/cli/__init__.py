@@ -4,9 +4,9 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
-from tempoact.cli import checking, demo, log_output, measuring, operating
 from tempoact.errors import Error
 from tempoact.version import __version__
 
@@ -17,8 +17,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (operating, checking, measuring, demo):
-        module.add_commands(commands)
+    # Scripts run `status` often, so no module is imported once the command has been found.
+    first = next(iter(sys.argv[1:] if arguments is None else arguments), None)
+    for name in ("asking", "operating", "checking", "measuring", "demo"):
+        if first not in commands.choices:
+            import_module(f"tempoact.cli.{name}").add_commands(commands)
     options = parser.parse_args(arguments)
     # For "module:Class". Last, so that a folder here cannot hide an installed package.
     sys.path.append(str(Path.cwd()))
@@ -27,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except (Error, OSError) as error:
+        from tempoact.cli import log_output
+
         log_output.print_failure(options, str(error))
         return 1
     except KeyboardInterrupt:

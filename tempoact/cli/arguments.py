@@ -3,9 +3,10 @@
 import argparse
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tempoact.config import Config, load_config, merge, parse_assignment
+if TYPE_CHECKING:
+    from tempoact.config import Config
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Options = argparse.Namespace
@@ -36,6 +37,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def read_overrides(options: Options, *flags: str) -> dict[str, Any]:
     """`flags` name the command's own options that are also config keys."""
+    from tempoact.config import merge, parse_assignment  # which a client's commands never need
+
     overrides = {flag: getattr(options, flag) for flag in ("model", *flags)}
     overrides = {key: value for key, value in overrides.items() if value is not None}
     for assignment in options.set:
@@ -43,8 +46,10 @@ def read_overrides(options: Options, *flags: str) -> dict[str, Any]:
     return overrides
 
 
-def read_config(options: Options, *flags: str, **defaults: Any) -> Config:
+def read_config(options: Options, *flags: str, **defaults: Any) -> "Config":
     """A server that has its process to itself gives its workers processes too."""
+    from tempoact.config import load_config
+
     overrides = read_overrides(options, *flags)
     return load_config(options.config, overrides, {"isolation": "process", **defaults})
 

@@ -180,6 +180,12 @@ def test_status_shows_every_workers_fast_paths_in_one_table(capsys):
     assert capsys.readouterr().out.endswith("\nid  linear\nw0  fp8\nw1  fp8\n")
 
 
+def test_a_clients_command_imports_no_server(tmp_path):
+    script = "import sys; from tempoact.cli import main; main(); print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-P", "-c", script, "keygen", tmp_path])
+    assert b"tempoact.cli.asking" in printed and b"tempoact.actors.hub" not in printed
+
+
 def test_the_command_the_package_and_the_chart_have_one_version():
     chart = yaml.safe_load((TESTS.parent / "deploy/helm/tempoact/Chart.yaml").read_text())
     assert run("--version").stdout.strip() == tempoact.__version__ == chart["version"]
