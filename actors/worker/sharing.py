@@ -16,12 +16,13 @@ from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state.digests import digest, is_generator
 from tempoact.kernels.state.ties import (
     SHARED_FROM_OPEN,
+    Place,
     can_change,
     has_memory,
     mutable_parts,
-    outline,
     overlap,
     owner_of,
+    place_of,
 )
 
 _MOST_PARTS = 64  # of one state
@@ -32,7 +33,7 @@ class _Given(NamedTuple):
     """An array that a session got. It is not kept alive, since most die with the first step."""
 
     owner: Callable[[], Any]
-    outline: np.ndarray
+    place: Place
     digest: int
 
 
@@ -45,7 +46,7 @@ class SharingWatch:
         self._held = {id(x.value): x.value for x in footprint.places} if self._is_watched else {}
         self._digests: dict[int, int] = {}  # of held objects by id, as a session first got each
         self._arrays: list[_Given] = []
-        self._spans = np.zeros((2, 2 * _MOST_GIVEN), np.uint64)  # their starts, and their stops
+        self._starts, self._stops = np.zeros((2, 2 * _MOST_GIVEN), np.uint64)  # of their spans
         self._holders: dict[int, str] = {}  # of other objects by id, which may since be reused
         self._ids: dict[str, list[int]] = {}
         self._rows: dict[str, Callable[[], Tree]] = {}
@@ -57,10 +58,11 @@ class SharingWatch:
             return
         parts = list(mutable_parts(state).items())[:_MOST_PARTS]
         paths = {id(x): (path, x) for path, x in reversed(parts) if not is_generator(x)}
-        if len(self._arrays) + _MOST_PARTS > self._spans.shape[1]:
+        if len(self._arrays) + _MOST_PARTS > len(self._starts):
             kept = [at for at, x in enumerate(self._arrays) if x.owner() is not None][-_MOST_GIVEN:]
             self._arrays = [self._arrays[at] for at in kept]
-            self._spans[:, : len(kept)] = self._spans[:, kept]
+            for ends in (self._starts, self._stops):
+                ends[: len(kept)] = ends[kept]
         self._ids[address], earlier = list(paths), len(self._arrays)
         if row:
             self._rows[address] = row
@@ -91,21 +93,18 @@ class SharingWatch:
 
     def _note_array(self, array: Any, earlier: int) -> int | None:
         """If it meets one of so many earlier arrays, return the digest that it must keep."""
-        here = outline(array)
-        reaches = [(n - 1) * stride for n, stride in zip(here.shape, here.strides, strict=True)]
-        start = here.ctypes.data + sum(each for each in reaches if each < 0)
-        stop = start + sum(map(abs, reaches)) + here.itemsize
-        starts, stops = self._spans[:, :earlier]
-        places = ((starts < stop) & (start < stops)).nonzero()[0]
-        near = (self._arrays[int(at)] for at in places)
-        met = [x for x in near if x.owner() is not None and overlap(here, x.outline)]
+        start, stop = (here := place_of(array)).span()
+        meets = (self._starts[:earlier] < stop) & (start < self._stops[:earlier])
+        near = (self._arrays[int(at)] for at in meets.nonzero()[0])
+        alive = [each for each in near if each.owner() is not None]
+        met = [each for each in alive if overlap(here.outline(), each.place.outline())]
         for each in met:
-            if each.outline.__array_interface__ == here.__array_interface__:
+            if each.place == here:
                 return each.digest
         now, owner = self._digest(array), owner_of(array)
         # Memory that only a bytearray owns is followed for as long as this array lives.
         is_weak = type(owner).__weakrefoffset__ != 0
-        self._spans[:, len(self._arrays)] = start, stop
+        self._starts[len(self._arrays)], self._stops[len(self._arrays)] = start, stop
         self._arrays.append(_Given(weakref.ref(owner if is_weak else array), here, now))
         return now if met else None
 

@@ -15,6 +15,7 @@ import re
 import struct
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_DEPTH = 64
+_SHORT_CHARACTERS = 16 * 1024
 
 _Notes = TypeVar("_Notes")
 
@@ -81,8 +83,7 @@ def unflatten(skeleton: str, buffers: Sequence[Leaf], device: str, *, ties: bool
     Tensors that lived on an accelerator go to `device`. Refuse `ties` in what will be copied part
     by part, since they could make a small file endlessly large.
     """
-    parts = _parse(skeleton, _Parts)
-    root, specs = _parse(parts.tree, Any), _parse_specs(parts.leaves)
+    root, specs = (_read_short if len(skeleton) <= _SHORT_CHARACTERS else _read)(skeleton)
     if [len(buffer) for buffer in buffers] != [spec.nbytes for spec in specs]:
         raise Error("bad_snapshot", "the state's buffers do not have the sizes in its skeleton")
     leaves = {n: rebuild(spec, buffers[n], device) for n, spec in enumerate(specs)}
@@ -108,6 +109,8 @@ def read_notes(skeleton: str, kind: type[_Notes]) -> _Notes:
 
 
 def leaf_specs(skeleton: str) -> list[LeafSpec]:
+    if len(skeleton) <= _SHORT_CHARACTERS:
+        return list(_read_short(skeleton)[1])
     return _parse_specs(_parse(skeleton, _Parts).leaves)
 
 
@@ -234,6 +237,14 @@ def _build(node: Any, depth: int, built: _Built) -> Any:
         case "bytes_":
             return np.bytes_(bytes.fromhex(body))
     raise ValueError(f"unknown tag {tag!r:.40}")
+
+
+def _read(skeleton: str) -> tuple[Any, list[LeafSpec]]:
+    parts = _parse(skeleton, _Parts)
+    return _parse(parts.tree, Any), _parse_specs(parts.leaves)
+
+
+_read_short = lru_cache(maxsize=16)(_read)  # a vector's rows often have one skeleton
 
 
 def _parse(text: str | msgspec.Raw, kind: Any) -> Any:

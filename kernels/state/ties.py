@@ -35,7 +35,7 @@ def mutable_parts(tree: Any, path: str = "state") -> dict[str, Any]:
     """What could be changed in place, by its path. Those near the root come first."""
     found, waiting, seen = {}, [(path, tree)], set[int]()
     for path, value in waiting:  # which grows
-        if type(value) is np.ndarray or (is_tensor(value) and is_strided(value)):
+        if has_memory(value):
             found[path] = value
             continue
         members: Iterator[tuple[str, Any]] = iter(())
@@ -45,7 +45,7 @@ def mutable_parts(tree: Any, path: str = "state") -> dict[str, Any]:
             members = ((f"{path}[{key!r}]", each) for key, each in rest)
         elif is_plain_object(value):
             members = ((f"{path}.{name}", each) for name, each in vars(value).items())
-        elif not (isinstance(value, set | bytearray | np.random.Generator) or has_memory(value)):
+        elif not isinstance(value, set | bytearray | np.random.Generator):
             continue
         if not isinstance(value, tuple):
             found[path] = value
@@ -70,20 +70,41 @@ def is_plain_object(value: Any) -> bool:
 
 
 def has_memory(value: Any) -> bool:
-    if is_tensor(value):
-        return is_strided(value)
-    return isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray) or (is_tensor(value) and is_strided(value))
+
+
+class Place(NamedTuple):
+    """Where an array lies in memory, in bytes. It keeps nothing alive."""
+
+    start: int
+    item_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def outline(self) -> np.ndarray:
+        """An array over the same addresses, which must never be read."""
+        layout = {"data": (self.start, True), "shape": self.shape, "strides": self.strides}
+        interface = layout | {"typestr": f"|V{self.item_bytes}"}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def span(self) -> tuple[int, int]:
+        low = high = self.start
+        for count, stride in zip(self.shape, self.strides, strict=True):
+            low, high = low + min(0, (count - 1) * stride), high + max(0, (count - 1) * stride)
+        return low, high + self.item_bytes
+
+
+def place_of(array: Any) -> Place:
+    if not is_tensor(array):
+        return Place(array.ctypes.data, array.itemsize, array.shape, array.strides)
+    size = array.element_size()
+    return Place(
+        array.data_ptr(), size, tuple(array.shape), tuple(x * size for x in array.stride())
+    )
 
 
 def outline(array: Any) -> np.ndarray:
-    """An array over the same addresses, which keeps nothing alive and must never be read."""
-    if is_tensor(array):
-        start, size = array.data_ptr(), array.element_size()
-        strides = tuple(each * size for each in array.stride())
-    else:
-        start, size, strides = array.ctypes.data, array.itemsize, array.strides
-    layout = {"data": (start, True), "shape": tuple(array.shape), "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": f"|V{size}"}))
+    return place_of(array).outline()
 
 
 def overlap(first: np.ndarray, second: np.ndarray) -> bool:
@@ -130,6 +151,8 @@ def split_ties(tree: Any, ties: Sequence[tuple[str, str]]) -> list[tuple[str, st
 
 def owner_of(array: Any) -> Any:
     """What keeps its memory alive."""
+    if type(array) is np.ndarray and array.base is None:
+        return array
     while (
         not is_tensor(array)
         and (base := array.obj if isinstance(array, memoryview) else getattr(array, "base", None))
@@ -211,7 +234,7 @@ def _sequence_of(path: str) -> str | None:
 
 def _memory_of(array: Any) -> int | None:
     if type(array) is np.ndarray:
-        return id(array if array.base is None else owner_of(array))
+        return id(owner_of(array))
     return array.untyped_storage().data_ptr() if is_tensor(array) else None
 
 
