@@ -33,8 +33,8 @@ GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/d
 
 .PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
 	bench-kernels bench-latency bench-link bench-peers bench-record bench-recovery bench-scale \
-	bench-store bench-vectors bench-video bench-web soak kills gpu-check gpu-count gpu-wheels \
-	train-demo lock
+	bench-store bench-vectors bench-video bench-web bench-wide soak kills gpu-check gpu-count \
+	gpu-wheels train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -113,6 +113,9 @@ bench-video: $(DEV)
 
 bench-web: $(DEV)
 	$(RUN) tempoact.bench.speed.web_speed --out out
+
+bench-wide: $(SERVER)
+	$(RUN) tempoact.bench.speed.wide --out out $(OPTIONS)
 
 bench-scale: $(SERVER)
 	$(RUN) tempoact.bench.speed.scale --out out
