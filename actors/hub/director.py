@@ -204,6 +204,7 @@ class Director(Actor):
         self._adoption.forget_client(link)
         self.names.forget_client(link)
         for pool in self.pools.values():
+            pool.placement.admission.forget_client(link)
             for session in list(pool.lifecycle.by_link.get(link, {}).values()):
                 with pool.lifecycle.guard(session):
                     pool.parking.release(session, reason, error)

@@ -1,6 +1,7 @@
 """Admission: which sessions get in, wait, or are refused."""
 
 import math
+from typing import NamedTuple
 
 from tempoact.actors.hub.copies.parking import REPLACED, Parking
 from tempoact.actors.hub.core.lifecycle import Lifecycle
@@ -12,6 +13,14 @@ from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.hub.placement.suspension import Suspension
 from tempoact.actors.messages import client
 from tempoact.errors import Error
+
+_HOLD_S = 5.0  # for a client to go back to the session that a refused one has replaced
+_MODEL_REFUSALS = ("bad_input", "bad_snapshot", "model_error")
+
+
+class _HeldPlace(NamedTuple):
+    refused: Session
+    until: float
 
 
 class Admission:
@@ -29,6 +38,9 @@ class Admission:
         self._suspension = suspension
         self._parking = parking
         self._queue = lifecycle.in_state[State.QUEUED]
+        self._replacers: set[Session] = set()  # that have another's place, and have yet to open
+        self._held: dict[str, _HeldPlace] = {}  # by link. Each counts as a session
+        lifecycle.listeners.append(self._hear)
 
     @property
     def queued(self) -> int:
@@ -40,7 +52,7 @@ class Admission:
 
     @property
     def is_full(self) -> bool:
-        admitted = len(self._lifecycle.sessions) - len(self._queue)
+        admitted = len(self._lifecycle.sessions) - len(self._queue) + self._count_held()
         return admitted >= self._hub.settings.max_sessions
 
     def unplaced(self, version: Version) -> int:
@@ -51,7 +63,8 @@ class Admission:
         """Let it in, leave it in the queue, or raise the reason for refusing it."""
         if newcomer.spec.rows:
             self._check_vector(newcomer)
-        if self._vacate_for(newcomer):
+        if self._takes_held_place(newcomer) or self._vacate_for(newcomer):
+            self._replacers.add(newcomer)
             self._admit(newcomer)
             return
         behind = len(self._queue) > 1 and self._may_wait(newcomer)
@@ -78,6 +91,31 @@ class Admission:
         elif not self._may_wait(first):
             self._refuse_replaced(first, obstacle)
         return first.state is not State.QUEUED
+
+    def forget_client(self, link: str) -> None:
+        self._held.pop(link, None)
+
+    def _hear(self, session: Session, event: Event, error: Error | None) -> None:
+        if event in (Event.COMMIT, Event.END) and session in self._replacers:
+            self._replacers.remove(session)
+            if event is Event.END and error and error.code in _MODEL_REFUSALS:
+                self._held[session.link] = _HeldPlace(session, self._hub.out.now + _HOLD_S)
+
+    def _count_held(self) -> int:
+        if self._held:
+            now = self._hub.out.now
+            self._held = {link: each for link, each in self._held.items() if now < each.until}
+        return len(self._held)
+
+    def _takes_held_place(self, newcomer: Session) -> bool:
+        if not (self._count_held() and (held := self._held.get(newcomer.link))):
+            return False
+        spec, refused = newcomer.spec, held.refused
+        is_alike = (spec.replaces, spec.rows) == (refused.spec.replaces, refused.spec.rows)
+        if not is_alike or newcomer.demand > refused.demand:
+            return False
+        del self._held[newcomer.link]
+        return self._loads.version_for(newcomer) is refused.version
 
     def _check_vector(self, vector: Session) -> None:
         """One that not even an empty worker could hold would stop the queue for good."""
@@ -118,7 +156,7 @@ class Admission:
     def _lack_of_room(self, newcomer: Session) -> str | None:
         settings, loads = self._hub.settings, self._loads
         version = loads.version_for(newcomer)
-        promised_slots = self.unplaced(version) + len(self._suspension.wanted)
+        promised_slots = self.unplaced(version) + len(self._suspension.wanted) + self._count_held()
         free_slots = loads.all_free_slots(version, loads.state_bytes(newcomer, version))
         if free_slots <= promised_slots or not loads.best_worker(newcomer):
             return "no worker has room for another session"
