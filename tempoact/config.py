@@ -281,6 +281,8 @@ def _resolve_paths(path: Path, values: dict[str, Any]) -> None:
     for key in _PATH_KEYS:
         if isinstance(values.get(key), str):
             values[key] = str(path.parent / Path(values[key]).expanduser())
+    if isinstance(web := values.get("web"), dict) and isinstance(web.get("record"), str):
+        web["record"] = web["record"] and str(path.parent / Path(web["record"]).expanduser())
     if isinstance(store := values.get("store"), str) and not _is_not_folder(store):
         values["store"] = str(path.parent / Path(store).expanduser())
     if values.get("model") in _WITH_WEIGHTS and isinstance(values.get("model_options"), dict):

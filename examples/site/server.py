@@ -19,16 +19,20 @@ names = {}  # by login cookie
 
 
 class Site(BaseHTTPRequestHandler):
-    def do_GET(self):
+    @property
+    def login(self):
         # SimpleCookie would drop them all if another program on this host had set one to JSON.
         cookies = (
             each.strip().partition("=") for each in self.headers.get("Cookie", "").split(";")
         )
-        login = next((value for name, _, value in cookies if name == "login"), None)
+        return next((value for name, _, value in cookies if name == "login"), None)
+
+    def do_GET(self):
         if self.path != "/ticket":
-            self.reply(200, PAGE.replace("BRIDGE/", runtime.addresses["web"]), "text/html")
-        elif login in names:
-            claims = {"sub": names[login], "exp": time.time() + 3600, "sessions": 1}
+            self.show_page(200)
+        elif self.login in names:
+            # Short-lived, since a ticket outlasts a logout. The client renews it.
+            claims = {"sub": names[self.login], "exp": time.time() + 300, "sessions": 1}
             self.reply(200, jwt.encode(claims, SECRET, "HS256"))
         else:
             self.reply(401, "Log in first.")
@@ -36,15 +40,25 @@ class Site(BaseHTTPRequestHandler):
     def do_POST(self):
         size = min(1000, abs(int(self.headers.get("Content-Length", 0))))
         form = dict(parse_qsl(self.rfile.read(size).decode(errors="replace")))
+        if self.path == "/logout":
+            names.pop(self.login, None)
+            return self.reply(303, "Goodbye.", headers={"Location": "/"})
         if not secrets.compare_digest(form.get("password", "").encode(), PASSWORD.encode()):
-            return self.reply(403, "The password is wrong.")
-        names[login := secrets.token_urlsafe()] = form.get("name", "Guest")
+            return self.show_page(403, "The password is wrong.")
+        names[login := secrets.token_urlsafe()] = form.get("name", "Guest")[:40]
         cookie = f"login={login}; HttpOnly; SameSite=Lax"
-        return self.reply(200, "Welcome.", headers={"Refresh": "0", "Set-Cookie": cookie})
+        back = "/" + "".join(self.path.partition("?")[1:])  # a link to watch is in the query
+        return self.reply(303, "Welcome.", headers={"Location": back, "Set-Cookie": cookie})
+
+    def show_page(self, status, fault=""):
+        page = PAGE.replace("BRIDGE/", runtime.addresses["web"]).replace("FAULT", fault)
+        is_logged_in = "true" if self.login in names and not fault else "false"
+        self.reply(status, page.replace("LOGGED_IN", is_logged_in), "text/html")
 
     def reply(self, status, text, kind="text/plain", headers=None):
         self.send_response(status)
-        for name, value in {"Content-Type": f"{kind}; charset=utf-8", **(headers or {})}.items():
+        usual = {"Content-Type": f"{kind}; charset=utf-8", "Cache-Control": "no-store"}
+        for name, value in (usual | (headers or {})).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(text.encode())

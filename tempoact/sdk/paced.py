@@ -6,11 +6,9 @@ the playback only keeps track of the far player's buffer, from what the caller r
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
-
-from msgspec.structs import replace
 
 from tempoact.actors.messages import client
 from tempoact.sdk import operations
@@ -80,7 +78,6 @@ class PacedSession:
     def __init__(self, connection: Connection, remote: RemoteSession) -> None:
         """Call it in the actor's turn, before any chunk has come."""
         self.id = remote.id
-        self.key = f"{remote.id}.{remote.spec.token.hex()}"  # the secret that `adopt` takes
         self._connection = connection
         self._actor = connection.actor
         self._remote = remote
@@ -121,6 +118,10 @@ class PacedSession:
     def record(self, writer: SessionWriter) -> None:
         """Call it before the first input."""
         self._connection.invoke(partial(writer.attach, self._actor, self._remote))
+
+    def stop_recording(self) -> None:
+        """Its writer must then be told to finish."""
+        self._connection.invoke(partial(setattr, self._remote, "recording", None))
 
     def close(self, *, undo: bool = False) -> None:
         """With `undo`, a name that its opening has begun is deleted."""
@@ -164,10 +165,7 @@ class PacedSession:
 
 
 class PacedClient(AsyncClient):
-    """A connection for one player, since the hub limits the messages and bytes of each.
-
-    If its parent closes first, it goes without a goodbye, so that its sessions can be adopted.
-    """
+    """A connection for one player, since the hub limits the messages and bytes of each."""
 
     def __init__(self, parent: AsyncClient) -> None:
         super().__init__(parent._connection.branch())
@@ -179,17 +177,11 @@ class PacedClient(AsyncClient):
             await self._run(operations.greet(self._actor))
             operations.check_compact(self._actor, saved)
         spec = operations.new_spec(**fields, **options)
-        return await self._run(self._begin(partial(self._actor.open, spec, pieces)), math.inf)
+        return await self._run(self._begin(spec, pieces), math.inf)
 
-    async def adopt(self, key: str, **options: Any) -> PacedSession:
-        """Take over a session that an earlier hub served to a client that has gone."""
-        session, token = key.split(".")
-        spec = replace(operations.new_spec(**options), session=session, token=bytes.fromhex(token))
-        return await self._run(self._begin(partial(self._actor.adopt, spec)), math.inf)
-
-    def _begin(self, ask: Callable[[], RemoteSession]) -> Operation[PacedSession]:
+    def _begin(self, spec: client.Open, pieces: Sequence[Payload]) -> Operation[PacedSession]:
         yield from operations.wait_to_open(self._actor)
-        session = PacedSession(self._connection, remote := ask())
+        session = PacedSession(self._connection, remote := self._actor.open(spec, pieces))
         while not (remote.assigned or remote.queued):
             remote.check_open()
             yield Wait(remote.waiters)

@@ -52,6 +52,7 @@ class Database(ABC):
     blob: str
     before_schema: str  # so that two hubs do not both create it
     after_schema: Sequence[str] = ()
+    find_table: str  # gives a line if the table of this name exists
     connection: Any
 
     @abstractmethod
@@ -84,6 +85,7 @@ class SQLite(Database):
     id_column = "INTEGER PRIMARY KEY AUTOINCREMENT"
     blob = "BLOB"
     before_schema = "BEGIN IMMEDIATE"
+    find_table = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
     def __init__(self, file: Path | None) -> None:
         """With no file it is in memory."""
@@ -116,6 +118,7 @@ class PostgreSQL(Database):
     blob = "BYTEA"
     before_schema = "SELECT pg_advisory_xact_lock(hashtext('tempoact'))"
     after_schema = (_POSTGRES_ROWS,)
+    find_table = "SELECT 1 WHERE to_regclass(?::text) IS NOT NULL"
 
     def __init__(self, keywords: dict[str, str]) -> None:
         self.connection = require("psycopg", "postgres").connect(**_POSTGRES_DEFAULTS | keywords)

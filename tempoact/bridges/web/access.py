@@ -14,7 +14,7 @@ from tempoact.bridges.origins import check_host_names, check_request
 from tempoact.bridges.web.tickets import MIN_SECRET_CHARACTERS, Visitor, read_ticket
 from tempoact.errors import Error
 from tempoact.transport.address import as_ip, check_exposure, is_loopback, split_host_port
-from tempoact.validation import NonNegativeInt, PositiveInt, parse_table
+from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt, parse_table
 
 _log = logging.getLogger("tempoact.bridges")
 _TOKEN = r"[A-Za-z0-9_.~-]{16,256}"  # too long to guess, and the same inside a URL
@@ -34,6 +34,11 @@ class Options:
     max_save_bytes: NonNegativeInt = 32 * 2**20
     encoding: Literal["h264", "jpeg"] | None = None
     quality: Annotated[int, Meta(ge=1, le=100)] | None = None
+    kept_worlds: Annotated[int, Meta(ge=0, le=1000)] = 20
+    kept_s: PositiveFloat = 30 * 86_400.0
+    kept_bytes: PositiveInt = 8 * 2**30
+    record: Annotated[str, Meta(min_length=1)] | None = None
+    record_bytes: PositiveInt = 16 * 2**30
 
     def __post_init__(self) -> None:
         for key in ("token", "operator_token"):
@@ -68,7 +73,12 @@ class Access:
 
     def check_request(self, authority: str, origin: str | None, *, for_sites: bool = False) -> None:
         sites = self.origins if for_sites else None
-        check_request(authority, origin, self._answers_to, "[web]", sites)
+        check_request(authority, None, self._answers_to, "[web]")
+        try:
+            check_request(authority, origin, self._answers_to, "[web]", sites)
+        except Error as error:
+            hint = "If that is this server's own page, its proxy must pass on Host with its port"
+            raise Error(error.code, f"{error.message}. {hint}") from None
         is_plain = origin == f"http://{authority}"
         if is_plain and not (
             self._has_warned or is_loopback(authority) or is_loopback(f"{authority}:80")

@@ -18,6 +18,8 @@ from tempoact.transport.wire.video import DEFAULT_QUALITY, Video, from_wire
 MAX_IMAGE_SIDE = 2048
 MAX_IMAGE_BYTES = 4 * 2**20
 
+_THUMBNAIL_SIZE = (160, 160)  # at most
+
 
 def decode_upload(file: IO[bytes]) -> NDArray[np.uint8]:
     """A small file can describe a huge picture, so its size is checked before it is decoded."""
@@ -46,6 +48,17 @@ def as_jpeg(decoder: h264.Decoder, run: Sequence[Video], count: int) -> list[byt
         return []
     compressed, _ = jpeg.compress({"frames": decoder.decode(run)[-count:]}, DEFAULT_QUALITY)
     return from_wire(compressed["frames"], key=True).frames
+
+
+def make_thumbnail(run: Sequence[Video]) -> bytes:
+    """A small JPEG file of the last frame."""
+    if run[-1].codec == "jpeg":
+        image = Image.fromarray(simplejpeg.decode_jpeg(run[-1].frames[-1], "RGB"))
+    else:
+        image = Image.fromarray(h264.Decoder().decode(run)[-1])
+    image.thumbnail(_THUMBNAIL_SIZE)
+    image.save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
 
 
 def make_clip(videos: Sequence[Video], rate: float) -> bytes:

@@ -35,6 +35,10 @@ class Recording:
         return [entry.video for run in self._runs for entry in run]
 
     @property
+    def latest_run(self) -> list[Video]:
+        return [entry.video for entry in self._runs[-1]] if self._runs else []
+
+    @property
     def latest_key_number(self) -> int:
         return self._runs[-1][0].number if self._runs else self.next_number
 

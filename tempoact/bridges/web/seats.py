@@ -1,42 +1,45 @@
-"""A seat is one player's place and connection to the hub. It outlasts sockets and sessions.
+"""A seat is one tab's place and connection to the hub. It outlasts sockets and sessions.
 
-A reload or a dropped connection leaves it vacant for a lease. A new world, a rewind or an opened
-save puts another session in it, which on a full server takes the old one's place at the hub too.
+Another world puts another session in it, which on a full server takes the old one's place at the
+hub too. The old world stays on the shelf.
 """
 
 import asyncio
-import hashlib
 import math
-import re
 import secrets
 import time
-from collections import deque
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from tempoact.actors.messages import client
 from tempoact.bridges.tasks import Tasks
+from tempoact.bridges.web import rewinding
 from tempoact.bridges.web.context import Context
+from tempoact.bridges.web.phrases import plainly
 from tempoact.bridges.web.previews import Screen
+from tempoact.bridges.web.recorder import Recorder
 from tempoact.bridges.web.recording import Entry, Recording
+from tempoact.bridges.web.shelf import Shelf
 from tempoact.bridges.web.tickets import Visitor
 from tempoact.errors import Error
 from tempoact.sdk.paced import Attachment, PacedClient, PacedSession
 from tempoact.sdk.results import Chunk
 from tempoact.sdk.saves import Saved
+from tempoact.store.worlds import Moment, World
 
-_KEY = re.compile(r"(?P<secret>[\w-]{22})(\.(?P<session>[0-9a-f]{16})\.[0-9a-f]{32})?")
+GONE = "the server no longer has that world"
+
 _REMEMBERED_INPUTS = 1024  # a chunk that applied an older one names no input
-_ADOPTION_LEASES = 3  # after its start, in which a hub may be taking sessions over from the last
-_GONE = "the server no longer has that world"
+_NOTE_EVERY_S = 10.0  # so that a server that is killed leaves a recent picture
+_HARMLESS_ENDS = ("taken_over", "store_failed", "parked")  # the world itself can go on
 _NO_VIDEO = "the model's output has no uint8 array [n, height, width, 3]"
-
-_Opening = Coroutine[Any, Any, PacedSession]
 
 
 class PageInput(NamedTuple):
     id: int = 0  # for an event, or an input that is forgotten
     prompt: str | None = None
+    is_steering: bool = False
 
 
 class Refusal(NamedTuple):
@@ -52,29 +55,61 @@ class Viewer(Protocol):
     def dismiss(self, error: Error) -> None: ...
 
 
+class Entrance(NamedTuple):
+    """A world, and how its session is to be opened."""
+
+    world: World
+    origin: dict[str, Any] | None = None  # what a new world begins from. None if it is on the shelf
+    saved: Saved | None = None
+
+
 class Seat:
-    def __init__(self, context: Context, visitor: Visitor, secret: str) -> None:
-        self.name = visitor.name
-        self.model = visitor.model
-        self.watch_id = _watch_id(secret)
-        self.key = secret  # gets the seat back. With its session's key, from the next bridge too
+    def __init__(
+        self,
+        context: Context,
+        shelf: Shelf,
+        recorder: Recorder | None,
+        visitor: Visitor,
+        on_begun: Callable[[str], object],
+    ) -> None:
+        """`on_begun` hears of each new world, with the name of the one that it was rewound from."""
+        self.visitor = visitor
+        self.relay_secret = secrets.token_urlsafe()
         self.player: Viewer | None = None
         self.watchers: set[Viewer] = set()
         self.recording = Recording()
+        self.world: World | None = None
+        self.is_kept = False
         self.session: PacedSession | None = None
         self.attachment = Attachment()
-        self.prompt: str | None = None  # never one that a chunk has yet to apply: it may be refused
         self.paused = True
+        self.options: dict[str, Any] = {}  # how its next session is served
         self._context = context
-        self._secret = secret
+        self._shelf = shelf
+        self._recorder = recorder
+        self._on_begun = on_begun
         self._client = PacedClient(context.hub)
         self._opening: asyncio.Task[Error | None] | None = None
         self._tasks = Tasks()
         self._inputs: dict[int, PageInput] = {}  # by the ids that the session gave them
+        self._is_new = self._is_closed = False
+        self._noted_at, self._pictured_number = -math.inf, 0
         # The hub may be some chunks ahead, and counts back from there.
         config = context.pools[visitor.model]
-        reach = max(1, config.rewind_chunks - config.buffer_chunks)
-        self._past: deque[tuple[int, int]] = deque(maxlen=reach)  # chunks' indices and items
+        self._reach_chunks = max(1, config.rewind_chunks - config.buffer_chunks)
+
+    @property
+    def key(self) -> str:
+        """The world's id, for as long as a page may return to it."""
+        return self.world.id if self.world and not self.world.is_closed else ""
+
+    @property
+    def watch_id(self) -> str:
+        return self.world.watch_id if self.world else ""
+
+    @property
+    def prompt(self) -> str | None:
+        return self.world.prompt if self.world else None
 
     @property
     def rate(self) -> float:
@@ -88,52 +123,56 @@ class Seat:
     def has_world(self) -> bool:
         return bool(self._opening or (self.session and not self.attachment.closed))
 
+    def holds(self, name: str) -> bool:
+        return bool(self.world and self.world.name == name and self.has_world)
+
     def describe(self) -> dict[str, Any]:
         """What both the player and watchers are told."""
         assigned, queued, attached, closed, spent_id = self.attachment
-        about: dict[str, Any] = {"name": self.name, "paused": self.paused}
+        about: dict[str, Any] = {"name": self.visitor.name, "paused": self.paused}
         if spent_id == next(reversed(self._inputs), None):  # so the model has paused
             about |= {"paused": True, "spent": self._origin(spent_id).id}
         if assigned:
             cause = "rebuilt" if assigned.rebuilt else assigned.cause
             about |= {"session": assigned.session, "worker": assigned.worker, "cause": cause}
             about |= {"epoch": assigned.epoch, "rate": assigned.rate}
+            about |= {"kept": self.is_kept, "resumed": not self._is_new}
         if closed and not self._opening:
             return about | {"state": "ended", "code": closed.code, "message": closed.message}
         if self._opening or not attached:
             return about | {"state": "queued" if queued else "opening"}
         return about | {"state": "live"}
 
-    async def open(
-        self, options: dict[str, Any], prompt: str | None, saved: Saved | None = None
-    ) -> None:
+    async def enter(self, entrance: Entrance) -> None:
+        """In a task of the seat's, since the page may go meanwhile and come back."""
         if self._opening or (self.attachment.queued and not self.attachment.closed):
             raise Error("busy", "the last world is still waiting to open")
-        opening = self._change_world(self._open_next(options, saved), prompt)
-        if error := await asyncio.shield(opening):
+        self._opening = self._tasks.spawn(self._change_world(entrance))
+        self._wake()
+        if error := await asyncio.shield(self._opening):
             raise error
 
-    async def resume(self, key: str, options: dict[str, Any]) -> None:
-        """A seat that is empty was an earlier bridge's, whose session a worker may have kept."""
-        if self.is_empty:
-            self.key = key
-            self._change_world(self._client.adopt(key.partition(".")[2], **options), None)
-        if self._opening and (error := await asyncio.shield(self._opening)) and self.is_empty:
-            raise Error("unknown_session", f"{_GONE}: {error.message}")
+    async def settle(self) -> None:
+        if self._opening:
+            await asyncio.shield(self._opening)
 
-    async def rewind(self, seconds: float, options: dict[str, Any]) -> None:
-        session, past = self._live_session(), list(self._past)
-        if not past:
-            raise Error("bad_input", "this world has no past to go back to yet")
-        frames = 0
-        while past and frames < seconds * self.rate:
-            at, items = past.pop()
-            frames += items
-        await self.open(options | {"parent": session.id, "at": at}, self.prompt)
-        self._past.extendleft(reversed(past))
+    async def rewind(self, seconds: float, world: World) -> bool:
+        """Return whether that was as far back as it can go."""
+        session, before = self._live()
+        if not before.past:
+            raise Error("bad_input", "this world has no past to go back to")
+        kept = rewinding.count_kept(before.past, seconds * self.rate)
+        world.prompt, world.past, world.is_spare = self.prompt, before.past[:kept], before.is_spare
+        origin = {"parent": session.id, "at": before.past[kept].chunk_index}
+        await self.enter(Entrance(world, origin))
+        return not kept
 
     async def save(self) -> Saved:
-        return await self._live_session().save()
+        session, _ = self._live()
+        try:
+            return await session.save()
+        except Error as error:
+            raise plainly(error) from None
 
     def send(self, origin: PageInput, value: Any, events: Sequence[Any]) -> None:
         if self.session and (input_id := self.session.send(value, events)):
@@ -143,74 +182,158 @@ class Seat:
             self._set_paused(False)
 
     def pause(self) -> None:
-        if self.session:
+        if self.session and not self.attachment.closed:
             self.session.pause()
             self._set_paused(True)
+            self.note()
 
-    def close(self) -> None:
-        self.session = None
-        self._tasks.spawn(self._client.close())  # which ends its sessions, and so its other tasks
-        for watcher in self.watchers:
-            watcher.dismiss(Error("closed", "the player has left"))
+    def note(self) -> None:
+        """Bring the shelf up to date, if anything has been shown since."""
+        if self._pictured_number != self.recording.next_number and not self.attachment.closed:
+            self._note(with_picture=True)
 
-    def _live_session(self) -> PacedSession:
-        if not (self.session and self.attachment.attached):
-            raise Error("bad_input", "no world is open")
-        return self.session
-
-    async def _open_next(self, options: dict[str, Any], saved: Saved | None) -> PacedSession:
-        """The old world outlasts a refusal, unless the model refuses where only one has room."""
-        if self.session and not self.attachment.closed:
-            try:
-                beside = await self._client.open_paced(saved, **options)
-                if not beside.attachment.queued:
-                    return beside
-                beside.close()
-            except Error as error:
-                if error.code != "at_capacity":
-                    raise
-        # The hub ends the replaced session at once, before the model has seen the new one.
-        replaces = self.session and self.session.id
-        return await self._client.open_paced(saved, replaces=replaces, **options)
-
-    def _change_world(self, opening: _Opening, prompt: str | None) -> asyncio.Task[Error | None]:
-        """In a task of the seat's, since the page may go meanwhile and come back."""
-        self._opening = self._tasks.spawn(self._take_seat(opening, prompt))
+    def relink(self, watch_id: str) -> None:
+        assert self.world is not None
+        self.world.watch_id = watch_id
+        self._dismiss_watchers()
         self._wake()
-        return self._opening
 
-    async def _take_seat(self, opening: _Opening, prompt: str | None) -> Error | None:
+    def close(self, *, for_good: bool) -> None:
+        self._is_closed = True
+        self._put_away(for_good=for_good)
+        self.session = None
+        self._dismiss_watchers()
+        self._tasks.spawn(self._leave_hub())
+
+    async def _leave_hub(self) -> None:
+        with suppress(Error):  # about the last taps, which nobody is there to see
+            await self._client.close()  # which ends its other tasks
+
+    def _live(self) -> tuple[PacedSession, World]:
+        if not (self.session and self.world and self.attachment.attached):
+            raise Error("bad_input", "no world is open")
+        return self.session, self.world
+
+    # Changing worlds.
+
+    async def _change_world(self, entrance: Entrance) -> Error | None:
+        world, is_new = entrance.world, entrance.origin is not None
+        old = self.session if self.session and not self.attachment.closed else None
+        world.played_at = time.time()
+        is_kept = not is_new or await self._shelf.add(world, self.world)
         try:
-            session = await opening
+            self._sit(await self._open_next(entrance, is_kept, old), entrance, is_kept)
         except Error as error:
-            if self.session and self.session.attachment.closed:  # "replaced" would not say why
-                self._end(self.session, error)
-            return error
+            if is_new and is_kept:
+                self._tasks.spawn(self._discard(world))
+            if old and old.attachment.closed and not self._is_closed:
+                await self._go_back(old, plainly(error))
+            return plainly(error)
         finally:
             self._opening = None
             self._wake()
-        if self.session:
-            self.session.close()
-        self.session, self.prompt, self.key = session, prompt, f"{self._secret}.{session.key}"
-        self.attachment, self.paused = session.attachment._replace(closed=None), True
-        self.recording.clear()
-        self._past.clear()
-        self._inputs.clear()
-        self._tasks.spawn(self._follow(session))
         return None
 
-    async def _follow(self, session: PacedSession) -> None:
+    async def _open_next(
+        self, entrance: Entrance, is_kept: bool, old: PacedSession | None
+    ) -> PacedSession:
+        """Beside the old world if there is room, so that a refusal does not even interrupt that."""
+        if old:
+            try:
+                beside = await self._open(entrance, is_kept, None)
+                if not beside.attachment.queued:
+                    return beside
+                beside.close(undo=True)
+            except Error as error:
+                if error.code != "at_capacity":
+                    raise
+        return await self._open(entrance, is_kept, old)
+
+    async def _open(
+        self, entrance: Entrance, is_kept: bool, replaced: PacedSession | None
+    ) -> PacedSession:
+        world, origin, saved = entrance
+        more = {"name": world.name if is_kept else None, "replaces": replaced and replaced.id}
+        session = await self._client.open_paced(saved, **self.options, **(origin or {}), **more)
+        assigned = session.attachment.assigned
+        if origin is None and assigned and not assigned.resumed:  # it was deleted just now
+            session.close(undo=True)
+            raise Error("unknown_session", GONE)
+        return session
+
+    async def _go_back(self, old: PacedSession, error: Error) -> None:
+        """The hub has ended the old session, to make room for one that was then refused."""
+        if self.world and self.is_kept:
+            try:
+                entrance = Entrance(self.world)
+                self._sit(await self._open(entrance, True, old), entrance, True)
+            except Error as failure:
+                self._end(old, "parked", plainly(failure))
+        else:
+            self._end(old, "closed", error)
+        self._opening = None
+        self._wake()
+
+    def _sit(self, session: PacedSession, entrance: Entrance, is_kept: bool) -> None:
+        rewound = self.world if "parent" in (entrance.origin or ()) else None
+        if rewound:
+            rewound.is_spare = True
+        if entrance.world is not self.world:
+            self._put_away(for_good=False, is_replaced=True)
+        if entrance.world.watch_id != self.watch_id:
+            self._dismiss_watchers()
+        self.session, self.world = session, entrance.world
+        self.attachment, self.paused = session.attachment._replace(closed=None), True
+        self.is_kept, self._is_new = is_kept, entrance.origin is not None
+        self.recording.clear()
+        self._inputs.clear()
+        if self._recorder:
+            self._recorder.record(session, self.world.id)
+        self._note()
+        self._noted_at = -math.inf  # so that its first chunk is its picture
+        self._tasks.spawn(self._follow(session, rewound.name if rewound else ""))
+
+    def _put_away(self, *, for_good: bool, is_replaced: bool = False) -> None:
+        if not (self.session and self.world):
+            return
+        is_unborn, closed = self._is_new and not self.attachment.assigned, self.attachment.closed
+        self.session.close(undo=is_unborn)
+        self.world.relay = None
+        self.world.is_closed |= for_good
+        if is_unborn and self.is_kept:
+            self._tasks.spawn(self._discard(self.world))
+        elif not closed or (is_replaced and closed.reason == "closed"):  # or it is another tab's
+            self._note(with_picture=True)
+
+    async def _discard(self, world: World) -> None:
+        with suppress(Error):  # then it expires
+            await self._shelf.delete(world.name)
+
+    def _note(self, *, with_picture: bool = False) -> None:
+        if self.world and self.is_kept:
+            is_stale = with_picture and self._pictured_number != self.recording.next_number
+            self._shelf.note(self.world, self.recording.latest_run if is_stale else ())
+            if with_picture:
+                self._noted_at, self._pictured_number = time.monotonic(), self.recording.next_number
+
+    # The stream.
+
+    async def _follow(self, session: PacedSession, rewound_name: str) -> None:
         screen = self._context.screens[session.id] = Screen("browser")
+        is_beginning = self._is_new and self.is_kept
         try:
             async for news in session.news():
                 if session is not self.session or self.attachment.closed:
                     return
                 if isinstance(news, Attachment):
-                    self.attachment = news
+                    self._attach(session, news)
+                    if is_beginning and news.assigned:
+                        is_beginning = False
+                        self._on_begun(rewound_name)
                 elif isinstance(news, Chunk):
                     self._record(session, news, screen)
                 elif self.player:
-                    self.player.refuse(Refusal(news, self._origin(news.input_id).id))
+                    self.player.refuse(Refusal(plainly(news), self._origin(news.input_id).id))
                 self._wake()
         finally:
             del self._context.screens[session.id]
@@ -218,110 +341,66 @@ class Seat:
     def _origin(self, input_id: int) -> PageInput:
         return self._inputs.get(input_id, PageInput())
 
-    def _end(self, session: PacedSession, error: Error) -> None:
-        closed = client.Closed(session.id, "closed", error.code, error.message)
+    def _attach(self, session: PacedSession, attachment: Attachment) -> None:
+        self.attachment = attachment
+        if (closed := attachment.closed) is None:
+            return
+        error = plainly(Error(closed.code, closed.message))
+        if closed.reason != "closed":
+            self._end(session, "parked" if closed.code == "at_capacity" else closed.reason, error)
+        elif not self._opening:  # it was replaced, and has taken longer to park than that to fail
+            self._opening = self._tasks.spawn(self._go_back(session, error))
+
+    def _end(self, session: PacedSession, reason: client.CloseReason, error: Error) -> None:
+        assert self.world is not None
+        closed = client.Closed(session.id, reason, error.code, error.message)
         self.attachment = self.attachment._replace(attached=False, closed=closed)
         session.close()
+        if self.is_kept and reason in _HARMLESS_ENDS:
+            self._dismiss_watchers()
+        else:
+            self.world.is_closed, self.world.relay = True, None
+            self._note(with_picture=True)
 
     def _record(self, session: PacedSession, chunk: Chunk, screen: Screen) -> None:
-        applied = self._origin(chunk.input_id)
-        if applied.prompt is not None:
-            self.prompt = applied.prompt
         if (video := next(iter(chunk.videos.values()), None)) is None:
-            self._end(session, Error("model_error", _NO_VIDEO))
+            self._end(session, "closed", Error("model_error", _NO_VIDEO))
             return
+        applied = self._origin(chunk.input_id)
         screen.play(chunk, self.rate)
-        self._past.append((chunk.index, chunk.items))
         number = self.recording.next_number
         entry = Entry(number, chunk.index, applied.id, chunk.timing, video)
         if not (self.recording.add(entry, self.rate) and self.player):
             session.report(chunk.index, 0.0)  # since no page will
+        self._remember(chunk, applied)
+
+    def _remember(self, chunk: Chunk, applied: PageInput) -> None:
+        world, is_steered = self.world, applied.is_steering or bool(chunk.event_id)
+        assert world is not None
+        reach = range(chunk.index + 1 - self._reach_chunks, chunk.index)
+        world.past = [each for each in world.past if each.chunk_index in reach]
+        world.past.append(Moment(chunk.index, chunk.items, is_steered))
+        before = world.prompt, world.is_spare
+        if applied.prompt is not None:
+            world.prompt = applied.prompt
+        if is_steered or world.prompt != before[0]:
+            world.is_spare, world.played_at = False, time.time()
+        if chunk.key and time.monotonic() >= self._noted_at + _NOTE_EVERY_S:
+            self._note(with_picture=True)  # of a key chunk, which is quick to decode
+        elif (world.prompt, world.is_spare) != before:
+            self._note()
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self.paused:
             self.paused = paused
             self._wake()
 
+    def _dismiss_watchers(self) -> None:
+        """They ask for their link again, and so hear what has become of it."""
+        for watcher in self.watchers:
+            watcher.dismiss(Error("disconnected", "the player has left"))
+
     def _wake(self) -> None:
         for viewer in (self.player, *self.watchers):
             if viewer:
                 viewer.wake()
-
-
-class Seats:
-    """The hub's admission and the limit on connections bound their number."""
-
-    def __init__(self, context: Context, max_watchers: int) -> None:
-        self._context = context
-        self._max_watchers = max_watchers
-        self._seats: dict[str, Seat] = {}  # by watch id
-        self._vacancies: dict[Seat, asyncio.TimerHandle] = {}  # oldest first
-        self._adopts_until = time.monotonic() + _ADOPTION_LEASES * context.config.lease_s
-
-    def create(self, visitor: Visitor, player: Viewer, secret: str = "") -> Seat:
-        taken = [seat for seat in self._seats.values() if seat.name == visitor.name]
-        if len(taken) >= visitor.max_sessions:
-            # A tab that was closed must not keep its own player out.
-            vacant = [seat for seat in self._vacancies if seat in taken]
-            if len(taken) - len(vacant) >= visitor.max_sessions:
-                text = f"the player {visitor.name} is already playing as many worlds as the ticket"
-                raise Error("forbidden", f"{text} allows ({visitor.max_sessions:g})")
-            for seat in vacant[: len(taken) + 1 - int(visitor.max_sessions)]:
-                self._release(seat)
-        seat = Seat(self._context, visitor, secret or secrets.token_urlsafe(16))
-        self._seats[seat.watch_id] = seat
-        seat.player = player
-        return seat
-
-    def take_back(self, key: str, visitor: Visitor, player: Viewer) -> Seat:
-        found = _KEY.fullmatch(key)
-        seat = found and self._seats.get(_watch_id(found["secret"]))
-        if found and not seat and self._may_adopt(found["session"]):
-            return self.create(visitor, player, found["secret"])
-        if not seat or (seat.name, seat.model) != (visitor.name, visitor.model) or seat.is_empty:
-            raise Error("unknown_session", _GONE)
-        if timer := self._vacancies.pop(seat, None):
-            timer.cancel()
-        if seat.player:  # a browser may also notice a dead socket before we do
-            seat.player.dismiss(Error("closed", "this world is being played in another tab"))
-        seat.player = player
-        if seat.session:
-            seat.session.report(math.inf, 0.0)  # what the last socket had not delivered is gone
-        return seat
-
-    def join(self, watch_id: str, watcher: Viewer, only_model: str) -> Seat:
-        if (seat := self._seats.get(watch_id)) is None:
-            raise Error("unknown_session", "nobody is playing at this link")
-        if only_model and only_model != seat.model:
-            raise Error("forbidden", "the ticket is for another model than this world's")
-        if len(seat.watchers) >= self._max_watchers:
-            raise Error("at_capacity", f"this world has its limit of {self._max_watchers} watchers")
-        seat.watchers.add(watcher)
-        return seat
-
-    def leave(self, seat: Seat, viewer: Viewer, *, may_return: bool) -> None:
-        seat.watchers.discard(viewer)
-        if seat.player is not viewer:
-            return
-        seat.player = None
-        if may_return and seat.has_world:
-            seat.pause()
-            lease_s, loop = self._context.config.lease_s, asyncio.get_running_loop()
-            self._vacancies[seat] = loop.call_later(lease_s, self._release, seat)
-        else:
-            self._release(seat)
-
-    def _may_adopt(self, session_id: str | None) -> bool:
-        is_elsewhere = session_id in self._context.screens
-        return bool(session_id) and not is_elsewhere and time.monotonic() < self._adopts_until
-
-    def _release(self, seat: Seat) -> None:
-        if timer := self._vacancies.pop(seat, None):
-            timer.cancel()
-        del self._seats[seat.watch_id]
-        seat.close()
-
-
-def _watch_id(secret: str) -> str:
-    """Derived, so that a link to watch outlives the bridge as the seat does."""
-    return hashlib.sha256(secret.encode()).hexdigest()[:24]

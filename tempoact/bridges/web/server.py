@@ -1,13 +1,16 @@
 """The bridge's port, which serves both the files and the WebSockets."""
 
 import asyncio
+import logging
+import zlib
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs
 
 from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
@@ -19,13 +22,19 @@ from tempoact.bridges.web import wire
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.console import Console
 from tempoact.bridges.web.context import Context
-from tempoact.bridges.web.seats import Seats
-from tempoact.bridges.web.visits import Lobby, Visit
+from tempoact.bridges.web.lobby import Lobby
+from tempoact.bridges.web.recorder import Recorder
+from tempoact.bridges.web.seating import Seating
+from tempoact.bridges.web.shelf import Shelf
+from tempoact.bridges.web.tickets import Visitor
+from tempoact.bridges.web.visits import Visit
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.sdk.aio import AsyncClient
+from tempoact.store.databases import Location
 from tempoact.transport.users import is_own_user
 
+_log = logging.getLogger("tempoact.web")
 _STATIC = Path(__file__).parent / "static"
 _VIEWS = {"/": "/player.html", "/server": "/server.html"}
 _PLAY, _CONSOLE, _PING = "/play", "/watch", "/ping"
@@ -48,6 +57,7 @@ _HEADERS = {
 _GREETING_TIMEOUT_S = 10.0
 _CLOSE_TIMEOUT_S = 1.0
 _HUB_MARGIN_S = 30.0  # beyond what the hub itself allows a migration
+_USUAL_PORTS = range(20_000, 30_000)  # below those that the system hands out
 
 
 def start(options: dict[str, Any], hub_address: str, config: Config) -> Bridge:
@@ -64,8 +74,11 @@ class _Frontend:
             for path in _STATIC.rglob("*")
             if path.suffix in _TYPES
         }
-        self._listener = Listener(access.host, access.port, access.options.max_connections)
+        self._has_warned = False
         self._file_worker = ThreadPoolExecutor(1, "tempoact-web-files")
+        folder, most_bytes = access.options.record, access.options.record_bytes
+        self._recorder = Recorder(folder, most_bytes, self._file_worker) if folder else None
+        self._listener = _listen(access, config)
         self._transcoder = ThreadPoolExecutor(1, "tempoact-web-transcoder")
         host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(access.host, access.host)
         self.address = f"http://{host}:{self._listener.port}/"
@@ -73,9 +86,10 @@ class _Frontend:
     @asynccontextmanager
     async def serving(self, hub: AsyncClient) -> AsyncIterator[None]:
         context, options = Context(hub, self._config), self._access.options
-        seats = Seats(context, options.max_watchers)
-        lobby = Lobby(context, options, seats, self._file_worker, self._transcoder)
-        async with self._listener.serving(
+        shelf = Shelf(context, options)
+        seating = Seating(context, shelf, self._recorder, options)
+        lobby = Lobby(context, options, seating, shelf, self._file_worker, self._transcoder)
+        listening = self._listener.serving(
             partial(self._handle_socket, lobby, Console(context)),
             process_request=self._handle_http,
             open_timeout=_GREETING_TIMEOUT_S,
@@ -83,7 +97,8 @@ class _Frontend:
             ping_timeout=self._config.lease_s,
             close_timeout=_CLOSE_TIMEOUT_S,
             max_size=wire.PIECE_BYTES,
-        ):
+        )
+        async with shelf.serving(), listening:
             yield
 
     def close(self) -> None:
@@ -93,8 +108,10 @@ class _Frontend:
 
     def _handle_http(self, connection: ServerConnection, request: Request) -> Response | None:
         """Return a file or a refusal, or None to go on to a WebSocket."""
-        path = request.path.partition("?")[0]
+        path, _, query = request.path.partition("?")
         hosts, origins = request.headers.get_all("Host"), request.headers.get_all("Origin")
+        if path == _PING:  # a page sends its own server no Origin, except with a WebSocket
+            origins = origins or parse_qs(query).get("origin", [])
         # Any site may import the client, which can then tell its author why it may not connect.
         origin = ",".join(origins) if origins and path in (_PLAY, _CONSOLE, _PING) else None
         try:
@@ -102,6 +119,9 @@ class _Frontend:
         except Error as error:
             return _respond(connection, HTTPStatus.FORBIDDEN, "text/plain", f"{error.message}\n")
         if path in (_PLAY, _CONSOLE):
+            if not (request.headers.get_all("Upgrade") or self._has_warned):
+                self._has_warned = True
+                _log.warning("%s was asked for without Upgrade: a proxy must pass that on", path)
             return None
         if path == _PING:
             return _respond(connection, HTTPStatus.OK, "text/plain", "ok\n")
@@ -123,8 +143,7 @@ class _Frontend:
         try:
             hello = await asyncio.wait_for(page.receive(wire.Hello), _GREETING_TIMEOUT_S)
             if socket.request.path.startswith(_PLAY):
-                visitor = self._access.identify(hello.token, hello.ticket, watches=hello.watches)
-                await Visit(lobby, page, hello, visitor).serve()
+                await Visit(lobby, page, hello, self._identify(lobby, hello)).serve()
             else:
                 is_own = is_own_user(socket.transport.get_extra_info("socket").fileno())
                 operator = self._access.admit(hello.token, is_own_user=is_own)
@@ -135,6 +154,21 @@ class _Frontend:
             await page.send_error("ended", Error("timeout", "the page did not say hello"))
         except Error as error:
             await page.send_error("ended", error)
+
+    def _identify(self, lobby: Lobby, hello: wire.Hello) -> Visitor:
+        if hello.relay and lobby.seating.is_relay(hello.watch, hello.relay):
+            return Visitor(right="watch")
+        return self._access.identify(hello.token, hello.ticket, watches=bool(hello.watch))
+
+
+def _listen(access: Access, config: Config) -> Listener:
+    """A browser knows its worlds by the page's port, so a server tries for the same one again."""
+    listen = partial(Listener, access.host, max_sockets=access.options.max_connections)
+    if not access.port:
+        identity = ascii([str(Location(config.store)), config.model, *config.models])
+        with suppress(Error):
+            return listen(_USUAL_PORTS[zlib.crc32(identity.encode()) % len(_USUAL_PORTS)])
+    return listen(access.port)
 
 
 def _respond(

@@ -5,6 +5,7 @@ from typing import IO, Any
 import numpy as np
 
 from tempoact.bridges.web import pictures
+from tempoact.bridges.web.phrases import megabytes, plainly
 from tempoact.errors import Error
 from tempoact.kernels.state import snapshot
 from tempoact.sdk import saves
@@ -13,6 +14,7 @@ from tempoact.transport.wire.payload import pack
 MAX_PROMPT_CHARACTERS = 2000
 
 _MAX_SAVE_HEADER_BYTES = 2**20  # parsing holds the GIL, which every player's stream needs
+_NOT_OF_A_PAGE = "the saved world began with settings that this page cannot give"
 _NEEDS = {"image": "a picture to start from", "prompt": "a prompt to start from"}
 
 
@@ -55,8 +57,8 @@ def write_save(saved: saves.Saved, limit_bytes: int) -> bytes:
     """A save that could not be opened again is refused while its world is still there."""
     file = b"".join(saves.encode(saved))
     if len(file) > limit_bytes:
-        text = f"the save has {len(file)} bytes, and 'max_save_bytes' in [web] is {limit_bytes}"
-        raise Error("too_large", text)
+        text = f"the save would have {megabytes(len(file))}, and this server opens at most"
+        raise Error("too_large", f"{text} {megabytes(limit_bytes)}")
     return file
 
 
@@ -65,11 +67,17 @@ def read_save(about: dict[str, Any], file: IO[bytes] | None) -> saves.Saved:
         raise Error("bad_snapshot", "the file is empty")
     file.seek(0)
     data = file.read()
-    if int.from_bytes(data[:8], "little") > _MAX_SAVE_HEADER_BYTES:
+    header_bytes = int.from_bytes(data[:8], "little")
+    if header_bytes > _MAX_SAVE_HEADER_BYTES or b"tempoact" not in data[: 8 + header_bytes]:
         raise Error("bad_snapshot", "the file is not a saved world")
-    if not saves.is_compact(snapshot.read_fingerprint([data])):
-        raise Error("bad_snapshot", "the file holds a whole state; a page opens only compact saves")
-    saved = saves.decode([data])
+    try:
+        saved = (
+            saves.decode([data]) if saves.is_compact(snapshot.read_fingerprint([data])) else None
+        )
+    except Error as error:
+        raise plainly(error) from None
+    if saved is None:
+        raise Error("bad_snapshot", "the file was saved by a program, in a form that no page opens")
     _check_init(about, saved.fields["init"])
     return saved
 
@@ -80,14 +88,14 @@ def _check_init(about: dict[str, Any], init: Any) -> None:
     if init is None or _is_same(init, example):
         return
     if not isinstance(init, dict):
-        raise Error("bad_snapshot", "the save was not opened as a page opens a world")
+        raise Error("bad_snapshot", _NOT_OF_A_PAGE)
     for key, value in init.items():
         if isinstance(example, dict) and key in example and _is_same(value, example[key]):
             continue
         if key == "prompt" and key in offered_fields(about):
             check_prompt(value)
         elif not (key == "image" and key in offered_fields(about) and _is_picture(value)):
-            raise Error("bad_snapshot", f"the save's {key!r:.40} is not one that a page may give")
+            raise Error("bad_snapshot", _NOT_OF_A_PAGE)
 
 
 def _is_picture(value: Any) -> bool:

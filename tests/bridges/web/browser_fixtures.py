@@ -28,7 +28,8 @@ window.drawn = [];
 const draw = CanvasRenderingContext2D.prototype.drawImage;
 CanvasRenderingContext2D.prototype.drawImage = function (...parts) {
   draw.apply(this, parts);
-  if (parts[0] instanceof ImageBitmap) drawn.push([...this.getImageData(0, 0, 1, 1).data]);
+  const isFrame = parts[0] instanceof ImageBitmap && parts.length === 3;
+  if (isFrame) drawn.push([...this.getImageData(0, 0, 1, 1).data]);
 };
 """
 
@@ -108,6 +109,21 @@ def change_world(page, act):
     wait_for_state(page, "playing")
 
 
+def kept(page, count):
+    """The ids in the page's list of worlds, once there are so many."""
+    wait_for(lambda: page.locator("#worlds li").count() == count)
+    return [each.get_attribute("data-id") for each in page.locator("#worlds li").all()]
+
+
+def overlap(page, one, other):
+    def meet(a, b, start, extent):
+        return a[start] < b[start] + b[extent] and b[start] < a[start] + a[extent]
+
+    box, boxes = page.locator(one).bounding_box(), page.locator(other).all()
+    boxes = [each.bounding_box() for each in boxes]
+    return any(meet(box, x, "x", "width") and meet(box, x, "y", "height") for x in boxes)
+
+
 def is_on_screen(page, selector):
     size, boxes = page.viewport_size, [x.bounding_box() for x in page.locator(selector).all()]
     return bool(boxes) and all(
@@ -169,11 +185,50 @@ def firefox(folder):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def nginx(stack, folder, runtime, *changes):
+    """The manual's config, once for each change to it. Returns their addresses."""
+    require(succeeds("nginx", "-v"), "nginx: apt-get install nginx")
+    require(succeeds("openssl", "version"), "openssl: apt-get install openssl")
+    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=localhost"
+    assert succeeds("openssl", *request.split(), "-keyout", folder / "key", "-out", folder / "crt")
+    manual = (HERE.parents[2] / "docs/web.md").read_text("utf-8")
+    shared, server = re.search(r"(?s)```nginx\n(.*?)(server \{.*?)```", manual).groups()
+    server = re.sub(r"/etc/ssl/\S+\.(key|crt)", rf"{folder}/\1", server)
+    server = server.replace("127.0.0.1:8000", urlsplit(runtime.addresses["web"]).netloc)
+    ports = [stack.enter_context(_reserved_port()) for _ in changes]
+    for port, change in zip(ports, changes, strict=True):
+        shared += server.replace("listen 443", f"listen 127.0.0.1:{port}").replace(*change)
+    for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"):
+        shared += f"{kind}_temp_path {folder};"
+    settings = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+    (folder / "nginx.conf").write_text(f"{settings} http {{ access_log off; {shared} }}")
+    command = ["nginx", "-e", "stderr", "-c", folder / "nginx.conf"]
+    stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+    wait_for(lambda: _is_listening(ports[-1]))
+    return [f"https://localhost:{port}/" for port in ports]
+
+
+@contextlib.contextmanager
+def _reserved_port():
+    """The system gives it to nobody else, but a server that asks for it can listen there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def _is_listening(port):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Network:
-    """Forwards TCP on loopback. While it is silent it loses everything, and tells neither end."""
+    """Forwards TCP on loopback. While it is silent it holds all back, and tells neither end."""
 
     def __init__(self, runtime):
         self.fault = None
+        self._is_passing = threading.Event()
+        self._is_passing.set()
         self._target = ("127.0.0.1", urlsplit(runtime.addresses["web"]).port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
@@ -185,13 +240,15 @@ class Network:
         _hang_up(*self._sockets)
 
     def silence(self):
-        self.fault = "silent"
+        self._is_passing.clear()
 
     def mend(self):
         self.fault = None
+        self._is_passing.set()
 
     def close(self):
         _hang_up(self._listener, *self._sockets)
+        self.mend()
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -207,10 +264,11 @@ class Network:
 
     def _forward(self, source, sink):
         with contextlib.suppress(OSError):
-            while (data := source.recv(65536)) and self.fault != "silent":
+            while data := source.recv(65536):
+                self._is_passing.wait()
                 sink.sendall(data)
-        if self.fault != "silent":
-            _hang_up(source, sink)
+        self._is_passing.wait()
+        _hang_up(source, sink)
 
 
 def _hang_up(*sockets):

@@ -3,6 +3,12 @@ from browser_fixtures import SPY, chromium, wait_for_state
 from support import PATIENCE_S
 
 
+@pytest.fixture(autouse=True)
+def own_store(tmp_path, monkeypatch):
+    """Or a player would return to a world of an earlier test."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
 @pytest.fixture(scope="module")
 def browser():
     with chromium() as browser:

@@ -264,8 +264,9 @@ def test_a_closed_socket_frees_its_session(runtime):
 
 
 @pytest.mark.parametrize("noticed", [True, False])
-def test_a_key_takes_the_session_back_after_a_network_failure(runtime, noticed):
-    with open_tab(runtime) as first, open_tab(runtime) as second:
+def test_a_tab_takes_its_session_back_after_a_network_failure(runtime, noticed):
+    hello = {"browser": str(noticed) * 8, "tab": "one"}
+    with open_tab(runtime, hello=hello) as first, open_tab(runtime, hello=hello) as second:
         assigned = first.open()
         last = first.play(2)["index"]
         if noticed:
@@ -273,7 +274,7 @@ def test_a_key_takes_the_session_back_after_a_network_failure(runtime, noticed):
             wait_for(lambda: sessions(runtime)[assigned["session"]]["state"] == "idle")
         else:
             first.report()
-        assert second.change("resume", key=assigned["key"])["session"] == assigned["session"]
+        assert second.change("return", world=assigned["key"])["session"] == assigned["session"]
         assert second.play(2 * BUFFER_CHUNKS)["index"] >= last + 2 * BUFFER_CHUNKS - 1
         if not noticed:
             assert "another tab" in first.until("ended")["message"]
@@ -333,6 +334,7 @@ def bystander(runtime):
         ('{"type": "input", "id": 1, "value": 5}', "bad_message"),
         ('{"type": "report", "number": 0, "credit_s": 1e999}', "bad_message"),
         ('{"type": "drain", "worker": "w0"}', "bad_message"),
+        ('{"type": "resume", "world": "../another/0123456789abcdef"}', "bad_message"),
         ('{"type": "piece", "data": ""}', "bad_message"),
         (" " * (wire.MAX_MESSAGE_BYTES + 1), "too_large"),
     ],

@@ -16,9 +16,11 @@ SKIP_A_SECOND = """() => {
   performance.now = () => now() + 1000;
   return document.body.dataset.state;
 }"""
+TAP_Q = "player.press('Q'), player.release('Q')"
 OWN_PLAYER = """async () => {
   const { Player } = await import("./tempoact.js");
-  const ticket = () => (window.isLoggedIn ? "" : Promise.reject(new Error("logged out")));
+  window.answer = () => Promise.reject(new Error("logged out"));
+  const ticket = () => answer();
   window.player = new Player("./", document.createElement("canvas"), { ticket, remember: false });
   window.notices = [];
   player.addEventListener("notice", ({ detail }) => notices.push(detail.code));
@@ -197,7 +199,15 @@ def test_the_client_explains_bad_arguments_and_keeps_its_world(new_page):
         page = new_page(runtime.addresses["web"])
         page.evaluate(OWN_PLAYER)
         wait_for(lambda: "logged out" in page.evaluate("player.message"))
-        page.evaluate("window.isLoggedIn = true")
+        page.evaluate("() => { answer = () => '<h1>502 Bad Gateway</h1>'; }")
+        wait_for(lambda: "something else" in page.evaluate("player.message"))
+        page.clock.install()
+        page.evaluate("() => { answer = () => new Promise(() => {}); }")
+        wait_for(
+            lambda: page.clock.run_for(1000) or "not answer" in page.evaluate("player.message")
+        )
+        page.evaluate("() => { answer = () => ''; }")
+        page.clock.run_for(3000)
         wait_for(lambda: page.evaluate("player.state") == "playing")
         session, huge = page.evaluate("player.world.session"), {"prompt": "x" * 20_000}
         for options in [{"seed": "7"}, {"seed": 0.5}, {"prompt": 5}, huge]:
@@ -211,6 +221,12 @@ def test_the_client_explains_bad_arguments_and_keeps_its_world(new_page):
         page.evaluate("player.press('Q')")
         watch(page)
         assert page.evaluate("notices") == ["too_large", "bad_input", "bad_input"], "no resending"
+        # These refusals overtake the chunk that has the good prompt.
+        page.evaluate("player.release('Q')")
+        for prompt, then in [("snow", "player.hold({ prompt: 'refuse me' })"), ("fog", TAP_Q)]:
+            watch(page, 8)
+            page.evaluate(f"player.hold({{ prompt: '{prompt}' }}), {then}")
+            wait_for(lambda: model.inputs[-3:] == [{"keys": "", "prompt": prompt}] * 3)  # noqa: B023
         assert page.evaluate("player.world.session") == session
 
 
@@ -233,27 +249,33 @@ def test_a_page_says_when_it_is_queued_refused_or_without_a_token(visit):
         console.wait_for_selector(".drain:disabled")
 
 
-def test_a_page_says_that_a_new_server_has_not_got_its_world_until_that_is_dismissed(visit):
-    with tempoact.serve(model=Dial(), web={}) as runtime:
-        page = visit(runtime)
+def test_a_world_that_is_gone_is_reported_and_the_next_has_its_last_prompt(visit, tmp_path):
+    model = Dial(fields=("prompt",))
+    with tempoact.serve(model=model, web={}) as runtime:
+        page = visit(runtime, state="ready")
         page.clock.install()
+        for prompt in ("day", "night"):
+            page.fill("#prompt", prompt)
+            page.keyboard.press("Enter")
+            wait_for(lambda: model.inputs[-1:] == [{"keys": "", "prompt": prompt}])  # noqa: B023
+            watch(page, 8)
         set_hidden(page, True)
     wait_for_state(page, "reconnecting")
-    bind = urlsplit(runtime.addresses["web"]).netloc
-    with tempoact.serve(model=Dial(), workers=0, web={"bind": bind}):
+    options = {"store": str(tmp_path), "web": {"bind": urlsplit(runtime.addresses["web"]).netloc}}
+    with tempoact.serve(model=model, workers=0, **options):
         wait_for_state(page, "loading")
-    with tempoact.serve(model=Dial(), web={"bind": bind}):
+    with tempoact.serve(model=model, **options):
         page.wait_for_selector("text=no longer had your last world, so a new one begins")
         page.clock.fast_forward("10:00")
         set_hidden(page, False)
         watch(page)
+        assert model.opened[-1][0] == {"prompt": "night"}
         page.click("#notices li:has-text('no longer had') button")
         assert page.inner_text("#notices") == ""
 
-
-def test_a_lost_world_is_not_said_to_begin_again_while_it_waits_for_a_prompt(visit):
-    with tempoact.serve(model=Dial(fields=("prompt",)), web={}) as runtime:
-        page = visit(runtime, state="ready", script="Storage.prototype.getItem = () => 'gone';")
+        page.add_init_script("Storage.prototype.getItem = () => 'gone';")
+        page.reload()
+        wait_for_state(page, "ready")
         assert "no longer had your last world." in page.inner_text("#notices")
 
 

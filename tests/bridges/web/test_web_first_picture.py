@@ -113,18 +113,20 @@ def test_the_page_asks_until_it_has_a_picture_and_keeps_the_prompt(visit, size):
         assert [init["prompt"] for init, _ in model.opened] == ["a fjord"]
 
 
-def test_a_picture_arrives_upright_and_over_white(visit):
-    drawing, photo, exif = Image.new("RGBA", (32, 16)), io.BytesIO(), Image.Exif()
-    drawing.paste((0, 0, 0, 255), (0, 0, 16, 16))
-    exif[0x0112] = 6  # to be turned clockwise
-    drawing.save(photo, "PNG", exif=exif)
+def test_a_drawing_arrives_upright_and_on_a_ground_that_shows_it(visit):
     model = Portrait()
     with tempoact.serve(model=model, web={}) as runtime:
-        model.forget()
-        pick(visit(runtime, state="ready"), "#first-picture", photo.getvalue())
-        image = wait_for(lambda: model.opened)[0][0]["image"]
-        assert image.shape == (32, 16, 3)
-        assert image[:12].max() < 8 and image[20:].min() > 247
+        page = visit(runtime, state="ready")
+        for ink, button in [(0, "#first-picture"), (255, "#next-picture")]:
+            drawing, photo, exif = Image.new("RGBA", (32, 16)), io.BytesIO(), Image.Exif()
+            drawing.paste((ink, ink, ink, 255), (0, 0, 16, 16))
+            exif[0x0112] = 6  # to be turned clockwise
+            drawing.save(photo, "PNG", exif=exif)
+            model.forget()
+            pick(page, button, photo.getvalue())
+            image = wait_for(lambda: model.opened)[0][0]["image"].astype(int)
+            assert image.shape == (32, 16, 3)
+            assert abs(image[:12] - ink).max() < 8 and abs(image[20:] - ink).min() > 247
 
 
 def test_new_worlds_start_from_the_latest_good_picture_even_after_a_reload(visit):
@@ -151,7 +153,7 @@ def test_new_worlds_start_from_the_latest_good_picture_even_after_a_reload(visit
         assert blue_shown(page) == 60
 
 
-def test_a_lost_world_begins_again_from_its_picture_without_storage(visit):
+def test_a_lost_world_begins_again_from_its_picture_without_storage(visit, tmp_path):
     no_storage = "Storage.prototype.setItem = () => { throw new Error('full'); };"
     with tempoact.serve(model=Portrait(), web={}) as runtime:
         page = visit(runtime, state="ready", script=no_storage)
@@ -159,7 +161,7 @@ def test_a_lost_world_begins_again_from_its_picture_without_storage(visit):
         assert blue_shown(page) == 200
     wait_for_state(page, "reconnecting")
     bind = urlsplit(runtime.addresses["web"]).netloc
-    with tempoact.serve(model=Portrait(), web={"bind": bind}):
+    with tempoact.serve(model=Portrait(), store=str(tmp_path), web={"bind": bind}):
         page.wait_for_selector("text=so a new one begins")
         wait_for_state(page, "playing")
         assert blue_shown(page) == 200
@@ -203,7 +205,7 @@ def test_a_site_that_gives_no_picture_is_told_and_can_then_give_one(visit):
         page.evaluate("(x) => player.open({ image: new Blob([Uint8Array.from(x)]) })", list(DARK))
         page.evaluate("player.open()")
         assert blue_shown(page) == 60
-        assert page.evaluate("sessionStorage.length") == 0
+        assert not page.evaluate("Object.keys(sessionStorage).some((x) => /false|picture/.test(x))")
         assert page.evaluate("player.close(), player.image") is None
 
 

@@ -1,7 +1,10 @@
 """Tickets, watchers, and worlds that are replaced, saved and rewound."""
 
 import contextlib
+import errno
 import io
+import re
+import tempfile
 import time
 
 import av
@@ -11,6 +14,7 @@ import pytest
 from support import wait_for
 from video_fixtures import MOST_ERROR, Pan, Viewer, error, pan
 from web_fixtures import (
+    RELOAD,
     SECRET,
     Dial,
     Keeper,
@@ -26,12 +30,13 @@ from websockets.exceptions import InvalidStatus
 import tempoact
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.recording import CLIP_S, Entry, Recording
+from tempoact.bridges.web.rewinding import count_kept
 from tempoact.sdk import saves
+from tempoact.store.worlds import Moment
 from tempoact.transport.wire.payload import pack
 
 SITE = "https://site.example"
 MAX_SAVE_BYTES = 2**20
-RELOAD = 4000  # the code with which a page that may return closes its socket
 
 
 class Quick(Keeper):
@@ -68,8 +73,8 @@ def enter(runtime):
     """Opens tabs with tickets. Somebody else plays on afterwards, and no session is left."""
     with contextlib.ExitStack() as tabs:
 
-        def enter(ticket=None, **claims):
-            hello = {"ticket": sign(**claims) if ticket is None else ticket}
+        def enter(ticket=None, watch="", **claims):
+            hello = {"ticket": sign(**claims) if ticket is None else ticket, "watch": watch}
             return tabs.enter_context(open_tab(runtime, hello=hello, origin=SITE))
 
         bystander = enter(name="bystander", valid_s=10**6)
@@ -92,15 +97,23 @@ def enter(runtime):
         (jwt.encode({"sub": "Ada", "exp": 2**40}, None, "none"), "not signed with"),
         (jwt.encode({"sub": "Ada"}, SECRET), "'exp' is missing"),
         (jwt.encode({"exp": 2**40}, SECRET), "'sub' is missing"),
+        (sign(exp=(time.time() - 3600) * 1000), "'exp' .* not in milliseconds"),
+        (sign(exp=float("inf")), "'exp'"),
+        (sign(nbf=time.time() * 1000), "'nbf' .* not in milliseconds"),
+        (sign(valid_s=10**6, nbf=time.time() + 10**5), "not valid for another"),
         (sign(name="x" * 129), "'sub'"),
         (sign(right="operate"), "'right' must be one of"),
         (sign(sessions=0), "'sessions' must be positive"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_bad_ticket_is_refused_with_its_cause(enter, ticket, cause):
     with refused("forbidden", cause):
         raise_ending(enter(ticket))
+
+
+def test_a_ticket_from_a_clock_that_is_ahead_is_good(enter):
+    enter(iat=time.time() + 20, nbf=time.time() + 20).open()
 
 
 def raise_ending(tab):
@@ -151,8 +164,8 @@ def test_an_expiring_ticket_ends_the_connection_and_a_fresh_one_gets_the_world_b
         raise_ending(first)
     monkeypatch.undo()
     with refused("unknown_session"):
-        enter(name="Eve").ask("resume", key=world["key"])
-    assert enter().change("resume", key=world["key"])["session"] == world["session"]
+        enter(name="Eve").ask("resume", world=world["key"])
+    assert enter().change("return", world=world["key"])["session"] == world["session"]
 
 
 def test_a_page_chooses_its_model_unless_its_ticket_has():
@@ -170,14 +183,18 @@ def test_a_page_chooses_its_model_unless_its_ticket_has():
                 if expected == "kept":
                     tab.play()
                     save = tab.ask("save")
-                    with (
-                        open_tab(runtime, hello={"ticket": sign(model="plain")}) as watcher,
-                        refused("forbidden", "another model"),
-                    ):
-                        watcher.ask("watch", id=tab.world["watch"])
+                    hello = {"watch": tab.world["watch"], "ticket": sign(model="plain")}
+                    with open_tab(runtime, hello=hello) as watcher, refused("forbidden", "another"):
+                        raise_ending(watcher)
                     for allowed in (sign(), sign(model="kept")):
-                        with open_tab(runtime, hello={"ticket": allowed}) as watcher:
-                            watcher.ask("watch", id=tab.world["watch"])
+                        with open_tab(runtime, hello=hello | {"ticket": allowed}) as watcher:
+                            watcher.ask("watch")
+                            assert watcher.welcome["takes_events"], "it has the world's model"
+                    with open_tab(runtime, hello={"ticket": sign(model="plain")}) as bound:
+                        assert tab.world["key"] not in bound.worlds()
+                        for kind in ("resume", "delete"):
+                            with refused("unknown_session"):
+                                bound.ask(kind, world=tab.world["key"])
         with open_tab(runtime, hello={"ticket": sign()}) as tab, refused("bad_snapshot"):
             tab.ask("restore", save)
         with (
@@ -191,15 +208,18 @@ def test_a_page_chooses_its_model_unless_its_ticket_has():
 
 
 def test_a_watcher_sees_the_world_through_a_new_one_and_cannot_touch_it(enter, model):
-    player, watcher = enter(), enter(name="Bob", right="watch")
+    player = enter()
     watch_id = player.open()["watch"]
     player.play(8, "L")
-    for kind, fields in [("open", {"seed": 0}), ("resume", {"key": player.world["key"]})]:
-        with refused("forbidden", "may watch"):
-            watcher.ask(kind, **fields)
-    with refused("unknown_session"):
-        watcher.ask("watch", id="nobody")
-    watcher.ask("watch", id=watch_id)
+    watcher = enter(watch=watch_id)  # with a ticket that could play that very world
+    for tab in (watcher, enter(right="watch")):
+        for kind in ("open", "resume", "delete", "worlds", "revoke"):
+            with refused("forbidden", "may watch"):
+                tab.ask(kind, seed=0, world=player.world["key"])
+    for link in ("nobody", "\0é"):
+        with refused("unknown_session"):
+            raise_ending(enter(watch=link))
+    watcher.ask("watch")
     watcher.steer("A")
     assert colour(watcher.chunk or watcher.take())[1] == 15
     assert watcher.world["name"] == "Ada"
@@ -218,9 +238,9 @@ def test_a_watcher_sees_the_world_through_a_new_one_and_cannot_touch_it(enter, m
 def test_a_world_has_only_so_many_watchers(enter):
     watch_id = enter().open()["watch"]
     for _ in range(2):
-        enter(name="Bob").ask("watch", id=watch_id)
+        enter(name="Bob", watch=watch_id).ask("watch")
     with refused("at_capacity", "2 watchers"):
-        enter(name="Bob").ask("watch", id=watch_id)
+        enter(name="Bob", watch=watch_id).ask("watch")
 
 
 def shows_the_pan(viewer, chunk):
@@ -237,11 +257,10 @@ def test_a_watcher_that_stops_holds_nobody_up_and_goes_on_from_a_key_frame(h264)
     with (
         tempoact.serve(model=QuickPan(), lease_s=100, web={}) as runtime,
         open_tab(runtime, hello={"h264": True}) as player,
-        open_tab(runtime, hello={"h264": h264, "watches": True}) as watcher,
+        open_tab(runtime, hello={"h264": h264, "watch": player.open()["watch"]}) as watcher,
     ):
-        watch_id = player.open()["watch"]
         assert player.play(5)["codec"].startswith("avc1")
-        watcher.send("watch", id=watch_id)
+        watcher.ask("watch")
         assert player.take(64)["index"] == 68
         viewer, indices = Viewer(), []
         while 68 not in indices:
@@ -301,22 +320,33 @@ def test_a_save_opens_as_the_world_was(enter):
     assert colour(chunk) == ((chunk["index"] + 1) % 16, 15)
 
 
-def test_a_rewind_goes_back_by_seconds_and_again_from_there(enter):
+def test_a_rewind_counts_only_steering_and_says_when_it_is_at_its_limit(enter):
     player = enter()
     player.open(prompt="a fjord")
     with refused("bad_input", "no past"):
         player.ask("rewind", seconds=1)
-    player.play(8)
-    player.play(12, "L")
-    for _ in range(2):
-        player.send("pause")
-        before = player.chunk["index"]
-        assert player.change("rewind", seconds=0.32)["prompt"] == "a fjord"  # eight chunks
-        chunk = player.play()
-        assert before - 7 <= chunk["index"] <= before - 2  # four more may have been made
-        assert colour(chunk)[0] == (chunk["index"] + 1) % 16
+    player.play(1)
+    player.steer("L", id=2)
+    wait_for(lambda: colour(player.take())[1] == 14)
+    player.steer(id=3)
+    last_steered = wait_for(lambda: player.take()["input"] == 3 and player.chunk)["index"] - 1
+    player.take(4)
+    for expected in (last_steered - 1, last_steered - 3):
+        assert player.change("rewind", seconds=0.08)["prompt"] == "a fjord"  # two chunks
+        assert not player.reply["is_at_limit"]
+        assert player.play()["index"] == expected
+        player.take(2)
     player.change("rewind", seconds=100)
+    assert player.reply["is_at_limit"]
     assert colour(player.play()) == (1, 8)
+
+
+@pytest.mark.parametrize(
+    ("steered", "kept"), [("......", 4), ("xxxxxx", 4), ("xxx...", 1), (".x....", 1), (".....x", 4)]
+)
+def test_a_rewind_goes_back_by_plain_time_at_least(steered, kept):
+    past = [Moment(index, 4, mark == "x") for index, mark in enumerate(steered)]
+    assert count_kept(past, frames=8) == kept
 
 
 def rewritten(save, *, records=None, **fields):
@@ -342,47 +372,60 @@ def test_a_damaged_huge_or_forged_save_is_refused_and_the_world_goes_on(runtime,
         (b"", "bad_snapshot", "empty"),
         (b"abc", "bad_snapshot", "not a saved world"),
         (image_file((8, 8)), "bad_snapshot", "not a saved world"),
-        (save[:-9], "bad_snapshot", "truncated"),
-        (save.replace(b"turn", b"tarn"), "bad_snapshot", "checksum"),
-        (save + bytes(MAX_SAVE_BYTES), "too_large", f"{MAX_SAVE_BYTES} bytes at most"),
-        (whole_state(runtime, tmp_path), "bad_snapshot", "only compact saves"),
+        (save[:-9], "bad_snapshot", "damaged or incomplete"),
+        (save.replace(b"turn", b"tarn"), "bad_snapshot", "damaged or incomplete"),
+        (save + bytes(MAX_SAVE_BYTES), "too_large", "1.0 MB at most"),
+        (whole_state(runtime, tmp_path), "bad_snapshot", "saved by a program"),
+        (rewritten(save, records=[{"chunks": "many"}]), "bad_snapshot", "cannot go on with it"),
+        (rewritten(save, records=[{}]), "bad_snapshot", "cannot go on with it"),
         (rewritten(save, fingerprint="other"), "bad_snapshot", "another model"),
-        (rewritten(save, index=10**18), "bad_input", "chunk index"),
-        (rewritten(save, seed=2**70), "bad_snapshot", "corrupt"),
-        (rewritten(save, init={"weights": "/etc"}), "bad_snapshot", "'weights' is not one"),
-        (rewritten(save, init="text"), "bad_snapshot", "not opened as a page"),
+        (rewritten(save, index=10**18), "bad_snapshot", "damaged"),
+        (rewritten(save, seed=2**70), "bad_snapshot", "damaged"),
+        (rewritten(save, init={"weights": "/etc"}), "bad_snapshot", "cannot give"),
+        (rewritten(save, init="text"), "bad_snapshot", "cannot give"),
         (rewritten(save, init={"prompt": "x" * 2001}), "too_large", "2000 characters"),
-        (rewritten(save, init={"image": np.zeros((4096, 1, 3), "u1")}), "bad_snapshot", "'image'"),
+        (rewritten(save, init={"image": np.zeros((4096, 1, 3), "u1")}), "bad_snapshot", "give"),
     ]:
         with refused(code, cause):
             player.ask("restore", file)
+        assert re.fullmatch(r"[a-z0-9 ,.]+|.* MB at most", player.reply["message"]), "plain words"
+    with refused("bad_input", "^there is no such place"):
+        player.open(prompt="nowhere")
+    assert player.worlds()[0] == player.world["key"]
     assert player.play(2)["index"] >= 3
     assert player.reach("live")["session"] == session
 
 
-def test_a_world_goes_on_when_the_model_refuses_the_next(enter):
+def test_an_upload_that_fills_the_disk_fails_alone(enter, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
     player = enter()
-    session = player.open()["session"]
-    player.play(2)
-    forged = rewritten(player.ask("save"), records=[{"chunks": "many"}])
-    with pytest.raises(tempoact.Error, match="many"):
-        player.ask("restore", forged)
-    with pytest.raises(tempoact.Error, match="no such place"):
-        player.open(prompt="nowhere")
-    assert player.play(8)["index"] >= 9
-    assert player.reach("live")["session"] == session
+    player.open()
+    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    with refused("store_failed", "no room for the file"):
+        player.ask("restore", bytes(MAX_SAVE_BYTES // 2))
+    player.play()
+    player.change("restore", player.ask("save"))
 
 
-def test_a_world_that_made_room_for_a_refused_one_ends_with_that_refusal():
+@pytest.mark.parametrize("model", [Dial, Keeper], ids=["parked with a snapshot", "at once"])
+def test_on_a_full_server_a_refused_world_costs_neither_the_old_one_nor_its_place(model):
+    options = {"max_sessions": 1, "admission_queue": 1, "web": {}}
     with (
-        tempoact.serve(model=Quick(fields=("prompt",)), max_sessions=1, web={}) as runtime,
+        tempoact.serve(model=model(fields=("prompt",)), **options) as runtime,
         open_tab(runtime) as player,
+        open_tab(runtime) as waiter,
     ):
-        player.open()
-        with pytest.raises(tempoact.Error, match="no such place"):
+        world = player.open()
+        wait_for(lambda: colour(player.play(keys="L"))[1] == 15)
+        waiter.ask("open", seed=0)
+        with refused("bad_input", "no such place"):
             player.open(prompt="nowhere")
-        assert "no such place" in player.reach("ended")["message"]
-        player.open()
+        while player.reach("live")["session"] == world["session"]:
+            player.until("world")
+        assert (player.world["key"], colour(player.play())[1]) == (world["key"], 15)
+        assert player.worlds() == [world["key"]]
 
 
 def test_a_refusal_names_its_input_and_a_refused_prompt_is_not_kept(enter, model):
@@ -438,13 +481,3 @@ def test_on_a_full_server_a_player_keeps_the_seat_and_others_their_turn():
         first.socket.close()
         second.reach("live")
         assert second.play()["index"] == 0
-
-
-def test_a_seat_that_stays_vacant_for_a_lease_is_given_up():
-    with tempoact.serve(model=Dial(), lease_s=2, web={}) as runtime:
-        with open_tab(runtime) as tab:
-            key = tab.open()["key"]
-            tab.socket.close(RELOAD)
-        wait_for(lambda: not sessions(runtime))
-        with open_tab(runtime) as tab, refused("unknown_session"):
-            tab.ask("resume", key=key)

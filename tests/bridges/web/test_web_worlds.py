@@ -16,7 +16,10 @@ from browser_fixtures import (
     download,
     firefox,
     is_on_screen,
+    kept,
     levels,
+    nginx,
+    overlap,
     python,
     shown_next,
     turn,
@@ -24,11 +27,15 @@ from browser_fixtures import (
     watch,
 )
 from support import PATIENCE_S, wait_for
-from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sessions, sign
+from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sign
 
 import tempoact
 
 MARKUP = "<img src=x onerror=alert(1)>Ada"
+OLD_BROWSER = """
+delete window.VideoDecoder, delete window.OffscreenCanvas;
+delete Promise.withResolvers, delete String.prototype.toWellFormed;
+"""
 GAMEPAD = """
 window.pad = { axes: [0, 0, 0, 0], buttons: [{ pressed: false }] };
 navigator.getGamepads = () => [null, pad];
@@ -92,7 +99,7 @@ def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(n
             return page
 
         stranger = log_in(url, "Eve", "guess")
-        stranger.wait_for_selector("text=password is wrong")
+        stranger.wait_for_selector("#login:has-text('password is wrong')")
         assert stranger.request.get(f"{url}/ticket").status == 401
 
         player = log_in(url, MARKUP, password)
@@ -111,12 +118,20 @@ def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(n
         second.fill("[name=password]", password)
         second.click("button")
         second.wait_for_selector("text=not among 'origins'")
-        turn(player, "j", 0)
+        player.set_viewport_size({"width": 320, "height": 480})
+        assert is_on_screen(player, "canvas, #keys button")
+        player.locator("#keys :text-is('J')").hover()
+        player.mouse.down()
         wait_for(lambda: shown_next(watcher) == 0)
+        player.mouse.up()
 
-        player.add_init_script("Storage.prototype.getItem = () => 'gone';")
-        player.reload()
-        player.wait_for_selector("text=no longer had your last world")
+        player.click("#new")
+        wait_for(lambda: shown_next(player) == 8 and player.locator("#worlds li").count() == 2)
+        player.click("#worlds li:last-child img + button")
+        wait_for(lambda: shown_next(player) == 0)
+        player.click("text=Log out")
+        player.wait_for_selector("#login")
+        assert player.request.get(f"{url}/ticket").status == 401
         site.send_signal(signal.SIGINT)
         assert site.wait(PATIENCE_S) == 0
 
@@ -181,62 +196,65 @@ def test_a_reload_returns_to_the_world_and_a_rewind_to_its_past(enter):
     assert page.inner_text("#session") == session, "Space does not press New world again"
     change_world(page, lambda: page.click("#rewind"))
     assert shown_next(page) == 8
+    page.wait_for_selector("#notices li:has-text('as far back as')")
 
 
-def test_a_save_is_opened_after_a_restart_by_a_browser_without_webcodecs(enter, visit):
+def test_a_save_is_opened_on_another_server_by_an_old_browser(enter, visit):
     page = enter()
     turn(page, "j", 0)
     save = download(page, "#save")
     with tempoact.serve(model=Keeper(fields=("image",)), web={}) as another:
-        page = visit(another, script="delete window.VideoDecoder")
+        page = visit(another, script=OLD_BROWSER)
         assert shown_next(page) == 8
         change_world(page, lambda: choose(page, "#save-file", save))
         assert (shown_next(page), page.inner_text("#codec")) == (0, "JPEG")
+        choose(page, "#image", image_file((8, 8)))
+        change_world(page, lambda: page.click("#start"))
 
 
-def test_a_world_on_a_joined_worker_outlives_its_hub(visit):
-    options = {"model": "web_fixtures:Dial", "workers": 0, "lease_s": 30}
-    with contextlib.ExitStack() as stack:
-        with tempoact.serve(**options, web={}) as first:
-            stack.enter_context(python("-m", "tempoact", "worker", "--join", first.address))
-            page = visit(first)
-            turn(page, "l", 15)
-            [session], bind = sessions(first), urlsplit(first.addresses["web"]).netloc
-        wait_for_state(page, "reconnecting")
-        with tempoact.serve(**options, bind=first.address, web={"bind": bind}) as second:
-            wait_for_state(page, "playing")
-            watch(page)
-            assert (levels(page, 1)[-1], list(sessions(second))) == (15, [session])
-
-
-def test_a_world_outlives_six_seconds_of_a_cut_or_a_silent_network(runtime, enter):
+def test_what_is_asked_for_in_six_seconds_of_a_cut_or_of_silence_is_done_once(runtime, enter):
     with (
         contextlib.closing(Network(runtime)) as cut,
         contextlib.closing(Network(runtime)) as silent,
     ):
-        pages = [enter(cut, "cut"), enter(silent, "silent")]
+        idle, rewinding, opening = pages = [
+            enter(cut, "cut"),
+            enter(silent, "a"),
+            enter(silent, "b"),
+        ]
         for page in pages:
             turn(page, "l", 15)
-        worlds = [page.inner_text("#session") for page in pages]
+        rewinding.keyboard.up("w")
+        save, before = download(idle, "#save"), [kept(page, 1) for page in pages]
         cut.cut()
         silent.silence()
         mended_at = time.monotonic() + 6
-        wait_for_state(pages[0], "reconnecting")
-        wait_for(lambda: pages[1].inner_text("#state") in ("stalled", "reconnecting"))
+        rewinding.click("#rewind")
+        choose(opening, "#save-file", save)
+        opening.wait_for_selector("#notices li:has-text('Opening world') progress")
+        for page in pages:
+            wait_for_state(page, "reconnecting")
         time.sleep(max(0, mended_at - time.monotonic()))
         cut.mend()
         silent.mend()
-        for page, session in zip(pages, worlds, strict=True):
+        for page, count, old in zip(pages, (1, 2, 2), before, strict=True):
+            page.keyboard.down("w")
             wait_for_state(page, "playing")
-            assert (shown_next(page), page.inner_text("#session")) == (15, session)
+            page.wait_for_selector("#notices progress", state="detached")
+            assert kept(page, count)[-1:] == old
+            assert page.locator("#notices [data-tone=bad]").count() == 0
+        assert (shown_next(idle), shown_next(opening)) == (15, 15)
 
 
 def test_on_a_phone_the_keys_fit_a_finger_slides_and_a_message_stays_in_view(enter, model):
     page = enter(size=(390, 720), has_touch=True, is_mobile=True)
-    for width, height in [(667, 375), (375, 553), (390, 720)]:
+    for width, height in [(667, 375), (320, 480), (375, 553), (390, 720)]:
         page.set_viewport_size({"width": width, "height": height})
-        wait_for(lambda: is_on_screen(page, "#screen, #pads button"))
-        assert page.locator("#screen").bounding_box()["width"] > 250
+        wait_for(lambda: is_on_screen(page, "#screen, #pads button, #start"))
+        assert page.locator("#screen").bounding_box()["width"] > (250 if width > 320 else 200)
+        choose(page, "#save-file", b"no save", "a long name " * 4)
+        page.wait_for_selector("#notices li:has-text('is not a saved world')")
+        assert not overlap(page, "#notices li", "#screen, #pads button, #actions button:visible")
 
     touches = page.context.new_cdp_session(page)
     for kind, key in [("touchStart", "W"), ("touchMove", "D"), ("touchEnd", "")]:
@@ -248,19 +266,27 @@ def test_on_a_phone_the_keys_fit_a_finger_slides_and_a_message_stays_in_view(ent
     session = page.inner_text("#session")
     page.locator("#session").scroll_into_view_if_needed()
     save = download(page, "#save")
-    for data, cause in [(save[:-9], "truncated"), (bytes(2 * 10**6), "a save may have 1.0 MB")]:
+    for data, cause in [(save[:-9], "damaged"), (bytes(2 * 10**6), "a save may have 1.0 MB")]:
         choose(page, "#save-file", data)
         page.wait_for_selector(f"#notices li:has-text('{cause}')")
     choose(page, "#image", b"no picture", "notes.png")
     page.click("#start")
     page.wait_for_selector("#notices li:has-text('notes.png is not an image')")
-    assert is_on_screen(page, "#notices li") and page.inner_text("#session") == session
+    page.set_viewport_size({"width": 390, "height": 400})
+    page.evaluate("document.getElementById('actions').scrollIntoView()")
+    assert is_on_screen(page, "#notices li") and overlap(page, "#notices li", "#start")
+    page.touchscreen.tap(**centre(page, "#start"))
+    page.set_viewport_size({"width": 390, "height": 720})
+    page.focus("#image")  # where a chooser that is cancelled leaves it
+    turn(page, "l", 15)
+    assert page.inner_text("#session") == session
 
     for picture, blue in [(image_file((8, 8)), 200), (None, 0)]:
         choose(page, "#image", picture) if picture else page.click("#remove-image")
         change_world(page, lambda: page.click("#start"))
         watch(page, 2)
         assert page.evaluate("drawn.at(-1)[2]") == pytest.approx(blue, abs=8)
+    assert page.inner_text("#notices") == ""
 
 
 def test_a_drag_and_a_gamepad_steer_the_usual_keys(enter, model):
@@ -294,10 +320,10 @@ def test_the_page_offers_the_controls_that_a_model_declares(visit):
         page.keyboard.press("Space")
         wait_for(lambda: any(value.get("events") == [{"keys": "F"}] for value in model.inputs))
         page.evaluate("pad.axes[0] = -0.5, pad.buttons[0].pressed = true")
-        for text in ("flood", "rain"):
+        for text, notice in [("flood", "no floods"), ("rain", "What happens: rain")]:
             page.fill("#text", text)
             page.keyboard.press("Enter")
-        page.wait_for_selector("#notices li:has-text('no floods')")
+            page.wait_for_selector(f"#notices li:has-text('{notice}')")
         wait_for(lambda: {"keys": "F", "steer": -0.5, "event": "rain"} in model.inputs)
         watch(page, 24)  # more than can have been made before it
         page.fill("#text", "flood")
@@ -355,9 +381,35 @@ def test_a_page_whose_inputs_are_all_refused_does_not_say_playing(visit):
         assert "it takes joints" in visit(runtime, state="stalled").inner_text("#curtain")
 
 
-def test_firefox_plays(runtime, tmp_path):
-    with firefox(tmp_path) as tab:
-        tab.goto(f"{runtime.addresses['web']}#ticket={sign('Firefox')}")
-        wait_for(lambda: tab.evaluate("document.body.dataset.state ?? ''") == "playing")
+def test_firefox_plays_and_finds_its_worlds_again(tmp_path):
+    def shows(level):
+        wait_for(lambda: round(tab.evaluate("drawn.at(-1)?.[1] ?? 0") / LEVEL) == level)
+
+    with tempoact.serve(model=Keeper(), web={}) as runtime, firefox(tmp_path) as tab:
+        tab.goto(runtime.addresses["web"])
+        shows(8)
         tab.hold("l")
-        wait_for(lambda: round(tab.evaluate("drawn.at(-1)[1]") / LEVEL) == 15)
+        shows(15)
+        tab.evaluate("sessionStorage.clear() ?? 0")  # as in another tab
+        tab.goto(f"{runtime.addresses['web']}?again")
+        shows(15)
+        tab.evaluate("document.getElementById('start').click() ?? 0")
+        shows(8)
+        wait_for(lambda: tab.evaluate("document.querySelectorAll('#worlds li').length") == 2)
+
+
+def test_the_page_plays_behind_the_manuals_nginx_and_names_a_proxys_fault(
+    runtime, new_page, tmp_path, caplog
+):
+    changes = ("", ""), ("proxy_set_header Upgrade", "#"), ("$http_host", "$host")
+    with contextlib.ExitStack() as stack:
+        good, no_upgrade, no_port = nginx(stack, tmp_path, runtime, *changes)
+        page = new_page(f"{good}#ticket={sign('nginx')}", ignore_https_errors=True)
+        wait_for_state(page, "playing")
+        turn(page, "l", 15)
+        change_world(page, lambda: choose(page, "#save-file", download(page, "#save")))
+        assert (shown_next(page), page.inner_text("#codec")) == (15, "H.264")
+        for url, cause in [(no_upgrade, "the Upgrade header"), (no_port, "Host with its port")]:
+            page.goto(f"{url}#ticket={sign('nginx')}")
+            page.wait_for_selector(f"#explanation:has-text('{cause}')")
+    assert caplog.text.count("without Upgrade") == 1

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import sqlite3
 import time
 
 import jwt
@@ -19,6 +20,9 @@ from tempoact.kernels.controls import WASD
 LEVEL = 16  # one step of a colour, which survives JPEG
 TIMING_INIT = {"image": np.full((4, 4, 3), 128, np.uint8), "prompt": "a hill", "mood": "calm"}
 SECRET = "a secret that only the site and the bridge know"
+
+DAY_S = 86_400
+RELOAD = 4000  # the code with which a page that may return closes its socket
 
 
 class Dial(tempoact.Model):
@@ -99,7 +103,7 @@ class Tab:
 
     def __init__(self, socket):
         self.socket = socket
-        self.welcome = self.world = self.chunk = None  # the latest of each
+        self.welcome = self.world = self.chunk = self.reply = None  # the latest of each
 
     def send(self, kind, **fields):
         self.socket.send(json.dumps({"type": kind, **fields}))
@@ -114,7 +118,7 @@ class Tab:
             message["parts"] = [file.read(size) for size in message["sizes"]]
         if message["type"] == "status":
             self.send("seen")
-        elif message["type"] in ("welcome", "world", "chunk"):
+        elif message["type"] in ("welcome", "world", "chunk", "reply"):
             setattr(self, message["type"], message)
         return message
 
@@ -137,7 +141,9 @@ class Tab:
         self.send(kind, **fields)
         pieces = []
         while (message := self.receive())["type"] not in ("reply", "ended"):
-            pieces += message["parts"] if message["type"] == "piece" else []
+            if message["type"] == "piece":
+                pieces += message["parts"]
+                self.send("got", nbytes=sum(map(len, pieces)))
         if "code" in message:
             raise tempoact.Error(message["code"], message["message"])
         return b"".join(pieces)
@@ -152,6 +158,10 @@ class Tab:
 
     def open(self, image=b"", **fields):
         return self.change("open", image, **{"seed": 0} | fields)
+
+    def worlds(self):
+        self.ask("worlds")
+        return [each["id"] for each in self.reply["worlds"]]
 
     def report(self, credit_s=0):
         if self.chunk:
@@ -201,6 +211,12 @@ def refused(code, match=None):
 def sessions(runtime):
     with tempoact.connect(runtime.address) as client:
         return {each["id"]: each for each in client.status()["sessions"]}
+
+
+def let_time_pass(store, seconds):
+    with contextlib.closing(sqlite3.connect(store / "sessions.sqlite")) as database, database:
+        database.execute("UPDATE tempoact_sessions SET used_at = used_at - ?", [seconds])
+        database.execute("UPDATE tempoact_worlds SET played_at = played_at - ?", [seconds])
 
 
 def image_file(size, kind="PNG", colour=(0, 0, 200)):

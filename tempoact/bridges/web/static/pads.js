@@ -63,7 +63,7 @@ function describe({ label, codes }) {
 function newPad({ key, label }, textContent) {
   const pad = Object.assign(document.createElement("button"), { textContent, tabIndex: -1 });
   pad.dataset.key = key;
-  pad.ariaLabel = pad.title = label;
+  pad.setAttribute("aria-label", (pad.title = label));
   return pad;
 }
 

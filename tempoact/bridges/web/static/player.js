@@ -1,7 +1,9 @@
 // The player's view. It uses only the client's public interface, as any site would.
 
-import { byId, credentials, notify, show, showState } from "./dom.js";
+import { byId, credentials, show, showState } from "./dom.js";
+import { forgetErrors, notify, showBusy } from "./notices.js";
 import { Pads } from "./pads.js";
+import { Shelf } from "./shelf.js";
 import { Player } from "./tempoact.js";
 
 const FIGURES_MS = 100;
@@ -10,6 +12,7 @@ const TONES = { playing: "good", paused: "idle", ready: "idle", ended: "bad" }; 
 const NOTICE_TONES = { handoff: "good", replay: "good", refused: "bad" };
 const WITH_WORLD = ["playing", "paused", "stalled"];
 const BAD_FILE_CODES = ["bad_input", "bad_snapshot", "too_large"];
+const MODEL_ITEM = `tempoact model ${location.pathname}`;
 
 const query = new URLSearchParams(location.search);
 const watch = new URLSearchParams(location.hash.slice(1)).get("watch");
@@ -17,11 +20,13 @@ const canvas = byId("screen");
 const player = new Player(new URL(".", location.href), canvas, {
   ...credentials,
   watch,
-  model: query.get("model"),
+  model: query.get("model") ?? useStorage((storage) => storage.getItem(MODEL_ITEM)),
+  resume: !query.has("seed"),
   autoOpen: false,
   keyboard: window,
 });
 const pads = new Pads(byId("pads"), player);
+if (!watch) new Shelf(player, { resume, remove });
 
 let offered; // the server's description that the page was last set up for
 let shownSession;
@@ -29,6 +34,7 @@ let shownPicture;
 let hasAsked = false;
 let lastAttempt = newWorld; // at opening a world, for "Try again"
 let mostCreditS = 1;
+let showProgress; // of the action under way
 
 document.body.classList.toggle("watching", Boolean(watch));
 byId("server-link").hidden = Boolean(credentials.ticket); // a ticket gives no view of it
@@ -36,21 +42,25 @@ player.addEventListener("state", onState);
 player.addEventListener("notice", ({ detail }) => {
   notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait");
 });
+player.addEventListener("progress", ({ detail }) => showProgress?.(detail.bytes / detail.totalBytes));
 player.addEventListener("frame", () => {
   document.body.style.setProperty("--aspect", canvas.width / canvas.height);
 });
+if (query.has("world") && !watch) resume({ id: query.get("world") }).then(() => dropFromAddress("world"));
 onState();
 setInterval(showFigures, FIGURES_MS);
 
 function onState() {
   const { state, server, world } = player;
   if (server && JSON.stringify(server) !== offered) offer(server);
+  offerModels();
   const asks = lacksPicture() && (state === "ready" || BAD_FILE_CODES.includes(player.error?.code));
   if (state === "ready" && !server.takesPrompt && !hasAsked && !asks) return newWorld();
   showState(state, TONES[state] ?? "wait");
   show({ explanation: asks ? askForPicture() : explain(state) });
   byId("curtain").hidden = state === "playing";
   byId("retry").hidden = state !== "ended" || asks;
+  if (state === "ended") show({ retry: chooseRetry().label });
   byId("first-picture").hidden = !asks;
   showPicture(player.image);
   const mayOpen = WITH_WORLD.includes(state) || state === "ready" || state === "ended";
@@ -60,10 +70,64 @@ function onState() {
   if (world && world.session !== shownSession) {
     shownSession = world.session;
     if (world.prompt !== undefined) byId("prompt").value = world.prompt;
+    if (!watch && !world.isKept && server.keptWorlds) {
+      notify("The server cannot keep this world, so it ends when you leave it.", "wait");
+    }
+    showLink();
   }
   const name = watch ? world?.name : server?.name;
   if (watch) show({ title: `Watching ${name || "a player"}` });
   else if (name) show({ title: `${name}’s world` });
+}
+
+/** What the button under an ended world does. */
+function chooseRetry() {
+  const { error, server, world } = player;
+  const again = { label: "Try again", act: () => player.reconnect() }; // a ticket may be good by now
+  if (watch || !server || error.code === "store_failed") return again;
+  if (error.message.includes("another tab")) return { ...again, label: "Play here" };
+  if (error.message.includes("as many worlds")) return { label: "Play here", act: takeOver };
+  if (error.code === "forbidden" || world?.id) return again;
+  return world ? { label: "New world", act: newWorld } : { label: "Try again", act: lastAttempt };
+}
+
+async function takeOver() {
+  const worlds = await player.worlds().catch(() => []);
+  const latest = worlds.find(({ model }) => model === player.model);
+  return latest ? resume(latest) : lastAttempt();
+}
+
+function offerModels() {
+  const { model, models } = player;
+  const [list, isOffered] = [byId("model"), models.includes(model)];
+  if (!models.length || list.length || watch) return;
+  if (!isOffered && !query.has("model")) {
+    useStorage((storage) => storage.removeItem(MODEL_ITEM)); // the server no longer has it
+    return goTo([...query, ["model", models[0]]]);
+  }
+  list.replaceChildren(...models.map((name) => new Option(name, name)));
+  list.value = model;
+  byId("model-field").hidden = models.length === 1 && isOffered;
+  if (isOffered && models.length > 1) useStorage((storage) => storage.setItem(MODEL_ITEM, model));
+}
+
+function goTo(parameters) {
+  location.search = new URLSearchParams(parameters);
+}
+
+/** So that a reload returns to the world, and does not begin it again. */
+function dropFromAddress(parameter) {
+  const url = new URL(location.href);
+  for (const each of [query, url.searchParams]) each.delete(parameter);
+  history.replaceState(null, "", url);
+}
+
+function useStorage(action) {
+  try {
+    return action(localStorage);
+  } catch {
+    return undefined;
+  }
 }
 
 function lacksPicture() {
@@ -92,9 +156,9 @@ function showPicture(picture) {
 function explain(state) {
   const { error, message } = player;
   if (state === "ready") return "Set the scene, then choose “New world”.";
-  if (state === "paused" && watch) return "The player has paused.";
+  if (state === "paused" && watch) return player.world ? "The player has paused." : message;
   if (state === "paused") return "Paused, so others get the compute. Steer to go on.";
-  if (error?.code !== "forbidden") return message;
+  if (error?.code !== "forbidden" || /as many worlds|'origins'/.test(message)) return message;
   if (credentials.ticket) return `${message} Go back to the site that sent you here.`;
   return `${message} Ask for a link with #token=… or #ticket=… in it.`;
 }
@@ -111,6 +175,7 @@ function offer(server) {
   byId("text-field").hidden = !text;
   byId("prompt-field").hidden = !server.takesPrompt;
   byId("image-field").hidden = !server.takesImage || server.needsImage;
+  byId("recorded").hidden = !server.records;
   byId("demo-note").hidden = !server.isDemo;
   byId("clip").hidden = !server.makesClips;
   byId("prompt").maxLength = byId("text").maxLength = server.maxPromptCharacters;
@@ -138,12 +203,16 @@ function showFigures() {
 }
 
 /** The focus goes back to the picture, or Space would press the same button again. */
-async function attempt(what, action) {
+async function attempt(doing, failure, action) {
   canvas.focus({ preventScroll: true });
   try {
-    await action();
+    await showBusy(doing, (progress) => {
+      showProgress = progress;
+      forgetErrors();
+      return action();
+    });
   } catch (error) {
-    if (error !== player.error || !isInView(canvas)) notify(`${what}: ${error.message}.`, "bad");
+    if (error !== player.error || !isInView(canvas)) notify(`${failure}: ${error.message}.`, "bad");
   }
   showPicture(player.image);
 }
@@ -153,14 +222,41 @@ function isInView(element) {
   return top + height / 4 > 0;
 }
 
-/** The address can fix the first world's seed, as in /?seed=7. */
+/** The address can fix the next world's seed, as in /?seed=7. */
 function newWorld(image = byId("image").files[0]) {
   if (!image && lacksPicture()) return byId("picture-file").click();
-  const isFixed = !player.world && /^\d{1,15}$/.test(query.get("seed"));
-  const seed = isFixed ? Number(query.get("seed")) : undefined;
+  const seed = /^-?\d{1,15}$/.test(query.get("seed")) ? Number(query.get("seed")) : undefined;
   const prompt = player.server?.takesPrompt ? byId("prompt").value : undefined;
   [hasAsked, lastAttempt] = [true, newWorld];
-  return attempt("No new world", () => player.open({ seed, prompt, image }));
+  return attempt("Opening a new world…", "No new world", async () => {
+    await player.open({ seed, prompt, image });
+    if (!query.has("seed")) return;
+    if (seed === undefined) notify("A seed is a whole number of up to 15 digits, so this world has a random one.", "wait");
+    dropFromAddress("seed");
+  });
+}
+
+async function resume({ id, model = player.model }) {
+  if (model !== player.model) return goTo({ model, world: id });
+  [hasAsked, lastAttempt] = [true, newWorld];
+  await attempt("Going back to that world…", "That world did not open", async () => {
+    await player.resume(id);
+    byId("stage").scrollIntoView({ block: "nearest" });
+  });
+}
+
+function remove({ id }) {
+  return attempt("Deleting…", "Not deleted", () => player.delete(id));
+}
+
+async function rewind() {
+  const { isAtLimit } = await player.rewind(REWIND_S);
+  if (isAtLimit) notify("That is as far back as this world goes.", "good");
+}
+
+/** It has no token, and no seed or model either. */
+function showLink() {
+  byId("link").value = new URL(`${location.pathname}#watch=${player.world.watchId}`, location.href);
 }
 
 async function download(making, extension) {
@@ -188,22 +284,29 @@ function onChosen(field, use) {
 }
 
 byId("start").onclick = () => newWorld();
-byId("rewind").onclick = () => attempt("No rewind", () => player.rewind(REWIND_S));
-byId("save").onclick = () => attempt("Not saved", () => download(player.save(), "safetensors"));
-byId("clip").onclick = () => attempt("No clip", () => download(player.clip(), "mp4"));
+byId("rewind").onclick = () => attempt("Rewinding…", "No rewind", rewind);
+byId("save").onclick = () => attempt("Saving…", "Not saved", () => download(player.save(), "safetensors"));
+byId("clip").onclick = () => attempt("Making a clip…", "No clip", () => download(player.clip(), "mp4"));
 byId("restore").onclick = () => byId("save-file").click();
 byId("first-picture").onclick = byId("next-picture").onclick = () => byId("picture-file").click();
 
-byId("retry").onclick = () => {
-  // A ticket or a link may be good by now, and a world in another tab can be taken back.
-  if (watch || !player.server || player.error.code === "closed") player.reconnect();
-  else lastAttempt();
-};
+byId("retry").onclick = () => chooseRetry().act();
+byId("model").onchange = ({ target }) => goTo({ model: target.value });
+
+byId("revoke").onclick = () =>
+  attempt("Revoking…", "Not revoked", async () => {
+    await player.revoke();
+    showLink();
+    notify("The old link no longer works. Share gives the new one.", "good");
+  });
+
+// A button that has opened a chooser keeps the focus, if nothing is chosen.
+addEventListener("cancel", () => canvas.focus({ preventScroll: true }), { capture: true });
 
 onChosen(byId("picture-file"), newWorld);
 
 onChosen(byId("save-file"), (file) => {
-  lastAttempt = () => attempt(`${file.name} was not opened`, () => player.restore(file));
+  lastAttempt = () => attempt(`Opening ${file.name}…`, `${file.name} was not opened`, () => player.restore(file));
   lastAttempt();
 });
 
@@ -219,7 +322,8 @@ byId("remove-image").onclick = () => {
 
 byId("share").onclick = async () => {
   const link = byId("link");
-  link.value = new URL(`#watch=${player.world.watchId}`, location.href); // without the token
+  showLink();
+  forgetErrors();
   byId("link-field").hidden = false;
   byId("ticket-note").hidden = !player.server.needsTickets;
   canvas.focus({ preventScroll: true });
@@ -234,12 +338,14 @@ byId("share").onclick = async () => {
 
 onEnter(byId("prompt"), (prompt) => {
   if (!WITH_WORLD.includes(player.state)) return byId("start").click();
-  player.hold({ prompt });
+  forgetErrors();
   notify(`Prompt: ${prompt.slice(0, 200)}`, "good");
+  player.hold({ prompt });
 });
 
 onEnter(byId("text"), (text) => {
   const { field, label } = player.server.controls.text;
+  forgetErrors();
   player.hold({ [field]: text });
   notify(`${label}: ${text.slice(0, 200) || "none"}`, "good");
 });

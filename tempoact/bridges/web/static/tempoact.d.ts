@@ -22,6 +22,8 @@ export interface Options {
   model?: string;
   /** Watch the world with this `watchId` instead of playing. */
   watch?: string;
+  /** Return to this tab's world, or else to the player's latest. Default: true. */
+  resume?: boolean;
   /** Open a world when there is none to return to. Default: true. */
   autoOpen?: boolean;
   /** Steer by keyboard, dragging and gamepad, as the model declares. Default: true. */
@@ -68,9 +70,20 @@ export interface Server {
   makesClips: boolean;
   needsTickets: boolean;
   isDemo: boolean;
+  /** The server records what is played. */
+  records: boolean;
+  /** The most worlds that a player may have kept, and for how long after each was last played. */
+  keptWorlds: number;
+  keptS: number;
+  /** False if there is no ticket and no storage, so that a reload will not find the worlds. */
+  knowsPlayer: boolean;
 }
 
 export interface World {
+  /** For `resume` and `delete`. Unlike `session`, it lasts. Only the player is told. */
+  id?: string;
+  /** False if the server keeps no worlds, or had no room for this one. */
+  isKept: boolean;
   session: string;
   worker: string;
   epoch: number;
@@ -78,9 +91,19 @@ export interface World {
   rate: number;
   /** Its player's. */
   name: string;
-  /** For the `watch` option. It outlasts rewinds and new worlds. Only the player is told. */
+  /** For the `watch` option. It passes to the worlds made from this one. Only the player is told. */
   watchId?: string;
   prompt?: string;
+}
+
+export interface KeptWorld {
+  id: string;
+  model: string;
+  prompt?: string;
+  playedAt: Date;
+  expiresAt: Date;
+  /** A small picture of where it was left, as a `data:` address. */
+  picture?: string;
 }
 
 export interface Stats {
@@ -112,6 +135,8 @@ export interface PlayerEvents {
   frame: CustomEvent<{ latencyS?: number }>;
   /** `keys` or an axis has changed. */
   keys: Event;
+  /** More of a save, a clip or a picture has crossed the network. */
+  progress: CustomEvent<{ bytes: number; totalBytes: number }>;
 }
 
 export class TempoactError extends Error {
@@ -129,6 +154,9 @@ export class Player extends EventTarget {
   readonly error: TempoactError | undefined;
   /** Known once the state has left "connecting" and "loading". */
   readonly server: Server | undefined;
+  /** Its own model, and all that it could be given as `model`. Known even while "loading". */
+  readonly model: string | undefined;
+  readonly models: string[];
   readonly world: World | undefined;
   /** Where the server `needsImage`: the latest that `open` could read. It outlasts a reload. */
   readonly image: Blob | undefined;
@@ -137,12 +165,21 @@ export class Player extends EventTarget {
   readonly stats: Stats;
 
   /**
-   * These three keep the player's place on a full server. If they fail, the old world goes on,
-   * unless the server had no room for both and the new one failed after taking its place.
+   * These four keep the player's place on a full server, and the old world among `worlds()`. If they
+   * fail, the old world goes on. If the connection is lost, they wait for the next.
    */
   open(options?: WorldOptions): Promise<void>;
   restore(save: Blob): Promise<void>;
-  rewind(seconds?: number): Promise<void>;
+  /** Goes back to a kept world of its own model, and takes that from any other tab. */
+  resume(id: string): Promise<void>;
+  /** Time spent standing still does not count. */
+  rewind(seconds?: number): Promise<{ isAtLimit: boolean }>;
+  /** The player's kept worlds, the latest first. */
+  worlds(): Promise<KeptWorld[]>;
+  /** Deletes one for good. */
+  delete(id: string): Promise<void>;
+  /** Ends the world's link to watch, sends its watchers away, and returns the new `watchId`. */
+  revoke(): Promise<string>;
   /** A compact save, for `restore`. */
   save(): Promise<Blob>;
   /** An MP4 file of the last ten seconds or more. */
@@ -158,9 +195,9 @@ export class Player extends EventTarget {
   play(): void;
   pause(): void;
 
-  /** Connect again after the state has become "ended". */
+  /** Connect again after the state has become "ended", and take the world back from another tab. */
   reconnect(): void;
-  /** End the world, and free its place at once. */
+  /** Free the world's place at once. It stays among `worlds()`, but no page returns to it unasked. */
   close(): void;
 
   addEventListener<Type extends keyof PlayerEvents>(

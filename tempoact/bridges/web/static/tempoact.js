@@ -2,10 +2,14 @@
 
 import { Controls } from "./client/controls.js";
 import { decodesH264 } from "./client/decoder.js";
-import { Memory, PictureMemory, megabytes, shrink } from "./client/files.js";
+import { readSave, shrink } from "./client/files.js";
+import { Held } from "./client/held.js";
 import { Link } from "./client/link.js";
+import { Identity, Memory, PictureMemory, randomId } from "./client/memory.js";
 import { Playback } from "./client/playback.js";
-import { Requests, TempoactError } from "./client/requests.js";
+import { Requests, TempoactError, sleep } from "./client/requests.js";
+import { Tickets } from "./client/tickets.js";
+import { MESSAGES, MOVES, RETURNS, describeKept, describeServer, sentence } from "./client/words.js";
 
 export { TempoactError };
 
@@ -13,50 +17,38 @@ const STALL_MS = 1000; // without a frame to show
 const RETRY_MS = 2000; // when the server is full, or a watched world has yet to come back
 const RESENT_BYTES_PER_MS = 200; // a picture goes with every try, so a large one waits longer
 const WATCHER_LEAD_MS = 2000; // a watcher with more than this to play skips ahead
-const MESSAGES = {
-  connecting: "Connecting…",
-  loading: "The server is loading its model…",
-  ready: "No world is open.",
-  opening: "Opening the world…",
-  queued: "The server is full. You are in the queue, and start when a place is free.",
-  full: "The server is full. Stay here, and you start when a place is free.",
-  playing: "",
-  paused: "Paused.",
-  stalled: "Waiting for the next picture…",
-  reconnecting: "The connection was lost. Reconnecting…",
-};
-const MOVES = {
-  handoff: (from, to) => `Moved from ${from} to ${to}, state and all.`,
-  replay: (from, to) => `Lost on ${from}, and rebuilt exactly on ${to}.`,
-  rebuilt: (_, to) => `Rebuilt on ${to} from its latest moments, so details may differ.`,
-  snapshot: (from, to) => `Lost on ${from}, and restored on ${to} from a moment ago.`,
-  reopen: (from, to) => `Lost on ${from}, and begun again on ${to}.`,
-};
+const WORLD_ID = /^[0-9a-f]{16}$/;
+const PASSING_CODES = ["at_capacity", "busy", "disconnected", "loading", "timeout"]; // of a return
 
 export class Player extends EventTarget {
   #options;
+  #canvas;
   #link;
   #requests;
   #playback;
   #controls;
-  #memory; // of the key that gets the world back
+  #tickets;
+  #identity;
+  #memory; // of this tab's world
   #picture; // the latest that was given to a model that needs one
   #closing = new AbortController();
 
   #shown = { state: "connecting", message: MESSAGES.connecting };
   #outage = "connecting"; // the state while there is no connection
   #isFull = false;
+  #isAway = false; // the player that it watches
   #error; // why nothing more will happen unasked
+  #models = { names: [] };
   #welcome;
   #status; // the bridge's latest about the world
+  #isEntering = false; // the bridge has a world for it, and has yet to describe that
+  #changes = 0; // requests for another world that are waiting or under way
+  #hasReturned = false; // or has found nothing to return to
+  #insists = false; // on its world, though another tab has that
   #reopening; // the options for a world in place of one that is lost
-  #watchedAt = -Infinity;
   #triesH264 = true;
-  #ticketFault; // why the latest call of `ticket` gave none
 
-  #held = {};
-  #applied = {}; // what was held in the latest input that a chunk has applied
-  #heldIn = new Map(); // by input, until it is refused or a chunk applies a later one
+  #held = new Held();
   #inputId = Date.now(); // chunks that were made for the page before a reload name smaller ones
   #pressedAt = new Map(); // by input, until a frame shows it
   #paused = false;
@@ -68,16 +60,21 @@ export class Player extends EventTarget {
 
   constructor(url, canvas, options = {}) {
     super();
-    const defaults = { autoOpen: true, controls: true, idleS: 6, keyboard: canvas, remember: "" };
+    const defaults = { autoOpen: true, resume: true, controls: true, idleS: 6, keyboard: canvas, remember: "" };
     const given = Object.entries(options).filter(([, value]) => value != null);
     const base = new URL(String(url).replace(/\/?$/, "/"), location.href);
-    this.#options = { ...defaults, ...Object.fromEntries(given), base };
+    const { watch, remember, ticket } = (this.#options = { ...defaults, ...Object.fromEntries(given), base });
+    this.#canvas = canvas;
+    this.#identity = new Identity(base, !watch && remember, this.#closing.signal);
+    this.#tickets = new Tickets(ticket);
     this.#playback = new Playback(canvas, (error) => this.#onDecoderError(error));
     this.#controls = new Controls((pressed) => this.#onControls(pressed));
-    this.#link = new Link(new URL("play", base), () => this.#greet(), {
+    this.#link = new Link(new URL("play", base), (signal) => this.#greet(signal), {
+      models: (message) => (this.#models = message),
       welcome: (message) => this.#onWelcome(message),
       world: (message) => this.#onStatus(message),
       chunk: (message) => this.#onChunk(message),
+      got: (message) => this.#requests.takeGot(message),
       piece: (message) => this.#requests.takePiece(message),
       reply: (message) => this.#requests.takeReply(message),
       refused: (message) => this.#onRefused(message),
@@ -85,7 +82,9 @@ export class Player extends EventTarget {
       loading: () => this.#onOutage("loading"),
       reconnecting: () => this.#onOutage("reconnecting"),
     });
-    this.#requests = new Requests(this.#link);
+    this.#requests = new Requests(this.#link, (bytes, totalBytes) => {
+      this.#dispatch("progress", { bytes, totalBytes });
+    });
     this.#listen(canvas);
     requestAnimationFrame(() => this.#paint());
   }
@@ -102,28 +101,23 @@ export class Player extends EventTarget {
     return this.#shown.error;
   }
 
+  get model() {
+    return this.#models.chosen;
+  }
+
+  get models() {
+    return [...this.#models.names];
+  }
+
   get server() {
-    if (!this.#welcome) return undefined;
-    const { name, right, fields, prompt, controls } = this.#welcome;
-    return {
-      name,
-      right,
-      controls,
-      takesPrompt: fields.includes("prompt"),
-      takesImage: fields.includes("image"),
-      needsImage: this.#welcome.required_fields.includes("image"),
-      examplePrompt: prompt,
-      maxPromptCharacters: this.#welcome.max_prompt_characters,
-      makesClips: this.#welcome.makes_clips,
-      needsTickets: this.#welcome.needs_tickets,
-      isDemo: this.#welcome.is_demo,
-    };
+    return this.#welcome && describeServer(this.#welcome, this.#identity.lasts);
   }
 
   get world() {
     if (!this.#status?.session) return undefined;
-    const { session, worker, epoch, rate, name, watch, prompt } = this.#status;
-    return { session, worker, epoch, rate, name, watchId: watch, prompt: prompt ?? undefined };
+    const { key, kept, session, worker, epoch, rate, name, watch, prompt } = this.#status;
+    const about = { id: key || undefined, isKept: kept, watchId: watch, prompt: prompt ?? undefined };
+    return { session, worker, epoch, rate, name, ...about };
   }
 
   get image() {
@@ -148,40 +142,61 @@ export class Player extends EventTarget {
       const { max_image_side, max_image_bytes } = this.#welcome;
       const file = image ? await shrink(image, max_image_side, max_image_bytes) : this.image;
       if (image && this.server.needsImage) await this.#picture.keep(file);
-      await this.#takePlace("open", { seed, prompt }, file);
+      await this.#takePlace("open", { world: randomId(8), seed, prompt }, file);
       this.#reopening = { seed, prompt, image };
     });
   }
 
   restore(file) {
     return this.#replaceWorld(async () => {
-      const limit = this.#welcome.max_save_bytes;
-      if (file.size > limit) {
-        const text = `the file has ${megabytes(file.size)}; a save may have ${megabytes(limit)}`;
-        throw new TempoactError("too_large", text);
-      }
-      await this.#takePlace("restore", {}, file);
+      const save = await readSave(file, this.#welcome.max_save_bytes);
+      await this.#requests.call("restore", { world: randomId(8) }, save);
       this.#reopening = undefined;
+    });
+  }
+
+  resume(id) {
+    return this.#replaceWorld(async () => {
+      await this.#takePlace("resume", { world: checkId(id) });
+      this.#reopening = undefined;
+      this.#play();
     });
   }
 
   async rewind(seconds = 3) {
     if (!(Number.isFinite(seconds) && seconds > 0)) throw new RangeError("seconds must be positive");
-    await this.#ask(() => this.#requests.call("rewind", { seconds }));
+    const reply = await this.#call("rewind", { world: randomId(8), seconds });
+    return { isAtLimit: reply.is_at_limit ?? false };
   }
 
-  save() {
-    return this.#download("save", "application/octet-stream");
+  async worlds() {
+    return (await this.#call("worlds")).worlds.map(describeKept);
   }
 
-  clip() {
-    return this.#download("clip", "video/mp4");
+  async delete(id) {
+    await this.#call("delete", { world: checkId(id) }).catch((error) => {
+      if (!(error.wasRepeated && error.code === "unknown_session")) throw error;
+    });
+  }
+
+  async revoke() {
+    const { watch } = await this.#call("revoke");
+    if (this.#status) this.#status = { ...this.#status, watch };
+    return watch;
+  }
+
+  async save() {
+    return new Blob((await this.#call("save")).pieces, { type: "application/octet-stream" });
+  }
+
+  async clip() {
+    return new Blob((await this.#call("clip")).pieces, { type: "video/mp4" });
   }
 
   hold(fields) {
     const fault = this.#faultOf(fields.prompt);
     if (fault) return this.#notify("refused", sentence(fault.message), fault.code);
-    this.#held = { ...this.#held, ...fields };
+    this.#held.add(fields);
     this.#play();
   }
 
@@ -210,10 +225,8 @@ export class Player extends EventTarget {
   }
 
   reconnect() {
-    if (this.#closing.signal.aborted) return;
-    this.#error = undefined;
-    this.#onOutage("connecting");
-    this.#link.dial();
+    this.#insists = true;
+    this.#redial();
   }
 
   close() {
@@ -227,84 +240,133 @@ export class Player extends EventTarget {
 
   // The connection.
 
-  async #greet() {
-    const { token, model, watch } = this.#options;
-    return {
-      token,
-      model,
-      watches: Boolean(watch),
-      ticket: await this.#getTicket(),
-      h264: this.#triesH264 && (await decodesH264()),
-    };
+  async #greet(signal) {
+    const { token, model, watch, remember } = this.#options;
+    const ticket = await this.#tickets.get(signal);
+    const h264 = this.#triesH264 && (await decodesH264());
+    return { token, model, watch, ticket, h264, slot: String(remember), ...this.#identity.hello };
   }
 
-  /** The link tries again after a failure, because the site may only be out of reach. */
-  async #getTicket() {
-    const { ticket } = this.#options;
-    try {
-      const value = typeof ticket === "function" ? await ticket() : ticket;
-      this.#ticketFault = undefined;
-      return value;
-    } catch (error) {
-      this.#ticketFault = `The site gave no ticket (${error?.message ?? error}). Trying again…`;
-      throw error;
-    }
+  #redial() {
+    if (this.#closing.signal.aborted) return;
+    this.#error = undefined;
+    this.#onOutage("connecting");
+    this.#link.dial();
   }
 
   async #onWelcome(welcome) {
-    const { base, model, remember, watch, autoOpen } = this.#options;
-    this.#welcome = welcome;
-    const name = JSON.stringify(["tempoact", base, model, welcome.name, remember]);
+    const { base, remember, watch, autoOpen } = this.#options;
+    this.#welcome = this.#requests.limits = welcome;
+    const name = JSON.stringify(["tempoact", base, this.model, welcome.name, remember]);
     const remembers = remember !== false && !watch;
     this.#memory ??= new Memory(remembers && name);
     this.#picture ??= new PictureMemory(remembers && `${name} picture`);
     this.#controls.declare(welcome.controls, welcome.takes_events);
     this.#playback.reset();
+    const prompt = this.#status?.prompt ?? this.#reopening?.prompt;
     const mayReturn = this.#status && (watch || this.#memory.value);
     this.#status = mayReturn ? { ...this.#status, state: "opening" } : undefined;
+    let hasWorld = false;
     try {
-      if (watch) await this.#requests.call("watch", { id: watch });
-      else if (this.#memory.value) await this.#requests.call("resume", { key: this.#memory.value });
+      hasWorld = await (watch ? this.#join() : this.#return());
     } catch (error) {
       if (!this.#goOnWithout(error)) return;
     }
     this.#outage = undefined;
+    this.#hasReturned = true;
+    this.#insists = false;
+    if (!this.#changes || hasWorld) this.#isFull = false;
+    if (!hasWorld) this.#status = undefined;
+    this.#isEntering = hasWorld;
     this.#requests.open();
-    const isEmpty = !watch && !this.#memory.value && !this.#requests.count;
-    if (isEmpty && (autoOpen || this.#reopening)) this.open(this.#reopening).catch(() => {});
+    const isEmpty = !hasWorld && !this.#changes && !this.#error;
+    if (isEmpty && (autoOpen || this.#reopening)) this.open({ ...this.#reopening, prompt }).catch(() => {});
     this.#update();
+  }
+
+  /** Go back to this tab's world, or else to the player's latest. Returns whether there is one. */
+  async #return() {
+    const { resume, remember } = this.#options;
+    if (!this.#hasReturned && !resume) this.#memory.value = "";
+    const world = this.#memory.value || undefined;
+    if (world) checkId(world);
+    else if (this.#hasReturned || this.#changes || !resume || remember === false) return false;
+    const type = world && this.#insists ? "resume" : "return";
+    const { outcome = "entered" } = await this.#requests.callOnce(type, { world });
+    if (outcome === "elsewhere" && this.#hasReturned && !this.#changes) {
+      this.#error = new TempoactError("closed", "this world is being played in another tab");
+    } else if (outcome !== "entered") {
+      this.#memory.value = "";
+    }
+    return outcome === "entered";
+  }
+
+  /** While the player is away, it shows the world's last picture and asks again. */
+  async #join() {
+    const welcome = this.#welcome;
+    const { is_away: isAway = false, picture } = await this.#requests.callOnce("watch");
+    this.#isAway = isAway;
+    if (!isAway) return true;
+    if (picture && !this.#hasFrame) this.#drawStill(picture);
+    sleep(RETRY_MS).then(async () => {
+      if (welcome !== this.#welcome || this.#outage) return;
+      await this.#requests.inTurn(() => this.#isAway && this.#join()).catch((x) => this.#goOnWithout(x));
+    });
+    return true;
+  }
+
+  #drawStill(picture) {
+    const image = Object.assign(new Image(), { src: `data:image/jpeg;base64,${picture}` });
+    image.onload = () => {
+      if (this.#hasFrame) return;
+      Object.assign(this.#canvas, { width: image.width, height: image.height });
+      this.#canvas.getContext("2d").drawImage(image, 0, 0);
+    };
   }
 
   /** The world could not be joined. Return whether the connection is still of use. */
   #goOnWithout(error) {
-    if (error.code === "disconnected" || this.#error) return false;
-    if (this.#options.watch && performance.now() < this.#watchedAt + 1000 * this.#welcome.lease_s) {
-      this.#link.dialAfter(RETRY_MS); // after a restart, the player may be slower to return
+    const { watch, autoOpen } = this.#options;
+    if (this.#outage === "ended") return false;
+    if (PASSING_CODES.includes(error.code) && !(watch && error.code === "at_capacity")) {
+      if (error.code === "at_capacity") this.#isFull = true;
+      if (this.#link.isOpen) this.#dialLater(RETRY_MS);
       return false;
     }
-    if (this.#options.watch || error.code === "forbidden") {
+    if (watch) {
       this.#link.close();
       this.#end(error);
       return false;
     }
+    if (["forbidden", "store_failed"].includes(error.code)) {
+      if (!this.#changes) this.#error = error; // the world is still there, for `reconnect`
+      return true;
+    }
     this.#memory.value = "";
-    this.#status = undefined;
     const mayBegin = !this.server.needsImage || this.image || this.#reopening?.image;
-    const sequel = mayBegin && (this.#options.autoOpen || this.#reopening) ? ", so a new one begins" : "";
-    this.#notify("lost", `The server no longer had your last world${sequel}.`);
+    const sequel = mayBegin && (autoOpen || this.#reopening) ? ", so a new one begins" : "";
+    const isGone = error.code === "unknown_session";
+    const lead = isGone ? "The server no longer had your last world" : `Your last world did not open (${error.message})`;
+    this.#notify("lost", `${lead}${sequel}.`, error.code);
     return true;
   }
 
+  /** It holds no connection meanwhile. */
+  #dialLater(delayMs) {
+    this.#onOutage("connecting");
+    this.#link.dialAfter(delayMs);
+  }
+
   #onOutage(state) {
-    if (this.#status && !this.#outage) this.#watchedAt = performance.now();
     this.#outage = this.#welcome || state === "loading" ? state : "connecting";
     this.#requests.interrupt();
     this.#update();
   }
 
   #onEnded({ code, message }) {
-    const mayRenew = typeof this.#options.ticket === "function" && !this.#outage;
-    if (code === "forbidden" && mayRenew) this.reconnect();
+    const mayRenew = this.#outage ? message.includes("needs a ticket") && this.#tickets.noteRefusal() : this.#tickets.canRenew;
+    if (code === "closed") this.#identity.renameTab(); // the other tab may be a copy of this one
+    if (code === "forbidden" && mayRenew) this.#redial();
     else this.#end(new TempoactError(code, message));
   }
 
@@ -327,9 +389,11 @@ export class Player extends EventTarget {
 
   async #ask(work) {
     if (this.#outage === "ended") throw this.#error;
-    const done = this.#requests.inTurn(work);
-    this.#update();
-    return done.finally(() => this.#update());
+    return this.#requests.inTurn(work);
+  }
+
+  #call(type, fields) {
+    return this.#ask(() => this.#requests.call(type, fields));
   }
 
   /** The bridge checks prompts too, but hangs up on a message that is malformed or huge. */
@@ -341,39 +405,36 @@ export class Player extends EventTarget {
     return new TempoactError("too_large", `a prompt may have ${most} characters at most`);
   }
 
-  async #download(type, mediaType) {
-    return new Blob(await this.#ask(() => this.#requests.call(type)), { type: mediaType });
-  }
-
   /** A refusal leaves the world as it was. Without one, the state says why there is none. */
-  #replaceWorld(work) {
-    if (this.#outage === "ended") this.reconnect();
+  async #replaceWorld(work) {
+    this.#changes += 1;
+    if (this.#outage === "ended") this.#redial();
     if (!this.#outage) this.#error = undefined;
-    return this.#ask(async () => {
-      try {
-        await work();
-      } catch (error) {
-        if (!this.#status?.session && error.code !== "disconnected") {
-          [this.#status, this.#error] = [undefined, error];
-          this.#memory.value = "";
-        }
-        throw error;
-      }
-    });
+    try {
+      const done = this.#ask(work);
+      this.#update();
+      await done;
+      this.#isEntering = true;
+    } catch (error) {
+      if (!this.#status?.session && error.code !== "disconnected") [this.#status, this.#error] = [undefined, error];
+      throw error;
+    } finally {
+      this.#changes -= 1;
+      this.#update();
+    }
   }
 
-  /** Ask until there is room, and hold no connection meanwhile. No save is sent twice unasked. */
+  /** Ask until there is room. */
   async #takePlace(type, fields, file) {
     try {
       for (;;) {
         try {
-          return await this.#requests.call(type, fields, file, this.#welcome.piece_bytes);
+          return await this.#requests.call(type, fields, file);
         } catch (error) {
-          if (error.code !== "at_capacity" || type === "restore") throw error;
+          if (error.code !== "at_capacity" || this.#status?.state === "live") throw error;
         }
-        [this.#isFull, this.#status, this.#memory.value] = [true, undefined, ""];
-        this.#onOutage("connecting");
-        this.#link.dialAfter(RETRY_MS + (file?.size ?? 0) / RESENT_BYTES_PER_MS);
+        this.#isFull = true;
+        this.#dialLater(RETRY_MS + (file?.size ?? 0) / RESENT_BYTES_PER_MS);
         await this.#requests.connected;
       }
     } finally {
@@ -386,17 +447,15 @@ export class Player extends EventTarget {
   #onStatus(status) {
     const before = this.#status;
     this.#status = status;
-    if (status.key) this.#memory.value = status.state === "ended" ? "" : status.key;
-    if (status.session !== before?.session) {
-      this.#playback.reset();
-      this.#pressedAt.clear();
-      this.#hasFrame = this.#paused = false;
-      this.#activeAt = performance.now();
-      this.#heldIn.clear();
-      delete this.#held.prompt; // the bridge keeps each world's own
-      delete this.#applied.prompt;
-    } else if (status.epoch !== before?.epoch && status.cause in MOVES) {
+    this.#isAway = false;
+    if (status.key || status.state === "ended") this.#memory.value = status.key ?? "";
+    if (status.session !== before?.session) this.#onSession(status, before);
+    else if (status.epoch !== before?.epoch && status.cause in MOVES) {
       this.#notify(status.cause, MOVES[status.cause](before.worker, status.worker));
+    }
+    if (status.key && status.code === "at_capacity") {
+      this.#isFull = true;
+      return this.#dialLater(RETRY_MS);
     }
     this.#paused ||= status.spent === this.#inputId; // the model waits for the next input
     const isNew = before?.state !== "live" || status.session !== before.session;
@@ -406,6 +465,15 @@ export class Player extends EventTarget {
     if (document.hidden) this.pause();
     else if (isNew && !this.#paused) this.#sendInput([]);
     this.#update();
+  }
+
+  #onSession(status, before) {
+    this.#playback.reset();
+    this.#pressedAt.clear();
+    this.#hasFrame = this.#paused = false;
+    this.#activeAt = performance.now();
+    if (status.key !== before?.key) this.#held.dropPrompt();
+    if (status.resumed && status.cause in RETURNS && status.key) this.#notify(status.cause, RETURNS[status.cause]);
   }
 
   #onChunk(chunk) {
@@ -419,8 +487,7 @@ export class Player extends EventTarget {
     const { codec, compute_s: computeS, batch_size: batchSize } = chunk;
     Object.assign(this.#figures, { codec, computeS, batchSize });
     this.#controls.noteApplied(chunk.input);
-    this.#applied = this.#heldIn.get(chunk.input) ?? this.#applied;
-    for (const input of this.#heldIn.keys()) if (input < chunk.input) this.#heldIn.delete(input);
+    this.#held.noteApplied(chunk.input);
   }
 
   #paint() {
@@ -430,7 +497,7 @@ export class Player extends EventTarget {
     const now = performance.now();
     const frame = this.#playback.draw(now);
     if (frame) this.#onDrawn(frame, now);
-    if (this.#controls.isActive || this.#held.keys || !this.#hasFrame) this.#activeAt = now;
+    if (this.#controls.isActive || this.#held.fields.keys || !this.#hasFrame) this.#activeAt = now;
     if (now > this.#activeAt + 1000 * this.#options.idleS) this.pause();
     this.#update();
   }
@@ -471,23 +538,10 @@ export class Player extends EventTarget {
   #onRefused({ code, message, input }) {
     const text = (this.#refusal = `The model refused an input: ${message}`);
     this.#pressedAt.clear();
-    const hasChanged = this.#takeBack(input);
+    const { trial, hasChanged, wasTrial } = this.#held.takeRefusal(input, this.#controls.resting);
     this.#controls.noteApplied(this.#inputId);
-    if (hasChanged && !this.#paused) this.#sendInput([]); // its keys were refused with it
-    this.#notify("refused", text, code);
-  }
-
-  /** Undo what was new in a refused input and is still held. Return whether there was any. */
-  #takeBack(input) {
-    const refused = this.#heldIn.get(input) ?? {};
-    this.#heldIn.delete(input);
-    const has = (fields, field) => Object.is(fields[field], refused[field]);
-    const fields = Object.keys(refused).filter((x) => has(this.#held, x) && !has(this.#applied, x));
-    for (const field of fields) {
-      if (field in this.#applied) this.#held[field] = this.#applied[field];
-      else delete this.#held[field];
-    }
-    return fields.length > 0;
+    if ((trial || hasChanged) && !this.#paused) this.#sendInput([], trial); // its keys were refused with it
+    if (!wasTrial) this.#notify("refused", text, code);
   }
 
   /** End a pause, and return whether the input could be sent. */
@@ -499,13 +553,14 @@ export class Player extends EventTarget {
     return this.#sendInput(events);
   }
 
-  #sendInput(events) {
+  #sendInput(events, trial) {
     const { watch } = this.#options;
     if (watch || !this.#status?.session || this.#status.state === "ended") return false;
-    const value = { ...this.#controls.value, ...this.#held };
+    const controls = trial ?? this.#controls.value;
+    const value = { ...controls, ...this.#held.fields };
     if (!this.#link.send("input", { id: ++this.#inputId, value, events })) return false;
     this.#controls.noteSent(this.#inputId);
-    this.#heldIn.set(this.#inputId, { ...this.#held });
+    this.#held.noteSent(this.#inputId, controls, Boolean(trial));
     this.#refusal = undefined;
     return true;
   }
@@ -525,9 +580,11 @@ export class Player extends EventTarget {
     const status = this.#status;
     if (this.#error) return { state: "ended", error: this.#error };
     if (this.#isFull) return { state: "full" };
-    if (this.#outage) return { state: this.#outage, message: this.#ticketFault };
-    const isComing = this.#requests.count || this.#options.watch || this.#memory.value;
+    if (this.#outage) return { state: this.#outage, message: this.#tickets.fault ?? this.#link.fault };
+    if (this.#isAway) return { state: "paused", message: MESSAGES.away };
+    const isComing = this.#changes || this.#options.watch || this.#isEntering;
     if (!status) return { state: isComing ? "opening" : "ready" };
+    if (status.state === "ended" && this.#changes) return { state: "opening" };
     if (status.state === "ended" && now >= this.#playback.dryAt) {
       return { state: "ended", error: new TempoactError(status.code, status.message) };
     }
@@ -548,6 +605,7 @@ export class Player extends EventTarget {
   }
 }
 
-function sentence(text) {
-  return `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
+function checkId(id) {
+  if (typeof id === "string" && WORLD_ID.test(id)) return id;
+  throw new TempoactError("unknown_session", "no world has that id");
 }

@@ -4,6 +4,7 @@ const DRAG_PIXELS = 80; // from where a drag began to the end of its axis
 const KEY_THRESHOLD = 0.25; // an axis that steers two keys presses one beyond this
 const DEAD_ZONE = 0.1;
 const AXES_MS = 50; // between changes of field axes: the bridge reads only 100 messages a second
+const UNTYPED = ["button", "checkbox", "color", "file", "image", "reset", "submit"]; // inputs
 
 export class Controls {
   #declared = { keys: [], axes: [] };
@@ -36,6 +37,11 @@ export class Controls {
 
   get value() {
     return { ...(this.#declared.keys.length && { keys: this.keys }), ...this.#axisValues };
+  }
+
+  /** The value while nothing is pressed. */
+  get resting() {
+    return Object.fromEntries(Object.keys(this.value).map((field) => [field, field === "keys" ? "" : 0]));
   }
 
   get isActive() {
@@ -136,7 +142,7 @@ export class Controls {
 
   #isShortcut({ target, metaKey, ctrlKey, altKey }) {
     const isFree = (name) => !this.#keyOf(`${name}Left`) && !this.#keyOf(`${name}Right`);
-    const isField = target.matches?.("input, textarea, select") && !target.readOnly;
+    const isField = target.matches?.("input, textarea, select") && !target.readOnly && !UNTYPED.includes(target.type);
     const typing = target.isContentEditable || isField;
     return typing || metaKey || (ctrlKey && isFree("Control")) || (altKey && isFree("Alt"));
   }

@@ -1,9 +1,10 @@
-// What the client reads and keeps in the browser.
+// The files that a player gives.
 
 import { TempoactError } from "./requests.js";
 
 const JPEG_QUALITIES = [0.85, 0.6, 0.3];
-const MOST_KEPT_BYTES = 2e6; // the site shares some 5 MB of storage with us
+const SAMPLE_SIDE = 64;
+const LIGHT = 200; // of 255: a drawing that is lighter would vanish on white
 
 /** Whatever the browser can read becomes a JPEG file that is small enough to upload. */
 export async function shrink(file, maxSide, maxBytes) {
@@ -13,73 +14,47 @@ export async function shrink(file, maxSide, maxBytes) {
   });
   const scale = Math.min(1, maxSide / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((x) => Math.round(x * scale) || 1);
-  const canvas = new OffscreenCanvas(width, height);
-  const context = canvas.getContext("2d");
-  context.fillStyle = "white"; // in a JPEG, what is transparent would be black
-  context.fillRect(0, 0, width, height);
-  context.drawImage(bitmap, 0, 0, width, height);
+  const context = paint(bitmap, width, height);
   bitmap.close();
+  const ground = isLight(context.canvas) ? "black" : "white"; // a JPEG has nothing transparent
+  Object.assign(context, { globalCompositeOperation: "destination-over", fillStyle: ground });
+  context.fillRect(0, 0, width, height);
   for (const quality of JPEG_QUALITIES) {
-    const jpeg = await canvas.convertToBlob({ type: "image/jpeg", quality });
-    if (jpeg.size <= maxBytes) return jpeg;
+    const jpeg = await new Promise((resolve) => context.canvas.toBlob(resolve, "image/jpeg", quality));
+    if (jpeg?.size <= maxBytes) return jpeg;
   }
   throw new TempoactError("too_large", `the picture does not fit in ${megabytes(maxBytes)}`);
 }
 
-export function megabytes(bytes) {
+/** A file that has been moved or changed since it was chosen would break the connection. */
+export async function readSave(file, maxBytes) {
+  if (!(file instanceof Blob)) throw new TempoactError("bad_input", "a save must be a file");
+  if (file.size > maxBytes) {
+    const text = `the file has ${megabytes(file.size)}; a save may have ${megabytes(maxBytes)}`;
+    throw new TempoactError("too_large", text);
+  }
+  const bytes = await file.arrayBuffer().catch(() => {
+    throw new TempoactError("bad_input", "the file cannot be read");
+  });
+  return new Blob([bytes]);
+}
+
+function megabytes(bytes) {
   return `${(bytes / 1e6).toFixed(1)} MB`;
 }
 
-/** A value that outlasts a reload of this tab, where the browser allows that. */
-export class Memory {
-  #name;
-  #value;
-
-  /** Without a name, it lasts only as long as the page. */
-  constructor(name) {
-    this.#name = name;
-    this.#value = this.#use((storage) => storage.getItem(name)) ?? "";
-  }
-
-  get value() {
-    return this.#value;
-  }
-
-  set value(value) {
-    if (value !== this.#value) this.#use((storage) => storage.setItem(this.#name, value));
-    this.#value = value;
-  }
-
-  #use(action) {
-    try {
-      return this.#name ? action(sessionStorage) : undefined;
-    } catch {
-      return undefined; // in a frame of another site, storage may be blocked
-    }
-  }
+function paint(image, width, height) {
+  const context = Object.assign(document.createElement("canvas"), { width, height }).getContext("2d");
+  context.imageSmoothingQuality = "high";
+  context.drawImage(image, 0, 0, width, height);
+  return context;
 }
 
-/** A JPEG file that outlasts a reload too, unless it is large. */
-export class PictureMemory {
-  file;
-  #memory;
-
-  constructor(name) {
-    this.#memory = new Memory(name);
-    const bytes = Uint8Array.from(this.#memory.value, (each) => each.charCodeAt(0));
-    if (bytes.length) this.file = new Blob([bytes], { type: "image/jpeg" });
+function isLight(image) {
+  const { data } = paint(image, SAMPLE_SIDE, SAMPLE_SIDE).getImageData(0, 0, SAMPLE_SIDE, SAMPLE_SIDE);
+  let excess = 0;
+  for (let at = 0; at < data.length; at += 4) {
+    excess += data[at + 3] * (0.3 * data[at] + 0.59 * data[at + 1] + 0.11 * data[at + 2] - LIGHT);
   }
-
-  async keep(file) {
-    this.forget(); // first, or a full storage would leave the picture before
-    this.file = file;
-    if (file.size > MOST_KEPT_BYTES) return;
-    const bytes = new Uint8Array(await file.arrayBuffer());
-    if (this.file === file) this.#memory.value = Array.from(bytes, (x) => String.fromCharCode(x)).join("");
-  }
-
-  forget() {
-    this.file = undefined;
-    this.#memory.value = "";
-  }
+  return excess > 0;
 }

@@ -1,6 +1,6 @@
 // A WebSocket to the bridge that dials again until the bridge says why it should not.
 
-// A world waits for its player for a lease, which is 10 s by default, so no wait here is long.
+// A place waits for its player for a lease, which is 10 s by default, so no wait here is long.
 const FIRST_RETRY_MS = 100;
 const LONGEST_RETRY_MS = 700;
 const PING_TIMEOUT_MS = 3000;
@@ -8,8 +8,12 @@ const SILENCE_MS = 5000; // the bridge says something every second
 const FOR_GOOD = 1000;
 const FOR_NOW = 4000;
 const PASSING_CODES = ["loading", "disconnected", "timeout"];
+const FAILURES_TO_TELL = 3; // in a row. Fewer are an ordinary restart
+const NO_SOCKET =
+  "The server answers, but its WebSocket does not get through. A proxy on the way must pass on the Upgrade header. Trying again…";
 
 export class Link {
+  fault; // why it keeps failing, as a sentence
   #url;
   #greet;
   #handlers;
@@ -17,11 +21,13 @@ export class Link {
   #attempt; // aborted when it is given up
   #timer; // for the next attempt, or for giving this one up
   #retryMs = 0;
+  #failures = { cause: undefined, count: 0 };
+  #cause; // of this attempt's failure, if it fails now
   #pageEvents;
 
   /**
-   * `greet` gives the fields of each hello, or a promise of them. `handlers` has a function for
-   * each type of message that matters, and for "reconnecting" and "loading".
+   * `greet(signal)` gives the fields of each hello, or a promise of them. `handlers` has a function
+   * for each type of message that matters, and for "reconnecting" and "loading".
    */
   constructor(url, greet, handlers) {
     this.#url = url;
@@ -30,14 +36,19 @@ export class Link {
     this.dial();
   }
 
+  get isOpen() {
+    return this.#socket?.readyState === WebSocket.OPEN;
+  }
+
   async dial() {
     this.#hangUp(FOR_NOW);
     this.#followPage();
+    this.#cause = undefined;
     const { signal } = (this.#attempt = new AbortController());
     try {
       if (this.#retryMs && !(await this.#ping(signal))) return;
-      this.#expectWithin(SILENCE_MS);
-      const hello = await this.#greet();
+      clearTimeout(this.#timer);
+      const hello = await this.#greet(signal);
       if (!signal.aborted) this.#connect(hello);
     } catch {
       if (!signal.aborted) this.#fail("reconnecting");
@@ -54,9 +65,14 @@ export class Link {
   }
 
   sendRaw(data) {
-    if (this.#socket?.readyState !== WebSocket.OPEN) return false;
+    if (!this.isOpen) return false;
     this.#socket.send(data);
     return true;
+  }
+
+  /** For a socket that is closing, and has yet to say so. */
+  giveUp() {
+    if (this.#socket) this.#fail("reconnecting");
   }
 
   close() {
@@ -74,13 +90,18 @@ export class Link {
   /** Browsers delay a WebSocket after failed ones, by up to a minute, and hide why it failed. */
   async #ping(signal) {
     this.#expectWithin(PING_TIMEOUT_MS);
-    const response = await fetch(new URL("ping", this.#url), { signal });
+    this.#cause = "The server cannot be reached. Trying again…";
+    const url = new URL("ping", this.#url);
+    if (location.origin) url.searchParams.set("origin", location.origin);
+    const response = await fetch(url, { signal });
+    this.#cause = response.ok ? NO_SOCKET : `The server answers with the error ${response.status}. Trying again…`;
     if (response.status !== 403) return true;
     this.#receive({ type: "ended", code: "forbidden", message: (await response.text()).trim() });
     return false;
   }
 
   #connect(hello) {
+    this.#expectWithin(SILENCE_MS);
     const socket = (this.#socket = new WebSocket(this.#url.href.replace(/^http/, "ws")));
     socket.binaryType = "arraybuffer";
     socket.onopen = () => this.send("hello", hello);
@@ -89,8 +110,9 @@ export class Link {
   }
 
   #receive(message) {
+    this.fault = this.#cause = undefined;
+    if (message.type === "welcome") this.#retryMs = 0;
     if (message.type !== "ended") {
-      this.#retryMs = 0;
       this.#expectWithin(SILENCE_MS);
     } else if (PASSING_CODES.includes(message.code)) {
       return this.#fail(message.code === "loading" ? "loading" : "reconnecting");
@@ -106,6 +128,9 @@ export class Link {
   }
 
   #fail(why) {
+    const cause = this.#cause;
+    this.#failures = { cause, count: cause === this.#failures.cause ? this.#failures.count + 1 : 1 };
+    if (this.#failures.count >= FAILURES_TO_TELL) this.fault = cause;
     this.#retryMs = Math.min(2 * this.#retryMs || FIRST_RETRY_MS, LONGEST_RETRY_MS);
     this.dialAfter(this.#retryMs);
     this.#handlers[why]();
@@ -123,7 +148,7 @@ export class Link {
 
 /** A text field can be cut within a character, which the bridge would take for bad JSON. */
 function wellFormed(_, value) {
-  return typeof value === "string" ? value.toWellFormed() : value;
+  return typeof value === "string" ? value.replace(/\p{Surrogate}/gu, "\ufffd") : value;
 }
 
 function parse(data) {

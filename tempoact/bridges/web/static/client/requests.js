@@ -1,5 +1,8 @@
 // Requests to the bridge. They take turns, wait for a connection, and may carry a file each way.
 
+const MOST_TRIES = 5; // of one request, in case it is what breaks the connection
+const LOST = { code: "disconnected", message: "the connection was lost" };
+
 export class TempoactError extends Error {
   name = "TempoactError";
 
@@ -10,14 +13,18 @@ export class TempoactError extends Error {
 }
 
 export class Requests {
-  count = 0; // that are waiting or under way
+  limits; // the bridge's welcome
   #link;
+  #onProgress;
   #last = Promise.resolve();
   #connection;
-  #call; // { resolve, reject, pieces }
+  #ending; // why there will be no connection unasked
+  #call; // { resolve, reject, type, fields, file, sentBytes, isAsked, pieces, receivedBytes }
 
-  constructor(link) {
+  /** `onProgress` hears how much of a file has crossed, and its size. */
+  constructor(link, onProgress) {
     this.#link = link;
+    this.#onProgress = onProgress;
     this.#disconnect();
   }
 
@@ -27,30 +34,59 @@ export class Requests {
   }
 
   inTurn(work) {
-    this.count += 1;
     const done = this.#last.then(() => this.connected).then(work);
     this.#last = done.catch(() => {});
-    return done.finally(() => (this.count -= 1));
+    return done;
   }
 
-  /** Resolves with the pieces of the file that came in answer. */
-  call(type, fields, file, pieceBytes) {
-    for (let start = 0; start < (file?.size ?? 0); start += pieceBytes) {
-      this.#link.sendRaw(file.slice(start, start + pieceBytes));
+  /** A request that loses its connection may have been carried out, so it asks again to find out. */
+  async call(type, fields, file) {
+    for (let tries = 1; ; tries++) {
+      try {
+        return await this.callOnce(type, fields, file);
+      } catch (error) {
+        error.wasRepeated = tries > 1;
+        if (error.code !== "disconnected" || tries === MOST_TRIES) throw error;
+      }
+      if (this.#ending) throw this.#ending;
+      await this.connected;
     }
-    return new Promise((resolve, reject) => {
-      if (this.#link.send(type, fields)) this.#call = { resolve, reject, pieces: [] };
-      else reject(lostConnection());
-    });
   }
 
-  takePiece({ parts }) {
-    this.#call?.pieces.push(...parts);
+  /** Resolves with the reply, whose `pieces` are those of the file that came with it. */
+  callOnce(type, fields, file) {
+    const { promise, resolve, reject } = deferred();
+    this.#call = { resolve, reject, type, fields, file, sentBytes: 0, pieces: [], receivedBytes: 0 };
+    this.takeGot({ nbytes: 0 });
+    return promise;
   }
 
-  takeReply({ code, message }) {
-    if (code) this.#call?.reject(new TempoactError(code, message));
-    else this.#call?.resolve(this.#call.pieces);
+  takeGot({ nbytes }) {
+    const call = this.#call;
+    if (!call || call.isAsked) return;
+    const size = call.file?.size ?? 0;
+    let isSent = true;
+    while (isSent && call.sentBytes < Math.min(size, nbytes + this.limits?.window_bytes)) {
+      isSent = this.#link.sendRaw(call.file.slice(call.sentBytes, (call.sentBytes += this.limits.piece_bytes)));
+    }
+    if (isSent && nbytes >= size) isSent = call.isAsked = this.#link.send(call.type, call.fields);
+    if (isSent && size) this.#onProgress(nbytes, size);
+    if (isSent) return;
+    this.#link.giveUp();
+    this.takeReply(LOST);
+  }
+
+  takePiece({ parts: [piece], total }) {
+    const call = this.#call;
+    if (!call) return;
+    call.pieces.push(piece);
+    this.#link.send("got", { nbytes: (call.receivedBytes += piece.length) });
+    this.#onProgress(call.receivedBytes, total);
+  }
+
+  takeReply(reply) {
+    if (reply.code) this.#call?.reject(new TempoactError(reply.code, reply.message));
+    else this.#call?.resolve({ ...reply, pieces: this.#call.pieces });
     this.#call = undefined;
   }
 
@@ -61,17 +97,25 @@ export class Requests {
 
   /** The call under way fails. With an error, so do the requests that wait. */
   interrupt(error) {
-    this.takeReply(error ?? lostConnection());
+    this.#ending = error;
+    this.takeReply(error ?? LOST);
     if (error) this.#connection.reject(error);
     if (error || this.#connection.isOpen) this.#disconnect();
   }
 
   #disconnect() {
-    this.#connection = Promise.withResolvers();
+    this.#connection = deferred();
     this.#connection.promise.catch(() => {}); // nothing need be waiting
   }
 }
 
-function lostConnection() {
-  return new TempoactError("disconnected", "the connection was lost");
+/** Safari has had Promise.withResolvers only since 17.4. */
+export function deferred() {
+  const parts = {};
+  parts.promise = new Promise((resolve, reject) => Object.assign(parts, { resolve, reject }));
+  return parts;
+}
+
+export function sleep(timeMs) {
+  return new Promise((resolve) => setTimeout(resolve, timeMs));
 }

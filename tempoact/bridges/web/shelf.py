@@ -1,0 +1,142 @@
+"""Which worlds are kept, and for how long.
+
+To the hub, all of them belong to the server's user. So only their names keep players apart, and a
+page never gives more of a name than the world's id.
+"""
+
+import asyncio
+import math
+import secrets
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from tempoact.bridges.web import pictures
+from tempoact.bridges.web.access import Options
+from tempoact.bridges.web.clerk import Clerk
+from tempoact.bridges.web.context import Context
+from tempoact.errors import Error
+from tempoact.store import size
+from tempoact.store.databases import Location
+from tempoact.store.worlds import Kept, World, Worlds
+from tempoact.transport.wire.video import Video
+
+_SHARES = 16  # one player has one of them, of the bytes of all worlds
+_LEAST_WORLDS = 2  # that a player has whatever their size: the one in play, and one to go back to
+_MOST_WORLDS = 100_000  # of all players, since their sizes are added up for each new one
+_SWEEP_EVERY_S = 600.0
+
+
+class Shelf:
+    def __init__(self, context: Context, options: Options) -> None:
+        config = context.config
+        self.most_worlds = options.kept_worlds
+        self.keep_s = min(options.kept_s, config.store_expiry_s or math.inf)
+        self._store_bytes = config.store_bytes or math.inf
+        self._most_bytes = min(options.kept_bytes, self._store_bytes / 2)  # programs need room too
+        self._hub = context.hub
+        self._clerk = Clerk(Location(config.store))
+        self._notes: dict[str, tuple[World, Sequence[Video]]] = {}  # that wait to be written
+        self._noting = threading.Lock()
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        sweeping = asyncio.create_task(self._sweep())
+        try:
+            yield
+        finally:
+            sweeping.cancel()
+            self._clerk.close()
+
+    async def of_player(self, player: str) -> list[Kept]:
+        """The latest first."""
+        return await self._read(lambda worlds: worlds.of_player(player, time.time()))
+
+    async def at_link(self, watch_id: str) -> Kept | None:
+        """Of the worlds that share a link, one that is being played, or else the latest."""
+        is_possible = watch_id.isascii() and watch_id.isalnum()
+        found = await self._read(lambda x: x.at_link(watch_id, time.time())) if is_possible else []
+        return min(found, key=lambda kept: kept.world.relay is None, default=None)
+
+    async def add(self, world: World, before: World | None) -> bool:
+        """Return whether it can be kept. No other player's world makes room for it."""
+
+        def add(worlds: Worlds) -> bool:
+            count, nbytes = worlds.total()
+            is_full = count >= _MOST_WORLDS or nbytes >= self._most_bytes
+            if is_full or size.stored_bytes(worlds.database) >= self._store_bytes:
+                return False
+            for kept in worlds.of_player(world.player, time.time()):
+                if before and kept.world.id == before.id:  # its link may have been revoked
+                    world.watch_id = kept.world.watch_id
+            worlds.add(world)
+            return True
+
+        with suppress(Error):
+            return bool(self.most_worlds) and await self._clerk.do(add, create=True)
+        return False
+
+    def note(self, world: World, run: Sequence[Video] = ()) -> None:
+        """Write it soon. The last frame of `run` becomes its picture."""
+        with self._noting:
+            earlier, earlier_run = self._notes.get(world.name, (None, ()))
+            self._notes[world.name] = replace(world, past=list(world.past)), run or earlier_run
+        if earlier is None:
+            take = cache(partial(self._take_note, world.name))  # a job that fails runs again
+            written = self._clerk.post(lambda worlds: _write_note(worlds, *take()))
+            written.add_done_callback(lambda _: take())  # or it may never have run
+
+    async def trim(self, player: str, spared: Callable[[], Collection[str]]) -> None:
+        """Delete what a player has too many of: first spare worlds, and then the oldest."""
+        with suppress(Error):  # the next new world tries again
+            kept = await self.of_player(player)
+            for each in sorted(kept, key=lambda x: (not x.world.is_spare, x.world.played_at)):
+                is_large = sum(x.nbytes for x in kept) > self._most_bytes / _SHARES
+                is_over = len(kept) > (_LEAST_WORLDS if is_large else math.inf)
+                if (is_over or len(kept) > self.most_worlds) and each.world.name not in spared():
+                    await self.delete(each.world.name)
+                    kept.remove(each)
+
+    async def delete(self, name: str) -> None:
+        """The session first, since nothing would find one whose line had gone."""
+        try:
+            await self._hub.delete(name, owner="")
+        except Error as error:
+            if error.code != "unknown_session":
+                raise
+        await self._clerk.do(lambda worlds: worlds.remove(name))
+
+    async def relink(self, old_watch_id: str, watch_id: str) -> None:
+        if self.most_worlds:
+            await self._clerk.do(lambda worlds: worlds.relink(old_watch_id, watch_id))
+
+    async def _read(self, job: Callable[[Worlds], list[Kept]]) -> list[Kept]:
+        return await self._clerk.do(job) if self.most_worlds else []
+
+    def _take_note(self, name: str) -> tuple[World, Sequence[Video]]:
+        with self._noting:
+            return self._notes.pop(name)
+
+    async def _sweep(self) -> None:
+        while True:
+            with suppress(Error):
+                while names := await self._clerk.do(lambda worlds: worlds.expired(time.time())):
+                    for name in names:
+                        await self.delete(name)
+                    await asyncio.sleep(1)
+            await asyncio.sleep(min(_SWEEP_EVERY_S, max(1, self.keep_s / 2)))
+
+
+def new_watch_id() -> str:
+    return secrets.token_hex(12)
+
+
+def _write_note(worlds: Worlds, world: World, run: Sequence[Video]) -> None:
+    picture = b""
+    with suppress(Error, ValueError):
+        picture = pictures.make_thumbnail(run) if run else b""
+    worlds.update(world, picture)

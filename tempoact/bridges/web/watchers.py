@@ -1,0 +1,123 @@
+"""A watcher's way to a world: at this bridge, through the bridge that has it, or not just now."""
+
+import asyncio
+import base64
+import socket
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from tempoact.bridges.web import wire
+from tempoact.bridges.web.feed import Feed
+from tempoact.bridges.web.lobby import Lobby
+from tempoact.errors import Error
+from tempoact.store.worlds import Kept
+
+_RELAY_TIMEOUT_S = 2.0
+_RELAY_FAULTS = (OSError, WebSocketException, asyncio.TimeoutError, ValueError, KeyError)
+
+
+class Watcher:
+    def __init__(self, lobby: Lobby, page: wire.Page, feed: Feed, hello: wire.Hello) -> None:
+        self._lobby, self._page, self._feed, self._hello = lobby, page, feed, hello
+        self._relay: ClientConnection | None = None
+        self._has_relay = asyncio.Event()
+
+    async def find_model(self) -> str:
+        kept = await self._find()
+        seat = self._lobby.seating.at_link(self._hello.watch)
+        if world := kept.world if kept else seat and seat.world:
+            return world.model
+        raise _dead_link()
+
+    async def join(self) -> dict[str, Any]:
+        """Return the fields of the reply."""
+        if self._feed.seat or self._relay:
+            raise Error("bad_input", "this page is watching already")
+        kept = await self._find()
+        if seat := self._lobby.seating.at_link(self._hello.watch):
+            self._lobby.seating.join(seat, self._feed)
+            self._feed.follow(seat)
+            return {}
+        if kept is None:
+            raise _dead_link()
+        if kept.world.relay and not self._hello.relay:
+            with suppress(*_RELAY_FAULTS):  # that bridge may have been killed
+                await asyncio.wait_for(self._dial(*kept.world.relay), _RELAY_TIMEOUT_S)
+                return {}
+        return {"is_away": True, "picture": base64.b64encode(kept.picture).decode()}
+
+    async def relay(self) -> None:
+        """Pass on all that the other bridge says, once there is one."""
+        try:
+            await self._has_relay.wait()
+            assert self._relay is not None
+            with suppress(WebSocketException):
+                async for data in self._relay:
+                    await self._page.pass_on(data)
+            raise Error("disconnected", "the player's server has gone")
+        finally:
+            if self._relay:
+                self._relay.transport.abort()
+
+    async def report(self, report: wire.Report) -> None:
+        if self._relay:
+            with suppress(WebSocketException):
+                await _send(self._relay, "report", **msgspec.structs.asdict(report))
+
+    async def _find(self) -> Kept | None:
+        """Only a seat knows of a world that is not kept, or of any while the store is away."""
+        try:
+            kept = await self._lobby.shelf.at_link(self._hello.watch)
+        except Error:
+            if self._lobby.seating.at_link(self._hello.watch):
+                return None
+            raise Error("disconnected", "the server cannot reach its kept worlds") from None
+        return None if kept is None or kept.world.is_closed else kept
+
+    async def _dial(self, host: str, port: int, secret: str) -> None:
+        """The address is one that a bridge has written into the store."""
+        sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        sock.setblocking(False)
+        try:
+            await asyncio.get_running_loop().sock_connect(sock, (host, port))  # past any proxy
+            url = f"ws://[{host}]:{port}/play" if ":" in host else f"ws://{host}:{port}/play"
+            relay = await connect(url, sock=sock, max_size=None, max_queue=1)
+        except BaseException:
+            sock.close()
+            raise
+        try:
+            await _send(
+                relay, "hello", watch=self._hello.watch, relay=secret, h264=self._hello.h264
+            )
+            await _send(relay, "watch")
+            await self._expect_reply(relay)
+        except BaseException:
+            relay.transport.abort()
+            raise
+        self._relay = relay
+        self._has_relay.set()
+
+    async def _expect_reply(self, relay: ClientConnection) -> None:
+        while True:
+            data = await relay.recv()
+            message = msgspec.json.decode(data) if isinstance(data, str) else {"type": "chunk"}
+            if message["type"] in ("world", "chunk"):
+                await self._page.pass_on(data)
+            elif message.get("code") == "at_capacity":
+                raise Error("at_capacity", message["message"])
+            elif "code" in message or "is_away" in message:
+                raise ConnectionRefusedError
+            elif message["type"] == "reply":
+                return
+
+
+async def _send(relay: ClientConnection, kind: str, /, **fields: Any) -> None:
+    await relay.send(msgspec.json.encode({"type": kind, **fields}), text=True)
+
+
+def _dead_link() -> Error:
+    return Error("unknown_session", "nobody is playing at this link, or it has been revoked")
