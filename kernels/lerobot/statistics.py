@@ -67,7 +67,7 @@ def _normalising(pipelines: Collection[Any]) -> list[Any]:
 
 
 def _find_faults(
-    pipeline: Any, kind: type, features: dict[str, Any], modes: dict[Any, Any]
+    pipeline: Any, kind: Any, features: dict[str, Any], modes: dict[Any, Any]
 ) -> Iterator[str]:
     # A policy's own steps may do the work in a way of their own.
     is_plain = all(type(x).__module__.startswith("lerobot.processor.") for x in pipeline.steps)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.messages import client
 from tempoact.errors import Error, describe, explaining_os_errors, require
-from tempoact.sdk.control.observations import freeze, frozen_bytes
+from tempoact.sdk.control.observations import freeze
 from tempoact.sdk.recording import messages
 from tempoact.sdk.recording.file import RecordingFile, checked_path
 from tempoact.sdk.recording.writer import Writer
@@ -70,13 +70,13 @@ class EpisodeWriter(Writer):
                 self._has_rows = True
                 self._post(partial(self._begin_file, self._episode, tick.version, now))
             if (chunk := tick.chunk) and chunk is not self._added_chunk:
-                self._added_chunk, data = chunk, _freeze(chunk.data)
-                self._post(partial(self._write_actions, chunk, data, now), frozen_bytes(data))
+                self._added_chunk, data = chunk, dict(chunk.data)  # whose arrays are read-only
+                self._post(partial(self._write_actions, chunk, data, now), _size(data))
             error = tick.error and (tick.error.code, tick.error.message)
             about = (tick.step, tick.starved, reason, error, tick.age_s, chunk and chunk.index)
             values = [_freeze(observation) if frozen is None else frozen, _freeze(tick.action)]
             job = partial(self._write_tick, number, values, about, now)
-            self._post(job, frozen_bytes(values), is_row=True)
+            self._post(job, _size(values), is_row=True)
         if self._untold and tick.error is None:
             tick.error, self._untold = self._untold, None
 
@@ -106,22 +106,22 @@ class EpisodeWriter(Writer):
                 self._file.add(replace(self._about, episode=episode), at)
                 return
 
-    def _write_actions(self, chunk: "ActionChunk", frozen: Any, at: float) -> None:
+    def _write_actions(self, chunk: "ActionChunk", data: Any, at: float) -> None:
         if self._file:
             about = (chunk.index, chunk.step, chunk.version, chunk.reset, asdict(chunk.timing))
-            self._file.add(messages.Actions(*about, _pack(frozen)), at)
+            self._file.add(messages.Actions(*about, pack(data)), at)
 
     def _write_tick(self, number: int, values: list[Any], about: Any, at: float) -> None:
         if not self._file:
             return
-        row = messages.Tick(number, None, None, *about)
+        row, omitted = messages.Tick(number, None, None, *about), []
         for name, frozen in zip(("observation", "action"), values, strict=True):
             try:
                 setattr(row, name, _pack(frozen))
             except (Error, ValueError, RecursionError) as failure:
-                row.omitted = (
-                    f"the {name} is not recorded: {describe(failure, 'bad_input').message}"
-                )
+                cause = describe(failure, "bad_input").message
+                omitted.append(f"the {name} is not recorded: {cause}")
+        row.omitted = "; ".join(omitted)
         if row.omitted and not self._omitted:  # once for each episode
             self._omitted = row.omitted
             self._untold = Error("bad_recording", f"at tick {number}, {row.omitted}")
@@ -133,6 +133,17 @@ def _freeze(value: Any) -> Any:
         return freeze(value)
     except Exception as failure:
         return describe(failure, "bad_input")
+
+
+def _size(value: Any) -> int:
+    """Of the memory that a waiting value holds, roughly."""
+    if isinstance(value, tuple):
+        return len(value[0])
+    if isinstance(value, dict | list):
+        return 64 * len(value) + sum(map(_size, value.values() if type(value) is dict else value))
+    if isinstance(value, bytes | str):
+        return len(value)
+    return value.nbytes if isinstance(value, np.ndarray) else 0
 
 
 def _pack(frozen: Any) -> Payload:

@@ -14,7 +14,6 @@ from tempoact.sdk.recording import messages
 from tempoact.version import __version__
 
 _FLUSH_EVERY_S = 0.25
-_FLUSH_BYTES = 2**20
 
 
 def checked_path(given: Any) -> Path:
@@ -83,9 +82,9 @@ class RecordingFile:
         self.rows += isinstance(entry, messages.Tick | messages.Step)
         self._unsaved_bytes += len(data)
 
-    def flush_if_due(self) -> None:
+    def flush_if_due(self, most_bytes: int) -> None:
         is_due = not self._saved_bytes or time.monotonic() - self._flushed_at >= _FLUSH_EVERY_S
-        if self._unsaved_bytes >= (1 if is_due else _FLUSH_BYTES):
+        if self._unsaved_bytes >= (1 if is_due else most_bytes):
             self._flush()
 
     def finish(self, rows: int) -> None:

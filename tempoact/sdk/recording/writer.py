@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tempoact.errors import Error, describe
 from tempoact.sdk.recording.file import RecordingFile
@@ -16,6 +17,9 @@ from tempoact.transport.threads import start_thread
 
 MAX_WAITING_BYTES = 256 * 2**20
 OVERHEAD_BYTES = 1024  # of a waiting row, beside its values
+_FLUSH_BYTES = 2**20
+_HURRIED_FLUSH_BYTES = 8 * 2**20
+_BEHIND_S = 0.1
 _CLOSE_TIMEOUT_S = 120.0
 _CLOSE_POLL_S = 0.005
 
@@ -25,13 +29,20 @@ _log = logging.getLogger("tempoact.client")
 _unsettled: dict["Writer", object] = {}  # each with its client
 
 
+class _Waiting(NamedTuple):
+    job: Job
+    nbytes: int
+    is_row: bool
+    since: float
+
+
 class Writer:
     """One thread adds rows, without a lock or a system call, so the writer's thread polls."""
 
     def __init__(self, path: Path, poll_s: float) -> None:
         self.path = path
         self._poll_s = poll_s
-        self._jobs: deque[tuple[Job, int, bool]] = deque()
+        self._jobs: deque[_Waiting] = deque()
         self._thread: threading.Thread | None = None
         self._finishing = threading.Event()
         self._untold: Error | None = None  # the last trouble, until the user has been told of it
@@ -86,7 +97,7 @@ class Writer:
 
     def _post(self, job: Job, nbytes: int = 0, *, is_row: bool = False) -> None:
         self._added_bytes += nbytes + OVERHEAD_BYTES
-        self._jobs.append((job, nbytes + OVERHEAD_BYTES, is_row))
+        self._jobs.append(_Waiting(job, nbytes + OVERHEAD_BYTES, is_row, time.monotonic()))
 
     # On the writer's thread.
 
@@ -105,21 +116,26 @@ class Writer:
             while self._jobs:
                 self._do_next()
                 self._attempt(self._flush_if_due)
-                time.sleep(0)  # gives the GIL to a tick that waits for it
+                if not self._is_behind():
+                    time.sleep(0)  # gives the GIL to a tick that waits for it
             self._attempt(self._flush_if_due)
         self._attempt(self._end)
         if not self._untold:
             _unsettled.pop(self, None)
 
     def _do_next(self) -> None:
-        job, nbytes, is_row = self._jobs.popleft()
+        job, nbytes, is_row, _ = self._jobs.popleft()
         self._attempt(job)
         self._lost_rows += is_row and self._file is None
         self._done_bytes += nbytes
 
+    def _is_behind(self) -> bool:
+        """As beside a loop that spins, from which it takes 5 ms to get the GIL back."""
+        return bool(self._jobs) and time.monotonic() - self._jobs[0].since > _BEHIND_S
+
     def _flush_if_due(self) -> None:
         if self._file:
-            self._file.flush_if_due()
+            self._file.flush_if_due(_HURRIED_FLUSH_BYTES if self._is_behind() else _FLUSH_BYTES)
 
     def _attempt(self, job: Job) -> None:
         try:
