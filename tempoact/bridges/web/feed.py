@@ -5,7 +5,6 @@ from collections import deque
 from concurrent.futures import Executor
 from typing import Any
 
-from tempoact.actors.worker.jitter import TRAILER_S
 from tempoact.bridges.web import pictures
 from tempoact.bridges.web.recording import Entry
 from tempoact.bridges.web.seats import Refusal, Seat
@@ -14,6 +13,7 @@ from tempoact.errors import Error
 from tempoact.transport.wire import h264
 
 _MOST_REFUSALS = 8  # that wait to be sent; older ones are dropped
+_TRAILER_S = 0.01  # a packet behind a chunk lets TCP notice a lost tail without a timeout
 
 
 class Feed:
@@ -73,7 +73,7 @@ class Feed:
                 pass
             if self._ends_with_chunk:
                 self._ends_with_chunk = False
-                await asyncio.sleep(TRAILER_S)
+                await asyncio.sleep(_TRAILER_S)
                 await self._page.send("beat")
 
     async def _send_next(self) -> bool:
