@@ -10,6 +10,8 @@ class Proxy:
 
     def __init__(self, address):
         self.swallowed = False
+        self.uplink = threading.Event()  # while it is clear, only the server's bytes pass
+        self.uplink.set()
         self._swallowing = False
         self._target = ("127.0.0.1", int(address.rpartition(":")[2]))
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -36,15 +38,17 @@ class Proxy:
             while True:
                 ends = self._listener.accept()[0], socket.create_connection(self._target)
                 self._sockets += ends
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
+                for way in ((*ends, True), (*ends[::-1], False)):
+                    threading.Thread(target=self._forward, args=way, daemon=True).start()
 
-    def _forward(self, source, sink):
+    def _forward(self, source, sink, is_up):
         with suppress(OSError):
             while data := source.recv(65536):
                 if self._swallowing:
                     self.swallowed = True
                     break
+                if is_up:
+                    self.uplink.wait()
                 sink.sendall(data)
         _hang_up(source, sink)
 

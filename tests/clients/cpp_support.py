@@ -84,6 +84,14 @@ class Driver:
     def prime(self, observation):
         self.call("prime", observation)
 
+    def reset(self):
+        self.call("reset")
+        assert self.cost == FREE
+
+    def clear(self):
+        self.call("clear")
+        assert self.cost == FREE
+
     def tick(self, observation):
         """Every tick of every test is checked for allocations and locks."""
         tick = SimpleNamespace(**self.call("tick", observation))

@@ -1,6 +1,7 @@
 """The C++ client against real servers, under the thread sanitiser.
 
-These tests share one file so that they share one build.
+These tests share one file so that they share one build. Those that take `robot` run Python's loop
+too, so that the two cannot drift apart.
 """
 
 import importlib
@@ -11,13 +12,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from control_cases import CASES, RATE, Poser, Puppet, Reflex
 from cpp_support import FREE, ROOT, Driver, build
 from proxy import Proxy
 from robot_support import HORIZON, Tracer, tick_until
@@ -208,13 +210,158 @@ def test_ticks_copy_cameras_and_longer_text_without_allocating(client, server):
 
 
 def test_ticks_go_on_while_the_io_thread_hangs_with_the_lock(client):
-    client.call("control", X, max_age_s=PATIENCE_S)
+    client.call("control", X, max_age=PATIENCE_S)
     client.prime(X)
     client.call("freeze", True)
     assert [client.tick(X).action[1] for _ in range(HORIZON)] == list(range(HORIZON))
     assert tick_until(client, X, lambda tick: not tick.connected).starved
     client.call("freeze", False)
     tick_at_rate(client, X, lambda tick: tick.connected and not tick.starved)
+
+
+# Both loops.
+
+
+@pytest.fixture(scope="module")
+def stage():
+    reflex = Reflex()
+    models = {"puppet": Puppet(), "poser": Poser(), "reflex": reflex}
+    pools = {name: {"model": model} for name, model in models.items()}
+    with tempoact.serve(models=pools, lease_s=PATIENCE_S) as runtime:
+        yield SimpleNamespace(address=runtime.address, reflex=reflex)
+
+
+@pytest.fixture(params=["python", "cpp"])
+def robot(request):
+    """A function that opens a loop at an address."""
+
+    def open_loop(address, **options):
+        if request.param == "python":
+            return stack.enter_context(tempoact.connect(address)).control(**options)
+        driver = request.getfixturevalue("cpp").connect(address)
+        driver.rate = driver.call("control", X, **options)
+        return driver
+
+    with ExitStack() as stack:
+        yield open_loop
+
+
+def reason_of(loop, wanted, observation=X):
+    """Every starved tick on the way has a reason too."""
+
+    def has_it(tick):
+        assert tick.reason and tick.error if tick.starved else tick.reason is None
+        return tick.reason == wanted
+
+    return tick_until(loop, observation, has_it)
+
+
+def test_both_loops_follow_the_table(robot, stage):
+    for name, case in CASES.items():
+        print(name)
+        options = {"model": case.model, "prefetch": 0, "max_age": PATIENCE_S} | case.options
+        if case.refusal:
+            with refused("bad_input", case.refusal):
+                robot(stage.address, **options)
+            continue
+        loop = robot(stage.address, init=list(map(np.asarray, case.chunks)), **options)
+        assert loop.rate == options.get("servo_rate", RATE * options.get("speed", 1))
+        *earlier, last = ({"x": float(x)} for x in range(len(case.chunks)))
+        for each in earlier:
+            loop.prime(each)
+        with refused("model_error", case.fault) if case.fault else nullcontext():
+            loop.prime(last)
+        blind = last if case.fault else {"x": np.nan}  # either way, no other chunk comes
+        for action in case.played:
+            np.testing.assert_allclose(loop.tick(blind).action, action, atol=1e-7)
+        assert loop.tick(blind).starved
+        tick = reason_of(loop, "model_error" if case.fault else "bad_observation", blind)
+        assert case.fault in tick.error.message
+
+
+@pytest.mark.parametrize("way_out", ["clear", "reset", "prime"])
+def test_a_latch_holds_the_fallback_and_the_first_reason(robot, stage, way_out):
+    good, bad = {"x": 0.0}, {"x": 1.0}
+    chunks = [np.ones((4, 1)), np.full((4, 1), np.nan)]
+    options = {"latch": True, "fallback": [0], "when_starved": "wait", "max_age": PATIENCE_S}
+    loop = robot(stage.address, init=chunks, speed=0.001, **options)
+    tick_until(loop, good, lambda tick: not tick.starved)  # to be starting is no fault
+    with refused("model_error"):
+        loop.prime(bad)
+    reason_of(loop, "model_error", bad)
+    chunks = count_chunks(loop) + 2  # of which the second is surely good
+    while count_chunks(loop) < chunks:
+        tick = loop.tick(good)
+        assert (tick.reason, list(tick.action)) == ("model_error", [0])
+        assert "NaN" in tick.error.message
+    getattr(loop, way_out)(*[good] * (way_out == "prime"))
+    assert tick_until(loop, good, lambda tick: not tick.starved).action[0] == 1
+
+
+def count_chunks(loop):
+    return (loop.loop if isinstance(loop, Driver) else loop.counters).chunks
+
+
+def test_a_tick_that_waits_gets_its_own_action(robot, stage):
+    loop = robot(stage.address, model="reflex", wait_s=PATIENCE_S)
+    ticks = [loop.tick({"x": float(x)}) for x in range(50)]
+    assert [list(tick.action) for tick in ticks] == [[x, x] for x in range(50)]
+    assert loop.tick({"x": np.nan}).reason == "bad_observation"
+    assert list(loop.tick(X).action) == [1, 51]
+
+
+@pytest.mark.parametrize("when_starved", [{}, {"when_starved": "wait"}], ids=["advance", "wait"])
+def test_a_late_observation_is_dropped_and_a_late_action_too(robot, stage, when_starved):
+    def has_only_its_own(x):
+        tick = loop.tick({"x": x})
+        assert tick.starved or list(tick.action) == [x, tick.step]
+        return not tick.starved
+
+    model, numbers = stage.reflex, count(100.0)
+    loop = robot(stage.address, model="reflex", wait_s=0.05, max_age=PATIENCE_S, **when_starved)
+    model.seen.clear(), model.gate.clear()
+    wait_for(lambda: model.seen or not loop.tick({"x": -1.0}))
+    reason_of(loop, "slow_model", {"x": 2.0})
+    with tempoact.connect(stage.address) as operator:  # once its tick has given up, it is gone
+        wait_for(lambda: all(x["state"] == "idle" for x in operator.status()["sessions"]))
+        wait_for(lambda: not any(x["unacknowledged_inputs"] for x in operator.status()["sessions"]))
+    model.gate.set()
+    wait_for(lambda: has_only_its_own(next(numbers)))
+    assert model.seen[0] == -1 and model.seen[1] >= 100
+
+
+@pytest.fixture(scope="module")
+def mortal():
+    with (
+        tempoact.serve(model="robot_support:Tracer", isolation="process") as runtime,
+        tempoact.connect(runtime.address) as operator,
+    ):
+        yield runtime.address, operator
+
+
+@pytest.mark.parametrize("options", [{}, {"wait_s": 0.002}], ids=["chunks", "waiting"])
+def test_a_starved_tick_tells_a_frozen_worker_from_a_slow_link(robot, mortal, options):
+    address, operator = mortal
+    with Proxy(address) as proxy:
+        loop = robot(proxy.address, **options)
+        loop.prime(X)
+        os.kill(pid := operator.status()["workers"][0]["pid"], signal.SIGSTOP)
+        try:
+            assert reason_of(loop, "dead_worker").error.code == "lost"
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        loop.prime(X)
+        proxy.uplink.clear()
+        try:
+            assert reason_of(loop, "slow_link").connected
+        finally:
+            proxy.uplink.set()
+
+
+def test_a_robot_that_ticks_too_often_is_told(robot, stage):
+    loop = robot(stage.address, init=[np.ones((4, 1))], when_starved="wait", speed=0.1)
+    tick = tick_until(loop, {"x": 0.0}, lambda tick: tick.error and not tick.starved)
+    assert "the robot moves too fast" in tick.error.message
 
 
 # The loop's rules.
@@ -238,7 +385,12 @@ def test_each_action_is_for_its_step_and_names_its_chunk(client, server):
     ("key", "expected"), [("actions", np.arange(12) / 4), ("gear", np.arange(12) // 4)]
 )
 def test_a_faster_servo_gets_floats_interpolated_and_integers_held(client, key, expected):
-    options = {"servo_rate": 4 * Arm.rate, "action_key": key, "max_age_s": PATIENCE_S}
+    options = {
+        "servo_rate": 4 * Arm.rate,
+        "action_key": key,
+        "max_age": PATIENCE_S,
+        "actions": "linear",
+    }
     assert client.call("control", X, prefetch=0, **options) == 4 * Arm.rate
     client.prime(X)
     assert [client.tick(X).action[-1] for _ in expected] == pytest.approx(expected)
@@ -257,13 +409,13 @@ def test_a_reset_drops_the_old_episodes_actions(client):
 
 
 def test_a_waiting_robot_keeps_its_step_while_it_starves(client):
-    client.call("control", X, waits=True, horizon=3, prefetch=0, max_age_s=PATIENCE_S)
+    client.call("control", X, when_starved="wait", horizon=3, prefetch=0, max_age=PATIENCE_S)
     steps = [tick_until(client, X, lambda tick: not tick.starved).action[1] for _ in range(9)]
     assert steps == list(range(9)) and client.loop.starved >= 3
 
 
 def test_an_action_expires_when_the_loop_stalls(client):
-    client.call("control", X, max_age_s=0.05)
+    client.call("control", X, max_age=0.05)
     client.prime(X)
     time.sleep(0.05)
     assert client.tick(X).starved
@@ -294,7 +446,7 @@ def test_a_tick_names_what_differs_from_the_example(client):
 
 def test_a_bad_observation_or_chunk_is_an_error_and_the_plan_plays_on(client):
     good = {"x": 1.0, "depth": np.array([np.nan, np.inf])}
-    options = {"prefetch": HORIZON, "allow_nonfinite": "depth", "max_age_s": PATIENCE_S}
+    options = {"prefetch": HORIZON, "allow_nonfinite": "depth", "max_age": PATIENCE_S}
     client.call("control", good, **options)
     for x, code, text in [
         (np.nan, "bad_input", "'x' has a NaN or infinite value"),
@@ -306,7 +458,9 @@ def test_a_bad_observation_or_chunk_is_an_error_and_the_plan_plays_on(client):
         with refused(code, text):
             client.prime(good | {"x": x})
         assert client.tick(good).action[0] == 1
-        tick = tick_at_rate(client, good | {"x": x}, lambda tick: tick.error)
+        tick = tick_at_rate(
+            client, good | {"x": x}, lambda tick: tick.error and tick.error.code != "timeout"
+        )
         assert tick.error.code == code and text in tick.error.message
 
 
@@ -337,7 +491,7 @@ def test_bad_options_are_refused_and_leave_no_session(client, server):
 
 
 def test_a_cut_link_shows_and_holds_one_observation_at_most(client, server, proxy):
-    client.call("control", X, prefetch=HORIZON, max_age_s=PATIENCE_S)
+    client.call("control", X, prefetch=HORIZON, max_age=PATIENCE_S)
     client.prime(X)
     session, numbers = client.loop.id, count(100.0)
     proxy.swallow()
@@ -352,7 +506,7 @@ def test_a_cut_link_shows_and_holds_one_observation_at_most(client, server, prox
 
 
 def test_an_observation_that_went_stale_on_its_way_is_not_run(client, server, proxy):
-    client.call("control", X, prefetch=HORIZON, max_age_s=0.5)
+    client.call("control", X, prefetch=HORIZON, max_age=0.5)
     client.prime(X)
     proxy.swallow()
     client.call("reset")
@@ -411,14 +565,14 @@ def test_a_loop_outlives_a_killed_hub_with_its_worker_or_without(cpp):
         hub = start_hub("tcp://127.0.0.1:*", "0")
         address = re.search(r"tcp://[\d.:]+\d", hub.stdout.readline())[0]
         worker = start("worker", "--join", address)
-        cpp.connect(address).call("control", X, rate=Arm.rate)
+        cpp.connect(address).call("control", X, speed=Arm.rate / Tracer.rate)
         cpp.prime(X)
         kill(hub)
         hub = start_hub(address, "0")
         tick_at_rate(cpp, X, lambda tick: tick.connected and not tick.starved)
         assert cpp.loop.state_losses == 0
 
-        cpp.call("control", X, rate=Arm.rate, reopen=True)
+        cpp.call("control", X, speed=Arm.rate / Tracer.rate, reopen=True)
         kill(worker, hub)
         start_hub(address, "1")
         await_new_session(cpp)
@@ -428,7 +582,7 @@ def test_without_reopen_a_lost_session_is_every_ticks_error(cpp):
     with tempoact.serve(model=Arm(), lease_s=1) as runtime, Proxy(runtime.address) as proxy:
         cpp.connect(proxy.address).call("control", X)
         proxy.swallow()
-        tick_until(cpp, X, lambda tick: tick.error)
+        tick_until(cpp, X, lambda tick: tick.reason == "lost_server")
         assert cpp.tick(X).error.code == "disconnected"
         with refused("disconnected", "silent"):
             cpp.prime(X)

@@ -55,20 +55,40 @@ void set(SessionOptions& options, const std::string& name, const Value& value) {
     if (name == "lossless") options.delivery = Delivery::lossless;
 }
 
+std::vector<double> numbers(const Value& value) {
+    if (!value.is<List>()) return {value.number()};
+    std::vector<double> all;
+    for (const Value& each : value.as<List>()) all.push_back(each.number());
+    return all;
+}
+
+std::vector<Columns> columns(const Value& value) {
+    if (!value.is<List>()) return {{value.text()}};
+    std::vector<Columns> all;
+    for (const Value& each : value.as<List>()) {
+        const List& pair = each.as<List>();
+        all.push_back({pair[0].text(), static_cast<std::size_t>(pair[1].integer())});
+    }
+    return all;
+}
+
 void set(ControlOptions& options, const std::string& name, const Value& value) {
     set(static_cast<OpenOptions&>(options), name, value);
     if (name == "servo_rate") options.servo_rate = value.number();
     if (name == "horizon") options.horizon = value.integer();
     if (name == "weight") options.weight = value.number();
-    if (name == "waits") options.when_starved = WhenStarved::wait;
+    if (name == "when_starved") options.when_starved = WhenStarved::wait;
     if (name == "prefetch") options.prefetch = value.integer();
-    if (name == "max_age_s") options.max_age_s = value.number();
+    if (name == "max_age") options.max_age_s = value.number();
     if (name == "action_key") options.action_key = value.text();
     if (name == "allow_nonfinite") options.allow_nonfinite = {value.text()};
     if (name == "reopen") options.reopen = value.as<bool>();
-    if (name == "fallback") {
-        for (const Value& each : value.as<List>()) options.fallback.push_back(each.number());
-    }
+    if (name == "fallback") options.fallback = numbers(value);
+    if (name == "actions") options.actions = columns(value);
+    if (name == "bounds") options.bounds = {numbers(value.as<List>()[0]), numbers(value.as<List>()[1])};
+    if (name == "speed") options.speed = value.number();
+    if (name == "wait_s") options.wait_s = value.number();
+    if (name == "latch") options.latch = value.as<bool>();
 }
 
 template <class Options>
@@ -96,6 +116,7 @@ Value to_value(const Tick& tick) {
                {"starved", tick.starved},
                {"connected", tick.connected},
                {"step", tick.step},
+               {"reason", tick.starved ? Value(std::string(tick.reason)) : nullptr},
                {"chunk", tick.chunk ? to_value(*tick.chunk) : nullptr},
                {"error", tick.error ? to_value(*tick.error) : nullptr}};
 }
@@ -156,6 +177,8 @@ private:
             measure([&] { loop_->prime(value); });
         } else if (verb == "reset") {
             measure([&] { loop_->reset(); });
+        } else if (verb == "clear") {
+            measure([&] { loop_->clear(); });
         } else if (verb == "close") {
             loop_->close();
         } else if (verb == "race") {  // breaks the rule of one thread at a time

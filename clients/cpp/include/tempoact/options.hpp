@@ -34,7 +34,26 @@ struct SessionOptions : OpenOptions {
     Delivery delivery = Delivery::latest;
 };
 
+/// Some of an action's columns: "linear", "angle", "rotation_vector", "quaternion" or "discrete".
+struct Columns {
+    std::string kind;
+    std::size_t count = 0;  ///< 0 is all, if there are no other kinds
+
+    bool operator==(const Columns& other) const { return kind == other.kind && count == other.count; }
+};
+
+/// Each has one number for all columns, or one for each.
+struct Bounds {
+    std::vector<double> low;
+    std::vector<double> high;
+};
+
 struct ControlOptions : OpenOptions {
+    std::vector<Columns> actions;
+    Bounds bounds;
+    double speed = 1;
+    std::optional<double> wait_s;
+    bool latch = false;
     std::optional<double> servo_rate;
     std::optional<std::int64_t> horizon;
     double weight = 1;

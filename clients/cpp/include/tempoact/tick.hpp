@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <string_view>
 
 #include "tempoact/error.hpp"
 
@@ -49,8 +50,9 @@ struct Tick {
     /// Of the observation that the action was made from.
     double age_s = std::numeric_limits<double>::infinity();
     const ChunkInfo* chunk = nullptr;
-    /// What was wrong with a recent observation or chunk, or with the session.
+    /// Why it starved, or what was wrong with a recent observation or chunk.
     const Error* error = nullptr;
+    std::string_view reason;  ///< empty unless starved
 };
 
 /// Totals over all episodes.

@@ -13,10 +13,15 @@ inline Spec control_spec(const ControlOptions& options) {
     require(is_positive(options.weight), "weight", "a positive number");
     require(options.prefetch.value_or(0) >= 0, "prefetch", "a number of actions, 0 or more");
     require(is_positive(options.max_age_s), "max_age_s", "a positive number of seconds");
+    require(1e-6 <= options.speed && options.speed <= 1e3, "speed", "from 0.000001 to 1000");
+    require(is_positive(options.wait_s) && options.wait_s.value_or(0) <= 3600, "wait_s",
+            "a positive number of seconds, at most 3600");
     Spec spec = make_spec(options, Priority::high);
+    spec.fields.erase("rate");  // which only says what the model's must be
     const Map control{{"horizon", options.horizon},
                       {"weight", options.weight},
-                      {"waits", options.when_starved == WhenStarved::wait}};
+                      {"waits", options.when_starved == WhenStarved::wait},
+                      {"speed", options.speed}};
     spec.fields.insert({{"control", control}, {"reopen", options.reopen}});
     return spec;
 }
@@ -28,8 +33,17 @@ struct Cadence {
           tick_rate(options.servo_rate.value_or(rate)),
           horizon(options.horizon.value_or(assigned.chunk_items)),
           prefetch(options.prefetch.value_or((horizon + 3) / 4)),
-          max_age_s(options.max_age_s.value_or(1.5 * seconds(assigned.chunk_items))),
+          max_age_s(options.max_age_s.value_or(1.5 * seconds(assigned.chunk_items) +
+                                               options.wait_s.value_or(0))),
+          allowed_s(options.wait_s.value_or(std::min(seconds(horizon), max_age_s) / 2)),
           waits(options.when_starved == WhenStarved::wait) {
+        const double models = rate / options.speed;
+        require(std::abs(options.rate.value_or(models) - models) <= 1e-6 * models, "rate",
+                "the model's, " + std::to_string(models) + ", as another would change how fast " +
+                    "the robot moves: give servo_rate to tick more often, or speed to move " +
+                    "faster or slower on purpose");
+        require(horizon > 1 || options.wait_s, "wait_s",
+                "given for chunks of one action, whose step has otherwise passed when it arrives");
         require(rate <= tick_rate && tick_rate <= 1000 * rate, "servo_rate",
                 "1 to 1000 times the policy's rate of " + std::to_string(rate));
         require(horizon <= assigned.chunk_items, "horizon",
@@ -58,6 +72,7 @@ struct Cadence {
     std::int64_t horizon;
     std::int64_t prefetch;
     double max_age_s;
+    double allowed_s;  // the longest delay from an observation to its chunk that starves no tick
     bool waits;
 };
 

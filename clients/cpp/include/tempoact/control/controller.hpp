@@ -16,8 +16,11 @@ public:
           exchange(example),
           dialler_(dialler),
           remote_(std::move(remote)),
-          feed_(options, cadence, exchange),
+          feed_(options, cadence, exchange, dialler, *remote_->assigned),
           reopener_(dialler, spec) {
+        if (options.speed != 1 && dialler.limits->revision < robots_revision) {
+            throw Error("unsupported_version", "the server is too old to take a speed");
+        }
         feed_.attach(*remote_, "");
     }
 
@@ -27,6 +30,7 @@ public:
 
     const std::string& session() const { return remote_->id; }
     void prime(double at) { feed_.prime(at); }
+    const std::optional<Error>& misfit() const { return feed_.misfit; }
     bool is_primed() const { return feed_.is_primed(); }
 
     void check_open() const {
@@ -47,6 +51,7 @@ public:
         }
         const double send_at = feed_.poll(now);
         publish_status(send_at);
+        if (options.wait_s) return std::min(now + longest_sleep_s, feed_.withdraw_at());
         return std::min(now + longest_sleep_s, send_at > now ? send_at : after_next_tick(now));
     }
 
@@ -59,11 +64,17 @@ private:
         status.session = remote_->id;
         status.worker = remote_->assigned->worker;
         status.connected_until = remote_->is_attached ? dialler_.heard_at + link_down_s : -never;
-        status.copy_from = send_at - cadence.seconds(1);
-        status.failure = reopener_.failure;
+        status.copy_from = options.wait_s ? -never : send_at - cadence.seconds(1);
+        status.failure = reopener_.failure ? reopener_.failure : feed_.misfit;
+        if (feed_.misfit) status.connected_until = -never;
         if (!status.failure && remote_->ended) status.failure = remote_->ended->error;
         status.counters = feed_.counters;
+        status.evidence = feed_.evidence();
+        status.answered_at = feed_.answered_at;
+        if (options.latch) exchange.latched_status.publish(status);
         exchange.status.publish();
+        const bool is_news = std::exchange(rung_for_, feed_.answered_at) != feed_.answered_at;
+        if (options.wait_s && (is_news || !remote_->is_attached)) exchange.answers.ring();
     }
 
     /// Just after the next observation is due, and less often the longer it stays away.
@@ -76,6 +87,7 @@ private:
     std::shared_ptr<Remote> remote_;
     Feed feed_;
     Reopener reopener_;
+    double rung_for_ = -never;
 };
 
 }  // namespace tempoact::detail

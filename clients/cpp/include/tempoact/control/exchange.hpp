@@ -4,6 +4,8 @@
 #include "tempoact/control/latest.hpp"
 #include "tempoact/control/layout.hpp"
 #include "tempoact/control/plan.hpp"
+#include "tempoact/control/stalls.hpp"
+#include "tempoact/detail/bell.hpp"
 
 namespace tempoact::detail {
 
@@ -23,6 +25,11 @@ struct Progress {
     std::int64_t episode = 0;
     std::int64_t next_tick = 0;
     double observed_at = -never;  // when a tick last had an observation, copied or not
+    double restarted_at = -never;  // by `reset` or `clear`
+
+    bool can_play(const Plan& plan) const noexcept {
+        return plan.chunk.episode == episode && plan.observed_at >= restarted_at;
+    }
 };
 
 struct Status {
@@ -32,6 +39,8 @@ struct Status {
     double copy_from = -never;     // no send could draw on an earlier observation
     std::optional<Error> failure;  // which lasts, unlike those in Exchange::error
     Counters counters;             // but for those of ticks
+    Evidence evidence;
+    double answered_at = -never;  // of the newest observation that got a chunk or an error
 };
 
 struct Exchange {
@@ -45,7 +54,9 @@ struct Exchange {
     // And back.
     Latest<Plan> plan;
     Latest<Status> status;
+    Latest<Status> latched_status;  // the same, but ticks keep one for as long as a latch needs it
     Latest<std::optional<Error>> error;
+    Bell answers;  // for a tick that waits
 };
 
 }  // namespace tempoact::detail

@@ -1,7 +1,7 @@
 // Sends a control loop's observations to one session, and turns its chunks into plans.
 //
 // It runs on the I/O thread, and fetches each observation by a timer: for a tick to wake that
-// thread would take a system call.
+// thread would take a system call. Only a tick that is going to wait for its own action does.
 #pragma once
 
 #include <map>
@@ -13,14 +13,28 @@ namespace tempoact::detail {
 
 class Feed {
 public:
-    Feed(const ControlOptions& options, const Cadence& cadence, Exchange& exchange)
-        : options_(options), cadence_(cadence), exchange_(exchange), planner_(options, cadence) {}
+    Feed(const ControlOptions& options, const Cadence& cadence, Exchange& exchange,
+         Dialler& dialler, const Assignment& assigned)
+        : options_(options),
+          cadence_(cadence),
+          exchange_(exchange),
+          dialler_(dialler),
+          planner_(options, cadence, assigned) {}
 
     Counters counters;
+    double answered_at = -never;  // of the newest observation that got a chunk or an error
+    std::optional<Error> misfit;  // for as long as a restarted server has another robot's model
+
+    const Evidence& evidence() const { return diagnosis_.evidence; }
+    double withdraw_at() const { return is_offered_ ? last_.stale_at : never; }
 
     /// Starts on a session. Its first chunk will report `reset`.
     void attach(Remote& remote, std::string reset) {
         remote_ = &remote;
+        remote.steps_only = options_.wait_s.has_value();
+        may_misfit_ = !reset.empty();
+        misfit.reset();
+        diagnosis_ = Diagnosis(cadence_.allowed_s);
         reset_ = std::move(reset);
         pacing_ = Pacing(options_, cadence_);
         unanswered_.clear();
@@ -33,6 +47,8 @@ public:
     void prime(double at) {
         primed_at_ = at;
         remote_->refusals.clear();
+        diagnosis_.evidence.fault.reset();
+        diagnosis_.rest();
         withdraw();
     }
 
@@ -47,22 +63,44 @@ public:
         remote_->next_chunk_due_at = now + left_s(now) - cadence_.seconds(cadence_.prefetch);
         remote_->report();
         if (!last_.id) last_ = {remote_->submit("pause", Payload()), {}, now, remote_->assigned->epoch};
+        const double send_at = options_.wait_s ? send_at_once(now) : send_ahead(now);
+        diagnosis_.follow(dialler_, *remote_, now);
+        return send_at;
+    }
 
-        const bool is_urgent = !is_primed() || plan_.chunk.episode != progress().episode;
+private:
+    /// For ticks that wait. An observation is of use only until its tick has given up.
+    double send_at_once(double now) {
+        is_offered_ &= unanswered_.count(last_.id) > 0;
+        if (has_fresh_observation() && now >= moment().at + stale_s()) {
+            is_untried_ = false;
+            ++counters.stale;
+        } else if (has_fresh_observation() && last_.confirmed_at != never && !rests(now)) {
+            send(now);
+        }
+        if (now >= last_.stale_at) withdraw();
+        return now;
+    }
+
+    double send_ahead(double now) {
+        const bool is_urgent = !is_primed() || !progress().can_play(plan_);
         const double quiet_until = is_urgent ? now : now + left_s(now) - pacing_.send_below_s();
         if (quiet_until > now) {
             withdraw();
+            diagnosis_.rest();
         } else {
-            if (has_fresh_observation() && now >= next_send_at()) send(now);
+            if (has_fresh_observation() && now >= next_send_at(now)) send(now);
             // Whatever credit the server knows of is void.
             const bool is_hungry = is_urgent || !has_answered_ || !cadence_.prefetch;
             if (is_offered_ && is_hungry) remote_->report(/*hungry=*/true);
         }
-        return std::max(quiet_until, next_send_at());
+        return std::max(quiet_until, next_send_at(now));
     }
 
-private:
     static constexpr std::size_t remembered_observations = 4096;
+    static constexpr double misfit_retry_s = 2;
+    // For a shorter one, a Grant would be a large part of a tick's cost.
+    static constexpr double confirmed_wait_s = 0.01;
 
     struct Sent {
         std::int64_t id = 0;
@@ -70,6 +108,7 @@ private:
         double at = -never;
         std::int64_t epoch = 0;
         double stale_at = never;
+        bool gets_grant = true;
         double confirmed_at = never;
     };
 
@@ -78,7 +117,7 @@ private:
 
     /// How long the plan will last.
     double left_s(double now) const {
-        if (plan_.chunk.episode != progress().episode) return 0;
+        if (!progress().can_play(plan_)) return 0;
         const double ticks = static_cast<double>(plan_.end_tick - progress().next_tick);
         return std::max(0.0, std::min(ticks / cadence_.tick_rate, plan_.expires_at - now));
     }
@@ -86,24 +125,32 @@ private:
     // Observations.
 
     void follow_ticks() {
-        const std::int64_t episode = progress().episode;
+        const double restarted_at = progress().restarted_at;
         exchange_.progress.update();
         is_untried_ |= exchange_.observation.update();
-        if (progress().episode != episode) withdraw();
+        if (progress().restarted_at == restarted_at) return;
+        withdraw();
+        diagnosis_.rest();
     }
 
     /// If a later tick has passed over its observation, the next will have a fresher one.
     bool has_fresh_observation() const {
         return is_untried_ && moment().episode == progress().episode &&
-               moment().at >= std::max(progress().observed_at, primed_at_);
+               moment().at >= std::max({progress().observed_at, progress().restarted_at, primed_at_});
     }
 
     void follow_last(double now) {
         if (!last_.id || last_.confirmed_at != never) return;
-        if (remote_->has_delivered_all()) {
+        if (remote_->is_acknowledged(last_.id) || remote_->has_delivered_all()) {
             last_.confirmed_at = now;
-            if (unanswered_.count(last_.id)) unanswered_[last_.id] = last_;
-            if (last_.epoch != remote_->assigned->epoch) return;  // it has waited for a worker too
+            diagnosis_.follow(dialler_, *remote_, now);
+            // Otherwise it has waited for more than the link.
+            const bool is_upload = last_.gets_grant && last_.epoch == remote_->assigned->epoch;
+            if (unanswered_.count(last_.id)) {
+                unanswered_[last_.id] = last_;
+                diagnosis_.note_held(is_upload ? now - last_.at : 0, now);
+            }
+            if (!is_upload) return;
             round_trip_s_ = std::min(round_trip_s_, now - last_.at);
             pacing_.upload.add(now - last_.at);
         } else if (now > last_.stale_at) {
@@ -111,9 +158,16 @@ private:
         }
     }
 
-    double next_send_at() const {
+    /// A starving robot would ask a misfit without a pause, for chunks that it drops.
+    bool rests(double now) const { return misfit && now < last_.at + misfit_retry_s; }
+
+    /// Of the newest observation. `prime` waits for as long as it takes.
+    double stale_s() const { return moment().at == primed_at_ ? never : pacing_.stale_s(); }
+
+    double next_send_at(double now) const {
         if (!remote_->has_delivered_all()) return never;
         if (!last_.moment) return -never;
+        if (rests(now)) return last_.at + misfit_retry_s;
         const bool replaces = is_offered_ && unanswered_.count(last_.id);
         const bool has_moved = cadence_.step_of(progress().next_tick) != last_.moment->step;
         return last_.at + pacing_.gap_s(replaces, has_moved);
@@ -123,14 +177,16 @@ private:
         is_untried_ = false;
         const std::int64_t left = steps_left();
         Map observed{{"at_s", moment().at}, {"step", moment().step}, {"left", left}};
-        const double stale_s = moment().at == primed_at_ ? never : pacing_.stale_s();  // prime waits
-        if (stale_s != never) observed.emplace("stale_s", stale_s);
+        const bool confirm = !options_.wait_s || stale_s() >= confirmed_wait_s;
+        observed.emplace("confirm", confirm);
+        if (stale_s() != never) observed.emplace("stale_s", stale_s());
+        const char* mode = options_.wait_s ? "step" : "once";
         try {
-            const auto id = remote_->submit("once", Payload(make_input(left)), std::move(observed));
-            last_ = {id, moment(), now, remote_->assigned->epoch, moment().at + stale_s};
+            const auto id = remote_->submit(mode, Payload(make_input(left)), std::move(observed));
+            last_ = {id, moment(), now, remote_->assigned->epoch, moment().at + stale_s(), confirm};
         } catch (const Error& error) {
             const std::string place = "at step " + std::to_string(moment().step) + ", ";
-            exchange_.error.publish(Error(error.code(), place + error.what()));
+            fail(Error(error.code(), place + error.what()), moment().at, now);
             return;
         }
         is_offered_ = true;
@@ -145,14 +201,14 @@ private:
         const auto delay = static_cast<std::int64_t>(std::ceil(pacing_.delay_s() * cadence_.rate));
         Map control{{"episode", moment().episode},
                     {"step", moment().step},
-                    {"delay", cadence_.waits ? std::min(delay, left) : delay}};
+                    {"delay", options_.wait_s ? 0 : cadence_.waits ? std::min(delay, left) : delay}};
         if (options_.horizon) control.emplace("horizon", options_.horizon);
         input.as<Map>().emplace("control", std::move(control));
         return input;
     }
 
     std::int64_t steps_left() const {
-        if (plan_.chunk.episode != moment().episode) return 0;
+        if (!progress().can_play(plan_)) return 0;
         const auto life = static_cast<std::int64_t>((plan_.expires_at - moment().at) * cadence_.rate);
         return std::max<std::int64_t>(0, std::min(cadence_.step_of(plan_.end_tick) - moment().step, life));
     }
@@ -169,13 +225,21 @@ private:
             const auto sent = unanswered_.find(refusal.input_id);
             const bool is_obsolete = sent != unanswered_.end() && !is_current(*sent->second.moment);
             counters.stale += refusal.stale;
-            if (!refusal.stale && !is_obsolete) exchange_.error.publish(refusal.error);
+            if (refusal.stale || is_obsolete) continue;
+            fail(refusal.error, sent == unanswered_.end() ? -never : sent->second.moment->at, now);
         }
         for (Chunk& chunk : std::exchange(remote_->chunks, {})) take(chunk, now);
     }
 
+    void fail(const Error& error, double observed_at, double now) {
+        diagnosis_.note_fault(error, now);
+        exchange_.error.publish(error);
+        answered_at = std::max(answered_at, observed_at);
+    }
+
     bool is_current(const Moment& moment) const {
-        return moment.episode == progress().episode && moment.at >= primed_at_;
+        return moment.episode == progress().episode &&
+               moment.at >= std::max(primed_at_, progress().restarted_at);
     }
 
     void take(Chunk& chunk, double now) {
@@ -187,7 +251,8 @@ private:
             const Moment& moment = *found->second.moment;
             const ChunkInfo info = measure(chunk, found->second, now);
             if (moment.episode == progress().episode) {
-                adopt(chunk.data, info, moment);
+                adopt(chunk.data, info, moment, now);
+                answered_at = std::max(answered_at, moment.at);
                 passed = cadence_.step_of(progress().next_tick) - moment.step;
             }
         }
@@ -205,19 +270,28 @@ private:
             sent.confirmed_at == never
                 ? network_s / 2
                 : std::clamp(sent.confirmed_at - round_trip_s_ / 2 - moment.at, 0.0, network_s);
-        pacing_.delay.add(now - moment.at);
-        pacing_.service.add(chunk.compute_s + network_s - upload_s);
+        if (!options_.wait_s) {
+            pacing_.delay.add(now - moment.at);
+            pacing_.service.add(chunk.compute_s + network_s - upload_s);
+        }
+        diagnosis_.note_chunk(network_s, chunk.queue_s + chunk.compute_s, now);
         return {counters.chunks, moment.episode, moment.step,     chunk.version,       chunk.reset,
                 upload_s,        chunk.queue_s,  chunk.compute_s, network_s - upload_s};
     }
 
-    void adopt(const Value& data, const ChunkInfo& info, const Moment& moment) {
+    void adopt(const Value& data, const ChunkInfo& info, const Moment& moment, double now) {
         try {
             plan_ = planner_.make(data, info.step);
+        } catch (const ShapeError& error) {
+            if (may_misfit_) misfit = Error("bad_config", std::string("reopening failed: ") + error.what());
+            if (!may_misfit_ && is_current(moment)) fail(error, moment.at, now);
+            return;
         } catch (const Error& error) {
-            if (is_current(moment)) exchange_.error.publish(error);
+            if (is_current(moment)) fail(error, moment.at, now);
             return;
         }
+        may_misfit_ = false;
+        misfit.reset();
         plan_.chunk = info;
         plan_.observed_at = moment.at;
         plan_.expires_at = moment.at + pacing_.max_age_s();
@@ -227,6 +301,7 @@ private:
     const ControlOptions& options_;
     const Cadence& cadence_;
     Exchange& exchange_;
+    Dialler& dialler_;
     Planner planner_;
     Plan plan_;
     double primed_at_ = -never;
@@ -236,6 +311,8 @@ private:
     Remote* remote_ = nullptr;
     std::string reset_;
     Pacing pacing_{options_, cadence_};
+    Diagnosis diagnosis_{cadence_.allowed_s};
+    bool may_misfit_ = false;
     Sent last_;
     std::map<std::int64_t, Sent> unanswered_;
     bool is_offered_ = false;  // the server may still hold an observation

@@ -34,6 +34,7 @@ public:
         : delay(cadence.seconds(1)),
           cadence_(cadence),
           horizon_s_(cadence.seconds(cadence.horizon)),
+          wait_s_(options.wait_s),
           has_max_age_(options.max_age_s.has_value()) {}
 
     Estimate upload{0};   // from the start of a send until the worker has confirmed it
@@ -57,6 +58,7 @@ public:
 
     /// The age at which an observation can give no action that would be played.
     double stale_s() const {
+        if (wait_s_) return *wait_s_;
         if (has_max_age_) return cadence_.max_age_s;
         return cadence_.waits ? cadence_.max_age_s + upload.seconds() : horizon_s_;
     }
@@ -76,6 +78,7 @@ private:
 
     Cadence cadence_;
     double horizon_s_;
+    std::optional<double> wait_s_;
     bool has_max_age_;
 };
 

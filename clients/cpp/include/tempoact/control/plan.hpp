@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tempoact/control/cadence.hpp"
-#include "tempoact/control/finite.hpp"
+#include "tempoact/control/mixing.hpp"
 #include "tempoact/tick.hpp"
 
 namespace tempoact::detail {
@@ -22,44 +22,54 @@ struct Plan {
     std::vector<double> numbers;
 };
 
+/// A loop has one, so that its actions keep their shape through episodes and sessions.
 class Planner {
 public:
-    Planner(const ControlOptions& options, const Cadence& cadence)
-        : key_(options.action_key), cadence_(cadence), width_(options.fallback.size()) {}
+    Planner(const ControlOptions& options, const Cadence& cadence, const Assignment& assigned)
+        : key_(options.action_key), cadence_(cadence), guard_(options, declared_by(assigned)) {
+        require(!mixes() || !guard_.columns.empty(), "actions",
+                "given for servo_rate, which must know what the columns are: such as {{\"linear\"}}, "
+                "or {{\"linear\", 3}, {\"quaternion\", 4}}. The model may declare them too");
+    }
 
-    /// Throws if the chunk has no usable actions. `step` is that of its first row.
+    /// Throws if the robot may not play the chunk. `step` is that of its first row.
     Plan make(const Value& data, std::int64_t step) {
         const Array& array = select(data);
-        const std::size_t width = array.size() / array.shape()[0];
         const auto rows = std::min(cadence_.horizon, static_cast<std::int64_t>(array.shape()[0]));
-        // The robot indexes an action without looking at its size.
-        if (width_ && width != width_) {
-            throw failure("has actions of " + std::to_string(width) + " numbers, but the " +
-                          "fallback or the earlier ones have " + std::to_string(width_));
-        }
-        const std::vector<double> numbers = to_doubles(array, static_cast<std::size_t>(rows) * width);
-        if (!are_finite(numbers.data(), numbers.size())) throw failure("has a NaN or infinite value");
-
         Plan plan;
-        plan.width = width_ = width;
+        plan.width = array.size() / array.shape()[0];
         plan.first_tick = cadence_.first_tick_of(step);
         plan.end_tick = cadence_.first_tick_of(step + rows);
-        const bool is_discrete = array.dtype()[1] != 'f';
-        for (std::int64_t tick = plan.first_tick; tick < plan.end_tick; ++tick) {
-            const std::int64_t row = std::clamp<std::int64_t>(cadence_.step_of(tick) - step, 0, rows - 1);
-            const double share = cadence_.steps_in(tick) - static_cast<double>(step + row);
-            const bool holds = is_discrete || row + 1 == rows || share < Cadence::rounding;
-            const double* from = &numbers[static_cast<std::size_t>(row) * width];
-            for (const double* each = from; each < from + width; ++each) {
-                plan.numbers.push_back(holds ? *each : *each + share * (each[width] - *each));
-            }
+        plan.numbers = to_doubles(array, static_cast<std::size_t>(rows) * plan.width);
+        guard_.check(array, plan.numbers);
+        if (mixes()) {
+            interpolate(plan, step, rows, /*is_whole=*/array.dtype()[1] != 'f');
+            guard_.check(array, plan.numbers);  // the short way round may lead out of bounds
         }
         return plan;
     }
 
 private:
-    Error failure(const std::string& fault) const {
-        return {"model_error", "the model's '" + key_ + "' " + fault};
+    bool mixes() const { return cadence_.tick_rate != cadence_.rate; }
+
+    std::vector<Columns> declared_by(const Assignment& assigned) const {
+        auto found = assigned.actions.find(key_);
+        if (found == assigned.actions.end()) found = assigned.actions.find("");
+        return found == assigned.actions.end() ? std::vector<Columns>() : found->second;
+    }
+
+    /// From a row for each step to one for each tick. The last step's ticks hold.
+    void interpolate(Plan& plan, std::int64_t step, std::int64_t rows, bool is_whole) const {
+        const std::vector<double> by_step = std::exchange(plan.numbers, {});
+        const std::vector<Span> spans = spans_of(guard_.columns, plan.width);
+        for (std::int64_t tick = plan.first_tick; tick < plan.end_tick; ++tick) {
+            const std::int64_t row = std::clamp<std::int64_t>(cadence_.step_of(tick) - step, 0, rows - 1);
+            const double share = cadence_.steps_in(tick) - static_cast<double>(step + row);
+            const bool holds = row + 1 == rows || share < Cadence::rounding;
+            const double* from = &by_step[static_cast<std::size_t>(row) * plan.width];
+            const auto action = plan.numbers.insert(plan.numbers.end(), from, from + plan.width);
+            if (!is_whole) mix(spans, &*action, holds ? from : from + plan.width, holds ? 0 : share);
+        }
     }
 
     const Array& select(const Value& data) const {
@@ -67,7 +77,7 @@ private:
             throw Error("model_error", "action_key is '" + key_ + "', but no array has that name");
         }
         const Array& array = data[key_].as<Array>();
-        if (array.shape().empty() || !array.size()) throw failure("has no actions");
+        if (array.shape().empty() || !array.size()) throw guard_.failure("has no actions");
         return array;
     }
 
@@ -80,13 +90,15 @@ private:
         const auto take_any = [&](auto... types) { (take(types), ...); };
         take_any(float{}, double{}, bool{}, std::int8_t{}, std::int16_t{}, std::int32_t{},
                  std::int64_t{}, std::uint8_t{}, std::uint16_t{}, std::uint32_t{}, std::uint64_t{});
-        if (numbers.empty()) throw failure("is " + array.describe() + ", which C++ has no type for");
+        if (numbers.empty()) {
+            throw guard_.failure("is " + array.describe() + ", which C++ has no type for");
+        }
         return numbers;
     }
 
     std::string key_;
     Cadence cadence_;
-    std::size_t width_;  // 0 until it is known
+    Guard guard_;
 };
 
 }  // namespace tempoact::detail

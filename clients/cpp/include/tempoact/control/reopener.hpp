@@ -53,6 +53,9 @@ private:
 
     /// The robot ticks on at the old rate, which would play another at the wrong speed.
     static void check_cadence(const Assignment& now, const Assignment& before) {
+        if (now.actions != before.actions) {
+            throw Error("bad_config", "the server's model now declares other actions");
+        }
         if (now.chunk_items == before.chunk_items && now.rate == before.rate) return;
         const auto describe = [](const Assignment& each) {
             return std::to_string(each.chunk_items) + " at " + std::to_string(each.rate) + " Hz";

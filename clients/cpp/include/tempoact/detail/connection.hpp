@@ -56,6 +56,9 @@ public:
         return action();
     }
 
+    /// Has the next turn start at once. It takes no lock.
+    void wake() noexcept { socket_.wake(); }
+
     double deadline() const { return now_s() + options_.timeout_s; }
 
     /// Tries `is_done` after each turn, and returns false once the deadline has passed.

@@ -17,6 +17,7 @@ public:
     std::optional<Error> fault;  // the last message that either side could not read
     double heard_at = -never;
     bool has_left = false;
+    std::int64_t answered_ping = 0;  // the number of the last
 
     /// An open that was given up stays on the link until the hub answers, which it may never.
     bool can_open() const { return is_welcome_ && link_.unacked_bytes() < most_unacked_bytes; }
@@ -26,7 +27,14 @@ public:
         return sessions_[remote->id] = remote;
     }
 
-    void leave() { link_.send("Goodbye", {{"request", 1}}); }
+    void leave() { link_.send("Goodbye", {{"request", goodbye}}); }
+
+    /// Returns its number, or 0 if the hub is too old for it.
+    std::int64_t ping() {
+        if (limits->revision < robots_revision) return 0;
+        link_.send("Ping", {{"request", ++last_request_}});
+        return last_request_;
+    }
 
     void receive(Parts frames, double now) {
         try {
@@ -74,8 +82,10 @@ private:
             welcome(message.fields);
         } else if (message.type == "Fault") {
             fault = message.error();
-        } else if (message.type == "Reply") {  // Goodbye is the only request
-            has_left = true;
+        } else if (message.type == "Reply") {
+            const std::int64_t request = message.fields["request"].integer();
+            has_left |= request == goodbye;
+            answered_ping = std::max(answered_ping, request);
         }
     }
 
@@ -85,7 +95,8 @@ private:
         };
         is_welcome_ = true;
         lease_s_ = fields["lease_s"].number();
-        limits = {size("input_window"), size("buffer_chunks"), size("max_message_bytes")};
+        limits = {size("input_window"), size("buffer_chunks"), size("max_message_bytes"),
+                  fields.as<Map>().count("revision") ? size("revision") : 0};
     }
 
     void redial(const std::string& cause, bool can_resume) {
@@ -101,8 +112,10 @@ private:
     }
 
     static constexpr std::size_t most_unacked_bytes = 64 << 20;
+    static constexpr std::int64_t goodbye = 1;  // its request's number
 
     Link link_;
+    std::int64_t last_request_ = goodbye;
     bool is_welcome_ = false;  // the hub has answered on this link
     double lease_s_ = never;   // a link with no session to resume waits for as long as it takes
     double beat_at_ = now_s() + beat_s;

@@ -9,6 +9,7 @@
 #include "tempoact/chunk.hpp"
 #include "tempoact/detail/clock.hpp"
 #include "tempoact/detail/link.hpp"
+#include "tempoact/options.hpp"
 
 namespace tempoact::detail {
 
@@ -17,11 +18,14 @@ void remove_where(Container& container, Predicate matches) {
     container.erase(std::remove_if(container.begin(), container.end(), matches), container.end());
 }
 
+inline constexpr std::size_t robots_revision = 3;  // which added `Ping` and `speed`
+
 /// The hub's `Welcome`.
 struct Limits {
     std::size_t input_window = 0;
     std::size_t buffer_chunks = 0;
     std::size_t max_message_bytes = 0;
+    std::size_t revision = 0;
 };
 
 /// An `Open`, but for the session's id and token.
@@ -37,6 +41,7 @@ struct Assignment {
     std::string version;
     double rate = 0;
     std::int64_t chunk_items = 0;
+    std::map<std::string, std::vector<Columns>> actions;  // by output, or under "" for any
 };
 
 struct Ending {
@@ -64,6 +69,8 @@ public:
     std::optional<Assignment> assigned;
     std::optional<Ending> ended;
     bool is_queued = false;
+    std::string delay;  // why it waits for another worker, if it does
+    bool steps_only = false;  // each input then tells of the chunks, so reports can be rare
     bool is_attached = false;  // the hub at the other end of the link knows this session
     std::deque<Chunk> chunks;
     std::int64_t dropped_chunks = 0;
@@ -81,6 +88,8 @@ public:
     }
 
     bool has_delivered_all() const { return is_attached && in_window_.empty(); }
+    bool is_acknowledged(std::int64_t input_id) const { return is_attached && input_id <= ack_; }
+    std::int64_t last_id() const { return last_id_; }
 
     /// Never waits. A streamed input that is still waiting for room in the window is replaced.
     std::int64_t submit(const std::string& mode, Payload value, Value observed = nullptr) {
@@ -99,7 +108,9 @@ public:
         const auto limit = received_ + static_cast<std::int64_t>(limits_.buffer_chunks - held);
         const std::tuple state(received_, limit, hungry);
         if (!is_attached || state <= reported_) return;
+        if (steps_only && now_s() < reported_at_ + beat_s) return;
         reported_ = state;
+        reported_at_ = now_s();
         Map fields{{"received", received_}, {"limit", limit}, {"hungry", hungry}};
         if (next_chunk_due_at) {
             const double now = now_s();
@@ -137,6 +148,7 @@ public:
             assign(message.fields);
         } else if (message.type == "Queued") {
             is_queued = true;
+            if (assigned) delay = message.fields["cause"].text();
         } else if (message.type == "Closed") {
             end({message.fields["reason"].text(), message.error()});
         }
@@ -150,7 +162,20 @@ private:
         Value observed;
     };
 
-    static bool is_step(const Input& input) { return input.mode == "step"; }
+    /// One that is kept until it is answered, unlike a robot's observation.
+    static bool is_step(const Input& input) { return input.mode == "step" && !input.observed.is<Map>(); }
+
+    static std::map<std::string, std::vector<Columns>> read_actions(const Value& fields) {
+        std::map<std::string, std::vector<Columns>> actions;
+        if (!fields.as<Map>().count("actions") || !fields["actions"].is<Map>()) return actions;
+        for (const auto& [name, columns] : fields["actions"].as<Map>()) {
+            for (const Value& each : columns.as<List>()) {
+                const auto count = static_cast<std::size_t>(each.as<List>().at(1).integer());
+                actions[name].push_back({each.as<List>().at(0).text(), count});
+            }
+        }
+        return actions;
+    }
 
     static std::string random_id() {
         std::string id;
@@ -161,7 +186,7 @@ private:
     void assign(const Value& fields) {
         if (!assigned) received_ = fields["next_index"].integer();
         assigned = {fields["epoch"].integer(), fields["worker"].text(), fields["version"].text(),
-                    fields["rate"].number(), fields["chunk_items"].integer()};
+                    fields["rate"].number(), fields["chunk_items"].integer(), read_actions(fields)};
         const std::string& cause = fields["cause"].text();
         if (cause == "snapshot" || cause == "reopen") {
             reset_ = fields["rebuilt"].as<bool>() ? "rebuilt" : cause;
@@ -171,6 +196,8 @@ private:
         in_window_.clear();
         sent_id_ = ack_ = 0;
         reported_ = {-1, 0, false};
+        reported_at_ = -never;
+        delay.clear();
         report();
         flush();
     }
@@ -274,6 +301,7 @@ private:
     std::int64_t ack_ = 0;
     std::int64_t received_ = 0;
     std::tuple<std::int64_t, std::int64_t, bool> reported_;
+    double reported_at_ = -never;
     std::string reset_;  // for the next chunk
 };
 

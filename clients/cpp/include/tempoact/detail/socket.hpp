@@ -4,6 +4,7 @@
 #include <cmath>
 #include <zmq.hpp>
 
+#include "tempoact/detail/bell.hpp"
 #include "tempoact/detail/keys.hpp"
 #include "tempoact/detail/link.hpp"
 #include "tempoact/options.hpp"
@@ -42,9 +43,6 @@ public:
         dealer_.set(zmq::sockopt::tcp_maxrt, 10'000);
         dealer_.set(zmq::sockopt::connect_timeout, 2'500);
         dealer_.connect(address);
-        bell_.bind("inproc://bell");
-        bell_push_.set(zmq::sockopt::linger, 0);
-        bell_push_.connect("inproc://bell");
     } catch (const zmq::error_t& error) {
         throw Error("bad_config", "cannot connect to '" + address + "': " + error.what());
     }
@@ -74,20 +72,18 @@ public:
     /// Returns early for a packet, or for `wake`.
     void wait(double seconds) {
         zmq::pollitem_t items[] = {{dealer_.handle(), 0, ZMQ_POLLIN, 0},
-                                   {bell_.handle(), 0, ZMQ_POLLIN, 0}};
+                                   {nullptr, bell_.descriptor(), ZMQ_POLLIN, 0}};
         zmq_poll(items, 2, std::lround(std::ceil(std::max(0.0, seconds) * 1000)));
-        while (zmq_recv(bell_.handle(), nullptr, 0, ZMQ_DONTWAIT) >= 0) {
-        }
+        if (items[1].revents) bell_.silence();
     }
 
-    /// The one call that other threads may make, one at a time.
-    void wake() noexcept { zmq_send(bell_push_.handle(), "", 0, ZMQ_DONTWAIT); }
+    /// The one call that other threads may make.
+    void wake() noexcept { bell_.ring(); }
 
 private:
     zmq::context_t context_;
     zmq::socket_t dealer_{context_, zmq::socket_type::dealer};
-    zmq::socket_t bell_{context_, zmq::socket_type::pair};
-    zmq::socket_t bell_push_{context_, zmq::socket_type::pair};
+    Bell bell_;
 };
 
 }  // namespace tempoact::detail
