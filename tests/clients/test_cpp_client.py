@@ -281,19 +281,17 @@ def test_both_loops_follow_the_table(robot, stage):
 
 @pytest.mark.parametrize("way_out", ["clear", "reset", "prime"])
 def test_a_latch_holds_the_fallback_and_the_first_reason(robot, stage, way_out):
-    good, bad = {"x": 0.0}, {"x": 1.0}
-    chunks = [np.ones((4, 1)), np.full((4, 1), np.nan)]
+    good, chunks = {"x": 0.0}, [np.ones((4, 1))]
     options = {"latch": True, "fallback": [0], "when_starved": "wait", "max_age": PATIENCE_S}
-    loop = robot(stage.address, init=chunks, speed=0.001, **options)
+    loop = robot(stage.address, init=chunks, speed=0.001, prefetch=0, **options)
     tick_until(loop, good, lambda tick: not tick.starved)  # to be starting is no fault
-    with refused("model_error"):
-        loop.prime(bad)
-    reason_of(loop, "model_error", bad)
-    chunks = count_chunks(loop) + 2  # of which the second is surely good
-    while count_chunks(loop) < chunks:
+    reason_of(loop, "bad_observation", {"x": np.nan})
+    before = count_chunks(loop)
+    while count_chunks(loop) == before:
         tick = loop.tick(good)
-        assert (tick.reason, list(tick.action)) == ("model_error", [0])
+        assert (tick.reason, list(tick.action)) == ("bad_observation", [0])
         assert "NaN" in tick.error.message
+    assert loop.tick(good).starved
     getattr(loop, way_out)(*[good] * (way_out == "prime"))
     assert tick_until(loop, good, lambda tick: not tick.starved).action[0] == 1
 
@@ -332,34 +330,35 @@ def test_a_late_observation_is_dropped_and_a_late_action_too(robot, stage, when_
 
 @pytest.fixture(scope="module")
 def mortal():
+    """A worker in a process of its own, and a link that can be held up."""
     with (
         tempoact.serve(model="robot_support:Tracer", isolation="process") as runtime,
         tempoact.connect(runtime.address) as operator,
+        Proxy(runtime.address) as proxy,
     ):
-        yield runtime.address, operator
+        yield operator.status()["workers"][0]["pid"], proxy
 
 
 @pytest.mark.parametrize("options", [{}, {"wait_s": 0.002}], ids=["chunks", "waiting"])
 def test_a_starved_tick_tells_a_frozen_worker_from_a_slow_link(robot, mortal, options):
-    address, operator = mortal
-    with Proxy(address) as proxy:
-        loop = robot(proxy.address, **options)
-        loop.prime(X)
-        os.kill(pid := operator.status()["workers"][0]["pid"], signal.SIGSTOP)
-        try:
-            assert reason_of(loop, "dead_worker").error.code == "lost"
-        finally:
-            os.kill(pid, signal.SIGCONT)
-        loop.prime(X)
-        proxy.uplink.clear()
-        try:
-            assert reason_of(loop, "slow_link").connected
-        finally:
-            proxy.uplink.set()
+    pid, proxy = mortal
+    loop = robot(proxy.address, **options)
+    loop.prime(X)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert reason_of(loop, "dead_worker").error.code == "lost"
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    loop.prime(X)
+    proxy.uplink.clear()
+    try:
+        assert reason_of(loop, "slow_link").connected
+    finally:
+        proxy.uplink.set()
 
 
 def test_a_robot_that_ticks_too_often_is_told(robot, stage):
-    loop = robot(stage.address, init=[np.ones((4, 1))], when_starved="wait", speed=0.1)
+    loop = robot(stage.address, init=[np.ones((4, 1))], when_starved="wait", speed=0.1, prefetch=0)
     tick = tick_until(loop, {"x": 0.0}, lambda tick: tick.error and not tick.starved)
     assert "the robot moves too fast" in tick.error.message
 

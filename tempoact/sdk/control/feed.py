@@ -36,8 +36,9 @@ class _Sent:
     at: float
     epoch: int
     stale_at: float = math.inf
-    gets_grant: bool = True
+    gets_grant: bool = True  # as it arrives, so that its upload can be timed
     confirmed_at: float | None = None
+    is_refused: bool = False
 
 
 class Feed(Playback):
@@ -86,8 +87,8 @@ class Feed(Playback):
         """Send what is due, and return how long the next poll can wait."""
         now = self._actor.now
         self._intake.collect()
-        self._follow_last(now)
         self.take_refusals()
+        self._follow_last(now)
         wait_s = self._send_at_once(now) if self._buffer.options.wait_s else self._send_ahead(now)
         self.diagnosis.follow(self._last_id, now)
         return wait_s
@@ -153,8 +154,6 @@ class Feed(Playback):
 
     def _follow_last(self, now: float) -> None:
         remote, last = self._remote, self._last
-        self._buffer.counters.stale += remote.stale_inputs
-        remote.stale_inputs = 0
         if last is None:
             self._last_id = remote.submit("pause")
             self._last = _Sent(self._last_id, None, now, remote.epoch)
@@ -165,14 +164,14 @@ class Feed(Playback):
                 self._withdraw()  # or a new owner would be sent it again
 
     def _confirm(self, sent: _Sent, now: float) -> None:
-        sent.confirmed_at, upload_s = now, None
+        sent.confirmed_at, upload_s = now, now - sent.at
         self.diagnosis.follow(self._last_id, now)
-        if sent.gets_grant and sent.epoch == self._remote.epoch:  # or it has waited for more
-            upload_s = now - sent.at
+        if (sent.gets_grant or sent.is_refused) and sent.epoch == self._remote.epoch:
             self._round_trip_s = min(self._round_trip_s, upload_s)
             self._pacing.upload.add(upload_s)
-        if sent.id in self._unanswered:
-            self.diagnosis.note_held(upload_s, now)
+            self.diagnosis.note_upload(upload_s)
+        if sent.id in self._unanswered and not sent.is_refused:
+            self.diagnosis.note_held(now)
 
     def _rests(self, now: float) -> bool:
         """A starving robot would ask a misfit without a pause, for chunks that it drops."""
@@ -244,9 +243,15 @@ class Feed(Playback):
         self._remote.waiters.wake()
 
     def take_refusals(self) -> None:
-        while self._remote.errors:
-            error = self._remote.errors.popleft()
-            sent = self._unanswered.get(getattr(error, "input_id", 0))
+        remote = self._remote
+        if remote.stale_inputs and self._last:  # no other was on its way
+            self._buffer.counters.stale += remote.stale_inputs
+            remote.stale_inputs, self._last.is_refused = 0, True
+            self.diagnosis.rest()
+        while remote.errors:
+            error = remote.errors.popleft()
+            if sent := self._unanswered.get(getattr(error, "input_id", 0)):
+                sent.is_refused = True
             self._fail(error, sent.moment if sent else None)
 
     def _fail(self, error: Error, moment: Moment | None) -> None:

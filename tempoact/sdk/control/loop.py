@@ -98,12 +98,6 @@ class _Loop(SessionBase):
     def _follow(self, remote: RemoteSession) -> None:
         self._remote = remote
 
-    def _finish_writing(self) -> None:
-        if hook := self._controller.hook:
-            hook.finish(wait=True)
-        if self._writer:
-            self._writer.close()
-
 
 class ControlLoop(_Loop, BlockingSessionBase):
     """A session that feeds a control loop with actions."""
@@ -118,7 +112,10 @@ class ControlLoop(_Loop, BlockingSessionBase):
         try:
             super().close()
         finally:
-            self._finish_writing()
+            if hook := self._controller.hook:
+                hook.finish(wait=True)
+            if self._writer:
+                self._writer.close()
 
 
 class AsyncControlLoop(_Loop, AsyncSessionBase):
@@ -132,8 +129,10 @@ class AsyncControlLoop(_Loop, AsyncSessionBase):
         try:
             await super().close()
         finally:
-            if self._controller.hook or self._writer:
-                await asyncio.to_thread(self._finish_writing)
+            if hook := self._controller.hook:
+                await asyncio.to_thread(hook.finish, wait=True)
+            if self._writer:
+                await self._writer.close_async()
 
 
 def open_loop(

@@ -7,7 +7,7 @@ import numpy as np
 
 from tempoact.kernels.actions import Columns, spans
 
-_TINY = 1e-9
+_TINY = 1e-300
 _HALF_TURN = math.pi + 1e-6  # float32 rounds pi up
 
 _Mix = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
@@ -37,7 +37,7 @@ def _angle(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Across the seam, it stays within the policy's own turn: from -pi, say, or from 0."""
     turned = start + share * _wrap(end - start)
     middle = math.pi * np.round((start + end) / math.tau)
-    crosses = (abs(end - start) > math.pi) & (share > 0)
+    crosses = (abs(end - start) > _HALF_TURN) & (share > 0)
     return np.where(crosses, middle + _wrap(turned - middle), _linear(start, end, share))
 
 

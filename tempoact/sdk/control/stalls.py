@@ -97,10 +97,11 @@ class Diagnosis:
     def note_fault(self, error: Error, now: float) -> None:
         self._fault, self._held_at = (Stall.of(error), now), math.inf
 
-    def note_held(self, upload_s: float | None, now: float) -> None:
+    def note_held(self, now: float) -> None:
         self._held_at = min(self._held_at, now)
-        if upload_s is not None:
-            self._link_s = max(self._link_s, upload_s - self._worker_delay_s)
+
+    def note_upload(self, upload_s: float) -> None:
+        self._link_s = max(self._link_s, upload_s - self._worker_delay_s)
 
     def note_chunk(self, link_s: float, model_s: float, now: float) -> None:
         """Call this before the guard sees it."""
@@ -112,7 +113,7 @@ class Diagnosis:
             self._fault = None
 
     def rest(self) -> None:
-        """The loop wants no chunk for now."""
+        """The worker has no observation to run."""
         self._held_at = math.inf
 
     def restart(self) -> None:

@@ -11,6 +11,7 @@ from tempoact.config import BUILTIN_FOLDER, Config
 from tempoact.kernels.profile import read_profile
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.control.controller import open_controller
+from tempoact.sdk.control.observations import freeze
 from tempoact.sdk.control.options import ControlOptions, control_spec
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.world import World
@@ -49,7 +50,7 @@ class Policy(tempoact.Model):
         return {}
 
     def step(self, states, inputs):
-        self._spend(self._call_s)
+        self._spend(max(each.get("call_s", self._call_s) for each in inputs))
         self._calls += inputs
         return [({}, {"actions": self._plan(each)}) for each in inputs]
 
@@ -111,6 +112,9 @@ class Arm:
         tick = self.loop.tick({"at": world.now, **self.sensors}, world.now)
         world.run(world.now + self.loop.cadence.tick_s)
         return tick
+
+    def prime(self):
+        self._finish(self.loop.prime(freeze({"at": self.world.now, **self.sensors})))
 
     def run(self, duration_s):
         return [self.tick() for _ in range(round(duration_s * self.loop.cadence.tick_rate))]

@@ -73,6 +73,38 @@ def test_a_history_of_images_is_compressed_too(client, model):
     assert np.abs(front - [IMAGE, 255 - IMAGE]).mean() < 2
 
 
+@pytest.mark.parametrize("history", [3, 16])
+def test_no_stack_of_steps_passes_for_a_picture(client, model, history):
+    mask = RAMP[0, :16, :20] * 7
+    exact = {"mask": mask, "masks": [mask] * 3, "table": mask[:, :3], "deep": {"mask": mask}}
+    model.output = lambda value: {"actions": np.zeros((HORIZON, 1))}
+    client.control(encoding="jpeg", history=history).prime(exact | {"pair": [IMAGE[:120]] * 2})
+    [[seen]] = model.batches
+    for name in ("mask", "masks", "table"):
+        np.testing.assert_array_equal(seen[name], [exact[name]] * history)
+    np.testing.assert_array_equal(seen["deep"]["mask"], [mask] * history)
+    assert seen["pair"].shape == (history, 2, 120, 640, 3)  # which fits a message only as JPEG
+
+
+def test_each_output_has_its_own_columns_and_bounds(client, model):
+    model.output = lambda _: {"yaw": np.array([3.0, -3]), "grip": np.array([0.0, 1])}
+    options = {"action_key": None, "speed": 1 / Tracer.rate, "servo_rate": 2, "max_age": math.inf}
+    loop = client.control(actions={"yaw": "angle", "grip": "discrete"}, **options)
+    loop.prime({})
+    between = [loop.tick({}).action for _ in range(2)][1]
+    assert (abs(between["yaw"]), between["grip"]) == (pytest.approx(math.pi), 0)
+    with pytest.raises(tempoact.Error, match="what the columns of 'grip' are"):
+        client.control(actions={"yaw": "angle"}, **options).prime({})
+    with pytest.raises(tempoact.Error, match=r"'grip' has 1\.0 in column 0"):
+        client.control(actions="linear", bounds={"grip": (0, 0.5)}, **options).prime({})
+
+
+def test_a_fallback_function_gets_no_nan_to_the_robot_either(client):
+    loop = client.control(fallback=lambda seen: seen["q"])
+    with pytest.raises(tempoact.Error, match="the fallback has a NaN"):
+        loop.tick({"x": 1.0, "q": np.array([0, math.nan])})
+
+
 def test_only_the_named_keys_may_hold_nan_and_infinity(client, model):
     loop, scan = client.control(allow_nonfinite=["depth", "lidar.far"]), [1, math.nan, math.inf]
     loop.prime({"x": 1.0, "head": {"depth": np.array(scan)}, "lidar": {"far": scan}})

@@ -57,8 +57,9 @@ public:
     /// Sends what is due, and returns when the next send could be.
     double poll(double now) {
         follow_ticks();
+        take_refusals(now);
         follow_last(now);
-        take_answers(now);
+        for (Chunk& chunk : std::exchange(remote_->chunks, {})) take(chunk, now);
         if (remote_->ended) return never;
         remote_->next_chunk_due_at = now + left_s(now) - cadence_.seconds(cadence_.prefetch);
         remote_->report();
@@ -108,8 +109,9 @@ private:
         double at = -never;
         std::int64_t epoch = 0;
         double stale_at = never;
-        bool gets_grant = true;
+        bool gets_grant = true;  // as it arrives, so that its upload can be timed
         double confirmed_at = never;
+        bool is_refused = false;
     };
 
     const Progress& progress() const { return exchange_.progress.current(); }
@@ -144,13 +146,13 @@ private:
         if (remote_->is_acknowledged(last_.id) || remote_->has_delivered_all()) {
             last_.confirmed_at = now;
             diagnosis_.follow(dialler_, *remote_, now);
-            // Otherwise it has waited for more than the link.
-            const bool is_upload = last_.gets_grant && last_.epoch == remote_->assigned->epoch;
             if (unanswered_.count(last_.id)) {
                 unanswered_[last_.id] = last_;
-                diagnosis_.note_held(is_upload ? now - last_.at : 0, now);
+                if (!last_.is_refused) diagnosis_.note_held(now);
             }
-            if (!is_upload) return;
+            if (!last_.gets_grant && !last_.is_refused) return;
+            if (last_.epoch != remote_->assigned->epoch) return;  // it has waited for a worker too
+            diagnosis_.note_upload(now - last_.at);
             round_trip_s_ = std::min(round_trip_s_, now - last_.at);
             pacing_.upload.add(now - last_.at);
         } else if (now > last_.stale_at) {
@@ -220,15 +222,16 @@ private:
 
     // Chunks.
 
-    void take_answers(double now) {
+    void take_refusals(double now) {
         for (const Refusal& refusal : std::exchange(remote_->refusals, {})) {
             const auto sent = unanswered_.find(refusal.input_id);
             const bool is_obsolete = sent != unanswered_.end() && !is_current(*sent->second.moment);
             counters.stale += refusal.stale;
+            last_.is_refused |= refusal.input_id == last_.id;
+            diagnosis_.rest();
             if (refusal.stale || is_obsolete) continue;
             fail(refusal.error, sent == unanswered_.end() ? -never : sent->second.moment->at, now);
         }
-        for (Chunk& chunk : std::exchange(remote_->chunks, {})) take(chunk, now);
     }
 
     void fail(const Error& error, double observed_at, double now) {

@@ -8,6 +8,7 @@
 namespace tempoact::detail {
 
 inline constexpr double pi = 3.14159265358979323846;
+inline constexpr double half_turn = pi + 1e-6;  // a float rounds pi up
 
 using Quaternion = std::array<double, 4>;
 
@@ -30,7 +31,7 @@ inline double mix_linear(double start, double end, double share) {
 
 /// Across the seam, it stays within the policy's own turn: from -pi, say, or from 0.
 inline double mix_angles(double start, double end, double share) {
-    if (std::abs(end - start) <= pi || share == 0) return mix_linear(start, end, share);
+    if (std::abs(end - start) <= half_turn || share == 0) return mix_linear(start, end, share);
     const double turned = start + share * std::remainder(end - start, 2 * pi);
     const double middle = pi * std::nearbyint((start + end) / (2 * pi));
     return middle + std::remainder(turned - middle, 2 * pi);
@@ -55,10 +56,10 @@ inline Quaternion as_quaternion(const double* vector) {
 inline void mix_rotation_vectors(double* start, const double* end, double share) {
     if (share == 0) return;
     Quaternion between = mix_quaternions(as_quaternion(start), as_quaternion(end), share);
-    const bool is_short = std::max(length_of(start, 3), length_of(end, 3)) <= pi + 1e-6;
+    const bool is_short = std::max(length_of(start, 3), length_of(end, 3)) <= half_turn;
     if (is_short && between[0] < 0) between = weighted_sum(-1, between, 0, between);
     const double sine = length_of(&between[1], 3);
-    const double scale = 2 * std::atan2(sine, between[0]) / std::max(sine, 1e-9);
+    const double scale = 2 * std::atan2(sine, between[0]) / std::max(sine, 1e-300);
     for (std::size_t axis = 0; axis < 3; ++axis) start[axis] = scale * between[axis + 1];
 }
 

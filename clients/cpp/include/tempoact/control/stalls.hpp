@@ -87,8 +87,9 @@ public:
         rest();
     }
 
-    void note_held(double upload_s, double now) {
-        evidence.held_at = std::min(evidence.held_at, now);
+    void note_held(double now) { evidence.held_at = std::min(evidence.held_at, now); }
+
+    void note_upload(double upload_s) {
         evidence.link_s = std::max(evidence.link_s, upload_s - worker_delay_s_);
     }
 
@@ -103,7 +104,7 @@ public:
         rest();
     }
 
-    /// The loop wants no chunk for now.
+    /// The worker has no observation to run.
     void rest() { evidence.held_at = never; }
 
     /// Call this before and after sending.
