@@ -275,7 +275,7 @@ class Feed(Playback):
         if not self._buffer.options.wait_s:
             self._pacing.delay.add(now - moment.at)
             self._pacing.service.add(server.compute_s + network_s - upload_s)
-        self.diagnosis.note_chunk(network_s, server.queue_s + server.compute_s, now)
+        self.diagnosis.note_chunk(network_s, server.queue_s + server.compute_s, moment.at)
         return LoopTiming(
             server.queue_s, server.compute_s, server.batch_size, upload_s, network_s - upload_s
         )

@@ -62,7 +62,7 @@ class Diagnosis:
 
     def __init__(self, actor: ClientActor, remote: RemoteSession, allowed_s: float) -> None:
         """A loop starves if its chunks take longer than `allowed_s` from their observations."""
-        self.well_at = -math.inf  # when a chunk last came in time
+        self.well_at = -math.inf  # of the last observation whose chunk came in time
         self._actor = actor
         self._remote = remote
         self._allowed_s = allowed_s
@@ -103,12 +103,12 @@ class Diagnosis:
     def note_upload(self, upload_s: float) -> None:
         self._link_s = max(self._link_s, upload_s - self._worker_delay_s)
 
-    def note_chunk(self, link_s: float, model_s: float, now: float) -> None:
+    def note_chunk(self, link_s: float, model_s: float, observed_at: float) -> None:
         """Call this before the guard sees it."""
         delay_s, self._worker_delay_s = min(self._worker_delay_s, link_s), 0.0
         self._link_s, self._model_s, self._held_at = link_s - delay_s, model_s + delay_s, math.inf
         if link_s + model_s <= self._allowed_s:
-            self.well_at, self._fault = now, None
+            self.well_at, self._fault = observed_at, None
         elif self._fault and self._fault[0].reason != "dead_worker":
             self._fault = None
 
@@ -122,22 +122,17 @@ class Diagnosis:
     def follow(self, last_id: int, now: float) -> None:
         """Call this before and after sending."""
         remote = self._remote
-        if remote.has_delivered_all or remote.is_acknowledged(self._awaited_id):
-            if self._unconfirmed_at < math.inf:
-                self._worker_delay_s = max(0.0, now - self._reached_hub_at)
-                self.forget_ping()
-                self._unconfirmed_at = math.inf
-            if not remote.has_delivered_all:
-                self._awaited_id, self._unconfirmed_at = last_id, now
-        elif self._unconfirmed_at == math.inf:
-            self._awaited_id, self._unconfirmed_at = last_id, now
-        elif now >= self._unconfirmed_at + _PING_AFTER_S:
-            self._follow_ping(now)
+        is_settled = remote.has_delivered_all
         if remote.delay:
             self.note_fault(Error("lost", f"it waits for another worker: {remote.delay}"), now)
-        elif now >= self._reached_hub_at + _WORKER_SILENCE_S and remote.assigned:
-            text = f"worker {remote.assigned.worker} does not answer: it is dead or frozen"
-            self.note_fault(Error("lost", text), now)
+        if self._unconfirmed_at < math.inf:
+            if not (is_settled or remote.delay or remote.is_acknowledged(self._awaited_id)):
+                if now >= self._unconfirmed_at + _PING_AFTER_S:
+                    self._follow_ping(now)
+                return
+            self._worker_delay_s = max(0.0, now - self._reached_hub_at)
+            self.forget_ping()
+        self._awaited_id, self._unconfirmed_at = last_id, math.inf if is_settled else now
 
     def forget_ping(self) -> None:
         if self._ping is not None:
@@ -157,3 +152,6 @@ class Diagnosis:
             self.forget_ping()
         else:
             self._reached_hub_at = min(self._reached_hub_at, now)
+        if now >= self._reached_hub_at + _WORKER_SILENCE_S and (assigned := self._remote.assigned):
+            text = f"worker {assigned.worker} does not answer: it is dead or frozen"
+            self.note_fault(Error("lost", text), now)

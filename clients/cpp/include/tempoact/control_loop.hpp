@@ -111,7 +111,8 @@ private:
             throw Error("bad_input", "the key 'control' is reserved for the step and the delay");
         }
         const detail::Payload packed(example);
-        connection_->call([&] { packed.check_size(connection_->dialler.limits->max_message_bytes); });
+        connection_->call(
+            [&] { packed.check_size(connection_->dialler.limits->max_message_bytes); });
         const detail::Spec spec = detail::control_spec(options);
         const auto remote = detail::open_session(*connection_, spec);
         connection_->call([&] {
@@ -163,7 +164,8 @@ private:
 
     /// With `wait_s`, an earlier observation of the same step gives it no action.
     bool starves(double now) const noexcept {
-        const std::int64_t number = progress_.next_tick, step = controller_->cadence.step_of(number);
+        const std::int64_t number = progress_.next_tick,
+                           step = controller_->cadence.step_of(number);
         const bool is_replaced = plan().observed_at < own_from_ && plan().chunk.step == step;
         return latched_.error || !progress_.can_play(plan()) || number >= plan().end_tick ||
                now > plan().expires_at || is_replaced;
@@ -180,7 +182,8 @@ private:
         }
         const double steps_left = cadence.steps_in(plan().end_tick - progress_.next_tick);
         counters_.late += steps_left < static_cast<double>(cadence.prefetch);
-        if (!tick.error && now > paced_at_ + pace_window_s && is_too_fast(now)) tick.error = &too_fast_;
+        if (!tick.error && now > paced_at_ + pace_window_s && is_too_fast(now))
+            tick.error = &too_fast_;
     }
 
     /// The loop counts steps, so a robot that ticks too often moves too fast.
@@ -207,10 +210,12 @@ private:
             latched_ = explain(controller_->exchange.latched_status.current(), mismatch, now);
         }
         tick.reason = latched_.error ? latched_.reason : stall.reason;
-        if (latched_.error || !tick.error) tick.error = latched_.error ? latched_.error : stall.error;
+        if (latched_.error || !tick.error)
+            tick.error = latched_.error ? latched_.error : stall.error;
     }
 
-    detail::Stall explain(const detail::Status& known, const Error* mismatch, double now) const noexcept {
+    detail::Stall explain(const detail::Status& known, const Error* mismatch,
+                          double now) const noexcept {
         if (known.failure) return detail::Stall::of(*known.failure);
         if (now >= known.connected_until) return detail::Stall::of(stalls_->disconnected);
         if (mismatch) return detail::Stall::of(*mismatch);

@@ -39,7 +39,9 @@ struct Columns {
     std::string kind;
     std::size_t count = 0;  ///< 0 is all, if there are no other kinds
 
-    bool operator==(const Columns& other) const { return kind == other.kind && count == other.count; }
+    bool operator==(const Columns& other) const {
+        return kind == other.kind && count == other.count;
+    }
 };
 
 /// Each has one number for all columns, or one for each.

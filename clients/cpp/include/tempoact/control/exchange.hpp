@@ -24,7 +24,7 @@ struct Observation {
 struct Progress {
     std::int64_t episode = 0;
     std::int64_t next_tick = 0;
-    double observed_at = -never;  // when a tick last had an observation, copied or not
+    double observed_at = -never;   // when a tick last had an observation, copied or not
     double restarted_at = -never;  // by `reset` or `clear`
 
     bool can_play(const Plan& plan) const noexcept {

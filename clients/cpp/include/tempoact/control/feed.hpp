@@ -63,7 +63,8 @@ public:
         if (remote_->ended) return never;
         remote_->next_chunk_due_at = now + left_s(now) - cadence_.seconds(cadence_.prefetch);
         remote_->report();
-        if (!last_.id) last_ = {remote_->submit("pause", Payload()), {}, now, remote_->assigned->epoch};
+        if (!last_.id)
+            last_ = {remote_->submit("pause", Payload()), {}, now, remote_->assigned->epoch};
         const double send_at = options_.wait_s ? send_at_once(now) : send_ahead(now);
         diagnosis_.follow(dialler_, *remote_, now);
         return send_at;
@@ -138,7 +139,8 @@ private:
     /// If a later tick has passed over its observation, the next will have a fresher one.
     bool has_fresh_observation() const {
         return is_untried_ && moment().episode == progress().episode &&
-               moment().at >= std::max({progress().observed_at, progress().restarted_at, primed_at_});
+               moment().at >=
+                   std::max({progress().observed_at, progress().restarted_at, primed_at_});
     }
 
     void follow_last(double now) {
@@ -203,7 +205,9 @@ private:
         const auto delay = static_cast<std::int64_t>(std::ceil(pacing_.delay_s() * cadence_.rate));
         Map control{{"episode", moment().episode},
                     {"step", moment().step},
-                    {"delay", options_.wait_s ? 0 : cadence_.waits ? std::min(delay, left) : delay}};
+                    {"delay", options_.wait_s  ? 0
+                              : cadence_.waits ? std::min(delay, left)
+                                               : delay}};
         if (options_.horizon) control.emplace("horizon", options_.horizon);
         input.as<Map>().emplace("control", std::move(control));
         return input;
@@ -211,13 +215,16 @@ private:
 
     std::int64_t steps_left() const {
         if (!progress().can_play(plan_)) return 0;
-        const auto life = static_cast<std::int64_t>((plan_.expires_at - moment().at) * cadence_.rate);
-        return std::max<std::int64_t>(0, std::min(cadence_.step_of(plan_.end_tick) - moment().step, life));
+        const auto life =
+            static_cast<std::int64_t>((plan_.expires_at - moment().at) * cadence_.rate);
+        return std::max<std::int64_t>(
+            0, std::min(cadence_.step_of(plan_.end_tick) - moment().step, life));
     }
 
     /// An observation that arrived during a step would be stale by the next one.
     void withdraw() {
-        if (std::exchange(is_offered_, false) && !remote_->ended) remote_->submit("pause", Payload());
+        if (std::exchange(is_offered_, false) && !remote_->ended)
+            remote_->submit("pause", Payload());
     }
 
     // Chunks.
@@ -277,7 +284,7 @@ private:
             pacing_.delay.add(now - moment.at);
             pacing_.service.add(chunk.compute_s + network_s - upload_s);
         }
-        diagnosis_.note_chunk(network_s, chunk.queue_s + chunk.compute_s, now);
+        diagnosis_.note_chunk(network_s, chunk.queue_s + chunk.compute_s, moment.at);
         return {counters.chunks, moment.episode, moment.step,     chunk.version,       chunk.reset,
                 upload_s,        chunk.queue_s,  chunk.compute_s, network_s - upload_s};
     }
@@ -286,7 +293,8 @@ private:
         try {
             plan_ = planner_.make(data, info.step);
         } catch (const ShapeError& error) {
-            if (may_misfit_) misfit = Error("bad_config", std::string("reopening failed: ") + error.what());
+            if (may_misfit_)
+                misfit = Error("bad_config", std::string("reopening failed: ") + error.what());
             if (!may_misfit_ && is_current(moment)) fail(error, moment.at, now);
             return;
         } catch (const Error& error) {

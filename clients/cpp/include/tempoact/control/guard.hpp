@@ -64,8 +64,10 @@ inline std::vector<Columns> agree(std::vector<Columns> ours, const std::vector<C
     bool agrees = !width_of(theirs) || width_of(theirs) == width;
     for (const Span& its : spans_of(theirs, width ? width : 12)) {  // any one kind can fill 12
         for (const Span& own : spans_of(ours, width ? width : 12)) {
-            const bool overlaps = own.start < its.start + its.size && its.start < own.start + own.size;
-            const bool is_same = own.kind == its.kind && (own.kind == "angle" || own.start == its.start);
+            const bool overlaps =
+                own.start < its.start + its.size && its.start < own.start + own.size;
+            const bool is_same =
+                own.kind == its.kind && (own.kind == "angle" || own.start == its.start);
             agrees &= !overlaps || its.kind == "linear" || own.kind == "discrete" || is_same;
         }
     }
@@ -79,7 +81,9 @@ inline std::vector<Columns> agree(std::vector<Columns> ours, const std::vector<C
 class Guard {
 public:
     Guard(const ControlOptions& options, const std::vector<Columns>& models)
-        : columns(agree(options.actions, models)), key_(options.action_key), bounds_(options.bounds) {
+        : columns(agree(options.actions, models)),
+          key_(options.action_key),
+          bounds_(options.bounds) {
         const auto& [low, high] = bounds_;
         require(low.empty() == high.empty(), "bounds", "both low and high");
         expect_width(width_of(columns), "`actions`");
@@ -138,7 +142,8 @@ private:
     /// The robot indexes an action without looking at its size.
     void check_shape(const Shape& shape, std::size_t width) const {
         const auto refuse = [&](const std::string& why) {
-            const std::string fault = "has actions of " + std::to_string(width) + " numbers, " + why;
+            const std::string fault =
+                "has actions of " + std::to_string(width) + " numbers, " + why;
             throw ShapeError("model_error", failure(fault).what());
         };
         if (shape_ && shape != *shape_) refuse("and not the shape of the earlier ones");
@@ -149,7 +154,8 @@ private:
     }
 
     /// A policy that clips floats to a bound has rounded that bound.
-    std::string find_fault(const std::vector<double>& numbers, std::size_t width, bool rounds) const {
+    std::string find_fault(const std::vector<double>& numbers, std::size_t width,
+                           bool rounds) const {
         if (!are_finite(numbers.data(), numbers.size())) return "has a NaN or infinite value";
         for (std::size_t index = 0; index < numbers.size() && !bounds_.low.empty(); ++index) {
             const auto bound = [&](const std::vector<double>& side) {

@@ -22,7 +22,9 @@ inline Quaternion weighted_sum(double a, const Quaternion& x, double b, const Qu
     return {a * x[0] + b * y[0], a * x[1] + b * y[1], a * x[2] + b * y[2], a * x[3] + b * y[3]};
 }
 
-inline Quaternion unit(const Quaternion& x) { return weighted_sum(1 / length_of(x.data(), 4), x, 0, x); }
+inline Quaternion unit(const Quaternion& x) {
+    return weighted_sum(1 / length_of(x.data(), 4), x, 0, x);
+}
 
 /// Rounding must not carry it past either end, which may lie on a bound.
 inline double mix_linear(double start, double end, double share) {
@@ -44,7 +46,8 @@ inline Quaternion mix_quaternions(Quaternion start, Quaternion end, double share
     end = unit(weighted_sum(is_opposed ? -1 : 1, end, 0, end));  // the same rotation
     const double arc = 2 * std::atan2(length_of(weighted_sum(1, end, -1, start).data(), 4),
                                       length_of(weighted_sum(1, end, 1, start).data(), 4));
-    return unit(weighted_sum((1 - share) * sinc((1 - share) * arc), start, share * sinc(share * arc), end));
+    return unit(
+        weighted_sum((1 - share) * sinc((1 - share) * arc), start, share * sinc(share * arc), end));
 }
 
 inline Quaternion as_quaternion(const double* vector) {
@@ -76,7 +79,8 @@ inline void mix(const std::vector<Span>& spans, double* action, const double* ne
             mix_rotation_vectors(start, end, share);
         } else if (kind != "discrete") {
             const auto between = kind == "angle" ? mix_angles : mix_linear;
-            for (std::size_t at = 0; at < size; ++at) start[at] = between(start[at], end[at], share);
+            for (std::size_t at = 0; at < size; ++at)
+                start[at] = between(start[at], end[at], share);
         }
     }
 }

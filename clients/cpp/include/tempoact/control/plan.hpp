@@ -27,9 +27,10 @@ class Planner {
 public:
     Planner(const ControlOptions& options, const Cadence& cadence, const Assignment& assigned)
         : key_(options.action_key), cadence_(cadence), guard_(options, declared_by(assigned)) {
-        require(!mixes() || !guard_.columns.empty(), "actions",
-                "given for servo_rate, which must know what the columns are: such as {{\"linear\"}}, "
-                "or {{\"linear\", 3}, {\"quaternion\", 4}}. The model may declare them too");
+        require(
+            !mixes() || !guard_.columns.empty(), "actions",
+            "given for servo_rate, which must know what the columns are: such as {{\"linear\"}}, "
+            "or {{\"linear\", 3}, {\"quaternion\", 4}}. The model may declare them too");
     }
 
     /// Throws if the robot may not play the chunk. `step` is that of its first row.
@@ -63,12 +64,14 @@ private:
         const std::vector<double> by_step = std::exchange(plan.numbers, {});
         const std::vector<Span> spans = spans_of(guard_.columns, plan.width);
         for (std::int64_t tick = plan.first_tick; tick < plan.end_tick; ++tick) {
-            const std::int64_t row = std::clamp<std::int64_t>(cadence_.step_of(tick) - step, 0, rows - 1);
+            const std::int64_t row =
+                std::clamp<std::int64_t>(cadence_.step_of(tick) - step, 0, rows - 1);
             const double share = cadence_.steps_in(tick) - static_cast<double>(step + row);
             const bool holds = row + 1 == rows || share < Cadence::rounding;
             const double* from = &by_step[static_cast<std::size_t>(row) * plan.width];
             const auto action = plan.numbers.insert(plan.numbers.end(), from, from + plan.width);
-            if (!is_whole) mix(spans, &*action, holds ? from : from + plan.width, holds ? 0 : share);
+            if (!is_whole)
+                mix(spans, &*action, holds ? from : from + plan.width, holds ? 0 : share);
         }
     }
 

@@ -1,7 +1,8 @@
 // Why a tick has no action.
 //
 // The worker confirms each input. If it does not, a ping follows the input up the link, and the hub
-// answers that itself. So a ping that is late blames the link, and one that is not blames the worker.
+// answers that itself. So a ping that is late blames the link, and one that is not blames the
+// worker.
 #pragma once
 
 #include <string_view>
@@ -43,7 +44,7 @@ struct Stalls {
 struct Evidence {
     static constexpr double ping_after_s = 0.02;
     static constexpr double link_delay_s = 0.5;  // by when a server that is gone has missed a beat
-    static constexpr double fault_lasts_s = 1;   // beyond a call of the model, unless it comes again
+    static constexpr double fault_lasts_s = 1;  // beyond a call of the model, unless it comes again
 
     /// `excuse` is the loop's own reason, if it has one. Nothing before `since` counts.
     Stall explain(double now, double since, Stall excuse, const Stalls& stalls) const noexcept {
@@ -52,7 +53,8 @@ struct Evidence {
         }
         const Stall unknown = excuse.error ? excuse : Stall{"unanswered", &stalls.unanswered};
         double on_link_s = link_s, held_s = now - std::max(held_at, since);
-        if (const double unconfirmed_s = now - unconfirmed_at; unconfirmed_s > ping_after_s + 2 * link_s) {
+        if (const double unconfirmed_s = now - unconfirmed_at;
+            unconfirmed_s > ping_after_s + 2 * link_s) {
             const bool is_on_link = reached_hub_at == never && now < heard_at + link_delay_s;
             if (!is_on_link || unconfirmed_s <= ping_after_s + link_delay_s) return unknown;
             on_link_s = unconfirmed_s;
@@ -60,7 +62,8 @@ struct Evidence {
         }
         const double in_model_s = std::max(model_s, held_s);
         if (on_link_s + in_model_s <= allowed_s && (excuse.error || held_s < 0)) return unknown;
-        if (on_link_s > std::max(in_model_s, allowed_s / 2)) return {"slow_link", &stalls.slow_link};
+        if (on_link_s > std::max(in_model_s, allowed_s / 2))
+            return {"slow_link", &stalls.slow_link};
         return {"slow_model", &stalls.slow_model};
     }
 
@@ -71,7 +74,7 @@ struct Evidence {
     double held_at = never;          // since when the worker has had an observation to run
     double unconfirmed_at = never, reached_hub_at = never;  // of the input that is awaited
     double heard_at = -never;                               // from the hub
-    double well_at = -never;                                // when a chunk last came in time
+    double well_at = -never;                                // of the last observation whose chunk came in time
 };
 
 /// Gathers the evidence, on the I/O thread.
@@ -94,13 +97,14 @@ public:
     }
 
     /// Call this before the guard sees it.
-    void note_chunk(double link_s, double model_s, double now) {
+    void note_chunk(double link_s, double model_s, double observed_at) {
         const double delay_s = std::min(std::exchange(worker_delay_s_, 0), link_s);
         evidence.link_s = link_s - delay_s;
         evidence.model_s = model_s + delay_s;
         const bool is_in_time = link_s + model_s <= evidence.allowed_s;
-        if (is_in_time) evidence.well_at = now;
-        if (is_in_time || (evidence.fault && evidence.fault->code() != "lost")) evidence.fault.reset();
+        if (is_in_time) evidence.well_at = observed_at;
+        if (is_in_time || (evidence.fault && evidence.fault->code() != "lost"))
+            evidence.fault.reset();
         rest();
     }
 
@@ -110,7 +114,7 @@ public:
     /// Call this before and after sending.
     void follow(Dialler& dialler, const Remote& remote, double now) {
         evidence.heard_at = dialler.heard_at;
-        if (remote.has_delivered_all() || remote.is_acknowledged(awaited_id_)) {
+        if (remote.has_delivered_all() || !remote.delay.empty() || remote.is_acknowledged(awaited_id_)) {
             if (evidence.unconfirmed_at != never) {
                 worker_delay_s_ = std::max(0.0, now - evidence.reached_hub_at);
             }
@@ -132,7 +136,8 @@ public:
             note_fault({"lost", "it waits for another worker: " + remote.delay}, now);
         } else if (now >= evidence.reached_hub_at + worker_silence_s) {
             const std::string& worker = remote.assigned->worker;
-            note_fault({"lost", "worker " + worker + " does not answer: it is dead or frozen"}, now);
+            note_fault({"lost", "worker " + worker + " does not answer: it is dead or frozen"},
+                       now);
         }
     }
 

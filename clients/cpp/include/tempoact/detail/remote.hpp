@@ -69,8 +69,8 @@ public:
     std::optional<Assignment> assigned;
     std::optional<Ending> ended;
     bool is_queued = false;
-    std::string delay;  // why it waits for another worker, if it does
-    bool steps_only = false;  // each input then tells of the chunks, so reports can be rare
+    std::string delay;         // why it waits for another worker, if it does
+    bool steps_only = false;   // each input then tells of the chunks, so reports can be rare
     bool is_attached = false;  // the hub at the other end of the link knows this session
     std::deque<Chunk> chunks;
     std::int64_t dropped_chunks = 0;
@@ -96,7 +96,8 @@ public:
         check_open();
         value.check_size(limits_.max_message_bytes);
         const std::int64_t kept_id = mode == "step" || mode == "pause" ? 0 : sent_id_;
-        remove_where(inputs_, [&](const Input& each) { return !is_step(each) && each.id > kept_id; });
+        remove_where(inputs_,
+                     [&](const Input& each) { return !is_step(each) && each.id > kept_id; });
         inputs_.push_back({++last_id_, mode, std::move(value), std::move(observed)});
         flush();
         return last_id_;
@@ -114,7 +115,8 @@ public:
         Map fields{{"received", received_}, {"limit", limit}, {"hungry", hungry}};
         if (next_chunk_due_at) {
             const double now = now_s();
-            fields.insert({{"credit_s", std::max(0.0, *next_chunk_due_at - now)}, {"clock_s", now}});
+            fields.insert(
+                {{"credit_s", std::max(0.0, *next_chunk_due_at - now)}, {"clock_s", now}});
         }
         send("Report", std::move(fields));
     }
@@ -163,7 +165,9 @@ private:
     };
 
     /// One that is kept until it is answered, unlike a robot's observation.
-    static bool is_step(const Input& input) { return input.mode == "step" && !input.observed.is<Map>(); }
+    static bool is_step(const Input& input) {
+        return input.mode == "step" && !input.observed.is<Map>();
+    }
 
     static std::map<std::string, std::vector<Columns>> read_actions(const Value& fields) {
         std::map<std::string, std::vector<Columns>> actions;
@@ -185,8 +189,9 @@ private:
 
     void assign(const Value& fields) {
         if (!assigned) received_ = fields["next_index"].integer();
-        assigned = {fields["epoch"].integer(), fields["worker"].text(), fields["version"].text(),
-                    fields["rate"].number(), fields["chunk_items"].integer(), read_actions(fields)};
+        assigned = {fields["epoch"].integer(),       fields["worker"].text(),
+                    fields["version"].text(),        fields["rate"].number(),
+                    fields["chunk_items"].integer(), read_actions(fields)};
         const std::string& cause = fields["cause"].text();
         if (cause == "snapshot" || cause == "reopen") {
             reset_ = fields["rebuilt"].as<bool>() ? "rebuilt" : cause;
@@ -210,7 +215,8 @@ private:
         const bool is_used_up = std::any_of(inputs_.begin(), inputs_.end(), [&](const Input& each) {
             return each.id == input_id && (paused || each.mode != "hold");
         });
-        if (is_used_up) remove_where(inputs_, [&](const Input& each) { return each.id <= input_id; });
+        if (is_used_up)
+            remove_where(inputs_, [&](const Input& each) { return each.id <= input_id; });
         acknowledge(fields["ack"].integer());
         try {
             Value data = unpack(fields["data"], std::move(message.parts));
@@ -226,7 +232,8 @@ private:
     void add(Chunk chunk) {
         chunks.push_back(std::move(chunk));
         if (is_lossless_ || chunks.size() <= limits_.buffer_chunks) return;
-        if (chunks[1].reset.empty()) chunks[1].reset = chunks[0].reset;  // the reader must hear of it
+        if (chunks[1].reset.empty())
+            chunks[1].reset = chunks[0].reset;  // the reader must hear of it
         chunks.pop_front();
         ++dropped_chunks;
     }
@@ -261,7 +268,8 @@ private:
         remove_where(in_window_, [&](std::int64_t each) { return each <= ack; });
         std::int64_t in_force = 0;
         for (const Input& each : inputs_) in_force = each.id <= ack ? each.id : in_force;
-        remove_where(inputs_, [&](const Input& each) { return !is_step(each) && each.id < in_force; });
+        remove_where(inputs_,
+                     [&](const Input& each) { return !is_step(each) && each.id < in_force; });
         flush();
     }
 

@@ -25,8 +25,9 @@ public:
     Socket(std::string address, const ClientOptions& options) try {
         if (address.find("://") == address.npos) address = "tcp://" + address;
         if (options.key.empty() && !options.insecure && !is_loopback(address)) {
-            throw Error("bad_config", address + " is not a loopback address: give a key " +
-                                          "(see tempoact keygen), or allow plain text with insecure");
+            throw Error("bad_config",
+                        address + " is not a loopback address: give a key " +
+                            "(see tempoact keygen), or allow plain text with insecure");
         }
         if (!options.key.empty()) {
             const Keys keys = read_keys(options.key);
