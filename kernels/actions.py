@@ -80,7 +80,8 @@ class Guard:
         self._widths: dict[str, tuple[int, str]] = {}  # with what has fixed each
         for name, columns in self.declared.items():
             self.expect_width(name, width_of(columns), "`actions`")
-        for name, (low, _) in self._bounds.items():
+        for name, by_dtype in self._bounds.items():
+            low, _ = by_dtype["d"]
             self.expect_width(name, low.size if low.ndim else 0, "`bounds`")
 
     @property
@@ -100,7 +101,7 @@ class Guard:
         shapes = self._check_shapes(arrays)
         if fault := find_nonfinite(dict(output), "the model's output"):
             raise Error("model_error", fault)
-        for name, rows in arrays.items():
+        for name, rows in arrays.items() if self._bounds or self.declared else ():
             if fault := self._find_outside(name, rows) or self._find_bad_quaternion(name, rows):
                 raise Error("model_error", f"the model's {name!r} {fault}")
         if self.shapes is None:
@@ -150,11 +151,9 @@ class Guard:
             return None
         if rows.dtype.kind == "c":
             return "is complex, so it cannot be within `bounds`"
-        rows, (low, high) = rows.reshape(len(rows), -1), self._bounds[name]
-        if rows.dtype.kind == "f":  # a policy that clips to a bound has rounded it in the same way
-            with np.errstate(over="ignore"):
-                low, high = low.astype(rows.dtype), high.astype(rows.dtype)
-        if not (outside := (rows < low) | (rows > high)).any():
+        rows, by_dtype = rows.reshape(len(rows), -1), self._bounds[name]
+        low, high = by_dtype.get(rows.dtype.char) or by_dtype["d"]
+        if 1 not in (outside := (rows < low) | (rows > high)).tobytes():  # quicker than `any`
             return None
         row, column = np.argwhere(outside)[0]
         least, most = (np.broadcast_to(each, rows.shape[1:])[column] for each in (low, high))
@@ -199,7 +198,8 @@ def _parse_columns(given: Any) -> Columns:
     return [(str(kind), int(count)) for kind, count in pairs]
 
 
-def _parse_bounds(given: Any) -> tuple[np.ndarray, np.ndarray]:
+def _parse_bounds(given: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each type of float, since a policy that clips to a bound has rounded it."""
     try:
         low, high = np.broadcast_arrays(*(np.array(as_array(each), float) for each in given))
     except (TypeError, ValueError):
@@ -207,4 +207,6 @@ def _parse_bounds(given: Any) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"bounds {text}, not {given!r:.80}") from None
     if not (low <= high).all():
         raise ValueError("bounds must have no NaN or None, and no low above its high")
-    return (low.reshape(-1), high.reshape(-1)) if low.ndim else (low, high)
+    shape = (-1,) if low.ndim else ()
+    with np.errstate(over="ignore"):
+        return {x: (low.reshape(shape).astype(x), high.reshape(shape).astype(x)) for x in "efd"}

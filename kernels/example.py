@@ -22,9 +22,13 @@ class Example:
         self.conform(tree, "example")  # NumPy makes text of a list that mixes text and numbers
         self.value = self.conform(self._template, "example")
 
-    def conform(self, value: Tree, name: str) -> Tree:
+    def cast(self, value: Tree, name: str) -> Tree:
         """Give a value the example's keys and dtypes."""
-        conformed = _conform(value, self._template, name)
+        return _conform(value, self._template, name)
+
+    def conform(self, value: Tree, name: str) -> Tree:
+        """The same, for a value that has yet to be searched for NaN."""
+        conformed = self.cast(value, name)
         if fault := find_nonfinite(conformed, name, self._allow_nonfinite):
             raise ValueError(fault)
         return conformed
@@ -61,7 +65,7 @@ def stack(values: Sequence[Tree]) -> Tree:
     """Put a batch axis in front of each array. Text becomes a list."""
     if isinstance(values[0], dict):
         return {key: stack([each[key] for each in values]) for key in values[0]}
-    return np.stack(values) if isinstance(values[0], np.ndarray) else list(values)
+    return np.array(values) if isinstance(values[0], np.ndarray) else list(values)
 
 
 def _conform(value: Tree, template: Tree, name: str) -> Tree:
@@ -76,6 +80,9 @@ def _conform(value: Tree, template: Tree, name: str) -> Tree:
 
 
 def _conform_leaf(value: Any, template: np.ndarray, name: str) -> Any:
+    is_alike = type(value) is np.ndarray and value.dtype == template.dtype
+    if is_alike and value.shape == template.shape and value.dtype.kind in "biuf":
+        return value
     if _has_text(value):
         array = np.asarray(value, object)  # a dtype of text would pad every item to the longest
     elif isinstance(value, list):

@@ -172,12 +172,14 @@ class _Wrapped(Model):
         return state | {"seed": seed}
 
     def check_input(self, value: Tree) -> None:
-        self._read(value)
+        self._read(value, self._example.conform)
         if self._doubt and isinstance(value, dict) and "control" in value:
             raise Error("model_error", self._doubt)
 
     def step(self, states: list[Tree], inputs: list[Tree]) -> list[tuple[Tree, dict[str, Any]]]:
-        observations, controls = zip(*map(self._read, inputs), strict=True)
+        observations, controls = zip(
+            *(self._read(x, self._example.cast) for x in inputs), strict=True
+        )
         arguments, keywords = [stack(observations)], dict[str, Any]()
         if self._with_control:
             previous = list(map(_remaining_actions, states, controls))
@@ -207,7 +209,7 @@ class _Wrapped(Model):
     def _call(self, arguments: list[Tree], keywords: dict[str, Any]) -> Tree:
         return self._policy(*arguments, **keywords)
 
-    def _read(self, value: Tree) -> tuple[Tree, Tree]:
+    def _read(self, value: Tree, conform: Callable[[Tree, str], Tree]) -> tuple[Tree, Tree]:
         """Split an input into its observation, in the example's form, and its control values."""
         control = _NO_CONTROL
         if isinstance(value, dict):
@@ -215,7 +217,7 @@ class _Wrapped(Model):
                 control = _CONTROL.conform(value["control"], "control")
             if not self._example.is_dict:
                 value = field(value, "observation", "the input")
-        return self._example.conform(value, "observation"), control
+        return conform(value, "observation"), control
 
     def _rehearse(self, states: list[Tree], step: int) -> Sequence[tuple[Tree, dict[str, Any]]]:
         """Step on the example, as a control loop would send it."""

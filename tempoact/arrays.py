@@ -141,7 +141,8 @@ def find_nonfinite(tree: Any, name: str, allowed: Collection[str] = ()) -> str |
         elif isinstance(value, float):
             return None if math.isfinite(value) else ""
         elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
-            return None if np.isfinite(value).all() else ""
+            # With cold caches, `all` costs a small array several times as much.
+            return "" if 0 in np.isfinite(value).tobytes() else None
         return None
 
     if not isinstance(tree, dict) and "observation" in allowed:
