@@ -37,6 +37,7 @@ class PolicyNode(Node):
             model=self.parameter("model", "") or None,
             encoding=self.parameter("encoding", "jpeg"),
             history=self.parameter("history", 0) or None,
+            fallback=np.zeros(len(self.joints)),  # never published, but it fixes an action's size
             reopen=True,
         )
 

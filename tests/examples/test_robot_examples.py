@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,6 +15,7 @@ import pytest
 from robot_support import connected
 from support import PATIENCE_S, wait_for
 
+import tempoact
 from tempoact import Error, Tick
 from tempoact.bench.speed import control_speed
 
@@ -73,6 +75,36 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
     assert plant.angle == pytest.approx(pendulum.LEAN_RAD, abs=0.2)
 
 
+def test_the_arm_follows_and_brakes_with_the_reason_when_a_worker_dies_or_freezes(monkeypatch):
+    def tick_until(condition):
+        wait_for(lambda: any(robot.tick() or condition() for _ in range(50)))
+
+    def break_worker(pool, fault):
+        workers = client.status()["workers"]
+        os.kill(pid := next(each["pid"] for each in workers if each["model"] == pool), fault)
+        try:
+            tick_until(lambda: pool in robot.faults and robot.faults[pool].reason == "dead_worker")
+            tick_until(lambda: abs(robot.arm.qvel).max() < 0.01)
+        finally:
+            if fault == signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    arm = importlib.import_module("arm")
+    with (
+        tempoact.serve(models=arm.POOLS, isolation="process") as runtime,
+        tempoact.connect(runtime.address) as client,
+    ):
+        robot = arm.Robot(client, wait_s=PATIENCE_S, max_age=math.inf)
+        assert robot.distance_m > 0.09
+        tick_until(lambda: robot.arm.time > 0.6)  # within the camera's first chunk
+        assert robot.distance_m < 0.05 and not robot.faults
+        for fault, pool in product((signal.SIGSTOP, signal.SIGKILL), arm.POOLS):
+            robot = arm.Robot(client, max_age=math.inf, horizon=2, prefetch=0)
+            robot.arm.qvel[:] = 1
+            break_worker(pool, fault)
+
+
 def test_the_plant_is_steered_while_the_server_is_silent(pendulum, capsys):
     error = Error("disconnected", "the server does not answer")
     tick = Tick(pendulum.MOTOR_OFF, True, 0, math.inf, error, connected=False)
@@ -125,6 +157,9 @@ def test_the_vector_env_equals_gymnasiums_own_through_its_autoresets(monkeypatch
 
 def test_the_benchmark_counts_ticks(monkeypatch):
     monkeypatch.setattr(control_speed, "_TICK_CASES", [("process", 1000, "none")])
+    monkeypatch.setattr(control_speed, "_FAST_CASES", ["wait_s and a camera"])
     report = control_speed.measure(seconds=0.2)
+    [fast] = report["fast"]
+    assert fast["missed"] <= fast["ticks"] == 300 and fast["cores"] > 0
     [row] = report["ticks"]
     assert row["ticks"] == 200 and 0 < row["p50_us"] <= row["p99_us"] <= row["max_us"]
