@@ -77,23 +77,24 @@ class Guard:
         if not isinstance(bounds, Mapping):
             bounds = {} if bounds is None else {key: bounds}
         self._bounds = {_name(name, "bounds"): _parse_bounds(each) for name, each in bounds.items()}
+        self._fallbacks: dict[str, tuple[int, ...]] = {}  # their shapes
         self._widths: dict[str, tuple[int, str]] = {}  # with what has fixed each
         for name, columns in self.declared.items():
-            self.expect_width(name, width_of(columns), "`actions`")
+            self._expect_width(name, width_of(columns), "`actions`")
         for name, by_dtype in self._bounds.items():
             low, _ = by_dtype["d"]
-            self.expect_width(name, low.size if low.ndim else 0, "`bounds`")
+            self._expect_width(name, low.size if low.ndim else 0, "`bounds`")
 
     @property
     def names(self) -> set[str]:
         """The outputs that it has been told of."""
         return {*self.declared, *self._bounds} - {ANY_OUTPUT}
 
-    def expect_width(self, name: str, width: int, source: str) -> None:
-        if width:
-            known, other = self._widths.setdefault(name, (width, source))
-            if known != width:
-                raise ValueError(f"{source} has {width} numbers, but {other} has {known}")
+    def expect_like(self, name: str, fallback: np.ndarray) -> None:
+        """A single number stands for any shape."""
+        self._expect_width(name, fallback.size if fallback.ndim else 0, "the fallback")
+        if fallback.size > 1:
+            self._fallbacks[name] = fallback.shape
 
     def check(self, output: Mapping[str, Any]) -> None:
         """Raise a `model_error`, unless the robot may have every row of the output's arrays."""
@@ -113,15 +114,23 @@ class Guard:
         self.shapes = self._check_shapes(_arrays_in(output))
 
     def find_fault(self, name: str, action: np.ndarray) -> str | None:
-        """Of one action that the model did not make. A single number stands for any shape."""
+        """Of one action that the model did not make."""
         shape = (self.shapes or {}).get(name)
         width = self._widths.get(name, (0,))[0] if shape is None else math.prod(shape)
         if action.ndim and width and action.size != width:
             return f"has {action.size} numbers, but an action has {width}"
+        if action.size > 1 and shape not in (None, action.shape):
+            return f"has the shape {action.shape}, but an action has {shape}"
         if not np.isfinite(action).all():
             return "has a NaN or infinite value"
         row = np.broadcast_to(action.reshape(1, -1), (1, width or action.size))
         return self._find_outside(name, row)
+
+    def _expect_width(self, name: str, width: int, source: str) -> None:
+        if width:
+            known, other = self._widths.setdefault(name, (width, source))
+            if known != width:
+                raise ValueError(f"{source} has {width} numbers, but {other} has {known}")
 
     def _check_shapes(self, arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
         shapes = {name: each.shape[1:] for name, each in arrays.items()}
@@ -140,6 +149,9 @@ class Guard:
             known, source = self._widths.get(name, (width, ""))
             if known != width:
                 text = f"has actions of {width} numbers, but {source} has {known}"
+                raise ShapeError("model_error", f"the model's {name!r} {text}")
+            if self._fallbacks.get(name, shape) != shape:
+                text = f"has actions of the shape {shape}, but the fallback has {self._fallbacks[name]}"
                 raise ShapeError("model_error", f"the model's {name!r} {text}")
             if columns and not width_of(columns) and width % _GROUPS.get(columns[0][0], 1):
                 text = f"has actions of {width} numbers, which cannot all be of {columns[0][0]}s"

@@ -357,6 +357,11 @@ def test_a_starved_tick_tells_a_frozen_worker_from_a_slow_link(robot, mortal, op
         proxy.uplink.set()
 
 
+def test_a_model_that_gives_one_action_of_the_many_that_it_declares_is_blamed(robot, stage):
+    loop = robot(stage.address, init=[np.ones((1, 1))], speed=0.1, prefetch=0)
+    assert "only 1 actions" in reason_of(loop, "model_error", {"x": 0.0}).error.message
+
+
 def test_a_robot_that_ticks_too_often_is_told(robot, stage):
     loop = robot(stage.address, init=[np.ones((4, 1))], when_starved="wait", speed=0.1, prefetch=0)
     tick = tick_until(loop, {"x": 0.0}, lambda tick: tick.error and not tick.starved)

@@ -102,6 +102,8 @@ class Controller:
             except Exception as failure:
                 error = error or describe(failure, "bad_input")
                 self._feed.diagnosis.note_fault(error, now)
+        if self.waiter and connected and not buffer.connected:  # since it began to wait
+            connected, error = False, (lost := self._link_error())
         plan = episode.plan
         starved = self._starves(step, now, plan)
         if error is None and self._errors and not self._latched:

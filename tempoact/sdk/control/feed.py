@@ -280,6 +280,14 @@ class Feed(Playback):
             server.queue_s, server.compute_s, server.batch_size, upload_s, network_s - upload_s
         )
 
+    def _check_length(self, chunk: Chunk, moment: Moment, now: float) -> None:
+        """Nothing else would explain a chunk that comes in time, and yet has no row left."""
+        cadence = self._buffer.cadence
+        has_passed = cadence.step_of(moment.episode.next_tick) >= moment.step + chunk.items
+        if has_passed and chunk.items < cadence.horizon and now - moment.at <= cadence.allowed_s:
+            text = f"the model's chunk has only {chunk.items} actions, whose steps had passed"
+            self.diagnosis.note_fault(Error("model_error", f"{text}: give more, or wait_s"), now)
+
     def _adopt(self, chunk: Chunk, moment: Moment, timing: LoopTiming, now: float) -> None:
         episode, index = moment.episode, self._buffer.counters.chunks
         old = episode.plan if now <= episode.plan.expires_at else ActionPlan()
@@ -291,6 +299,7 @@ class Feed(Playback):
             expires_at = moment.at + self._pacing.max_age_s
             episode.plan = self._planner.make(whole, old, moment.at, expires_at)
             self._may_misfit, self.misfit = False, None
+            self._check_length(chunk, moment, now)
         except Error as error:
             if self._may_misfit and isinstance(error, ShapeError):
                 self.misfit = Error("bad_config", error.message)

@@ -124,7 +124,7 @@ class Cadence:
             raise Error("bad_input", f"servo_rate must be {text}, not {self.tick_rate:g}")
         if (options.horizon or 0) > items:
             raise Error("bad_input", f"horizon is {options.horizon}, but a chunk has {items} rows")
-        horizon = options.horizon or items
+        horizon = self.horizon = options.horizon or items
         if horizon == 1 and not options.wait_s:
             cause = "horizon is 1" if options.horizon else "the model's chunk_items is 1"
             text = f"{cause}, so each action's step has passed when it arrives. Give wait_s"

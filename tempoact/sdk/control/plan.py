@@ -77,7 +77,7 @@ class ActionPlanner:
             declared = self._merge(parse_actions(options.actions, options.list_key), models)
             self._guard = Guard(declared, options.bounds, options.list_key)
             for name, action in self._numbers_in(options.fallback).items():
-                self._guard.expect_width(name, action.size if action.ndim else 0, "the fallback")
+                self._guard.expect_like(name, action)
         except ValueError as error:
             raise Error("bad_input", f"control(): {error}") from None
         self.check_fallback(options.fallback)
@@ -111,6 +111,8 @@ class ActionPlanner:
 
     def _merge(self, own: Declared, models: Declared) -> Declared:
         """The loop's word counts, unless it would spoil what the model says is not linear."""
+        if own and self._key and not columns_of(own, self._key):
+            raise ValueError(f"actions names {list(own)}, but action_key is {self._key!r}")
         merged = {}
         for name in [self._key] if self._key else own.keys() | models.keys():
             ours, theirs = columns_of(own, name), columns_of(models, name)

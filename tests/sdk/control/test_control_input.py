@@ -114,6 +114,11 @@ def test_any_array_is_accepted_and_its_buffer_may_be_reused_at_once(client, mode
         np.testing.assert_array_equal(received[key], value, err_msg=key)
 
 
+def test_an_action_has_the_shape_of_the_fallback_and_not_only_its_size(client):
+    with pytest.raises(tempoact.Error, match=r"\(2,\), but the fallback has \(2, 1\)"):
+        client.control(fallback=np.zeros((2, 1))).prime({"x": 1.0})
+
+
 def test_a_missing_output_is_named(client):
     with pytest.raises(tempoact.Error, match=r"'torques', but the arrays are \['actions', 'gear'"):
         client.control(action_key="torques").prime({"x": 1.0})
@@ -138,6 +143,7 @@ def test_a_missing_output_is_named(client):
         {"wait_s": math.inf},
         {"latch": "yes"},
         {"actions": "straight"},
+        {"actions": {"arm": "linear"}},
         {"bounds": (1, -1)},
         {"fallback": [0, math.nan]},
         {"blend": 0.5},

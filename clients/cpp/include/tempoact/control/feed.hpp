@@ -264,12 +264,22 @@ private:
                 adopt(chunk.data, info, moment, now);
                 answered_at = std::max(answered_at, moment.at);
                 passed = cadence_.step_of(progress().next_tick) - moment.step;
+                const bool was_adopted = plan_.observed_at == moment.at;
+                if (was_adopted && passed >= chunk.items) check_length(chunk, moment, now);
             }
         }
         unanswered_.erase(unanswered_.begin(), unanswered_.upper_bound(chunk.input_id));
         counters.skipped += std::min({chunk.items, cadence_.horizon, passed});
         counters.state_losses += !chunk.reset.empty();
         ++counters.chunks;
+    }
+
+    /// Nothing else would explain a chunk that comes in time, and yet has no row left.
+    void check_length(const Chunk& chunk, const Moment& moment, double now) {
+        if (chunk.items >= cadence_.horizon || now - moment.at > cadence_.allowed_s) return;
+        const std::string text = "the model's chunk has only " + std::to_string(chunk.items) +
+                                 " actions, whose steps had passed: give more, or wait_s";
+        diagnosis_.note_fault({"model_error", text}, now);
     }
 
     /// No clocks are compared. A confirmation takes half of the shortest round trip.
