@@ -27,6 +27,8 @@ LEAN_RAD = 0.6
 FALLEN_RAD = 1.2  # beyond 0.93 rad, gravity is stronger than the motor
 INFERENCE_S = 0.3
 MOTOR_OFF = np.zeros(1)
+# A worker tries every batch size as it starts, and one pendulum needs only the first.
+CONFIG = {"workers": 2, "isolation": "process", "max_batch": 1}
 
 
 def advance(angle, speed, torque):
@@ -120,7 +122,7 @@ def main():
     args = parser.parse_args()
 
     with (
-        tempoact.serve(model="pendulum:model", workers=2, isolation="process") as runtime,
+        tempoact.serve(model="pendulum:model", **CONFIG) as runtime,
         tempoact.connect(runtime.address) as client,
         client.control(prefetch=args.prefetch, fallback=MOTOR_OFF) as loop,
     ):

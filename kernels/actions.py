@@ -150,8 +150,8 @@ class Guard:
             if known != width:
                 text = f"has actions of {width} numbers, but {source} has {known}"
                 raise ShapeError("model_error", f"the model's {name!r} {text}")
-            if self._fallbacks.get(name, shape) != shape:
-                text = f"has actions of the shape {shape}, but the fallback has {self._fallbacks[name]}"
+            if (wanted := self._fallbacks.get(name, shape)) != shape:
+                text = f"has actions of the shape {shape}, but the fallback has {wanted}"
                 raise ShapeError("model_error", f"the model's {name!r} {text}")
             if columns and not width_of(columns) and width % _GROUPS.get(columns[0][0], 1):
                 text = f"has actions of {width} numbers, which cannot all be of {columns[0][0]}s"

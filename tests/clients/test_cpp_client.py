@@ -166,7 +166,7 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(cpp, programs,
     pendulum = importlib.import_module("pendulum")
     plant = pendulum.Plant()
     with (
-        tempoact.serve(model="pendulum:model", workers=2, isolation="process") as runtime,
+        tempoact.serve(model="pendulum:model", **pendulum.CONFIG) as runtime,
         tempoact.connect(runtime.address) as operator,
         ThreadPoolExecutor(1) as pool,
     ):

@@ -64,7 +64,7 @@ def test_the_plant_stays_up_through_a_handoff_and_a_killed_worker(pendulum):
 
     plant = pendulum.Plant()
     with (
-        connected("pendulum:model", workers=2, isolation="process") as client,
+        connected("pendulum:model", **pendulum.CONFIG) as client,
         client.control(prefetch=pendulum.HORIZON, fallback=pendulum.MOTOR_OFF) as loop,
         ThreadPoolExecutor(1) as pool,
     ):

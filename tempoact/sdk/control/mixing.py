@@ -42,7 +42,8 @@ def _angle(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
 
 
 def _wrap(angle: np.ndarray) -> np.ndarray:
-    return (angle + math.pi) % math.tau - math.pi
+    wrapped: np.ndarray = (angle + math.pi) % math.tau - math.pi
+    return wrapped
 
 
 def _quaternion(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:

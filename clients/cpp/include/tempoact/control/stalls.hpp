@@ -74,7 +74,7 @@ struct Evidence {
     double held_at = never;          // since when the worker has had an observation to run
     double unconfirmed_at = never, reached_hub_at = never;  // of the input that is awaited
     double heard_at = -never;                               // from the hub
-    double well_at = -never;                                // of the last observation whose chunk came in time
+    double well_at = -never;  // of the last observation whose chunk came in time
 };
 
 /// Gathers the evidence, on the I/O thread.
@@ -114,7 +114,8 @@ public:
     /// Call this before and after sending.
     void follow(Dialler& dialler, const Remote& remote, double now) {
         evidence.heard_at = dialler.heard_at;
-        if (remote.has_delivered_all() || !remote.delay.empty() || remote.is_acknowledged(awaited_id_)) {
+        if (remote.has_delivered_all() || !remote.delay.empty() ||
+            remote.is_acknowledged(awaited_id_)) {
             if (evidence.unconfirmed_at != never) {
                 worker_delay_s_ = std::max(0.0, now - evidence.reached_hub_at);
             }
