@@ -46,7 +46,8 @@ class EpisodeWriter(Writer):
         self._added_chunk: ActionChunk | None = None
         # Of the writer's thread.
         self._next_file_number = 0
-        self._omitted = ""
+        self._has_omitted = False
+        self._omission: Error | None = None  # for a tick to tell. No row is lost by it
 
     def start(
         self, owner: object, spec: client.Open, assigned: client.Assigned, tick_rate: float
@@ -77,8 +78,11 @@ class EpisodeWriter(Writer):
             values = [_freeze(observation) if frozen is None else frozen, _freeze(tick.action)]
             job = partial(self._write_tick, number, values, about, now)
             self._post(job, _size(values), is_row=True)
-        if self._untold and tick.error is None:
-            tick.error, self._untold = self._untold, None
+        if tick.error is None:
+            if self._untold:
+                tick.error, self._untold = self._untold, None
+            elif self._omission:
+                tick.error, self._omission = self._omission, None
 
     def begin_episode(self, number: int) -> None:
         """End the file. Call it between two ticks."""
@@ -101,7 +105,7 @@ class EpisodeWriter(Writer):
             with suppress(FileExistsError):
                 path = self.path / f"episode-{number:06}.mcap"
                 self._file = RecordingFile(path, must_be_new=True)
-                self._next_file_number, self._omitted = number + 1, ""
+                self._next_file_number, self._has_omitted = number + 1, False
                 self._about.version = version or self._about.version
                 self._file.add(replace(self._about, episode=episode), at)
                 return
@@ -122,9 +126,9 @@ class EpisodeWriter(Writer):
                 cause = describe(failure, "bad_input").message
                 omitted.append(f"the {name} is not recorded: {cause}")
         row.omitted = "; ".join(omitted)
-        if row.omitted and not self._omitted:  # once for each episode
-            self._omitted = row.omitted
-            self._untold = Error("bad_recording", f"at tick {number}, {row.omitted}")
+        if row.omitted and not self._has_omitted:  # once for each episode
+            self._has_omitted = True
+            self._omission = Error("bad_recording", f"at tick {number}, {row.omitted}")
         self._file.add(row, at)
 
 

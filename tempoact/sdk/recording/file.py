@@ -18,8 +18,11 @@ _FLUSH_EVERY_S = 0.25
 
 def checked_path(given: Any) -> Path:
     """Absolute, since the program may change its folder while it records."""
-    text = os.fspath(given) if isinstance(given, str | os.PathLike) else None
-    if not (isinstance(text, str) and text and "\0" not in text):
+    try:
+        is_path = isinstance(text := os.fspath(given), str) and b"\0" not in os.fsencode(text)
+    except (TypeError, UnicodeEncodeError):
+        is_path = False
+    if not (is_path and text):
         raise Error("bad_input", f"a recording needs a path, not {given!r:.80}")
     with explaining_os_errors("bad_recording", f"find {text}"):
         return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111, as Path's can raise
@@ -90,6 +93,9 @@ class RecordingFile:
     def finish(self, rows: int) -> None:
         """`rows` includes those that it was never given."""
         self._flush()  # first, as the index may not fit
+        if not os.fstat(self._output.descriptor).st_nlink:
+            self.saved_rows = 0
+            raise OSError(errno.ENOENT, "it was deleted while it was being written")
         self.add(messages.End(rows, rows - self.rows), time.monotonic())
         self._writer.finish()
         self._output.close()

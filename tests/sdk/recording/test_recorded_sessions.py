@@ -177,7 +177,7 @@ def test_a_bad_path_opens_no_session_and_replaces_nothing(client, tmp_path):
             (tmp_path / ("x" * 300), "too long"),
             (tmp_path, "Is a directory"),
             (f"{tmp_path}/folder/", "is a folder"),
-            *((odd, "needs a path") for odd in ("", True, 3, "a\0b")),
+            *((odd, "needs a path") for odd in ("", True, 3, "a\0b", "\ud800")),
         ]:
             with pytest.raises(tempoact.Error, match=reason):
                 client.open(record=path)
@@ -189,6 +189,14 @@ def test_a_refused_session_leaves_no_file(client, path):
     with pytest.raises(tempoact.Error, match="init is bad"):
         client.open("bad", record=path)
     assert not path.exists()
+
+
+def test_a_file_that_is_deleted_under_way_is_a_loss(client, path, without_warnings):
+    session = client.open(record=path)
+    session.step({"add": 1})
+    path.unlink()
+    with pytest.raises(tempoact.Error, match=r"was deleted.*1 rows are not recorded"):
+        session.close()
 
 
 def test_a_slow_disk_holds_up_nothing_and_what_follows_the_gap_decodes(client, path, disk):
