@@ -6,6 +6,7 @@ record's fields, the kind of a sequence, and whether a number is NumPy's.
 """
 
 import inspect
+import math
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
@@ -93,9 +94,17 @@ def is_array(value: Any) -> bool:
 
 
 def sample(array: Any) -> Any:
-    while np.prod(array.shape) > _SAMPLE_ITEMS:
-        array = array[(*[slice(None)] * int(np.argmax(array.shape)), slice(None, None, 7))]
-    return array
+    return array[cuts] if (cuts := _cuts(tuple(array.shape))) else array
+
+
+@lru_cache(maxsize=1024)
+def _cuts(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Keep every seventh of the longest axis, until few enough items are left."""
+    sides, steps = list(shape), [1] * len(shape)
+    while math.prod(sides) > _SAMPLE_ITEMS:
+        axis = sides.index(max(sides))
+        sides[axis], steps[axis] = -(-sides[axis] // 7), 7 * steps[axis]
+    return tuple(slice(None, None, step) for step in steps) if sides != list(shape) else ()
 
 
 @lru_cache(maxsize=1024, typed=True)  # NumPy takes longer to name a type than to hash 50 kB
