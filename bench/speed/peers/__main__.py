@@ -29,7 +29,7 @@ _LOADS = {
 }
 _TIMES = ("small", "images")  # of which less is better
 _BATCHES = {"Mosec": (1, MAX_BATCH), "LitServe": (1, MAX_BATCH), "openpi": (1,)}
-_WAYS = ("threads", "processes", "TCP")
+_WAYS = ("threads", "processes", "TCP", "no-journal")
 _TRANSFORMER_WIDTH = 128
 
 
@@ -84,6 +84,7 @@ def judge(figures: Figures) -> list[dict[str, Any]]:
     add(f"{CLIENTS} sessions' calls, over Mosec's", (own, "many"), ("Mosec", "many"), 0.5)
     add("a vector's row steps, over Mosec's calls", (own, "vector"), ("Mosec", "many"), 2)
     add("Mosec's time for images, over ours", ("Mosec", "images"), (own, "images"), 4)
+    add("the same with no journal", ("Mosec", "images"), ("{}, no-journal", "images"), 4)
     return rows
 
 

@@ -52,7 +52,7 @@ def _run(*command: str) -> str:
 
 @contextmanager
 def ours(way: str, release: Path | None) -> Iterator[TakeTurn]:
-    """`way` is "threads", "processes", or "TCP" for processes and a client from outside."""
+    """Every `way` but "threads" has processes. With "TCP", the client is as if from outside."""
 
     def read() -> str:
         if not (line := read_line(process)):

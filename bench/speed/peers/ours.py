@@ -41,6 +41,12 @@ class Free(tempoact.Model):
         return [(state, {"actions": _ACTIONS, "got": size}) for state, size in pairs]
 
 
+class FreePolicy(Free):
+    """Like the peers, it keeps nothing for a recovery."""
+
+    recovery = "reopen"
+
+
 def check_reply(reply: dict[str, Any], value: dict[str, np.ndarray]) -> None:
     sent = sum(each.nbytes for each in value.values())
     if reply["got"] != sent or not np.array_equal(reply["actions"], _ACTIONS):
@@ -104,7 +110,8 @@ def _take_turn(address: str, client: "tempoact.Client", load: str, turn_s: float
 def main(way: str) -> None:
     isolation = "thread" if way == "threads" else "process"
     limits: dict[str, Any] = {"max_batch": MAX_BATCH, "max_sessions": ROWS}
-    with tempoact.serve(model="ours:Free", isolation=isolation, **limits) as runtime:
+    model = "ours:FreePolicy" if way == "no-journal" else "ours:Free"
+    with tempoact.serve(model=model, isolation=isolation, **limits) as runtime:
         # By another name, the address is not recognised as this process's own server.
         address = runtime.address.replace("127.0.0.1", "localhost" if way == "TCP" else "127.0.0.1")
         with tempoact.connect(address) as client:
