@@ -31,9 +31,10 @@ def measure(seconds: float, folder: Path) -> Iterator[Case]:
         steps: dict[str, Step] = {}
         for name, (client, run) in stack.enter_context(both_clients(runtime.address)).items():
             steps[name] = partial(_step, run, run(client.open()))
-        steps["openpi"] = _openpi(runtime.addresses["openpi"], stack)
-        steps["GR00T"] = _groot(runtime.addresses["groot"], stack)
         for size, value in INPUTS.items():
+            # New robots each time, since a bridge refuses actions that change their shape.
+            steps["openpi"] = _openpi(runtime.addresses["openpi"], stack)
+            steps["GR00T"] = _groot(runtime.addresses["groot"], stack)
             for name, step in steps.items():
                 step(value)
                 yield "step", size, name, timed(partial(step, value), seconds)

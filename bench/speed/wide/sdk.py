@@ -68,7 +68,7 @@ def _features(face: Face, init: Any, path: Path) -> Iterator[tuple[str, Callable
     (client, run), value = face, INPUTS["small"]
     yield "open", face.opening(lambda: client.open(init))
     session = run(client.open(init))
-    yield "step", lambda: run(session.step(value)).data
+    yield "step with that state", lambda: run(session.step(value)).data
     yield "fork", face.opening(session.fork)
     yield "save", lambda: run(session.save(path))
     yield "restore", face.opening(lambda: client.restore(path))
