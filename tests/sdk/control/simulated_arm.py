@@ -99,6 +99,16 @@ class Arm:
         spec = control_spec(None, chosen)
         opening = open_controller(self.actor, spec, chosen, lambda: node.silent_s)
         self.loop = self._finish(opening)
+        self.loop.waiter = self if chosen.wait_s else None
+
+    def wait(self, send, is_answered, until):
+        self.invoke(send)
+        while self.world.now < until and not is_answered():
+            self.world.run(min(until, self.world.now + 0.002))
+        return self.world.now
+
+    def ring(self):
+        pass
 
     def make_policy(self, spend, **changes):
         return Policy(spend, self.calls, **self.policy | changes)

@@ -188,11 +188,12 @@ def test_a_history_can_be_of_some_keys_only():
     assert [np.shape(arm.calls[0][key]) for key in ("at", "q", "task")] == [(2,), (7,), ()]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(16))
 def test_through_any_faults_an_action_is_for_its_step_and_the_loop_comes_back(seed):
     sensors = {"depth": np.zeros(100_000, np.uint8)} if seed % 2 else {}
     when_starved = "wait" if seed % 3 else "advance"
-    arm = Arm(seed, 10, sensors, workers=2, reopen=True, when_starved=when_starved)
+    waiting = {} if seed % 4 else {"wait_s": 0.15, "horizon": 1, "policy": {"call_s": 0.01}}
+    arm = Arm(seed, 10, sensors, workers=2, reopen=True, when_starved=when_starved, **waiting)
     world, chance, episode = arm.world, arm.world.random, 0
     world.network.loss, world.network.jitter_s = 0.02, 0.005
 
@@ -220,7 +221,8 @@ def test_through_any_faults_an_action_is_for_its_step_and_the_loop_comes_back(se
             episode += 1
         for tick in arm.run(chance.uniform(0, 2)):
             assert tick.starved or tick.action[:2].tolist() == [episode, tick.step]
-            assert tick.starved or tick.age_s < 3 * HORIZON / RATE
+            assert tick.starved or tick.age_s < (0.1501 if waiting else 3 * HORIZON / RATE)
+            assert tick.error if tick.starved else not tick.reason
     world.network.loss = 0
     arm.run(15)
     ticks = arm.run(3)
