@@ -259,6 +259,16 @@ def test_a_save_is_restored_only_by_a_version_that_accepts_it(compact, log):
     assert site.step(restore(), "e") == (log, "rebuilt", "v2")
 
 
+def test_a_compact_save_of_records_that_other_weights_made_says_so():
+    site = Site(RecordedLog)
+    session = site.begin("ab")
+    site.join("new", "v2", ["v1"])
+    site.old.terminate(GRACE_S)
+    site.run(GRACE_S)
+    assert site.step(session, "c")[1:] == ("rebuilt", "v2")
+    assert unpack(site.request(lambda n: client.Save(n, session.id, True)))["rebuilt"]
+
+
 def changed(kind, **attributes):
     return type(kind.__name__, (kind,), attributes)
 

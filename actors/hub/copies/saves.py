@@ -77,7 +77,9 @@ class Saves:
             "seed": session.spec.seed,
             "index": at,
             "chunks": recipe.indices,
-        } | ({"rebuilt": True} if session.ledger.is_reset_at(at) else {})
+        }
+        if journal.is_foreign(recipe) or session.ledger.is_reset_at(at):
+            about["rebuilt"] = True
         self._offer(session, requester, about, Snapshot(0, at, pieces))
 
     def fetch(self, session: Session, fetch: client.Fetch) -> Payload:
