@@ -58,6 +58,8 @@ class Inbox:
     @property
     def is_outdated(self) -> bool:
         """An event with a later id does not end the wait, since it replaces no held input."""
+        if self.mailbox.queue:  # its events use no held input, and the awaited one needs its room
+            return False
         held = self.mailbox.newest
         heard_id = max(held.id, self._last_input_id) if held else self.mailbox.last_id
         return heard_id < self.awaited_id

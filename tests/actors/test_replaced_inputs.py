@@ -91,3 +91,17 @@ def test_a_step_is_applied_as_it_is(rig):
     send(rig, {"prompt": "fog"})
     rig.submit(rig.session, "step", {"keys": "D"})
     assert later_inputs(rig) == [{"keys": "D"}]
+
+
+def test_a_new_owner_that_awaits_a_held_input_still_runs_the_steps_that_keep_it_out():
+    rig = Rig(FAST, Echo, workers=0, input_window=4)
+    rig.start_workers("a")
+    session = rig.open(stream=False)
+    rig.run(1)
+    too_many_for_a_step = [("event", "x" * 40_000)] * 2
+    for mode, value in [*too_many_for_a_step, ("step", {}), *[("event", 1)] * 3]:
+        rig.submit(session, mode, value)
+    inbox = rig.cluster.workers["a"].process.node.actors["session 0"].streamer.inbox
+    inbox.awaited_id = rig.submit(session, "hold", {})  # as its Activate would have said
+    rig.run(5)
+    assert rig.actor.chunks[session.id][-1].input_id == inbox.awaited_id
