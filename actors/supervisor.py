@@ -55,13 +55,13 @@ class Supervisor(Actor):
         self._unstarted = [name for name, each in pools.items() for _ in range(first_workers(each))]
         self._first_workers = len(self._unstarted)
         self._start_failures: dict[str, cluster.StartFailed] = {}
-        self._roster = cluster.Roster([], {})
+        self._roster = cluster.Roster([], {}, {})
         self._trends = dict.fromkeys(pools, (0, 0.0))  # the change that is wanted, and since when
 
     def receive(self, message: Message, sender: str) -> None:
         match message:
             case LinkUp():
-                self._roster = cluster.Roster([], {})
+                self._roster = cluster.Roster([], {}, {})
                 self.out.send(HUB, cluster.Supervise())
                 for child in self._children.values():
                     child.is_met = False
@@ -74,9 +74,12 @@ class Supervisor(Actor):
                 if (exited := self._running(worker, incarnation)) is not None:
                     self._replace(exited, Error(code, cause))
             case cluster.Roster():
-                self._roster = message
+                earlier, self._roster = self._roster, message
                 for listed in message.workers:
                     self._follow(listed)
+                for pool, convictions in message.convictions.items():
+                    if convictions > earlier.convictions.get(pool, 0):
+                        self._forgive(pool)
             case client.Reply(code=code) if code:  # its sessions found no other place
                 for child in self._children.values():
                     child.retiring &= child.incarnation != message.request
@@ -98,6 +101,14 @@ class Supervisor(Actor):
             elif child.retiring and not child.is_met:  # the hub that was asked has gone
                 self._retire(child)
             child.is_met = True
+
+    def _forgive(self, pool: str) -> None:
+        """A session was at fault, and has ended. The others must not wait for its sake."""
+        for child in self._children.values():
+            if child.pool == pool:
+                child.backoff = Backoff()
+                if child.restart_at < math.inf:
+                    child.restart_at = min(child.restart_at, self.out.now + _FIRST_BACKOFF_S)
 
     def _replace(self, child: _Child, error: Error) -> None:
         """It has exited, or the hub has given it up, in which case it may be stopped or stuck."""

@@ -270,6 +270,7 @@ class Listed(Struct):
 class Roster(Message):
     workers: list[Listed]
     trends: dict[str, int]  # by pool: 1 if it needs another worker, and -1 if it can spare one
+    convictions: dict[str, int]  # by pool: the sessions that were found to kill its workers
 
 
 # From the hub, about a session.

@@ -31,6 +31,7 @@ class Blame:
     def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
         self.suspects = defaultdict[Session, Suspicion](Suspicion)  # were there at some failure
         self.calls: dict[Worker, SuspectCall] = {}  # that workers have said they are running
+        self.convictions = 0
         self._hub = registry
         self._sessions = lifecycle.sessions
         lifecycle.listeners.append(self._hear)
@@ -74,6 +75,7 @@ class Blame:
             suspicion.fatal_index, suspicion.fatal_input_id = index, session.ledger.taken_id
             suspicion.strikes.add("replay")  # its chunk may have left before its commit struck
         suspicion.strikes.add(named.call)
+        self.convictions += again
         return session if again else None
 
     def judge_loss(self, session: Session) -> bool:

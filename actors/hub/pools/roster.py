@@ -52,7 +52,9 @@ class Roster:
         if self.link:
             pools = self._pools
             listed = [_list(worker, pools[worker.pool]) for worker in pools.workers()]
-            roster = cluster.Roster(listed, {name: x.demand.trend() for name, x in pools.items()})
+            trends = {name: x.demand.trend() for name, x in pools.items()}
+            convictions = {name: x.blame.convictions for name, x in pools.items()}
+            roster = cluster.Roster(listed, trends, convictions)
             if roster != self._published:
                 self._published = roster
                 self._out.send(self.link, roster)
