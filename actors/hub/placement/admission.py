@@ -19,7 +19,12 @@ _MODEL_REFUSALS = ("bad_input", "bad_snapshot", "model_error")
 
 
 class _HeldPlace(NamedTuple):
-    refused: Session
+    """For a session like the refused one, which it must not keep alive."""
+
+    replaces: str | None
+    rows: int
+    demand: float
+    version: Version
     until: float
 
 
@@ -99,7 +104,9 @@ class Admission:
         if event in (Event.COMMIT, Event.END) and session in self._replacers:
             self._replacers.remove(session)
             if event is Event.END and error and error.code in _MODEL_REFUSALS:
-                self._held[session.link] = _HeldPlace(session, self._hub.out.now + _HOLD_S)
+                spec, until = session.spec, self._hub.out.now + _HOLD_S
+                held = _HeldPlace(spec.replaces, spec.rows, session.demand, session.version, until)
+                self._held[session.link] = held
 
     def _count_held(self) -> int:
         if self._held:
@@ -110,12 +117,11 @@ class Admission:
     def _takes_held_place(self, newcomer: Session) -> bool:
         if not (self._count_held() and (held := self._held.get(newcomer.link))):
             return False
-        spec, refused = newcomer.spec, held.refused
-        is_alike = (spec.replaces, spec.rows) == (refused.spec.replaces, refused.spec.rows)
-        if not is_alike or newcomer.demand > refused.demand:
+        is_alike = (newcomer.spec.replaces, newcomer.spec.rows) == (held.replaces, held.rows)
+        if not is_alike or newcomer.demand > held.demand:
             return False
         del self._held[newcomer.link]
-        return self._loads.version_for(newcomer) is refused.version
+        return self._loads.version_for(newcomer) is held.version
 
     def _check_vector(self, vector: Session) -> None:
         """One that not even an empty worker could hold would stop the queue for good."""
