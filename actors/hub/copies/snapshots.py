@@ -21,6 +21,7 @@ _VECTOR_INTERVAL_S = 5.0  # it has many leaves to copy, and no player who waits 
 # Snapshots that take more of the budget go one at a time, or a host that cannot keep up with it
 # would spend ever more memory and cores on them.
 _LONGEST_SHARED_S = 1.0
+_MOST_HELD_SHARE = 0.1  # of a session's time, for the snapshots that can wait
 _MOST_WAITERS = 64
 _INTERRUPTIONS = (Event.HAND_OFF, Event.RESUME, Event.LOSE, Event.END)  # these end an export
 
@@ -190,6 +191,8 @@ class Snapshots:
                 session.version.costs.observe(
                     "snapshot", self._loads.state_bytes(session), exported.held_s
                 )
+                rested_at = self._out.now + exported.held_s / _MOST_HELD_SHARE
+                self._rested_at[session] = max(self._rested_at.get(session, 0), rested_at)
 
     def add_piece(self, session: Session, piece: client.Piece) -> None:
         export = self._exports.get(session)
