@@ -91,14 +91,17 @@ class Loop:
             self._depth -= 1
             self._lock.release()
 
-    def post(self, task: Callable[[], object]) -> None:
-        """Have `task` called in a turn, after those posted before it. It must not raise."""
+    def post(self, task: Callable[[], object], *, may_wait: bool = True) -> None:
+        """Have `task` called in a turn, after those posted before it. It must not raise.
+
+        A caller that `may_wait` for another's turn to end takes the next itself.
+        """
         self._posted.append(task)
         if not self._closed:
-            if threading.get_ident() != self._main_thread_id:
+            if may_wait and threading.get_ident() != self._main_thread_id:
                 with self:
                     pass
-            elif len(self._posted) == 1:  # or else a turn is on its way, and will take all
+            elif self._is_next(task):  # or else a turn is on its way, and will take all
                 self._ring()
         if self._closed:
             with self._lock:
@@ -133,6 +136,12 @@ class Loop:
             self._socket.close(linger=linger)
             self._bell.close()
             self._ringer.close()
+
+    def _is_next(self, task: Callable[[], object]) -> bool:
+        try:
+            return self._posted[0] is task
+        except IndexError:  # it has been taken
+            return False
 
     def _ring(self) -> None:
         try:  # noqa: SIM105 (`suppress` costs three calls)

@@ -90,13 +90,6 @@ class ClientActor(Actor):
             self.out.send(HUB, client.Piece(spec.session, 0, piece))
         return self._add(spec)
 
-    def adopt(self, spec: client.Open) -> RemoteSession:
-        """Take over a session that an earlier hub served to a client that has gone."""
-        self.out.send(HUB, client.Resume(spec.session, spec.token, 0, 0, may_skip=True))
-        session = self._add(spec)
-        session.is_adopted = True
-        return session
-
     def close(self, session: RemoteSession, *, undo: bool = False) -> None:
         """The session ends here at once, and leaves `sessions` when the hub confirms."""
         if not session.closed:

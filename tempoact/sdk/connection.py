@@ -218,8 +218,8 @@ class Connection:
             self._closed = True
             self._post(self.actor.stop)
 
-    def _post(self, action: Action) -> None:
-        self.loop.post(partial(self._node.tell, CLIENT, Invoke(action)))
+    def _post(self, action: Action, *, may_wait: bool = True) -> None:
+        self.loop.post(partial(self._node.tell, CLIENT, Invoke(action)), may_wait=may_wait)
         if self._closed:  # the loop gives the node no more turns, but every call needs its answer
             self.loop.post(lambda: self._node.advance(time.monotonic()))
 

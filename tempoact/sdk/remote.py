@@ -60,7 +60,6 @@ class RemoteSession:
         self.attempt = 0  # of a named session's last Open or Resume
         self.is_resumed = False
         self.is_stranded = False  # its hub has said that it has no worker for it
-        self.is_adopted = False  # its last client's ids are unknown, and must not be used again
         self.attached = False  # the hub at the other end of the link knows this session
         self.received = 0
         self.playback = Playback(1, spec.delivery, limits.buffer_chunks)  # rate unknown as yet
@@ -194,8 +193,6 @@ class RemoteSession:
         if first:
             self.received, self.is_resumed = assigned.next_index, bool(assigned.resumed)
             self.playback.period_s = 1 / self.rate
-            if self.is_adopted:  # hubs' epochs lie further apart than a client can send inputs
-                self._last_id = assigned.epoch
         if assigned.cause in ("snapshot", "reopen"):
             self._reset = "rebuilt" if assigned.rebuilt else assigned.cause
         self._credit.reset()

@@ -142,7 +142,7 @@ BUGS = {
         "untold|another chunk",
     ),
     "credit that is never returned": (
-        (Inbox, "_grant", lambda _: None),
+        (Inbox, "grant", lambda _: None),
         {"unusual_inputs": [INVALID]},
         "stall|unanswered",
     ),

@@ -31,7 +31,7 @@ class _Waiter:
         self._bell.acquire()
 
     def wait(self, send: Action, is_answered: Callable[[], bool], until: float) -> float:
-        self._connection._post(send)
+        self._connection._post(send, may_wait=False)
         while (now := time.monotonic()) < until and not is_answered():
             self._bell.acquire(True, until - now)
         return now

@@ -73,7 +73,7 @@ class SessionWriter(Writer):
         if self._has_begun or assigned is None:
             return
         self._has_begun = True
-        is_new = not (spec.is_copy or self._remote.is_resumed or self._remote.is_adopted)
+        is_new = not (spec.is_copy or self._remote.is_resumed)
         init, seed = (spec.init, spec.seed) if is_new else (None, None)
         about = messages.About(
             "session", assigned.model, assigned.version, spec.label, assigned.rate, init, seed
