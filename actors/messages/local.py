@@ -180,7 +180,7 @@ class Finished(Message):
     elapsed_s: float
     out_of_memory: bool = False
     put_off: list[str] = field(default_factory=list)  # the addresses that will hear Prepared
-    is_partial: bool = False  # the task of this Slice needs another
+    is_partial: bool = False  # this Slice, or this CopyOut of a vector, needs another
 
 
 class Gauges(Message):

@@ -55,6 +55,8 @@ class Batcher(Actor):
         self._scheduler = Scheduler(policy, costs, chunk_s)
         self._encode_s = 0.0  # for each chunk, on average
         self._state_jobs: deque[CopyOut | Free] = deque()  # which go before any offer
+        self._state_job: CopyOut | Free | None = None  # the last to start
+        self._is_offers_turn = False  # between two slices of a vector's copy
         self._backlog = Backlog(settings.max_connection_bytes)
         self._suspects = SuspectReporter(self.out)
         self._busy = False
@@ -130,16 +132,25 @@ class Batcher(Actor):
                 watchdog.look()
         if not self._busy and now >= self._plan_at:
             self._plan_at = math.inf
-            if self._state_jobs:
-                self._start_state_job()
-            else:
+            if self._is_offers_turn or not self._state_jobs:
+                self._is_offers_turn = False
                 self._start_batch()
+            if self._state_jobs and not self._busy:
+                self._start_state_job()
 
     def _start_state_job(self) -> None:
         job = self._state_jobs[0]
         call: CallName = "close" if isinstance(job, Free) else "export"
         if self._suspects.announce(SuspectCall(job.suspect, call) if job.suspect else None):
-            self._start(self._state_jobs.popleft())
+            self._state_job = self._state_jobs.popleft()
+            self._start(job)
+
+    def _continue_copy(self) -> None:
+        """After other sessions' jobs, but before any later one of its own."""
+        job, jobs, self._is_offers_turn = self._state_job, self._state_jobs, True
+        assert job is not None
+        own = (at for at, each in enumerate(jobs) if each.address == job.address)
+        jobs.insert(next(own, len(jobs)), job)
 
     def _start_batch(self) -> None:
         batch, self._plan_at = self._scheduler.plan(self.out.now)
@@ -181,8 +192,10 @@ class Batcher(Actor):
         if finished.put_off:
             self._count_preparations(len(finished.put_off))
             batch = [offer for offer in batch if offer.task.address not in finished.put_off]
-        if finished.is_partial:
+        if finished.is_partial and batch:
             self._scheduler.add(_next_slice(batch[0], self.out.now))
+        elif finished.is_partial:
+            self._continue_copy()
         else:
             self._suspects.announce(None, survived=True)
         if self._state_jobs or self._backlog.parked or self._scheduler:

@@ -80,7 +80,7 @@ class Executor:
             return
         started_at = self._driver.now()
         self._calls, self._out_of_memory = [], False
-        put_off = []
+        put_off, is_partial = [], False
         if self._prepares and isinstance(job, local.Run):
             put_off = [task.address for task in job.tasks if self._start_preparing(job.work, task)]
             job = replace(job, tasks=[task for task in job.tasks if task.address not in put_off])
@@ -99,13 +99,12 @@ class Executor:
                 state = self.states[job.address]
                 self._exporter.copy_out(job, state, self._verifier.describe(job, state))
             case local.CopyOut() if job.address in self.vectors.held:
-                self.vectors.copy_out(job)
+                is_partial = self.vectors.copy_out(job)
             case local.Free():
                 self._free(job.address)
         elapsed_s = self._driver.now() - started_at
-        self._envelopes.append(
-            (BATCHER, local.Finished(self._calls, elapsed_s, self._out_of_memory, put_off))
-        )
+        finished = local.Finished(self._calls, elapsed_s, self._out_of_memory, put_off, is_partial)
+        self._envelopes.append((BATCHER, finished))
         self._read_gauges()
         self._flush()
 

@@ -23,6 +23,7 @@ from tempoact.actors.worker.vectors.digests import digest_all
 from tempoact.kernels.state.digests import digest
 from tempoact.kernels.state.small import pack_small, unpack_small
 from tempoact.sdk import operations, saves, vectors
+from tempoact.sim.stand_in import StandIn
 
 ROWS = 70
 ODD_ROW = 67
@@ -155,6 +156,20 @@ def test_a_long_step_neither_stalls_a_stream_nor_is_late():
     assert chunk.compute_s > 3 * FAST.chunk_items / FAST.rate
     assert min(rig.credits_s(stream)) > 0
     assert not any(count for name, count in rig.hub.counters.items() if "late" in name)
+
+
+def test_a_long_snapshot_does_not_stall_a_stream():
+    class SlowExport(StandIn):
+        def export(self, state):
+            self._spend(LIGHT.chunk_items / LIGHT.rate / 10)
+            return state
+
+    rig = Rig(LIGHT, SlowExport, workers=1)
+    stream, vector = rig.open(), rig.open(stream=False, rows=ROWS)
+    rig.run(10)
+    fork = rig.open(stream=False, rows=ROWS, parent=vector.id)
+    rig.run(20)
+    assert fork.assigned and min(rig.credits_s(stream)) > 0
 
 
 LEAVES = {

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.usefixtures("without_warnings")
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_invariants_hold_for_vectors(seed):
+def test_the_invariants_hold_for_vectors(seed, monkeypatch):
+    if seed % 2:  # so that even the copy of a small vector has slices
+        monkeypatch.setattr("tempoact.actors.worker.vectors.runner._SLICE_ROWS", 1)
     assert VectorScenario(seed).run()["rows stepped"] > 0
 
 

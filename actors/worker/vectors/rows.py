@@ -128,20 +128,21 @@ class Rows:
 
     # Copies of all.
 
-    def export(self) -> Tree:
-        """A row of small arrays becomes one leaf, or thousands would not fit in a file's header."""
+    def export(self, tree: dict[str, Any]) -> Work:
+        """Fill `tree`. A row of small arrays becomes one leaf, so that thousands fit in a file."""
         init = [self._init.header, *map(bytes, self._init.parts)]
         exported, most_bytes = _Exported([], list(self.status), self._resets, init, self.seed), 0
         for state, status in zip(self.states, self.status, strict=True):
             if status == EMPTY:
                 exported.rows.append(None)
                 continue
-            tree, notes = self._model.export(state), self._tools.verifier.describe(_ROW_OUT, state)
-            most_bytes = most_bytes or _PACKED_LEAF_BYTES * (1 + len(flatten(tree)[1]))
-            packed = pack_small(tree, most_bytes)
+            own, notes = self._model.export(state), self._tools.verifier.describe(_ROW_OUT, state)
+            most_bytes = most_bytes or _PACKED_LEAF_BYTES * (1 + len(flatten(own)[1]))
+            packed = pack_small(own, most_bytes)
             row = msgspec.msgpack.encode((packed, notes))
-            exported.rows.append(row if packed else (row, tree))
-        return msgspec.structs.asdict(exported)
+            exported.rows.append(row if packed else (row, own))
+            yield
+        tree.update(msgspec.structs.asdict(exported))
 
     def restore(self, tree: Tree) -> Work:
         with _reading_a_file():

@@ -39,6 +39,20 @@ class _Vector:
     rows: Rows
     work: Work | None = None  # that is under way
     turn: Turn | None = None  # of that work
+    copying: Work | None = None
+
+
+class _Exported:
+    """To the exporter, a model whose `export` has already run."""
+
+    def __init__(self) -> None:
+        self.tree: dict[str, Tree] = {}
+        self.error: Exception | None = None
+
+    def export(self) -> Tree:
+        if self.error:
+            raise self.error
+        return self.tree
 
 
 class Vectors:
@@ -56,7 +70,7 @@ class Vectors:
         self._driver = driver
         self._max_output_bytes = max_output_bytes
         self._measure = measure
-        self._exporter = Exporter(Rows, tools.device, driver, info.fingerprint)
+        self._exporter = Exporter(_Exported, tools.device, driver, info.fingerprint)
         self._replays_exactly = info.has_journal and bool(info.repeats)
         self._shared_slice_s = min(_SHARED_SLICE_S, _SHARED_SLICE_CHUNKS * info.chunk_s)
         # Of the slice at hand.
@@ -86,17 +100,31 @@ class Vectors:
             vector.turn = turn if vector.work else None
         return self._answers, finished
 
-    def copy_out(self, job: local.CopyOut) -> None:
-        rows = self.held[job.address].rows
-        notes = self._tools.verifier.describe(job, None)
-        notes.rows, notes.state = rows.count, None  # each row has notes of its own
-        self._exporter.copy_out(job, rows, notes)
+    def copy_out(self, job: local.CopyOut) -> bool:
+        """For one slice. Return whether the same job must come again."""
+        vector, until = self.held[job.address], self._driver.now() + self._shared_slice_s
+        vector.copying = vector.copying or self._copy(job, vector.rows)
+        for count, _ in enumerate(vector.copying, start=1):
+            if count >= _SLICE_ROWS or self._driver.now() >= until:
+                return True
+        vector.copying = None
+        return False
 
     def free(self, address: str) -> None:
         if vector := self.held.pop(address, None):
             self.rows, vector.work = self.rows - vector.rows.count, None
             for row in range(vector.rows.count):
                 vector.rows.close(row)
+
+    def _copy(self, job: local.CopyOut, rows: Rows) -> Work:
+        exported = _Exported()
+        try:
+            yield from rows.export(exported.tree)
+        except Exception as error:
+            exported.error = error
+        notes = self._tools.verifier.describe(job, None)
+        notes.rows, notes.state = rows.count, None  # each row has notes of its own
+        self._exporter.copy_out(job, exported, notes)
 
     def _begin(self, job: local.Slice) -> _Vector | None:
         [task] = job.tasks
