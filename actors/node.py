@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tempoact.actors.actor import DRIVER, HUB, Actor, Alarm, Send, Spawn, Wake
 from tempoact.actors.messages.client import Open
 from tempoact.transport.wire.codec import Fault, Message, Packet, Reset
-from tempoact.transport.wire.link import TICK_S, Link
+from tempoact.transport.wire.link import Link, next_tick
 
 MAX_LINKS = 4096
 _MAX_LINKS_PER_CONNECTION = 4  # a dialler needs one, beside those that have yet to time out
@@ -102,6 +102,7 @@ class Node:
         self.outgoing: list[tuple[bytes, Packet]] = []
         # Tests pass local messages through the codec too, to show that none needs sharing.
         self.transcode: Callable[[Message], Message] | None = None
+        self.tick_phase_s = 0.0  # the simulator's hosts differ in it, as real ones' clocks do
         self._entry = entry
         self._handlers = handlers
         self._peers: dict[str, _Peer] = {}
@@ -128,7 +129,7 @@ class Node:
     def advance(self, now: float) -> float:
         """Deliver all messages, then fire due alarms. Return when the next is due."""
         if now >= self._tick_at:
-            self._tick_at = now + TICK_S
+            self._tick_at = next_tick(now - self.tick_phase_s) + self.tick_phase_s
             self._tick()
         while True:
             self._deliver(now)

@@ -20,7 +20,7 @@ from tempoact.actors.messages import client, cluster, local, store
 from tempoact.actors.node import HangUp, LinkDown
 from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
-from tempoact.transport.wire.link import TICK_S
+from tempoact.transport.wire.link import next_tick
 from tempoact.transport.wire.payload import pack
 
 # These change nobody's place, and are too frequent to look for work after each.
@@ -91,7 +91,7 @@ class Director(Actor):
             case store.Answer():
                 self.names.take_answer(message)
             case Wake():
-                self.out.wake_at(self.out.now + TICK_S)
+                self.out.wake_at(next_tick(self.out.now))
                 for part in (self._fleet, self._adoption, self.names, self._roster):
                     with self.pools.first.lifecycle.guard(None):
                         part.tick()

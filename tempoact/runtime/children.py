@@ -16,7 +16,7 @@ from tempoact.kernels.device.backends import usable_cores
 from tempoact.runtime import log_relay
 
 _PR_SET_PDEATHSIG = 1
-_PARENT_POLL_S = 0.1
+_PARENT_POLL_S = 0.5
 _STORE_SECRETS = ("TEMPOACT_STORE", "PGPASSWORD")
 # Have glibc reuse freed chunks of video: faulting in new pages costs about as much as a copy.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}

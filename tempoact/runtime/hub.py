@@ -22,7 +22,7 @@ from tempoact.transport.address import check_exposure, is_loopback, with_scheme
 from tempoact.transport.loop import Loop
 from tempoact.transport.sockets import Context, Socket
 from tempoact.transport.wire.codec import Codec, Message
-from tempoact.transport.wire.link import TICK_S
+from tempoact.transport.wire.link import next_tick
 
 _log = logging.getLogger("tempoact.hub")
 _PARKING_S = 10.0
@@ -32,7 +32,7 @@ _LEAST_FRAME_LIMIT_BYTES = 4 * 2**20  # a snapshot's pieces must pass
 class _Pulse(Actor):
     def receive(self, message: Message, sender: str) -> None:
         self.out.send(DRIVER, Wake())
-        self.out.wake_at(self.out.now + TICK_S)
+        self.out.wake_at(next_tick(self.out.now))
 
 
 class Hub:

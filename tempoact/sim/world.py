@@ -41,6 +41,7 @@ class Echo:
 
     def __init__(self, greeting: Packet) -> None:
         self.outgoing = [(b"", greeting)]
+        self.tick_phase_s = 0.0
         self.transcode: Callable[[Message], Message] | None = None
 
     def receive(self, route: bytes, key: str | None, packet: Packet, now: float) -> None:
@@ -132,6 +133,7 @@ class Process(Generic[Machine]):
         self._frozen: list[Event] | None = None
         self._wake_at = math.inf
         world.processes[self.name] = self
+        its_node.tick_phase_s = 5 * len(world.processes) % 16 / 64  # exact, so no tick repeats
         if world.encode:
             its_node.transcode = transcode
         self.later(world.now, lambda: None)

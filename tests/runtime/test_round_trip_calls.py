@@ -8,7 +8,7 @@ from statistics import quantiles
 import tempoact
 from tempoact.bench.speed.free_models import Free
 
-MOST_CALLS = 480  # with one for each comprehension, as before Python 3.12
+MOST_CALLS = 460  # with one for each comprehension, as before Python 3.12
 
 
 def test_a_small_round_trip_makes_few_python_calls():

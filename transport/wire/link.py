@@ -20,6 +20,11 @@ _OVERFLOW = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
 _BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an urgent one
 
 
+def next_tick(now: float) -> float:
+    """All timers of a host tick together, since waking costs more than a tick's work."""
+    return (now // TICK_S + 1) * TICK_S
+
+
 class _Sent(Struct, gc=False):
     message: Message
     tick: int
