@@ -25,6 +25,7 @@ nav:
       - Sessions that last: sessions.md
       - Vectors: vectors.md
       - Video: video.md
+      - Recording: recording.md
       - Robots: robots.md
       - Wrapping a policy: wrap.md
       - LeRobot: lerobot.md
