@@ -9,9 +9,10 @@ from tempoact.actors.actor import Effect, Send
 from tempoact.actors.messages import client
 from tempoact.actors.node import MoveOn
 from tempoact.sdk.remote import RemoteSession
+from tempoact.sim.checking import Tracked
 from tempoact.sim.names.chronicle import Chronicle, Visit
 from tempoact.sim.names.story import Received, Story
-from tempoact.sim.user import Tracked, User
+from tempoact.sim.user import User
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload, pack, unpack
 
