@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -292,11 +292,12 @@ def _resolve_paths(path: Path, values: dict[str, Any]) -> None:
 def _find_weights_beside(path: Path, options: dict[str, Any]) -> None:
     """Weights may also be a name, or a folder in the working one, and then stay as they are."""
 
-    def find(given: Any) -> Any:
+    def find(given: Any, is_there: Callable[[Path], bool]) -> Any:
         if isinstance(given, list):
-            return list(map(find, given))
-        if not isinstance(given, str) or given == "random" or Path(given).is_dir():
+            return [find(each, is_there) for each in given]
+        if not isinstance(given, str) or given == "random" or is_there(Path(given)):
             return given
-        return str(path.parent / given) if (path.parent / given).is_dir() else given
+        return str(path.parent / given) if is_there(path.parent / given) else given
 
-    options |= {key: find(options[key]) for key in ("weights", "extra_weights") if key in options}
+    tests = {"weights": Path.is_dir, "extra_weights": Path.is_dir, "statistics": Path.exists}
+    options |= {key: find(options[key], test) for key, test in tests.items() if key in options}

@@ -57,15 +57,14 @@ class Player:
             case wire.Begin():
                 return await self._begin(request)
             case wire.Worlds():
-                if seat:
-                    seat.note()
-                kept = await self._shelf.of_player(self._visitor.player)
+                kept = await self._list()
                 return {"worlds": [_describe(each) for each in kept if each.world.model in models]}
             case wire.Delete(world_id):
                 await self._delete(await self._find(world_id, models))
             case _ if seat is None:
                 raise Error("bad_input", "no world is open")
             case wire.Revoke():
+                await self._list()
                 await self._seating.revoke(seat.watch_id)
                 return {"watch": seat.watch_id}
             case wire.Save():
@@ -75,6 +74,16 @@ class Player:
                 videos = seat.recording.videos
                 await self._page.send_file(await lobby.work(pictures.make_clip, videos, seat.rate))
         return {}
+
+    async def _list(self) -> list[Kept]:
+        """It also tells the seat if another bridge has revoked its link."""
+        if seat := self._feed.seat:
+            seat.note()
+        kept = await self._shelf.of_player(self._visitor.player)
+        for world, *_ in kept:
+            if seat and seat.holds(world.name) and seat.watch_id != world.watch_id:
+                seat.relink(world.watch_id)
+        return kept
 
     async def _return(self, world_id: str | None) -> str:
         await self._sit_down()
@@ -104,6 +113,7 @@ class Player:
             self._take(holder)
         else:
             copy = replace(holder.world if holder and holder.world else world)
+            copy.is_spare &= not insists  # the player has chosen it
             await self._enter(Entrance(copy), insists=insists)
 
     async def _begin(self, request: wire.Begin) -> dict[str, Any]:

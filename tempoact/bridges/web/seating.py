@@ -51,8 +51,8 @@ class Seating:
     def create(self, visitor: Visitor, tab: str, player: Viewer) -> Seat:
         for seat in [each for each in self._vacancies if self._tabs[each] == (visitor.player, tab)]:
             self._release(seat)  # the tab has gone on to another model
-        on_begun = partial(self._trim, visitor.player)
-        seat = Seat(self._context, self._shelf, self._recorder, visitor, on_begun)
+        on_entered = partial(self._trim, visitor.player)
+        seat = Seat(self._context, self._shelf, self._recorder, visitor, on_entered)
         self.take(seat, tab, player)
         return seat
 

@@ -5,10 +5,8 @@ hub too. The old world stays on the shelf.
 """
 
 import asyncio
-import math
 import secrets
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -21,19 +19,21 @@ from tempoact.bridges.web.previews import Screen
 from tempoact.bridges.web.recorder import Recorder
 from tempoact.bridges.web.recording import Entry, Recording
 from tempoact.bridges.web.shelf import Shelf
+from tempoact.bridges.web.stays import Stay
 from tempoact.bridges.web.tickets import Visitor
 from tempoact.errors import Error
 from tempoact.sdk.paced import Attachment, PacedClient, PacedSession
 from tempoact.sdk.results import Chunk
 from tempoact.sdk.saves import Saved
-from tempoact.store.worlds import Moment, World
+from tempoact.store.worlds import World
 
 GONE = "the server no longer has that world"
 
 _REMEMBERED_INPUTS = 1024  # a chunk that applied an older one names no input
-_NOTE_EVERY_S = 10.0  # so that a server that is killed leaves a recent picture
-_HARMLESS_ENDS = ("taken_over", "store_failed", "parked")  # the world itself can go on
+_HARMLESS_ENDS = ("taken_over", "store_failed", "parked", "lost")  # the world itself can go on
 _NO_VIDEO = "the model's output has no uint8 array [n, height, width, 3]"
+
+_Opening = asyncio.Task[Error | None]
 
 
 class PageInput(NamedTuple):
@@ -70,16 +70,14 @@ class Seat:
         shelf: Shelf,
         recorder: Recorder | None,
         visitor: Visitor,
-        on_begun: Callable[[str], object],
+        on_entered: Callable[[str], object],
     ) -> None:
-        """`on_begun` hears of each new world, with the name of the one that it was rewound from."""
+        """`on_entered` hears of each world, with the name of the one that it was rewound from."""
         self.visitor = visitor
         self.relay_secret = secrets.token_urlsafe()
         self.player: Viewer | None = None
         self.watchers: set[Viewer] = set()
         self.recording = Recording()
-        self.world: World | None = None
-        self.is_kept = False
         self.session: PacedSession | None = None
         self.attachment = Attachment()
         self.paused = True
@@ -87,16 +85,25 @@ class Seat:
         self._context = context
         self._shelf = shelf
         self._recorder = recorder
-        self._on_begun = on_begun
+        self._on_entered = on_entered
         self._client = PacedClient(context.hub)
-        self._opening: asyncio.Task[Error | None] | None = None
+        self._opening: _Opening | None = None
         self._tasks = Tasks()
         self._inputs: dict[int, PageInput] = {}  # by the ids that the session gave them
-        self._is_new = self._is_closed = False
-        self._noted_at, self._pictured_number = -math.inf, 0
+        self._stay: Stay | None = None
+        self._rewound_name = ""  # of the world that its own was rewound from
+        self._is_closed = False
         # The hub may be some chunks ahead, and counts back from there.
         config = context.pools[visitor.model]
         self._reach_chunks = max(1, config.rewind_chunks - config.buffer_chunks)
+
+    @property
+    def world(self) -> World | None:
+        return self._stay.world if self._stay else None
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._stay and self._stay.is_kept)
 
     @property
     def key(self) -> str:
@@ -132,11 +139,11 @@ class Seat:
         about: dict[str, Any] = {"name": self.visitor.name, "paused": self.paused}
         if spent_id == next(reversed(self._inputs), None):  # so the model has paused
             about |= {"paused": True, "spent": self._origin(spent_id).id}
-        if assigned:
+        if assigned and self._stay:
             cause = "rebuilt" if assigned.rebuilt else assigned.cause
             about |= {"session": assigned.session, "worker": assigned.worker, "cause": cause}
             about |= {"epoch": assigned.epoch, "rate": assigned.rate}
-            about |= {"kept": self.is_kept, "resumed": not self._is_new}
+            about |= {"kept": self.is_kept, "resumed": not self._stay.is_new}
         if closed and not self._opening:
             return about | {"state": "ended", "code": closed.code, "message": closed.message}
         if self._opening or not attached:
@@ -144,12 +151,9 @@ class Seat:
         return about | {"state": "live"}
 
     async def enter(self, entrance: Entrance) -> None:
-        """In a task of the seat's, since the page may go meanwhile and come back."""
         if self._opening or (self.attachment.queued and not self.attachment.closed):
             raise Error("busy", "the last world is still waiting to open")
-        self._opening = self._tasks.spawn(self._change_world(entrance))
-        self._wake()
-        if error := await asyncio.shield(self._opening):
+        if error := await asyncio.shield(self._begin_opening(self._change_world(entrance))):
             raise error
 
     async def settle(self) -> None:
@@ -189,8 +193,8 @@ class Seat:
 
     def note(self) -> None:
         """Bring the shelf up to date, if anything has been shown since."""
-        if self._pictured_number != self.recording.next_number and not self.attachment.closed:
-            self._note(with_picture=True)
+        if self._stay and not self.attachment.closed:
+            self._stay.note_news()
 
     def relink(self, watch_id: str) -> None:
         assert self.world is not None
@@ -217,43 +221,40 @@ class Seat:
     # Changing worlds.
 
     async def _change_world(self, entrance: Entrance) -> Error | None:
-        world, is_new = entrance.world, entrance.origin is not None
         old = self.session if self.session and not self.attachment.closed else None
-        world.played_at = time.time()
-        is_kept = not is_new or await self._shelf.add(world, self.world)
+        stay = Stay(self._shelf, entrance.world, self.recording, is_new=entrance.origin is not None)
         try:
-            self._sit(await self._open_next(entrance, is_kept, old), entrance, is_kept)
+            await stay.prepare(self.world)
+            session = await self._open_next(entrance, stay, old)
+            self._sit(session, stay, is_rewind="parent" in (entrance.origin or ()))
         except Error as error:
-            if is_new and is_kept:
-                self._tasks.spawn(self._discard(world))
-            if old and old.attachment.closed and not self._is_closed:
+            await stay.give_up()
+            closed = old.attachment.closed if old and not self._is_closed else None
+            if old and closed and closed.reason == "closed":
                 await self._go_back(old, plainly(error))
             return plainly(error)
-        finally:
-            self._opening = None
-            self._wake()
         return None
 
     async def _open_next(
-        self, entrance: Entrance, is_kept: bool, old: PacedSession | None
+        self, entrance: Entrance, stay: Stay, old: PacedSession | None
     ) -> PacedSession:
         """Beside the old world if there is room, so that a refusal does not even interrupt that."""
         if old:
             try:
-                beside = await self._open(entrance, is_kept, None)
+                beside = await self._open(entrance, stay, None)
                 if not beside.attachment.queued:
                     return beside
                 beside.close(undo=True)
             except Error as error:
                 if error.code != "at_capacity":
                     raise
-        return await self._open(entrance, is_kept, old)
+        return await self._open(entrance, stay, old)
 
     async def _open(
-        self, entrance: Entrance, is_kept: bool, replaced: PacedSession | None
+        self, entrance: Entrance, stay: Stay, replaced: PacedSession | None
     ) -> PacedSession:
         world, origin, saved = entrance
-        more = {"name": world.name if is_kept else None, "replaces": replaced and replaced.id}
+        more = {"name": world.name if stay.is_kept else None, "replaces": replaced and replaced.id}
         session = await self._client.open_paced(saved, **self.options, **(origin or {}), **more)
         assigned = session.attachment.assigned
         if origin is None and assigned and not assigned.resumed:  # it was deleted just now
@@ -264,72 +265,66 @@ class Seat:
     async def _go_back(self, old: PacedSession, error: Error) -> None:
         """The hub has ended the old session, to make room for one that was then refused."""
         if self.world and self.is_kept:
+            stay = Stay(self._shelf, self.world, self.recording, is_new=False)
             try:
-                entrance = Entrance(self.world)
-                self._sit(await self._open(entrance, True, old), entrance, True)
+                self._sit(await self._open(Entrance(self.world), stay, old), stay, is_rewind=False)
             except Error as failure:
                 self._end(old, "parked", plainly(failure))
         else:
             self._end(old, "closed", error)
-        self._opening = None
-        self._wake()
 
-    def _sit(self, session: PacedSession, entrance: Entrance, is_kept: bool) -> None:
-        rewound = self.world if "parent" in (entrance.origin or ()) else None
-        if rewound:
-            rewound.is_spare = True
-        if entrance.world is not self.world:
-            self._put_away(for_good=False, is_replaced=True)
-        if entrance.world.watch_id != self.watch_id:
+    def _sit(self, session: PacedSession, stay: Stay, *, is_rewind: bool) -> None:
+        self._rewound_name = ""
+        if self.world and is_rewind and stay.is_kept:
+            self.world.is_spare, self._rewound_name = True, self.world.name
+        if stay.world is not self.world:
+            self._put_away(for_good=False)
+        if stay.world.watch_id != self.watch_id:
             self._dismiss_watchers()
-        self.session, self.world = session, entrance.world
-        self.attachment, self.paused = session.attachment._replace(closed=None), True
-        self.is_kept, self._is_new = is_kept, entrance.origin is not None
+        self.session, self._stay = session, stay
+        self.attachment, self.paused = Attachment(), True
         self.recording.clear()
         self._inputs.clear()
         if self._recorder:
-            self._recorder.record(session, self.world.id)
-        self._note()
-        self._noted_at = -math.inf  # so that its first chunk is its picture
-        self._tasks.spawn(self._follow(session, rewound.name if rewound else ""))
+            self._recorder.record(session, stay.world.id)
+        stay.note()
+        self._attach(session, session.attachment._replace(closed=None))
+        self._tasks.spawn(self._follow(session))
 
-    def _put_away(self, *, for_good: bool, is_replaced: bool = False) -> None:
-        if not (self.session and self.world):
+    def _put_away(self, *, for_good: bool) -> None:
+        if not (self.session and self._stay):
             return
-        is_unborn, closed = self._is_new and not self.attachment.assigned, self.attachment.closed
-        self.session.close(undo=is_unborn)
-        self.world.relay = None
-        self.world.is_closed |= for_good
-        if is_unborn and self.is_kept:
-            self._tasks.spawn(self._discard(self.world))
-        elif not closed or (is_replaced and closed.reason == "closed"):  # or it is another tab's
-            self._note(with_picture=True)
+        assigned, closed = self.attachment.assigned, self.attachment.closed
+        self.session.close(undo=not assigned)
+        if self._stay.is_new and not assigned:
+            self._tasks.spawn(self._stay.give_up())
+        elif not (closed and closed.reason == "taken_over"):  # and so is another seat's to note
+            self._stay.end(for_good=for_good)
 
-    async def _discard(self, world: World) -> None:
-        with suppress(Error):  # then it expires
-            await self._shelf.delete(world.name)
+    def _begin_opening(self, opening: Coroutine[Any, Any, Error | None]) -> _Opening:
+        """In a task of the seat's, since the page may go meanwhile and come back."""
 
-    def _note(self, *, with_picture: bool = False) -> None:
-        if self.world and self.is_kept:
-            is_stale = with_picture and self._pictured_number != self.recording.next_number
-            self._shelf.note(self.world, self.recording.latest_run if is_stale else ())
-            if with_picture:
-                self._noted_at, self._pictured_number = time.monotonic(), self.recording.next_number
+        async def run() -> Error | None:
+            try:
+                return await opening
+            finally:
+                self._opening = None
+                self._wake()
+
+        self._opening = self._tasks.spawn(run())
+        self._wake()
+        return self._opening
 
     # The stream.
 
-    async def _follow(self, session: PacedSession, rewound_name: str) -> None:
+    async def _follow(self, session: PacedSession) -> None:
         screen = self._context.screens[session.id] = Screen("browser")
-        is_beginning = self._is_new and self.is_kept
         try:
             async for news in session.news():
                 if session is not self.session or self.attachment.closed:
                     return
                 if isinstance(news, Attachment):
                     self._attach(session, news)
-                    if is_beginning and news.assigned:
-                        is_beginning = False
-                        self._on_begun(rewound_name)
                 elif isinstance(news, Chunk):
                     self._record(session, news, screen)
                 elif self.player:
@@ -342,6 +337,8 @@ class Seat:
         return self._inputs.get(input_id, PageInput())
 
     def _attach(self, session: PacedSession, attachment: Attachment) -> None:
+        if attachment.assigned and not self.attachment.assigned and self.is_kept:
+            self._on_entered(self._rewound_name)
         self.attachment = attachment
         if (closed := attachment.closed) is None:
             return
@@ -349,18 +346,17 @@ class Seat:
         if closed.reason != "closed":
             self._end(session, "parked" if closed.code == "at_capacity" else closed.reason, error)
         elif not self._opening:  # it was replaced, and has taken longer to park than that to fail
-            self._opening = self._tasks.spawn(self._go_back(session, error))
+            self._begin_opening(self._go_back(session, error))
 
     def _end(self, session: PacedSession, reason: client.CloseReason, error: Error) -> None:
-        assert self.world is not None
+        assert self._stay is not None
         closed = client.Closed(session.id, reason, error.code, error.message)
         self.attachment = self.attachment._replace(attached=False, closed=closed)
         session.close()
         if self.is_kept and reason in _HARMLESS_ENDS:
             self._dismiss_watchers()
         else:
-            self.world.is_closed, self.world.relay = True, None
-            self._note(with_picture=True)
+            self._stay.end(for_good=True)
 
     def _record(self, session: PacedSession, chunk: Chunk, screen: Screen) -> None:
         if (video := next(iter(chunk.videos.values()), None)) is None:
@@ -372,23 +368,9 @@ class Seat:
         entry = Entry(number, chunk.index, applied.id, chunk.timing, video)
         if not (self.recording.add(entry, self.rate) and self.player):
             session.report(chunk.index, 0.0)  # since no page will
-        self._remember(chunk, applied)
-
-    def _remember(self, chunk: Chunk, applied: PageInput) -> None:
-        world, is_steered = self.world, applied.is_steering or bool(chunk.event_id)
-        assert world is not None
-        reach = range(chunk.index + 1 - self._reach_chunks, chunk.index)
-        world.past = [each for each in world.past if each.chunk_index in reach]
-        world.past.append(Moment(chunk.index, chunk.items, is_steered))
-        before = world.prompt, world.is_spare
-        if applied.prompt is not None:
-            world.prompt = applied.prompt
-        if is_steered or world.prompt != before[0]:
-            world.is_spare, world.played_at = False, time.time()
-        if chunk.key and time.monotonic() >= self._noted_at + _NOTE_EVERY_S:
-            self._note(with_picture=True)  # of a key chunk, which is quick to decode
-        elif (world.prompt, world.is_spare) != before:
-            self._note()
+        assert self._stay is not None
+        is_steered = applied.is_steering or bool(chunk.event_id)
+        self._stay.remember(chunk, applied.prompt, is_steered, self._reach_chunks)
 
     def _set_paused(self, paused: bool) -> None:
         if paused != self.paused:

@@ -42,6 +42,7 @@ class Shelf:
         self._clerk = Clerk(Location(config.store))
         self._notes: dict[str, tuple[World, Sequence[Video]]] = {}  # that wait to be written
         self._noting = threading.Lock()
+        self._trimming = asyncio.Lock()
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -71,6 +72,8 @@ class Shelf:
             if is_full or size.stored_bytes(worlds.database) >= self._store_bytes:
                 return False
             for kept in worlds.of_player(world.player, time.time()):
+                if kept.world.id == world.id:
+                    return False
                 if before and kept.world.id == before.id:  # its link may have been revoked
                     world.watch_id = kept.world.watch_id
             worlds.add(world)
@@ -92,14 +95,13 @@ class Shelf:
 
     async def trim(self, player: str, spared: Callable[[], Collection[str]]) -> None:
         """Delete what a player has too many of: first spare worlds, and then the oldest."""
-        with suppress(Error):  # the next new world tries again
-            kept = await self.of_player(player)
-            for each in sorted(kept, key=lambda x: (not x.world.is_spare, x.world.played_at)):
-                is_large = sum(x.nbytes for x in kept) > self._most_bytes / _SHARES
-                is_over = len(kept) > (_LEAST_WORLDS if is_large else math.inf)
-                if (is_over or len(kept) > self.most_worlds) and each.world.name not in spared():
-                    await self.delete(each.world.name)
-                    kept.remove(each)
+        async with self._trimming:
+            with suppress(Error):  # the next world tries again
+                kept = await self.of_player(player)
+                for each in sorted(kept, key=lambda x: (not x.world.is_spare, x.world.played_at)):
+                    if self._are_too_many(kept) and each.world.name not in spared():
+                        await self.delete(each.world.name)
+                        kept.remove(each)
 
     async def delete(self, name: str) -> None:
         """The session first, since nothing would find one whose line had gone."""
@@ -113,6 +115,10 @@ class Shelf:
     async def relink(self, old_watch_id: str, watch_id: str) -> None:
         if self.most_worlds:
             await self._clerk.do(lambda worlds: worlds.relink(old_watch_id, watch_id))
+
+    def _are_too_many(self, kept: list[Kept]) -> bool:
+        are_large = sum(each.nbytes for each in kept) > self._most_bytes / _SHARES
+        return len(kept) > min(self.most_worlds, _LEAST_WORLDS if are_large else math.inf)
 
     async def _read(self, job: Callable[[Worlds], list[Kept]]) -> list[Kept]:
         return await self._clerk.do(job) if self.most_worlds else []

@@ -58,7 +58,7 @@ class Visit:
         try:
             await self._welcome()
             tasks = self._receive(), self._answer(), self._feed.run(), self._watcher.relay()
-            await wire.race(*tasks, self._keep_time())
+            await wire.race(*tasks, self._watcher.check_link(), self._keep_time())
         except ConnectionClosed as closed:
             # Only `close()` sends this. A reload cannot be told from a tab that is closed.
             if closed.rcvd and closed.rcvd.code == CloseCode.NORMAL_CLOSURE:

@@ -13,9 +13,11 @@ from websockets.exceptions import WebSocketException
 from tempoact.bridges.web import wire
 from tempoact.bridges.web.feed import Feed
 from tempoact.bridges.web.lobby import Lobby
+from tempoact.bridges.web.seats import Seat
 from tempoact.errors import Error
 from tempoact.store.worlds import Kept
 
+_CHECK_EVERY_S = 10.0
 _RELAY_TIMEOUT_S = 2.0
 _RELAY_FAULTS = (OSError, WebSocketException, asyncio.TimeoutError, ValueError, KeyError)
 
@@ -27,23 +29,21 @@ class Watcher:
         self._has_relay = asyncio.Event()
 
     async def find_model(self) -> str:
-        kept = await self._find()
-        seat = self._lobby.seating.at_link(self._hello.watch)
-        if world := kept.world if kept else seat and seat.world:
-            return world.model
-        raise _dead_link()
+        kept, seat = await self._find()
+        world = seat.world if seat else kept and kept.world
+        assert world
+        return world.model
 
     async def join(self) -> dict[str, Any]:
         """Return the fields of the reply."""
         if self._feed.seat or self._relay:
             raise Error("bad_input", "this page is watching already")
-        kept = await self._find()
-        if seat := self._lobby.seating.at_link(self._hello.watch):
+        kept, seat = await self._find()
+        if seat:
             self._lobby.seating.join(seat, self._feed)
             self._feed.follow(seat)
             return {}
-        if kept is None:
-            raise _dead_link()
+        assert kept is not None
         if kept.world.relay and not self._hello.relay:
             with suppress(*_RELAY_FAULTS):  # that bridge may have been killed
                 await asyncio.wait_for(self._dial(*kept.world.relay), _RELAY_TIMEOUT_S)
@@ -68,15 +68,26 @@ class Watcher:
             with suppress(WebSocketException):
                 await _send(self._relay, "report", **msgspec.structs.asdict(report))
 
-    async def _find(self) -> Kept | None:
-        """Only a seat knows of a world that is not kept, or of any while the store is away."""
+    async def check_link(self) -> None:
+        """Another bridge may revoke it."""
+        while True:
+            await asyncio.sleep(_CHECK_EVERY_S)
+            if self._hello.watch and self._feed.seat and self._feed.seat.has_world:
+                await self._find()
+
+    async def _find(self) -> tuple[Kept | None, Seat | None]:
+        """One of them at least. Only a seat knows of a world that is not kept."""
+        link, seating = self._hello.watch, self._lobby.seating
         try:
-            kept = await self._lobby.shelf.at_link(self._hello.watch)
+            kept = await self._lobby.shelf.at_link(link)
         except Error:
-            if self._lobby.seating.at_link(self._hello.watch):
-                return None
+            if seat := seating.at_link(link):
+                return None, seat
             raise Error("disconnected", "the server cannot reach its kept worlds") from None
-        return None if kept is None or kept.world.is_closed else kept
+        seat = seating.at_link(link)
+        if (kept or not seat.is_kept) if seat else (kept and not kept.world.is_closed):
+            return kept, seat
+        raise Error("unknown_session", "nobody is playing at this link, or it has been revoked")
 
     async def _dial(self, host: str, port: int, secret: str) -> None:
         """The address is one that a bridge has written into the store."""
@@ -117,7 +128,3 @@ class Watcher:
 
 async def _send(relay: ClientConnection, kind: str, /, **fields: Any) -> None:
     await relay.send(msgspec.json.encode({"type": kind, **fields}), text=True)
-
-
-def _dead_link() -> Error:
-    return Error("unknown_session", "nobody is playing at this link, or it has been revoked")

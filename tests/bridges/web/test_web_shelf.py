@@ -196,10 +196,15 @@ def test_any_bridge_serves_a_world_and_its_watchers_until_the_link_is_revoked():
             second.ask("revoke")
             watcher.until("ended")
         assert first.open()["watch"] == second.reply["watch"] != world["watch"]
-        assert first.change("resume", world=earlier)["prompt"] == "\0<b>"
+        link = first.change("resume", world=earlier)["watch"]
+        assert first.world["prompt"] == "\0<b>"
+        second.ask("revoke")  # which the other bridge's seat does not hear
         for runtime in (one, other):
-            with open_tab(runtime, hello={"watch": world["watch"]}) as watcher:
+            with open_tab(runtime, hello={"watch": link}) as watcher:
                 assert "revoked" in watcher.until("ended")["message"]
+        first.ask("revoke")
+        with open_tab(one, hello={"watch": first.reply["watch"]}) as watcher:
+            watcher.ask("watch")
 
 
 def is_complete(recording):

@@ -30,6 +30,7 @@ from support import PATIENCE_S, wait_for
 from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sign
 
 import tempoact
+from tempoact.bridges.web import wire
 
 MARKUP = "<img src=x onerror=alert(1)>Ada"
 OLD_BROWSER = """
@@ -208,8 +209,11 @@ def test_a_save_is_opened_on_another_server_by_an_old_browser(enter, visit):
         assert shown_next(page) == 8
         change_world(page, lambda: choose(page, "#save-file", save))
         assert (shown_next(page), page.inner_text("#codec")) == (0, "JPEG")
-        choose(page, "#image", image_file((8, 8)))
+        choose(page, "#image", image_file((400, 400)))
         change_world(page, lambda: page.click("#start"))
+        large = download(page, "#save")
+        assert len(large) > 3 * wire.WINDOW_BYTES
+        change_world(page, lambda: choose(page, "#save-file", large))
 
 
 def test_what_is_asked_for_in_six_seconds_of_a_cut_or_of_silence_is_done_once(runtime, enter):

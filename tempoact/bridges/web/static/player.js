@@ -1,5 +1,6 @@
 // The player's view. It uses only the client's public interface, as any site would.
 
+import { dropFromAddress, goTo, offerModels, query, wantedModel } from "./address.js";
 import { byId, credentials, show, showState } from "./dom.js";
 import { forgetErrors, notify, showBusy } from "./notices.js";
 import { Pads } from "./pads.js";
@@ -12,15 +13,13 @@ const TONES = { playing: "good", paused: "idle", ready: "idle", ended: "bad" }; 
 const NOTICE_TONES = { handoff: "good", replay: "good", refused: "bad" };
 const WITH_WORLD = ["playing", "paused", "stalled"];
 const BAD_FILE_CODES = ["bad_input", "bad_snapshot", "too_large"];
-const MODEL_ITEM = `tempoact model ${location.pathname}`;
 
-const query = new URLSearchParams(location.search);
 const watch = new URLSearchParams(location.hash.slice(1)).get("watch");
 const canvas = byId("screen");
 const player = new Player(new URL(".", location.href), canvas, {
   ...credentials,
   watch,
-  model: query.get("model") ?? useStorage((storage) => storage.getItem(MODEL_ITEM)),
+  model: wantedModel(),
   resume: !query.has("seed"),
   autoOpen: false,
   keyboard: window,
@@ -53,7 +52,7 @@ setInterval(showFigures, FIGURES_MS);
 function onState() {
   const { state, server, world } = player;
   if (server && JSON.stringify(server) !== offered) offer(server);
-  offerModels();
+  if (!watch) offerModels(player);
   const asks = lacksPicture() && (state === "ready" || BAD_FILE_CODES.includes(player.error?.code));
   if (state === "ready" && !server.takesPrompt && !hasAsked && !asks) return newWorld();
   showState(state, TONES[state] ?? "wait");
@@ -95,39 +94,6 @@ async function takeOver() {
   const worlds = await player.worlds().catch(() => []);
   const latest = worlds.find(({ model }) => model === player.model);
   return latest ? resume(latest) : lastAttempt();
-}
-
-function offerModels() {
-  const { model, models } = player;
-  const [list, isOffered] = [byId("model"), models.includes(model)];
-  if (!models.length || list.length || watch) return;
-  if (!isOffered && !query.has("model")) {
-    useStorage((storage) => storage.removeItem(MODEL_ITEM)); // the server no longer has it
-    return goTo([...query, ["model", models[0]]]);
-  }
-  list.replaceChildren(...models.map((name) => new Option(name, name)));
-  list.value = model;
-  byId("model-field").hidden = models.length === 1 && isOffered;
-  if (isOffered && models.length > 1) useStorage((storage) => storage.setItem(MODEL_ITEM, model));
-}
-
-function goTo(parameters) {
-  location.search = new URLSearchParams(parameters);
-}
-
-/** So that a reload returns to the world, and does not begin it again. */
-function dropFromAddress(parameter) {
-  const url = new URL(location.href);
-  for (const each of [query, url.searchParams]) each.delete(parameter);
-  history.replaceState(null, "", url);
-}
-
-function useStorage(action) {
-  try {
-    return action(localStorage);
-  } catch {
-    return undefined;
-  }
 }
 
 function lacksPicture() {
@@ -291,7 +257,6 @@ byId("restore").onclick = () => byId("save-file").click();
 byId("first-picture").onclick = byId("next-picture").onclick = () => byId("picture-file").click();
 
 byId("retry").onclick = () => chooseRetry().act();
-byId("model").onchange = ({ target }) => goTo({ model: target.value });
 
 byId("revoke").onclick = () =>
   attempt("Revoking…", "Not revoked", async () => {

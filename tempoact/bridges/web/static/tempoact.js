@@ -307,6 +307,7 @@ export class Player extends EventTarget {
     const { is_away: isAway = false, picture } = await this.#requests.callOnce("watch");
     this.#isAway = isAway;
     if (!isAway) return true;
+    this.#status = undefined;
     if (picture && !this.#hasFrame) this.#drawStill(picture);
     sleep(RETRY_MS).then(async () => {
       if (welcome !== this.#welcome || this.#outage) return;
@@ -420,6 +421,7 @@ export class Player extends EventTarget {
       throw error;
     } finally {
       this.#changes -= 1;
+      if (!this.#outage) this.#isFull = false;
       this.#update();
     }
   }
