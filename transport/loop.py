@@ -86,7 +86,7 @@ class Loop:
                 wake_at = self._advance()
                 if wake_at < self._wake_at or self._unread:
                     self._wake_at = wake_at
-                    self._ring()
+                    self.ring()
         finally:
             self._depth -= 1
             self._lock.release()
@@ -102,7 +102,7 @@ class Loop:
                 with self:
                     pass
             elif self._is_next(task):  # or else a turn is on its way, and will take all
-                self._ring()
+                self.ring()
         if self._closed:
             with self._lock:
                 self._run_posted()
@@ -126,7 +126,7 @@ class Loop:
     def stop(self) -> None:
         """Safe in any thread, and in a signal handler."""
         self._stopping = True
-        self._ring()
+        self.ring()
 
     def close(self, *, linger: bool = True) -> None:
         """Call once `run` has returned. Later turns send nothing."""
@@ -143,7 +143,8 @@ class Loop:
         except IndexError:  # it has been taken
             return False
 
-    def _ring(self) -> None:
+    def ring(self) -> None:
+        """Wake the loop's thread."""
         try:  # noqa: SIM105 (`suppress` costs three calls)
             self._ringer.send(b"!")
         except OSError:  # already ringing, or closed

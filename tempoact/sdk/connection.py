@@ -22,7 +22,7 @@ from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import Action, RemoteSession
-from tempoact.sdk.wakeups import Waker
+from tempoact.sdk.wakeups import Waker, end_sleep
 from tempoact.transport.address import check_exposure, with_schemes
 from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
@@ -85,7 +85,7 @@ class Connection:
                     self._on_timer(call)
             return call.outcome()
         except BaseException:
-            self._post(call.cancel)
+            self._cancel(call)
             raise
 
     async def run_async(
@@ -101,14 +101,16 @@ class Connection:
                 wakeup = event_loop.create_future()
                 call.notify = partial(waker.wake, wakeup)
                 if not call.done:  # only now is it sure to be told
-                    timer = event_loop.call_later(call.sleep_s(), self._on_timer, call)
+                    waker.wake_all()
+                    timer = event_loop.call_later(call.sleep_s(), end_sleep, wakeup, False)
                     try:
-                        await wakeup
+                        if not await wakeup:
+                            self._on_timer(call)
                     finally:
                         timer.cancel()
             return call.outcome()
         except BaseException:
-            self._post(call.cancel)
+            self._cancel(call)
             raise
 
     def invoke(self, action: Callable[[], Result]) -> Result:
@@ -228,6 +230,10 @@ class Connection:
             raise Error("closed", _INHERITED)
         timeout_s = self.timeout_s if timeout_s is None else arguments.seconds(timeout_s)
         return Call(self.actor, operation, timeout_s, self._timeout_error)
+
+    def _cancel(self, call: Call[Result]) -> None:
+        self._post(call.cancel)
+        self.loop.ring()  # which an interrupted post may have left undone
 
     def _on_timer(self, call: Call[Result]) -> None:
         call.wake_at = math.inf

@@ -10,16 +10,21 @@ class Waker:
 
     def __init__(self, event_loop: asyncio.AbstractEventLoop) -> None:
         self.event_loop = event_loop
-        self._due = deque[asyncio.Future[None]]()
+        self._due = deque[asyncio.Future[bool]]()
 
-    def wake(self, sleeper: asyncio.Future[None]) -> None:
+    def wake(self, sleeper: asyncio.Future[bool]) -> None:
         """Call this from one thread at a time."""
         self._due.append(sleeper)
         if len(self._due) == 1:
             with contextlib.suppress(RuntimeError):  # the event loop has closed
-                self.event_loop.call_soon_threadsafe(self._wake_all)
+                self.event_loop.call_soon_threadsafe(self.wake_all)
 
-    def _wake_all(self) -> None:
+    def wake_all(self) -> None:
+        """Call this before each sleep too, since a signal's handler may have cut the last short."""
         while self._due:
-            if not (sleeper := self._due.popleft()).done():
-                sleeper.set_result(None)
+            end_sleep(self._due.popleft(), True)
+
+
+def end_sleep(sleeper: asyncio.Future[bool], is_woken: bool) -> None:
+    if not sleeper.done():
+        sleeper.set_result(is_woken)

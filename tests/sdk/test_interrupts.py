@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from support import Adder, wait_for
 
 import tempoact
+from tempoact.sdk.wakeups import Waker
 
 
 @pytest.fixture(scope="module")
@@ -156,3 +158,23 @@ def test_what_a_cancelled_task_had_been_given_goes_to_the_next(runtime):
             return [(await anext(session.chunks())).index for _ in range(3)]
 
     assert asyncio.run(main()) == [0, 1, 2]
+
+
+def test_a_wake_up_that_a_signal_cut_short_leaves_no_later_call_asleep(runtime, monkeypatch):
+    wake_all = Waker.wake_all
+
+    def lose_one(waker):
+        if waker._due and asyncio.current_task() is None:
+            monkeypatch.undo()
+        else:
+            wake_all(waker)
+
+    async def main():
+        async with tempoact.connect_async(runtime.address) as client:
+            session = await client.open()
+            monkeypatch.setattr(Waker, "wake_all", lose_one)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(session.step({"add": 1}), 0.3)
+            return await asyncio.wait_for(session.step({"add": 1}), 20)
+
+    assert asyncio.run(main()).index == 1

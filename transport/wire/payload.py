@@ -71,7 +71,7 @@ def plain_scalar(value: Any) -> float | str:
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
+        return int.__int__(value) if isinstance(value, int) else float.__float__(value)
     raise TypeError(f"{value!r:.60} is of the wrong type")
 
 
@@ -162,7 +162,7 @@ def _lower(value: Any, parts: list[Part], borrow: _Borrow, path: tuple[str | int
         parts.append(bytes(value))
         return _Ext(_BYTES, b"")
     if isinstance(value, int | float | str):
-        return value
+        return plain_scalar(value)
     if isinstance(value, Images):
         parts.append(value.files)
         return _Ext(_IMAGES, msgpack.packb((value.shape, value.sizes)))

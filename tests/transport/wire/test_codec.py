@@ -204,3 +204,10 @@ def test_a_length_is_not_believed_beyond_the_bytes_that_came(kind):
 def test_an_open_names_no_more_records_than_a_save_can_hold():
     spec = client.Open("s", b"t", pack(None), chunks=[0] * (client.MOST_SAVED_RECORDS + 1))
     assert "'chunks'" in CODEC.decode(CODEC.encode(Packet(LINK, 1, 0, spec))).message.message
+
+
+@pytest.mark.parametrize("plain", [3, 1.5, "text"])
+def test_a_scalars_subclass_is_sent_as_what_it_holds(plain):
+    overrides = {"__int__": lambda _: 9, "__float__": lambda _: 9.0, "__str__": lambda _: "9"}
+    value = type("Odd", (type(plain),), overrides)(plain)
+    assert pack([value]).header == msgpack.packb([plain])
