@@ -89,6 +89,7 @@ class User(CheckingClient):
                 tracked.forms[input_id] = form
             if mode == "step":
                 tracked.steps.add(input_id)
+            if sent_as == "step":  # its answer is taken as it arrives
                 tracked.remote.answers[input_id] = None
 
     def undo_drains(self) -> None:
