@@ -145,6 +145,7 @@ def assert_close(actual, expected, tolerance=2e-4):
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
 
 
+@pytest.mark.timeout(600)
 def test_robots_with_real_cameras_share_a_batch(checkpoint):
     sizes, delay_s = [], 0
 

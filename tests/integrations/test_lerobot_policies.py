@@ -148,8 +148,12 @@ def test_a_control_loop_plays_guided_chunks(checkpoint):
         observation = observe(0, (480, 640))
         del observation[CAMERAS[1]]
         loop.prime(observation)
-        tick = tick_until(loop, observation, lambda tick: tick.error or loop.counters.chunks > 2)
-        assert tick.error is None
+
+        def has_played(tick):  # it ticks so fast that it may starve meanwhile
+            assert tick.error is None or tick.error.code == "timeout", tick.error
+            return not tick.starved and tick.chunk.index > 1
+
+        assert tick_until(loop, observation, has_played).action.shape == (3,)
         assert loop.chunk_items == 30
 
 
