@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -141,11 +142,12 @@ def play_all(address: str, encoding: str, players: int) -> None:
 
 def measure_relay(path: str | None, seconds: int, players: Sequence[int]) -> list[dict[str, Any]]:
     """This process is the bridge. All its CPU counts, and all the hub's, even that of idling."""
-    options = {"picture": path or ""}
+    options: dict[str, Any] = {"model_options": {"picture": path or ""}, "isolation": "process"}
     model, rows = "tempoact.bench.speed.video_speed:Panning", []
     for encoding, number in [(name, each) for name in ("jpeg", "h264") for each in players]:
         with (
-            serve(model=model, model_options=options, isolation="process", web={}) as runtime,
+            TemporaryDirectory() as store,
+            serve(model=model, web={}, store=store, **options) as runtime,
             function_process(play_all, runtime.addresses["web"], encoding, number) as pages,
         ):
             for _ in range(3 * number):  # until their buffers are full
