@@ -9,7 +9,8 @@ since a buffer that has run dry does not say for how long.
 # of some 0.4 s. So a small message follows each chunk, late enough to be a packet of its own.
 TRAILER_S = 0.01
 
-_NOISE_S = 0.005  # of timers
+NOISE_S = 0.02  # of timers and busy hosts
+_STREAK_GAP_S = 1.0  # of play, beyond which two gains are not of one hold-up
 _HALF_LIFE_S = 45.0  # of play, so that a pause forgets nothing
 _MOST_S = 0.5  # anything longer is an outage, which must not slow down every input for minutes
 
@@ -17,8 +18,9 @@ _MOST_S = 0.5  # anything longer is an outage, which must not slow down every in
 class Jitter:
     def __init__(self) -> None:
         self.worst_s = 0.0
+        self.round_trip_s = 0.0  # of the last chunk, to the client or its gateway
         self._streak_s = 0.0  # what the last chunks have all gained, or all lost
-        self._round_trip_s = 0.0
+        self._streak_age_s = 0.0
 
     @property
     def reserve_s(self) -> float:
@@ -31,11 +33,15 @@ class Jitter:
         There is none if a gateway passes on the credit of its player, who plays by the clock.
         """
         if round_trip_s is not None:
-            gain_s = sorted((0.0, gain_s, self._round_trip_s - round_trip_s))[1]
-            self._round_trip_s = round_trip_s
-        if abs(gain_s) > _NOISE_S:
+            gain_s = sorted((0.0, gain_s, self.round_trip_s - round_trip_s))[1]
+            self.round_trip_s = round_trip_s
+        if abs(gain_s) > NOISE_S:
+            self._streak_age_s = 0.0
             self._streak_s = gain_s + self._streak_s * (gain_s * self._streak_s > 0)
             self.worst_s = min(max(self.worst_s, self._streak_s), _MOST_S)
 
     def note_play(self, duration_s: float) -> None:
         self.worst_s *= 0.5 ** (duration_s / _HALF_LIFE_S)
+        if self._streak_age_s > _STREAK_GAP_S:
+            self._streak_s = 0.0
+        self._streak_age_s += duration_s

@@ -12,7 +12,7 @@ from tempoact.actors.messages.cluster import Activate, Delay, LateCause, ModelIn
 from tempoact.actors.messages.local import Need, Offer, Playback, Stepped, Task, Work
 from tempoact.actors.policies.costs import Costs
 from tempoact.actors.settings import Settings
-from tempoact.actors.worker.jitter import TRAILER_S, Jitter
+from tempoact.actors.worker.jitter import NOISE_S, TRAILER_S, Jitter
 from tempoact.actors.worker.robot import Robot, RobotClock
 from tempoact.actors.worker.stream import Stream
 
@@ -20,7 +20,6 @@ _RANKS = get_args(Priority)
 _EFFORT_GAIN = 0.05  # so a newcomer soon counts as having had its share
 _LEAST_CREDIT_SHARE = 0.1  # a client may claim little credit, but not jump the queue at will
 _MOST_CREDIT_S = 1e9  # nor so much that sums of times overflow
-_STEADY_S = 0.02  # with less jitter than this, a stream is taken to cross no real network
 _MOST_CHUNKS_AHEAD = 16  # so that a copy cannot be put off for ever
 _OPEN_PATIENCE = 4  # an open waits this many times its own length for running streams to get ahead
 
@@ -98,19 +97,24 @@ class Pacer:
         last = stream.take_report(report)
         if report.credit_s is None:
             return
-        sent_at, least_s = (last.at, _LEAST_CREDIT_SHARE * last.duration_s) if last else (now, 0.0)
+        if last:
+            sent_at, least_s = last.at, _LEAST_CREDIT_SHARE * last.duration_s
+        else:  # a gateway has heard from its player since
+            sent_at, least_s = now - self.jitter.round_trip_s, 0.0
         expected_at = self._playback.dry_at
         self._playback = Playback(sent_at + min(max(report.credit_s, least_s), _MOST_CREDIT_S))
         for sent in stream.unreceived:
             self._playback = self._playback.after(sent.at, sent.duration_s)
+        if self._robot:
+            return
         # A first chunk is often large, and meets a client that is busy with other things.
-        is_settled = report.received > self._settled_index and not self._robot
+        is_settled = report.received > self._settled_index
         gain_s = max(self._playback.dry_at, now) - max(expected_at, now)
         self.jitter.note_report(gain_s * is_settled, now - last.at if last else None)
 
     def activate(self, order: Activate) -> None:
         self._activated_at = self._asked_at = self._woken_at = now = self._out.now
-        self._settled_index = self._stream.next_index + 2
+        self._settled_index, self.jitter.round_trip_s = self._stream.next_index + 2, 0.0
         if order.pending:
             self._playback = Playback(now + order.pending.credit_s)
             self.jitter.worst_s = order.pending.jitter_s
@@ -248,7 +252,7 @@ class Pacer:
             self._settled_index = self._stream.next_index + 2
         if duration_s:
             self.jitter.note_play(duration_s)
-            if self.jitter.worst_s > _STEADY_S:
+            if self.jitter.worst_s > NOISE_S:
                 self._out.wake_at(now + TRAILER_S)
         self._playback = self._playback.after(now, duration_s)
         return duration_s

@@ -108,6 +108,12 @@ def test_what_the_least_reserve_covers_costs_no_quickness(player):
     assert player.reserve_s == pytest.approx(LEAST_S, abs=0.005)
 
 
+def test_a_steady_delay_costs_no_quickness(player):
+    player.rig.world.network.delay_s = 0.008
+    player.rig.run(10)
+    assert player.reserve_s == pytest.approx(LEAST_S, abs=0.005)
+
+
 def test_an_outage_leaves_a_bounded_reserve(player):
     player.hold_up(5)
     assert player.reserve_s < 0.51
