@@ -42,6 +42,7 @@ class Chronicle:
         self.visits: dict[str, Visit] = {}
         self.counts = Counter[str]()
         self.woke_at = defaultdict[Hub, float](lambda: -math.inf)  # from a long pause
+        self.paused_at = defaultdict[Hub, float](lambda: math.inf)
         self._world = world = home.world
         self._config = config
         self._histories = witness.histories
@@ -164,6 +165,8 @@ class Chronicle:
         now, (since, until) = self._world.now, self._outage
         if closed.code == "store_failed":
             has_lasted = min(now, until) - since >= self._config.store_timeout_s - _SLACK_S
+            if self.paused_at[hub] <= until:  # it could not see the outage end
+                until = max(until, self.woke_at[hub])
             return "the store was away" if has_lasted and now <= until + _SLACK_S else None
         if closed.code == "too_large":
             if closed.session in self._unexported:

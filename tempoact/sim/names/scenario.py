@@ -110,6 +110,7 @@ class NamedScenario(Scenario):
             pass
         elif disaster == "pause hub":
             hub.freeze(duration_s := chance.choice((2, 3, lease_s + 1)))
+            self.chronicle.paused_at[hub] = now
             self.chronicle.woke_at[hub] = self._lasts(duration_s)
             self._note_absence(duration_s)
             self._count_pause()
