@@ -26,7 +26,7 @@ _ZIP_MAGIC = b"PK"  # generation A sends what torch.save writes: a pickle in an 
 # ZeroMQ answers a larger frame by hanging up, after which a REQ socket waits for ever.
 _ANSWERED_BYTES = 2**30
 _CUT_OFF = (
-    "a robot on this host stopped waiting for an answer, and a new connection has neither its "
+    "a robot on this host has lost its connection, and a new connection has neither its "
     "state nor the options of its reset: reset again, and send a session_id with every call"
 )
 
@@ -68,7 +68,7 @@ class _Frontend:
     def __init__(self, options: GrootOptions, config: Config) -> None:
         self._options = options
         self._config = config
-        self._cut_off: dict[Peer, float] = {}  # when each left, with its request unanswered
+        self._cut_off: dict[Peer, float] = {}  # those that may come back, and when each left
         self._modalities = {
             name: _modality_envelope(name, table, options.generation)
             for name, table in options.modalities.items()
@@ -101,14 +101,14 @@ class _Frontend:
         return _failure(explain(error))
 
     def on_disconnect(self, peer: Peer) -> Coroutine[Any, Any, None]:
-        if peer.busy and peer.has_episode:
+        if peer.has_episode and (peer.busy or peer.has_task or peer.session_id):
             self._cut_off[peer] = time.monotonic()
             if len(self._cut_off) > self._options.max_connections:
                 del self._cut_off[next(iter(self._cut_off))]
         return self._sessions.forget(peer)
 
     def _note_return(self, peer: Peer, *, is_reset: bool) -> None:
-        """A client that has timed out comes back on a new connection, and says nothing of it."""
+        """After a timeout or a broken link, a client reconnects and says nothing of it."""
         if peer.has_episode:
             return
         peer.has_episode, since = True, time.monotonic() - self._options.expire_s
@@ -145,11 +145,11 @@ class _Frontend:
                 init = await self._take_options(peer, data)
                 await self._sessions.reset(peer.session_id or peer, init)
                 self._note_return(peer, is_reset=True)
-                peer.unused_reset = None if peer.session_id else init
+                peer.has_task, peer.unused_reset = bool(init), None if peer.session_id else init
                 reply = {}
             case "kill":  # others share this server, so only the caller's episode ends
                 await self._sessions.forget(peer.session_id or peer)
-                peer.unused_reset = None
+                peer.has_episode, peer.has_task, peer.unused_reset = False, False, None
                 reply = None
             case "ping":
                 reply = {"status": "ok", "message": "Server is running"}

@@ -34,6 +34,7 @@ class Peer:
     is_gone: bool = False
     session_id: str | None = None
     has_episode: bool = False  # it has asked for an action or a reset
+    has_task: bool = False  # its last reset had options
     unused_reset: dict[str, Any] | None = None  # its options, until an action is asked for
     envelope: tuple[bytes, ...] = ()  # of the request under way; it differs behind a broker
 

@@ -267,6 +267,20 @@ def test_a_nameless_robot_that_timed_out_hears_that_its_task_is_gone(lab):
     assert (again.move(1), lab.robot().move(1)) == ([51], [1])
 
 
+@pytest.mark.parametrize("options", [{"start": 50}, {"session_id": "arm-7"}])
+def test_a_robot_whose_idle_link_broke_hears_it_unless_it_had_said_goodbye(lab, options):
+    lab.serve()
+    first, second = lab.robot(), lab.robot()
+    for robot in (first, second):
+        robot.call("reset", {"options": options})
+        robot.move(1)
+    first.call("kill")
+    leave(lab, first)
+    assert lab.robot().move(1) == [1]
+    leave(lab, second)
+    assert "has lost its connection" in lab.robot().act(nested(1))["error"]
+
+
 def leave(lab, robot):
     count = lab.log.text.count("hung up")
     robot.socket.close()
