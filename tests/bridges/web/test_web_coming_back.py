@@ -10,8 +10,7 @@ import tempoact
 
 SERVER = """
 import sys, time, tempoact
-web = {"bind": sys.argv[2]}
-with tempoact.serve(model="web_fixtures:Keeper", store=sys.argv[1], web=web) as runtime:
+with tempoact.serve(model="web_fixtures:Keeper", store=sys.argv[1], web={}) as runtime:
     print(runtime.addresses["web"], flush=True)
     time.sleep(600)
 """
@@ -28,7 +27,7 @@ def another_tab(page, url, state="playing"):
 def test_a_closed_tab_a_killed_server_and_a_day_cost_neither_a_world_nor_its_link(
     new_page, tmp_path
 ):
-    with python("-c", SERVER, tmp_path, "127.0.0.1:0") as server:
+    with python("-c", SERVER, tmp_path) as server:
         page = new_page(url := server.stdout.readline().strip())
         wait_for_state(page, "playing")
         turn(page, "j", 0)
@@ -43,8 +42,8 @@ def test_a_closed_tab_a_killed_server_and_a_day_cost_neither_a_world_nor_its_lin
     wait_for_state(page, "reconnecting")
     page.close()
     let_time_pass(tmp_path, DAY_S)
-    with python("-c", SERVER, tmp_path, url[len("http://") : -1]) as server:
-        server.stdout.readline()
+    web = {"bind": url[len("http://") : -1]}
+    with tempoact.serve(model="web_fixtures:Keeper", store=str(tmp_path), web=web):
         watcher = new_page(link)
         watcher.wait_for_selector("text=The player is away")
         page = another_tab(page, url)
