@@ -103,7 +103,8 @@ class Robot:
         moved = self.reflex.tick(joints)
 
         self._misses = self._misses + 1 if moved.starved else 0
-        if self._misses > MOST_MISSES:
+        is_explained = "reflex" in self.faults and self.faults["reflex"].reason == "dead_worker"
+        if self._misses > MOST_MISSES and not is_explained:
             self.faults["reflex"] = moved
         if aimed.starved:
             self.faults["camera"] = aimed

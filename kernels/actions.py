@@ -121,10 +121,12 @@ class Guard:
             return f"has {action.size} numbers, but an action has {width}"
         if action.size > 1 and shape not in (None, action.shape):
             return f"has the shape {action.shape}, but an action has {shape}"
+        if not action.size:
+            return None
         if not np.isfinite(action).all():
             return "has a NaN or infinite value"
         row = np.broadcast_to(action.reshape(1, -1), (1, width or action.size))
-        return self._find_outside(name, row)
+        return self._find_outside(name, row) or self._find_bad_quaternion(name, row)
 
     def _expect_width(self, name: str, width: int, source: str) -> None:
         if width:

@@ -182,7 +182,7 @@ class _Wrapped(Model):
         )
         arguments, keywords = [stack(observations)], dict[str, Any]()
         if self._with_control:
-            previous = list(map(_remaining_actions, states, controls))
+            previous = list(map(_remaining_actions, states, controls, inputs))
             arguments.append({**stack(controls), "previous": previous})
         if self._with_device:
             keywords["device"] = self._device
@@ -325,8 +325,10 @@ def _remember(state: Tree, control: Tree, chunk: Tree) -> Tree:
     }
 
 
-def _remaining_actions(state: Tree, control: Tree) -> Tree:
+def _remaining_actions(state: Tree, control: Tree, value: Tree) -> Tree:
     """The rest of the session's previous chunk, whose row 0 is for the observation's step."""
+    if control is not _NO_CONTROL and value["control"].get("stopped"):
+        return None  # the robot has not followed it
     passed = int(control["step"] - state["step"])
     if state["chunk"] is None or control["episode"] != state["episode"] or passed < 0:
         return None

@@ -136,6 +136,7 @@ CASES = {
     "widths that differ": refused("has 2 numbers", actions=[("linear", 3)], fallback=[0, 0]),
     "a NaN fallback": refused("the fallback has a NaN", fallback=[0, NAN]),
     "a fallback out of bounds": refused("outside its bounds", fallback=[0], bounds=(1, 2)),
+    "a fallback that is no rotation": refused("quaternion of length 0", "poser", fallback=[0] * 6),
     "one action": refused("wait_s", "reflex"),
     "a horizon of one": refused("wait_s", horizon=1),
     "no wait": refused("wait_s", wait_s=0),

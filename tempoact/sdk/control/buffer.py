@@ -37,6 +37,7 @@ class Episode:
     next_tick: int = 0
     plan: ActionPlan = field(default_factory=ActionPlan)
     recent: Recent = ()
+    cleared_at: float = -math.inf  # when its latch was last opened
     first_step: int | None = None  # that had an observation
 
 

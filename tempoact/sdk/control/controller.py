@@ -140,13 +140,14 @@ class Controller:
         """The robot has not followed the plan, so it may not join it in the middle."""
         self._check_open()
         if self._latched:
-            self._buffer.episode.plan, self._latched = ActionPlan(), None
+            self._forget_plan()
+            self._latched = None
             self._restart()
 
     def prime(self, frozen: Any) -> Operation[None]:
         episode, asked, asked_at = self._buffer.episode, None, math.inf
         if self._latched:
-            episode.plan = ActionPlan()
+            self._forget_plan()
         while episode.plan.observed_at < asked_at:
             self._check_open()
             if asked is not self.remote:  # at first, and after reopening
@@ -161,6 +162,10 @@ class Controller:
                 raise Error(*self._feed.misfit.args)
             yield Wait(self.remote.waiters)
         self._latched = None
+
+    def _forget_plan(self) -> None:
+        episode = self._buffer.episode
+        episode.plan, episode.cleared_at = ActionPlan(), self._actor.now
 
     def _observe(self, observation: Any, frozen: Any, step: int, now: float) -> float:
         """Return the time, which is later if the tick has waited."""
@@ -217,9 +222,10 @@ class Controller:
         fallback = self.options.fallback
         if isinstance(fallback, str):
             return self._last_action
-        if callable(fallback):
-            self._planner.check_fallback(fallback := fallback(observation))
-        return fallback
+        action = fallback(observation) if callable(fallback) else fallback
+        if action is not None:  # also an array, which its owner may have changed since
+            self._planner.check_fallback(action)
+        return action
 
     def _link_error(self) -> Error:
         """Raise if the loop's owner has ended it."""

@@ -110,7 +110,7 @@ class Feed(Playback):
         chunk.reset, self._reset = chunk.reset or self._reset, None
         passed = chunk.items
         if sent and (moment := sent.moment):
-            self._adopt(chunk, moment, self._time(chunk, moment, sent.confirmed_at, now), now)
+            self._adopt(chunk, moment, self._time(chunk, moment, sent, now), now)
             passed = self._buffer.cadence.step_of(moment.episode.next_tick) - moment.step
             self._buffer.answered_at = max(self._buffer.answered_at, moment.at)
         counters.skipped += min(chunk.items, self._buffer.options.horizon or chunk.items, passed)
@@ -200,6 +200,8 @@ class Feed(Playback):
         delay = math.ceil(self._pacing.delay_s / self.period_s)
         control = {"episode": moment.episode.number, "step": moment.step}
         control["delay"] = 0 if options.wait_s else min(delay, left) if options.waits else delay
+        if moment.episode.plan.observed_at < moment.episode.cleared_at:
+            control["stopped"] = True
         if options.horizon:
             control["horizon"] = options.horizon
         stale_s = self._stale_s(moment)
@@ -263,11 +265,9 @@ class Feed(Playback):
 
     # Chunks.
 
-    def _time(
-        self, chunk: Chunk, moment: Moment, confirmed_at: float | None, now: float
-    ) -> LoopTiming:
+    def _time(self, chunk: Chunk, moment: Moment, sent: _Sent, now: float) -> LoopTiming:
         """No clocks are compared. A confirmation takes half of the shortest round trip."""
-        server = chunk.timing
+        server, confirmed_at = chunk.timing, sent.confirmed_at
         network_s = max(0.0, now - moment.at - server.queue_s - server.compute_s)
         upload_s = network_s / 2
         if confirmed_at is not None:
@@ -275,7 +275,8 @@ class Feed(Playback):
         if not self._buffer.options.wait_s:
             self._pacing.delay.add(now - moment.at)
             self._pacing.service.add(server.compute_s + network_s - upload_s)
-        self.diagnosis.note_chunk(network_s, server.queue_s + server.compute_s, moment.at)
+        link_s = max(0.0, network_s - (sent.at - moment.at))  # it may have lain here for long
+        self.diagnosis.note_chunk(link_s, server.queue_s + server.compute_s, moment.at)
         return LoopTiming(
             server.queue_s, server.compute_s, server.batch_size, upload_s, network_s - upload_s
         )
@@ -296,6 +297,8 @@ class Feed(Playback):
                 index, episode.number, moment.step, chunk.version, chunk.reset, timing, chunk.data
             )
             self._hook(whole)
+            if moment.at < episode.cleared_at:
+                return
             expires_at = moment.at + self._pacing.max_age_s
             episode.plan = self._planner.make(whole, old, moment.at, expires_at)
             self._may_misfit, self.misfit = False, None

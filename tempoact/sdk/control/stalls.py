@@ -91,6 +91,8 @@ class Diagnosis:
         if link_s > max(model_s, self._allowed_s / 2):
             text = f"the link is too slow: it takes {link_s:.3g} s, and {allowed}"
             return Stall("slow_link", Error("timeout", text))
+        if link_s + model_s <= self._allowed_s:
+            allowed = "the actions have run out"
         text = f"the model is too slow or too busy: it has taken {model_s:.3g} s, and {allowed}"
         return Stall("slow_model", Error("timeout", text))
 

@@ -120,3 +120,25 @@ def test_no_step_stands_in_for_one_that_was_bad(bad):
     steps = [seen["control"]["step"] for seen in arm.calls]
     assert not [each for each in steps if step <= each < step + 8] and steps[-1] >= step + 8
     assert len(errors) > 1 and all("'q'" in each for each in errors)
+
+
+def test_after_a_latch_the_policy_is_told_and_no_earlier_chunk_plays():
+    arm = Arm(latch=True)
+    arm.prime()
+    sensors = arm.sensors
+    slow_down(arm)
+    assert arm.run(2)[-1].starved
+    arm.sensors, calls = sensors, len(arm.calls)
+    arm.invoke(arm.loop.clear)
+    ticks = arm.run(3)
+    assert all(tick.starved or tick.chunk.step >= ticks[0].step for tick in ticks)
+    assert any(seen["control"].get("stopped") for seen in arm.calls[calls:])
+
+
+@pytest.mark.parametrize("ticks", [1, 10, 30])
+def test_an_observation_that_lay_through_a_stall_does_not_blame_the_link(ticks):
+    arm = Arm()
+    arm.prime()
+    arm.run(ticks / RATE)
+    arm.world.run(arm.world.now + 5)
+    assert reasons(arm.run(2)) == ["stalled", None]

@@ -58,7 +58,7 @@ public:
         if (const Error* mismatch = layout_->check(observation)) throw *mismatch;
         detail::Exchange& exchange = controller_->exchange;
         std::string asked;
-        if (latched_.error) progress_.restarted_at = detail::now_s();
+        if (latched_.error) progress_.cleared_at = progress_.restarted_at = detail::now_s();
         connection_->wait(connection_->deadline(), [&] {
             controller_->check_open();
             if (asked != controller_->session()) {  // at first, and after reopening
@@ -85,7 +85,9 @@ public:
 
     /// Opens the latch. Actions come again with the next chunk.
     void clear() noexcept {
-        if (latched_.error) restart();
+        if (!latched_.error) return;
+        progress_.cleared_at = detail::now_s();
+        restart();
     }
 
     /// It does not wait for the server. Later ticks play what is left, and have an error.

@@ -26,6 +26,7 @@ struct Progress {
     std::int64_t next_tick = 0;
     double observed_at = -never;   // when a tick last had an observation, copied or not
     double restarted_at = -never;  // by `reset` or `clear`
+    double cleared_at = -never;    // when its latch was last opened
 
     bool can_play(const Plan& plan) const noexcept {
         return plan.chunk.episode == episode && plan.observed_at >= restarted_at;

@@ -208,6 +208,7 @@ private:
                     {"delay", options_.wait_s  ? 0
                               : cadence_.waits ? std::min(delay, left)
                                                : delay}};
+        if (plan_.observed_at < progress().cleared_at) control.emplace("stopped", true);
         if (options_.horizon) control.emplace("horizon", options_.horizon);
         input.as<Map>().emplace("control", std::move(control));
         return input;
@@ -294,7 +295,9 @@ private:
             pacing_.delay.add(now - moment.at);
             pacing_.service.add(chunk.compute_s + network_s - upload_s);
         }
-        diagnosis_.note_chunk(network_s, chunk.queue_s + chunk.compute_s, moment.at);
+        const double link_s =
+            std::max(0.0, network_s - (sent.at - moment.at));  // less its wait here
+        diagnosis_.note_chunk(link_s, chunk.queue_s + chunk.compute_s, moment.at);
         return {counters.chunks, moment.episode, moment.step,     chunk.version,       chunk.reset,
                 upload_s,        chunk.queue_s,  chunk.compute_s, network_s - upload_s};
     }

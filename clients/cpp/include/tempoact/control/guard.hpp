@@ -111,16 +111,6 @@ public:
         check_shape(shape, width);
         const std::string fault = find_fault(numbers, width, array.holds<float>());
         if (!fault.empty()) throw failure(fault);
-        for (const Span& span : spans_of(columns, width)) {
-            if (span.kind != "quaternion") continue;
-            for (std::size_t start = span.start; start < numbers.size(); start += width) {
-                const double* first = &numbers[start];
-                const double length = std::sqrt(std::inner_product(first, first + 4, first, 0.0));
-                if (std::abs(length - 1) <= unit_tolerance) continue;
-                throw failure("has a quaternion of length " + std::to_string(length) +
-                              ", from column " + std::to_string(span.start) + " on");
-            }
-        }
         shape_ = shape;
     }
 
@@ -168,6 +158,16 @@ private:
             return "has " + std::to_string(numbers[index]) + " in column " +
                    std::to_string(index % width) + ", outside its bounds " + std::to_string(low) +
                    " to " + std::to_string(high);
+        }
+        for (const Span& span : spans_of(columns, width)) {
+            if (span.kind != "quaternion" || span.start + 4 > width) continue;
+            for (std::size_t start = span.start; start < numbers.size(); start += width) {
+                const double* first = &numbers[start];
+                const double length = std::sqrt(std::inner_product(first, first + 4, first, 0.0));
+                if (std::abs(length - 1) <= unit_tolerance) continue;
+                return "has a quaternion of length " + std::to_string(length) + ", from column " +
+                       std::to_string(span.start) + " on";
+            }
         }
         return "";
     }
