@@ -77,7 +77,7 @@ class CheckingClient(ClientActor):
                 source, index = tracked.source, message.next_index
                 spec = tracked.remote.spec
                 tracked.digests[index] = source.digests.get(index) if source else spec.seed
-                may_differ = self.has_lossy_redo or (self.rebuilds and tracked.has_reset_ancestor)
+                may_differ = self.has_lossy_redo or tracked.has_reset_ancestor
                 if may_differ and (spec.chunks or (self.rebuilds and spec.at is not None)):
                     tracked.digests[index] = None  # it asked for a state that is only close
                 assert tracked.remote.spec.at in (None, index), "it began at another chunk"
