@@ -45,6 +45,7 @@ class World(Struct):
     prompt: str | None = None  # never one that a chunk has yet to apply: it may be refused
     past: list[Moment] = []  # as far as a rewind reaches
     is_spare: bool = True  # it was never steered, or was left by a rewind
+    is_extra: bool = False  # it was begun because the player's world was in another tab
     is_closed: bool = False  # no page returns to it unasked
     relay: tuple[str, int, str] | None = None  # while it is played: host, port and a secret
 

@@ -34,6 +34,7 @@ class Player:
         self._lobby, self._shelf, self._seating = lobby, lobby.shelf, lobby.seating
         self._page, self._feed, self._visitor = page, feed, visitor
         self._tab, self._slot = hello.tab or secrets.token_hex(), digest("slot", hello.slot)
+        self._is_second_tab = False
         best = lobby.options.encoding or ("h264" if h264.is_available() else "jpeg")
         self._options = {
             "delivery": "lossless",
@@ -49,7 +50,9 @@ class Player:
         lobby, seat = self._lobby, self._feed.seat
         match request:
             case wire.Return(world_id):
-                return {"outcome": await self._return(world_id)}
+                outcome = await self._return(world_id)
+                self._is_second_tab = outcome == "elsewhere"
+                return {"outcome": outcome}
             case wire.Resume(world_id):
                 await self._sit_down()
                 if not self._has(world_id):
@@ -133,6 +136,7 @@ class Player:
             case wire.Open(seed=seed, prompt=prompt):
                 init = await work(worlds.make_init, self.about, prompt, self.upload.file)
                 world.prompt = prompt if "prompt" in worlds.offered_fields(self.about) else None
+                world.is_extra = self._is_second_tab and not (seat and seat.world)
                 await self._enter(Entrance(world, {"init": init, "seed": seed}))
             case wire.Restore():
                 await self._restore(world)
@@ -204,9 +208,10 @@ class Player:
     async def _find_latest(self) -> World | None:
         """If the store is away, the player can still begin a world."""
         with suppress(Error):
-            for kept in await self._shelf.of_player(self._visitor.player):
-                if (kept.world.model, kept.world.slot) == (self._visitor.model, self._slot):
-                    return kept.world
+            for world, *_ in await self._shelf.of_player(self._visitor.player):
+                is_wanted = not (world.is_extra and world.is_spare)
+                if is_wanted and (world.model, world.slot) == (self._visitor.model, self._slot):
+                    return world
         return None
 
 

@@ -102,6 +102,25 @@ def test_a_world_is_there_tomorrow_and_is_deleted_after_its_time(tmp_path):
         wait_for(lambda: not names(runtime))
 
 
+@pytest.mark.parametrize("is_steered", [False, True])
+def test_the_next_visit_finds_a_second_tabs_world_only_if_it_was_steered(tmp_path, is_steered):
+    with serve(tmp_path, lease_s=1) as runtime:
+        with open_tab(runtime, hello=ADA) as first, open_tab(runtime, hello=ADA) as second:
+            worlds = [first.open()["key"]]
+            turn(first)
+            first.send("pause")
+            first.until("world", lambda world: world["paused"])
+            second.ask("return")
+            worlds.append(second.open()["key"])
+            if is_steered:
+                turn(second)
+            for tab in (first, second):
+                tab.socket.close(RELOAD)
+        wait_for(lambda: not sessions(runtime))
+        with open_tab(runtime, hello=ADA) as tab:
+            assert tab.change("return")["key"] == worlds[is_steered]
+
+
 def test_taps_push_out_only_each_other_and_a_repeated_request_counts_once(tmp_path):
     with serve(tmp_path, {"kept_worlds": 4}) as runtime, open_tab(runtime, hello=ADA) as tab:
 
