@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tempoact.bridges.web import pictures, wire, worlds
+from tempoact.bridges.web import pictures, relays, wire, worlds
 from tempoact.bridges.web.feed import Feed
 from tempoact.bridges.web.lobby import Lobby
 from tempoact.bridges.web.phrases import PLACE_TAKEN, megabytes, plainly
@@ -101,6 +101,9 @@ class Player:
             world = latest
         else:
             return "none"
+        is_here = self._seating.holding(world.name)
+        if not is_here and await relays.is_in_another_tab(world, self._tab):
+            return "elsewhere"
         if (holder := self._seating.holding(world.name)) and holder.player:
             return "elsewhere"
         await self._resume(world)

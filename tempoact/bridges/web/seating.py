@@ -15,6 +15,7 @@ from tempoact.bridges.web.seats import Seat, Viewer
 from tempoact.bridges.web.shelf import Shelf, new_watch_id
 from tempoact.bridges.web.tickets import Visitor
 from tempoact.errors import Error
+from tempoact.store.worlds import name_of
 
 Parting = Literal["for now", "sent away", "for good"]
 
@@ -47,6 +48,14 @@ class Seating:
     def is_relay(self, watch_id: str, secret: str) -> bool:
         secrets = (seat.relay_secret for seat in self._tabs if seat.watch_id == watch_id)
         return any(compare_digest(secret.encode(), each.encode()) for each in secrets)
+
+    def is_taken(self, secret: str, world_id: str, tab: str) -> bool:
+        """Whether another tab is playing that world, in the seat that has this relay secret."""
+        return any(
+            compare_digest(secret.encode(), seat.relay_secret.encode())
+            for seat, (player, own_tab) in self._tabs.items()
+            if seat.player and own_tab != tab and seat.holds(name_of(player, world_id))
+        )
 
     def create(self, visitor: Visitor, tab: str, player: Viewer) -> Seat:
         for seat in [each for each in self._vacancies if self._tabs[each] == (visitor.player, tab)]:

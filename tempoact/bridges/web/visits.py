@@ -26,7 +26,7 @@ _BEAT_S = 1.0  # a script cannot see a WebSocket's pings, and must notice a sile
 _LEAST_SECRET_CHARACTERS = 32
 _REQUESTS = (
     *(wire.Open, wire.Restore, wire.Rewind, wire.Return, wire.Resume, wire.Worlds, wire.Delete),
-    *(wire.Save, wire.Clip, wire.Revoke, wire.Watch),
+    *(wire.Save, wire.Clip, wire.Revoke, wire.Watch, wire.Probe),
 )
 _MESSAGES = (wire.Report, wire.Input, wire.Pause, wire.Piece, wire.Got, *_REQUESTS)
 
@@ -171,6 +171,9 @@ class Visit:
     async def _carry_out(self, request: wire.Request) -> dict[str, Any]:
         if isinstance(request, wire.Watch):
             return await self._watcher.join()
+        if isinstance(request, wire.Probe):
+            is_taken = self._lobby.seating.is_taken(self._hello.relay, request.world, request.tab)
+            return {"is_taken": is_taken}
         seat = self._feed.seat
         if not self._may_play or (seat and seat.player is not self._feed):
             raise Error("forbidden", "you may watch here, but not play")

@@ -2,24 +2,21 @@
 
 import asyncio
 import base64
-import socket
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import WebSocketException
 
-from tempoact.bridges.web import wire
+from tempoact.bridges.web import relays, wire
 from tempoact.bridges.web.feed import Feed
 from tempoact.bridges.web.lobby import Lobby
 from tempoact.bridges.web.seats import Seat
 from tempoact.errors import Error
-from tempoact.store.worlds import Kept
+from tempoact.store.worlds import Kept, World
 
 _CHECK_EVERY_S = 10.0
-_RELAY_TIMEOUT_S = 2.0
-_RELAY_FAULTS = (OSError, WebSocketException, asyncio.TimeoutError, ValueError, KeyError)
 
 
 class Watcher:
@@ -45,8 +42,8 @@ class Watcher:
             return {}
         assert kept is not None
         if kept.world.relay and not self._hello.relay:
-            with suppress(*_RELAY_FAULTS):  # that bridge may have been killed
-                await asyncio.wait_for(self._dial(*kept.world.relay), _RELAY_TIMEOUT_S)
+            with suppress(*relays.FAULTS):  # that bridge may have been killed
+                await asyncio.wait_for(self._dial(kept.world), relays.TIMEOUT_S)
                 return {}
         return {"is_away": True, "picture": base64.b64encode(kept.picture).decode()}
 
@@ -66,7 +63,7 @@ class Watcher:
     async def report(self, report: wire.Report) -> None:
         if self._relay:
             with suppress(WebSocketException):
-                await _send(self._relay, "report", **msgspec.structs.asdict(report))
+                await relays.send(self._relay, "report", **msgspec.structs.asdict(report))
 
     async def check_link(self) -> None:
         """Another bridge may revoke it."""
@@ -89,22 +86,10 @@ class Watcher:
             return kept, seat
         raise Error("unknown_session", "nobody is playing at this link, or it has been revoked")
 
-    async def _dial(self, host: str, port: int, secret: str) -> None:
-        """The address is one that a bridge has written into the store."""
-        sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        sock.setblocking(False)
+    async def _dial(self, world: World) -> None:
+        relay = await relays.dial(world, h264=self._hello.h264)
         try:
-            await asyncio.get_running_loop().sock_connect(sock, (host, port))  # past any proxy
-            url = f"ws://[{host}]:{port}/play" if ":" in host else f"ws://{host}:{port}/play"
-            relay = await connect(url, sock=sock, max_size=None, max_queue=1)
-        except BaseException:
-            sock.close()
-            raise
-        try:
-            await _send(
-                relay, "hello", watch=self._hello.watch, relay=secret, h264=self._hello.h264
-            )
-            await _send(relay, "watch")
+            await relays.send(relay, "watch")
             await self._expect_reply(relay)
         except BaseException:
             relay.transport.abort()
@@ -124,7 +109,3 @@ class Watcher:
                 raise ConnectionRefusedError
             elif message["type"] == "reply":
                 return
-
-
-async def _send(relay: ClientConnection, kind: str, /, **fields: Any) -> None:
-    await relay.send(msgspec.json.encode({"type": kind, **fields}), text=True)

@@ -102,6 +102,13 @@ class Watch(Request, frozen=True):
     """Join the world at the hello's link, if it is being played."""
 
 
+class Probe(Request, frozen=True):
+    """From another bridge: whether a tab other than this one is playing the world here."""
+
+    world: WorldId
+    tab: str
+
+
 class Save(Request, frozen=True):
     pass
 

@@ -8,7 +8,7 @@ import secrets
 import numpy as np
 import pytest
 from PIL import Image
-from support import require, wait_for
+from support import PATIENCE_S, require, wait_for
 from web_fixtures import (
     DAY_S,
     LEVEL,
@@ -25,6 +25,7 @@ from web_fixtures import (
 
 import tempoact
 from tempoact.bench.postgres import find_programs, running_postgres
+from tempoact.bridges.web import relays
 
 ADA, EVE = {"browser": "a" * 32}, {"browser": "e" * 32}
 
@@ -224,6 +225,27 @@ def test_any_bridge_serves_a_world_and_its_watchers_until_the_link_is_revoked():
         first.ask("revoke")
         with open_tab(one, hello={"watch": first.reply["watch"]}) as watcher:
             watcher.ask("watch")
+
+
+def test_a_tab_at_another_bridge_returns_to_a_world_only_if_no_other_tab_has_it(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(relays, "TIMEOUT_S", PATIENCE_S)
+    web, own = {"ticket_secret": SECRET}, {"ticket": sign(), "tab": "one"}
+    with (
+        serve(tmp_path, web) as one,
+        serve(tmp_path, web) as other,
+        open_tab(one, hello=own) as tab,
+    ):
+        world = tab.open()["key"]
+        with open_tab(other, hello=own | {"tab": "two"}) as second:
+            for fields in ({}, {"world": world}):
+                second.ask("return", **fields)
+                assert second.reply["outcome"] == "elsewhere"
+        turn(tab)
+        with open_tab(other, hello=own) as again:  # after a cut that its bridge has not noticed
+            assert again.change("return", world=world)["key"] == world
+            assert colour(again.play())[1] == 15
 
 
 def is_complete(recording):
