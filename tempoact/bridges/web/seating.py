@@ -119,10 +119,10 @@ class Seating:
         else:
             self._release(seat, for_good=parting == "for good")
 
-    def _trim(self, player: str, rewound_name: str) -> None:
+    def _trim(self, player: str, left_name: str) -> None:
         def spared() -> set[str]:
             held = (seat.world for seat in self._tabs if seat.has_world)
-            return {rewound_name, *(world.name for world in held if world)}
+            return {left_name, *(world.name for world in held if world)}
 
         self._tasks.spawn(self._shelf.trim(player, spared))
 
@@ -131,3 +131,5 @@ class Seating:
             timer.cancel()
         del self._tabs[seat]
         seat.close(for_good=for_good)
+        if seat.world and seat.is_kept:  # it was spared while it had a seat, and may have grown
+            self._trim(seat.visitor.player, seat.world.name)

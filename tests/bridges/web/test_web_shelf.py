@@ -148,13 +148,22 @@ def test_taps_push_out_only_each_other_and_a_repeated_request_counts_once(tmp_pa
         tab.ask("rewind", **request)
         tab.change("resume", world=played[0])
         assert tab.change("rewind", **request)["key"] == rewound["key"]
-        assert len(names(runtime)) == 4
+        wait_for(lambda: len(names(runtime)) == 4)
 
         played = [play_one() for _ in range(5)]
         assert has(4) == played[:0:-1]
         tab.ask("delete", world=played[-1])
         assert "deleted" in tab.reach("ended")["message"]
         assert len(names(runtime)) == len(tab.worlds()) == 3
+
+
+def test_worlds_of_many_tabs_are_trimmed_as_those_go(tmp_path):
+    with serve(tmp_path, {"kept_worlds": 2}) as runtime:
+        with contextlib.ExitStack() as stack:
+            for _ in range(4):
+                stack.enter_context(open_tab(runtime, hello=ADA)).open()
+            assert len(names(runtime)) == 4
+        wait_for(lambda: len(names(runtime)) == 2)
 
 
 def test_no_player_fills_the_store_or_pushes_out_anothers_worlds(tmp_path):
