@@ -223,10 +223,11 @@ class Seat:
     async def _change_world(self, entrance: Entrance) -> Error | None:
         old = self.session if self.session and not self.attachment.closed else None
         stay = Stay(self._shelf, entrance.world, self.recording, is_new=entrance.origin is not None)
+        is_rewind = "parent" in (entrance.origin or ())
         try:
-            await stay.prepare(self.world)
+            await stay.prepare(self.world, is_rewind=is_rewind and self.is_kept)
             session = await self._open_next(entrance, stay, old)
-            self._sit(session, stay, is_rewind="parent" in (entrance.origin or ()))
+            self._sit(session, stay, is_rewind=is_rewind)
         except Error as error:
             await stay.give_up()
             closed = old.attachment.closed if old and not self._is_closed else None

@@ -28,6 +28,7 @@ from tempoact.transport.wire.video import Video
 _SHARES = 16  # one player has one of them, of the bytes of all worlds
 _LEAST_WORLDS = 2  # that a player has whatever their size: the one in play, and one to go back to
 _MOST_WORLDS = 100_000  # of all players, since their sizes are added up for each new one
+_REWIND_ROOM = 1.25  # of those two limits, or a tap would turn a kept world into one that is not
 _SWEEP_EVERY_S = 600.0
 
 
@@ -38,6 +39,7 @@ class Shelf:
         self.keep_s = min(options.kept_s, config.store_expiry_s or math.inf)
         self._store_bytes = config.store_bytes or math.inf
         self._most_bytes = min(options.kept_bytes, self._store_bytes / 2)  # programs need room too
+        self._is_full = False  # when the last world began
         self._hub = context.hub
         self._clerk = Clerk(Location(config.store))
         self._notes: dict[str, tuple[World, Sequence[Video]]] = {}  # that wait to be written
@@ -63,13 +65,15 @@ class Shelf:
         found = await self._read(lambda x: x.at_link(watch_id, time.time())) if is_possible else []
         return min(found, key=lambda kept: kept.world.relay is None, default=None)
 
-    async def add(self, world: World, before: World | None) -> bool:
+    async def add(self, world: World, before: World | None, *, is_rewind: bool) -> bool:
         """Return whether it can be kept. No other player's world makes room for it."""
 
         def add(worlds: Worlds) -> bool:
             count, nbytes = worlds.total()
-            is_full = count >= _MOST_WORLDS or nbytes >= self._most_bytes
-            if is_full or size.stored_bytes(worlds.database) >= self._store_bytes:
+            fullness = max(count / _MOST_WORLDS, nbytes / self._most_bytes)
+            self._is_full = fullness >= 1
+            has_room = fullness < (_REWIND_ROOM if is_rewind else 1)
+            if not has_room or size.stored_bytes(worlds.database) >= self._store_bytes:
                 return False
             for kept in worlds.of_player(world.player, time.time()):
                 if kept.world.id == world.id:
@@ -99,7 +103,8 @@ class Shelf:
             with suppress(Error):  # the next world tries again
                 kept = await self.of_player(player)
                 for each in sorted(kept, key=lambda x: (not x.world.is_spare, x.world.played_at)):
-                    if self._are_too_many(kept) and each.world.name not in spared():
+                    must_go = (self._is_full and each.world.is_spare) or self._are_too_many(kept)
+                    if must_go and each.world.name not in spared():
                         await self.delete(each.world.name)
                         kept.remove(each)
 

@@ -26,6 +26,7 @@ from web_fixtures import (
 import tempoact
 from tempoact.bench.postgres import find_programs, running_postgres
 from tempoact.bridges.web import relays
+from tempoact.store.worlds import Worlds
 
 ADA, EVE = {"browser": "a" * 32}, {"browser": "e" * 32}
 
@@ -182,6 +183,21 @@ def test_no_player_fills_the_store_or_pushes_out_anothers_worlds(tmp_path):
         assert not is_kept and ada.worlds() == kept[::-1]
         with tempoact.connect(runtime.address) as program:
             program.open(name="there is room").close()
+
+
+def test_a_rewind_is_kept_even_when_new_worlds_are_not(tmp_path, monkeypatch):
+    with serve(tmp_path) as runtime, open_tab(runtime, hello=ADA) as tab:
+        tab.open()
+        turn(tab)
+        monkeypatch.setattr(Worlds, "total", lambda _: (1, 8 * 2**30))
+        for _ in range(3):
+            left = tab.world["key"]
+            assert tab.change("rewind", seconds=0.04)["kept"]
+        wait_for(lambda: tab.worlds() == [tab.world["key"], left])
+        with open_tab(runtime, hello=EVE) as eve:
+            assert not eve.open()["kept"]
+        monkeypatch.setattr(Worlds, "total", lambda _: (1, 10 * 2**30))
+        assert not tab.change("rewind", seconds=0.04)["kept"]
 
 
 @pytest.mark.parametrize("web", [{"kept_worlds": 0}, {}], ids=["by choice", "without a store"])
