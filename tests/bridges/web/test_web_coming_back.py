@@ -1,6 +1,7 @@
 """A player's worlds in Chromium, through closed tabs, other tabs and a killed server."""
 
 import contextlib
+from urllib.parse import quote
 
 from browser_fixtures import change_world, kept, python, shown_next, turn, wait_for_state
 from support import wait_for
@@ -66,6 +67,10 @@ def test_a_closed_tab_a_killed_server_and_a_day_cost_neither_a_world_nor_its_lin
         watcher.goto(page.input_value("#link"))
         wait_for_state(watcher, "playing")
 
+        page.wait_for_selector("#notices li:has-text('was rebuilt')")
+        change_world(page, lambda: page.click("#start"))
+        assert "was rebuilt" not in page.inner_text("#notices")
+
 
 def test_a_duplicated_tab_and_a_seed_get_worlds_of_their_own(visit):
     model = Dial()
@@ -103,6 +108,12 @@ def test_a_player_picks_a_model_and_goes_on_at_another_device(visit):
     with tempoact.serve(models=models, web={"ticket_secret": SECRET}) as runtime:
         laptop = visit(runtime, ticket)
         turn(laptop, "j", 0)
+        with contextlib.closing(
+            visit(runtime, f"?model={quote(MARKUP)}{ticket}", "ready")
+        ) as other:
+            other.click("#start")
+            other.click("text=Play here")
+            other.wait_for_selector("text=Close your other tab")
         with laptop.expect_navigation():
             laptop.select_option("#model", MARKUP)
         laptop.fill("#prompt", MARKUP)

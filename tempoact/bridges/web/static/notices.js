@@ -10,8 +10,8 @@ const MOST_NOTICES = 3;
 let notices = []; // the latest is shown
 
 /** Good news goes by itself, and an error when an action succeeds. "wait" stays until it is read. */
-export function notify(text, tone) {
-  const notice = create(text, tone);
+export function notify(text, tone, worldId) {
+  const notice = Object.assign(create(text, tone), { worldId });
   const stays = (each) => each.text !== text && each.tone !== "good";
   notices = [...notices.filter(stays), notice].slice(-MOST_NOTICES);
   if (tone === "good") setTimeout(() => remove(notice), GOOD_MS);
@@ -20,6 +20,12 @@ export function notify(text, tone) {
 
 export function forgetErrors() {
   notices = notices.filter(({ tone }) => tone !== "bad");
+  render();
+}
+
+/** What was said of one world is not true of the next. */
+export function forgetOtherWorlds(id) {
+  notices = notices.filter(({ worldId = id }) => worldId === id);
   render();
 }
 

@@ -2,7 +2,7 @@
 
 import { dropFromAddress, goTo, offerModels, query, wantedModel } from "./address.js";
 import { byId, credentials, show, showState } from "./dom.js";
-import { forgetErrors, notify, showBusy } from "./notices.js";
+import { forgetErrors, forgetOtherWorlds, notify, showBusy } from "./notices.js";
 import { Pads } from "./pads.js";
 import { Shelf } from "./shelf.js";
 import { Player } from "./tempoact.js";
@@ -39,7 +39,7 @@ document.body.classList.toggle("watching", Boolean(watch));
 byId("server-link").hidden = Boolean(credentials.ticket); // a ticket gives no view of it
 player.addEventListener("state", onState);
 player.addEventListener("notice", ({ detail }) => {
-  notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait");
+  notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait", detail.kind === "lost" ? undefined : player.world?.id);
 });
 player.addEventListener("progress", ({ detail }) => showProgress?.(detail.bytes / detail.totalBytes));
 player.addEventListener("frame", () => {
@@ -68,9 +68,10 @@ function onState() {
   byId("clip").disabled = !(mayOpen && world);
   if (world && world.session !== shownSession) {
     shownSession = world.session;
+    forgetOtherWorlds(world.id);
     if (world.prompt !== undefined) byId("prompt").value = world.prompt;
     if (!watch && !world.isKept && server.keptWorlds) {
-      notify("The server cannot keep this world, so it ends when you leave it.", "wait");
+      notify("The server cannot keep this world, so it ends when you leave it.", "wait", world.id);
     }
     showLink();
   }
@@ -93,7 +94,8 @@ function chooseRetry() {
 async function takeOver() {
   const worlds = await player.worlds().catch(() => []);
   const latest = worlds.find(({ model }) => model === player.model);
-  return latest ? resume(latest) : lastAttempt();
+  await (latest ? resume(latest) : lastAttempt());
+  if (player.error?.message.includes("as many worlds")) notify("Close your other tab first.", "bad");
 }
 
 function lacksPicture() {
