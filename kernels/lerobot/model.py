@@ -108,7 +108,10 @@ class LeRobot(Model):
             raise ValueError(f"{error}; {cure}") from None
 
     def _previous(self, state: Tree, value: Tree, control: Tree) -> Tree:
-        return self._given_previous(value) if "previous" in value else _remaining(state, control)
+        if "previous" in value:
+            return self._given_previous(value)
+        is_followed = not (control and value["control"].get("stopped"))
+        return _remaining(state, control) if is_followed else None
 
     def _given_previous(self, value: Tree) -> Tree:
         """The rest of the last chunk, from a robot that keeps it, as LeRobot's own client does."""

@@ -296,6 +296,36 @@ def test_a_latch_holds_the_fallback_and_the_first_reason(robot, stage, way_out):
     assert tick_until(loop, good, lambda tick: not tick.starved).action[0] == 1
 
 
+@pytest.mark.parametrize("way_out", ["clear", "prime"])
+def test_a_policy_does_not_go_on_from_chunks_that_a_latch_held_back(robot, way_out):
+    def count_on(batch, control):
+        starts = [0 if each is None else each[0, 0] + 1 for each in control["previous"]]
+        return np.array(starts, float)[:, None, None] + np.zeros((4, 1))
+
+    with tempoact.serve(model=tempoact.wrap(count_on, X, rate=0.01, with_control=True)) as runtime:
+        loop = robot(runtime.address, latch=True, when_starved="wait", horizon=2, prefetch=0)
+        for start in (0, 1):
+            loop.prime(X)
+            assert loop.tick(X).action[0] == start
+        reason_of(loop, "bad_observation", {"x": np.nan})
+        getattr(loop, way_out)(*[X] * (way_out == "prime"))
+        tick = tick_until(loop, X, lambda tick: not tick.starved)
+        assert tick.action[0] < 2
+
+
+def test_a_lone_action_is_not_played_as_steps_of_one_number(robot):
+    class Flat(tempoact.Model):  # which declares no pace, so its worker lets any array pass
+        def open(self, init, seed):
+            return {}
+
+        def step(self, states, inputs):
+            return [({}, {"actions": np.ones(7)}) for _ in inputs]
+
+    with tempoact.serve(model=Flat) as runtime:
+        tick = reason_of(robot(runtime.address, wait_s=PATIENCE_S), "model_error")
+    assert "for one action" in tick.error.message
+
+
 def count_chunks(loop):
     return (loop.loop if isinstance(loop, Driver) else loop.counters).chunks
 

@@ -79,9 +79,15 @@ class _Loop(SessionBase):
         now, frozen = time.monotonic(), None
         if not self._writer:
             return self._controller.tick(observation, now)
+        ticks = self._controller.counters.ticks
         with suppress(Exception):  # the tick and the writer each say what is wrong with it
             frozen = freeze(observation)
-        tick = self._controller.tick(observation, now, frozen)
+        try:
+            tick = self._controller.tick(observation, now, frozen)
+        except BaseException:
+            if self._controller.counters.ticks > ticks:  # its step has passed
+                self._writer.skip()
+            raise
         self._writer.add(tick, tick.reason, now, observation, frozen)
         return tick
 

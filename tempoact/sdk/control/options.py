@@ -124,6 +124,7 @@ class Cadence:
             raise Error("bad_input", f"servo_rate must be {text}, not {self.tick_rate:g}")
         if (options.horizon or 0) > items:
             raise Error("bad_input", f"horizon is {options.horizon}, but a chunk has {items} rows")
+        self.chunk_items = items
         horizon = self.horizon = options.horizon or items
         if horizon == 1 and not options.wait_s:
             cause = "horizon is 1" if options.horizon else "the model's chunk_items is 1"

@@ -17,6 +17,7 @@ from tempoact.kernels.actions import (
     Columns,
     Declared,
     Guard,
+    ShapeError,
     columns_of,
     parse_actions,
     spans,
@@ -94,6 +95,7 @@ class ActionPlanner:
     ) -> ActionPlan:
         """Raise if the robot may not play the chunk. `old` is the plan to blend with."""
         arrays = by_tick = self._select(chunk.data)
+        self._check_axis(arrays, chunk.data)
         self._guard.check(arrays)
         if self._mixer:
             if self._options.blend and old.chunk:
@@ -144,6 +146,15 @@ class ActionPlanner:
         if not arrays or (key is not None and key not in arrays):
             raise Error("model_error", f"action_key is {key!r}, but the arrays are {list(arrays)}")
         return arrays if key is None else {key: arrays[key]}
+
+    def _check_axis(self, arrays: Arrays, data: dict[str, Any]) -> None:
+        """The numbers of a lone action must not pass for the steps of a chunk."""
+        if any(rows.ndim > 1 for rows in arrays.values()):
+            return
+        count = next(len(each) for each in data.values() if getattr(each, "ndim", 0))
+        if count > (items := self._cadence.chunk_items):
+            text = f"the model's actions have the shape [{count}], but its chunk_items is {items}"
+            raise ShapeError("model_error", f"{text}: return [1, {count}] for one action")
 
     def _blend(self, name: str, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         if not (count := min(len(old), len(new))):

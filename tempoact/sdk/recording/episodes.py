@@ -84,6 +84,11 @@ class EpisodeWriter(Writer):
             elif self._omission:
                 tick.error, self._omission = self._omission, None
 
+    def skip(self) -> None:
+        """Count a tick that raised, and so returned nothing, as a missing row."""
+        self._ticks += 1
+        self._refused_rows += 1
+
     def begin_episode(self, number: int) -> None:
         """End the file. Call it between two ticks."""
         if self._has_rows:

@@ -135,6 +135,18 @@ def test_after_a_latch_the_policy_is_told_and_no_earlier_chunk_plays():
     assert any(seen["control"].get("stopped") for seen in arm.calls[calls:])
 
 
+def test_a_chunk_that_crosses_a_clear_is_not_joined_in_its_middle():
+    arm = Arm(latch=True, prefetch=1)
+    arm.prime()
+    arm.sensors = {"call_s": 0.7}
+    assert any(arm.tick().starved for _ in range(2 * RATE))
+    arm.sensors, chunks = {}, arm.loop.counters.chunks
+    arm.invoke(arm.loop.clear)
+    ticks = arm.run(2)
+    assert arm.loop.counters.chunks >= chunks + 2
+    assert min(tick.chunk.step for tick in ticks if tick.chunk) >= ticks[0].step
+
+
 @pytest.mark.parametrize("ticks", [1, 10, 30])
 def test_an_observation_that_lay_through_a_stall_does_not_blame_the_link(ticks):
     arm = Arm()

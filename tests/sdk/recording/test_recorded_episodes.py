@@ -117,6 +117,16 @@ def test_what_cannot_be_recorded_is_told_and_is_not_made_up(client, tmp_path):
     assert second.observation == {"x": 1}
 
 
+def test_a_tick_whose_fallback_raised_counts_as_a_missing_row(client, tmp_path):
+    with client.control(record=tmp_path, fallback=lambda seen: 1 / seen["y"]) as loop:
+        loop.tick({"x": np.nan, "y": 1})
+        with pytest.raises(ZeroDivisionError):
+            loop.tick({"x": np.nan, "y": 0})
+        loop.tick({"x": np.nan, "y": 1})
+    assert [(row.step, row.dropped) for row in episodes(tmp_path)[0]] == [(0, 0), (2, 1)]
+    assert loop.counters.unrecorded == 1
+
+
 def test_a_folder_that_cannot_take_episodes_is_refused_at_once(client, tmp_path):
     (tmp_path / "file").touch()
     for folder, reason in [

@@ -26,7 +26,10 @@ struct Plan {
 class Planner {
 public:
     Planner(const ControlOptions& options, const Cadence& cadence, const Assignment& assigned)
-        : key_(options.action_key), cadence_(cadence), guard_(options, declared_by(assigned)) {
+        : key_(options.action_key),
+          chunk_items_(static_cast<std::size_t>(assigned.chunk_items)),
+          cadence_(cadence),
+          guard_(options, declared_by(assigned)) {
         require(
             !mixes() || !guard_.columns.empty(), "actions",
             "given for servo_rate, which must know what the columns are: such as {{\"linear\"}}, "
@@ -81,6 +84,14 @@ private:
         }
         const Array& array = data[key_].as<Array>();
         if (array.shape().empty() || !array.size()) throw guard_.failure("has no actions");
+        // The numbers of a lone action must not pass for the steps of a chunk.
+        if (array.shape().size() == 1 && array.size() > chunk_items_) {
+            const std::string count = std::to_string(array.size());
+            const std::string fault = "has the shape [" + count + "], but chunk_items is " +
+                                      std::to_string(chunk_items_) + ": return [1, " + count +
+                                      "] for one action";
+            throw ShapeError("model_error", guard_.failure(fault).what());
+        }
         return array;
     }
 
@@ -100,6 +111,7 @@ private:
     }
 
     std::string key_;
+    std::size_t chunk_items_;
     Cadence cadence_;
     Guard guard_;
 };
