@@ -313,16 +313,20 @@ def test_a_policy_does_not_go_on_from_chunks_that_a_latch_held_back(robot, way_o
         assert tick.action[0] < 2
 
 
-def test_a_lone_action_is_not_played_as_steps_of_one_number(robot):
-    class Flat(tempoact.Model):  # which declares no pace, so its worker lets any array pass
+@pytest.mark.parametrize(
+    "pace", [{}, {"chunk_items": 16}]
+)  # with none, a worker lets any array pass
+def test_a_lone_action_is_not_played_as_steps_of_one_number(robot, pace):
+    class Flat(tempoact.Model):
         def open(self, init, seed):
             return {}
 
         def step(self, states, inputs):
             return [({}, {"actions": np.ones(7)}) for _ in inputs]
 
-    with tempoact.serve(model=Flat) as runtime:
-        tick = reason_of(robot(runtime.address, wait_s=PATIENCE_S), "model_error")
+    with tempoact.serve(model=type("Paced", (Flat,), pace)) as runtime:
+        options = {} if pace else {"wait_s": PATIENCE_S}
+        tick = reason_of(robot(runtime.address, **options), "model_error")
     assert "for one action" in tick.error.message
 
 

@@ -152,9 +152,11 @@ class ActionPlanner:
         if any(rows.ndim > 1 for rows in arrays.values()):
             return
         count = next(len(each) for each in data.values() if getattr(each, "ndim", 0))
-        if count > (items := self._cadence.chunk_items):
+        if count != (items := self._cadence.chunk_items):
             text = f"the model's actions have the shape [{count}], but its chunk_items is {items}"
-            raise ShapeError("model_error", f"{text}: return [1, {count}] for one action")
+            raise ShapeError(
+                "model_error", f"{text}: return [1, {count}] for one action, or [{count}, 1]"
+            )
 
     def _blend(self, name: str, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         if not (count := min(len(old), len(new))):

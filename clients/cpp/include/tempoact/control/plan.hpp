@@ -85,11 +85,11 @@ private:
         const Array& array = data[key_].as<Array>();
         if (array.shape().empty() || !array.size()) throw guard_.failure("has no actions");
         // The numbers of a lone action must not pass for the steps of a chunk.
-        if (array.shape().size() == 1 && array.size() > chunk_items_) {
+        if (array.shape().size() == 1 && array.size() != chunk_items_) {
             const std::string count = std::to_string(array.size());
             const std::string fault = "has the shape [" + count + "], but chunk_items is " +
                                       std::to_string(chunk_items_) + ": return [1, " + count +
-                                      "] for one action";
+                                      "] for one action, or [" + count + ", 1]";
             throw ShapeError("model_error", guard_.failure(fault).what());
         }
         return array;
