@@ -84,8 +84,12 @@ bench-kernels: $(SERVER)
 
 # A missed target fails it, but only after the others have been measured.
 bench-latency: $(SERVER) $(PEERS)
-	failed=0; for each in relay_speed control_speed check_speed 'peers --release=$(RELEASE)'; do \
-		$(RUN) tempoact.bench.speed.$$each --out out || failed=1; done; exit $$failed
+	failed=0; \
+	$(RUN) tempoact.bench.speed.relay_speed --out out || failed=1; \
+	$(RUN) tempoact.bench.speed.control_speed --out out || failed=1; \
+	$(RUN) tempoact.bench.speed.check_speed --out out || failed=1; \
+	$(RUN) tempoact.bench.speed.peers --release="$(RELEASE)" --out out || failed=1; \
+	exit $$failed
 
 bench-peers: $(SERVER) $(PEERS)
 	$(RUN) tempoact.bench.speed.peers --release="$(RELEASE)" --out out $(OPTIONS)

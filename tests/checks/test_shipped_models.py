@@ -38,7 +38,7 @@ def test_no_example_has_a_model_that_is_left_out():
     found = {
         path.stem for path in EXAMPLES.rglob("*.py") if pattern.search(path.read_text("utf-8"))
     }
-    assert found == {"chat", "counter", "pendulum", "planner", "vector_env"}
+    assert found == {"arm", "chat", "counter", "pendulum", "planner", "vector_env"}
 
 
 @pytest.mark.parametrize("name", ["counter.py:Counter", "planner.py:Valley", "vector_env.py:Pole"])
@@ -46,6 +46,8 @@ def test_an_example(name):
     assert tempoact.check(f"{EXAMPLES}/{name}") == []
 
 
-def test_the_pendulums_policy(monkeypatch):
+@pytest.mark.parametrize("name", ["pendulum.py:model", "arm.py:camera", "arm.py:reflex"])
+def test_a_robots_policy(monkeypatch, name):
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    assert tempoact.check(runpy.run_path(str(EXAMPLES / "pendulum.py"))["model"]) == []
+    file, variable = name.split(":")
+    assert tempoact.check(runpy.run_path(str(EXAMPLES / file))[variable]) == []

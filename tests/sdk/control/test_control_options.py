@@ -87,7 +87,8 @@ def test_no_stack_of_steps_passes_for_a_picture(client, model, history):
 
 
 def test_each_output_has_its_own_columns_and_bounds(client, model):
-    model.output = lambda _: {"yaw": np.array([3.0, -3]), "grip": np.array([0.0, 1])}
+    rows = Tracer.chunk_items
+    model.output = lambda _: {"yaw": np.resize([3.0, -3], rows), "grip": np.resize([0.0, 1], rows)}
     options = {"action_key": None, "speed": 1 / Tracer.rate, "servo_rate": 2, "max_age": math.inf}
     loop = client.control(actions={"yaw": "angle", "grip": "discrete"}, **options)
     loop.prime({})
