@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from unittest.mock import Mock
 
 import ftfy
 import huggingface_hub
@@ -194,6 +195,7 @@ def test_a_name_of_the_wrong_version_is_refused_before_any_download(
     name, version, named, monkeypatch
 ):
     monkeypatch.setattr(checkpoint, "require", lambda *_: pytest.fail("it went to the hub"))
+    monkeypatch.setattr("tempoact.kernels.wan.paths.choose", Mock())  # a minute at full size
     with pytest.raises(Error, match=named):
         AbotWorld(weights=name, version=version).load("cpu")
 
