@@ -207,12 +207,16 @@ def test_only_the_actions_are_held_to_their_shape_and_bounds(server):
     assert "outside its bounds -1.0 to 1.0" in robot.recv(PATIENCE_S)
 
 
+def kill_worker(server):
+    with tempoact.connect(server.runtime.address) as client:
+        os.kill(client.status()["workers"][0]["pid"], signal.SIGKILL)
+
+
 def test_a_robot_hears_that_a_killed_worker_took_its_state(server):
     server.start(model="robot_fixtures:Forgetful", isolation="process")
     robot = server.dial()
     move(robot, 5)
-    with tempoact.connect(server.runtime.address) as client:
-        os.kill(client.status()["workers"][0]["pid"], signal.SIGKILL)
+    kill_worker(server)
     send(robot, 0)
     assert "has begun afresh" in robot.recv(PATIENCE_S)
     assert move(robot, 1) == 1
@@ -222,8 +226,7 @@ def test_a_session_keeps_its_state_when_its_worker_is_killed(server):
     server.start(model="robot_fixtures:Odometer", isolation="process")
     robot = server.dial()
     move(robot, 1)
-    with tempoact.connect(server.runtime.address) as client:
-        os.kill(client.status()["workers"][0]["pid"], signal.SIGKILL)
+    kill_worker(server)
     assert move(robot, 1) == 2
 
 
