@@ -21,6 +21,7 @@ from tempoact.bench.traces.events import Trace
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.files import encode_json, replacing, write_file
+from tempoact.kernels.collector import without_collector
 from tempoact.kernels.profile import Profile, read_profile
 from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, Row, encode_log, read_log
 from tempoact.runtime.observer import dispatch_rows
@@ -29,7 +30,7 @@ from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import stand_in_for
-from tempoact.sim.world import World, without_collector
+from tempoact.sim.world import World
 from tempoact.transport.wire.link import TICK_S
 
 Progress = Callable[[float], object]  # is told the seconds of the trace that have passed

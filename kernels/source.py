@@ -1,7 +1,6 @@
 """The source of a model's own code, and the live values that its expressions stand for."""
 
 import ast
-import gc
 import inspect
 import linecache
 import textwrap
@@ -11,6 +10,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+from tempoact.kernels.collector import without_collector
 from tempoact.kernels.contents import Routine, Variables, names_in
 
 _PARSING = threading.Lock()
@@ -87,16 +87,9 @@ def _parse_text(text: str) -> ast.AST:
 
     Only a collection can run other code, or let another thread run, in the middle of a parse.
     """
-    with _PARSING:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return ast.parse(text)
-        except SyntaxError:
-            return ast.Module([], [])
-        finally:
-            if was_collecting:
-                gc.enable()
+    with suppress(SyntaxError), _PARSING, without_collector():
+        return ast.parse(text)
+    return ast.Module([], [])
 
 
 def _span(node: ast.AST) -> tuple[int | None, ...]:

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from tempoact.config import Config
 from tempoact.errors import Error
+from tempoact.kernels.collector import without_collector
 from tempoact.kernels.model import Form, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sdk.actor import ClientActor
@@ -17,7 +18,7 @@ from tempoact.sdk.control.controller import Controller, open_controller
 from tempoact.sdk.control.options import ControlOptions, control_spec, parse_options
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import StandIn
-from tempoact.sim.world import World, without_collector
+from tempoact.sim.world import World
 from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt
 
 _WARM_UP_CHUNKS = 4

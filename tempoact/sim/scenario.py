@@ -13,6 +13,7 @@ from tempoact.actors.actor import HUB
 from tempoact.actors.hub.director import Director
 from tempoact.actors.node import HangUp, Listener
 from tempoact.config import Config
+from tempoact.kernels.collector import without_collector
 from tempoact.kernels.model import Tree
 from tempoact.kernels.profile import Profile
 from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
@@ -30,7 +31,7 @@ from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
 from tempoact.sim.rollout import EXTRA_WORKERS, Rollout
 from tempoact.sim.user import User
 from tempoact.sim.witness import Witness
-from tempoact.sim.world import Network, Process, World, without_collector
+from tempoact.sim.world import Network, Process, World
 
 FAULTS_S = 8.0
 HEALING_S = 90.0

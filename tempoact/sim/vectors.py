@@ -13,6 +13,7 @@ from tempoact.actors.messages import client
 from tempoact.actors.node import HangUp
 from tempoact.config import Config
 from tempoact.errors import Error
+from tempoact.kernels.collector import without_collector
 from tempoact.kernels.model import Tree
 from tempoact.sdk import operations, saves, vectors
 from tempoact.sdk.actor import ClientActor
@@ -30,7 +31,7 @@ from tempoact.sim.hash_chain import (
 )
 from tempoact.sim.monitor import leftovers
 from tempoact.sim.scenario import _PROFILE, FAULTS_S, HEALING_S
-from tempoact.sim.world import Network, World, without_collector
+from tempoact.sim.world import Network, World
 from tempoact.transport.wire.payload import pack
 
 _WORKERS = ("w0", "w1", "w2")

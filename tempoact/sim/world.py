@@ -1,11 +1,9 @@
 """Virtual time, processes that can crash or freeze, and the network between them."""
 
-import gc
 import heapq
 import math
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Generic, TypeVar
@@ -185,17 +183,6 @@ class Process(Generic[Machine]):
             world.at(wake_at, self._wake)
         if self.after_turn:
             self.after_turn()
-
-
-@contextmanager
-def without_collector() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def transcode(message: Message) -> Message:
