@@ -18,42 +18,34 @@ validation:
 
 nav:
   - Home: index.md
-  - Using:
-      - Quick start: quick-start.md
-      - Writing a model: models.md
-      - The SDK: sdk.md
-      - Sessions that last: sessions.md
-      - Vectors: vectors.md
-      - Video: video.md
-      - Recording: recording.md
-      - Robots: robots.md
-      - Wrapping a policy: wrap.md
-      - LeRobot: lerobot.md
-      - Fleets: fleets.md
-      - C++: cpp.md
-      - ROS 2: ros2.md
-      - GR00T and openpi bridges: bridges.md
-      - The web page: web.md
-      - Your own website: embedding.md
-      - The wire protocol: protocol.md
-  - Running:
-      - Configuration: configuration.md
-      - Operations and security: operations.md
-      - Several models, and upgrades: pools.md
-      - Deployment: deployment.md
-      - Monitoring: monitoring.md
-      - Troubleshooting: troubleshooting.md
-      - Limits: limits.md
-  - Models:
-      - ABot-World: abot-world.md
-      - DreamX-World: dreamx-world.md
-      - The world models' speed: abot-speed.md
-      - The demo world: demo-world.md
-      - CUDA Graphs: cuda-graphs.md
-  - Measuring:
-      - Benchmarks: benchmarks.md
-      - Traces: traces.md
-      - Logs and the report: logs.md
-  - Design:
-      - English: design.md
-      - 中文: zh/design.md
+  - Build:
+      - Write a model: models.md
+      - Call it from Python: clients.md
+      - Keep a session: sessions.md
+      - Step many rollouts: vectors.md
+      - Run a robot: robots.md
+      - Connect a robot stack: integrations.md
+      - Put it on the web: web.md
+  - Operate:
+      - Run a server: server.md
+      - Monitor and fix: monitoring.md
+      - Serve a world model: worlds.md
+  - Understand:
+      - Results: benchmarks.md
+      - Design: design.md
+      - 设计: zh/design.md
+  - Reference:
+      - Python: reference/python.md
+      - Configuration: reference/configuration.md
+      - Commands: reference/commands.md
+      - Errors: reference/errors.md
+      - Metrics and status: reference/metrics.md
+      - Limits: reference/limits.md
+      - The contract of a model: reference/model.md
+      - The rules of a server: reference/server.md
+      - World models: reference/worlds.md
+      - Bridges: reference/bridges.md
+      - JavaScript: reference/javascript.md
+      - C++: reference/cpp.md
+      - The wire protocol: reference/protocol.md
+      - File formats: reference/formats.md

@@ -1,8 +1,6 @@
-import dataclasses
 import json
 import math
 import queue
-import re
 from pathlib import Path
 from types import MappingProxyType
 
@@ -88,12 +86,6 @@ def test_overrides_merge_into_tables_and_a_new_model_drops_the_old_options():
     options = load_config("demo", parse_assignment("model_options.height=128")).model_options
     assert options == load_config("demo").model_options | {"height": 128}
     assert load_config("demo", parse_assignment("model=a:B")).model_options == {}
-
-
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    listed = set(re.findall(r"^\| `(\w+)`", manual, re.MULTILINE))
-    assert listed >= {field.name for field in dataclasses.fields(Config)}
 
 
 def test_a_version_1_key_file_opens():

@@ -1,52 +1,68 @@
-"""The README's and the manual's code runs, and their reference tables leave nothing out.
+"""Every code block of the pages is run or checked, and every link resolves.
 
-CONTRIBUTING.md says what a Python block may assume.
+CONTRIBUTING.md says what a block may assume.
 """
 
-import dataclasses
+import json
 import re
+import shlex
 import socket
 import subprocess
 import sys
+from importlib.metadata import metadata
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 import pytest
+from manual import BLOCKS, DOCS, PAGES, ROOT, blocks_for, prose
+from markdown.extensions.toc import slugify_unicode
 
 import tempoact
+from tempoact import cli
 from tempoact.actors.hub.core.states import TRANSITIONS, Event, State
 from tempoact.actors.messages import client as messages
 from tempoact.actors.messages import kinds_in
 from tempoact.actors.worker import lifecycle as on_worker
 from tempoact.bench.planning import read_fleet
-from tempoact.bridges.web.access import Options as WebOptions
-from tempoact.cli import main
-from tempoact.cli.arguments import DEFAULT_ADDRESS
-from tempoact.config import BUILTIN_FOLDER, Config, load_config, parse_assignment
-from tempoact.errors import Code
-from tempoact.sdk.control.buffer import Counters
-from tempoact.sdk.control.options import ControlOptions
+from tempoact.bench.traces.reader import read_trace
+from tempoact.cli.arguments import DEFAULT_ADDRESS, read_overrides
+from tempoact.config import Config, load_config
 from tempoact.transport.wire.codec import Beat, Codec, Fault, Packet, Reset
 from tempoact.transport.wire.payload import pack
 
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
-BRIDGES_PAGE = DOCS / "bridges.md"  # its two programs run together
+CHECKED_HERE = ("python", "toml", "json", "csv", "sh", "text")
+# Their options are not ours, so only the shell's syntax and the paths that they name are checked.
+OTHER_PROGRAMS = (
+    "apt-get|build/pendulum|cd|cmake|cp|createdb|curl|export|git|helm|kill|kubectl|lerobot-rollout"
+    "|mkdir|podman|prometheus|pytest|sbatch|scp|source|systemctl|venv"
+)
+FOLDERS = (
+    "actors bench clients configs deploy docs examples kernels tempoact tests training transport"
+)
+REPOSITORY_PATH = rf"(?:{FOLDERS.replace(' ', '|')})/[\w./-]*"
+PARSE_EACH = """
+import argparse, json, runpy, sys
+parse = argparse.ArgumentParser.parse_args
+argparse.ArgumentParser.parse_args = lambda *given: (parse(*given), sys.exit())
+for name, *sys.argv[1:] in json.load(sys.stdin):
+    try:
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    except SystemExit as exit:
+        assert not exit.code, name
+    else:
+        sys.exit(f"{name} parses no arguments")
+"""
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def blocks(page, language):
-    fenced = rf"^```{language}\n(.*?)^```$"
-    return re.findall(fenced, page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+def plain(*languages):
+    return [block for block in BLOCKS if block.language in languages and not block.note]
 
 
-def cases(language, pages=PAGES):
-    return [
-        pytest.param(code, id=f"{page.relative_to(ROOT)}-{number}")
-        for page in pages
-        for number, code in enumerate(blocks(page, language), start=1)
-    ]
+def each(blocks):
+    return pytest.mark.parametrize("block", blocks, ids=str)
 
 
 def quoted(text):
@@ -55,9 +71,8 @@ def quoted(text):
     return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", prose))))
 
 
-def read(name, section=None):
-    text = (DOCS / name).read_text("utf-8")
-    return text.partition(f"\n## {section}\n")[2].partition("\n## ")[0] if section else text
+def read(name):
+    return (DOCS / name).read_text("utf-8")
 
 
 def rows(text):
@@ -66,8 +81,17 @@ def rows(text):
     return {name: [cell.strip() for cell in cells.split("|")] for name, cells in found}
 
 
-def public(thing):
-    return {name for name in dir(thing) if not name.startswith("_")}
+def commands(block):
+    """The words of each command of a shell block, without its variables and redirections."""
+    for line in block.code.replace("\\\n", " ").splitlines():
+        words = shlex.shlex(line, posix=True, punctuation_chars=True)
+        words.whitespace_split = True
+        text = re.sub(r"\0\d?\0?[<>]+\0[^\0]+", "", "\0" + "\0".join(words))
+        for command in re.split(r"\0[();&|]+(?![^\0])", text):
+            command = re.sub(r"^(\0sudo|\0\w+=[^\0]*)*\0?(\.venv/bin/)?", "", command)
+            command = re.sub(r"^(python3?|torchrun)\0(.*\0)?-m\0", "", command)
+            if command:
+                yield command.split("\0")
 
 
 @pytest.fixture(scope="module")
@@ -82,23 +106,58 @@ def client(demo):
         yield client
 
 
-@pytest.mark.parametrize("code", cases("python", [page for page in PAGES if page != BRIDGES_PAGE]))
-def test_a_python_block_runs(code, demo, client, tmp_path, monkeypatch):
+@pytest.fixture
+def folder(block, tmp_path, monkeypatch):
+    """The working folder, with the files that the block's page shows."""
     monkeypatch.chdir(tmp_path)
-    code = code.replace(DEFAULT_ADDRESS, demo)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(sys, "path", list(sys.path))  # which a command adds to
+    for other in BLOCKS:
+        if other.page == block.page and other.file_name:
+            Path(other.file_name).write_text(other.code, "utf-8")
+    return tmp_path
+
+
+@every_page
+def test_no_block_goes_untested(page):
+    assert "```" not in prose(page)
+    for block in (block for block in BLOCKS if block.page == page):
+        kind, _, path = block.note.rpartition(" ")
+        if kind == "tested by":
+            assert f'blocks_for(__file__, "{block.language}")' in (ROOT / path).read_text("utf-8")
+        elif kind == "from":
+            source = iter((ROOT / path).read_text("utf-8").splitlines())
+            for line in filter(None, map(str.strip, block.code.splitlines())):
+                is_quoted = line.strip("#/ ") == "..." or any(line in each for each in source)
+                assert is_quoted, f"{block}: {path} does not go on with {line!r}"
+        elif block.note == "output":
+            assert BLOCKS[BLOCKS.index(block) - 1] in plain("python"), block
+        else:
+            assert block in plain(*CHECKED_HERE), f"{block}: no test covers it"
+
+
+@each(plain("python"))
+def test_a_python_block_runs(block, folder, demo, client, capfd):
+    code = block.code.replace(DEFAULT_ADDRESS, demo)
     if re.search(r"^(import|from) ", code, re.MULTILINE):
-        Path("example.py").write_text(code, "utf-8")
-        subprocess.run([sys.executable, "example.py"], stdin=subprocess.DEVNULL, check=True)
+        script = Path(block.file_name or "example.py")
+        script.write_text(code, "utf-8")
+        subprocess.run([sys.executable, script], stdin=subprocess.DEVNULL, check=True)
     else:
         picture = np.zeros((48, 64, 3), np.uint8)
         given = {"client": client, "session": client.open(), "picture": picture}
         exec(code, {"tempoact": tempoact, "np": np, **given})
+    for after in BLOCKS[BLOCKS.index(block) + 1 :][:1]:
+        if after.note == "output":
+            expected = ".*".join(map(re.escape, after.code.split("...")))
+            printed = capfd.readouterr().out
+            assert re.fullmatch(expected, printed, re.DOTALL), printed
 
 
-def test_the_robot_of_the_bridges_page_reaches_its_server(openpi_python, tmp_path):
+def test_the_openpi_robot_reaches_its_server(openpi_python, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = str(vacant.getsockname()[1])
-    server, robot = (code.replace("8000", port) for code in blocks(BRIDGES_PAGE, "python"))
+    server, robot = (code.replace("8000", port) for code in blocks_for(__file__, "python"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", server], cwd=tmp_path, **pipes) as serving:
         assert serving.stdout.read(7) == b"Serving"
@@ -107,19 +166,107 @@ def test_the_robot_of_the_bridges_page_reaches_its_server(openpi_python, tmp_pat
     assert serving.returncode == 0
 
 
-@pytest.mark.parametrize("code", cases("toml"))
-def test_a_toml_block_is_a_config_or_a_fleet(code, tmp_path):
-    path = tmp_path / "server.toml"
-    path.write_text(code, "utf-8")
-    if code.startswith("[[robots]]"):
-        assert len(read_fleet(path)) == code.count("[[robots]]")
+@each(plain("toml", "json", "csv"))
+def test_a_block_of_data_loads(block, folder):
+    path = folder / f"block.{block.language}"
+    path.write_text(block.code, "utf-8")
+    if block.language == "csv":
+        read_trace(path)
+    elif block.language == "json":
+        json.loads("[" + re.sub(r"\}\n\{", "},{", block.code) + "]")  # a log has one on each line
+    elif "[[robots]]" in block.code:
+        assert len(read_fleet(path)) == block.code.count("[[robots]]")
     else:
-        defaults = {} if "[models." in code else {"model": "any:Model"}
+        defaults = {} if "[models." in block.code else {"model": "any:Model"}
         assert load_config(path, defaults=defaults) != Config(model="any:Model")
 
 
+@each(plain("sh"))
+def test_a_shell_block_has_real_commands(block, folder, demo):
+    subprocess.run(["bash", "-n"], input=block.code, text=True, check=True)
+    makefile = (ROOT / "Makefile").read_text("utf-8")
+    for program, *words in commands(block):
+        paths = re.findall(rf"(?:^|[ =])({REPOSITORY_PATH})", " ".join([program, *words]))
+        assert [path for path in paths if not (ROOT / path).exists()] == []
+        if program == "tempoact":
+            try_command(words, demo)
+        elif program == "make":
+            for word in words:
+                name, is_variable, _ = word.partition("=")
+                assert re.search(rf"(?m)^{name}{' [?]=' if is_variable else ':'}", makefile), word
+        elif program == "pip":
+            extras = re.findall(r"(?:\.|tempoact)\[(.*?)\]", " ".join(words))
+            provided = metadata("tempoact").get_all("Provides-Extra")
+            assert set(re.findall(r"\w+", " ".join(extras))) <= set(provided)
+        elif program in ("python", "python3"):
+            assert paths or Path(words[0]).exists(), f"the page does not show {words[0]}"
+        else:
+            assert re.fullmatch(rf"{OTHER_PROGRAMS}|tempoact\.[\w.]+", program)
+
+
+def try_command(words, address):
+    """Parse it and load its config. Run it too, if that needs no other host and little time."""
+    options = vars(parsed := cli.build_parser().parse_args(words))
+    source = options.get("config") or options.get("named_config")
+    if "set" in options:
+        is_unseen = source and source.endswith(".toml") and not Path(source).exists()
+        source = None if is_unseen else source
+        overrides = read_overrides(parsed)
+        load_config(source, overrides if source else {"model": "any:Model"} | overrides)
+    if words[0] == "keygen":
+        assert cli.main(words) == 0
+    elif words[0] in ("status", "sessions") and set(words[1:]) <= {"--json", DEFAULT_ADDRESS}:
+        assert cli.main([words[0], address, *{"--json"}.intersection(words)]) == 0
+    elif words[0] == "check":
+        module = (parsed.name or parsed.model or "").partition(":")[0]
+        if Path(f"{module}.py").exists():
+            subprocess.run([sys.executable, "-P", "-m", "tempoact", *words], check=True)
+
+
+def test_the_scripts_take_the_options_that_the_pages_give_them():
+    shown = [each for block in plain("sh") for each in commands(block) if "tempoact." in each[0]]
+    text = "".join(page.read_text("utf-8") for page in [ROOT / "Makefile", *PAGES])
+    named = set(re.findall(r"(?:-m|\(RUN\)+) (tempoact\.[\w.]*\w)", text))
+    assert "tempoact.bench.checks.gpu.gpu_check" in named
+    calls = json.dumps(shown + [[name, "--help"] for name in named])
+    subprocess.run([sys.executable, "-P", "-c", PARSE_EACH], input=calls, text=True, check=True)
+
+
+def resolves(folder, link):
+    name, _, anchor = link.partition("#")
+    target = folder / name
+    if not (anchor and target.is_file()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+    return anchor in [slugify_unicode(heading, "-") for heading in headings]
+
+
+@every_page
+def test_the_links_and_paths_of_a_page_resolve(page):
+    text = prose(page)
+    links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", text))
+    links = [page.name + link if link.startswith("#") else link for link in links]
+    assert [link for link in links if not resolves(page.parent, link)] == []
+    paths = re.findall(rf"`({REPOSITORY_PATH})`", text)
+    assert [
+        path for path in paths if not (resolves(ROOT, path) or resolves(page.parent, path))
+    ] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [path for folder in FOLDERS.split("|") for path in (ROOT / folder).rglob("*")]
+    named = {
+        (str(path.relative_to(ROOT)), link)
+        for path in [*files, ROOT / "Makefile"]
+        if path.is_file() and path.suffix not in (".pyc", ".safetensors")
+        for link in re.findall(r"(?<![\w/])docs/[\w/-]+\.md(?:#[\w-]+)?", path.read_text("latin-1"))
+    }
+    assert named
+    assert sorted(each for each in named if not resolves(ROOT, each[1])) == []
+
+
 def test_the_protocol_has_every_message_with_its_fields_and_choices():
-    page = read("protocol.md")
+    page = read("reference/protocol.md")
     listed = {name: quoted(cells[0]) for name, cells in rows(page).items()}
     for kind in {Beat, Reset, Fault, *kinds_in(messages)} - {messages.Request}:
         fields = set(kind.__struct_fields__)
@@ -129,98 +276,20 @@ def test_the_protocol_has_every_message_with_its_fields_and_choices():
 
 
 def test_the_protocols_bytes_decode_as_it_says():
-    (listing,) = blocks(DOCS / "protocol.md", "text")
+    (listing,) = (block.code for block in plain("text") if block.page.name == "protocol.md")
     frames = [bytes.fromhex(re.sub("#.*", "", frame)) for frame in listing.split("\n\n")]
     message = messages.Input("s1", 1, 1, "step", pack({"x": np.float32([1, 2])}))
     assert Codec(kinds_in(messages)).decode(frames) == Packet(bytes(range(16)), 3, 2, message)
 
 
-def test_the_sdk_page_has_every_error_code_close_reason_and_option():
-    assert quoted(read("sdk.md", "Errors")) >= set(get_args(Code))
-    assert set(rows(read("sdk.md", "Close reasons"))) == set(get_args(messages.CloseReason))
-    for option in (messages.Delivery, messages.Encoding, messages.Priority):
-        assert quoted(read("sdk.md", "Client")) >= set(get_args(option))
-
-
-def test_the_sdk_page_has_every_public_name(client):
-    session = client.open()
-    chunk = session.step({"keys": ""})
-    named = quoted(read("sdk.md"))
-    for thing in (tempoact, tempoact.Runtime, client, session, chunk, chunk.timing):
-        assert named >= public(thing)
-    assert named >= public(tempoact.Frame(chunk, 0))
-    assert public(tempoact.AsyncClient) == public(tempoact.Client)
-    assert public(tempoact.AsyncSession) == public(tempoact.Session)
-
-
-def test_the_sdk_page_has_every_key_of_the_status(client):
-    client.open()
-    status = client.status()
-    keys = {*status, *status["model"], *status["workers"][0], *status["sessions"][0]}
-    assert quoted(read("sdk.md", "The status document")) >= keys
-
-
-@pytest.mark.parametrize(
-    ("page", "kind"),
-    [
-        ("robots.md", ControlOptions),
-        ("robots.md", Counters),
-        ("robots.md", tempoact.Tick),
-        ("web.md", WebOptions),
-    ],
-)
-def test_a_page_has_every_field(page, kind):
-    assert quoted(read(page)) >= {field.name for field in dataclasses.fields(kind)}
-
-
-def test_the_models_page_has_every_member():
-    assert quoted(read("models.md")) >= public(tempoact.Model)
-
-
-def test_the_configuration_page_has_the_true_defaults():
-    def parse(cell):
-        text, _, unit = cell.strip("`").replace(",", "").partition(" ")
-        value = {"none": None, "empty": {}}.get(text, parse_assignment(f"key={text}")["key"])
-        return value * {"MiB": 2**20, "GiB": 2**30}[unit] if unit else value
-
-    tables = read("configuration.md").partition("\n## The command line\n")[0]
-    listed = rows(tables.partition("\n## ")[2])
-    assert {key: parse(cells[0]) for key, cells in listed.items()} == vars(Config(model="required"))
-
-
-def test_the_configuration_page_has_every_built_in_config():
-    introduction = read("configuration.md").partition("\n## ")[0]
-    listed = re.findall(r"^\| `([\w-]+)` \|", introduction, re.MULTILINE)
-    assert set(listed) == {path.stem for path in BUILTIN_FOLDER.glob("*.toml")}
-
-
 def test_the_symptoms_quote_real_messages():
-    folders = ("actors", "kernels", "tempoact/runtime", "tempoact/sdk", "transport")
+    folders = ("actors", "kernels", "tempoact", "transport")
     files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    source = "".join(path.read_text("utf-8") for path in [ROOT / "tempoact/errors.py", *files])
-    symptoms = re.findall(r'^\| [^|"]*"([^"]+)"', read("troubleshooting.md"), re.MULTILINE)
+    source = "".join(path.read_text("utf-8") for path in files)
+    table = read("monitoring.md").partition("\n## Symptoms\n")[2]
+    symptoms = re.findall(r'^\| [^|"]*"([^"]+)"', table, re.MULTILINE)
     assert symptoms
     assert [text for text in symptoms if text not in source] == []
-
-
-def test_the_configuration_page_has_every_command_and_option(capsys):
-    def find_in_help(pattern, *command):
-        with pytest.raises(SystemExit):
-            main([*command, "--help"])
-        return set(re.findall(pattern, capsys.readouterr().out, re.MULTILINE))
-
-    named = quoted(read("configuration.md", "The command line"))
-    commands = find_in_help(r"^    (\w+)")
-    assert "serve" in commands
-    for command in commands:
-        assert named >= {command, *find_in_help(r"--[\w-]+", command)}
-
-
-def test_the_map_of_the_code_names_paths_that_exist():
-    text = (ROOT / "CONTRIBUTING.md").read_text("utf-8")
-    paths = re.findall(r"`(\w+/[\w./-]+)`", text)
-    assert paths
-    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.parametrize("name", ["design.md", "zh/design.md"])

@@ -11,18 +11,22 @@ from tempoact.errors import Error
 from tempoact.version import __version__
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser(command: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tempoact", description="Serve many stateful, real-time model sessions."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Scripts run `status` often, so no module is imported once the command has been found.
-    first = next(iter(sys.argv[1:] if arguments is None else arguments), None)
     for name in ("asking", "operating", "checking", "measuring", "demo"):
-        if first not in commands.choices:
+        if command not in commands.choices:
             import_module(f"tempoact.cli.{name}").add_commands(commands)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    first = next(iter(sys.argv[1:] if arguments is None else arguments), None)
+    options = build_parser(first).parse_args(arguments)
     # For "module:Class". Last, so that a folder here cannot hide an installed package.
     sys.path.append(str(Path.cwd()))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the locale's encoding

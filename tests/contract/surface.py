@@ -11,7 +11,6 @@ import re
 import sys
 from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
-from unittest.mock import patch
 from urllib.request import urlopen
 
 import tempoact
@@ -84,9 +83,7 @@ def tables():
 
 
 def commands():
-    with patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
-        cli.main([])
-    return _parser(parse.call_args.args[0])
+    return _parser(cli.build_parser())
 
 
 def codes():
