@@ -10,8 +10,9 @@ from tempoact.config import Config, load_config
 from tempoact.errors import describe
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import Model, without_autograd
+from tempoact.runtime.describing import describe_model
 from tempoact.runtime.importing import build_model, name_model
-from tempoact.runtime.loading import choose_device, count_slots, describe_model, load
+from tempoact.runtime.loading import choose_device, count_slots, load
 
 _MOST_SLOTS = 2  # no trial has more sessions
 

@@ -59,6 +59,22 @@ def name_model(table: dict[str, Any]) -> Model | type[Model] | None:
     return model
 
 
+def importable_name(name: str, model: Model | type[Model] | None) -> str:
+    """The name by which another process can find the model's class."""
+    module, _, attribute = name.partition(":")
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if isinstance(model, Model):
+        text = 'an instance cannot be passed to another process: name it, as "module:variable"'
+        raise Error("bad_config", text)
+    if "<locals>" in name or (module == "__main__" and not script):
+        text = f"other processes cannot import {name}: define its class at the top of a file"
+        raise Error("bad_config", text + ', and name it as "module:Class"')
+    if module != "__main__":
+        return name
+    spec = sys.modules["__main__"].__spec__  # after python -m, which allows relative imports
+    return f"{spec.name if spec and spec.parent else Path(str(script)).absolute()}:{attribute}"
+
+
 def build_model(config: Config, factory: Any = None) -> Model:
     found = factory or find_model_class(config.model)
     model = found if isinstance(found, Model) else _construct(found, config)

@@ -5,13 +5,11 @@ import dataclasses
 import json
 import os
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 from unicodedata import normalize
 
@@ -22,7 +20,13 @@ from tempoact.errors import Error, explaining_descriptors, require
 from tempoact.kernels.model import Model
 from tempoact.runtime.hub import Hub
 from tempoact.runtime.hub_process import HubProcess
-from tempoact.runtime.importing import build_model, find_model_class, name_model, stop_if_importing
+from tempoact.runtime.importing import (
+    build_model,
+    find_model_class,
+    importable_name,
+    name_model,
+    stop_if_importing,
+)
 from tempoact.runtime.supervisor import LocalWorkers
 from tempoact.sdk.blocking import connect
 from tempoact.sdk.connection import SHORTCUTS
@@ -209,24 +213,8 @@ class Runtime:
 
 def _with_importable_models(config: Config, models: Mapping[str, _Given]) -> Config:
     pools = config.pools().items()
-    names = {name: _importable(pool.model, models.get(name)) for name, pool in pools}
+    names = {name: importable_name(pool.model, models.get(name)) for name, pool in pools}
     if not config.models:
         return dataclasses.replace(config, model=names.popitem()[1])
     tables = {name: table | {"model": names[name]} for name, table in config.models.items()}
     return dataclasses.replace(config, models=tables)
-
-
-def _importable(name: str, model: _Given) -> str:
-    """The name by which another process can find the model's class."""
-    module, _, attribute = name.partition(":")
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    if isinstance(model, Model):
-        text = 'an instance cannot be passed to another process: name it, as "module:variable"'
-        raise Error("bad_config", text)
-    if "<locals>" in name or (module == "__main__" and not script):
-        text = f"other processes cannot import {name}: define its class at the top of a file"
-        raise Error("bad_config", text + ', and name it as "module:Class"')
-    if module != "__main__":
-        return name
-    spec = sys.modules["__main__"].__spec__  # after python -m, which allows relative imports
-    return f"{spec.name if spec and spec.parent else Path(str(script)).absolute()}:{attribute}"
