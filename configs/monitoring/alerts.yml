@@ -40,6 +40,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} ended sessions as {{ $labels.reason }}."
 
+      - alert: TempoactStoreFailing
+        expr: increase(tempoact_closes_total{reason="store_failed"}[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} ended named sessions, because its store failed."
+
       - alert: TempoactDeadlinesMissed
         expr: >-
           sum without (worker) (rate(tempoact_deadline_misses_total[5m]))

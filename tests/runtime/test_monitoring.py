@@ -478,6 +478,7 @@ def demanding(demand, **workers):
         ({UP_AT % "old": "1x10 stale", UP_AT % "new": "_x11 1x9"}, None),
         ({'closes_total{reason="closed"}': "0+1x20"}, None),
         ({'closes_total{reason="lost"}': "0x15 1x5"}, "TempoactSessionsLost"),
+        ({'closes_total{reason="store_failed"}': "0x15 1x5"}, "TempoactStoreFailing"),
         ({'workers{state="ready"}': "1x17 0x3"}, None),
         ({'workers{state="ready"}': "1x10 0x10"}, "TempoactNoWorker"),
         (demanding(1.5, v1=1, v2=1), None),
