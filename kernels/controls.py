@@ -30,25 +30,26 @@ class Controls:
     axes: Sequence[Mapping[str, Any]] = ()
     text: Mapping[str, Any] | None = None
 
-    def to_plain(self, where: str = "controls") -> dict[str, Any]:
-        """Check the tables, and fill in what they leave out."""
-        keys = _parse_list(_Key, self.keys, f"{where}.keys")
-        axes = _parse_list(_Axis, self.axes, f"{where}.axes")
-        texts = [] if self.text is None else [_parse(_Text, self.text, f"{where}.text")]
-        names, steered = [each.key for each in keys], "".join(each.keys or "" for each in axes)
-        if unknown := sorted(set(steered) - set(names)):
-            raise Error("bad_config", f"{where}: an axis steers {unknown[0]!r}, which is not a key")
-        fields = [each.field for each in axes] + [each.field for each in texts]
-        _check_distinct(where, "key", names)
-        _check_distinct(where, "code", [code for each in keys for code in each.codes])
-        _check_distinct(where, "field", [*_RESERVED_FIELDS, *fields])
-        _check_distinct(where, "mouse direction", [each.mouse for each in axes])
-        _check_distinct(where, "gamepad axis", [each.gamepad for each in axes])
-        return {
-            "keys": list(map(asdict, keys)),
-            "axes": list(map(asdict, axes)),
-            "text": asdict(texts[0]) if texts else None,
-        }
+
+def parse_controls(controls: Controls, where: str = "controls") -> dict[str, Any]:
+    """Check the tables, and fill in what they leave out."""
+    keys = _parse_list(_Key, controls.keys, f"{where}.keys")
+    axes = _parse_list(_Axis, controls.axes, f"{where}.axes")
+    texts = [] if controls.text is None else [_parse(_Text, controls.text, f"{where}.text")]
+    names, steered = [each.key for each in keys], "".join(each.keys or "" for each in axes)
+    if unknown := sorted(set(steered) - set(names)):
+        raise Error("bad_config", f"{where}: an axis steers {unknown[0]!r}, which is not a key")
+    fields = [each.field for each in axes] + [each.field for each in texts]
+    _check_distinct(where, "key", names)
+    _check_distinct(where, "code", [code for each in keys for code in each.codes])
+    _check_distinct(where, "field", [*_RESERVED_FIELDS, *fields])
+    _check_distinct(where, "mouse direction", [each.mouse for each in axes])
+    _check_distinct(where, "gamepad axis", [each.gamepad for each in axes])
+    return {
+        "keys": list(map(asdict, keys)),
+        "axes": list(map(asdict, axes)),
+        "text": asdict(texts[0]) if texts else None,
+    }
 
 
 @dataclass

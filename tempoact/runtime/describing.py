@@ -8,7 +8,7 @@ from typing import Any, get_args
 from tempoact.actors.messages.cluster import ModelInfo, Recovery
 from tempoact.errors import Error
 from tempoact.kernels.actions import is_declaration, parse_actions
-from tempoact.kernels.controls import Controls
+from tempoact.kernels.controls import Controls, parse_controls
 from tempoact.kernels.identity import name_of
 from tempoact.kernels.model import Form, Model, are_valid_forms, has_records
 from tempoact.transport.wire.payload import pack
@@ -41,7 +41,7 @@ def describe_model(model: Model, fingerprint: str | None = None) -> ModelInfo:
     if model.controls is not None:
         if not isinstance(model.controls, Controls):
             raise Error("bad_config", f"{name}.controls must be a tempoact.Controls")
-        about["controls"] = model.controls.to_plain(f"{name}.controls")
+        about["controls"] = parse_controls(model.controls, f"{name}.controls")
     try:
         packed = pack(about)
     except Error as error:

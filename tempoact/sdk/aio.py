@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.sdk import operations, saves, vectors
+from tempoact.sdk import arguments, operations, saves, vectors
 from tempoact.sdk.base import AsyncSessionBase
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Addresses, Connection, KeyPath, yielding_to
@@ -64,7 +64,7 @@ class AsyncClient:
         record: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> "AsyncSession":
-        spec = operations.new_spec(
+        spec = arguments.new_spec(
             init,
             name=name,
             model=model,

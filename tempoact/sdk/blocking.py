@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tempoact.actors.messages import client
-from tempoact.sdk import operations, saves, vectors
+from tempoact.sdk import arguments, operations, saves, vectors
 from tempoact.sdk.base import BlockingSessionBase
 from tempoact.sdk.connection import Addresses, Connection, KeyPath, yielding_to
 from tempoact.sdk.control.loop import ControlLoop, open_loop
@@ -63,7 +63,7 @@ class Client:
         With a `name`, it is kept in the store. If that name exists, this goes on with its session,
         and ignores `init` and `seed`. `record` is a new file for its inputs and its chunks.
         """
-        spec = operations.new_spec(
+        spec = arguments.new_spec(
             init,
             name=name,
             model=model,

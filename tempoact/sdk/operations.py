@@ -6,7 +6,6 @@ something that it has taken.
 """
 
 import math
-import secrets
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -23,8 +22,7 @@ from tempoact.sdk.recording.sessions import SessionWriter
 from tempoact.sdk.remote import NOTHING, Action, RemoteSession, Waiters
 from tempoact.sdk.results import Chunk, Frame
 from tempoact.sdk.saves import Saved
-from tempoact.transport.wire.codec import Message, Unreadable, transcode
-from tempoact.transport.wire.payload import Payload, pack, unpack
+from tempoact.transport.wire.payload import Payload, unpack
 
 _QUIET_ENDS = ("closed", "end_of_stream")
 _POLL_S = 0.2
@@ -51,29 +49,6 @@ class Undo(Struct):
 
 Result = TypeVar("Result")
 Operation = Generator[Wait | Undo, None, Result]
-_Checked = TypeVar("_Checked", bound=Message)
-
-
-def checked(message: _Checked) -> _Checked:
-    """Catch a caller's wrong argument here, where the error can be raised to that caller."""
-    try:
-        copy = transcode(message)
-    except (Error, OverflowError, TypeError, UnicodeEncodeError) as error:
-        raise Error("bad_input", f"an argument is out of range or not sendable: {error}") from None
-    if isinstance(copy, Unreadable):
-        raise Error("bad_input", copy.message.partition(": ")[2])
-    return message
-
-
-def new_spec(init: Any = None, **options: Any) -> client.Open:
-    plain = {key: arguments.plain(each) for key, each in options.items()}
-    plain["seed"] = arguments.whole(plain.get("seed", 0))
-    plain["quality"] = arguments.whole(plain.get("quality"))
-    return checked(renamed(client.Open("", b"", pack(init), **plain)))
-
-
-def renamed(spec: client.Open) -> client.Open:
-    return replace(spec, session=secrets.token_hex(8), token=secrets.token_bytes(16))
 
 
 def restore(
@@ -87,12 +62,12 @@ def restore(
         raise TypeError(f"restore() got unexpected arguments: {', '.join(sorted(unknown))}")
     if "at" in saved.fields:
         check_compact(actor, saved)
-    return open_session(actor, new_spec(**saved.fields, **options), saved.pieces)
+    return open_session(actor, arguments.new_spec(**saved.fields, **options), saved.pieces)
 
 
 def check_compact(actor: ClientActor, saved: Saved) -> None:
     try:
-        new_spec(**saved.fields)
+        arguments.new_spec(**saved.fields)
     except Error as error:
         text = f"the file is a corrupt compact save: {error.message}"
         raise Error("bad_snapshot", text) from None
@@ -101,20 +76,6 @@ def check_compact(actor: ClientActor, saved: Saved) -> None:
     if actor.limits and largest_bytes > (limit := actor.limits.max_message_bytes):
         text = f"the file has a record of {largest_bytes} bytes"
         raise Error("too_large", f"{text}; the server's max_message_bytes is {limit}")
-
-
-def _form(form: Any) -> tuple[int, int]:
-    numbers = list(map(arguments.whole, form)) if isinstance(form, list | tuple) else []
-    if len(numbers) != 2 or not all(type(each) is int and abs(each) < 2**53 for each in numbers):
-        raise Error("bad_input", f"a form is (items, effort), not {form!r:.60}")
-    return numbers[0], numbers[1]
-
-
-def _chunk_index(at: Any) -> int | None:
-    at = arguments.whole(at)
-    if at is not None and (type(at) is not int or not 0 <= at < 2**53):
-        raise Error("bad_input", f"at must be a chunk's index, not {at!r:.60}")
-    return at
 
 
 def greet(actor: ClientActor) -> Operation[None]:
@@ -133,7 +94,7 @@ def leave(actor: ClientActor) -> Operation[None]:
 
 def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload]:
     yield from greet(actor)
-    number = actor.ask(lambda number: checked(make(number)))
+    number = actor.ask(lambda number: arguments.checked(make(number)))
     try:
         while (reply := actor.replies[number]) is None:
             yield Wait(actor.waiters)
@@ -220,7 +181,9 @@ def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> 
             return (yield from save(actor, past, None, False))
         finally:
             actor.close(past)
-    asking = partial(client.Save, session=session.id, compact=bool(compact), at=_chunk_index(at))
+    asking = partial(
+        client.Save, session=session.id, compact=bool(compact), at=arguments.chunk_index(at)
+    )
     about = yield from ask(actor, asking)
     pieces = []
     for index in range(about["pieces"]):
@@ -258,7 +221,8 @@ def open_session(
             if loading and getattr(error, "code", None) == "timeout" and not session.queued:
                 raise Error("loading", loading) from None
             raise
-        spec = replace(renamed(spec), token=spec.token)  # by which a store knows its opener
+        # A store knows its opener by the token.
+        spec = replace(arguments.renamed(spec), token=spec.token)
     if not session.assigned:
         session.check_open()
     elif spec.name is not None and session.assigned.resumed is None:
@@ -287,10 +251,10 @@ def fork(
             return (yield from fork(actor, past, None, name, seed))
         finally:
             actor.close(past)
-    spec = replace(renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
-    spec = replace(spec, parent=session.id, at=_chunk_index(at), rebuilt=False)
-    spec = replace(spec, reseed=arguments.whole(seed))
-    return (yield from open_session(actor, checked(replace(spec, name=arguments.plain(name)))))
+    spec = replace(arguments.renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
+    spec = replace(spec, parent=session.id, at=arguments.chunk_index(at), rebuilt=False)
+    spec = replace(spec, reseed=arguments.whole(seed), name=arguments.plain(name))
+    return (yield from open_session(actor, arguments.checked(spec)))
 
 
 def close_named(actor: ClientActor, sessions: Iterable[RemoteSession]) -> Operation[None]:
@@ -351,7 +315,7 @@ def emit(session: RemoteSession, value: Payload) -> Operation[int]:
 
 
 def step(session: RemoteSession, value: Payload, form: Any) -> Operation[Chunk]:
-    form = None if form is None else _form(form)
+    form = None if form is None else arguments.form(form)
     try:
         while not session.can_queue_step:
             session.check_open()

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from tempoact.actors.messages import client
-from tempoact.sdk import operations
+from tempoact.sdk import arguments, operations
 from tempoact.sdk.aio import AsyncClient
 from tempoact.sdk.connection import Connection
 from tempoact.sdk.operations import Operation, Wait
@@ -176,7 +176,7 @@ class PacedClient(AsyncClient):
         if saved:
             await self._run(operations.greet(self._actor))
             operations.check_compact(self._actor, saved)
-        spec = operations.new_spec(**fields, **options)
+        spec = arguments.new_spec(**fields, **options)
         return await self._run(self._begin(spec, pieces), math.inf)
 
     def _begin(self, spec: client.Open, pieces: Sequence[Payload]) -> Operation[PacedSession]:

@@ -84,7 +84,7 @@ def new_spec(rows: Any, init: Any, **options: Any) -> client.Open:
     rows = arguments.whole(rows)
     if type(rows) is not int or not 1 <= rows <= client.MOST_ROWS:
         raise Error("bad_input", f"a vector has 1 to {client.MOST_ROWS} rows, not {rows!r:.60}")
-    return operations.new_spec(init, rows=rows, **options)
+    return arguments.new_spec(init, rows=rows, **options)
 
 
 def pack_step(value: Any) -> Payload:

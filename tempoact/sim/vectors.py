@@ -15,7 +15,7 @@ from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.collector import without_collector
 from tempoact.kernels.model import Tree
-from tempoact.sdk import operations, saves, vectors
+from tempoact.sdk import arguments, operations, saves, vectors
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.operations import Operation, Undo, Wait
 from tempoact.sdk.remote import RemoteSession
@@ -132,7 +132,7 @@ class _User(ClientActor):
         chance = self._chance
         while self._run.is_busy:
             rows, seed = chance.choice((0, 1, 3, 3, 7)), chance.randrange(1000)
-            spec = operations.new_spec(rows=rows, seed=seed, name=self._new_name())
+            spec = arguments.new_spec(rows=rows, seed=seed, name=self._new_name())
             if remote := (yield from self._attempt(operations.open_session(self, spec))):
                 played = _Played(remote, [_Row(seed + row) for row in range(rows or 1)], seed)
                 try:
@@ -275,7 +275,7 @@ class _User(ClientActor):
     def _reopen(self, played: _Played) -> Operation[None]:
         if name := played.remote.spec.name:
             yield from operations.close_session(self, played.remote)
-            spec = partial(operations.new_spec, rows=played.remote.spec.rows, name=name)
+            spec = partial(arguments.new_spec, rows=played.remote.spec.rows, name=name)
             while not (
                 yield from self._switch(played, operations.open_session(self, spec()), "reopenings")
             ):

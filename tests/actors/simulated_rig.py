@@ -7,7 +7,7 @@ from tempoact.actors.messages import client
 from tempoact.config import BUILTIN_FOLDER, Config
 from tempoact.kernels.profile import read_profile
 from tempoact.sdk.actor import ClientActor
-from tempoact.sdk.operations import new_spec
+from tempoact.sdk.arguments import new_spec
 from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import World

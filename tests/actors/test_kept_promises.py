@@ -18,7 +18,7 @@ from tempoact.actors.node import HangUp
 from tempoact.actors.worker import lifecycle as worker_lifecycle
 from tempoact.actors.worker.copier import Boundary, Copier
 from tempoact.kernels.model import Final
-from tempoact.sdk.operations import new_spec
+from tempoact.sdk.arguments import new_spec
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
 from tempoact.transport.wire.payload import pack, unpack

@@ -10,7 +10,7 @@ import tempoact
 from tempoact.actors.messages import client, store
 from tempoact.actors.node import HangUp
 from tempoact.errors import Error
-from tempoact.sdk import operations
+from tempoact.sdk import arguments, operations
 from tempoact.sdk.call import Call
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash
@@ -419,7 +419,7 @@ def test_an_open_that_is_given_up_leaves_only_a_name_that_was_there(is_fork):
     park(rig, open_and_step(rig))
     parent = open_and_step(rig, name=None).id if is_fork else None
     for wait_s in (0, 0.001, 0.002, 0.004, 0.008, 0.02, 0.1, 1):
-        specs = [operations.new_spec(name=name, parent=parent) for name in ("ann", "new")]
+        specs = [arguments.new_spec(name=name, parent=parent) for name in ("ann", "new")]
         for spec in specs:
             call = Call(rig.actor, operations.open_session(rig.actor, spec), math.inf, None)
             rig.invoke(call.advance)

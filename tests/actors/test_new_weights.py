@@ -5,7 +5,7 @@ from simulated_rig import FAST, Rig, Watcher
 
 import tempoact
 from tempoact.actors.messages import client
-from tempoact.sdk import operations
+from tempoact.sdk import arguments
 from tempoact.transport.wire.payload import pack, unpack
 
 GRACE_S = 20
@@ -248,7 +248,7 @@ def test_a_save_is_restored_only_by_a_version_that_accepts_it(compact, log):
     site.old.terminate(GRACE_S)
 
     def restore():
-        spec = operations.new_spec(fingerprint="v1", **fields)
+        spec = arguments.new_spec(fingerprint="v1", **fields)
         restored = site.invoke(site.actor.open, spec, pieces)
         site.run(1)
         return restored

@@ -9,7 +9,7 @@ from simulated_rig import FAST, Rig
 
 from tempoact.actors.messages import client
 from tempoact.kernels.model import Form, Model
-from tempoact.sdk.operations import new_spec
+from tempoact.sdk.arguments import new_spec
 from tempoact.transport.wire.codec import MAX_HEADER_BYTES, Codec, Packet
 
 STEP_S, REDO_S = 0.165, 0.033

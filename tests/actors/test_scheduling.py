@@ -12,7 +12,7 @@ from tempoact.actors.messages.local import Offer, Task
 from tempoact.actors.pieces import as_payloads
 from tempoact.actors.policies.builtin import Latency, Throughput
 from tempoact.actors.policies.costs import Costs
-from tempoact.sdk.operations import new_spec
+from tempoact.sdk.arguments import new_spec
 from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
 from tempoact.sim.world import Crash

@@ -10,7 +10,7 @@ from tempoact.actors.messages import client
 from tempoact.actors.node import HangUp
 from tempoact.errors import Error
 from tempoact.kernels.model import Final
-from tempoact.sdk.operations import new_spec
+from tempoact.sdk.arguments import new_spec
 from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
 

@@ -9,7 +9,7 @@ from tempoact.actors.actor import CLIENT
 from tempoact.actors.messages import client
 from tempoact.actors.node import Dialler
 from tempoact.sdk.actor import ClientActor, Invoke
-from tempoact.sdk.operations import new_spec
+from tempoact.sdk.arguments import new_spec
 from tempoact.transport.wire.codec import Packet, Reset
 
 

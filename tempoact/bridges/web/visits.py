@@ -18,7 +18,7 @@ from tempoact.bridges.web.seating import Parting
 from tempoact.bridges.web.seats import PageInput, Refusal, Seat
 from tempoact.bridges.web.watchers import Watcher
 from tempoact.errors import Error
-from tempoact.kernels.controls import WASD
+from tempoact.kernels.controls import WASD, parse_controls
 from tempoact.sdk.paced import PacedClient
 from tempoact.transport.wire import h264
 
@@ -91,7 +91,7 @@ class Visit:
             fields=worlds.offered_fields(about),
             required_fields=worlds.required_fields(about),
             prompt=example["prompt"] if isinstance(example.get("prompt"), str) else "",
-            controls=about.get("controls") or WASD.to_plain(),
+            controls=about.get("controls") or parse_controls(WASD),
             takes_events="controls" in about,
             makes_clips=h264.is_available(),
             needs_tickets=bool(options.ticket_secret),

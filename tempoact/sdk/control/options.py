@@ -10,8 +10,7 @@ from msgspec import Meta
 from tempoact.actors.messages import client
 from tempoact.errors import Error
 from tempoact.kernels.actions import Guard
-from tempoact.sdk import operations
-from tempoact.sdk.arguments import whole
+from tempoact.sdk.arguments import new_spec, whole
 from tempoact.validation import NonNegativeInt, PositiveFloat, PositiveInt, parse_table
 
 _MAX_TICKS_PER_STEP = 1000
@@ -101,7 +100,7 @@ def _plain(value: Any) -> Any:
 
 
 def control_spec(init: Any, options: ControlOptions) -> client.Open:
-    return operations.new_spec(
+    return new_spec(
         init,
         model=options.model,
         label=options.label,

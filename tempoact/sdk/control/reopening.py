@@ -4,7 +4,7 @@ import math
 
 from tempoact.actors.messages import client
 from tempoact.errors import Error
-from tempoact.sdk import operations
+from tempoact.sdk import arguments
 from tempoact.sdk.actor import ClientActor
 from tempoact.sdk.remote import RemoteSession
 
@@ -37,7 +37,7 @@ class Reopener:
             if attempt is None:
                 is_lost = current.closed or now >= self._detached_at + _RESUME_PATIENCE_S
                 if is_lost and now >= self._retry_at and self._actor.is_welcome:
-                    self._attempt = self._actor.open(operations.renamed(current.spec))
+                    self._attempt = self._actor.open(arguments.renamed(current.spec))
                 return None
             attempt.check_open()
             if not attempt.assigned:

@@ -9,6 +9,7 @@ from abot_support import TINY, assert_identical, build, solo
 
 from tempoact import Error
 from tempoact.kernels.abot.model import AbotWorld
+from tempoact.kernels.controls import parse_controls
 from tempoact.kernels.wan.inputs import parse_input
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
@@ -96,7 +97,7 @@ def test_a_bad_init_is_named_and_takes_no_slot(init, named):
 @pytest.mark.parametrize(("version", "texts"), [("0", []), ("iris", ["event"])])
 def test_the_model_takes_all_that_its_controls_offer(version, texts):
     model = AbotWorld(version=version)
-    controls = model.controls.to_plain()
+    controls = parse_controls(model.controls)
     assert sorted(each["key"] for each in controls["keys"]) == sorted("WASDIJKL")
     assert [each["field"] for each in [controls["text"]] if each] == texts
     for each in controls["keys"]:

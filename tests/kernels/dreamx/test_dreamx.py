@@ -30,6 +30,7 @@ import tempoact
 from tempoact.bench.checks import parity
 from tempoact.bench.checks.golden import read_golden
 from tempoact.bench.speed.kernel_speed import config_options, parse_options, plain_world
+from tempoact.kernels.controls import parse_controls
 from tempoact.kernels.dreamx import attention, camera
 from tempoact.kernels.dreamx.model import DreamX, DreamXWorld
 from tempoact.kernels.model import Form
@@ -131,7 +132,7 @@ def test_a_part_of_an_axis_gives_a_stream_of_its_own():
 
 
 def test_the_model_takes_all_that_its_controls_offer():
-    controls = (model := make(**SMALL)).controls.to_plain()
+    controls = parse_controls((model := make(**SMALL)).controls)
     axes = {x["field"]: (x["mouse"], x["gamepad"]) for x in controls["axes"] if x["field"]}
     assert axes == {"right": (None, 0), "back": (None, 1), "turn": ("x", 2), "look": ("y", 3)}
     model.check_input(
