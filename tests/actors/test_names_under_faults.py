@@ -432,32 +432,63 @@ def test_an_open_that_is_given_up_leaves_only_a_name_that_was_there(is_fork):
         assert stored_names(rig) == ["ann"]
 
 
-def test_an_open_that_has_killed_a_hubs_last_worker_does_not_keep_its_client_there():
+def fatal_to_open(deaths):
     class Fatal(StandIn):
         def open(self, init, seed):
             if init == "fatal":
+                deaths.append(seed)
                 raise Crash
             return super().open(init, seed)
 
-    rig = two_hubs(Fatal)
+    return Fatal
+
+
+def restart_dead_workers(rig):
+    for name, worker in list(rig.cluster.workers.items()):
+        if not worker.process.alive:
+            start_worker_at(rig, worker.process.address, name)
+
+
+def test_an_open_that_kills_workers_finds_its_blame_at_each_hub_that_it_returns_to():
+    rig = two_hubs(fatal_to_open(deaths := []), lease_s=2)
+    innocent, fatal = open_and_step(rig), rig.open("fatal", stream=False, name="bob")
+    for _ in range(6):  # each worker stays away until the client has left its hub
+        rig.run(13)
+        restart_dead_workers(rig)
+    rig.submit(innocent, "step")
+    rig.run(5)
+    assert fatal.closed.reason == "poisoned" and len(deaths) <= 5
+    assert innocent.received == 2
+
+
+def test_an_open_that_is_repeated_after_each_death_kills_three_workers():
+    """A client that is told "loading" asks again under another id, but with the same token."""
+    rig = Rig(model=fatal_to_open(deaths := []), workers=0)
+    rig.start_workers("w0")
+    spec = operations.new_spec("fatal", name="bob")
+    call = Call(rig.actor, operations.open_session(rig.actor, spec), math.inf, None)
+    rig.invoke(call.advance)
+    for _ in range(5):
+        rig.run(8)
+        rig.send(HangUp("it was dropped"))
+        rig.run(1)
+        restart_dead_workers(rig)
+    assert len(deaths) == 3
+    with pytest.raises(Error, match="failed 2 times"):
+        call.outcome()
+
+
+def test_an_open_whose_client_has_not_heard_that_it_is_poisoned_kills_no_more():
+    rig = Rig(model=fatal_to_open(deaths := []), workers=0, lease_s=60)
+    rig.start_workers("w0", "w1", "w2", "w3")
     fatal = rig.open("fatal", stream=False, name="bob")
-    rig.run(30)
-    assert fatal.closed.code == "loading"
-    assert open_and_step(rig).received == 1
-
-
-def test_an_open_that_has_killed_a_worker_is_not_repeated_without_its_blame():
-    class Fatal(StandIn):
-        def open(self, init, seed):
-            raise Crash
-
-    rig = Rig(model=Fatal, workers=0)
-    rig.start_workers("w0", "w1")
-    fatal = rig.open(stream=False, name="bob")
-    rig.world.run_until(lambda: len(rig.hub.workers) == 1, 30)
+    rig.world.run_until(lambda: deaths, 1)
+    rig.world.cut.add(rig.process.name)
+    rig.run(25)
     rig.send(HangUp("it was dropped"))
-    rig.run(1)
-    assert "a worker died as it was opening" in fatal.closed.message
+    rig.world.cut.clear()
+    rig.run(10)
+    assert (fatal.closed.reason, fatal.attempt, len(deaths)) == ("poisoned", 1, 3)
 
 
 def test_a_name_that_is_deleted_as_its_first_holder_comes_back_says_so():

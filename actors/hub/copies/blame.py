@@ -1,9 +1,10 @@
 """Whose fault a failure is. A session ends as poisoned only for what it did twice, alone."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tempoact.actors.hub.core.lifecycle import Lifecycle
+from tempoact.actors.hub.core.lifecycle import REMEMBERED_CLOSES, Lifecycle
 from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.actors.hub.core.registry import Registry
 from tempoact.actors.hub.core.states import Event
@@ -25,6 +26,7 @@ class Suspicion:
     probation_until_index: int = 0  # until then its steps run alone
     spoilt_at_index: int | None = None
     redo_alone: bool = False  # its last rebuild failed, so the next must show whose fault that is
+    is_convicted: bool = False
 
 
 class Blame:
@@ -32,6 +34,9 @@ class Blame:
         self.suspects = defaultdict[Session, Suspicion](Suspicion)  # were there at some failure
         self.calls: dict[Worker, SuspectCall] = {}  # that workers have said they are running
         self.convictions = 0
+        # Named suspects that have ended, by id, with their tokens. The store has nothing of one
+        # that never opened, and its client asks again until it hears of an end.
+        self._former: dict[str, tuple[bytes, Suspicion]] = {}
         self._hub = registry
         self._sessions = lifecycle.sessions
         lifecycle.listeners.append(self._hear)
@@ -64,7 +69,13 @@ class Blame:
                 elif not self._extend_probation(session, session.journal.base_index):
                     at_a_new_age.add(session)
         named = self.calls.pop(worker, None)
-        if not crashed or named is None or (session := self._sessions.get(named.session)) is None:
+        if not crashed or named is None:
+            return None
+        if (session := self._sessions.get(named.session)) is None:
+            if named.session in self._former:
+                _, suspicion = self._former[named.session]
+                suspicion.is_convicted |= named.call in suspicion.strikes
+                suspicion.strikes.add(named.call)
             return None
         suspicion, index = self.suspects[session], session.ledger.next_index
         again = named.call in suspicion.strikes
@@ -75,6 +86,7 @@ class Blame:
             suspicion.fatal_index, suspicion.fatal_input_id = index, session.ledger.taken_id
             suspicion.strikes.add("replay")  # its chunk may have left before its commit struck
         suspicion.strikes.add(named.call)
+        suspicion.is_convicted = again
         self.convictions += again
         return session if again else None
 
@@ -84,12 +96,15 @@ class Blame:
         last_index, suspicion.spoilt_at_index = suspicion.spoilt_at_index, index
         return last_index is not None and index <= last_index + 1
 
-    def inherit(self, session: Session, strikes: list[str]) -> None:
-        """From the store. Or a named session could go from hub to hub, killing their workers."""
-        until_index = session.ledger.next_index + 1
-        self.suspects[session] = Suspicion(
-            set(strikes), probation_until_index=until_index, redo_alone=True
-        )
+    def recall(self, token: bytes) -> Suspicion | None:
+        """Of the last named session that had this token."""
+        return next((x for own, x in reversed(self._former.values()) if own == token), None)
+
+    def inherit(self, session: Session, strikes: Iterable[str]) -> None:
+        """Or a named session could come back again and again, killing workers."""
+        suspicion = self.suspects[session]
+        suspicion.strikes.update(strikes)
+        suspicion.probation_until_index, suspicion.redo_alone = session.ledger.next_index + 1, True
 
     def probation_left(self, session: Session) -> int:
         return self.suspects[session].probation_until_index - session.ledger.next_index
@@ -135,7 +150,11 @@ class Blame:
 
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if event is Event.END:
-            self.suspects.pop(session, None)
+            if (suspicion := self.suspects.pop(session, None)) and session.spec.name is not None:
+                self._former.pop(session.id, None)
+                self._former[session.id] = session.spec.token, suspicion
+                if len(self._former) > REMEMBERED_CLOSES:
+                    del self._former[next(iter(self._former))]
         elif event is Event.LOSE:  # its next step runs alone, even if it is handed off before that
             suspicion, index = self.suspects[session], session.ledger.next_index
             suspicion.probation_until_index = max(suspicion.probation_until_index, index + 1)

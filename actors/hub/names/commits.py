@@ -152,17 +152,13 @@ class Commits:
         """They may have gone to another hub, which must first be able to read of any blame."""
         session, pool = keeper.session, self._pool_of(keeper.session)
         has_worker = any(each.in_service for each in pool.registry.workers.values())
-        waited_s = self._out.now - session.since
         is_stranded = session.state is State.UNPLACED or not has_worker
-        if not is_stranded or waited_s < self._settings.worker_timeout_s:
+        if not is_stranded or self._out.now < session.since + self._settings.worker_timeout_s:
             return
-        lack = f"the model {pool.name!r} has no worker{' with room for it' * has_worker}"
         is_stored = keeper.written_at > session.since and keeper.committed == keeper.writes
-        if is_stored or session not in pool.blame.suspects:
+        if is_stored or not keeper.has_head or session not in pool.blame.suspects:
+            lack = f"the model {pool.name!r} has no worker{' with room for it' * has_worker}"
             self._out.send(session.link, client.Queued(session.id, lack, "loading"))
-        elif not (has_worker or keeper.has_head) and waited_s >= self._settings.lease_s:
-            # It has no row to hold its blame, and would keep its client's other sessions here.
-            pool.lifecycle.end(session, "refused", Error("loading", lack))
 
     def _pool_of(self, session: Session) -> Pool:
         return self._pools[session.spec.model or ""]

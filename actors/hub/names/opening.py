@@ -123,11 +123,8 @@ class Opening:
             if self.holder.is_behind(keeper.holder) or self._is_stale():
                 raise Ended(OUTRUN)
             if (session := keeper.session).state is not State.ENDED:
-                pool = self._pools.of_session(session.id)
-                would_lose_blame = not keeper.has_head and session in pool.blame.suspects
-                pool.parking.release(session, *(OUTRUN if is_own else TAKEN_OVER))
-                if is_own and would_lose_blame:
-                    raise Error("loading", "a worker died as it was opening, so open it again")
+                parking = self._pools.of_session(session.id).parking
+                parking.release(session, *(OUTRUN if is_own else TAKEN_OVER))
             if self._hub.commits.is_kept(keeper):
                 yield None
 
@@ -180,6 +177,7 @@ class Opening:
         loaded = yield from load(pool, version.model, holding, index)
         if (yield from self._choose(head)) != (pool, version):
             raise Error("loading", "its workers have changed")
+        strikes = _recall(self._pools, self.asked)
         keeper = self._new_keeper(holding)
         keeper.take_over(head, index, loaded.snapshots, has_entries=loaded.has_entries)
         session = keeper.session = self._create(pool, version, head, loaded)
@@ -191,8 +189,10 @@ class Opening:
         is_new = isinstance(self.asked, client.Open)
         if reset := gravest(*(x.cause for x in head.handovers if is_new or x.index == index)):
             session.ledger.handovers = [Handover(index, reset, version.model.fingerprint)]
-        if head.strikes is not None and holding.holder.is_same(self.holder):
+        if head.strikes is not None and holding.holder.token_hash == self.holder.token_hash:
             pool.blame.inherit(session, head.strikes)
+        if strikes is not None:
+            pool.blame.inherit(session, strikes)
         with pool.lifecycle.guard(session):
             self._place(pool, session, holding.holder)
 
@@ -238,9 +238,25 @@ def begin(hub: Context, keeper: Keeper, link: str, spec: client.Open) -> None:
     """Open a session that is new to the store."""
     hub.commits.add(keeper)
     try:
+        strikes = _recall(hub.pools, spec)
         open_session(hub.pools, hub.adoption, link, spec)
     except BaseException:
         hub.commits.release(keeper)
         raise
     if session := hub.pools.session(spec.session):
         keeper.session = session
+        if strikes is not None:
+            hub.pools.of_session(session.id).blame.inherit(session, strikes)
+
+
+def _recall(pools: Pools, asked: client.Open | client.Resume) -> set[str] | None:
+    """The strikes against an Open that has come before. Its last try may be killing a worker."""
+    if isinstance(asked, client.Resume):
+        return None
+    for pool in pools.values():
+        if suspicion := pool.blame.recall(asked.token):
+            if suspicion.is_convicted:
+                error = Error("model_error", "it failed 2 times while running alone")
+                raise Ended(("poisoned", error))
+            return suspicion.strikes
+    return set() if asked.attempt else None
