@@ -116,7 +116,8 @@ class Director(Actor):
             case client.Report():
                 # A report may cross the session's end on the wire, which is nobody's mistake.
                 if message.session in lifecycle.sessions:
-                    pool.relay.report(lifecycle.session_of(link, message.session), message)
+                    sender = lifecycle.session_of(link, message.session)
+                    pool.relay.report(sender, message, self.names.commits.lead_s)
             case client.Refused():  # the gateway's copy, or our own
                 pool.relay.stop_awaiting(link, message)
             case client.Open() | client.Resume() if message.name is not None:

@@ -185,9 +185,7 @@ class ClientActor(Actor):
             session.queued |= not message.cause
             session.delay = message.cause or "a session is waiting in the admission queue"
             session.is_stranded = message.code == "loading"
-            # Its requests and opens would wait for a worker too, so they do not keep it here.
-            if session.is_stranded and self.has_several_hubs and not self._is_served():
-                self._move_on(message.cause)
+            self._consider_leaving(message, message.cause)
 
     def _take_closed(self, session: RemoteSession, closed: client.Closed) -> None:
         if closed.reason == "parked" and session.outlives_hub:
@@ -197,19 +195,20 @@ class ClientActor(Actor):
                 self.call_at(self.now + TICK_S, self._unpark)
         else:
             self._end(session, closed)
-        # A hub that has no worker or room, or is stopping, is left if nothing else is under way.
-        is_loading = closed.code == "loading" and (self.has_several_hubs or self._parked)
-        is_full = closed.code == "at_capacity" and self.has_several_hubs and self._parked
-        is_idle = len(self._parked) == len(self.sessions) and all(self.replies.values())
-        if (is_loading or is_full) and is_idle:
-            self._move_on(closed.message)
+        self._consider_leaving(closed, closed.message)
 
-    def _is_served(self) -> bool:
-        sessions = self.sessions.values()
-        return any(x.spec.name is None or (x.attached and not x.is_stranded) for x in sessions)
-
-    def _move_on(self, cause: str) -> None:
-        if self.now >= self._moved_at + _MOVE_EVERY_S:
+    def _consider_leaving(self, news: client.Closed | client.Queued, cause: str) -> None:
+        """A hub that has no worker or room, or is stopping, is left if nothing else needs it."""
+        sessions, has_others = self.sessions.values(), self.has_several_hubs
+        is_loading = news.code == "loading" and (has_others or self._parked)
+        is_full = news.code == "at_capacity" and has_others and self._parked
+        if not (is_loading or is_full) or any(each.spec.name is None for each in sessions):
+            return
+        if isinstance(news, client.Queued):  # requests and opens would wait for a worker too
+            is_needed = not has_others or any(x.attached and not x.is_stranded for x in sessions)
+        else:
+            is_needed = len(self._parked) < len(sessions) or not all(self.replies.values())
+        if not is_needed and self.now >= self._moved_at + _MOVE_EVERY_S:
             self._moved_at = self.now
             self.out.send(HUB, MoveOn(cause))
 

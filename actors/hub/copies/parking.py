@@ -44,6 +44,10 @@ class Parking:
         self.sessions[session] = _Ending(reason, error, deadline)
         self._snapshots.want_last(session, partial(self._finish, session))
 
+    def replace(self, session: Session) -> None:
+        session.is_replaced = True
+        self.release(session, "closed", REPLACED)
+
     def tick(self) -> None:
         for session, ending in list(self.sessions.items()):
             if session.owner is None or self._hub.out.now >= ending.deadline:

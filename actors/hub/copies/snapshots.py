@@ -6,7 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tempoact.actors.hub.core.journal import AddBase
+from tempoact.actors.hub.core.journal import AddBase, Recipe
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.loads import Loads
 from tempoact.actors.hub.core.members import Session
@@ -102,7 +102,7 @@ class Snapshots:
             return
         aged = session.ledger.next_index - journal.base_index >= settings.snapshot_every_chunks
         # Until it has a base of these weights, each recovery would have to report a reset.
-        aged |= journal.carried_at is not None and journal.base_index <= journal.carried_at
+        aged |= journal.is_foreign(Recipe(journal.snapshot))
         filling = not has_gap and 2 * journal.unsaved_bytes > settings.journal_bytes
         if filling or ((aged or has_gap) and self._is_rested(session)):
             self._make_due(session, urgent=filling)

@@ -78,7 +78,7 @@ class Worker:
 
 @dataclass(eq=False)
 class Session:
-    """Only `Lifecycle` assigns to these fields."""
+    """Only `Lifecycle` assigns to these fields, but for the last."""
 
     spec: client.Open
     link: str  # to its client
@@ -95,6 +95,7 @@ class Session:
     cause: Cause | None = None  # of that transfer
     reset_index: int = 0  # the first chunk since its state last changed other than by a step
     is_resumed: bool = False  # it has come out of the store
+    is_replaced: bool = False  # so its client may yet go back to it. `Parking` sets this
 
     @property
     def id(self) -> str:

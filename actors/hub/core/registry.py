@@ -45,7 +45,6 @@ class Registry:
         self.versions: list[Version] = []  # empty only until the first worker is ready
         self.start_failure: Error | None = None
         self.workers: dict[str, Worker] = {}
-        self.store_lead_s = 0.0  # by which named streams are early, in case a commit is slow
         self.counters = counters
         self.term = term
 

@@ -46,6 +46,7 @@ class Commits:
         self.by_session: dict[str, Keeper] = {}
         self.lane = Lane(out, pools.term)
         self.has_discarded = False
+        self.lead_s = 0.0  # by which named streams are early, in case a commit is slow
         self._pools = pools
         self._out = out
         self._settings = pools.first.registry.settings
@@ -105,8 +106,7 @@ class Commits:
         return self.by_name.get(keeper.name) is keeper
 
     def tick(self) -> None:
-        for pool in self._pools.values():
-            pool.registry.store_lead_s *= 0.5 ** (TICK_S / _LEAD_HALF_LIFE_S)
+        self.lead_s *= 0.5 ** (TICK_S / _LEAD_HALF_LIFE_S)
         touch_s = min(self._settings.lease_s / _TOUCHES_PER_LEASE, _LONGEST_TOUCH_S)
         for keeper in list(self.by_name.values()):
             if keeper.held or keeper.closed:
@@ -187,9 +187,7 @@ class Commits:
 
     def _confirm_batch(self, asked_at: float, fenced: _Fenced) -> None:
         # A chunk waits for the commit under way, and then for its own.
-        lead_s = min(2 * (self._out.now - asked_at), _MOST_LEAD_S)
-        for pool in self._pools.values():
-            pool.registry.store_lead_s = max(pool.registry.store_lead_s, lead_s)
+        self.lead_s = max(self.lead_s, min(2 * (self._out.now - asked_at), _MOST_LEAD_S))
         for keeper, write in self._batch:
             self._confirm(keeper, write, fenced)
         self._ticket = None

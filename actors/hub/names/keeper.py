@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tempoact.actors.hub.copies.blame import Suspicion
-from tempoact.actors.hub.copies.parking import REPLACED
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.stored_journal import StoredJournal
@@ -136,8 +135,7 @@ class Keeper:
             rows.append(self.backlog.popleft())
             backlog_bytes -= rows[-1].record.nbytes
         # A client that has closed its session asks for no chunk again. One that replaced it may.
-        closed = self.closed
-        is_final = closed and closed.reason == "closed" and closed.message != REPLACED.message
+        is_final = self.closed and self.closed.reason == "closed" and not session.is_replaced
         reached = session.ledger.next_index if is_final else session.ledger.received
         if journal.draft and not self.backlog and journal.draft.next_index <= reached:
             journal.settle_draft()

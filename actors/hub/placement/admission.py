@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tempoact.actors.hub.copies.parking import REPLACED, Parking
+from tempoact.actors.hub.copies.parking import Parking
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.loads import UNIT, Loads
 from tempoact.actors.hub.core.members import Session
@@ -189,5 +189,5 @@ class Admission:
         if moves_over and (lack := self._lack_of_room(newcomer)):  # that one's slot is of no use
             raise Error("at_capacity", lack)
         was_admitted = replaced.state is not State.QUEUED
-        self._parking.release(replaced, "closed", REPLACED)
+        self._parking.replace(replaced)
         return was_admitted

@@ -19,7 +19,7 @@ def end_replaced(
     """Admission has ended it if it was in the same pool."""
     old = pools.session(spec.replaces or "")
     if old and old.link == link and old.spec.model != pool.name:
-        pools.of_session(old.id).parking.release(old, "closed", REPLACED)
+        pools.of_session(old.id).parking.replace(old)
     elif spec.replaces and adoption.is_waiting(link, spec.replaces):
         adoption.forget_client(link, spec.replaces)
         pool.registry.out.send(link, client.Closed(spec.replaces, "closed", *REPLACED.args))

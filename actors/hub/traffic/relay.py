@@ -50,11 +50,11 @@ class Relay:
             self._placement.note_input(session, message.mode)
             self._hub.tell(session.owner, message)
 
-    def report(self, session: Session, report: client.Report) -> None:
+    def report(self, session: Session, report: client.Report, store_lead_s: float) -> None:
         if session.ledger.take_report(report):
             self._lateness.note_report(session, report)
             if report.credit_s and session.spec.name is not None:
-                report = replace(report, credit_s=max(0, report.credit_s - self._hub.store_lead_s))
+                report = replace(report, credit_s=max(0, report.credit_s - store_lead_s))
             self._hub.tell(session.owner, report)
 
     def chunk(self, session: Session, made: cluster.Made) -> None:
