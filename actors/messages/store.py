@@ -134,6 +134,8 @@ class Request(Message, Generic[Result]):
 
 
 class Find(Request[Holding | None]):
+    """It locks the name, so that no holder is displaced while the store takes no writes."""
+
     name: Name
 
 

@@ -130,6 +130,7 @@ class Tables:
         return Holder(*line[2:5]) if line else None
 
     def _find(self, name: Name) -> Holding | None:
+        self._run(f"UPDATE tempoact_sessions SET fence = fence {_BY_NAME}", *_as_bytes(name))
         if (line := self._run(f"{_HOLDING} {_BY_NAME}", *_as_bytes(name)).fetchone()) is None:
             return None
         session, fence = _checked(line[:2], tuple[int, _Fence])
@@ -139,7 +140,6 @@ class Tables:
 
     def _take(self, take: store.Take) -> Holding | None:
         name, holder = _as_bytes(take.name), take.holder
-        self._run(f"UPDATE tempoact_sessions SET fence = fence {_BY_NAME}", *name)  # a lock
         found = self._find(take.name)
         if take.expects == "new":
             if found and found.head:

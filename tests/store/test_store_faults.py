@@ -27,6 +27,16 @@ def test_a_locked_store_holds_chunks_back_and_no_unnamed_session(store):
         assert write(session, "c") == list("abc")
 
 
+def test_an_open_that_times_out_at_a_locked_store_leaves_the_holder_its_name(store):
+    with serving(store) as client:
+        write(session := client.open(name="ann"), "a")
+        with store.locked():
+            with refused("timeout"):
+                client.open(name="ann", timeout=0.2)
+            client.status()  # by which the hub has heard that the open is given up
+        assert write(session, "b") == list("ab")
+
+
 def test_a_store_that_stays_locked_ends_the_session_and_keeps_it(store):
     with serving(store, store_timeout_s=1.5) as client:
         write(session := client.open(name="ann"), "a")
