@@ -22,7 +22,7 @@ from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.call import Call
 from tempoact.sdk.operations import Operation, Result
 from tempoact.sdk.remote import Action, RemoteSession
-from tempoact.sdk.wakeups import Waker, end_sleep
+from tempoact.sdk.wakeups import Bell, Waker, end_sleep
 from tempoact.transport.address import check_exposure, with_schemes
 from tempoact.transport.curve import read_keys
 from tempoact.transport.loop import Loop
@@ -75,13 +75,12 @@ class Connection:
     def run(self, operation: Operation[Result], timeout_s: float | None = None) -> Result:
         """Block until the operation is done. No timeout means the connection's own."""
         call = self._new_call(operation, timeout_s)
-        wakeup = threading.Lock()  # an Event runs Python code, which Ctrl-C could leave half done
-        wakeup.acquire()
-        call.notify = lambda: wakeup.release() if wakeup.locked() else None
+        bell = Bell()
+        call.notify = bell.ring
         try:
-            self._post(call.advance)
+            self.post(call.advance)
             while not call.done:
-                if not wakeup.acquire(True, call.sleep_s()):
+                if not bell.sleep(call.sleep_s()):
                     self._on_timer(call)
             return call.outcome()
         except BaseException:
@@ -96,7 +95,7 @@ class Connection:
         if waker is None or waker.event_loop is not event_loop:
             waker = self._waker = Waker(event_loop)
         try:
-            self._post(call.advance)
+            self.post(call.advance)
             while not call.done:
                 wakeup = event_loop.create_future()
                 call.notify = partial(waker.wake, wakeup)
@@ -121,6 +120,15 @@ class Connection:
             return action()
 
         return self.run(operation())
+
+    def post(self, action: Action, *, may_wait: bool = True) -> None:
+        """Have `action` called in the actor's turn, and do not wait for that.
+
+        Unless it `may_wait` for a turn that is under way, the caller never takes a turn itself.
+        """
+        self.loop.post(partial(self._node.tell, CLIENT, Invoke(action)), may_wait=may_wait)
+        if self._closed:  # the loop gives the node no more turns, but every call needs its answer
+            self.loop.post(lambda: self._node.advance(time.monotonic()))
 
     def silent_s(self) -> float:
         """How long ago the hub was last heard. Call it in the actor's turn."""
@@ -218,12 +226,7 @@ class Connection:
         finally:
             self.loop.close(linger=False)
             self._closed = True
-            self._post(self.actor.stop)
-
-    def _post(self, action: Action, *, may_wait: bool = True) -> None:
-        self.loop.post(partial(self._node.tell, CLIENT, Invoke(action)), may_wait=may_wait)
-        if self._closed:  # the loop gives the node no more turns, but every call needs its answer
-            self.loop.post(lambda: self._node.advance(time.monotonic()))
+            self.post(self.actor.stop)
 
     def _new_call(self, operation: Operation[Result], timeout_s: float | None) -> Call[Result]:
         if self._inherited:
@@ -232,12 +235,12 @@ class Connection:
         return Call(self.actor, operation, timeout_s, self._timeout_error)
 
     def _cancel(self, call: Call[Result]) -> None:
-        self._post(call.cancel)
+        self.post(call.cancel)
         self.loop.ring()  # which an interrupted post may have left undone
 
     def _on_timer(self, call: Call[Result]) -> None:
         call.wake_at = math.inf
-        self._post(call.advance)
+        self.post(call.advance)
 
     def _timeout_error(self, timeout_s: float) -> Error:
         text = f"no answer from {' or '.join(sorted(self.addresses))} within {timeout_s:g} s"

@@ -1,8 +1,26 @@
-"""Waking asyncio tasks from the client's thread."""
+"""Waking other threads, and asyncio tasks, from the client's thread."""
 
 import asyncio
 import contextlib
+import threading
 from collections import deque
+
+
+class Bell:
+    """Wakes one thread. An Event runs Python code, which Ctrl-C could leave half done."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def ring(self) -> None:
+        """Call this from one thread at a time. If nobody sleeps, it ends the next sleep."""
+        if self._lock.locked():
+            self._lock.release()
+
+    def sleep(self, most_s: float) -> bool:
+        """Return whether it rang."""
+        return self._lock.acquire(True, most_s)
 
 
 class Waker:

@@ -19,11 +19,13 @@ Recent = tuple[tuple[int, Any], ...]  # steps with their frozen observations, th
 
 @dataclass(slots=True)
 class Counters:
-    ticks: int = 0
+    """A control loop's totals."""
+
+    ticks: int = 0  # all that were made
     late: int = 0  # ticks that drew on the prefetched actions, because a chunk was overdue
     starved: int = 0  # ticks that got the fallback
     skipped: int = 0  # actions whose ticks had passed when they arrived
-    chunks: int = 0
+    chunks: int = 0  # all that arrived
     state_losses: int = 0  # recoveries that took the model's state back in time
     stale: int = 0  # observations that took too long on their way to be run
     unrecorded: int = 0  # ticks that `record` had to drop
@@ -61,6 +63,7 @@ class ActionBuffer:
         # From the ticks to the I/O thread.
         self.observed: deque[tuple[Episode, float, Recent]] = deque(maxlen=_WAITING_OBSERVATIONS)
         self.passed_over_at = -math.inf  # when a tick last left its observation uncopied
+        self.awaited_at = -math.inf  # with `wait_s`, when this step's observation was made
         # And back. A tick copies its observation from this time on, if the plan is this short.
         self.copy_at = -math.inf
         self.copy_below_s = math.inf
@@ -77,6 +80,10 @@ class ActionBuffer:
             older = [each for each in episode.recent if oldest <= each[0] < step]
             recent = episode.recent = (*older, *recent)
         self.observed.append((episode, now, recent))
+
+    def is_answered(self) -> bool:
+        """Whether a tick with `wait_s` has no more to wait for."""
+        return self.answered_at >= self.awaited_at or not self.connected
 
     def left_s(self, now: float) -> float:
         """How long the plan will last."""

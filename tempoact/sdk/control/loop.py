@@ -1,7 +1,6 @@
 """Control loops: each tick hands in an observation and gets an action, or its fallback and why."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,27 +17,23 @@ from tempoact.sdk.control.options import control_spec, parse_options
 from tempoact.sdk.operations import Operation
 from tempoact.sdk.recording.episodes import EpisodeWriter
 from tempoact.sdk.remote import Action, RemoteSession
+from tempoact.sdk.wakeups import Bell
 
 _Kind = TypeVar("_Kind", bound="_Loop")
 
 
-class _Waiter:
+class _Waiter(Bell):
     """A tick keeps its own deadline, so it ends in time whatever the I/O thread is doing."""
 
     def __init__(self, connection: Connection) -> None:
+        super().__init__()
         self._connection = connection
-        self._bell = threading.Lock()  # an Event runs Python code, which Ctrl-C could cut short
-        self._bell.acquire()
 
     def wait(self, send: Action, is_answered: Callable[[], bool], until: float) -> float:
-        self._connection._post(send, may_wait=False)
+        self._connection.post(send, may_wait=False)
         while (now := time.monotonic()) < until and not is_answered():
-            self._bell.acquire(True, until - now)
+            self.sleep(until - now)
         return now
-
-    def ring(self) -> None:
-        if self._bell.locked():
-            self._bell.release()
 
 
 class _Loop(SessionBase):
@@ -48,11 +43,9 @@ class _Loop(SessionBase):
         self, connection: Connection, controller: Controller, writer: EpisodeWriter | None
     ) -> None:
         """Call it in the actor's turn."""
-        super().__init__(connection, controller.remote)
+        super().__init__(connection, controller.uplink.remote)
         self._controller = controller
-        controller.on_reopen = self._follow
-        if controller.options.wait_s:
-            controller.waiter = _Waiter(connection)
+        controller.uplink.on_reopen = self._follow
         self._writer = writer
         if writer:
             writer.start(self._actor, self._remote.spec, self._assigned, self.rate)
@@ -88,7 +81,7 @@ class _Loop(SessionBase):
             if self._controller.counters.ticks > ticks:  # its step has passed
                 self._writer.skip()
             raise
-        self._writer.add(tick, tick.reason, now, observation, frozen)
+        self._writer.add(tick, now, observation, frozen)
         return tick
 
     def reset(self) -> None:
@@ -114,11 +107,11 @@ class ControlLoop(_Loop, BlockingSessionBase):
 
     def close(self) -> None:
         """End the session, and wait until `on_chunk` and `record` have had all."""
-        self._controller.is_closing = True
+        self._controller.uplink.is_closing = True
         try:
             super().close()
         finally:
-            if hook := self._controller.hook:
+            if hook := self._controller.uplink.hook:
                 hook.finish(wait=True)
             if self._writer:
                 self._writer.close()
@@ -131,11 +124,11 @@ class AsyncControlLoop(_Loop, AsyncSessionBase):
         await self._connection.run_async(self._controller.prime(freeze(observation)), timeout)
 
     async def close(self) -> None:
-        self._controller.is_closing = True
+        self._controller.uplink.is_closing = True
         try:
             await super().close()
         finally:
-            if hook := self._controller.hook:
+            if hook := self._controller.uplink.hook:
                 await asyncio.to_thread(hook.finish, wait=True)
             if self._writer:
                 await self._writer.close_async()
@@ -151,7 +144,8 @@ def open_loop(
     writer = None if options.record is None else EpisodeWriter(options.record)
 
     def opening() -> Operation[_Kind]:
-        opened = yield from open_controller(connection.actor, spec, options, connection.silent_s)
+        actor, waiter = connection.actor, _Waiter(connection)
+        opened = yield from open_controller(actor, spec, options, connection.silent_s, waiter)
         return kind(connection, opened, writer)
 
     return opening()  # `init` has been packed by now, in the caller's thread

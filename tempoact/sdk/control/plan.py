@@ -14,30 +14,26 @@ from tempoact.errors import Error
 from tempoact.kernels.actions import (
     ANY_OUTPUT,
     EXAMPLE,
-    Columns,
     Declared,
     Guard,
     ShapeError,
     columns_of,
     parse_actions,
-    spans,
-    width_of,
 )
+from tempoact.sdk.control.columns import merge_columns
 from tempoact.sdk.control.mixing import mix
 from tempoact.sdk.control.options import Cadence, ControlOptions
 from tempoact.sdk.results import Reset, Timing
 
 Arrays = dict[str, np.ndarray]
 
-_ANY_WIDTH = 12  # which columns of any one kind can fill
-
 
 @dataclass(frozen=True)
 class LoopTiming(Timing):
     """With `queue_s` and `compute_s`, these make up the time from an observation to its chunk."""
 
-    upload_s: float
-    return_s: float
+    upload_s: float  # until the worker had the observation
+    return_s: float  # from the end of the model's call
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +43,10 @@ class ActionChunk:
     index: int  # counts the loop's chunks, over all its episodes and sessions
     episode: int
     step: int  # of the observation that it was made from
-    version: str
-    reset: Reset | None
+    version: str  # of the model that made it
+    reset: Reset | None  # as in `Chunk`
     timing: LoopTiming
-    data: dict[str, Any] = field(repr=False)
+    data: dict[str, Any] = field(repr=False)  # the model's whole output
 
 
 @dataclass(slots=True)
@@ -75,7 +71,8 @@ class ActionPlanner:
         self._key = options.action_key and normalize("NFC", options.action_key)
         self._mixer = "blend" if options.blend else "servo_rate" * (cadence.steps_per_tick != 1)
         try:
-            declared = self._merge(parse_actions(options.actions, options.list_key), models)
+            own = parse_actions(options.actions, options.list_key)
+            declared = merge_columns(own, models, self._key)
             self._guard = Guard(declared, options.bounds, options.list_key)
             for name, action in self._numbers_in(options.fallback).items():
                 self._guard.expect_like(name, action)
@@ -110,23 +107,6 @@ class ActionPlanner:
             actions = tuple(*by_tick.values())
         first_tick = self._cadence.first_tick_of(chunk.step)
         return ActionPlan(chunk, first_tick, observed_at, expires_at, arrays, actions)
-
-    def _merge(self, own: Declared, models: Declared) -> Declared:
-        """The loop's word counts, unless it would spoil what the model says is not linear."""
-        if own and self._key and not columns_of(own, self._key):
-            raise ValueError(f"actions names {list(own)}, but action_key is {self._key!r}")
-        merged = {}
-        for name in [self._key] if self._key else own.keys() | models.keys():
-            ours, theirs = columns_of(own, name), columns_of(models, name)
-            if ours and theirs and (width := _agreed_width(ours, theirs)) is not None:
-                merged[name] = [(kind, count or width) for kind, count in ours]
-            elif ours and theirs:
-                raise ValueError(
-                    f"actions is {ours}, but the model declares {theirs}: leave it out"
-                )
-            elif ours or theirs:
-                merged[name] = ours or theirs
-        return merged
 
     def _numbers_in(self, fallback: Any) -> Arrays:
         """By output. Anything else is the robot's own sign that it has no action."""
@@ -183,18 +163,3 @@ class ActionPlanner:
     def _undeclared(self, code: Any, what: str) -> Error:
         text = f"{self._mixer} mixes actions, so it must know what the columns of {what} are"
         return Error(code, f"{text}: give {EXAMPLE}, to control(), to wrap() or in the model")
-
-
-def _agreed_width(ours: Columns, theirs: Columns) -> int | None:
-    """0 if both fit any, and None if they disagree. To hold a column is always safe."""
-    width = width_of(ours) or width_of(theirs)
-    if width_of(theirs) not in (0, width):
-        return None
-    mine, models = (list(spans(each, width or _ANY_WIDTH)) for each in (ours, theirs))
-    for kind, span in models:
-        for other, its in mine:
-            overlaps = its.start < span.stop and span.start < its.stop
-            is_same = kind == other and (kind == "angle" or span == its)
-            if overlaps and not (kind == "linear" or other == "discrete" or is_same):
-                return None
-    return width

@@ -58,9 +58,7 @@ class EpisodeWriter(Writer):
         )
         self._start(owner)
 
-    def add(
-        self, tick: "Tick", reason: str | None, now: float, observation: Any, frozen: Any = None
-    ) -> None:
+    def add(self, tick: "Tick", now: float, observation: Any, frozen: Any) -> None:
         """Take a tick that is about to be returned, and give it any error of the recording's.
 
         `frozen` saves a second copy of the observation. This never raises, and never waits.
@@ -74,7 +72,7 @@ class EpisodeWriter(Writer):
                 self._added_chunk, data = chunk, dict(chunk.data)  # whose arrays are read-only
                 self._post(partial(self._write_actions, chunk, data, now), _size(data))
             error = tick.error and (tick.error.code, tick.error.message)
-            about = (tick.step, tick.starved, reason, error, tick.age_s, chunk and chunk.index)
+            about = (tick.step, tick.starved, tick.reason, error, tick.age_s, chunk and chunk.index)
             values = [_freeze(observation) if frozen is None else frozen, _freeze(tick.action)]
             job = partial(self._write_tick, number, values, about, now)
             self._post(job, _size(values), is_row=True)

@@ -21,7 +21,7 @@ _KINDS = {topic: kind for kind, topic in messages.TOPICS.items()}
 
 @dataclass(frozen=True, eq=False)
 class RecordedChunk:
-    """A control loop's."""
+    """A chunk that a control loop played, with the fields of its `ActionChunk`."""
 
     index: int
     step: int
@@ -33,13 +33,15 @@ class RecordedChunk:
 
 @dataclass(frozen=True, eq=False)
 class _Row:
-    number: int
+    number: int  # counts the rows from 0, including those that are missing
     dropped: int  # rows that are missing just before it
     time_s: float  # since 1970
 
 
 @dataclass(frozen=True, eq=False)
 class RecordedTick(_Row):
+    """A row of an episode, with the fields of its `Tick`."""
+
     step: int
     starved: bool
     reason: str | None
@@ -50,20 +52,25 @@ class RecordedTick(_Row):
 
     @property
     def observation(self) -> Any:
+        """What was handed to `tick`, exactly."""
         return _value(self._tick.observation, f"at tick {self.number}, {self._tick.omitted}")
 
     @property
     def action(self) -> Any:
+        """What `tick` returned, after any blending and interpolation, or the fallback."""
         return _value(self._tick.action, f"at tick {self.number}, {self._tick.omitted}")
 
 
 @dataclass(frozen=True, eq=False)
 class RecordedStep(_Row):
-    chunk: Chunk
+    """A row of a session. Each chunk that arrived has one, even if `latest` then dropped it."""
+
+    chunk: Chunk  # its video is as the worker compressed it
     _input: Payload | None = field(repr=False)
 
     @property
     def input(self) -> Any:
+        """As the model got it, with its events and any keys of the inputs that it replaced."""
         return _value(self._input, f"the client did not know the input of chunk {self.chunk.index}")
 
 
@@ -74,26 +81,26 @@ def _value(payload: Payload | None, why_not: str) -> Any:
 
 
 def read_recording(path: str | os.PathLike[str]) -> "Recording":
-    """Check a file that `record=` wrote, and return its rows. See docs/recording.md."""
+    """Check a file that `record=` wrote, and return its rows. It may still be being written."""
     return Recording(checked_path(path))
 
 
 class Recording:
     """Iterate over it for the rows, which are read from the file as they are needed."""
 
-    kind: str
-    model: str
-    version: str
-    label: str
-    name: str | None
-    episode: int | None
-    rate: float
-    init: Any
-    seed: int | None
-    encoding: str
-    quality: int | None
-    dropped: int
-    complete: bool
+    kind: str  # "episode" or "session"
+    model: str  # the name under which the server offered it
+    version: str  # of the model, at the start
+    label: str  # the session's
+    name: str | None  # of a named session
+    episode: int | None  # the loop's own number for it
+    rate: float  # ticks or items a second
+    init: Any  # None, like the seed, if the session was restored or went on under its name
+    seed: int | None  # that the state began from
+    encoding: str  # of the session's video
+    quality: int | None  # of that video
+    dropped: int  # how many rows are missing
+    complete: bool  # false if the file was never finished, so that rows may be missing at its end
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -97,9 +97,8 @@ class Arm:
         self.world.run(1)
         chosen, node = ControlOptions(**options), self.process.node
         spec = control_spec(None, chosen)
-        opening = open_controller(self.actor, spec, chosen, lambda: node.silent_s)
+        opening = open_controller(self.actor, spec, chosen, lambda: node.silent_s, self)
         self.loop = self._finish(opening)
-        self.loop.waiter = self if chosen.wait_s else None
 
     def wait(self, send, is_answered, until):
         self.invoke(send)

@@ -87,7 +87,7 @@ def test_a_loop_rides_out_a_long_drop_out():
     assert not starved(ticks) and all(tick.connected and not tick.error for tick in ticks)
     assert all(tick.action[1] == tick.step for tick in ticks)
     assert (ticks[0].chunk.reset, arm.loop.counters.state_losses) == ("reopen", 1)
-    assert sessions(arm) == [arm.loop.remote.id]
+    assert sessions(arm) == [arm.loop.uplink.remote.id]
 
 
 def test_without_reopen_a_lost_session_stays_lost():
@@ -108,7 +108,7 @@ def test_a_restarted_hub_gives_a_new_session_unless_the_worker_has_survived(work
     assert arm.run_until_fed() < 2
     assert not starved(arm.run(15))
     assert arm.loop.counters.state_losses == state_losses
-    assert sessions(arm) == list(arm.actor.sessions) == [arm.loop.remote.id]
+    assert sessions(arm) == list(arm.actor.sessions) == [arm.loop.uplink.remote.id]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_through_any_faults_an_action_is_for_its_step_and_the_loop_comes_back(se
     world.network.loss, world.network.jitter_s = 0.02, 0.005
 
     def migrate():
-        session, worker = arm.loop.remote.id, chance.choice(("w0", "w1"))
+        session, worker = arm.loop.uplink.remote.id, chance.choice(("w0", "w1"))
         arm.invoke(lambda: arm.actor.ask(partial(client.Migrate, session=session, worker=worker)))
 
     def cut():
@@ -227,4 +227,4 @@ def test_through_any_faults_an_action_is_for_its_step_and_the_loop_comes_back(se
     arm.run(15)
     ticks = arm.run(3)
     assert not starved(ticks) and not any(tick.error for tick in ticks)
-    assert sessions(arm) == [arm.loop.remote.id]
+    assert sessions(arm) == [arm.loop.uplink.remote.id]

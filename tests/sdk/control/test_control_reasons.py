@@ -15,7 +15,7 @@ def reasons(ticks):
 
 
 def worker_of(arm):
-    return arm.cluster.workers[arm.loop.remote.assigned.worker]
+    return arm.cluster.workers[arm.loop.uplink.remote.assigned.worker]
 
 
 def kill(arm):
