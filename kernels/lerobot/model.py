@@ -108,10 +108,7 @@ class LeRobot(Model):
             raise ValueError(f"{error}; {cure}") from None
 
     def _previous(self, state: Tree, value: Tree, control: Tree) -> Tree:
-        if "previous" in value:
-            return self._given_previous(value)
-        is_followed = not (control and value["control"].get("stopped"))
-        return _remaining(state, control) if is_followed else None
+        return self._given_previous(value) if "previous" in value else _remaining(state, control)
 
     def _given_previous(self, value: Tree) -> Tree:
         """The rest of the last chunk, from a robot that keeps it, as LeRobot's own client does."""
@@ -142,13 +139,15 @@ def _control(value: dict[str, Any]) -> Tree:
     numbers = {key: control.get(key, 0) for key in _CONTROL_KEYS}
     if not all(type(number) is int and number >= 0 for number in numbers.values()):
         raise ValueError(f"control's {', '.join(numbers)} must be whole numbers from 0 up")
-    return numbers | {"horizon": numbers["horizon"] or None}
+    return numbers | {"horizon": numbers["horizon"] or None, "stopped": control.get("stopped")}
 
 
 def _remaining(state: Tree, control: Tree) -> Tree:
     """The rest of the session's last chunk, whose row 0 is for the observation's step."""
     if state["chunk"] is None or not control or control["episode"] != state["episode"]:
         return None
+    if control["stopped"]:
+        return None  # a latch has held the robot back, so it has not followed that chunk
     passed = control["step"] - state["step"]
     if not 0 <= passed < len(state["chunk"]["actions"]):
         return None

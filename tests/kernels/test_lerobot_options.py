@@ -1,11 +1,14 @@
-"""What `model = "lerobot"` does before it needs LeRobot. tests/integrations has the rest."""
+"""What `model = "lerobot"` does without LeRobot. tests/integrations has the rest."""
 
 import shutil
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
 import pytest
+from robot_support import connected, tick_until
 
 import tempoact
 from tempoact.config import load_config
@@ -126,3 +129,35 @@ def test_the_fingerprint_follows_the_files_and_options_but_not_their_place(folde
         (folder / name).write_text("b")
         seen.append(fingerprint(folder, options))
     assert len(set(seen)) == len(seen)
+
+
+class CountingPolicy:
+    """In place of one with real-time chunking. Each chunk is one more than what it continues."""
+
+    device, is_compiled, history, action_names = SimpleNamespace(type="cpu"), False, 1, ()
+    chunking = SimpleNamespace(terms={})
+
+    def __init__(self, *_):
+        self.example = {"x": np.zeros(1)}
+
+    def seed_noise(self, seed):
+        return np.zeros(1)
+
+    def predict(self, requests):
+        counts = [x["previous"]["actions"][0, 0] + 1 if x["previous"] else 0 for x in requests]
+        chunks = (np.full((4, 1), count, np.float32) for count in counts)
+        return [({"actions": rows, "model_actions": rows}, np.zeros(1)) for rows in chunks]
+
+
+def test_a_policy_does_not_continue_a_chunk_that_a_latch_held_back(folder, monkeypatch):
+    module = SimpleNamespace(Policy=CountingPolicy)
+    monkeypatch.setitem(sys.modules, "tempoact.kernels.lerobot.policy", module)
+    seen, options = {"x": np.zeros(1)}, {"weights": folder, "rate": 0.01}
+    with connected("lerobot", model_options=options) as client:
+        loop = client.control(latch=True, when_starved="wait", horizon=2, prefetch=0)
+        for count in (0, 1):
+            loop.prime(seen)
+            assert loop.tick(seen).action[0] == count
+        tick_until(loop, {"x": np.full(1, np.nan)}, lambda tick: tick.starved)
+        loop.prime(seen)
+        assert loop.tick(seen).action[0] == 0
