@@ -16,7 +16,6 @@ from tempoact.transport.wire.codec import Beat, Message, Packet
 TICK_S = 0.25
 MAX_BACKLOG_BYTES = 32 * 2**20
 REPLY_WINDOW_BYTES = 8 * 2**20
-_OVERFLOW = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
 _BULK_WINDOW = 4  # bulk messages in flight: all that can stand in front of an urgent one
 
 
@@ -89,9 +88,7 @@ class Link:
             if not message.large_reply:
                 return message
             self.requests.append(message)
-            self._backlog_bytes += message.backlog_bytes
-            if self._backlog_bytes > MAX_BACKLOG_BYTES:
-                self.failure = _OVERFLOW
+            self._add_to_backlog(message)
         if packet.seq > self._received and not self._asked_this_tick:
             self._asked_this_tick = True
             self._beat(resend=True)
@@ -114,12 +111,15 @@ class Link:
     def _number(self, message: Message) -> None:
         self._sent += 1
         self._unacked.append(_Sent(message, self._ticks))
-        self._backlog_bytes += message.backlog_bytes
-        if self._backlog_bytes > MAX_BACKLOG_BYTES:
-            self.failure = _OVERFLOW
+        self._add_to_backlog(message)
         self._reply_bytes += message.reply_bytes
         self.unacked_chunk_bytes += message.chunk_bytes
         self._transmit(Packet(self.token, self._sent, self._received, message, self._may_bundle))
+
+    def _add_to_backlog(self, message: Message) -> None:
+        self._backlog_bytes += message.backlog_bytes
+        if self._backlog_bytes > MAX_BACKLOG_BYTES:
+            self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
 
     def _acknowledge(self, ack: int) -> None:
         while self._unacked and self._sent - len(self._unacked) < ack:
