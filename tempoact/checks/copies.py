@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tempoact.checks.results import find_errors
+from tempoact.checks.results import COARSE_ROUNDING, find_errors
 from tempoact.kernels.footprint import Footprint
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.state.digests import is_array, read, sample
@@ -18,7 +18,7 @@ from tempoact.kernels.state.fields import fields_of, name_tie, ties_of
 from tempoact.kernels.state.ties import split_ties
 
 # Relative errors that another order of sums can cause, by the bytes of a number.
-_ROUNDING, _COARSE_ROUNDING = {8: 1e-11, 4: 1e-4}, 5e-2
+_ROUNDING = {8: 1e-11, 4: 1e-4}
 _NARROWED = 1e-2  # a copy that is as near as this was carried, but in too few bits
 
 
@@ -90,7 +90,7 @@ class Comparer:
         if sizes != [size for size, _ in second.reals]:
             return False
         fine = {} if self._is_coarse else _ROUNDING
-        limits = (_ROUNDING[8] if x == 8 else fine.get(x, _COARSE_ROUNDING) for x in sizes)
+        limits = (_ROUNDING[8] if x == 8 else fine.get(x, COARSE_ROUNDING) for x in sizes)
         errors = _errors(first, second)
         return bool(sizes) and all(x <= most for x, most in zip(errors, limits, strict=False))
 

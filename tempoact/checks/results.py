@@ -10,6 +10,7 @@ Key = tuple[int, str]  # a chunk's index, and the path of a value in its output
 Results = dict[Key, Any]
 
 FAILURE = "failure"  # the path under which a session's error is kept
+COARSE_ROUNDING = 5e-2  # a relative error: 16 bits leave about two digits
 
 _TINY = 1e-30  # an error that is there, but counts as rounding
 _NEAR_ZERO = 1e-3  # the rounding of a smaller value is that of the terms that cancelled in it

@@ -10,7 +10,8 @@ from unicodedata import normalize
 
 from tempoact.actors.messages.cluster import ModelInfo, Ready
 from tempoact.actors.messages.local import Loaded
-from tempoact.checks.trials import Verdict, try_model
+from tempoact.checks.findings import Verdict
+from tempoact.checks.trials import try_model
 from tempoact.config import Config
 from tempoact.errors import Error, require
 from tempoact.kernels.device.backends import Device, open_device
