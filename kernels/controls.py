@@ -24,7 +24,7 @@ _RESERVED_FIELDS = ("keys", "events")
 
 @dataclass(frozen=True)
 class Controls:
-    """What a page offers a player of this model. docs/models.md describes each table."""
+    """What a page offers a player of this model. docs/reference/model.md has the tables."""
 
     keys: Sequence[Mapping[str, Any]] = ()
     axes: Sequence[Mapping[str, Any]] = ()

@@ -11,7 +11,8 @@ from tempoact.actors.messages import local
 from tempoact.actors.worker.executor import Executor
 from tempoact.config import Config
 from tempoact.kernels.device.backends import Device
-from tempoact.runtime.loading import bring_up, describe_model
+from tempoact.runtime.describing import describe_model
+from tempoact.runtime.loading import bring_up
 from tempoact.transport.wire.payload import pack
 
 PUSH = {"push": 1.0}

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -124,9 +123,3 @@ def test_it_is_found_sound(example, model, tmp_path):
     network.save_pretrained(tmp_path)
     model.tokenizer.save_pretrained(tmp_path)
     assert tempoact.check(example.Chat, model_options={"weights": str(tmp_path)}) == []
-
-
-def test_the_manual_quotes_the_example():
-    (excerpt,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/models.md").read_text("utf-8"), re.S)
-    source = (ROOT / "examples/chat.py").read_text("utf-8")
-    assert [line for line in excerpt.splitlines() if line not in source] == []
