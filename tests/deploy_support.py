@@ -45,7 +45,7 @@ def running(*command, **options):
 
 
 def key_options(keys):
-    """As in docs/deployment.md, for a folder from `tempoact keygen`."""
+    """As in docs/server.md, for a folder from `tempoact keygen`."""
     files = {
         "keys.hub": "hub.key",
         "keys.worker": "worker.key",

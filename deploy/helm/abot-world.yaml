@@ -1,4 +1,4 @@
-# Values for ABot-World on two to eight H100s. docs/deployment.md has the command.
+# Values for ABot-World on two to eight H100s. docs/server.md has the command.
 config: |
   # Time for a new hub's Pod to start before the sessions are given up.
   lease_s = 60
