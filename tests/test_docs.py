@@ -35,7 +35,7 @@ CHECKED_HERE = ("python", "toml", "json", "csv", "sh", "text")
 # Their options are not ours, so only the shell's syntax and the paths that they name are checked.
 OTHER_PROGRAMS = (
     "apt-get|build/pendulum|cd|cmake|cp|createdb|curl|export|git|helm|kill|kubectl|lerobot-rollout"
-    "|mkdir|podman|prometheus|pytest|sbatch|scp|source|systemctl|venv"
+    "|chmod|createuser|mkdir|podman|prometheus|pytest|sbatch|scp|source|systemctl|venv"
 )
 FOLDERS = (
     "actors bench clients configs deploy docs examples kernels tempoact tests training transport"
@@ -292,9 +292,8 @@ def test_the_symptoms_quote_real_messages():
     assert [text for text in symptoms if text not in source] == []
 
 
-@pytest.mark.parametrize("name", ["design.md", "zh/design.md"])
-def test_the_design_page_has_the_lifecycle_of_the_code(name):
-    page = read(name)
+def test_the_reference_has_the_lifecycle_of_the_code():
+    page = read("reference/server.md")
     listed = rows(page)
     for state in State:
         arrows = re.findall(r"`(\w+)` → `(\w+)`", listed[state.name][-1])
@@ -303,12 +302,12 @@ def test_the_design_page_has_the_lifecycle_of_the_code(name):
     assert quoted(first_cells) == {each.name for each in (*State, *Event)}
 
 
-@pytest.mark.parametrize("name", ["design.md", "zh/design.md"])
-def test_the_design_page_has_the_workers_table(name):
+def test_the_reference_has_the_workers_table():
     def words(member):
         return member.name.lower().replace("_", " ")
 
-    listed = re.findall(r"^\| ([a-z]+) \|.*\| ([a-z ]+ → .*) \|$", read(name), re.MULTILINE)
+    page = read("reference/server.md")
+    listed = re.findall(r"^\| ([a-z]+) \|.*\| ([a-z ]+ → .*) \|$", page, re.MULTILINE)
     assert dict(listed) == {
         words(state): ", ".join(f"{words(event)} → {words(to)}" for event, to in arrows.items())
         for state, arrows in on_worker.TRANSITIONS.items()

@@ -3,7 +3,7 @@ from support import Adder
 
 import tempoact
 from tempoact import Controls
-from tempoact.runtime.loading import describe_model
+from tempoact.runtime.describing import describe_model
 
 W, S = {"key": "W"}, {"key": "S"}
 

@@ -23,8 +23,8 @@ import tempoact
 from tempoact.actors.hub.core.versions import mismatch
 from tempoact.config import Config
 from tempoact.kernels.state.checksums import checksum
+from tempoact.runtime.describing import describe_model
 from tempoact.runtime.importing import build_model
-from tempoact.runtime.loading import describe_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 

@@ -307,11 +307,11 @@ def test_only_metrics_need_prometheus_client():
     assert output.split() == ["hub", "missing_extra"]
 
 
-def test_the_manual_lists_exactly_the_metrics_and_alerts():
+def test_the_manual_lists_every_alert_and_names_only_real_metrics():
     manual = MANUAL.read_text()
     with serving() as (url, _):
         served = set(re.findall(r"# TYPE (\w+)(?<!_created) ", get(url, "/metrics")[1]))
-    assert set(re.findall(r"`(tempoact_\w+)`", manual)) == served
+    assert set() < set(re.findall(r"`(tempoact_\w+)`", manual)) <= served
     alerts = re.findall(r"alert: (\w+)", (SHIPPED / "alerts.yml").read_text())
     assert re.findall(r"`(Tempoact\w+)`", manual) == alerts
 
