@@ -1,6 +1,10 @@
 site_name: tempoact
 site_description: An actor runtime that serves many stateful, real-time model sessions from few GPUs
 
+exclude_docs: |
+  *.py
+  __pycache__/
+
 theme:
   name: mkdocs
   highlightjs: false # it would come from a CDN

@@ -24,11 +24,18 @@ _RESERVED_FIELDS = ("keys", "events")
 
 @dataclass(frozen=True)
 class Controls:
-    """What a page offers a player of this model. docs/reference/model.md has the tables."""
+    """What a page offers a player of this model. Each control is a dict, and may have a `label`."""
 
     keys: Sequence[Mapping[str, Any]] = ()
+    """The keys. Each has a `key`, which is the character that the input's `"keys"` holds while it
+    is down. Its `codes` say what presses it: a browser's key codes, `Mouse0` to `Mouse4`, or
+    `Gamepad0` to `Gamepad31`. A letter or a digit has its own code by default."""
     axes: Sequence[Mapping[str, Any]] = ()
+    """The axes. Each either presses two opposite `keys`, of which the first is for left or up, or
+    puts its position from -1 to 1 in a `field` of the input. It is moved by the `mouse`, as `"x"`
+    or `"y"`, or by the axis with the number `gamepad`."""
     text: Mapping[str, Any] | None = None
+    """A box for text, which the input's `field` holds until the player clears it."""
 
 
 def parse_controls(controls: Controls, where: str = "controls") -> dict[str, Any]:

@@ -32,10 +32,12 @@ class Withheld(dict[str, Any]):
 
 
 class Form(NamedTuple):
-    """One way to make a chunk: its length, and a measure of its quality such as denoising steps."""
+    """One way to make a chunk. See `Model.forms`."""
 
     items: int
+    """The chunk's length."""
     effort: int
+    """A measure of its quality, such as the number of denoising steps."""
 
 
 class GraphStats(Protocol):
@@ -50,62 +52,63 @@ class ItemAxisError(Error):
 
 
 class Model(ABC):
-    """A stateful model. Only `open` and `step` are required.
+    """The base class of a stateful model. Only `open` and `step` are required.
 
-    A worker calls `load`, `reserve` and `warm_up`, then serves. Every method runs on the
-    executor's thread, one call at a time, except `check_input` and `accepts`.
+    A worker calls `load`, `reserve` and `warm_up`, and then serves. Every method runs on one
+    thread, one call at a time, except for `check_input` and `accepts`. See docs/models.md, and for
+    the exact rules docs/reference/model.md.
     """
 
     rate: float = 1.0
-    """Items that a client consumes per second."""
+    """The number of items that a client consumes in a second."""
 
     chunk_items: int = 1
-    """Items in a full chunk."""
+    """The number of items in a full chunk."""
 
     actions: Any = None
-    """What a policy's columns are: "linear", or a list such as [("linear", 3), ("quaternion", 4)].
-
-    The other kinds are "angle", "rotation_vector" and "discrete". A dict declares several outputs.
-    """
+    """What a policy's columns are, as one kind for all, or as a list such as
+    `[("linear", 3), ("quaternion", 4)]`. The other kinds are `"angle"`, `"rotation_vector"` and
+    `"discrete"`. A dict declares several outputs by name."""
 
     forms: Sequence[Form] = ()
-    """The forms that a chunk can take. The first is the usual one: full length and most effort.
-
-    `step` is called with a third argument, `form`, for any other, which a first chunk never has.
-    """
+    """The forms that a chunk can take. The first is the usual one, with the most items and effort.
+    For any other, `step` gets a third argument, `form`. A first chunk always has the usual form."""
 
     recovery: Literal["replay", "rebuild", "snapshot", "reopen"] = "replay"
-    """After a crash: replay from the last snapshot, rebuild from the kept records alone, resume at
-    the last snapshot, or reopen."""
+    """How a lost state comes back. `"replay"` takes the last snapshot through the inputs or records
+    since, `"rebuild"` uses the kept records alone, `"snapshot"` goes back to the last snapshot, and
+    `"reopen"` starts afresh. See docs/sessions.md#recovery."""
 
     kept_records: tuple[int, int] | None = None
-    """How many of the first and of the latest records a rebuild needs. None: it needs all."""
+    """How many of a session's first and latest records a rebuild needs, as `(first, latest)`. With
+    `None`, it needs all."""
 
     steps_in_place: bool | None = None
-    """Whether `step` changes its states so that it cannot be retried. None: it does, unless
-    the examples show otherwise."""
+    """Whether `step` changes its states so that it cannot be retried. With `None`, it is assumed
+    to, unless the examples show otherwise."""
 
     example_init: Tree = None
+    """A typical `init`."""
     example_inputs: Sequence[Tree] = ()
-    """A typical `init` and inputs, with which the model is measured and benchmarked."""
+    """A few typical inputs. With them, a starting worker checks and measures the model. Profiles
+    and benchmarks need them."""
 
     init_fields: Sequence[str] = ()
-    """The keys that `init` may have. The web page asks for "prompt" and "image" if listed."""
+    """The keys that `init` may have, for clients to read. They are not enforced. The web page asks
+    for `"prompt"` and `"image"` if they are listed."""
 
     required_init_fields: Sequence[str] = ()
-    """Those without which a new session is refused. The web page never fills them from the example.
-
-    A restored session may lack them, so that a world saved before they were required still opens.
-    """
+    """The keys without which a new session is refused. The web page never fills them from the
+    example. A fork or a restored session may lack them."""
 
     controls: "Controls | None" = None
-    """The keys, axes and text that a page offers its player. None: WASD and IJKL."""
+    """The `Controls` that a page offers its player. The default is WASD and IJKL."""
 
     graphs: GraphStats | None = None
-    """The model's graph runner, if it has one."""
+    """The model's `GraphRunner`, if it has one."""
 
     fast_paths: Mapping[str, str] = {}
-    """The fast paths in use after `warm_up`, such as {"linear": "fp8"}. Status shows them."""
+    """The fast paths in use after `warm_up`, such as `{"linear": "fp8"}`, for the status."""
 
     @abstractmethod
     def open(self, init: Tree, seed: int) -> Tree:
@@ -148,7 +151,7 @@ class Model(ABC):
         """
 
     def batch_key(self, state: Tree) -> Hashable:
-        """Sessions share a batch only if their keys are equal."""
+        """Return a hashable key. Sessions share a batch only if their keys are equal."""
         return None
 
     def load(self, device: str) -> None:
@@ -161,7 +164,7 @@ class Model(ABC):
         """Do what would otherwise slow the first calls, such as capturing graphs."""
 
     def state_bytes(self) -> int | None:
-        """The most device memory that one state holds; None has the runtime measure it."""
+        """Return the most device memory that one state holds, or `None` to have it measured."""
         return None
 
     def export(self, state: Tree) -> Tree:
@@ -186,16 +189,17 @@ class Model(ABC):
         raise NotImplementedError
 
     def accepts(self, version: str) -> bool:
-        """Whether it may go on with the states of the model that had this other fingerprint.
+        """Say whether it may go on with the states of the model that had this other fingerprint.
 
         Like `check_input`, this runs on the worker's loop: keep it quick and pure.
         """
         return False
 
     def fingerprint(self) -> str:
-        """Equal only for models that can restore each other's states. It is read after `load`.
+        """Return text that is equal only for models that can restore each other's states.
 
-        The default is the class's name, and a hash of its weights and its options.
+        It is read after `load`. The default is the class's name, and a hash of its weights and its
+        options. See docs/models.md#versions.
         """
         from tempoact.kernels import identity  # which imports this module
 

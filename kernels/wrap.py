@@ -38,19 +38,27 @@ def wrap(
     actions: Any = None,
     bounds: Any = None,
 ) -> Model:
-    """Make a model of a policy that maps a batch of observations to a batch of action chunks.
+    """Make a `Model` of a policy that maps a batch of observations to a batch of action chunks.
 
-    `example` is one observation: an array, or nested dicts of arrays, numbers and text. Inputs
-    must have its keys and shapes, and be finite outside the keys in `allow_nonfinite`. The policy
-    gets them stacked, as tensors if it is a `torch.nn.Module`, and returns a
-    `[batch, horizon, ...]` array or a dict of such arrays.
+    `example` is one observation: an array, or nested dicts of arrays, numbers and text. Inputs must
+    have its keys and shapes. The policy gets them stacked, as tensors if it is a `torch.nn.Module`,
+    and returns a `[batch, horizon, ...]` array or a dict of such arrays. See
+    docs/robots.md#wrap-a-policy.
 
-    `with_control` adds a second argument, with what real-time chunking needs. `with_device` and
-    `with_seed` add the keywords `device` and `seed`. A `version` takes the place of the one that
-    is derived from the policy's weights.
-
-    `actions` says what the columns are, as `Model.actions` does. A chunk that is not finite, has
-    another shape than the example's, or lies outside `bounds=(low, high)` is a `model_error`.
+    - `rate` is the number of actions that a robot plays in a second.
+    - `with_control` adds a second argument for real-time chunking. It holds `episode`, `step` and
+      `delay` as arrays, and `previous`, which is the rest of each robot's last chunk. That is
+      `None` at the start of an episode, after a latch and after a recovery.
+    - `with_device` adds the keyword `device`, which is the worker's, such as `"cuda:1"`.
+    - `with_seed` adds the keyword `seed`, which has a 32-bit seed for each row. A robot's seeds do
+      not depend on who shares its batch.
+    - `allow_nonfinite` lists the keys or paths that may hold NaN and infinity. An example that is a
+      bare array has the key `"observation"`.
+    - `version` takes the place of the hash of the policy's weights in the fingerprint. Give it if
+      the weights lie elsewhere, as on another server.
+    - `actions` says what the columns are, as `Model.actions` does.
+    - `bounds` is `(low, high)`. A chunk that lies outside them, is not finite or has another shape
+      than the example's is a `model_error`.
     """
     if not callable(policy):
         raise Error("bad_config", f"a policy must be callable, not a {type(policy).__name__}")

@@ -44,38 +44,76 @@ _LONGEST_NAME = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Settings):
-    """The actors' settings, and those of their drivers. docs/configuration.md explains each."""
+    """The actors' settings, and those of their drivers."""
 
     model: str = ""
+    """What to serve: `"abot-world"`, `"dreamx-world"`, `"lerobot"`, or your own model as
+    `"module:Name"` or `"file.py:Name"`. A config needs either this or `models`."""
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """A table for each of several models, by name, in place of `model`. Each table may set any key
+    that is not for the whole hub. See docs/server.md#several-models."""
     model_options: dict[str, Any] = field(default_factory=dict)
+    """The keyword arguments for the model's class. Those of the built-in world models are in
+    docs/reference/worlds.md."""
     isolation: Literal["thread", "process"] = "thread"
+    """Whether the hub and the local workers are threads of your program, or each a process that is
+    restarted if it dies. The `tempoact` command defaults to `"process"`."""
     device: str = "cpu"
+    """Where the model runs. `"cuda"` gives a host's workers its GPUs in turn, and `"cuda:N"` puts
+    them all on one."""
     cuda_graphs: bool = False
+    """Whether the model captures CUDA Graphs as it warms up. See docs/models.md#cuda-graphs."""
     profile: str | None = None
+    """A file from `tempoact profile`, with this model's times on this device. See
+    docs/server.md#profiles."""
 
     memory_bytes: PositiveInt | None = None
+    """The memory that each worker plans with. The default is its share of what is free after the
+    model has loaded."""
     memory_reserve: Annotated[float, Meta(ge=0, le=0.9)] = 0.1
+    """The share of that memory that a worker leaves unplanned."""
     slots: PositiveInt | None = None
+    """The most states on one worker's device, if you want fewer than fit."""
 
     bind: str = "tcp://127.0.0.1:*"
+    """The hub's address, as `HOST:PORT`, `tcp://HOST:PORT`, `ipc://PATH` or, with threads,
+    `inproc://NAME`. The port `*` or 0 is any free one. `tempoact serve` defaults to port 5870."""
     keys: str | None = None
+    """The folder from `tempoact keygen`. With it, traffic is encrypted and every peer needs a key.
+    See docs/server.md#security."""
     insecure: bool = False
+    """Whether unencrypted traffic is allowed on addresses other than loopback. This covers a hub
+    without keys, the metrics and the robot bridges."""
     insecure_metrics: bool = False
+    """Whether that is allowed for the metrics alone."""
     trusted_network: bool = False
+    """Whether states may cross between hosts unencrypted, over NCCL or Gloo."""
     link_host: str | None = None
+    """The IP address at which other hosts' workers reach this host's workers on a trusted network.
+    The default is the address that leads to the hub. NCCL uses its interface, unless
+    `NCCL_SOCKET_IFNAME` is set."""
 
     store: str | None = field(default=None, repr=False)  # it may hold a password
+    """Where named sessions are kept: a folder, or a `postgresql://` address. The default is a
+    folder of the user's. The variable `TEMPOACT_STORE` takes precedence over a file's value. See
+    docs/server.md#the-store."""
 
     dispatch_log: str | None = None
+    """A file that gets one row for each model call. See docs/reference/formats.md."""
     metrics_bind: str | None = None
+    """The `HOST:PORT` that serves Prometheus metrics and the health probes."""
     probe_bind: str | None = None
+    """The `HOST:PORT` that serves the health probes alone."""
 
     # A bridge runs if its table is present, and checks that table itself.
     groot: dict[str, Any] | None = None
+    """A table, even an empty one, starts the bridge for GR00T's clients."""
     lerobot: dict[str, Any] | None = None
+    """A table starts the bridge for LeRobot's clients."""
     openpi: dict[str, Any] | None = None
+    """A table, even an empty one, starts the bridge for openpi's clients."""
     web: dict[str, Any] | None = None
+    """A table, even an empty one, starts the web page."""
 
     def pools(self) -> dict[str, "Config"]:
         """Each model's own config, by its name."""

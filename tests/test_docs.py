@@ -5,6 +5,7 @@ CONTRIBUTING.md says what a block may assume.
 
 import json
 import re
+import runpy
 import shlex
 import socket
 import subprocess
@@ -263,6 +264,24 @@ def test_the_pages_that_the_source_names_exist():
     }
     assert named
     assert sorted(each for each in named if not resolves(ROOT, each[1])) == []
+
+
+def test_the_generated_pages_are_fresh_and_have_all_that_is_public():
+    generator = runpy.run_path(DOCS / "reference/generate.py")
+    pages = {page: page.read_text("utf-8") for page in generator["PAGES"]}
+    for page, text in pages.items():
+        assert text == generator["render"](page), "run docs/reference/generate.py"
+    reports = json.loads((ROOT / "tests/contract/surface.json").read_text("utf-8"))["reports"]
+    assert quoted("".join(pages.values())) >= {key for keys in reports.values() for key in keys}
+
+
+def test_the_generator_refuses_what_has_no_description(monkeypatch):
+    generator = runpy.run_path(DOCS / "reference/generate.py")
+    with pytest.raises(LookupError, match="second has no description"):
+        generator["commented"]('    # The first.\n    "first",\n    "second",\n')
+    monkeypatch.setattr(tempoact.Client.drain, "__doc__", "Empty a worker.")
+    with pytest.raises(LookupError, match=r"Client\.drain does not describe undo"):
+        generator["render"](DOCS / "reference/python.md")
 
 
 def test_the_protocol_has_every_message_with_its_fields_and_choices():

@@ -33,17 +33,31 @@ InputMode = Literal["hold", "once", "step", "pause", "event"]
 Cause = Literal["open", "handoff", "resume", "replay", "snapshot", "reopen"]
 
 CloseReason = Literal[
+    # Its client closed it, or left.
     "closed",
+    # The model returned `Final`.
     "end_of_stream",
+    # The hub heard nothing from its client for `lease_s`. A client that was cut off sees `lost`
+    # instead.
     "lease_expired",
+    # It could not be rebuilt, or the server was silent for `lease_s`. Later calls raise `lost` or
+    # `disconnected`.
     "lost",
+    # It repeatedly crashed or hung a worker, or failed to rebuild. Later calls raise `model_error`.
     "poisoned",
+    # It never opened. `open`, `restore` or `fork` raises the cause.
     "refused",
+    # The server stopped.
     "shutdown",
-    # Only of named sessions. After "parked", its client may ask for it again.
+    # It has a name, which was deleted.
     "deleted",
+    # It has a name, and the server stopped or the lease expired. Only the server shows this reason,
+    # because the client asks for the session again.
     "parked",
+    # It has a name, and could not be stored. What it had delivered is kept. Later calls raise
+    # `store_failed` or `too_large`.
     "store_failed",
+    # It has a name, which was opened again.
     "taken_over",
 ]
 

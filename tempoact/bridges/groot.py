@@ -33,9 +33,14 @@ _CUT_OFF = (
 
 @dataclass(frozen=True, kw_only=True)
 class GrootOptions(Options):
+    """The table `[groot]` starts the bridge for Isaac-GR00T's clients."""
+
     bind: str = "127.0.0.1:5555"
-    generation: Literal["B", "C", "D", "E"] = "E"  # assumed where a request does not show its own
+    """Where GR00T's clients connect."""
+    generation: Literal["B", "C", "D", "E"] = "E"
+    """The protocol's generation to assume when a request does not show its own."""
     modalities: dict[str, Any] = field(default_factory=dict)
+    """The reply to `get_modality_config`."""
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,14 @@ _RESET_REPLY: bytes = msgpack.packb({"status": "reset successful"})  # text woul
 
 @dataclass(frozen=True, kw_only=True)
 class OpenpiOptions(Options):
+    """The table `[openpi]` starts the bridge for openpi's clients."""
+
     bind: str = "127.0.0.1:8000"
+    """Where openpi's clients connect."""
     metadata: dict[Any, Any] = field(default_factory=dict)
+    """The table that is sent to each new connection."""
     hosts: list[str] = field(default_factory=list)
+    """The host names that a client may give as its origin."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

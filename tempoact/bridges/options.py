@@ -17,19 +17,36 @@ from tempoact.validation import PositiveFloat, PositiveInt, parse_table
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/bridges.md explains each."""
+    """Every robot bridge's table takes these keys. See docs/integrations.md."""
 
     bind: str
+    """The bridge's `HOST:PORT`. Port 0 is any free one. An address other than loopback needs
+    `insecure`."""
     model: str = ""
+    """Which of the hub's models the bridge serves. The default is the first."""
     token: str | None = field(default=None, repr=False)
+    """The secret that robots must give, as GR00T's `api_token` or openpi's `api_key`. LeRobot's
+    client cannot give one."""
     init: dict[Any, Any] = field(default_factory=dict)
+    """The `init` for the model's `open`."""
     priority: Priority = "normal"
+    """The priority of the robots' sessions."""
     allow_nonfinite: list[str] = field(default_factory=list)
+    """The keys or paths of an observation that may hold NaN and infinity. LeRobot's bridge does not
+    take this."""
     bounds: Any = None
+    """The limits `[low, high]` of the output `actions`. Each is one number, or one for each column.
+    For several outputs, give a table of limits by name."""
     stateless: bool = False
+    """Whether the policy keeps nothing between requests, so that a recovery is no error to the
+    robot."""
     expire_s: PositiveFloat = 300.0
+    """How long a session lasts without a request."""
     timeout_s: PositiveFloat = 60.0
+    """The longest wait for a step, and for a session to open, which includes the model's
+    loading."""
     max_connections: PositiveInt = 256
+    """The most robots that are connected at once."""
 
     def __post_init__(self) -> None:
         try:

@@ -24,14 +24,15 @@ def add_command(
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", help="a TOML file, or a built-in name")
-    parser.add_argument("--model", help="a built-in name, or module:Class")
+    parser.add_argument("--config", help="a TOML file, or a built-in config's name")
+    parser.add_argument("--model", help="a built-in model's name, or module:Class")
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="override any config key; may be repeated",
+        help="override a config key, which may be dotted; the value is TOML or else text; "
+        "repeat it for several keys",
     )
 
 
@@ -55,9 +56,17 @@ def read_config(options: Options, *flags: str, **defaults: Any) -> "Config":
 
 
 def add_access(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--key", help="a key file from tempoact keygen")
-    parser.add_argument("--insecure", action="store_true", help="allow plain text off loopback")
-    parser.add_argument("--timeout", type=positive, default=5.0, metavar="SECONDS")
+    parser.add_argument("--key", metavar="FILE", help="a key file from tempoact keygen")
+    parser.add_argument(
+        "--insecure", action="store_true", help="allow plain text on an address other than loopback"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=positive,
+        default=5.0,
+        metavar="SECONDS",
+        help="how long to wait for the hub (default: %(default)g)",
+    )
 
 
 def positive(text: str) -> float:

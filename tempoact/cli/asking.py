@@ -22,28 +22,50 @@ _NAME_COLUMNS = ("name", "state", "model", "version", "next_index", "bytes", "la
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "status", show_status)
-    parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--session", metavar="ID_OR_LABEL", help="show its late chunks, and why")
+    parser.add_argument(
+        "address",
+        nargs="?",
+        default=DEFAULT_ADDRESS,
+        help="the hub's address (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument(
+        "--session", metavar="ID_OR_LABEL", help="show this session's late chunks, and their causes"
+    )
     arguments.add_access(parser)
 
     parser = add_command(commands, "sessions", show_sessions)
-    parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--delete", metavar="NAME", help="delete this one for good")
-    parser.add_argument("--owner", help="whose to delete, if several have that name")
+    parser.add_argument(
+        "address",
+        nargs="?",
+        default=DEFAULT_ADDRESS,
+        help="the hub's address (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--delete", metavar="NAME", help="delete this named session for good")
+    parser.add_argument(
+        "--owner", help="the key whose session to delete, if several have that name"
+    )
     arguments.add_access(parser)
 
     parser = add_command(commands, "drain", drain)
-    parser.add_argument("worker")
-    parser.add_argument("--address", default=DEFAULT_ADDRESS)
-    parser.add_argument("--undo", action="store_true", help="let it take sessions again")
+    parser.add_argument("worker", help="the worker's id")
+    parser.add_argument(
+        "--address", default=DEFAULT_ADDRESS, help="the hub's address (default: %(default)s)"
+    )
+    parser.add_argument("--undo", action="store_true", help="let the worker take sessions again")
     arguments.add_access(parser)
 
     parser = add_command(commands, "keygen", generate_key)
-    parser.add_argument("folder", type=Path, help="the hub's keys; created if it is missing")
-    parser.add_argument("--role", choices=curve.ROLES, help="default: one key for each role")
-    parser.add_argument("--name", help="default: the role")
+    parser.add_argument(
+        "folder", type=Path, help="the folder of the hub's keys, which is made if it is missing"
+    )
+    parser.add_argument(
+        "--role",
+        choices=curve.ROLES,
+        help="the role of the new key (default: one key for each role)",
+    )
+    parser.add_argument("--name", help="the new key's name (default: its role)")
 
 
 def show_status(options: Options) -> None:

@@ -31,9 +31,15 @@ class _Walk(NamedTuple):
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "demo", demo)
-    parser.add_argument("--sessions", type=whole, default=8)
-    parser.add_argument("--seconds", type=positive, default=20.0)
-    parser.add_argument("--picture", type=Path, metavar="FILE.gif", help="save them side by side")
+    parser.add_argument(
+        "--sessions", type=whole, default=8, help="the number of players (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seconds", type=positive, default=20.0, help="how long they play (default: %(default)g)"
+    )
+    parser.add_argument(
+        "--picture", type=Path, metavar="FILE.gif", help="save what they saw, side by side"
+    )
 
 
 def demo(options: Options) -> None:

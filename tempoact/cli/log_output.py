@@ -17,8 +17,20 @@ _STDERR_FD = 2  # and not sys.stderr, whose lock a blocked write would keep at t
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     levels = ("debug", "info", "warning", "error")
-    parser.add_argument("--log-level", type=str.lower, choices=levels, default="info")
-    parser.add_argument("--log-format", type=str.lower, choices=_FORMATS, default="text")
+    parser.add_argument(
+        "--log-level",
+        type=str.lower,
+        choices=levels,
+        default="info",
+        help="the lowest level that is logged (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--log-format",
+        type=str.lower,
+        choices=_FORMATS,
+        default="text",
+        help="the form of the log's lines (default: %(default)s)",
+    )
 
 
 @contextmanager

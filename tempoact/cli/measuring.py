@@ -22,33 +22,76 @@ from tempoact.sim.fleet import Robots
 
 def add_commands(commands: Commands) -> None:
     bench_parser = parser = add_command(commands, "bench", bench)
-    parser.add_argument("trace", type=Path)
-    parser.add_argument("--clock", choices=("sim", "real"), default="sim")
-    parser.add_argument("--policy", choices=(*POLICIES, "all"), help="default: the config's")
-    parser.add_argument("--workers", type=arguments.whole)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("trace", type=Path, help="a file of arrivals, inputs and departures")
+    parser.add_argument(
+        "--clock",
+        choices=("sim", "real"),
+        default="sim",
+        help="simulate the server, or run a real one (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--policy",
+        choices=(*POLICIES, "all"),
+        help="a scheduling policy or a baseline (default: the config's policy)",
+    )
+    parser.add_argument(
+        "--workers", type=arguments.whole, help="the number of workers (default: the config's)"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the logs and the report",
+    )
     parser.add_argument("--quiet", action="store_true", help="print no table")
 
     plan_parser = parser = add_command(commands, "plan", plan)
     parser.add_argument("trace", type=Path, help="a trace, or a fleet of robots in a .toml file")
-    parser.add_argument("--stall-ratio", type=float, default=0.01, help="the most to allow")
-    parser.add_argument("--policy", choices=POLICIES, help="default: the config's")
+    parser.add_argument(
+        "--stall-ratio",
+        type=float,
+        metavar="SHARE",
+        default=0.01,
+        help="the largest share of stalled time or starved ticks to allow (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--policy",
+        choices=POLICIES,
+        help="a scheduling policy or a baseline (default: the config's policy)",
+    )
 
     for parser in (bench_parser, plan_parser):
-        parser.add_argument("--seed", type=arguments.whole, default=0)
+        parser.add_argument(
+            "--seed",
+            type=arguments.whole,
+            default=0,
+            help="the seed of the run (default: %(default)s)",
+        )
         parser.add_argument("--until", type=positive, metavar="SECONDS", help="cut the trace short")
         parser.add_argument(
             "--adaptive", action="store_true", help="let the server choose each chunk's form"
         )
-        parser.add_argument("--profile", metavar="FILE", help="from tempoact profile")
+        parser.add_argument("--profile", metavar="FILE", help="a file from tempoact profile")
         arguments.add_config(parser)
 
     parser = add_command(commands, "report", report)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in DIR")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="the folders of the runs")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="the file to write (default: report.html in the first folder)",
+    )
 
     parser = add_command(commands, "profile", profile)
-    parser.add_argument("--out", type=Path, default=Path("profile.json"), metavar="FILE")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("profile.json"),
+        metavar="FILE",
+        help="the file to write (default: %(default)s)",
+    )
     arguments.add_config(parser)
 
 

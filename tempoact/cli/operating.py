@@ -35,12 +35,29 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "serve", serve)
     parser.add_argument("named_config", nargs="?", metavar="CONFIG", help="the same as --config")
     arguments.add_config(parser)
-    parser.add_argument("--workers", type=arguments.whole)
-    parser.add_argument("--bind", metavar="ADDRESS", help=f"default: {DEFAULT_ADDRESS}")
-    parser.add_argument("--keys", metavar="FOLDER", help="from tempoact keygen")
-    parser.add_argument("--insecure", action="store_const", const=True, help="need no keys")
     parser.add_argument(
-        "--web", nargs="?", const="", metavar="HOST:PORT", help="serve the page too"
+        "--workers",
+        type=arguments.whole,
+        help="the number of workers to start (default: the config's)",
+    )
+    parser.add_argument(
+        "--bind",
+        metavar="ADDRESS",
+        help=f"the hub's address (default: the config's, or {DEFAULT_ADDRESS})",
+    )
+    parser.add_argument("--keys", metavar="FOLDER", help="a folder from tempoact keygen")
+    parser.add_argument(
+        "--insecure",
+        action="store_const",
+        const=True,
+        help="allow plain text on an address other than loopback",
+    )
+    parser.add_argument(
+        "--web",
+        nargs="?",
+        const="",
+        metavar="HOST:PORT",
+        help="serve the web page too, by default on a free port of loopback",
     )
     _add_supervision(parser)
 
@@ -50,18 +67,26 @@ def add_commands(commands: Commands) -> None:
         required=True,
         action="append",
         metavar="ADDRESS",
-        help="repeat it for several hubs",
+        help="the hub's address; repeat it for several hubs",
     )
-    parser.add_argument("--id", help="default: the host's name and a random ending")
+    parser.add_argument(
+        "--id", help="the worker's id (default: the host's name and a random ending)"
+    )
     parser.add_argument("--pool", metavar="NAME", help="which of the hub's models it serves")
-    parser.add_argument("--upgrade", action="store_true", help="replace that model's version")
-    parser.add_argument("--device", help="default: the hub's; cuda means cuda:$LOCAL_RANK")
+    parser.add_argument(
+        "--upgrade",
+        action="store_true",
+        help="make this worker's version of the model the current one",
+    )
+    parser.add_argument(
+        "--device", help="where the model runs; cuda means cuda:$LOCAL_RANK (default: the hub's)"
+    )
     parser.add_argument(
         "--grace",
         type=arguments.positive,
         default=LEAVING_GRACE_S,
         metavar="SECONDS",
-        help=f"to hand its sessions over after SIGTERM; default: {LEAVING_GRACE_S:g}",
+        help="the time to hand its sessions over after SIGTERM (default: %(default)g)",
     )
     arguments.add_config(parser)
     arguments.add_access(parser)

@@ -23,9 +23,10 @@ def check(
     config: str | os.PathLike[str] | None = None,
     **overrides: Any,
 ) -> list[str]:
-    """Try a model on its examples. Return each fault with its cure, so nothing if it is sound.
+    """Try a model on its examples, and return a list of its faults, each with its cure.
 
-    `model`, `config` and any config key, such as `model_options`, are as for `serve`.
+    The list is empty if the model is sound. `model`, `config` and any config key, such as
+    `model_options`, are as for `serve`.
     """
     overrides |= {} if model is None else {"model": model}
     given = name_model(overrides)

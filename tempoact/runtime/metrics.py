@@ -1,4 +1,4 @@
-"""The hub's Prometheus metrics. Their names and labels are public: see docs/monitoring.md.
+"""The hub's Prometheus metrics. Their names and labels are public, and the reference is their help.
 
 Distributions are recorded as the hub's messages pass. All else is read from the status document
 at each scrape, and costs nothing in between.
@@ -36,17 +36,27 @@ _HUB_COUNTERS = {
     "carried_over": ("carried_over", "Sessions whose states went on with other weights."),
     "exports_failed": ("export_failures", "States that a worker could not copy out."),
     "internal_errors": ("internal_errors", "Exceptions that the hub met and survived."),
-    "link_failures": ("link_failures", "Handoffs whose tensor channel failed."),
+    "link_failures": (
+        "link_failures",
+        "Handoffs that went another way as a tensor channel failed.",
+    ),
     "recoveries": ("recoveries", "Sessions rebuilt after their state was lost."),
-    "reopens": ("reopens", "Sessions that started afresh, as on a new version."),
+    "reopens": ("reopens", "Sessions that started afresh, on a new version or after a loss."),
     "suspensions": ("suspensions", "Idle sessions moved off their device."),
     "unparked": ("unparked", "Named sessions that were built again from the store."),
     "worker_exits": ("worker_exits", "Joined workers that were told to stop."),
-    "worker_failures": ("worker_failures", "Workers that crashed, hung or lost their link."),
+    "worker_failures": (
+        "worker_failures",
+        "Workers that crashed, hung, lost their link or were refused.",
+    ),
 }
 # By name: the help, the label, and the hub's counter for each value of that label.
 _HUB_OUTCOMES = {
-    "admissions": ("Requests for a session.", "outcome", {x: x for x in ("admitted", "rejected")}),
+    "admissions": (
+        "Requests for a session, which were admitted or rejected for lack of room.",
+        "outcome",
+        {x: x for x in ("admitted", "rejected")},
+    ),
     "closes": ("Sessions that ended.", "reason", {x: f"closed_{x}" for x in get_args(CloseReason)}),
     "handoffs": (
         "Moves of a session between workers.",
@@ -59,7 +69,7 @@ _HUB_OUTCOMES = {
         {x: f"late_{x}" for x in get_args(LateCause)},
     ),
     "snapshots": (
-        "Snapshots for recovery.",
+        "Snapshots for recovery, which were stored or skipped for lack of memory.",
         "outcome",
         {"stored": "snapshots", "skipped": "snapshots_skipped"},
     ),
@@ -67,14 +77,17 @@ _HUB_OUTCOMES = {
 # By the key in a worker's status.
 _WORKER_GAUGES = {
     "sessions": ("worker_sessions", "Sessions that the worker owns."),
-    "active": ("worker_active_sessions", "Those of its sessions that want chunks."),
-    "waiting": ("worker_waiting_sessions", "Sessions in its batcher's queue."),
+    "active": ("worker_active_sessions", "The worker's sessions that want chunks."),
+    "waiting": ("worker_waiting_sessions", "The worker's sessions that wait for a call."),
     "capacity": ("worker_capacity_sessions", "Sessions that it could stream in real time."),
-    "slots": ("worker_slots", "States that it has room for."),
-    "memory_bytes": ("device_memory_bytes", "Memory in use on its device."),
+    "slots": ("worker_slots", "States of its mean size that the worker has room for."),
+    "memory_bytes": (
+        "device_memory_bytes",
+        "Memory that torch has reserved on a GPU, or else the worker's resident size.",
+    ),
 }
 _WORKER_COUNTERS = {
-    "busy_s": ("device_busy_seconds", "Time spent in model calls."),
+    "busy_s": ("device_busy_seconds", "Time spent in model calls. Its rate is the utilisation."),
     "deadline_misses": ("deadline_misses", "Chunks that were late because of the worker."),
     "graph_fallbacks": ("graph_fallbacks", "Times that eager code ran in place of a CUDA Graph."),
 }
@@ -94,15 +107,25 @@ class Metrics:
         self._batch_size = self._histogram("batch_size", "Sessions in a model call.", _BATCH_SIZES)
 
         seconds = _SECONDS + _SECONDS_TAIL
-        stages = self._histogram("stage_seconds", "Time spent in each stage.", seconds, "stage")
+        stages = self._histogram(
+            "stage_seconds",
+            "A chunk's wait for its call (queue), its time from there until it is encoded "
+            "(compute), and a call's step and commit (call).",
+            seconds,
+            "stage",
+        )
         self._queue_s, self._compute_s, self._call_s = map(
             stages.labels, ("queue", "compute", "call")
         )
         self._credit_s = self._histogram(
-            "credit_seconds", "What a client had left to play as a chunk arrived.", (0, *seconds)
+            "credit_seconds",
+            "What a client had left to play as a streamed chunk arrived. It is 0 after a stall.",
+            (0, *seconds),
         )
         self._action_s = self._histogram(
-            "action_latency_seconds", "From an input's arrival until its first item plays.", seconds
+            "action_latency_seconds",
+            "The time from a streamed input's arrival at the hub until its first item plays.",
+            seconds,
         )
         self._chunks = Counter("tempoact_chunks", "Chunks sent to clients.", registry=self.registry)
 
@@ -179,15 +202,22 @@ def _hub_gauges(status: Status) -> Iterator[Metric]:
     journal_bytes = sum(session["journal_bytes"] for session in status["sessions"])
     for name, text, value in (
         ("mailbox_inputs", "Unacknowledged inputs of all sessions.", sum(depths)),
-        ("fullest_mailbox_inputs", "The most that one session has.", max(depths, default=0)),
-        ("journal_bytes", "Inputs kept for replay.", journal_bytes),
+        (
+            "fullest_mailbox_inputs",
+            "The most unacknowledged inputs of one session.",
+            max(depths, default=0),
+        ),
+        ("journal_bytes", "Inputs or records kept for recovery and for going back.", journal_bytes),
     ):
         yield GaugeMetricFamily(f"tempoact_{name}", text, value)
 
 
 def _model_gauges(models: dict[str, Status]) -> Iterator[Metric]:
     demand = {name: model["demand_workers"] for name, model in models.items()}
-    text = "Workers that the model's sessions would fill."
+    text = (
+        "Average workers that the model's sessions would fill, in compute or in slots, counting "
+        "those that wait. It is 1 while a client asks for a model with no worker. Scale on this."
+    )
     yield _family(GaugeMetricFamily, "model_demand_workers", text, "model", demand)
     for key, text in (("workers", "Workers that have loaded."), ("sessions", "Admitted sessions.")):
         counts = Tally[tuple[str, str]]()

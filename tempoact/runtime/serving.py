@@ -41,10 +41,11 @@ _Models = _Given | Mapping[str, _Given]  # with `models`, by the pool's name
 
 
 def serve(config: str | os.PathLike[str] | None = None, **overrides: Any) -> "Runtime":
-    """Start a server from a TOML path or a built-in config's name, and return when it is ready.
+    """Start a server, and return its `Runtime` once the workers are ready.
 
-    Any config key can be overridden. `model` may also be a Model's class, or an instance that
-    the workers, which must then be threads, share. So may the `model` in each table of `models`.
+    `config` is a TOML file or a built-in config's name, and the keywords override its keys. See
+    docs/reference/configuration.md. `model` may also be a `Model`'s class, or an instance that the
+    workers share, if they are threads. So may the `model` in each table of `models`.
     """
     stop_if_importing()
     given: _Models = name_model(overrides)
@@ -82,7 +83,8 @@ class Runtime:
     """A running server. Closing it ends its sessions, threads and processes."""
 
     addresses: dict[str, str]
-    """Where it listens: "hub", and "metrics", "probes" and the bridges if they are configured."""
+    """Where it listens, by name. It has `"hub"`, and also `"metrics"`, `"probes"`, `"web"`,
+    `"groot"`, `"lerobot"` and `"openpi"` if they are configured."""
 
     def __init__(self, config: Config, model: _Models = None) -> None:
         self._config = config
@@ -103,10 +105,11 @@ class Runtime:
 
     @property
     def address(self) -> str:
-        """What `connect` takes."""
+        """The hub's address, which `connect` takes."""
         return self.addresses["hub"]
 
     def close(self) -> None:
+        """Stop the server, as leaving its `with` block does."""
         if os.getpid() == self._pid:  # a forked copy of the host does not own the server
             with self._closing:
                 self._cleanup.close()

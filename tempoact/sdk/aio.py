@@ -25,7 +25,10 @@ from tempoact.transport.wire.payload import pack
 def connect_async(
     address: Addresses, *, timeout: float = 30.0, key: KeyPath = None, insecure: bool = False
 ) -> "AsyncClient":
-    """Like `connect`. Await the result, or use it in `async with`."""
+    """Connect as `connect` does, with the same `timeout`, `key` and `insecure`.
+
+    Await the result, or use it in `async with`.
+    """
     return AsyncClient(Connection(address, key, insecure, timeout))
 
 
@@ -41,6 +44,12 @@ def declared_actions(session: "AsyncSession") -> Any:
 
 
 class AsyncClient:
+    """The asyncio form of `Client`.
+
+    Cancelling `open` leaves no session behind. It leaves no new name either, unless the server or
+    its store is away.
+    """
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._actor = connection.actor
@@ -192,6 +201,11 @@ class AsyncClient:
 
 
 class AsyncSession(AsyncSessionBase):
+    """The asyncio form of `Session`. Read `frames()` and `chunks()` with `async for`.
+
+    A cancelled `step` still applies, unless it was waiting for room.
+    """
+
     def __init__(self, connection: Connection, remote: RemoteSession) -> None:
         super().__init__(connection, remote)
         self._run = connection.run_async

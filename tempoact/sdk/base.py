@@ -19,10 +19,12 @@ class SessionBase:
 
     @property
     def id(self) -> str:
+        """The session's id, as the status shows it and `Client.migrate` takes it."""
         return self._remote.id
 
     @property
     def name(self) -> str | None:
+        """The name under which the session is stored, or `None`."""
         return self._remote.spec.name
 
     @property
@@ -52,24 +54,27 @@ class SessionBase:
 
     @property
     def epoch(self) -> int:
-        """Grows with every change of owner."""
+        """A number that grows with every change of the session's worker."""
         return self._assigned.epoch
 
     @property
     def rate(self) -> float:
+        """The session's items a second."""
         return self._assigned.rate
 
     @property
     def chunk_items(self) -> int:
+        """The number of items in a full chunk."""
         return self._assigned.chunk_items
 
     @property
     def dropped_chunks(self) -> int:
-        """Chunks that `latest` delivery dropped because the consumer fell behind."""
+        """The number of chunks that `"latest"` delivery dropped because you fell behind."""
         return self._remote.playback.dropped_chunks
 
     @property
     def close_reason(self) -> client.CloseReason | None:
+        """Why it ended, or `None` while it is open. See docs/reference/errors.md#close-reasons."""
         return self._remote.closed.reason if self._remote.closed else None
 
     def request_key_frame(self) -> None:
@@ -87,6 +92,10 @@ class SessionBase:
 
 class BlockingSessionBase(SessionBase):
     def close(self) -> None:
+        """Free the session, as leaving its `with` block does.
+
+        A named session first applies its waiting steps and events, and stays in the store.
+        """
         closing = operations.close_session(self._actor, self._remote)
         try:
             self._connection.end([self._remote], closing)

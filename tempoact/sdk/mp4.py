@@ -23,9 +23,10 @@ _MUXER = {"movflags": "hybrid_fragmented", "frag_duration": "500000", "flush_pac
 
 
 def write_mp4(file: str | os.PathLike[str] | BinaryIO, videos: Iterable[Video], rate: float) -> int:
-    """Write one output's videos as they come, from the first key one on. Return the frame count.
+    """Write one output's `Video`s to an MP4 file as they come, and return the number of frames.
 
-    The file plays up to its last second, even after a kill or a full disk.
+    `file` is a path or a binary file, and `rate` is in frames a second. Videos before the first key
+    one are left out. The file plays up to its last second, even after a kill or a full disk.
     """
     av, rate = require_av(), arguments.plain(rate)
     if not (isinstance(rate, int | float) and 0 < rate <= _TICKS_PER_S):

@@ -16,9 +16,15 @@ Reset = Literal["rebuilt", "snapshot", "reopen"]
 
 @dataclass(frozen=True)
 class Timing:
-    queue_s: float  # from the input's arrival, or the previous chunk if later, to the step's start
+    """Where a chunk's time went on its worker."""
+
+    queue_s: float
+    """The time from the input's arrival, or from the previous chunk if that is later, to the start
+    of the step."""
     compute_s: float
+    """The time from the start of the step to its output."""
     batch_size: int
+    """The number of sessions in that step."""
 
 
 class _Run(NamedTuple):
@@ -56,19 +62,31 @@ class Chunk:
         version: str = "",
     ) -> None:
         self.index = message.index
+        """The chunk's number, from 0. Numbers never repeat, and only `"latest"` delivery leaves
+        gaps."""
         self.input_id = message.input_id
+        """The id of the input that made it, or of its last event if the session was paused. A
+        session's inputs and events count together, from 1."""
         self.items = message.items
+        """The length of its arrays' first axis."""
         self.final = message.final
-        self.paused = message.paused  # the model ended its turn with it
-        self.key = not message.delta  # a viewer of its `videos` can start here
-        self.reset = reset  # how a recovery changed the state just before this chunk, if it did
-        self.version = version  # the fingerprint of the model that made it
+        """Whether the model ended the stream with it."""
+        self.paused = message.paused
+        """Whether the model ended its turn with it."""
+        self.key = not message.delta
+        """Whether a viewer of its `videos` can start here."""
+        self.reset = reset
+        """How the state changed just before this chunk, or `None` if it did not. `"snapshot"` and
+        `"reopen"` mean that it went back to an earlier state. `"rebuilt"` means that it was not
+        reproduced exactly, or met other weights. See docs/sessions.md#recovery."""
+        self.version = version
+        """The fingerprint of the model that made it."""
         self._message = message
         self._runs = runs.extend(message) if runs else {}
 
     @cached_property
     def data(self) -> dict[str, Any]:
-        """Decoded on first use, by the thread that wants it."""
+        """The model's output. It is decoded on first use, by the thread that asks for it."""
         data: dict[str, Any] = unpack(self._message.data)
         for name, run in self._runs.items():
             data[name] = run.decoder.decode(run.videos)
@@ -76,7 +94,7 @@ class Chunk:
 
     @property
     def videos(self) -> dict[str, video.Video]:
-        """The outputs that came as JPEG or H.264, still compressed."""
+        """A `Video` for each output that came as JPEG or H.264, still compressed."""
         if not self._message.jpeg:
             return {name: run.videos[-1] for name, run in self._runs.items()}
         data = unpack(self._message.data)
@@ -84,16 +102,17 @@ class Chunk:
 
     @property
     def form(self) -> Form | None:
-        """None unless the model has forms."""
+        """Its `Form`, or `None` if the model has no forms."""
         return self._message.form and Form(*self._message.form)
 
     @property
     def event_id(self) -> int:
-        """Of the last event that it applied, or 0 if it applied none."""
+        """The id of the last event that it applied, or 0 if it applied none."""
         return self._message.event_id
 
     @property
     def timing(self) -> Timing:
+        """Its `Timing`."""
         return Timing(self._message.queue_s, self._message.compute_s, self._message.batch_size)
 
     def __repr__(self) -> str:
@@ -102,13 +121,16 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Frame:
-    """One item of a chunk."""
+    """One item of a chunk. `frame[key]` is short for `frame.data[key]`."""
 
     chunk: Chunk
+    """The `Chunk` that it belongs to."""
     offset: int
+    """Its position in that chunk, from 0."""
 
     @property
     def input_id(self) -> int:
+        """The id of the input that made its chunk."""
         return self.chunk.input_id
 
     @property

@@ -27,14 +27,19 @@ class VectorChunk:
 
     def __init__(self, chunk: Chunk) -> None:
         self.index = chunk.index
-        self.reset = chunk.reset  # how a recovery has changed the vector since its last step
+        """The call's number, from 0."""
+        self.reset = chunk.reset
+        """How a recovery has changed all rows since the last step, as for `Chunk.reset`."""
         self.version = chunk.version
+        """The fingerprint of the model that made it."""
         self._chunk = chunk
         self._errors_were_read = False
 
     @cached_property
     def data(self) -> dict[str, Any]:
-        """A row that has no value for a key has zeros there, or None in a list."""
+        """The outputs. Numbers and arrays become arrays, and other values become lists. A row that
+        has failed, has ended or lacks a key has zeros there, or `None` in a list. If a row has
+        failed, this raises its error until you have read `errors`."""
         if self._errors and not self._errors_were_read:  # or the zeros would pass for an output
             first = next(iter(self._errors.values()))
             raise Error(first.code, f"{first.message}; read `errors` to go on with the other rows")
@@ -43,7 +48,7 @@ class VectorChunk:
 
     @property
     def errors(self) -> dict[int, Error]:
-        """By row."""
+        """A dict from each row that failed to its `Error`."""
         self._errors_were_read = True
         return self._errors
 
@@ -55,7 +60,7 @@ class VectorChunk:
 
     @property
     def items(self) -> np.ndarray:
-        """How many each row has made. A row that has fewer than others is padded with zeros."""
+        """How many items each row has made. A row with fewer than others is padded with zeros."""
         return np.asarray(self._chunk.data["items"])
 
     @property
@@ -65,10 +70,12 @@ class VectorChunk:
 
     @property
     def paused(self) -> np.ndarray:
+        """Whether each row's output was a `Pause`."""
         return np.asarray(self._chunk.data["paused"])
 
     @property
     def timing(self) -> Timing:
+        """Its `Timing`."""
         return self._chunk.timing
 
     def __repr__(self) -> str:
@@ -182,11 +189,15 @@ def _reset_of(chunk: Chunk) -> Reset | None:
 class _VectorBase(SessionBase):
     @property
     def rows(self) -> int:
+        """The number of states that it holds."""
         return self._remote.spec.rows
 
 
 class Vector(_VectorBase, BlockingSessionBase):
-    """Many states of one model, which step together. Each call applies exactly once."""
+    """Many states of one model, which step together. Each call applies exactly once.
+
+    `Client.open_vector` returns one. See docs/vectors.md.
+    """
 
     def step(self, value: Any, *, timeout: float | None = None) -> VectorChunk:
         """Step every row that has not ended. Each value has a first axis that counts the rows."""
@@ -195,9 +206,10 @@ class Vector(_VectorBase, BlockingSessionBase):
     def reset(
         self, rows: Any = None, seeds: Any = None, *, timeout: float | None = None
     ) -> VectorChunk:
-        """Open these rows afresh, by default with seeds that no row has had.
+        """Open these rows afresh. `rows` is a number, a list, a mask, or `None` for all.
 
-        `rows` is a number, a list of them, or a mask. None means all.
+        Without `seeds`, the n-th reset of row i has the seed `seed + n * vector.rows + i`, which no
+        row has had.
         """
         resetting = change(self._remote, pack_reset(self.rows, rows, seeds))
         return self._connection.run(resetting, timeout)
@@ -207,7 +219,8 @@ class Vector(_VectorBase, BlockingSessionBase):
     ) -> VectorChunk:
         """Give these rows the state of the row `source`, or each that of its own in a list.
 
-        With `seeds`, the model's `reseed` then gives each copy a future of its own.
+        All sources are read first, so rows can swap. With `seeds`, the model's `reseed` then gives
+        each copy a future of its own.
         """
         copying = change(self._remote, pack_copy(self.rows, source, rows, seeds))
         return self._connection.run(copying, timeout)
@@ -220,13 +233,16 @@ class Vector(_VectorBase, BlockingSessionBase):
     def fork(
         self, *, seed: int | None = None, name: str | None = None, timeout: float | None = None
     ) -> "Vector":
-        """Open a copy of the vector. With `seed`, row i is reseeded with `seed + i`."""
+        """Open a copy of the vector, which is stored if it has a `name`.
+
+        With a `seed`, row i is reseeded with `seed + i`.
+        """
         forking = operations.fork(self._actor, self._remote, None, name, seed)
         return Vector(self._connection, self._connection.run(forking, timeout))
 
 
 class AsyncVector(_VectorBase, AsyncSessionBase):
-    """Each method is documented at its blocking twin."""
+    """The asyncio form of `Vector`."""
 
     async def step(self, value: Any, *, timeout: float | None = None) -> VectorChunk:
         stepping = step(self._actor, self._remote, pack_step(value))

@@ -14,11 +14,16 @@ DEFAULT_QUALITY = 85
 class Video:
     """One output's frames in one chunk, as the worker compressed them."""
 
-    codec: str  # "jpeg", or H.264's name in WebCodecs, such as "avc1.42C01E"
-    width: int  # H.264 holds one more column or row where this is odd
+    codec: str
+    """Either `"jpeg"`, or H.264's name in WebCodecs, such as `"avc1.42C01E"`."""
+    width: int
+    """The frames' width. H.264 repeats the last column if this is odd, so crop to it."""
     height: int
-    key: bool  # it can be decoded without the chunks before it
-    frames: list[bytes] = field(repr=False)  # JPEG files, or access units in Annex B's format
+    """The frames' height, for which the same holds."""
+    key: bool
+    """Whether it can be decoded without the chunks before it."""
+    frames: list[bytes] = field(repr=False)
+    """One JPEG file for each frame, or one H.264 access unit in Annex B's format."""
 
 
 def is_video(value: Any) -> bool:

@@ -72,10 +72,16 @@ class Lateness:
 
     def _describe(self, history: _History, *, ended: bool) -> dict[str, Any]:
         return {
+            # The session's id.
             "id": history.id,
+            # Its label.
             "label": history.label,
+            # Whether it has ended.
             "ended": ended,
+            # The number of its late chunks, by cause. See docs/monitoring.md.
             "causes": dict(history.causes.most_common()),
+            # Its last 32 late chunks. Each has its `index`, `ago_s`, `late_s`, `cause`, `worker`
+            # and `batch_size`.
             "recent": [
                 {
                     "index": late.chunk_index,

@@ -37,12 +37,23 @@ class _Feature:
 
 @dataclass(frozen=True, kw_only=True)
 class LeRobotOptions(Options):
+    """The table `[lerobot]` starts the bridge for LeRobot's remote client."""
+
     deployment: str
+    """The name that robots ask for."""
     semantics: str
+    """Your own label for the units and conventions. A robot must give the same."""
     bind: str = "127.0.0.1:7447"
+    """Where LeRobot's clients connect."""
     joints: list[str] = field(default_factory=list)
+    """The names of the action's values, and of the state's, in the policy's order. The default is
+    the checkpoint's, if it records them."""
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Other `names` or `semantics` for a feature, as in
+    `features."observation.state".names = [...]`. A state that is wider than the action needs this,
+    and so does a simulator."""
     expire_s: PositiveFloat = 30.0
+    """How long a session lasts if its robot has not shown its liveliness token."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,22 +23,50 @@ _ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:[0-9]{1,5})?")
 
 @dataclass(frozen=True)
 class Options:
+    """The table `[web]` starts the page and its bridge. See docs/web.md."""
+
     bind: str = "127.0.0.1:0"
+    """The page's `HOST:PORT`. Port 0 is any free one."""
     token: str | None = field(default=None, repr=False)
+    """A secret of at least 16 characters that lets its bearer play, and look at `/server`."""
     operator_token: str | None = field(default=None, repr=False)
+    """A token that also gives operator rights. Once any token, `ticket_secret` or the server's
+    `keys` is set, it is the only way to get them."""
     hosts: list[str] = field(default_factory=list)
+    """The names by which browsers reach the page, besides IP addresses, `localhost` and the
+    machine's own. This key needs `token` or `ticket_secret`."""
     max_connections: PositiveInt = 128
+    """The most open connections of any kind. Further ones are closed."""
     ticket_secret: str | None = field(default=None, repr=False)
+    """A secret of at least 32 characters with which your site signs tickets. See
+    docs/web.md#tickets."""
     origins: list[str] = field(default_factory=list)
+    """Other sites, such as `https://www.example.org`, whose pages may play and may frame the
+    page."""
     max_watchers: NonNegativeInt = 16
+    """The most watchers of one world."""
     max_save_bytes: NonNegativeInt = 32 * 2**20
+    """The largest save that a player may download or open."""
     encoding: Literal["h264", "jpeg"] | None = None
+    """How frames are compressed. The default is `"h264"` if the `video` extra is installed. A
+    browser without WebCodecs gets JPEG, and browsers offer WebCodecs only over HTTPS and on
+    `localhost`."""
     quality: Annotated[int, Meta(ge=1, le=100)] | None = None
+    """The quality of that compression. The default is 85."""
     kept_worlds: Annotated[int, Meta(ge=0, le=1000)] = 20
+    """The most worlds that are kept for one player. Those that were never steered, or were left by
+    a rewind, make room first, and then the oldest. With 0, nothing is written to disk."""
     kept_s: PositiveFloat = 30 * 86_400.0
+    """How long a world is kept after it was last played. `store_expiry_s` applies if it is
+    shorter."""
     kept_bytes: PositiveInt = 8 * 2**30
+    """The most that all players' worlds may take, up to half of `store_bytes`. A player with more
+    than two worlds gets a sixteenth of it at most."""
     record: Annotated[str, Meta(min_length=1)] | None = None
+    """A folder that gets a recording of each stay in a world. This needs the `record` extra. The
+    page tells its players, and deleting a world does not delete its recordings."""
     record_bytes: PositiveInt = 16 * 2**30
+    """The size of that folder at which recording stops, until you take files away."""
 
     def __post_init__(self) -> None:
         for key in ("token", "operator_token"):

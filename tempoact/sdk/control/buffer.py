@@ -19,16 +19,25 @@ Recent = tuple[tuple[int, Any], ...]  # steps with their frozen observations, th
 
 @dataclass(slots=True)
 class Counters:
-    """A control loop's totals."""
+    """What `ControlLoop.counters` has counted."""
 
-    ticks: int = 0  # all that were made
-    late: int = 0  # ticks that drew on the prefetched actions, because a chunk was overdue
-    starved: int = 0  # ticks that got the fallback
-    skipped: int = 0  # actions whose ticks had passed when they arrived
-    chunks: int = 0  # all that arrived
-    state_losses: int = 0  # recoveries that took the model's state back in time
-    stale: int = 0  # observations that took too long on their way to be run
-    unrecorded: int = 0  # ticks that `record` had to drop
+    ticks: int = 0
+    """The ticks that were made."""
+    late: int = 0
+    """The ticks that used prefetched actions because a chunk was overdue, or with `wait_s` an
+    earlier chunk's. This rises before ticks starve."""
+    starved: int = 0
+    """The ticks that got the fallback."""
+    skipped: int = 0
+    """The actions whose steps had passed when they arrived. A few for each chunk are normal."""
+    chunks: int = 0
+    """The chunks that were received."""
+    state_losses: int = 0
+    """The times that the session reopened, went back to an earlier state, or was rebuilt."""
+    stale: int = 0
+    """The observations that took so long to arrive that the server did not run them."""
+    unrecorded: int = 0
+    """The ticks that `record` had to drop."""
 
 
 @dataclass(slots=True)

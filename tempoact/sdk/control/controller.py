@@ -28,20 +28,29 @@ _TOO_FAST = 1.5
 
 @dataclass(slots=True)
 class Tick:
-    """What a control loop gives its robot for one tick."""
+    """What one tick of a control loop returns."""
 
-    action: Any  # a read-only array, or the fallback if starved
-    starved: bool  # there was no fresh action
-    step: int  # of the policy, in this episode
-    age_s: float  # of the observation that the action was made from; infinite if starved
-    error: Error | None  # why it starved, or what was wrong with a recent observation or chunk
-    chunk: ActionChunk | None = None  # that the action comes from
-    connected: bool = True  # false if the server is silent for 0.75 s, or lacks the session
-    reason: Reason | None = None  # why it starved
+    action: Any
+    """This step's action, as a read-only array, or else the fallback."""
+    starved: bool
+    """Whether the action is the fallback."""
+    step: int
+    """The policy's step in this episode."""
+    age_s: float
+    """The age of the observation that the action was made from. It is infinite if starved."""
+    error: Error | None
+    """Why it starved, or what was wrong with a recent observation or chunk, or else `None`."""
+    chunk: ActionChunk | None = None
+    """The `ActionChunk` that the action comes from, or `None` if starved."""
+    connected: bool = True
+    """False once the server has been silent for 0.75 s, does not have the session, or has come back
+    with actions of another shape."""
+    reason: Reason | None = None
+    """Why it starved, or else `None`. See docs/robots.md#guards."""
 
     @property
     def version(self) -> str | None:
-        """Of the model that made the action."""
+        """The fingerprint of the model that made the action, or `None` if starved."""
         return self.chunk.version if self.chunk else None
 
 

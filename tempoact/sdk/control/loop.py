@@ -52,12 +52,12 @@ class _Loop(SessionBase):
 
     @property
     def rate(self) -> float:
-        """Ticks a second."""
+        """How many times a second to call `tick`."""
         return self._controller.cadence.tick_rate
 
     @property
     def counters(self) -> Counters:
-        """A copy of the totals over all episodes."""
+        """A copy of the totals over all episodes. See docs/reference/python.md#control-counters."""
         return replace(
             self._controller.counters, unrecorded=self._writer.dropped if self._writer else 0
         )
@@ -99,14 +99,17 @@ class _Loop(SessionBase):
 
 
 class ControlLoop(_Loop, BlockingSessionBase):
-    """A session that feeds a control loop with actions."""
+    """A session that feeds a control loop with actions. Use it from one thread at a time.
+
+    `Client.control` returns one. See docs/robots.md.
+    """
 
     def prime(self, observation: Any, *, timeout: float | None = None) -> None:
         """Wait for a chunk made from this observation, so that the next tick is not starved."""
         self._connection.run(self._controller.prime(freeze(observation)), timeout)
 
     def close(self) -> None:
-        """End the session, and wait until `on_chunk` and `record` have had all."""
+        """End the session, and wait until `on_chunk` and `record` have had everything."""
         self._controller.uplink.is_closing = True
         try:
             super().close()
@@ -118,7 +121,7 @@ class ControlLoop(_Loop, BlockingSessionBase):
 
 
 class AsyncControlLoop(_Loop, AsyncSessionBase):
-    """The asyncio twin. `tick`, `reset` and `clear` stay plain methods."""
+    """The asyncio form of `ControlLoop`. With `wait_s`, a tick blocks its thread here too."""
 
     async def prime(self, observation: Any, *, timeout: float | None = None) -> None:
         await self._connection.run_async(self._controller.prime(freeze(observation)), timeout)

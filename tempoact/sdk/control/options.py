@@ -25,33 +25,75 @@ _Steps = Annotated[int, Meta(ge=1, le=64)]
 
 @dataclass(frozen=True, kw_only=True)
 class ControlOptions:
-    """docs/robots.md explains each."""
+    """The keywords of `Client.control`. See docs/robots.md."""
 
     model: str | None = None
+    """Which of the server's models to open. The default is the first."""
     label: str = ""
+    """Text by which the status and the log show the session."""
     seed: int = 0
+    """The seed that the model's `open` gets."""
     priority: client.Priority = "high"
+    """The session's priority, as for `Client.open`."""
     actions: Any = None
+    """The kinds of an action's columns, as for `Model.actions`. The default is the model's.
+    `servo_rate` and `blend` need them."""
     bounds: Any = None
+    """The limits `(low, high)` of an action. Each is one number, or one for each column. A chunk
+    that passes them is refused whole. For several outputs, give a dict by name."""
     rate: float | None = None
+    """The rate that you expect of the model. The loop does not open on a model with another."""
     speed: Annotated[float, Meta(ge=1e-6, le=1e3)] = 1.0
+    """How many times as fast as the model's rate to play its steps. This changes how fast the robot
+    moves."""
     servo_rate: PositiveFloat | None = None
+    """Ticks a second, if the servo is faster than the policy. Actions are then interpolated, and
+    the robot's speed stays the same."""
     wait_s: Annotated[float, Meta(gt=0, le=3600)] | None = None
+    """How long each tick waits for the action made from its own observation. By default, a tick
+    never waits. A policy that makes one action at a time needs this."""
     horizon: PositiveInt | None = None
+    """How many of a chunk's actions to play. The default is all. A short horizon reacts sooner, and
+    needs more calls."""
     weight: PositiveFloat = 1.0
+    """What this robot's starved ticks count for beside those of others, from 0.01 to 100."""
     when_starved: Literal["advance", "wait"] = "advance"
+    """With `"wait"`, the step stands still while the robot has no action, so its next chunk loses
+    no rows. That suits an arm that stops, but not a plant that moves on."""
     prefetch: NonNegativeInt | None = None
+    """How many actions should be left when the next chunk arrives. The default is a quarter of the
+    horizon. A larger value covers longer delays, and costs more calls."""
     blend: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    """The weight of the old chunk where two overlap. With 0, the new one replaces it."""
     fallback: Any = None
+    """What a tick returns when it has no fresh action. This is a value, a function of the
+    observation, or `"hold"` for the episode's last fresh action, which is `None` before the first.
+    """
     latch: bool = False
+    """Whether to go on returning the fallback after a starved tick, until you call `clear`."""
     max_age: PositiveFloat | None = None
+    """The seconds after its observation at which an action is too old, even if its step has not
+    passed. The default is the duration of 1.5 chunks, plus `wait_s`."""
     action_key: str | None = "actions"
+    """The output whose row is the action. With `None`, the action is a dict with a row of every
+    array."""
     history: _Steps | Annotated[dict[str, _Steps], Meta(min_length=1)] | None = None
+    """How many steps of each key to send, stacked with the newest last. A dict such
+    as `{"joints": 4}` stacks only those keys."""
     allow_nonfinite: Sequence[str] = ()
+    """The keys that may hold NaN and infinity, with all below them. Each is a key at any depth,
+    such as `"depth"`, or a path from the top, such as `"wrist.depth"`."""
     encoding: Literal["raw", "jpeg"] = "raw"
+    """With `"jpeg"`, camera images are compressed at quality 90. Both ends then need the `jpeg`
+    extra."""
     reopen: bool = False
+    """Whether the loop opens a new session by itself after losing its own, and moves to a new
+    version of the model. The model's state then starts afresh."""
     on_chunk: Any = None
+    """A function that gets every `ActionChunk`. It runs on a thread of its own, and may fall 64 MiB
+    behind."""
     record: Any = None
+    """A folder that gets a recording of each episode. See docs/robots.md#record-episodes."""
 
     @property
     def waits(self) -> bool:

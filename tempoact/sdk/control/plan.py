@@ -32,21 +32,30 @@ Arrays = dict[str, np.ndarray]
 class LoopTiming(Timing):
     """With `queue_s` and `compute_s`, these make up the time from an observation to its chunk."""
 
-    upload_s: float  # until the worker had the observation
-    return_s: float  # from the end of the model's call
+    upload_s: float
+    """The time until the worker had the observation."""
+    return_s: float
+    """The time from the end of the model's call until the chunk arrived."""
 
 
 @dataclass(frozen=True, eq=False)
 class ActionChunk:
     """A whole chunk, as the model made it. Row `i` of its arrays is for `step + i`."""
 
-    index: int  # counts the loop's chunks, over all its episodes and sessions
+    index: int
+    """Its number among the loop's chunks, over all its episodes and sessions."""
     episode: int
-    step: int  # of the observation that it was made from
-    version: str  # of the model that made it
-    reset: Reset | None  # as in `Chunk`
+    """The episode of the observation that it was made from."""
+    step: int
+    """The step of that observation."""
+    version: str
+    """The fingerprint of the model that made it."""
+    reset: Reset | None
+    """How the model's state changed just before it, as for `Chunk.reset`."""
     timing: LoopTiming
-    data: dict[str, Any] = field(repr=False)  # the model's whole output
+    """Its `LoopTiming`."""
+    data: dict[str, Any] = field(repr=False)
+    """The model's whole output."""
 
 
 @dataclass(slots=True)

@@ -21,56 +21,73 @@ _KINDS = {topic: kind for kind, topic in messages.TOPICS.items()}
 
 @dataclass(frozen=True, eq=False)
 class RecordedChunk:
-    """A chunk that a control loop played, with the fields of its `ActionChunk`."""
+    """A control loop's chunk in a recording."""
 
     index: int
+    """Its number among the loop's chunks."""
     step: int
+    """The step of the observation that it was made from."""
     version: str
+    """The fingerprint of the model that made it."""
     reset: Reset | None
+    """How the model's state changed just before it, as for `Chunk.reset`."""
     timing: SimpleNamespace
+    """An object with the attributes of a `LoopTiming`."""
     data: dict[str, Any] = field(repr=False)
+    """The model's whole output."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Row:
-    number: int  # counts the rows from 0, including those that are missing
-    dropped: int  # rows that are missing just before it
-    time_s: float  # since 1970
+    number: int
+    """The row's number, from 0, which also counts rows that were dropped."""
+    dropped: int
+    """How many rows are missing just before it."""
+    time_s: float
+    """When it was made, in seconds of Unix time."""
 
 
 @dataclass(frozen=True, eq=False)
 class RecordedTick(_Row):
-    """A row of an episode, with the fields of its `Tick`."""
+    """A row of an episode's recording."""
 
     step: int
+    """The policy's step in the episode."""
     starved: bool
+    """Whether the action was the fallback."""
     reason: str | None
+    """Why it starved, or else `None`."""
     error: Error | None
+    """The tick's `Error`, or `None`."""
     age_s: float
+    """The age of the observation that the action was made from."""
     chunk: RecordedChunk | None
+    """The `RecordedChunk` that the action came from, or `None` if starved."""
     _tick: messages.Tick = field(repr=False)
 
     @property
     def observation(self) -> Any:
-        """What was handed to `tick`, exactly."""
+        """What you handed to `tick`. This raises `bad_recording` if it could not be stored."""
         return _value(self._tick.observation, f"at tick {self.number}, {self._tick.omitted}")
 
     @property
     def action(self) -> Any:
-        """What `tick` returned, after any blending and interpolation, or the fallback."""
+        """What `tick` returned, after any blending and interpolation. This may raise likewise."""
         return _value(self._tick.action, f"at tick {self.number}, {self._tick.omitted}")
 
 
 @dataclass(frozen=True, eq=False)
 class RecordedStep(_Row):
-    """A row of a session. Each chunk that arrived has one, even if `latest` then dropped it."""
+    """A row of a session's recording. Each chunk that arrived has one, even if it was dropped."""
 
-    chunk: Chunk  # its video is as the worker compressed it
+    chunk: Chunk
+    """The `Chunk`. Its video is stored as the worker compressed it."""
     _input: Payload | None = field(repr=False)
 
     @property
     def input(self) -> Any:
-        """As the model got it, with its events and any keys of the inputs that it replaced."""
+        """The input as the model got it, with its events and any keys of the inputs that it
+        replaced. This raises `bad_recording` if the client did not know it."""
         return _value(self._input, f"the client did not know the input of chunk {self.chunk.index}")
 
 
@@ -81,26 +98,44 @@ def _value(payload: Payload | None, why_not: str) -> Any:
 
 
 def read_recording(path: str | os.PathLike[str]) -> "Recording":
-    """Check a file that `record=` wrote, and return its rows. It may still be being written."""
+    """Check a file that the option `record` wrote or still writes, and return its `Recording`."""
     return Recording(checked_path(path))
 
 
 class Recording:
-    """Iterate over it for the rows, which are read from the file as they are needed."""
+    """A recorded episode or session, whose `len` counts its rows.
 
-    kind: str  # "episode" or "session"
-    model: str  # the name under which the server offered it
-    version: str  # of the model, at the start
-    label: str  # the session's
-    name: str | None  # of a named session
-    episode: int | None  # the loop's own number for it
-    rate: float  # ticks or items a second
-    init: Any  # None, like the seed, if the session was restored or went on under its name
-    seed: int | None  # that the state began from
-    encoding: str  # of the session's video
-    quality: int | None  # of that video
-    dropped: int  # how many rows are missing
-    complete: bool  # false if the file was never finished, so that rows may be missing at its end
+    Iterate over it to get each `RecordedTick` or `RecordedStep`. They are read from the file as
+    they are needed.
+    """
+
+    kind: str
+    """Either `"episode"` or `"session"`."""
+    model: str
+    """The name under which the server offered the model."""
+    version: str
+    """The model's fingerprint at the start."""
+    label: str
+    """The session's label."""
+    name: str | None
+    """The session's name, or `None`."""
+    episode: int | None
+    """The loop's own number for the episode, or `None` for a session."""
+    rate: float
+    """The ticks or items a second."""
+    init: Any
+    """The `init` that the state began from. It is `None` if the session was restored, or went on
+    under its name."""
+    seed: int | None
+    """The seed that the state began from, or `None` in the same cases."""
+    encoding: str
+    """The session's `encoding`."""
+    quality: int | None
+    """The session's `quality`."""
+    dropped: int
+    """How many rows are missing."""
+    complete: bool
+    """False if the file was never finished, so that rows may be missing after its last."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
