@@ -491,6 +491,25 @@ def test_an_open_whose_client_has_not_heard_that_it_is_poisoned_kills_no_more():
     assert (fatal.closed.reason, fatal.attempt, len(deaths)) == ("poisoned", 1, 3)
 
 
+def test_a_death_counts_against_a_session_that_was_parked_during_the_call():
+    deaths = []
+
+    class Hanging(StandIn):
+        def step(self, states, inputs, *form):
+            deaths.append(rig.world.now)
+            raise Crash(hangs=True)
+
+    rig = Rig(model=Hanging, workers=0, lease_s=2, step_timeout_s=5)
+    rig.start_workers("w0", "w1", "w2", "w3")
+    session = open_and_step(rig)
+    rig.world.run_until(lambda: len(deaths) == 3, 30)
+    rig.world.cut.add(rig.process.name)
+    rig.run(8)
+    rig.world.cut.clear()
+    rig.run(10)
+    assert (session.closed.reason, len(deaths)) == ("poisoned", 3)
+
+
 def test_a_name_that_is_deleted_as_its_first_holder_comes_back_says_so():
     rig = two_hubs(lease_s=60)
     session, first = open_and_step(rig), rig.process.address

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tempoact.actors.hub.core.lifecycle import REMEMBERED_CLOSES, Lifecycle
 from tempoact.actors.hub.core.members import Session, Worker
@@ -29,14 +30,20 @@ class Suspicion:
     is_convicted: bool = False
 
 
+class _Former(NamedTuple):
+    token: bytes
+    next_index: int
+    suspicion: Suspicion
+
+
 class Blame:
     def __init__(self, registry: Registry, lifecycle: Lifecycle) -> None:
         self.suspects = defaultdict[Session, Suspicion](Suspicion)  # were there at some failure
         self.calls: dict[Worker, SuspectCall] = {}  # that workers have said they are running
         self.convictions = 0
-        # Named suspects that have ended, by id, with their tokens. The store has nothing of one
-        # that never opened, and its client asks again until it hears of an end.
-        self._former: dict[str, tuple[bytes, Suspicion]] = {}
+        # Named suspects that have ended, by id. Their clients may ask for them again, and the store
+        # knows nothing of one that never opened, nor of a death after one was parked.
+        self._former: dict[str, _Former] = {}
         self._hub = registry
         self._sessions = lifecycle.sessions
         lifecycle.listeners.append(self._hear)
@@ -73,7 +80,7 @@ class Blame:
             return None
         if (session := self._sessions.get(named.session)) is None:
             if named.session in self._former:
-                _, suspicion = self._former[named.session]
+                suspicion = self._former[named.session].suspicion
                 suspicion.is_convicted |= named.call in suspicion.strikes
                 suspicion.strikes.add(named.call)
             return None
@@ -96,9 +103,10 @@ class Blame:
         last_index, suspicion.spoilt_at_index = suspicion.spoilt_at_index, index
         return last_index is not None and index <= last_index + 1
 
-    def recall(self, token: bytes) -> Suspicion | None:
-        """Of the last named session that had this token."""
-        return next((x for own, x in reversed(self._former.values()) if own == token), None)
+    def recall(self, token: bytes, next_index: int) -> Suspicion | None:
+        """Of the last named session with this token, unless that has since got further."""
+        last = next((x for x in reversed(self._former.values()) if x.token == token), None)
+        return last.suspicion if last and next_index <= last.next_index else None
 
     def inherit(self, session: Session, strikes: Iterable[str]) -> None:
         """Or a named session could come back again and again, killing workers."""
@@ -152,7 +160,8 @@ class Blame:
         if event is Event.END:
             if (suspicion := self.suspects.pop(session, None)) and session.spec.name is not None:
                 self._former.pop(session.id, None)
-                self._former[session.id] = session.spec.token, suspicion
+                former = _Former(session.spec.token, session.ledger.next_index, suspicion)
+                self._former[session.id] = former
                 if len(self._former) > REMEMBERED_CLOSES:
                     del self._former[next(iter(self._former))]
         elif event is Event.LOSE:  # its next step runs alone, even if it is handed off before that

@@ -177,7 +177,7 @@ class Opening:
         loaded = yield from load(pool, version.model, holding, index)
         if (yield from self._choose(head)) != (pool, version):
             raise Error("loading", "its workers have changed")
-        strikes = _recall(self._pools, self.asked)
+        strikes = _recall(self._pools, self.asked, head.next_index)
         keeper = self._new_keeper(holding)
         keeper.take_over(head, index, loaded.snapshots, has_entries=loaded.has_entries)
         session = keeper.session = self._create(pool, version, head, loaded)
@@ -238,7 +238,7 @@ def begin(hub: Context, keeper: Keeper, link: str, spec: client.Open) -> None:
     """Open a session that is new to the store."""
     hub.commits.add(keeper)
     try:
-        strikes = _recall(hub.pools, spec)
+        strikes = _recall(hub.pools, spec, 0)
         open_session(hub.pools, hub.adoption, link, spec)
     except BaseException:
         hub.commits.release(keeper)
@@ -249,14 +249,13 @@ def begin(hub: Context, keeper: Keeper, link: str, spec: client.Open) -> None:
             hub.pools.of_session(session.id).blame.inherit(session, strikes)
 
 
-def _recall(pools: Pools, asked: client.Open | client.Resume) -> set[str] | None:
-    """The strikes against an Open that has come before. Its last try may be killing a worker."""
-    if isinstance(asked, client.Resume):
-        return None
+def _recall(pools: Pools, asked: client.Open | client.Resume, next_index: int) -> set[str] | None:
+    """The strikes against a session that has been here before, if it is a suspect."""
     for pool in pools.values():
-        if suspicion := pool.blame.recall(asked.token):
+        if suspicion := pool.blame.recall(asked.token, next_index):
             if suspicion.is_convicted:
                 error = Error("model_error", "it failed 2 times while running alone")
                 raise Ended(("poisoned", error))
             return suspicion.strikes
-    return set() if asked.attempt else None
+    # The last try of an Open may be killing a worker even now.
+    return set() if isinstance(asked, client.Open) and asked.attempt else None
