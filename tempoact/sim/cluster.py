@@ -36,8 +36,9 @@ from tempoact.kernels.device.backends import Device, DeviceFailure
 from tempoact.kernels.model import Model, Tree
 from tempoact.kernels.profile import Profile
 from tempoact.kernels.state.buffers import BufferPool
+from tempoact.runtime.describing import describe_model
 from tempoact.runtime.importing import build_policy
-from tempoact.runtime.loading import count_slots, describe_model
+from tempoact.runtime.loading import count_slots
 from tempoact.runtime.pools import pool_specs
 from tempoact.sdk.actor import ClientActor, Invoke
 from tempoact.sdk.remote import Action

@@ -8,7 +8,7 @@ from tempoact.actors.actor import BATCHER, HOST, Effect, Send, Wake
 from tempoact.actors.hub.core import members, states
 from tempoact.actors.hub.director import Director
 from tempoact.actors.hub.pools.pool import Pool
-from tempoact.actors.messages import client, cluster
+from tempoact.actors.messages import client, cluster, store
 from tempoact.actors.worker.lifecycle import Role
 from tempoact.actors.worker.session import SessionActor
 from tempoact.config import Config
@@ -20,7 +20,7 @@ from tempoact.transport.wire.codec import Message
 
 _TOTALS = ("hosted", "active", "idle", "resident_bytes")
 _ORDERS = (cluster.Activate, cluster.Drop, cluster.Export, cluster.Place, cluster.Suspend)
-_WATCHED = {*_ORDERS, client.Closed, client.Refused, client.Reply}
+_WATCHED = {*_ORDERS, client.Closed, client.Refused, client.Reply, store.Ask}
 
 
 class WatchedDirector(Director):
@@ -35,6 +35,7 @@ class WatchedDirector(Director):
         self._modes: dict[tuple[str, int], client.InputMode] = {}
         self._weights: dict[str, str] = {}  # that the worker on each link has loaded
         self._made_by: dict[str, str] = {}  # the weights behind each session's state
+        self._takers: dict[int, str] = {}  # the sessions that want names, by the store's request
         self._drains: dict[tuple[str, int], str] = {}  # their workers, by link and request
         for pool in self.pools.values():
             pool.lifecycle.listeners += [witness.note_event, partial(witness.note_end, pool)]
@@ -69,6 +70,9 @@ class WatchedDirector(Director):
             self._note_refusal(message)
         elif type(message) is client.Open:
             self._made_by[message.session] = self._made_by.get(message.parent or "", "")
+        elif type(message) is store.Answer and (taker := self._takers.pop(message.number, None)):
+            if message.result and message.result.head:  # a carry-over may not have been stored
+                self._made_by[taker] = message.result.head.version
         elif type(message) is client.Drain and not message.undo:
             self._drains[link, message.request] = message.worker
         elif type(message) is cluster.Ready:
@@ -101,6 +105,9 @@ class WatchedDirector(Director):
             case client.Closed(session):
                 if not self.pools.session(session):  # or else another link has taken it over
                     self._witness.judge(sent, self._hearing)
+            case store.Ask(number, take):
+                if isinstance(take, store.Take):
+                    self._takers[number] = take.holder.session
             case client.Reply(request):
                 worker = self.pools.worker(self._drains.pop((link, request), ""))
                 assert sent.code or not (worker and worker.sessions), "a drain left sessions behind"

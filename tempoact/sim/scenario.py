@@ -10,6 +10,8 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tempoact.actors.actor import HUB
+from tempoact.actors.hub.core import members
+from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.director import Director
 from tempoact.actors.node import HangUp, Listener
 from tempoact.config import Config
@@ -35,6 +37,7 @@ from tempoact.sim.world import Network, Process, World
 
 FAULTS_S = 8.0
 HEALING_S = 90.0
+CROWDED_S = 20.0  # after which users make room for a session that waits
 _MOST_DEATHS = 3  # of workers, by one input or init
 _MOST_ELUSIVE_DEATHS = 5
 _SPOILING = ("open", "commit", "restore")  # an error in any other method leaves the state
@@ -69,6 +72,7 @@ class Scenario:
         # By hub, its address, session and trigger.
         self._deaths = defaultdict[tuple[int, int, str, int], dict[SimulatedWorker, _Death]](dict)
         self._broken_links = Counter[User]()
+        self._undrained: set[members.Worker] | None = None  # in the calm, the users have tried to
         self._has_stale_hub = False
         self._hub_pauses = 0  # that named sessions may have left it in, and their ends
         pools, upgrades = dict(islice(_POOLS.items(), given.pools)), "upgrade" in given.faults
@@ -220,6 +224,14 @@ class Scenario:
         """What systemd or torchrun would do for workers that are started separately."""
         self._rollout.restart_dead()
         self.world.at(self.world.now + 1, self._supervise)
+        # A worker that was cut off as the users undid their drains brings its own back.
+        drained = {each for each in self._known_workers() if each.keeps_drain}
+        if self._undrained is not None and drained - self._undrained:
+            self._undrained |= drained
+            invoke(self._clients[0], self.users[0].undo_drains)
+
+    def _known_workers(self) -> set[members.Worker]:
+        return {each for director in self.cluster.directors for each in director.pools.workers()}
 
     def _strike(self, fault: Fault) -> None:
         chance, world, cluster = self._chance, self.world, self.cluster
@@ -305,15 +317,8 @@ class Scenario:
             ],
         )
         self._have_users(User.undo_drains)
-        received = {each: each.remote.received for user in self.users for each in user.live}
-        self._expect_none(
-            "stalled streams",
-            lambda user: [
-                each.remote.id
-                for each in user.live
-                if each.held_id and each.epoch and each.remote.received == received[each]
-            ],
-        )
+        self._undrained = self._known_workers()
+        self._check_streams()
         self._have_users(User.step_all)
         self._expect_none(
             "unanswered steps",
@@ -326,6 +331,35 @@ class Scenario:
         self._expect_none(
             "unanswered requests", lambda user: [n for n in user.replies if not user.replies[n]]
         )
+
+    def _check_streams(self) -> None:
+        received = {each: each.remote.received for user in self.users for each in user.live}
+
+        def stalled(user: User) -> list[str]:
+            streams = (each for each in user.live if each.held_id and each.epoch)
+            return [each.remote.id for each in streams if each.remote.received == received[each]]
+
+        def pause_those_that_play(user: User) -> None:
+            for each in user.live:
+                if each.held_id and each.remote.received > received[each]:
+                    user.submit(each, "pause", 0)
+
+        for _ in received:
+            self.world.run_until(lambda: not any(map(stalled, self.users)), CROWDED_S, 0.1)
+            if not any(self._waits_for_streams(x) for user in self.users for x in stalled(user)):
+                break
+            self._have_users(pause_those_that_play)
+        self._expect_none("stalled streams", stalled)
+
+    def _waits_for_streams(self, session_id: str) -> bool:
+        """It is suspended, and each slot has a session that is active or cannot be exported."""
+        for pool in (director.pools.of_session(session_id) for director in self.cluster.directors):
+            session, loads = pool.lifecycle.sessions.get(session_id), pool.loads
+            if session in pool.placement.suspension.wanted and session.owner:
+                others = [x for x in session.owner.sessions.values() if x.state is State.RUNNING]
+                staying = sum(loads.is_active(x) or not loads.may_export(x) for x in others)
+                return staying == self._config.slots and not loads.best_worker(session)
+        return False
 
     def _is_replaced(self, worker_id: str) -> bool:
         """Its drain then waits for the sessions that may not reopen."""

@@ -465,7 +465,7 @@ def test_an_open_that_is_repeated_after_each_death_kills_three_workers():
     """A client that is told "loading" asks again under another id, but with the same token."""
     rig = Rig(model=fatal_to_open(deaths := []), workers=0)
     rig.start_workers("w0")
-    spec = operations.new_spec("fatal", name="bob")
+    spec = arguments.new_spec("fatal", name="bob")
     call = Call(rig.actor, operations.open_session(rig.actor, spec), math.inf, None)
     rig.invoke(call.advance)
     for _ in range(5):

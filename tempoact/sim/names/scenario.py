@@ -16,7 +16,7 @@ from tempoact.sim.cluster import director_of, invoke
 from tempoact.sim.conditions import Fault
 from tempoact.sim.names.chronicle import Chronicle
 from tempoact.sim.names.user import NamingUser
-from tempoact.sim.scenario import FAULTS_S, HEALING_S, Scenario
+from tempoact.sim.scenario import CROWDED_S, FAULTS_S, HEALING_S, Scenario
 from tempoact.sim.user import User
 from tempoact.sim.witness import Witness
 from tempoact.sim.world import Process
@@ -31,7 +31,6 @@ Disaster = Literal[
     "store stalls",
 ]
 _PARKING_S = 10.0  # as a real hub allows
-_CROWDED_S = 20.0  # after which a user makes room for its session that waits
 _DAY_S = 86400
 _MOST_VISITS = 10
 _LASTING = ("unknown_model", "model_error", "too_large")
@@ -161,7 +160,7 @@ class NamedScenario(Scenario):
 
     def _supervise(self) -> None:
         super()._supervise()
-        if self.world.now > FAULTS_S + _CROWDED_S:
+        if self.world.now > FAULTS_S + CROWDED_S:
             for process, user in zip(self._clients, self.users, strict=True):
                 if any(self._is_crowded_out(process, each.remote) for each in user.live):
                     invoke(process, user.close_one_served)

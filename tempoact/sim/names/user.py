@@ -101,7 +101,12 @@ class NamingUser(User):
                 self._check_opened(tracked, message)
 
     def _check_version(self, tracked: Tracked, assigned: client.Assigned) -> None:
+        spec = tracked.remote.spec
         visit = self._chronicle.visits.get(assigned.session)
+        # A fork's news can overtake its parent's, which waits for the store.
+        parent = None if tracked.version else self._chronicle.visits.get(spec.parent or "")
+        if parent and parent.story:
+            tracked.is_carried |= self._chronicle.is_carried(parent.story)
         if visit and (story := visit.story):
             story.versions.add(assigned.version)
             assert len(story.versions) == 1 or self.is_accepted, "the version changed"
