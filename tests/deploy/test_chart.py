@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 from deploy_support import DEPLOY, ENVIRONMENT, TEMPOACT, Tally, ready_workers, render, run, running
+from manual import DOCS
 from namespaces import network
 from prometheus_client.parser import text_string_to_metric_families
 from support import PATIENCE_S, wait_for
@@ -239,6 +240,14 @@ def test_each_of_several_hubs_has_workers_of_its_own_and_clients_reach_them_all(
         assert f'up{{job="{job}"}} == 0' in (BUILTIN_FOLDER / "monitoring/alerts.yml").read_text()
     assert "PersistentVolumeClaim" not in {kind for kind, _ in objects}
     assert "the-password" not in yaml.safe_dump(list(objects.values()))
+
+
+def test_a_hub_finds_the_databases_authority_where_the_manual_says(keys, tmp_path):
+    certificate = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    objects = render(keys, VALUES | {"hub": {"store": STORE, "storeCa": certificate}})
+    mount_path = write_secrets(objects, HUB, tmp_path)
+    [path] = re.findall(r"sslrootcert=([\w/.-]+)", (DOCS / "server.md").read_text("utf-8"))
+    assert (tmp_path / Path(path).relative_to(mount_path)).read_text() == certificate
 
 
 def test_one_hubs_store_is_on_a_claim_that_outlasts_the_release(keys):

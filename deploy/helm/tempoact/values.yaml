@@ -25,6 +25,9 @@ hub:
   # are in SQLite, on a claim of the default storage class or else on a `volume` such as
   # {persistentVolumeClaim: {claimName: sessions}}.
   store: ""
+  # The certificate of the authority that signed PostgreSQL's. To use it, end the address in
+  # ?sslmode=verify-full&sslrootcert=/etc/tempoact/db-ca.crt
+  storeCa: ""
   volumeSize: 20Gi
   volume: {}
   serviceType: ClusterIP

@@ -83,6 +83,9 @@ livenessProbe:
 {{- $workerKey := fromJson (include "tempoact.text" .Values.keys.worker) }}
 {{- $files := dict "hub.toml" .Values.config "keys/hub.key" .Values.keys.hub }}
 {{- $_ := set $files "keys/allowed/worker/worker.pub" (toString $workerKey.public) }}
+{{- with .Values.hub.storeCa }}
+  {{- $_ := set $files "db-ca.crt" (include "tempoact.text" .) }}
+{{- end }}
 {{- range $role, $keys := .Values.allowed }}
   {{- range $name, $key := $keys }}
     {{- $_ := set $files (printf "keys/allowed/%s/%s.pub" $role $name) $key }}
