@@ -159,5 +159,7 @@ def test_a_policy_does_not_continue_a_chunk_that_a_latch_held_back(folder, monke
             loop.prime(seen)
             assert loop.tick(seen).action[0] == count
         tick_until(loop, {"x": np.full(1, np.nan)}, lambda tick: tick.starved)
+        chunks = loop.counters.chunks  # the next is for this very step, and so has rows to continue
+        assert tick_until(loop, seen, lambda _: loop.counters.chunks > chunks).starved
         loop.prime(seen)
         assert loop.tick(seen).action[0] == 0
