@@ -1,12 +1,12 @@
 """Builds the C++ client's test driver, and makes its calls look like Python's."""
 
-import re
 import struct
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from manual import blocks_for
 from support import PATIENCE_S, require, succeeds
 
 import tempoact
@@ -25,7 +25,8 @@ def build(folder):
     )
     library, prefix, programs = folder / "library", folder / "prefix", folder / "programs"
     programs.mkdir()
-    (programs / "manual.hpp").write_text(_manual_as_a_function())
+    (programs / "manual.hpp").write_text(_manual_as_functions())
+    (programs / "manual.cmake").write_text(*blocks_for(__file__, "cmake"))
     for arguments in (
         ["-S", ROOT / "clients/cpp", "-B", library],
         ["--install", library, "--prefix", prefix],
@@ -36,13 +37,12 @@ def build(folder):
     return programs
 
 
-def _manual_as_a_function():
-    page = (ROOT / "docs/cpp.md").read_text("utf-8")
-    blocks = re.findall(r"^```cpp\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
-    robot = "bool is_running(); void read_joints(float*); void drive(tempoact::Action);\n"
-    connecting, *uses = blocks
+def _manual_as_functions():
+    program, connecting, *uses = blocks_for(__file__, "cpp")
     scopes = "".join(f"{{\n{code}}}\n" for code in uses)
-    return f"{robot}inline void manual() {{\n{connecting}{scopes}}}\n"
+    robot = "bool is_running() { return false; }\n"
+    robot += "void read_joints(float*) {}\nvoid drive(tempoact::Action) {}\n"
+    return f"{program}{robot}inline void manual() {{\n{connecting}{scopes}}}\n"
 
 
 class Driver:
