@@ -50,6 +50,7 @@ nav:
       - World models: reference/worlds.md
       - Bridges: reference/bridges.md
       - JavaScript: reference/javascript.md
+      - Control loops: reference/control.md
       - C++: reference/cpp.md
       - The wire protocol: reference/protocol.md
       - File formats: reference/formats.md

@@ -1,4 +1,4 @@
-"""A ROS 2 node that drives an arm from a served policy. docs/ros2.md lists its parameters.
+"""A ROS 2 node that drives an arm from a served policy. See docs/integrations.md#ros-2.
 
     python examples/ros2_node.py --ros-args -p address:=tcp://127.0.0.1:5870 \
         -p "joints:=[shoulder, elbow]" -p "cameras:=[front]" -r front:=/camera/image_raw

@@ -1,4 +1,4 @@
-"""What a client and the hub say to each other. This is public: see docs/protocol.md."""
+"""What a client and the hub say to each other. This is public: see docs/reference/protocol.md."""
 
 from typing import Annotated, ClassVar, Literal
 

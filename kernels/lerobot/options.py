@@ -23,7 +23,7 @@ _READ_BYTES = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/lerobot.md explains each."""
+    """docs/reference/bridges.md explains each."""
 
     weights: str
     revision: str | None = None

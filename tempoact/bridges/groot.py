@@ -1,4 +1,4 @@
-"""NVIDIA Isaac-GR00T's ZeroMQ protocol, generations B to E. See docs/bridges.md."""
+"""NVIDIA Isaac-GR00T's ZeroMQ protocol, generations B to E. See docs/reference/bridges.md."""
 
 import time
 from collections.abc import Coroutine

@@ -1,4 +1,4 @@
-"""openpi's WebSocket protocol. See docs/bridges.md."""
+"""openpi's WebSocket protocol. See docs/reference/bridges.md."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""What an input asks of a vector. This is public: see docs/protocol.md."""
+"""What an input asks of a vector. This is public: see docs/reference/protocol.md."""
 
 from collections import Counter
 from typing import Annotated, Any

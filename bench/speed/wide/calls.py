@@ -94,7 +94,7 @@ def _build_cpp(folder: Path) -> Path | None:
         flags = ["-std=c++17", "-O2", f"-I{include}", "-DMSGPACK_NO_BOOST", "-pthread", "-lzmq"]
         if not subprocess.run(["g++", _HERE / "steps.cpp", "-o", program, *flags]).returncode:
             return program
-    print("C++ is left out: it needs a checkout, and what docs/cpp.md lists", file=sys.stderr)
+    print("C++ is left out. It needs a checkout: see docs/integrations.md#c", file=sys.stderr)
     return None
 
 

@@ -1,5 +1,5 @@
 // Holds a simulated pendulum at a lean, under the policy of examples/pendulum.py. Serve that with
-// `tempoact serve` (docs/cpp.md has the command), and run: pendulum [ADDRESS [SECONDS [KEY]]]
+// `tempoact serve` (docs/integrations.md has the command), and run: pendulum [ADDRESS [SECONDS [KEY]]]
 
 #include <chrono>
 #include <cmath>

@@ -1,4 +1,4 @@
-"""The protocol of LeRobot 0.7's remote client, for many robots. See docs/lerobot.md."""
+"""The protocol of LeRobot 0.7's remote client, for many robots. See docs/reference/bridges.md."""
 
 from typing import Any
 

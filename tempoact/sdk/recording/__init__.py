@@ -1,1 +1,1 @@
-"""Recordings of control loops and of sessions, as MCAP files. See docs/recording.md."""
+"""Recordings of control loops and of sessions, as MCAP files. See docs/reference/formats.md."""

@@ -1,4 +1,4 @@
-// The options of a client and of its sessions. docs/cpp.md explains each.
+// The options of a client and of its sessions. docs/reference/cpp.md explains each.
 #pragma once
 
 #include <cstdint>
