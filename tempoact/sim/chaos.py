@@ -14,7 +14,7 @@ from collections import Counter
 
 from tempoact.sim.names.scenario import NamedScenario
 from tempoact.sim.scenario import Scenario
-from tempoact.sim.vectors import VectorScenario
+from tempoact.sim.vectors.scenario import VectorScenario
 
 _REPORT_EVERY = 500
 _KINDS = (Scenario, Scenario, NamedScenario)  # seeds take them in turn

@@ -10,7 +10,7 @@ import numpy as np
 
 from tempoact.kernels.heavy import HeavyModel, Preparation
 from tempoact.kernels.model import Final, Form, Pause, Tree
-from tempoact.sim.cluster import Spend
+from tempoact.sim.worker import Spend
 from tempoact.sim.world import Crash
 
 _MODULUS = 2**61 - 1

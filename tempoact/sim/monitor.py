@@ -13,9 +13,10 @@ from tempoact.actors.worker.lifecycle import Role
 from tempoact.actors.worker.session import SessionActor
 from tempoact.config import Config
 from tempoact.runtime.pools import pool_specs
-from tempoact.sim.cluster import Cluster, SimulatedWorker
+from tempoact.sim.cluster import Cluster
 from tempoact.sim.hash_chain import BALLAST, is_lower
 from tempoact.sim.witness import Witness
+from tempoact.sim.worker import SimulatedWorker
 from tempoact.transport.wire.codec import Message
 
 _TOTALS = ("hosted", "active", "idle", "resident_bytes")

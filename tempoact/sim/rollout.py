@@ -6,8 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from tempoact.kernels.model import Model
-from tempoact.sim.cluster import Cluster, Spend
+from tempoact.sim.cluster import Cluster
 from tempoact.sim.hash_chain import weights_of
+from tempoact.sim.worker import Spend
 
 _VERSIONS = 3  # so few that an upgrade often goes back
 _GRACES_S = (0.1, 2.0, 5.0)

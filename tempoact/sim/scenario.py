@@ -18,7 +18,7 @@ from tempoact.config import Config
 from tempoact.kernels.collector import without_collector
 from tempoact.kernels.model import Tree
 from tempoact.kernels.profile import Profile
-from tempoact.sim.cluster import Cluster, SimulatedWorker, Spend, invoke
+from tempoact.sim.cluster import Cluster, invoke
 from tempoact.sim.conditions import Conditions, Fault
 from tempoact.sim.flaws import with_flaw
 from tempoact.sim.hash_chain import (
@@ -33,6 +33,7 @@ from tempoact.sim.monitor import WatchedDirector, WorkerMonitor, leftovers
 from tempoact.sim.rollout import EXTRA_WORKERS, Rollout
 from tempoact.sim.user import User
 from tempoact.sim.witness import Witness
+from tempoact.sim.worker import SimulatedWorker, Spend
 from tempoact.sim.world import Network, Process, World
 
 FAULTS_S = 8.0
@@ -355,7 +356,7 @@ class Scenario:
         """It is suspended, and each slot has a session that is active or cannot be exported."""
         for pool in (director.pools.of_session(session_id) for director in self.cluster.directors):
             session, loads = pool.lifecycle.sessions.get(session_id), pool.loads
-            if session in pool.placement.suspension.wanted and session.owner:
+            if session and session.owner and session in pool.placement.suspension.wanted:
                 others = [x for x in session.owner.sessions.values() if x.state is State.RUNNING]
                 staying = sum(loads.is_active(x) or not loads.may_export(x) for x in others)
                 return staying == self._config.slots and not loads.best_worker(session)

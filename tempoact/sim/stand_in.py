@@ -7,7 +7,7 @@ from typing import Any
 from tempoact.actors.policies.costs import Costs
 from tempoact.kernels.model import Form, Model, Tree
 from tempoact.kernels.profile import Profile
-from tempoact.sim.cluster import Spend
+from tempoact.sim.worker import Spend
 
 
 class StandIn(Model):

@@ -6,8 +6,8 @@ import pytest
 from simulated_rig import FAST, Rig
 
 from tempoact.actors.messages import local
-from tempoact.sim.cluster import SimulatedWorker
 from tempoact.sim.stand_in import StandIn
+from tempoact.sim.worker import SimulatedWorker
 
 PREPARING_S = 12.0  # longer than the budget makes the next snapshot wait
 

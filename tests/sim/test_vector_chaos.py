@@ -5,7 +5,7 @@ import pytest
 from tempoact.actors.pieces import Snapshot
 from tempoact.actors.worker.vectors.rows import Rows
 from tempoact.actors.worker.vectors.turn import Turn
-from tempoact.sim.vectors import VectorScenario
+from tempoact.sim.vectors.scenario import VectorScenario
 
 BUGS = {
     "a failed batch that is retried as it is": (Turn, "_put_back", lambda *_: None),
