@@ -13,7 +13,7 @@ import jwt
 import tempoact
 
 PAGE = Path(__file__).with_name("index.html").read_text("utf-8")
-SECRET = secrets.token_urlsafe(32)  # known only to this site and to tempoact
+SECRET = secrets.token_urlsafe(32)  # a real site keeps its own, or it would begin with no worlds
 PASSWORD = secrets.token_urlsafe(9)  # in place of your own accounts
 names = {}  # by login cookie
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from functools import partial
 from secrets import compare_digest
 from typing import Literal
 
@@ -60,7 +59,10 @@ class Seating:
     def create(self, visitor: Visitor, tab: str, player: Viewer) -> Seat:
         for seat in [each for each in self._vacancies if self._tabs[each] == (visitor.player, tab)]:
             self._release(seat)  # the tab has gone on to another model
-        on_entered = partial(self._trim, visitor.player)
+
+        def on_entered(rewound_name: str) -> None:
+            self._trim(visitor.player, rewound_name, has_rewound=bool(rewound_name))
+
         seat = Seat(self._context, self._shelf, self._recorder, visitor, on_entered)
         self.take(seat, tab, player)
         return seat
@@ -119,12 +121,12 @@ class Seating:
         else:
             self._release(seat, for_good=parting == "for good")
 
-    def _trim(self, player: str, left_name: str) -> None:
+    def _trim(self, player: str, left_name: str, *, has_rewound: bool) -> None:
         def spared() -> set[str]:
             held = (seat.world for seat in self._tabs if seat.has_world)
             return {left_name, *(world.name for world in held if world)}
 
-        self._tasks.spawn(self._shelf.trim(player, spared))
+        self._tasks.spawn(self._shelf.trim(player, spared, has_rewound=has_rewound))
 
     def _release(self, seat: Seat, *, for_good: bool = False) -> None:
         if timer := self._vacancies.pop(seat, None):
@@ -132,4 +134,4 @@ class Seating:
         del self._tabs[seat]
         seat.close(for_good=for_good)
         if seat.world and seat.is_kept:  # it was spared while it had a seat, and may have grown
-            self._trim(seat.visitor.player, seat.world.name)
+            self._trim(seat.visitor.player, seat.world.name, has_rewound=False)

@@ -19,6 +19,7 @@ from tempoact.bridges.web import pictures
 from tempoact.bridges.web.access import Options
 from tempoact.bridges.web.clerk import Clerk
 from tempoact.bridges.web.context import Context
+from tempoact.bridges.web.tickets import DIGEST_CHARACTERS, digest
 from tempoact.errors import Error
 from tempoact.store import size
 from tempoact.store.databases import Location
@@ -37,6 +38,10 @@ class Shelf:
         config = context.config
         self.most_worlds = options.kept_worlds
         self.keep_s = min(options.kept_s, config.store_expiry_s or math.inf)
+        # It ends each player's name. All of a user's servers share the default store, and two sites
+        # may each have a player "1". A store that was chosen is one site's, whatever its secret is.
+        secret = options.ticket_secret if config.store is None else None
+        self.site = digest("site", secret) if secret else ""
         self._store_bytes = config.store_bytes or math.inf
         self._most_bytes = min(options.kept_bytes, self._store_bytes / 2)  # programs need room too
         self._is_full = False  # when the last world began
@@ -63,6 +68,7 @@ class Shelf:
         """Of the worlds that share a link, one that is being played, or else the latest."""
         is_possible = watch_id.isascii() and watch_id.isalnum()
         found = await self._read(lambda x: x.at_link(watch_id, time.time())) if is_possible else []
+        found = [kept for kept in found if kept.world.player[DIGEST_CHARACTERS:] == self.site]
         return min(found, key=lambda kept: kept.world.relay is None, default=None)
 
     async def add(self, world: World, before: World | None, *, is_rewind: bool) -> bool:
@@ -97,16 +103,20 @@ class Shelf:
             written = self._clerk.post(lambda worlds: _write_note(worlds, *take()))
             written.add_done_callback(lambda _: take())  # or it may never have run
 
-    async def trim(self, player: str, spared: Callable[[], Collection[str]]) -> None:
+    async def trim(
+        self, player: str, spared: Callable[[], Collection[str]], *, has_rewound: bool
+    ) -> None:
         """Delete what a player has too many of: first spare worlds, and then the oldest."""
+        owes_one = has_rewound and self._is_full  # for the room that the rewind has taken
         async with self._trimming:
             with suppress(Error):  # the next world tries again
                 kept = await self.of_player(player)
                 for each in sorted(kept, key=lambda x: (not x.world.is_spare, x.world.played_at)):
-                    must_go = (self._is_full and each.world.is_spare) or self._are_too_many(kept)
+                    must_go = (owes_one and each.world.is_spare) or self._are_too_many(kept)
                     if must_go and each.world.name not in spared():
                         await self.delete(each.world.name)
                         kept.remove(each)
+                        owes_one = False
 
     async def delete(self, name: str) -> None:
         """The session first, since nothing would find one whose line had gone."""

@@ -11,6 +11,7 @@ from tempoact.errors import Error
 from tempoact.validation import PositiveInt, parse_table
 
 MIN_SECRET_CHARACTERS = 32  # as long as HS256's hash
+DIGEST_CHARACTERS = 32
 
 _SKEW_S = 60.0  # by which the clock of a ticket's signer may be ahead
 _LATEST_EXP = 1e11  # in the year 5138. Counted in milliseconds, today is later
@@ -63,7 +64,8 @@ def expired() -> Error:
 
 def digest(kind: str, text: str) -> str:
     """Any text as part of a name. A browser's secret cannot pass for a ticket's `sub`."""
-    return hashlib.sha256(f"{kind}:{text}".encode(errors="surrogatepass")).hexdigest()[:32]
+    data = f"{kind}:{text}".encode(errors="surrogatepass")
+    return hashlib.sha256(data).hexdigest()[:DIGEST_CHARACTERS]
 
 
 def _check_times(claims: _Claims) -> None:

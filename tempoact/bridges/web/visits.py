@@ -44,7 +44,8 @@ class Visit:
         self._model = normalize("NFC", visitor.model or hello.model or self._models[0])
         is_known = len(hello.browser) >= _LEAST_SECRET_CHARACTERS
         browser = tickets.digest("browser", hello.browser if is_known else secrets.token_hex())
-        self._visitor = replace(visitor, model=self._model, player=visitor.player or browser)
+        player = (visitor.player or browser) + lobby.shelf.site
+        self._visitor = replace(visitor, model=self._model, player=player)
         transcoder = None if hello.h264 else lobby.transcoder
         self._feed = Feed(page, lobby.context.config.buffer_chunks, transcoder)
         self._player = Player(lobby, page, self._feed, hello, self._visitor)

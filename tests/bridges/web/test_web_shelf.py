@@ -26,6 +26,7 @@ from web_fixtures import (
 import tempoact
 from tempoact.bench.postgres import find_programs, running_postgres
 from tempoact.bridges.web import relays
+from tempoact.bridges.web.shelf import Shelf
 from tempoact.store.worlds import Worlds
 
 ADA, EVE = {"browser": "a" * 32}, {"browser": "e" * 32}
@@ -69,6 +70,28 @@ def test_one_player_can_neither_list_nor_open_nor_delete_anothers_worlds(tmp_pat
                         stranger.ask("delete", world=worlds[1])
                 assert tab.worlds() == worlds[::-1]
                 assert (tab.play()["index"], tab.world["prompt"]) == (0, None)
+
+
+@pytest.mark.parametrize("is_named", [False, True], ids=["the default store", "a named store"])
+def test_a_site_is_its_named_store_or_else_its_secret(tmp_path, is_named):
+    @contextlib.contextmanager
+    def visit(secret):
+        options = {"store": str(tmp_path)} if is_named else {}
+        with (
+            tempoact.serve(model=Quick(), web={"ticket_secret": secret}, **options) as runtime,
+            open_tab(runtime, hello={"ticket": sign("1", secret=secret)}) as tab,
+        ):
+            yield runtime, tab
+
+    with visit(SECRET) as (_, owner):
+        world = owner.open()
+        with visit(secret := SECRET.upper()) as (other, namesake):
+            assert namesake.worlds() == [world["key"]] * is_named
+            hello = {"ticket": sign("2", secret=secret), "watch": world["watch"]}
+            with open_tab(other, hello=hello) as watcher:
+                assert watcher.receive()["type"] == ("models" if is_named else "ended")
+    with visit(SECRET) as (_, owner):
+        assert owner.worlds() == [world["key"]]
 
 
 def test_a_world_is_there_tomorrow_and_is_deleted_after_its_time(tmp_path):
@@ -198,6 +221,26 @@ def test_a_rewind_is_kept_even_when_new_worlds_are_not(tmp_path, monkeypatch):
             assert not eve.open()["kept"]
         monkeypatch.setattr(Worlds, "total", lambda _: (1, 10 * 2**30))
         assert not tab.change("rewind", seconds=0.04)["kept"]
+
+
+def test_a_store_that_others_have_filled_costs_a_player_no_kept_world(tmp_path, monkeypatch):
+    trims, trim = [], Shelf.trim
+
+    async def count(*arguments, **options):
+        trims.append(await trim(*arguments, **options))
+
+    monkeypatch.setattr(Shelf, "trim", count)
+    with serve(tmp_path) as runtime, open_tab(runtime, hello=ADA) as tab:
+        worlds = [tab.open()["key"]]
+        turn(tab)
+        worlds += [tab.change("rewind", seconds=0.04)["key"] for _ in range(2)]
+        wait_for(lambda: len(trims) == 3)
+        monkeypatch.setattr(Worlds, "total", lambda _: (1, 8 * 2**30))
+        with open_tab(runtime, hello=EVE) as eve:
+            assert not eve.open()["kept"]
+        tab.change("resume", world=worlds[1])
+        wait_for(lambda: len(trims) == 4)
+        assert {*tab.worlds()} == {*worlds}
 
 
 @pytest.mark.parametrize("web", [{"kept_worlds": 0}, {}], ids=["by choice", "without a store"])
