@@ -139,11 +139,12 @@ class Seat:
         about: dict[str, Any] = {"name": self.visitor.name, "paused": self.paused}
         if spent_id == next(reversed(self._inputs), None):  # so the model has paused
             about |= {"paused": True, "spent": self._origin(spent_id).id}
-        if assigned and self._stay:
+        if self._stay:
+            about |= {"kept": self.is_kept, "resumed": not self._stay.is_new}
+        if assigned:
             cause = "rebuilt" if assigned.rebuilt else assigned.cause
             about |= {"session": assigned.session, "worker": assigned.worker, "cause": cause}
             about |= {"epoch": assigned.epoch, "rate": assigned.rate}
-            about |= {"kept": self.is_kept, "resumed": not self._stay.is_new}
         if closed and not self._opening:
             return about | {"state": "ended", "code": closed.code, "message": closed.message}
         if self._opening or not attached:

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from browser_fixtures import change_world, kept, python, shown_next, turn, wait_for_state
 from support import wait_for
-from web_fixtures import DAY_S, SECRET, Dial, Keeper, let_time_pass, sign
+from web_fixtures import DAY_S, RELOAD, SECRET, Dial, Keeper, let_time_pass, open_tab, sign
 
 import tempoact
 
@@ -44,10 +44,14 @@ def test_a_closed_tab_a_killed_server_and_a_day_cost_neither_a_world_nor_its_lin
     page.close()
     let_time_pass(tmp_path, DAY_S)
     web = {"bind": url[len("http://") : -1]}
-    with tempoact.serve(model="web_fixtures:Keeper", store=str(tmp_path), web=web):
+    with tempoact.serve(model="web_fixtures:Keeper", store=str(tmp_path), lease_s=100, web=web):
         watcher = new_page(link)
         watcher.wait_for_selector("text=The player is away")
         page = another_tab(page, url)
+        assert "was rebuilt" in page.inner_text("#notices")
+        page.reload()
+        wait_for_state(page, "playing")
+        assert page.inner_text("#notices") == "", "it has not been rebuilt again"
         page.keyboard.down("w")
         assert (shown_next(page), kept(page, 2), shown_next(watcher)) == (15, worlds, 15)
         assert page.locator("#worlds .picture[style*='data:image/jpeg']").count() == 2
@@ -70,6 +74,21 @@ def test_a_closed_tab_a_killed_server_and_a_day_cost_neither_a_world_nor_its_lin
         page.wait_for_selector("#notices li:has-text('was rebuilt')")
         change_world(page, lambda: page.click("#start"))
         assert "was rebuilt" not in page.inner_text("#notices")
+
+
+def test_a_world_that_never_left_the_queue_is_not_reported_as_lost(visit, tmp_path):
+    options = {"max_sessions": 1, "admission_queue": 2, "lease_s": 100, "web": {}}
+    with tempoact.serve(model=Dial(), **options) as runtime, open_tab(runtime) as first:
+        first.open()
+        staying, leaving = visit(runtime, state="queued"), visit(runtime, state="queued")
+        leaving.goto("about:blank")
+        first.socket.close(RELOAD)  # which keeps its place
+    url = runtime.addresses["web"]
+    with tempoact.serve(model=Dial(), store=str(tmp_path), web={"bind": url[len("http://") : -1]}):
+        leaving.goto(url)
+        for page in (staying, leaving):
+            wait_for_state(page, "playing")
+            assert page.inner_text("#notices") == ""
 
 
 def test_a_duplicated_tab_and_a_seed_get_worlds_of_their_own(visit):

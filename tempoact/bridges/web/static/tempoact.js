@@ -9,7 +9,7 @@ import { Identity, Memory, PictureMemory, randomId } from "./client/memory.js";
 import { Playback } from "./client/playback.js";
 import { Requests, TempoactError, sleep } from "./client/requests.js";
 import { Tickets } from "./client/tickets.js";
-import { MESSAGES, MOVES, RETURNS, describeKept, describeServer, sentence } from "./client/words.js";
+import { MESSAGES, MOVES, RETURNS, describeKept, describeLoss, describeServer, sentence } from "./client/words.js";
 
 export { TempoactError };
 
@@ -30,6 +30,7 @@ export class Player extends EventTarget {
   #tickets;
   #identity;
   #memory; // of this tab's world
+  #announced; // the session and epoch whose cause this tab has been told
   #picture; // the latest that was given to a model that needs one
   #closing = new AbortController();
 
@@ -260,11 +261,12 @@ export class Player extends EventTarget {
     const name = JSON.stringify(["tempoact", base, this.model, welcome.name, remember]);
     const remembers = remember !== false && !watch;
     this.#memory ??= new Memory(remembers && name);
+    this.#announced ??= new Memory(remembers && `${name} epoch`);
     this.#picture ??= new PictureMemory(remembers && `${name} picture`);
     this.#controls.declare(welcome.controls, welcome.takes_events);
     this.#playback.reset();
     const prompt = this.#status?.prompt ?? this.#reopening?.prompt;
-    const mayReturn = this.#status && (watch || this.#memory.value);
+    const mayReturn = this.#status && (watch || this.#status.key);
     this.#status = mayReturn ? { ...this.#status, state: "opening" } : undefined;
     let hasWorld = false;
     try {
@@ -288,7 +290,7 @@ export class Player extends EventTarget {
   async #return() {
     const { resume, remember } = this.#options;
     if (!this.#hasReturned && !resume) this.#memory.value = "";
-    const world = this.#memory.value || undefined;
+    const world = this.#status?.key || this.#memory.value || undefined;
     if (world) checkId(world);
     else if (this.#hasReturned || this.#changes || !resume || remember === false) return false;
     const type = world && this.#insists ? "resume" : "return";
@@ -346,9 +348,9 @@ export class Player extends EventTarget {
     this.#memory.value = "";
     const mayBegin = !this.server.needsImage || this.image || this.#reopening?.image;
     const sequel = mayBegin && (autoOpen || this.#reopening) ? ", so a new one begins" : "";
-    const isGone = error.code === "unknown_session";
-    const lead = isGone ? "The server no longer had your last world" : `Your last world did not open (${error.message})`;
-    this.#notify("lost", `${lead}${sequel}.`, error.code);
+    const wasQueued = this.#status && !hasBegun(this.#status);
+    if (wasQueued && this.#reopening) return true; // nothing is lost, as it asks for the same again
+    this.#notify("lost", `${describeLoss(error, wasQueued)}${sequel}.`, error.code);
     return true;
   }
 
@@ -450,11 +452,9 @@ export class Player extends EventTarget {
     const before = this.#status;
     this.#status = status;
     this.#isAway = false;
-    if (status.key || status.state === "ended") this.#memory.value = status.key ?? "";
+    if (status.key ? hasBegun(status) : status.state === "ended") this.#memory.value = status.key ?? "";
     if (status.session !== before?.session) this.#onSession(status, before);
-    else if (status.epoch !== before?.epoch && status.cause in MOVES) {
-      this.#notify(status.cause, MOVES[status.cause](before.worker, status.worker));
-    }
+    if (status.session) this.#announce(status, before);
     if (status.key && status.code === "at_capacity") {
       this.#isFull = true;
       return this.#dialLater(RETRY_MS);
@@ -475,7 +475,18 @@ export class Player extends EventTarget {
     this.#hasFrame = this.#paused = false;
     this.#activeAt = performance.now();
     if (status.key !== before?.key) this.#held.dropPrompt();
-    if (status.resumed && status.cause in RETURNS && status.key) this.#notify(status.cause, RETURNS[status.cause]);
+  }
+
+  /** Once for each epoch, which may have begun before a reload or during one. */
+  #announce({ session, epoch, cause, worker, resumed, key }, before) {
+    const last = this.#announced.value;
+    this.#announced.value = `${session} ${epoch}`;
+    if (last === this.#announced.value) return;
+    if (session === before?.session) {
+      if (cause in MOVES) this.#notify(cause, MOVES[cause](before.worker, worker));
+    } else if (key && cause in RETURNS && (resumed || last.startsWith(session))) {
+      this.#notify(cause, RETURNS[cause]);
+    }
   }
 
   #onChunk(chunk) {
@@ -605,6 +616,11 @@ export class Player extends EventTarget {
   #dispatch(type, detail) {
     this.dispatchEvent(new CustomEvent(type, { detail }));
   }
+}
+
+/** A new world that waits in the queue is nothing to return to once its tab has left. */
+function hasBegun(status) {
+  return Boolean(status.session || status.resumed);
 }
 
 function checkId(id) {

@@ -30,6 +30,11 @@ export function sentence(text) {
   return `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 }
 
+export function describeLoss({ code, message }, wasQueued) {
+  if (code !== "unknown_session") return `Your last world did not open (${message})`;
+  return wasQueued ? "Your world lost its place in the queue" : "The server no longer had your last world";
+}
+
 export function describeServer(welcome, isBrowserKnown) {
   const { name, right, fields, prompt, controls } = welcome;
   return {
