@@ -254,11 +254,16 @@ def test_on_a_phone_the_keys_fit_a_finger_slides_and_a_message_stays_in_view(ent
     page = enter(size=(390, 720), has_touch=True, is_mobile=True)
     for width, height in [(667, 375), (320, 480), (375, 553), (390, 720)]:
         page.set_viewport_size({"width": width, "height": height})
-        wait_for(lambda: is_on_screen(page, "#state, #screen, #pads button, #start"))
+        wait_for(lambda: is_on_screen(page, "#state, #screen, #pads button, #start, #to-shelf"))
         assert page.locator("#screen").bounding_box()["width"] > (250 if width > 320 else 200)
         choose(page, "#save-file", b"no save", "a long name " * 4)
         page.wait_for_selector("#notices li:has-text('is not a saved world')")
         assert not overlap(page, "#notices li", "#screen, #pads button, #actions button:visible")
+        if width > height:
+            assert kept(page, 1) and not is_on_screen(page, "#worlds li")
+            page.click("#to-shelf")
+            assert is_on_screen(page, "#shelf h2, #worlds li")
+            page.evaluate("scrollTo(0, 0)")
 
     touches = page.context.new_cdp_session(page)
     for kind, key in [("touchStart", "W"), ("touchMove", "D"), ("touchEnd", "")]:

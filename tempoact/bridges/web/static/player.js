@@ -255,6 +255,10 @@ byId("start").onclick = () => newWorld();
 byId("rewind").onclick = () => attempt("Rewinding…", "No rewind", rewind);
 byId("save").onclick = () => attempt("Saving…", "Not saved", () => download(player.save(), "safetensors"));
 byId("clip").onclick = () => attempt("Making a clip…", "No clip", () => download(player.clip(), "mp4"));
+byId("to-shelf").onclick = () => {
+  canvas.focus({ preventScroll: true });
+  byId("shelf").scrollIntoView({ block: "center" });
+};
 byId("restore").onclick = () => byId("save-file").click();
 byId("first-picture").onclick = byId("next-picture").onclick = () => byId("picture-file").click();
 
