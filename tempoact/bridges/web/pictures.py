@@ -53,10 +53,12 @@ def as_jpeg(decoder: h264.Decoder, run: Sequence[Video], count: int) -> list[byt
 def make_thumbnail(run: Sequence[Video]) -> bytes:
     """A small JPEG file of the last frame."""
     if run[-1].codec == "jpeg":
-        image = Image.fromarray(simplejpeg.decode_jpeg(run[-1].frames[-1], "RGB"))
-    else:
-        image = Image.fromarray(h264.Decoder().decode(run)[-1])
-    image.thumbnail(_THUMBNAIL_SIZE)
+        return shrink(Image.fromarray(simplejpeg.decode_jpeg(run[-1].frames[-1], "RGB")))
+    return shrink(Image.fromarray(h264.Decoder().decode(run)[-1]))
+
+
+def shrink(image: Image.Image) -> bytes:
+    image.thumbnail(_THUMBNAIL_SIZE, reducing_gap=1)
     image.save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
 

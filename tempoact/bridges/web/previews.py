@@ -8,11 +8,11 @@ from typing import Literal
 
 from PIL import Image
 
+from tempoact.bridges.web.pictures import shrink
 from tempoact.errors import Error
 from tempoact.sdk.results import Chunk
 from tempoact.transport.wire import h264
 
-_SIZE = (160, 160)  # at most
 _MOST_FOLLOWED_PIXELS = 256 * 256  # of larger H.264, which is slow to decode, only key frames show
 
 
@@ -42,7 +42,8 @@ class Screen:
         offset = min(int((time.monotonic() - self._since) * self._rate), self._chunk.items - 1)
         if offset not in self._previews:
             try:
-                self._previews[offset] = _shrink(self._read_frame(self._chunk, offset))
+                file = shrink(self._read_frame(self._chunk, offset))
+                self._previews[offset] = base64.b64encode(file).decode()
             except Error:  # such as a missing PyAV, which the players themselves do not need here
                 self._previews[offset] = None
         return self._previews[offset]
@@ -54,9 +55,3 @@ class Screen:
         if self._rate:
             return Image.fromarray(chunk.data[name][offset])
         return Image.fromarray(h264.Decoder().decode([replace(video, frames=video.frames[:1])])[0])
-
-
-def _shrink(image: Image.Image) -> str:
-    image.thumbnail(_SIZE, reducing_gap=1)
-    image.save(file := io.BytesIO(), "JPEG")
-    return base64.b64encode(file.getvalue()).decode()

@@ -1,14 +1,15 @@
 // What the page's address asks for, and the list of models, which changes the address.
 
+import { Memory } from "./client/memory.js";
 import { byId } from "./dom.js";
 
-const MODEL_ITEM = `tempoact model ${location.pathname}`;
+const lastModel = new Memory(`tempoact model ${location.pathname}`, "localStorage");
 
 export const query = new URLSearchParams(location.search);
 
 /** The address's, or else the one that this browser had last. */
 export function wantedModel() {
-  return query.get("model") ?? useStorage((storage) => storage.getItem(MODEL_ITEM));
+  return query.get("model") ?? (lastModel.value || undefined);
 }
 
 export function offerModels({ model, models }) {
@@ -19,9 +20,9 @@ export function offerModels({ model, models }) {
   list.onchange = () => goTo({ model: list.value });
   byId("model-field").hidden = models.length === 1 && isOffered;
   if (isOffered) {
-    if (models.length > 1) useStorage((storage) => storage.setItem(MODEL_ITEM, model));
+    if (models.length > 1) lastModel.value = model;
   } else if (!query.has("model")) {
-    useStorage((storage) => storage.removeItem(MODEL_ITEM)); // the server no longer has it
+    lastModel.value = ""; // the server no longer has it
     goTo([...query, ["model", models[0]]]);
   }
 }
@@ -35,12 +36,4 @@ export function dropFromAddress(parameter) {
   const url = new URL(location.href);
   for (const each of [query, url.searchParams]) each.delete(parameter);
   history.replaceState(null, "", url);
-}
-
-function useStorage(action) {
-  try {
-    return action(localStorage);
-  } catch {
-    return undefined;
-  }
 }

@@ -1,6 +1,6 @@
 // What the server's view says of a tapped session, beside it, and the moves that it can make.
 
-import { byId, count, show } from "./dom.js";
+import { byId, count, make, show } from "./dom.js";
 
 const GAP_PX = 8;
 
@@ -60,7 +60,7 @@ export class Details {
     const offered = [...byId("moves").children].map((button) => !button.disabled && button.value);
     if (JSON.stringify(offered) === JSON.stringify(workers)) return; // so that a tap survives
     const buttons = workers.map((worker) =>
-      Object.assign(document.createElement("button"), {
+      make("button", {
         type: "button",
         className: "primary",
         value: worker,

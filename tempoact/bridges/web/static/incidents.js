@@ -1,6 +1,7 @@
 // Failures and restarts, from the differences between one status and the next.
 
-import { notify, show, withdraw } from "./dom.js";
+import { show } from "./dom.js";
+import { notify, withdraw } from "./notices.js";
 
 export class Incidents {
   #last;
@@ -15,7 +16,7 @@ export class Incidents {
     if (hasRestarted) {
       for (const id of this.#failed.keys()) withdraw(`worker ${id}`);
       this.#failed.clear();
-      notify(`The server restarted at ${started}, so its counts begin again.`, "wait", "restart");
+      notify(`The server restarted at ${started}, so its counts begin again.`, "wait", { topic: "restart" });
     } else if (last && status.counters.worker_failures > (last.counters.worker_failures ?? 0)) {
       this.#findFailures(last.workers, status.workers);
     }
@@ -31,7 +32,7 @@ export class Incidents {
       const event = `${was.id} failed at ${clockTime(Date.now())}`;
       const text = `Worker ${event}`;
       this.#failed.set(was.id, text);
-      notify(now?.failure ? `${text}: ${now.failure}.` : `${text}.`, "bad", `worker ${was.id}`);
+      notify(now?.failure ? `${text}: ${now.failure}.` : `${text}.`, "bad", { topic: `worker ${was.id}` });
       show({ "last-failure": event });
     }
   }
@@ -43,7 +44,7 @@ export class Incidents {
       const state = workers.find((worker) => worker.id === id)?.state;
       if (state ? state === "down" || state === "loading" : isRecovering) continue;
       this.#failed.delete(id);
-      notify(`${text}, and ${state ? "is back" : "is gone"}.`, "good", `worker ${id}`);
+      notify(`${text}, and ${state ? "is back" : "is gone"}.`, "good", { topic: `worker ${id}` });
     }
   }
 }

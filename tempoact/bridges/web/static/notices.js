@@ -1,72 +1,55 @@
-// The player's messages. One shows at a time, over the header, where it hides nothing of the game.
+// Both views' messages. The player's style shows only the latest, where it hides nothing of the game.
 
-import { byId } from "./dom.js";
+import { byId, make } from "./dom.js";
 
 const GOOD_MS = 6000;
 const BUSY_AFTER_MS = 300; // a quicker action needs no word
 const SHIELD_MS = 500; // after a dismissal, so that a double tap presses nothing beneath
 const MOST_NOTICES = 3;
 
-let notices = []; // the latest is shown
+const list = byId("notices");
 
-/** Good news goes by itself, and an error when an action succeeds. "wait" stays until it is read. */
-export function notify(text, tone, worldId) {
-  const notice = Object.assign(create(text, tone), { worldId });
-  const stays = (each) => each.text !== text && each.tone !== "good";
-  notices = [...notices.filter(stays), notice].slice(-MOST_NOTICES);
-  if (tone === "good") setTimeout(() => remove(notice), GOOD_MS);
-  render();
+/** Good news goes by itself. Anything else stays until it is dismissed, as its reader may be away. */
+export function notify(text, tone, { topic = text, worldId = "" } = {}) {
+  const dismiss = make("button", { textContent: "×", ariaLabel: "Dismiss" });
+  const notice = create(text, dismiss, { tone, topic, worldId });
+  dismiss.onclick = () => {
+    list.classList.add("shield");
+    setTimeout(() => list.classList.remove("shield"), SHIELD_MS);
+    notice.remove();
+  };
+  withdraw(topic);
+  list.append(notice);
+  if (list.children.length > MOST_NOTICES) (list.querySelector("[data-tone=good]") ?? list.firstChild).remove();
+  if (tone === "good") setTimeout(() => notice.remove(), GOOD_MS);
 }
 
-export function forgetErrors() {
-  notices = notices.filter(({ tone }) => tone !== "bad");
-  render();
-}
+export const withdraw = (topic) => forget((each) => each.topic === topic);
+
+export const forgetOutcomes = () => forget(({ tone }) => tone === "good" || tone === "bad");
 
 /** What was said of one world is not true of the next. */
-export function forgetOtherWorlds(id) {
-  notices = notices.filter(({ worldId = id }) => worldId === id);
-  render();
-}
+export const forgetOtherWorlds = (id) => forget(({ worldId }) => worldId && worldId !== id);
 
 /** Say what is under way, for as long as `work` takes. It gets a function for its progress. */
 export async function showBusy(text, work) {
-  const notice = create(text, "busy");
-  const bar = document.createElement("progress");
-  notice.element.lastChild.replaceWith(bar);
-  const timer = setTimeout(() => {
-    notices.push(notice);
-    render();
-  }, BUSY_AFTER_MS);
+  const bar = make("progress");
+  const notice = create(text, bar, { tone: "busy" });
+  const timer = setTimeout(() => list.append(notice), BUSY_AFTER_MS);
   try {
     return await work((part) => (part < 1 ? (bar.value = part) : bar.removeAttribute("value")));
   } finally {
     clearTimeout(timer);
-    remove(notice);
+    notice.remove();
   }
 }
 
-function create(text, tone) {
-  const make = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
-  const notice = { text, tone, element: make("li") };
-  const dismiss = make("button", "×");
-  dismiss.setAttribute("aria-label", "Dismiss");
-  dismiss.onclick = () => {
-    byId("notices").classList.add("shield");
-    setTimeout(() => byId("notices").classList.remove("shield"), SHIELD_MS);
-    remove(notice);
-  };
-  notice.element.append(make("span", text), dismiss);
-  notice.element.dataset.tone = tone;
+function create(textContent, control, about) {
+  const notice = make("li", {}, make("span", { textContent }), control);
+  Object.assign(notice.dataset, about);
   return notice;
 }
 
-function remove(notice) {
-  notices = notices.filter((each) => each !== notice);
-  render();
-}
-
-function render() {
-  const element = notices[notices.length - 1]?.element ?? null;
-  if (byId("notices").firstChild !== element) byId("notices").replaceChildren(...(element ? [element] : []));
+function forget(isOutdated) {
+  for (const notice of [...list.children]) if (isOutdated(notice.dataset)) notice.remove();
 }

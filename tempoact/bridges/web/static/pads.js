@@ -1,5 +1,7 @@
 // The keys on the page, for a touch screen or a mouse.
 
+import { make } from "./dom.js";
+
 const CROSSES = { WASD: "Move", IJKL: "Look" }; // in the order up, left, down, right
 
 export class Pads {
@@ -29,12 +31,12 @@ export class Pads {
     for (const [letters, title] of Object.entries(CROSSES)) {
       if (![...letters].every((key) => left.has(key))) continue;
       const pads = [...letters].map((key) => newPad(left.get(key), key));
-      const caption = Object.assign(document.createElement("figcaption"), { textContent: title });
-      groups.push(newGroup("cross", [...pads, caption]));
+      groups.push(make("figure", { className: "cross" }, ...pads, make("figcaption", { textContent: title })));
       for (const key of letters) left.delete(key);
     }
     const others = [...left.values()].map((each) => newPad(each, describe(each)));
-    this.#element.replaceChildren(...groups, ...(others.length ? [newGroup("row", others)] : []));
+    if (others.length) groups.push(make("figure", { className: "row" }, ...others));
+    this.#element.replaceChildren(...groups);
   }
 
   /** A touch sends all its events to the key where it began, so look for the one that it is on. */
@@ -61,14 +63,7 @@ function describe({ label, codes }) {
 }
 
 function newPad({ key, label }, textContent) {
-  const pad = Object.assign(document.createElement("button"), { textContent, tabIndex: -1 });
+  const pad = make("button", { textContent, tabIndex: -1, title: label, ariaLabel: label });
   pad.dataset.key = key;
-  pad.setAttribute("aria-label", (pad.title = label));
   return pad;
-}
-
-function newGroup(className, children) {
-  const group = Object.assign(document.createElement("figure"), { className });
-  group.append(...children);
-  return group;
 }

@@ -1,8 +1,9 @@
 // The player's view. It uses only the client's public interface, as any site would.
 
 import { dropFromAddress, goTo, offerModels, query, wantedModel } from "./address.js";
-import { byId, credentials, show, showState } from "./dom.js";
-import { forgetErrors, forgetOtherWorlds, notify, showBusy } from "./notices.js";
+import { credentials } from "./credentials.js";
+import { byId, make, show, showState } from "./dom.js";
+import { forgetOtherWorlds, forgetOutcomes, notify, showBusy } from "./notices.js";
 import { Pads } from "./pads.js";
 import { Shelf } from "./shelf.js";
 import { Player } from "./tempoact.js";
@@ -39,7 +40,8 @@ document.body.classList.toggle("watching", Boolean(watch));
 byId("server-link").hidden = Boolean(credentials.ticket); // a ticket gives no view of it
 player.addEventListener("state", onState);
 player.addEventListener("notice", ({ detail }) => {
-  notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait", detail.kind === "lost" ? undefined : player.world?.id);
+  const worldId = detail.kind === "lost" ? undefined : player.world?.id;
+  notify(detail.message, NOTICE_TONES[detail.kind] ?? "wait", { worldId });
 });
 player.addEventListener("progress", ({ detail }) => showProgress?.(detail.bytes / detail.totalBytes));
 player.addEventListener("frame", () => {
@@ -71,7 +73,7 @@ function onState() {
     forgetOtherWorlds(world.id);
     if (world.prompt !== undefined) byId("prompt").value = world.prompt;
     if (!watch && !world.isKept && server.keptWorlds) {
-      notify("The server cannot keep this world, so it ends when you leave it.", "wait", world.id);
+      notify("The server cannot keep this world, so it ends when you leave it.", "wait", { worldId: world.id });
     }
     showLink();
   }
@@ -176,7 +178,7 @@ async function attempt(doing, failure, action) {
   try {
     await showBusy(doing, (progress) => {
       showProgress = progress;
-      forgetErrors();
+      forgetOutcomes();
       return action();
     });
   } catch (error) {
@@ -230,7 +232,7 @@ function showLink() {
 async function download(making, extension) {
   const href = URL.createObjectURL(await making);
   const time = new Date().toLocaleString("sv").replace(/[ :]/g, "-");
-  Object.assign(document.createElement("a"), { href, download: `world-${time}.${extension}` }).click();
+  make("a", { href, download: `world-${time}.${extension}` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
@@ -294,7 +296,7 @@ byId("remove-image").onclick = () => {
 byId("share").onclick = async () => {
   const link = byId("link");
   showLink();
-  forgetErrors();
+  forgetOutcomes();
   byId("link-field").hidden = false;
   byId("ticket-note").hidden = !player.server.needsTickets;
   canvas.focus({ preventScroll: true });
@@ -309,14 +311,14 @@ byId("share").onclick = async () => {
 
 onEnter(byId("prompt"), (prompt) => {
   if (!WITH_WORLD.includes(player.state)) return byId("start").click();
-  forgetErrors();
+  forgetOutcomes();
   notify(`Prompt: ${prompt.slice(0, 200)}`, "good");
   player.hold({ prompt });
 });
 
 onEnter(byId("text"), (text) => {
   const { field, label } = player.server.controls.text;
-  forgetErrors();
+  forgetOutcomes();
   player.hold({ [field]: text });
   notify(`${label}: ${text.slice(0, 200) || "none"}`, "good");
 });

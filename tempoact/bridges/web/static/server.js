@@ -2,9 +2,11 @@
 
 import { Batches, sum } from "./batches.js";
 import { Link } from "./client/link.js";
+import { credentials, keepToken } from "./credentials.js";
 import { Details } from "./details.js";
-import { byId, count, credentials, keepToken, notify, setText, show, showState, withdraw } from "./dom.js";
+import { byId, count, instantiate, setText, show, showState } from "./dom.js";
 import { Incidents } from "./incidents.js";
+import { notify, withdraw } from "./notices.js";
 
 const WORKER_TONES = { ready: "good", loading: "wait", draining: "wait", down: "bad" };
 const GLIDE_MS = matchMedia("(prefers-reduced-motion: reduce)").matches ? 0 : 500;
@@ -55,7 +57,7 @@ function command(type, fields) {
 }
 
 function showFailure(text) {
-  if (!details.fail(text)) notify(text, "bad", "command");
+  if (!details.fail(text)) notify(text, "bad", { topic: "command" });
 }
 
 function onOffline(state, tone) {
@@ -138,12 +140,6 @@ function keepOnly(views, records, create) {
     views.delete(id);
   }
   for (const record of records) if (!views.has(record.id)) views.set(record.id, create(record));
-}
-
-function instantiate(template, id) {
-  const element = byId(template).content.firstElementChild.cloneNode(true);
-  element.dataset.id = id;
-  return element;
 }
 
 function newPool({ id, name }) {

@@ -1,6 +1,6 @@
 // The list of a player's kept worlds.
 
-import { byId, setText } from "./dom.js";
+import { byId, count, instantiate, setText } from "./dom.js";
 
 const REFRESH_MS = 20_000; // while playing, for the picture
 const UNITS = { day: 86_400, hour: 3600, minute: 60, second: 1 };
@@ -65,10 +65,9 @@ export class Shelf {
   }
 
   #newCard(kept) {
-    const card = byId("card").content.firstElementChild.cloneNode(true);
+    const card = instantiate("card", kept.id);
     const on = (selector, act) => (card.querySelector(selector).onclick = act);
     const ask = (asks) => (card.querySelector(".question").hidden = !asks);
-    card.dataset.id = kept.id;
     on(".go", () => this.#actions.resume(kept));
     on(".delete", () => ask(true));
     on(".keep", () => ask(false));
@@ -86,8 +85,7 @@ function explainKeeping({ keptWorlds, keptS, knowsPlayer, name }, world) {
   if (world?.isKept === false) return "The server cannot keep this world. It ends when you leave it.";
   if (!knowsPlayer) return "This browser blocks storage, so it will not find these worlds after a reload.";
   const [unit, unitS] = Object.entries(UNITS).find(([, seconds]) => keptS >= seconds) ?? ["second", 1];
-  const count = Math.floor(keptS / unitS) || 1;
-  const time = `${count} ${unit}${count === 1 ? "" : "s"}`;
+  const time = count(Math.floor(keptS / unitS) || 1, unit);
   return (
     `Up to ${keptWorlds} are kept for ${name ? "you" : "this browser"}, each for ${time} after you last play it, ` +
     "and fewer if they are very large. Rewound and untouched ones make room first, then the oldest."
