@@ -1,32 +1,27 @@
 // tempoact's JavaScript client. tempoact.d.ts describes its interface; all in client/ is private.
 
-import { Controls } from "./client/controls.js";
 import { decodesH264 } from "./client/decoder.js";
 import { readSave, shrink } from "./client/files.js";
-import { Held } from "./client/held.js";
 import { Link } from "./client/link.js";
 import { Identity, Memory, PictureMemory, randomId } from "./client/memory.js";
-import { Playback } from "./client/playback.js";
 import { Requests, TempoactError, sleep } from "./client/requests.js";
+import { Stream } from "./client/stream.js";
 import { Tickets } from "./client/tickets.js";
-import { MESSAGES, MOVES, RETURNS, describeKept, describeLoss, describeServer, sentence } from "./client/words.js";
+import { MESSAGES, MOVES, RETURNS, sentence } from "./client/words.js";
+import { describeKept, describeLoss, describeServer, describeWorld } from "./client/words.js";
 
 export { TempoactError };
 
-const STALL_MS = 1000; // without a frame to show
 const RETRY_MS = 2000; // when the server is full, or a watched world has yet to come back
 const RESENT_BYTES_PER_MS = 200; // a picture goes with every try, so a large one waits longer
-const WATCHER_LEAD_MS = 2000; // a watcher with more than this to play skips ahead
 const WORLD_ID = /^[0-9a-f]{16}$/;
 const PASSING_CODES = ["at_capacity", "busy", "disconnected", "loading", "timeout"]; // of a return
 
 export class Player extends EventTarget {
   #options;
-  #canvas;
   #link;
   #requests;
-  #playback;
-  #controls;
+  #stream;
   #tickets;
   #identity;
   #memory; // of this tab's world
@@ -49,36 +44,23 @@ export class Player extends EventTarget {
   #reopening; // the options for a world in place of one that is lost
   #triesH264 = true;
 
-  #held = new Held();
-  #inputId = Date.now(); // chunks that were made for the page before a reload name smaller ones
-  #pressedAt = new Map(); // by input, until a frame shows it
-  #paused = false;
-  #activeAt = 0;
-  #startedAt = 0; // since when frames are due
-  #hasFrame = false;
-  #refusal; // of the latest input
-  #figures = { stalls: 0 };
-
   constructor(url, canvas, options = {}) {
     super();
     const defaults = { autoOpen: true, resume: true, controls: true, idleS: 6, keyboard: canvas, remember: "" };
     const given = Object.entries(options).filter(([, value]) => value != null);
     const base = new URL(String(url).replace(/\/?$/, "/"), location.href);
     const { watch, remember, ticket } = (this.#options = { ...defaults, ...Object.fromEntries(given), base });
-    this.#canvas = canvas;
     this.#identity = new Identity(base, !watch && remember, this.#closing.signal);
     this.#tickets = new Tickets(ticket);
-    this.#playback = new Playback(canvas, (error) => this.#onDecoderError(error));
-    this.#controls = new Controls((pressed) => this.#onControls(pressed));
     this.#link = new Link(new URL("play", base), (signal) => this.#greet(signal), {
       models: (message) => (this.#models = message),
       welcome: (message) => this.#onWelcome(message),
       world: (message) => this.#onStatus(message),
-      chunk: (message) => this.#onChunk(message),
+      chunk: (message) => this.#stream.takeChunk(message),
       got: (message) => this.#requests.takeGot(message),
       piece: (message) => this.#requests.takePiece(message),
       reply: (message) => this.#requests.takeReply(message),
-      refused: (message) => this.#onRefused(message),
+      refused: (message) => this.#stream.takeRefusal(message),
       ended: (message) => this.#onEnded(message),
       loading: () => this.#onOutage("loading"),
       reconnecting: () => this.#onOutage("reconnecting"),
@@ -86,8 +68,13 @@ export class Player extends EventTarget {
     this.#requests = new Requests(this.#link, (bytes, totalBytes) => {
       this.#dispatch("progress", { bytes, totalBytes });
     });
-    this.#listen(canvas);
-    requestAnimationFrame(() => this.#paint());
+    this.#stream = new Stream(canvas, this.#options, this.#link, {
+      status: () => this.#status,
+      update: () => this.#update(),
+      dispatch: (type, detail) => this.#dispatch(type, detail),
+      onDecoderError: (error) => this.#onDecoderError(error),
+      signal: this.#closing.signal,
+    });
   }
 
   get state() {
@@ -115,10 +102,7 @@ export class Player extends EventTarget {
   }
 
   get world() {
-    if (!this.#status?.session) return undefined;
-    const { key, kept, session, worker, epoch, rate, name, watch, prompt } = this.#status;
-    const about = { id: key || undefined, isKept: kept, watchId: watch, prompt: prompt ?? undefined };
-    return { session, worker, epoch, rate, name, ...about };
+    return this.#status?.session ? describeWorld(this.#status) : undefined;
   }
 
   get image() {
@@ -126,13 +110,11 @@ export class Player extends EventTarget {
   }
 
   get keys() {
-    return this.#controls.keys;
+    return this.#stream.controls.keys;
   }
 
   get stats() {
-    const [playback, now] = [this.#playback, performance.now()];
-    const creditS = playback.creditMs(now) / 1000;
-    return { ...this.#figures, framesPerS: playback.framesPerS(now), creditS };
+    return this.#stream.stats;
   }
 
   open({ seed = crypto.getRandomValues(new Uint32Array(1))[0], prompt, image } = {}) {
@@ -160,7 +142,7 @@ export class Player extends EventTarget {
     return this.#replaceWorld(async () => {
       await this.#takePlace("resume", { world: checkId(id) });
       this.#reopening = undefined;
-      this.#play();
+      this.#stream.play();
     });
   }
 
@@ -197,32 +179,28 @@ export class Player extends EventTarget {
   hold(fields) {
     const fault = this.#faultOf(fields.prompt);
     if (fault) return this.#notify("refused", sentence(fault.message), fault.code);
-    this.#held.add(fields);
-    this.#play();
+    this.#stream.held.add(fields);
+    this.#stream.play();
   }
 
   emit(event) {
-    return this.#play([event]);
+    return this.#stream.play([event]);
   }
 
   press(key) {
-    this.#controls.set(key, "caller", true);
+    this.#stream.controls.set(key, "caller", true);
   }
 
   release(key) {
-    this.#controls.set(key, "caller", false);
+    this.#stream.controls.set(key, "caller", false);
   }
 
   play() {
-    this.#play();
+    this.#stream.play();
   }
 
   pause() {
-    if (this.#options.watch || this.#paused) return;
-    this.#paused = true;
-    this.#pressedAt.clear();
-    this.#link.send("pause");
-    this.#update();
+    this.#stream.pause();
   }
 
   reconnect() {
@@ -233,7 +211,7 @@ export class Player extends EventTarget {
   close() {
     this.#link.close();
     this.#closing.abort();
-    this.#playback.reset();
+    this.#stream.playback.reset();
     if (this.#memory) this.#memory.value = "";
     this.#picture?.forget();
     this.#end(new TempoactError("closed", "the player is closed"));
@@ -263,8 +241,8 @@ export class Player extends EventTarget {
     this.#memory ??= new Memory(remembers && name);
     this.#announced ??= new Memory(remembers && `${name} epoch`);
     this.#picture ??= new PictureMemory(remembers && `${name} picture`);
-    this.#controls.declare(welcome.controls, welcome.takes_events);
-    this.#playback.reset();
+    this.#stream.controls.declare(welcome.controls, welcome.takes_events);
+    this.#stream.playback.reset();
     const prompt = this.#status?.prompt ?? this.#reopening?.prompt;
     const mayReturn = this.#status && (watch || this.#status.key);
     this.#status = mayReturn ? { ...this.#status, state: "opening" } : undefined;
@@ -310,21 +288,12 @@ export class Player extends EventTarget {
     this.#isAway = isAway;
     if (!isAway) return true;
     this.#status = undefined;
-    if (picture && !this.#hasFrame) this.#drawStill(picture);
+    if (picture) this.#stream.playback.drawStill(picture);
     sleep(RETRY_MS).then(async () => {
       if (welcome !== this.#welcome || this.#outage) return;
       await this.#requests.inTurn(() => this.#isAway && this.#join()).catch((x) => this.#goOnWithout(x));
     });
     return true;
-  }
-
-  #drawStill(picture) {
-    const image = Object.assign(new Image(), { src: `data:image/jpeg;base64,${picture}` });
-    image.onload = () => {
-      if (this.#hasFrame) return;
-      Object.assign(this.#canvas, { width: image.width, height: image.height });
-      this.#canvas.getContext("2d").drawImage(image, 0, 0);
-    };
   }
 
   /** The world could not be joined. Return whether the connection is still of use. */
@@ -446,35 +415,20 @@ export class Player extends EventTarget {
     }
   }
 
-  // The stream.
+  // The world.
 
   #onStatus(status) {
     const before = this.#status;
     this.#status = status;
     this.#isAway = false;
     if (status.key ? hasBegun(status) : status.state === "ended") this.#memory.value = status.key ?? "";
-    if (status.session !== before?.session) this.#onSession(status, before);
-    if (status.session) this.#announce(status, before);
     if (status.key && status.code === "at_capacity") {
       this.#isFull = true;
-      return this.#dialLater(RETRY_MS);
+      this.#dialLater(RETRY_MS);
     }
-    this.#paused ||= status.spent === this.#inputId; // the model waits for the next input
-    const isNew = before?.state !== "live" || status.session !== before.session;
-    if (isNew || (before.paused && !status.paused && this.#options.watch)) {
-      this.#startedAt = performance.now();
-    }
-    if (document.hidden) this.pause();
-    else if (isNew && !this.#paused) this.#sendInput([]);
+    this.#stream.takeStatus(status, before);
+    if (status.session) this.#announce(status, before);
     this.#update();
-  }
-
-  #onSession(status, before) {
-    this.#playback.reset();
-    this.#pressedAt.clear();
-    this.#hasFrame = this.#paused = false;
-    this.#activeAt = performance.now();
-    if (status.key !== before?.key) this.#held.dropPrompt();
   }
 
   /** Once for each epoch, which may have begun before a reload or during one. */
@@ -487,95 +441,6 @@ export class Player extends EventTarget {
     } else if (key && cause in RETURNS && (resumed || last.startsWith(session))) {
       this.#notify(cause, RETURNS[cause]);
     }
-  }
-
-  #onChunk(chunk) {
-    const [playback, now] = [this.#playback, performance.now()];
-    playback.rate = this.#status.rate;
-    if (this.#options.watch && playback.creditMs(now) > WATCHER_LEAD_MS) playback.skip();
-    const wasFlowing = playback.dryAt > this.#startedAt && !this.#paused;
-    if (wasFlowing && now > playback.dryAt + 1000 / playback.rate) this.#figures.stalls += 1;
-    playback.add(chunk, now);
-    this.#link.send("report", { number: chunk.number, credit_s: playback.creditMs(now) / 1000 });
-    const { codec, compute_s: computeS, batch_size: batchSize } = chunk;
-    Object.assign(this.#figures, { codec, computeS, batchSize });
-    this.#controls.noteApplied(chunk.input);
-    this.#held.noteApplied(chunk.input);
-  }
-
-  #paint() {
-    if (this.#closing.signal.aborted) return;
-    requestAnimationFrame(() => this.#paint());
-    if (this.#options.controls && !this.#options.watch) this.#controls.poll();
-    const now = performance.now();
-    const frame = this.#playback.draw(now);
-    if (frame) this.#onDrawn(frame, now);
-    if (this.#controls.isActive || this.#held.fields.keys || !this.#hasFrame) this.#activeAt = now;
-    if (now > this.#activeAt + 1000 * this.#options.idleS) this.pause();
-    this.#update();
-  }
-
-  /** A frame's latency is that of the latest press that it is the first to show. */
-  #onDrawn(frame, now) {
-    let latencyS;
-    for (const [input, pressedAt] of this.#pressedAt) {
-      if (input > frame.input) break;
-      this.#figures.latencyS = latencyS = (now - pressedAt) / 1000;
-      this.#pressedAt.delete(input);
-    }
-    this.#hasFrame = true;
-    this.#dispatch("frame", { latencyS });
-  }
-
-  // Inputs.
-
-  #listen(canvas) {
-    const { signal } = this.#closing;
-    const { watch, controls, keyboard } = this.#options;
-    if (watch) return;
-    const onVisibility = () => (document.hidden ? this.pause() : this.#play());
-    document.addEventListener("visibilitychange", onVisibility, { signal });
-    if (!controls) return;
-    if (canvas.tabIndex < 0) canvas.tabIndex = 0;
-    canvas.style.touchAction = "none";
-    this.#controls.listen(canvas, keyboard, signal);
-  }
-
-  #onControls(pressed) {
-    this.#dispatch("keys");
-    if (this.#paused && !pressed.length && !this.#controls.isActive) return;
-    const taps = this.#welcome?.takes_events ? pressed.map((keys) => ({ keys })) : [];
-    if (this.#play(taps) && pressed.length) this.#pressedAt.set(this.#inputId, this.#activeAt);
-  }
-
-  #onRefused({ code, message, input }) {
-    const text = (this.#refusal = `The model refused an input: ${message}`);
-    this.#pressedAt.clear();
-    const { trial, hasChanged, wasTrial } = this.#held.takeRefusal(input, this.#controls.resting);
-    this.#controls.noteApplied(this.#inputId);
-    if ((trial || hasChanged) && !this.#paused) this.#sendInput([], trial); // its keys were refused with it
-    if (!wasTrial) this.#notify("refused", text, code);
-  }
-
-  /** End a pause, and return whether the input could be sent. */
-  #play(events = []) {
-    if (this.#options.watch || document.hidden) return false;
-    this.#activeAt = performance.now();
-    if (this.#paused) this.#startedAt = this.#activeAt;
-    this.#paused = false;
-    return this.#sendInput(events);
-  }
-
-  #sendInput(events, trial) {
-    const { watch } = this.#options;
-    if (watch || !this.#status?.session || this.#status.state === "ended") return false;
-    const controls = trial ?? this.#controls.value;
-    const value = { ...controls, ...this.#held.fields };
-    if (!this.#link.send("input", { id: ++this.#inputId, value, events })) return false;
-    this.#controls.noteSent(this.#inputId);
-    this.#held.noteSent(this.#inputId, controls, Boolean(trial));
-    this.#refusal = undefined;
-    return true;
   }
 
   // Telling the caller.
@@ -598,15 +463,11 @@ export class Player extends EventTarget {
     const isComing = this.#changes || this.#options.watch || this.#isEntering;
     if (!status) return { state: isComing ? "opening" : "ready" };
     if (status.state === "ended" && this.#changes) return { state: "opening" };
-    if (status.state === "ended" && now >= this.#playback.dryAt) {
+    if (status.state === "ended" && now >= this.#stream.playback.dryAt) {
       return { state: "ended", error: new TempoactError(status.code, status.message) };
     }
     if (status.state === "queued" || status.state === "opening") return { state: status.state };
-    if (this.#options.watch ? status.paused : this.#paused) return { state: "paused" };
-    if (now > Math.max(this.#playback.dryAt, this.#startedAt) + STALL_MS) {
-      return { state: "stalled", message: this.#refusal };
-    }
-    return { state: this.#hasFrame ? "playing" : "opening" };
+    return this.#stream.describe(now);
   }
 
   #notify(kind, message, code) {

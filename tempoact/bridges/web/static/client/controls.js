@@ -60,6 +60,10 @@ export class Controls {
     }
   }
 
+  asEvents(pressed) {
+    return this.#holdsTaps ? [] : pressed.map((keys) => ({ keys }));
+  }
+
   noteSent(input) {
     for (const press of this.#presses) press.input ??= input;
   }
@@ -70,6 +74,8 @@ export class Controls {
   }
 
   listen(canvas, keyboard, signal) {
+    if (canvas.tabIndex < 0) canvas.tabIndex = 0;
+    canvas.style.touchAction = "none";
     const on = (target, type, listener) => target.addEventListener(type, listener, { signal });
     on(keyboard, "keydown", (event) => {
       if (!this.#isShortcut(event) && this.#setCode(event.code, true)) event.preventDefault();

@@ -7,6 +7,7 @@ const RATE_WINDOW_MS = 2000;
 export class Playback {
   rate = 1;
   dryAt = -Infinity;
+  hasFrame = false; // of this session, on the canvas
   #canvas;
   #decoder;
   #frames = []; // in order: { dueAt, input, bitmap (once decoded), dropped }
@@ -44,14 +45,17 @@ export class Playback {
   draw(now) {
     if (!this.#dropOvertaken((frame) => frame.dueAt <= now && frame.bitmap)) return undefined;
     const frame = this.#frames.shift();
-    const { width, height } = frame.bitmap;
-    if (this.#canvas.width !== width || this.#canvas.height !== height) {
-      Object.assign(this.#canvas, { width, height });
-    }
-    this.#canvas.getContext("2d").drawImage(frame.bitmap, 0, 0);
+    this.#show(frame.bitmap);
     frame.bitmap.close();
+    this.hasFrame = true;
     this.#drawnAt = [...this.#drawnAt.filter((at) => at > now - RATE_WINDOW_MS), now];
     return frame;
+  }
+
+  /** A JPEG file in base 64, which stands in until there is a frame. */
+  drawStill(picture) {
+    const image = Object.assign(new Image(), { src: `data:image/jpeg;base64,${picture}` });
+    image.onload = () => this.hasFrame || this.#show(image);
   }
 
   /** As drawn lately, whatever the model's rate is. */
@@ -71,6 +75,12 @@ export class Playback {
   reset() {
     this.skip();
     this.#decoder.reset();
+  }
+
+  #show(image) {
+    const [canvas, { width, height }] = [this.#canvas, image];
+    if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+    canvas.getContext("2d").drawImage(image, 0, 0);
   }
 
   /** Drop all before the last frame that is ready, and return whether there is such a frame. */

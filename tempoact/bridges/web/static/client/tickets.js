@@ -36,15 +36,11 @@ export class Tickets {
       const failure = this.#ask().then(first.resolve, (error) => error?.message ?? String(error));
       const silence = sleep(PATIENCE_MS).then(() => "it does not answer");
       const outcome = await Promise.race([first.promise, failure, silence]);
-      if (typeof outcome !== "string") {
+      if (typeof outcome === "string") this.fault = `The site gave no ticket (${outcome}). Trying again…`;
+      const answer = await Promise.race([first.promise, sleep(retryMs)]);
+      if (answer) {
         this.fault = undefined;
-        return (await first.promise).ticket;
-      }
-      this.fault = `The site gave no ticket (${outcome}). Trying again…`;
-      const late = await Promise.race([first.promise, sleep(retryMs)]);
-      if (late) {
-        this.fault = undefined;
-        return late.ticket;
+        return answer.ticket;
       }
       retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS);
     }

@@ -56,6 +56,11 @@ export function describeServer(welcome, isBrowserKnown) {
   };
 }
 
+export function describeWorld({ key, kept, session, worker, epoch, rate, name, watch, prompt }) {
+  const about = { id: key || undefined, isKept: kept, watchId: watch, prompt: prompt ?? undefined };
+  return { session, worker, epoch, rate, name, ...about };
+}
+
 export function describeKept({ id, model, prompt, played_at, expires_at, picture }) {
   return {
     id,
