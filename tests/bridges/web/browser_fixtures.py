@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from manual import blocks_for
 from support import PATIENCE_S, require, succeeds, wait_for
 from web_fixtures import LEVEL
 from websockets.sync.client import connect
@@ -191,8 +192,8 @@ def nginx(stack, folder, runtime, *changes):
     require(succeeds("openssl", "version"), "openssl: apt-get install openssl")
     request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=localhost"
     assert succeeds("openssl", *request.split(), "-keyout", folder / "key", "-out", folder / "crt")
-    manual = (HERE.parents[2] / "docs/web.md").read_text("utf-8")
-    shared, server = re.search(r"(?s)```nginx\n(.*?)(server \{.*?)```", manual).groups()
+    [config] = blocks_for(__file__, "nginx")
+    shared, server = re.fullmatch(r"(?s)(.*?)(server \{.*)", config).groups()
     server = re.sub(r"/etc/ssl/\S+\.(key|crt)", rf"{folder}/\1", server)
     server = server.replace("127.0.0.1:8000", urlsplit(runtime.addresses["web"]).netloc)
     ports = [stack.enter_context(_reserved_port()) for _ in changes]

@@ -141,11 +141,11 @@ def test_a_failure_names_its_worker_and_clears_and_a_restart_is_told(visit):
         os.kill(
             next(x["pid"] for x in client.status()["workers"] if x["id"] == "w1"), signal.SIGKILL
         )
-        reads(page, "#notices li", "^Worker w1 failed at .*, and is back")
+        reads(page, "#notices span", "^Worker w1 failed at .*, and is back")
         page.clock.fast_forward(6000)
         page.wait_for_selector("#notices li", state="detached")
         assert page.inner_text("#last-failure").startswith("w1 failed at")
         bind = urlsplit(runtime.addresses["web"]).netloc
     with tempoact.serve(model=Dial(), web={"bind": bind}):
-        reads(page, "#notices li", "The server restarted at")
+        reads(page, "#notices span", "The server restarted at")
         wait_for(lambda: page.locator(".worker").count() == 1)

@@ -3,7 +3,10 @@
 import contextlib
 import io
 import signal
+import threading
 import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import av
@@ -26,6 +29,7 @@ from browser_fixtures import (
     wait_for_state,
     watch,
 )
+from manual import blocks_for
 from support import PATIENCE_S, wait_for
 from web_fixtures import LEVEL, SECRET, Dial, Keeper, image_file, sign
 
@@ -135,6 +139,23 @@ def test_the_example_site_logs_in_plays_from_another_origin_and_can_be_watched(n
         assert player.request.get(f"{url}/ticket").status == 401
         site.send_signal(signal.SIGINT)
         assert site.wait(PATIENCE_S) == 0
+
+
+def test_the_manuals_own_page_plays(new_page, tmp_path):
+    [html] = blocks_for(__file__, "html")
+    files = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as site, contextlib.ExitStack() as stack:
+        threading.Thread(target=site.serve_forever, args=[0.02]).start()
+        stack.callback(site.shutdown)
+        origin = f"http://127.0.0.1:{site.server_port}"
+        web = {"ticket_secret": SECRET, "origins": [origin]}
+        url = stack.enter_context(tempoact.serve(model=Dial(), web=web)).addresses["web"]
+        (tmp_path / "index.html").write_text(html.replace("https://play.example.org/", url))
+        (tmp_path / "ticket").write_text(sign())
+        page = new_page(origin)
+        watch(page, 1)
+        page.click("canvas")
+        turn(page, "l", 15)
 
 
 def test_a_bad_ticket_is_explained_and_a_name_stays_text(runtime, visit, enter, monkeypatch):
