@@ -1,4 +1,4 @@
-"""The settings that actors obey. docs/configuration.md explains each."""
+"""The settings that actors obey."""
 
 from dataclasses import dataclass
 from typing import Annotated

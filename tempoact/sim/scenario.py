@@ -205,7 +205,7 @@ class Scenario:
                 self._count_death(worker, session, method, TRIGGER_OF[method, way])
 
     def _count_death(self, worker: SimulatedWorker, name: str, method: str, trigger: int) -> None:
-        """docs/limits.md gives the bounds. A hub knows nothing of the deaths under another."""
+        """docs/reference/limits.md has the bounds. A hub does not know of deaths under another."""
         session = next(filter(None, (x.pools.session(name) for x in self.cluster.directors)), None)
         goes_back = self._conditions.recovery in ("snapshot", "reopen")
         is_elusive = (
