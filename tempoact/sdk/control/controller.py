@@ -46,7 +46,7 @@ class Tick:
     """False once the server has been silent for 0.75 s, does not have the session, or has come back
     with actions of another shape."""
     reason: Reason | None = None
-    """Why it starved, or else `None`. See docs/robots.md#guards."""
+    """Why it starved, or else `None`. See docs/robots.md#when-there-is-no-action."""
 
     @property
     def version(self) -> str | None:
