@@ -41,6 +41,17 @@ def take_with_any_attempt(self, request, take=Tables._take):
     return take(self, request)
 
 
+class PausedAsAsked(NamedScenario):
+    """A pause waits for a Resume to be on its way, which chance alone would seldom arrange."""
+
+    def _befall(self, disaster):
+        def befall(*_):
+            del self.world.taps[client.Resume]
+            super(PausedAsAsked, self)._befall(disaster)
+
+        self.world.taps[client.Resume] = befall
+
+
 PLAIN = {"flaw": None, "recovery": "replay", "unusual_inputs": [0], "pools": 1, "faults": []}
 PAUSES = {"hubs": 2, "disasters": ["pause hub"] * 3}
 
@@ -73,9 +84,10 @@ BUGS = {
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     planted, conditions, complaint = BUGS[bug]
     monkeypatch.setattr(*planted)
+    kind = PausedAsAsked if "redial" in conditions.get("faults", ()) else NamedScenario
     for seed in range(200):
         try:
-            NamedScenario(seed, **PLAIN | conditions).run()
+            kind(seed, **PLAIN | conditions).run()
         except AssertionError as failure:
             print(f"seed {seed}: {failure}")
             if re.search(complaint, str(failure)):
