@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from tempoact.bridges.web import pictures, relays, wire, worlds
 from tempoact.bridges.web.feed import Feed
-from tempoact.bridges.web.lobby import Lobby
 from tempoact.bridges.web.phrases import PLACE_TAKEN, megabytes, plainly
+from tempoact.bridges.web.seating import Seating
 from tempoact.bridges.web.seats import GONE, Entrance, Seat
 from tempoact.bridges.web.shelf import new_watch_id
 from tempoact.bridges.web.tickets import Visitor, digest
@@ -24,22 +24,23 @@ _BRIEF_KEEP_S = 86_400.0  # for a page that could not find its worlds again afte
 
 class Player:
     def __init__(
-        self, lobby: Lobby, page: wire.Page, feed: Feed, hello: wire.Hello, visitor: Visitor
+        self, seating: Seating, page: wire.Page, feed: Feed, hello: wire.Hello, visitor: Visitor
     ) -> None:
         """`visitor` has the model that it is here for."""
+        self._context, self._shelf, self._seating = seating.context, seating.shelf, seating
+        options = self._context.options
         self.about: dict[str, Any] = {}  # the model
-        self.upload = Upload(max(lobby.options.max_save_bytes, pictures.MAX_IMAGE_BYTES))
+        self.upload = Upload(max(options.max_save_bytes, pictures.MAX_IMAGE_BYTES))
         is_brief = hello.is_brief and not visitor.name
-        self.keep_s = min(lobby.shelf.keep_s, _BRIEF_KEEP_S) if is_brief else lobby.shelf.keep_s
-        self._lobby, self._shelf, self._seating = lobby, lobby.shelf, lobby.seating
+        self.keep_s = min(self._shelf.keep_s, _BRIEF_KEEP_S) if is_brief else self._shelf.keep_s
         self._page, self._feed, self._visitor = page, feed, visitor
         self._tab, self._slot = hello.tab or secrets.token_hex(), digest("slot", hello.slot)
         self._is_second_tab = False
-        best = lobby.options.encoding or ("h264" if h264.is_available() else "jpeg")
+        best = options.encoding or ("h264" if h264.is_available() else "jpeg")
         self._options = {
             "delivery": "lossless",
             "encoding": best if hello.h264 else "jpeg",
-            "quality": lobby.options.quality,
+            "quality": options.quality,
             "adaptive": True,
             "model": visitor.model,
             "label": visitor.name,
@@ -47,7 +48,7 @@ class Player:
 
     async def carry_out(self, request: wire.Request, models: list[str]) -> dict[str, Any]:
         """Return the fields of the reply. `models` are those that the visitor may use."""
-        lobby, seat = self._lobby, self._feed.seat
+        context, seat = self._context, self._feed.seat
         match request:
             case wire.Return(world_id):
                 outcome = await self._return(world_id)
@@ -71,11 +72,11 @@ class Player:
                 await self._seating.revoke(seat.watch_id)
                 return {"watch": seat.watch_id}
             case wire.Save():
-                saved, limit_bytes = await seat.save(), lobby.options.max_save_bytes
-                await self._page.send_file(await lobby.work(worlds.write_save, saved, limit_bytes))
+                saved, most_bytes = await seat.save(), context.options.max_save_bytes
+                await self._page.send_file(await context.work(worlds.write_save, saved, most_bytes))
             case wire.Clip():
-                videos = seat.recording.videos
-                await self._page.send_file(await lobby.work(pictures.make_clip, videos, seat.rate))
+                clip = await context.work(pictures.make_clip, seat.recording.videos, seat.rate)
+                await self._page.send_file(clip)
         return {}
 
     async def _list(self) -> list[Kept]:
@@ -132,7 +133,7 @@ class Player:
         if world:
             await self._resume(world)
             return {}
-        seat, visitor, work = self._feed.seat, self._visitor, self._lobby.work
+        seat, visitor, work = self._feed.seat, self._visitor, self._context.work
         watch_id = (seat and seat.watch_id) or new_watch_id()
         world = World(visitor.player, request.world, visitor.model, watch_id, self.keep_s)
         match request:
@@ -152,9 +153,9 @@ class Player:
 
     async def _restore(self, world: World) -> None:
         """It gets no prompt, because the world's own may have changed since it was opened."""
-        if self.upload.nbytes > (limit_bytes := self._lobby.options.max_save_bytes):
+        if self.upload.nbytes > (limit_bytes := self._context.options.max_save_bytes):
             raise Error("too_large", f"a save may have {megabytes(limit_bytes)} at most")
-        saved = await self._lobby.work(worlds.read_save, self.about, self.upload.file)
+        saved = await self._context.work(worlds.read_save, self.about, self.upload.file)
         try:
             await self._enter(Entrance(world, {}, saved))
         except Error as error:

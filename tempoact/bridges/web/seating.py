@@ -6,7 +6,6 @@ from secrets import compare_digest
 from typing import Literal
 
 from tempoact.bridges.tasks import Tasks
-from tempoact.bridges.web.access import Options
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.phrases import IN_ANOTHER_TAB, PLACE_TAKEN
 from tempoact.bridges.web.recorder import Recorder
@@ -22,13 +21,10 @@ Parting = Literal["for now", "sent away", "for good"]
 class Seating:
     """The hub's admission and the limit on connections bound the number of seats."""
 
-    def __init__(
-        self, context: Context, shelf: Shelf, recorder: Recorder | None, options: Options
-    ) -> None:
-        self._context = context
-        self._shelf = shelf
+    def __init__(self, context: Context, recorder: Recorder | None) -> None:
+        self.context = context
+        self.shelf = Shelf(context)
         self._recorder = recorder
-        self._options = options
         self._tabs: dict[Seat, tuple[str, str]] = {}  # each seat's player and tab
         self._vacancies: dict[Seat, asyncio.TimerHandle] = {}  # oldest first
         self._tasks = Tasks()
@@ -63,7 +59,7 @@ class Seating:
         def on_entered(rewound_name: str) -> None:
             self._trim(visitor.player, rewound_name, has_rewound=bool(rewound_name))
 
-        seat = Seat(self._context, self._shelf, self._recorder, visitor, on_entered)
+        seat = Seat(self.context, self.shelf, self._recorder, visitor, on_entered)
         self.take(seat, tab, player)
         return seat
 
@@ -99,12 +95,12 @@ class Seating:
             self._release(each)
 
     def join(self, seat: Seat, watcher: Viewer) -> None:
-        if len(seat.watchers) >= (most := self._options.max_watchers):
+        if len(seat.watchers) >= (most := self.context.options.max_watchers):
             raise Error("at_capacity", f"this world has its limit of {most} watchers")
         seat.watchers.add(watcher)
 
     async def revoke(self, old_watch_id: str) -> None:
-        await self._shelf.relink(old_watch_id, watch_id := new_watch_id())
+        await self.shelf.relink(old_watch_id, watch_id := new_watch_id())
         for seat in self._tabs:
             if seat.watch_id == old_watch_id:
                 seat.relink(watch_id)
@@ -116,7 +112,7 @@ class Seating:
         seat.player = None
         if parting == "for now" and seat.has_world:
             seat.pause()
-            lease_s, loop = self._context.config.lease_s, asyncio.get_running_loop()
+            lease_s, loop = self.context.config.lease_s, asyncio.get_running_loop()
             self._vacancies[seat] = loop.call_later(lease_s, self._release, seat)
         else:
             self._release(seat, for_good=parting == "for good")
@@ -126,7 +122,7 @@ class Seating:
             held = (seat.world for seat in self._tabs if seat.has_world)
             return {left_name, *(world.name for world in held if world)}
 
-        self._tasks.spawn(self._shelf.trim(player, spared, has_rewound=has_rewound))
+        self._tasks.spawn(self.shelf.trim(player, spared, has_rewound=has_rewound))
 
     def _release(self, seat: Seat, *, for_good: bool = False) -> None:
         if timer := self._vacancies.pop(seat, None):

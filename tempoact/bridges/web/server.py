@@ -22,10 +22,8 @@ from tempoact.bridges.web import wire
 from tempoact.bridges.web.access import Access
 from tempoact.bridges.web.console import Console
 from tempoact.bridges.web.context import Context
-from tempoact.bridges.web.lobby import Lobby
 from tempoact.bridges.web.recorder import Recorder
 from tempoact.bridges.web.seating import Seating
-from tempoact.bridges.web.shelf import Shelf
 from tempoact.bridges.web.tickets import Visitor
 from tempoact.bridges.web.visits import Visit
 from tempoact.config import Config
@@ -85,12 +83,11 @@ class _Frontend:
 
     @asynccontextmanager
     async def serving(self, hub: AsyncClient) -> AsyncIterator[None]:
-        context, options = Context(hub, self._config), self._access.options
-        shelf = Shelf(context, options)
-        seating = Seating(context, shelf, self._recorder, options)
-        lobby = Lobby(context, options, seating, shelf, self._file_worker, self._transcoder)
+        options = self._access.options
+        context = Context(hub, self._config, options, self._file_worker, self._transcoder)
+        seating = Seating(context, self._recorder)
         listening = self._listener.serving(
-            partial(self._handle_socket, lobby, Console(context)),
+            partial(self._handle_socket, seating, Console(context)),
             process_request=self._handle_http,
             open_timeout=_GREETING_TIMEOUT_S,
             ping_interval=self._config.lease_s / 2,
@@ -98,7 +95,7 @@ class _Frontend:
             close_timeout=_CLOSE_TIMEOUT_S,
             max_size=wire.PIECE_BYTES,
         )
-        async with shelf.serving(), listening:
+        async with seating.shelf.serving(), listening:
             yield
 
     def close(self) -> None:
@@ -135,7 +132,7 @@ class _Frontend:
         return _respond(connection, HTTPStatus.NOT_FOUND, "text/plain", "no such page\n")
 
     async def _handle_socket(
-        self, lobby: Lobby, console: Console, socket: ServerConnection
+        self, seating: Seating, console: Console, socket: ServerConnection
     ) -> None:
         """A page is told why its connection ends, unless it has closed the connection itself."""
         assert socket.request is not None
@@ -143,7 +140,7 @@ class _Frontend:
         try:
             hello = await asyncio.wait_for(page.receive(wire.Hello), _GREETING_TIMEOUT_S)
             if socket.request.path.startswith(_PLAY):
-                await Visit(lobby, page, hello, self._identify(lobby, hello)).serve()
+                await Visit(seating, page, hello, self._identify(seating, hello)).serve()
             else:
                 is_own = is_own_user(socket.transport.get_extra_info("socket").fileno())
                 operator = self._access.admit(hello.token, is_own_user=is_own)
@@ -155,8 +152,8 @@ class _Frontend:
         except Error as error:
             await page.send_error("ended", error)
 
-    def _identify(self, lobby: Lobby, hello: wire.Hello) -> Visitor:
-        if hello.relay and lobby.seating.is_relay(hello.watch, hello.relay):
+    def _identify(self, seating: Seating, hello: wire.Hello) -> Visitor:
+        if hello.relay and seating.is_relay(hello.watch, hello.relay):
             return Visitor(right="watch")
         return self._access.identify(hello.token, hello.ticket, watches=bool(hello.watch))
 

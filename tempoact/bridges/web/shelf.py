@@ -16,7 +16,6 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from tempoact.bridges.web import pictures
-from tempoact.bridges.web.access import Options
 from tempoact.bridges.web.clerk import Clerk
 from tempoact.bridges.web.context import Context
 from tempoact.bridges.web.tickets import DIGEST_CHARACTERS, digest
@@ -34,8 +33,8 @@ _SWEEP_EVERY_S = 600.0
 
 
 class Shelf:
-    def __init__(self, context: Context, options: Options) -> None:
-        config = context.config
+    def __init__(self, context: Context) -> None:
+        config, options = context.config, context.options
         self.most_worlds = options.kept_worlds
         self.keep_s = min(options.kept_s, config.store_expiry_s or math.inf)
         # It ends each player's name. All of a user's servers share the default store, and two sites

@@ -12,9 +12,8 @@ from websockets.frames import CloseCode
 
 from tempoact.bridges.web import pictures, rewinding, tickets, wire, worlds
 from tempoact.bridges.web.feed import Feed
-from tempoact.bridges.web.lobby import Lobby
 from tempoact.bridges.web.players import Player
-from tempoact.bridges.web.seating import Parting
+from tempoact.bridges.web.seating import Parting, Seating
 from tempoact.bridges.web.seats import PageInput, Refusal, Seat
 from tempoact.bridges.web.watchers import Watcher
 from tempoact.errors import Error
@@ -33,23 +32,23 @@ _MESSAGES = (wire.Report, wire.Input, wire.Pause, wire.Piece, wire.Got, *_REQUES
 
 class Visit:
     def __init__(
-        self, lobby: Lobby, page: wire.Page, hello: wire.Hello, visitor: tickets.Visitor
+        self, seating: Seating, page: wire.Page, hello: wire.Hello, visitor: tickets.Visitor
     ) -> None:
-        self._lobby = lobby
+        self._seating = seating
         self._page = page
         self._hello = hello
-        pools = lobby.context.pools
+        pools = seating.context.pools
         self._models = [normalize("NFC", visitor.model)] if visitor.model else list(pools)
         # Always named, or the hub would open a save in whichever pool had made it.
         self._model = normalize("NFC", visitor.model or hello.model or self._models[0])
         is_known = len(hello.browser) >= _LEAST_SECRET_CHARACTERS
         browser = tickets.digest("browser", hello.browser if is_known else secrets.token_hex())
-        player = (visitor.player or browser) + lobby.shelf.site
+        player = (visitor.player or browser) + seating.shelf.site
         self._visitor = replace(visitor, model=self._model, player=player)
-        transcoder = None if hello.h264 else lobby.transcoder
-        self._feed = Feed(page, lobby.context.config.buffer_chunks, transcoder)
-        self._player = Player(lobby, page, self._feed, hello, self._visitor)
-        self._watcher = Watcher(lobby, page, self._feed, hello)
+        transcoder = None if hello.h264 else seating.context.transcoder
+        self._feed = Feed(page, seating.context.config.buffer_chunks, transcoder)
+        self._player = Player(seating, page, self._feed, hello, self._visitor)
+        self._watcher = Watcher(seating, page, self._feed, hello)
         self._may_play = visitor.right == "play" and not hello.watch
         self._request: asyncio.Queue[wire.Request] = asyncio.Queue(1)
         self._is_answering = False
@@ -74,7 +73,7 @@ class Visit:
             self._player.upload.clear()
 
     async def _welcome(self) -> None:
-        context, options = self._lobby.context, self._lobby.options
+        context, options = self._seating.context, self._seating.context.options
         if self._hello.watch:
             self._model = await self._watcher.find_model()
             if self._model not in self._models:
@@ -173,7 +172,7 @@ class Visit:
         if isinstance(request, wire.Watch):
             return await self._watcher.join()
         if isinstance(request, wire.Probe):
-            is_taken = self._lobby.seating.is_taken(self._hello.relay, request.world, request.tab)
+            is_taken = self._seating.is_taken(self._hello.relay, request.world, request.tab)
             return {"is_taken": is_taken}
         seat = self._feed.seat
         if not self._may_play or (seat and seat.player is not self._feed):
@@ -183,4 +182,4 @@ class Visit:
     def _leave(self, parting: Parting) -> None:
         if seat := self._feed.seat:
             self._feed.follow(None)
-            self._lobby.seating.leave(seat, self._feed, parting)
+            self._seating.leave(seat, self._feed, parting)

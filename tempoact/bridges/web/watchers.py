@@ -11,7 +11,7 @@ from websockets.exceptions import WebSocketException
 
 from tempoact.bridges.web import relays, wire
 from tempoact.bridges.web.feed import Feed
-from tempoact.bridges.web.lobby import Lobby
+from tempoact.bridges.web.seating import Seating
 from tempoact.bridges.web.seats import Seat
 from tempoact.errors import Error
 from tempoact.store.worlds import Kept, World
@@ -20,8 +20,8 @@ _CHECK_EVERY_S = 10.0
 
 
 class Watcher:
-    def __init__(self, lobby: Lobby, page: wire.Page, feed: Feed, hello: wire.Hello) -> None:
-        self._lobby, self._page, self._feed, self._hello = lobby, page, feed, hello
+    def __init__(self, seating: Seating, page: wire.Page, feed: Feed, hello: wire.Hello) -> None:
+        self._seating, self._page, self._feed, self._hello = seating, page, feed, hello
         self._relay: ClientConnection | None = None
         self._has_relay = asyncio.Event()
 
@@ -37,7 +37,7 @@ class Watcher:
             raise Error("bad_input", "this page is watching already")
         kept, seat = await self._find()
         if seat:
-            self._lobby.seating.join(seat, self._feed)
+            self._seating.join(seat, self._feed)
             self._feed.follow(seat)
             return {}
         assert kept is not None
@@ -74,14 +74,14 @@ class Watcher:
 
     async def _find(self) -> tuple[Kept | None, Seat | None]:
         """One of them at least. Only a seat knows of a world that is not kept."""
-        link, seating = self._hello.watch, self._lobby.seating
+        link = self._hello.watch
         try:
-            kept = await self._lobby.shelf.at_link(link)
+            kept = await self._seating.shelf.at_link(link)
         except Error:
-            if seat := seating.at_link(link):
+            if seat := self._seating.at_link(link):
                 return None, seat
             raise Error("disconnected", "the server cannot reach its kept worlds") from None
-        seat = seating.at_link(link)
+        seat = self._seating.at_link(link)
         if (kept or not seat.is_kept) if seat else (kept and not kept.world.is_closed):
             return kept, seat
         raise Error("unknown_session", "nobody is playing at this link, or it has been revoked")
