@@ -16,7 +16,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
-from manual import BLOCKS, DOCS, PAGES, ROOT, blocks_for, prose
+from manual import BLOCKS, DOCS, PAGES, ROOT, Block, blocks_for, prose
 from markdown.extensions.toc import slugify_unicode
 
 import tempoact
@@ -182,6 +182,20 @@ def test_a_block_of_data_loads(block, folder):
         assert load_config(path, defaults=defaults) != Config(model="any:Model")
 
 
+def test_every_command_of_a_shell_block_is_found():
+    code = """# a comment
+(cd examples && A=1 sudo tempoact serve \\
+    --set 'k=a b' 2> log) &  # another
+torchrun --nproc-per-node 8 -m tempoact worker | .venv/bin/python -P -m tempoact.sim.chaos
+"""
+    assert list(commands(Block(ROOT, 1, "", "sh", code))) == [
+        ["cd", "examples"],
+        ["tempoact", "serve", "--set", "k=a b"],
+        ["tempoact", "worker"],
+        ["tempoact.sim.chaos"],
+    ]
+
+
 @each(plain("sh"))
 def test_a_shell_block_has_real_commands(block, folder, demo):
     subprocess.run(["bash", "-n"], input=block.code, text=True, check=True)
@@ -255,7 +269,7 @@ def test_the_links_and_paths_of_a_page_resolve(page):
 
 
 def test_the_pages_that_the_source_names_exist():
-    files = [path for folder in FOLDERS.split("|") for path in (ROOT / folder).rglob("*")]
+    files = [path for folder in FOLDERS.split() for path in (ROOT / folder).rglob("*")]
     named = {
         (str(path.relative_to(ROOT)), link)
         for path in [*files, ROOT / "Makefile"]
