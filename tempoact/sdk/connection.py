@@ -177,7 +177,8 @@ class Connection:
         if self._inherited:
             return
         try:
-            self.run(operations.close_named(self.actor, sessions))
+            if named := _named(sessions):
+                self.run(operations.close_named(self.actor, named))
         finally:
             with contextlib.suppress(Error):  # a silent server ends them when the lease is over
                 self.run(ending, self.close_timeout_s)
@@ -186,7 +187,8 @@ class Connection:
         if self._inherited:
             return
         try:
-            await self.run_async(operations.close_named(self.actor, sessions))
+            if named := _named(sessions):
+                await self.run_async(operations.close_named(self.actor, named))
         finally:
             with contextlib.suppress(Error):
                 await self.run_async(ending, self.close_timeout_s)
@@ -263,6 +265,11 @@ def yielding_to(raised: object) -> Iterator[None]:
         if raised is None:
             raise
         _log.warning("%s", error)
+
+
+def _named(sessions: Iterable[RemoteSession]) -> list[RemoteSession]:
+    """`list` copies a dict's values in one step, while the actor may be changing that dict."""
+    return [each for each in list(sessions) if each.spec.name is not None]
 
 
 def _disown_after_fork() -> None:
