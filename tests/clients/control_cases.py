@@ -124,6 +124,12 @@ CASES = {
     "the short way is out of bounds": first(
         [[3.0], [-3.0]], "outside its bounds", actions="angle", bounds=(-3, 3), servo_rate=2 * RATE
     ),
+    "angles in degrees": first(
+        [[179.0], [-179.0]], "cannot be radians", actions="angle", servo_rate=2 * RATE
+    ),
+    "a rotation vector in degrees": first(
+        [[0, 0, 45.0]] * 2, "cannot be radians", actions="rotation_vector", servo_rate=2 * RATE
+    ),
     "another rate": refused("servo_rate", rate=4 * RATE),
     "a slower rate": refused("speed", rate=RATE / 2),
     "no speed": refused("speed", speed=0),

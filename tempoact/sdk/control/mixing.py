@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tempoact.errors import Error
 from tempoact.kernels.actions import Columns, spans
 
 _TINY = 1e-300
 _HALF_TURN = math.pi + 1e-6  # float32 rounds pi up
+_MOST_RADIANS = 3 * math.tau  # a policy may stray beyond one turn, but not this far
 
 _Mix = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -35,10 +37,18 @@ def _linear(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray
 
 def _angle(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Across the seam, it stays within the policy's own turn: from -pi, say, or from 0."""
+    _check_radians(abs(end - start), "an angle that jumps by")
     turned = start + share * _wrap(end - start)
     middle = math.pi * np.round((start + end) / math.tau)
     crosses = (abs(end - start) > _HALF_TURN) & (share > 0)
     return np.where(crosses, middle + _wrap(turned - middle), _linear(start, end, share))
+
+
+def _check_radians(sizes: np.ndarray, what: str) -> None:
+    """Degrees would be mixed into nonsense: half way from 179 to -179 lies 3.14."""
+    if (most := sizes.max()) > _MOST_RADIANS:
+        text = f"the model's actions have {what} {most:.3g}, which cannot be radians"
+        raise Error("model_error", f'{text}: convert degrees, or declare the column "linear"')
 
 
 def _wrap(angle: np.ndarray) -> np.ndarray:
@@ -67,7 +77,7 @@ def _rotation_vector(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> n
 
 
 def _as_quaternion(vector: np.ndarray) -> np.ndarray:
-    angle = _length(vector)
+    _check_radians(angle := _length(vector), "a rotation vector of length")
     return np.hstack([np.cos(angle / 2), vector * np.sinc(angle / math.tau) / 2])
 
 

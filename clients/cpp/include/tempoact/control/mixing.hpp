@@ -9,6 +9,8 @@ namespace tempoact::detail {
 
 inline constexpr double pi = 3.14159265358979323846;
 inline constexpr double half_turn = pi + 1e-6;  // a float rounds pi up
+// A policy may stray beyond one turn, but not this far.
+inline constexpr double most_radians = 6 * pi;
 
 using Quaternion = std::array<double, 4>;
 
@@ -31,8 +33,17 @@ inline double mix_linear(double start, double end, double share) {
     return std::clamp(start + share * (end - start), std::min(start, end), std::max(start, end));
 }
 
+/// Degrees would be mixed into nonsense: half way from 179 to -179 lies 3.14.
+inline void check_radians(double size, const char* what) {
+    if (size <= most_radians) return;
+    throw Error("model_error", "the model's actions have " + std::string(what) + " " +
+                                   std::to_string(size) + ", which cannot be radians: " +
+                                   "convert degrees, or declare the column \"linear\"");
+}
+
 /// Across the seam, it stays within the policy's own turn: from -pi, say, or from 0.
 inline double mix_angles(double start, double end, double share) {
+    check_radians(std::abs(end - start), "an angle that jumps by");
     if (std::abs(end - start) <= half_turn || share == 0) return mix_linear(start, end, share);
     const double turned = start + share * std::remainder(end - start, 2 * pi);
     const double middle = pi * std::nearbyint((start + end) / (2 * pi));
@@ -51,6 +62,7 @@ inline Quaternion mix_quaternions(Quaternion start, Quaternion end, double share
 }
 
 inline Quaternion as_quaternion(const double* vector) {
+    check_radians(length_of(vector, 3), "a rotation vector of length");
     const double half = length_of(vector, 3) / 2, scale = sinc(half) / 2;
     return {std::cos(half), scale * vector[0], scale * vector[1], scale * vector[2]};
 }
