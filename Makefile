@@ -7,7 +7,7 @@ WEIGHTS ?=
 VERSION ?= 0
 STEPS ?=
 OPTIONS ?=
-RELEASE ?=
+PARTS ?=
 WHEELS ?= wheels
 FOR_PYTHON ?=
 FOR_PLATFORM ?=
@@ -31,10 +31,13 @@ parts = "$(subst :," ",$(1))"
 # A golden folder that was named must exist. The usual ones need not.
 GOLDENS := $(if $(filter file,$(origin GOLDEN)),$(wildcard $(GOLDEN) ../shared/dreamx/golden),$(if $(GOLDEN),$(call parts,$(GOLDEN))))
 
-.PHONY: demo play test test-integrations lint docs parity chaos check-install bench bench-fleet \
-	bench-kernels bench-latency bench-link bench-peers bench-record bench-recovery bench-scale \
-	bench-store bench-vectors bench-video bench-web bench-wide soak kills gpu-check gpu-count \
-	gpu-wheels train-demo lock
+BENCHMARKS := $(addprefix bench-,control fleet kernels link peers record recovery scale store \
+	vectors video web wide)
+# The script of bench/speed/ whose name begins as a benchmark's does.
+script = tempoact.bench.speed.$(basename $(notdir $(wildcard bench/speed/$(1:s=)*)))
+
+.PHONY: demo play test test-integrations lint docs parity chaos check-install bench figures \
+	$(BENCHMARKS) bench-latency soak kills gpu-check gpu-count gpu-wheels train-demo lock
 
 demo: $(SERVER)
 	$(BIN)/tempoact demo --picture out/demo.gif
@@ -79,50 +82,15 @@ bench: $(SERVER)
 	$(BIN)/tempoact report --out out/bench/report.html \
 		$(addprefix out/bench/,fifo reference rebalanced latency throughput adaptive real)
 
-bench-kernels: $(SERVER)
-	$(RUN) tempoact.bench.speed.kernel_speed --out out/kernels.json
+figures: $(DEV) $(PEERS)
+	$(RUN) tempoact.bench.speed.figures $(PARTS)
 
-# A missed target fails it, but only after the others have been measured.
-bench-latency: $(SERVER) $(PEERS)
-	failed=0; \
-	$(RUN) tempoact.bench.speed.relay_speed --out out || failed=1; \
-	$(RUN) tempoact.bench.speed.control_speed --out out || failed=1; \
-	$(RUN) tempoact.bench.speed.check_speed --out out || failed=1; \
-	$(RUN) tempoact.bench.speed.peers --release="$(RELEASE)" --out out || failed=1; \
-	exit $$failed
+$(BENCHMARKS): bench-%: $(DEV)
+	$(RUN) $(call script,$*) $(OPTIONS)
 
-bench-peers: $(SERVER) $(PEERS)
-	$(RUN) tempoact.bench.speed.peers --release="$(RELEASE)" --out out $(OPTIONS)
+bench-peers: $(PEERS)
 
-bench-link: $(SERVER)
-	$(RUN) tempoact.bench.speed.link_speed --out out
-
-bench-fleet: $(SERVER)
-	$(RUN) tempoact.bench.speed.fleet_speed --out out
-
-bench-record: $(DEV)
-	$(RUN) tempoact.bench.speed.record_speed --out out
-
-bench-recovery: $(SERVER)
-	$(RUN) tempoact.bench.speed.recovery_speed --out out
-
-bench-store: $(DEV)
-	$(RUN) tempoact.bench.speed.store --out out $(OPTIONS)
-
-bench-vectors: $(SERVER)
-	$(RUN) tempoact.bench.speed.vector_speed --out out
-
-bench-video: $(DEV)
-	$(RUN) tempoact.bench.speed.video_speed --out out
-
-bench-web: $(DEV)
-	$(RUN) tempoact.bench.speed.web_speed --out out
-
-bench-wide: $(SERVER)
-	$(RUN) tempoact.bench.speed.wide --out out $(OPTIONS)
-
-bench-scale: $(SERVER)
-	$(RUN) tempoact.bench.speed.scale --out out
+bench-latency: bench-control bench-peers
 
 soak: $(SERVER)
 	$(RUN) tempoact.bench.checks.soak --out out

@@ -35,13 +35,6 @@ class Free(Model):
         ]
 
 
-class FreeVideo(Free):
-    def __init__(self) -> None:
-        super().__init__()
-        self._outputs["writable video"] = np.ones(VIDEO_SHAPE, np.uint8)
-        self._outputs["video"] = immutable(self._outputs["writable video"])
-
-
 class Sized(Free):
     """Makes outputs and records of these sizes, whatever its input."""
 

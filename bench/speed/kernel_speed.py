@@ -142,21 +142,25 @@ def mean_ms(workloads: Mapping[str, tuple[Workload, int]], rounds: int) -> dict[
     return {name: round(1000 * total_s / rounds, 3) for name, total_s in totals_s.items()}
 
 
-def measure(rounds: int) -> dict[str, Any]:
+def measure(rounds: int, *, wide: bool) -> dict[str, Any]:
     """Every narrow workload makes eight chunks in a turn."""
     model, demo = build(BENCHMARK_OPTIONS, slots=9), build(config_options("demo"), slots=9)
     workloads = {"plain_ms": (plain_dit(model), 8), "plain_b8_ms": (plain_dit(model, 8), 1)}
     workloads |= {f"b{n}_ms": (serving_dit(model, n), 8 // n) for n in (1, 8)}
     workloads |= {f"demo_b{n}_ms": (serving(demo, n), 8 // n) for n in (1, 8)}
     times = mean_ms(workloads, rounds)
-    wide = build(WIDE_OPTIONS, slots=1)
-    workloads = {"wide_plain_ms": (plain_dit(wide), 1), "wide_b1_ms": (serving_dit(wide, 1), 1)}
-    times |= mean_ms(workloads, math.ceil(rounds / _ROUNDS_PER_WIDE_ROUND))
+    if wide:
+        model = build(WIDE_OPTIONS, slots=1)
+        workloads = {
+            "wide_plain_ms": (plain_dit(model), 1),
+            "wide_b1_ms": (serving_dit(model, 1), 1),
+        }
+        times |= mean_ms(workloads, math.ceil(rounds / _ROUNDS_PER_WIDE_ROUND))
+        times["wide_speedup"] = round(times["wide_plain_ms"] / times["wide_b1_ms"], 3)
     return {
         "b1_speedup": round(times["plain_ms"] / times["b1_ms"], 3),
         "b8_speedup": round(8 * times["plain_ms"] / times["b8_ms"], 3),
         "b8_over_plain_b8": round(times["plain_b8_ms"] / times["b8_ms"], 3),
-        "wide_speedup": round(times["wide_plain_ms"] / times["wide_b1_ms"], 3),
         **times,
         "rounds": rounds,
         "threads": torch.get_num_threads(),
@@ -173,12 +177,13 @@ def _with_full_window(run: Workload, model: WanWorld) -> Workload:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = make_parser(__doc__, "out/kernels.json")
+    parser = make_parser(__doc__, "out")
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--narrow", action="store_true", help="leave out the real width")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
-    write_json(args.out, measure(args.rounds))
-    print(args.out.read_text(), end="")
+    write_json(path := args.out / "kernels.json", measure(args.rounds, wide=not args.narrow))
+    print(path.read_text(), end="")
 
 
 if __name__ == "__main__":

@@ -25,13 +25,18 @@ def measure_leaving(
             wait_for(name, lambda: name in ready_workers(client))
             return process
 
+        def pin(name: str) -> None:
+            """For a minute, the rebalancer leaves alone what an operator has placed."""
+            for viewer in viewers:
+                client.migrate(viewer.session.id, name)
+
         leaving, rows = join("joined-0"), []
         viewers = cleanup.enter_context(watching(client, streams, value))
         time.sleep(warm_up_chunks * viewers[0].chunk_s)
         for number in range(rounds):
-            for viewer in viewers:  # which keeps the rebalancer from moving it first
-                client.migrate(viewer.session.id, f"joined-{number}")
+            pin(f"joined-{number}")
             staying = join(f"joined-{number + 1}")
+            pin(f"joined-{number}")  # a slow start outlasts the first
             time.sleep((SETTLING_CHUNKS + number / rounds) * viewers[0].chunk_s)
             rows.append(_terminate(client, leaving, viewers))
             leaving = staying

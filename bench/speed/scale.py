@@ -1,8 +1,7 @@
-"""How the runtime and its simulator scale, and whether the simulator agrees with a real run."""
+"""How the runtime scales, and whether its simulator agrees with a real run."""
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +10,15 @@ from typing import Any
 
 import psutil
 
-from tempoact.bench.analysis.metrics import Summary, summarize
+from tempoact.bench.analysis.metrics import summarize
 from tempoact.bench.profiling import measure_profile
 from tempoact.bench.run import Run, perform
 from tempoact.bench.scripting import make_parser, served, write_json
 from tempoact.bench.speed.growth import hub_growth
 from tempoact.bench.speed.hub_limit import hub_limit
-from tempoact.bench.traces.events import Trace
+from tempoact.bench.speed.simulated import summary_of
 from tempoact.bench.traces.generate import generate_trace
-from tempoact.config import Config, load_config
+from tempoact.config import load_config
 
 Figures = dict[str, Any]
 
@@ -34,11 +33,6 @@ _FREE = {
 _HEAVY = {"weights": "random", "height": 256, "width": 256}
 
 
-def _summary(trace: Trace, config: Config, clock: Any) -> Summary:
-    logs = perform(Run(trace, config, "", clock, config.policy))
-    return summarize(logs.client, logs.dispatch, logs.rate)
-
-
 def _resident_bytes(pid: int) -> int:
     return psutil.Process(pid).memory_info().rss
 
@@ -46,7 +40,7 @@ def _resident_bytes(pid: int) -> int:
 def many_sessions(_: Path) -> Figures:
     """Real processes, a model that costs nothing, and every session active."""
     trace = generate_trace(0, 30, _SESSIONS, shape="all-active")
-    summary = _summary(trace, load_config(None, _FREE), "real")
+    summary = summary_of(Run(trace, load_config(None, _FREE), "", "real", "latency"))
     return {key: summary[key] for key in ("admitted", "chunks", "stall_ratio", "action_p95_s")}
 
 
@@ -59,17 +53,6 @@ def idle_memory(_: Path) -> Figures:
         for _number in range(_SESSIONS):
             client.open().step({"want": "small"})
         return {"bytes_per_session": (sum(map(_resident_bytes, pids)) - before_bytes) / _SESSIONS}
-
-
-def simulation_speed(_: Path) -> Figures:
-    """Thirty minutes, at a peak of 16 sessions on 4 workers and at ten times that."""
-    elapsed_s = []
-    for factor in (1, 10):
-        trace = generate_trace(0, 1800, 16 * factor)
-        started_at = time.perf_counter()
-        _summary(trace, load_config("h100-published", {"workers": 4 * factor}), "sim")
-        elapsed_s.append(time.perf_counter() - started_at)
-    return {"one_s": elapsed_s[0], "tenfold_s": elapsed_s[1], "ratio": elapsed_s[1] / elapsed_s[0]}
 
 
 def simulator_against_reality(out: Path) -> Figures:
@@ -91,7 +74,9 @@ def simulator_against_reality(out: Path) -> Figures:
     during_s = [fmean(some or [s]) for some, s in zip(calls_s, before.batch_s, strict=True)]
     for name, profile in (("before", before), ("during", replace(before, batch_s=during_s))):
         profile.write(path := out / f"profile-{name}.json")
-        summaries[name] = _summary(trace, replace(config, profile=str(path)), "sim")
+        summaries[name] = summary_of(
+            Run(trace, replace(config, profile=str(path)), "", "sim", config.policy)
+        )
     return {"sessions": trace.peak_active} | {
         name: {
             "action_p95_s": summary["action_p95_s"],
@@ -107,19 +92,18 @@ _CHECKS: list[Callable[[Path], Figures]] = [
     hub_limit,
     idle_memory,
     many_sessions,
-    simulation_speed,
     simulator_against_reality,
 ]
 
 
 def main() -> None:
     parser = make_parser(__doc__, "out")
-    parser.add_argument("--only", choices=[check.__name__ for check in _CHECKS])
+    parser.add_argument("--only", nargs="+", choices=[check.__name__ for check in _CHECKS])
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     results = {}
     for check in _CHECKS:
-        if options.only in (None, check.__name__):
+        if not options.only or check.__name__ in options.only:
             results[check.__name__] = check(options.out)
             print(check.__name__, results[check.__name__], flush=True)
     write_json(options.out / "scale.json", results)

@@ -10,6 +10,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,9 @@ from tempoact.bench.scripting import (
     run_parts,
     served,
 )
-from tempoact.bench.speed.free_models import Free
 from tempoact.kernels.model import Model, Tree
 
 _ROWS = 256
-_CASES = [(isolation, size) for size in (256, 8) for isolation in ("thread", "process")]
 _TURN_S = 0.5
 _WARMING_STEPS = 10
 _WIDTHS = (64, 128, 256)
@@ -142,20 +141,6 @@ def measure_transformer(width: int, isolation: str, size: int, seconds: float) -
     }
 
 
-def _measure_free(isolation: str, size: int, seconds: float) -> dict[str, Any]:
-    config: dict[str, Any] = {"isolation": isolation, "max_batch": size, "max_sessions": _ROWS}
-    with served(model=name_of(Free), **config) as (_, client):
-        vector, value = client.open_vector(_ROWS), {"want": ["small"] * _ROWS}
-        tally = _Tally(lambda: vector.step(value).data, _cpu_s)
-        tally.take_turn(seconds / 2)
-    return {
-        "isolation": isolation,
-        "max_batch": size,
-        "per_cpu_s": tally.per_cpu_s,
-        "per_s": round(tally.row_steps / tally.elapsed_s),
-    }
-
-
 def keep_freed_memory() -> None:
     """As a worker's process does. Page faults would slow the direct calls in some runs."""
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -166,25 +151,21 @@ def keep_freed_memory() -> None:
 def transformer(args: argparse.Namespace) -> Outcome:
     keep_freed_memory()
     print("Row steps of a small transformer, for each second of CPU")
-    rows = [measure_transformer(x, *case, args.seconds) for x in args.widths for case in _CASES]
+    cases = product(args.widths, [args.isolation], args.batches)
+    rows = [measure_transformer(*case, args.seconds) for case in cases]
     print_table(rows)
     is_met = all(row["share"] >= LEAST_SHARE for row in rows)
     return {"transformer": rows}, {f"a vector has {LEAST_SHARE:.0%} of the direct speed": is_met}
 
 
-def free(args: argparse.Namespace) -> Outcome:
-    print("Row steps of a model that does no work")
-    print_table(rows := [_measure_free(*case, args.seconds) for case in _CASES])
-    return {"free": rows}, {}
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    parts = {"transformer": transformer, "free": free}
     parser = make_parser(__doc__, "out")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.set_defaults(parts=["transformer"])
+    parser.add_argument("--isolation", choices=("process", "thread"), default="process")
+    parser.add_argument("--batches", nargs="+", type=at_least(1), default=(_ROWS, 8))
     parser.add_argument("--widths", nargs="+", type=int, choices=_WIDTHS, default=_WIDTHS)
     parser.add_argument("--seconds", type=at_least(0.01), default=10.0, help="for each case")
-    return run_parts(parts, parser.parse_args(arguments), "vectors.json")
+    return run_parts({"transformer": transformer}, parser.parse_args(arguments), "vectors.json")
 
 
 if __name__ == "__main__":

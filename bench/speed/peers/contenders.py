@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import psutil
 
-import tempoact
 from tempoact.bench.scripting import read_line, wait_for
 from tempoact.bench.speed.peers import clients
 from tempoact.bench.speed.peers.ours import CLIENTS, INPUTS, median_ms
@@ -31,27 +29,8 @@ _OPTIONS = {"Mosec": ["--address", "127.0.0.1", "--log-level", "warning", "--por
 _UNTIL_INPUT_ENDS = '{ "$@"; kill -s KILL 0; } </dev/null & read _; kill -s KILL 0'
 
 
-def unpack_release(ref: str, folder: Path, peers: Path) -> Path:
-    """Return a folder from which that commit can be imported."""
-    archive, path = folder / "release.tar", folder / "path"
-    _run("git", "archive", "--output", str(archive), "--end-of-options", ref)
-    shutil.unpack_archive(archive, folder / "release")
-    path.mkdir()
-    (path / "tempoact").symlink_to(folder / "release" / "tempoact")
-    orjson = _run(str(peers), "-c", "import orjson; print(*orjson.__path__)")  # 0.2.0 needs it
-    (path / "orjson").symlink_to(orjson.strip())
-    return path
-
-
-def _run(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise Error("bad_input", f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
-
-
 @contextmanager
-def ours(way: str, release: Path | None) -> Iterator[TakeTurn]:
+def ours(way: str) -> Iterator[TakeTurn]:
     """Every `way` but "threads" has processes. With "TCP", the client is as if from outside."""
 
     def read() -> str:
@@ -64,12 +43,9 @@ def ours(way: str, release: Path | None) -> Iterator[TakeTurn]:
         figure: float | None = json.loads(read())
         return figure
 
-    environment = os.environ | ({"PYTHONPATH": str(release)} if release else {})
     command, pipe = [sys.executable, str(_HERE / "ours.py"), way], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
-        home = release / "tempoact" if release else Path(tempoact.__file__).parent
-        if (found := Path(json.loads(read())).parent).resolve() != home.resolve():
-            raise Error("bad_input", f"the script has imported {found}, not {home}")
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        read()  # it is ready
         yield take_turn
 
 

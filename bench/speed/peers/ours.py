@@ -1,7 +1,4 @@
-"""The loads, and tempoact under them. As a script, it takes a turn for each line that it reads.
-
-It uses only public names, so that it runs on an earlier release too.
-"""
+"""The loads, and tempoact under them. As a script, it takes a turn for each line that it reads."""
 
 import asyncio
 import json
@@ -89,16 +86,14 @@ async def _calls_per_s(address: str, turn_s: float) -> float:
     return calls / elapsed_s
 
 
-def _rows_per_s(client: "tempoact.Client", turn_s: float) -> float | None:
-    if not hasattr(client, "open_vector"):
-        return None
+def _rows_per_s(client: tempoact.Client, turn_s: float) -> float:
     with client.open_vector(ROWS) as vector:
         value = {"joints": np.tile(_JOINTS["joints"], (ROWS, 1))}
         check_reply({key: each[-1] for key, each in vector.step(value).data.items()}, _JOINTS)
         return ROWS / statistics.mean(time_calls(lambda x: vector.step(x).data, value, turn_s))
 
 
-def _take_turn(address: str, client: "tempoact.Client", load: str, turn_s: float) -> float | None:
+def _take_turn(address: str, client: tempoact.Client, load: str, turn_s: float) -> float:
     if load == "many":
         return asyncio.run(_calls_per_s(address, turn_s))
     if load == "vector":
@@ -115,7 +110,7 @@ def main(way: str) -> None:
         # By another name, the address is not recognised as this process's own server.
         address = runtime.address.replace("127.0.0.1", "localhost" if way == "TCP" else "127.0.0.1")
         with tempoact.connect(address) as client:
-            print(json.dumps(tempoact.__file__), flush=True)
+            print("ready", flush=True)
             for line in sys.stdin:
                 print(json.dumps(_take_turn(address, client, *json.loads(line))), flush=True)
 

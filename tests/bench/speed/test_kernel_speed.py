@@ -28,7 +28,7 @@ def test_speedups_compare_the_time_for_one_chunk(tmp_path, monkeypatch):
     costing(kernel_speed.serving_dit, 0.01, 0.005)
     monkeypatch.setattr(kernel_speed, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
     monkeypatch.setattr(kernel_speed, "WIDE_OPTIONS", TINY)
-    kernel_speed.main(["--rounds", "2", "--out", str(tmp_path / "out" / "kernels.json")])
+    kernel_speed.main(["--rounds", "2", "--out", str(tmp_path / "out")])
     report = json.loads((tmp_path / "out" / "kernels.json").read_text())
     times_ms = {"plain_ms": 60, "plain_b8_ms": 200, "b1_ms": 15, "b8_ms": 50}
     speedups = {"b1_speedup": 4, "b8_speedup": 9.6, "b8_over_plain_b8": 4, "wide_speedup": 4}

@@ -18,11 +18,11 @@ def test_a_tally_counts_rows_over_the_cpu_time_of_its_turns_alone():
 
 
 def test_the_verdict_follows_the_share(monkeypatch, tmp_path):
-    monkeypatch.setattr(vector_speed, "_CASES", [("thread", 256)])
     monkeypatch.setattr(vector_speed, "_WARMING_STEPS", 1)
     monkeypatch.setattr(vector_speed, "keep_freed_memory", lambda: None)  # it would outlast this
-    code = vector_speed.main(["--widths", "64", "--seconds", "0.1", "--out", str(tmp_path)])
+    small = "--widths 64 --isolation thread --batches 256 --seconds 0.1"
+    code = vector_speed.main([*small.split(), "--out", str(tmp_path)])
     report = json.loads((tmp_path / "vectors.json").read_text("utf-8"))
-    [row], [free] = report["transformer"], report["free"]
+    [row] = report["transformer"]
     assert row["share"] == pytest.approx(row["vector_per_cpu_s"] / row["direct_per_cpu_s"])
-    assert code == (row["share"] < 0.8) and free["per_s"] > 0
+    assert code == (row["share"] < 0.8)
