@@ -21,9 +21,10 @@ from tempoact.kernels.state.leaves import clone, host_buffer
 from tempoact.kernels.state.skeletons import flatten, state_bytes, unflatten
 from tempoact.kernels.state.snapshot import Encoder, decode
 from tempoact.runtime import children
+from tempoact.runtime.describing import describe_model
 from tempoact.runtime.fitting import fit_config
 from tempoact.runtime.importing import build_model
-from tempoact.runtime.loading import choose_device, count_slots, describe_model, plan_budget
+from tempoact.runtime.loading import choose_device, count_slots, plan_budget
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import connect
 from tempoact.transport.wire.payload import pack, unpack

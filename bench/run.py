@@ -24,7 +24,7 @@ from tempoact.files import encode_json, replacing, write_file
 from tempoact.kernels.collector import without_collector
 from tempoact.kernels.profile import Profile, read_profile
 from tempoact.logs import CLIENT_LOG, DISPATCH_LOG, Row, encode_log, read_log
-from tempoact.runtime.observer import dispatch_rows
+from tempoact.runtime.dispatch_log import dispatch_rows
 from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client
 from tempoact.sdk.connection import Connection
