@@ -19,7 +19,7 @@ from tempoact.kernels.identity import name_of
 from tempoact.kernels.memory import Memory
 from tempoact.kernels.model import Model, without_autograd
 from tempoact.kernels.profile import Profile, read_profile, run_trial
-from tempoact.runtime.describing import describe_model as describe_model
+from tempoact.runtime.describing import describe_model
 from tempoact.runtime.fitting import fit_config
 from tempoact.transport.wire.payload import pack, unpack
 

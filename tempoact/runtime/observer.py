@@ -9,7 +9,6 @@ from tempoact.actors.messages.local import Called
 from tempoact.config import Config
 from tempoact.errors import require
 from tempoact.runtime.dispatch_log import DispatchLog
-from tempoact.runtime.dispatch_log import dispatch_rows as dispatch_rows
 from tempoact.runtime.probes import ProbeServer
 from tempoact.transport.address import check_exposure, split_host_port
 from tempoact.transport.wire.codec import Message
