@@ -1,14 +1,15 @@
 """For each table, the benchmarks that measure it, and how their reports become its rows."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tempoact.bench.speed.simulated import SLOW_HANDOFF_S
 
 Report = dict[str, Any]
-Table = list[tuple[str, ...]]  # the first row is the head
+Row = tuple[str, ...]
+Table = Sequence[Row]  # the first row is the head
 
 _PEERS = Path(__file__).parents[1] / "peers/requirements.txt"
 _OUR_WAYS = {"threads": "threads", "processes": "processes", "TCP": "processes over TCP"}
@@ -41,7 +42,9 @@ def _peers(report: Report) -> Table:
     pins = dict(re.findall(r"^(\w+)==(.*)", _PEERS.read_text("utf-8"), re.MULTILINE))
     labels = {f"tempoact, {way}": f"tempoact, {label}" for way, label in _OUR_WAYS.items()}
     labels |= {name: f"{name} {pins[name.lower()]}" for name in ("Mosec", "LitServe")}
-    table: Table = [("Server", "A small call", "1.8 MB of images", "Calls a second, 64 clients")]
+    table: list[Row] = [
+        ("Server", "A small call", "1.8 MB of images", "Calls a second, 64 clients")
+    ]
     for name, label in (labels | {"openpi": "openpi's protocol"}).items():
         x = report["servers"][name]
         table.append((label, show(x["small"], "ms"), show(x["images"], "ms"), show(x["many"])))
@@ -78,7 +81,9 @@ def _robots(report: Report) -> Table:
 
 
 def _fleets(report: Report) -> Table:
-    table: Table = [("Fleet", "tempoact: fast arms", "All arms", "Baseline: fast arms", "All arms")]
+    table: list[Row] = [
+        ("Fleet", "tempoact: fast arms", "All arms", "Baseline: fast arms", "All arms")
+    ]
     keys = ("fast_starved", "all_starved", "rep_fast_starved", "rep_all_starved")
     return table + [
         (x["fleet"].capitalize(), *(show(x[key], "%") for key in keys)) for x in report["armory"]
@@ -103,7 +108,7 @@ def _recovery(report: Report) -> Table:
 
 
 def _store(report: Report) -> Table:
-    def column(store: str) -> tuple[str, ...]:
+    def column(store: str) -> Row:
         one, many = (_pick(report["calls"], store=store, sessions=n) for n in (1, 64))
         parked = _pick(report["parked"], store=store, parked=100_000)
         return (
@@ -127,7 +132,7 @@ def _store(report: Report) -> Table:
 
 def _video(report: Report) -> Table:
     units = {"mbit_per_s": "Mbit/s", "psnr_db": "dB", "encode_ms_per_frame": "ms"}
-    table: Table = [("480×832, 12 frames a second", "Bandwidth", "PSNR", "Encoding a frame")]
+    table: list[Row] = [("480×832, 12 frames a second", "Bandwidth", "PSNR", "Encoding a frame")]
     for name, label in (("jpeg", "JPEG"), ("h264", "H.264")):
         row = _pick(report["encodings"], encoding=name)
         table.append((label, *(show(row[key], unit) for key, unit in units.items())))
@@ -135,7 +140,7 @@ def _video(report: Report) -> Table:
 
 
 def _web(report: Report) -> Table:
-    table: Table = [("The demo in Chromium", "Key to frame", "At p95", "Time frozen")]
+    table: list[Row] = [("The demo in Chromium", "Key to frame", "At p95", "Time frozen")]
     for link, label in (("loopback", "Loopback"), ("lossy", "80 ms round trip, 1% loss")):
         page = report[link]["page"]
         frozen = show(page["frozen_percent"] / 100, "%")
@@ -159,7 +164,7 @@ def _simulated(report: Report) -> Table:
     units = {"stall_ratio": "%", "action_p95_s": "s", "calls_saved": "%"}
     slow = f"Frozen, with handoffs of {SLOW_HANDOFF_S:g} s"
     head = ("Time frozen", "Key to frame, p95", "Calls saved", slow)
-    table: Table = [(f"Simulated on `{report['trace']}`", *head)]
+    table: list[Row] = [(f"Simulated on `{report['trace']}`", *head)]
     for name, runs in report["policies"].items():
         cells = [show(_each(runs["seeds"], key), unit) for key, unit in units.items()]
         label = "`latency`, adaptive" if name == "adaptive" else f"`{name}`"
