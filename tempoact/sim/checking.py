@@ -133,6 +133,9 @@ class CheckingClient(ClientActor):
         before = tracked.version or inherited or assigned.version
         assert spec.model in (None, assigned.model), "it opened in another pool"
         tracked.is_carried |= bool(source and source.is_carried)
+        if source and source.version and spec.parent and not tracked.version:
+            # The news that its parent has been carried over may still be on its way.
+            tracked.is_carried |= self.is_accepted and is_lower(source.version, assigned.version)
         reopens = spec.reopen and assigned.cause == "reopen"
         if self.is_accepted and is_lower(before, assigned.version) and not reopens:
             assert assigned.cause in ("snapshot", "reopen"), "it was carried over, untold"
