@@ -78,6 +78,9 @@ class Head(Struct):
     has_ended: bool
     only_holder: str | None  # its token's hash, if no other has held it since it began
     strikes: list[str] | None = None  # if it is suspected of killing workers: in these calls
+    # The last inputs that were waiting when a worker died in its step, and when it lost its state.
+    fatal_input_id: int = 0
+    probation_input_id: int = 0
 
 
 class Row(Struct):

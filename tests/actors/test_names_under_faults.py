@@ -137,7 +137,9 @@ def test_a_session_that_waits_for_room_hears_why_and_moves_none_that_is_served()
     assert served.epoch == epoch
 
 
-def test_a_session_that_kills_workers_takes_its_blame_to_the_next_hub():
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_a_session_that_kills_workers_takes_its_blame_to_the_next_hub(is_queued):
+    """If its fatal step is queued behind others, the next hub sees those go well first."""
     deaths = []
 
     class Fatal(StandIn):
@@ -149,7 +151,14 @@ def test_a_session_that_kills_workers_takes_its_blame_to_the_next_hub():
 
     rig = two_hubs(Fatal, lease_s=2)
     session = open_and_step(rig)
+    if is_queued:
+        for value in (1, 2):
+            rig.submit(session, "step", value)
     rig.submit(session, "step", "fatal")
+    if is_queued:
+        rig.run(0.05)
+        deaths.append(owner := rig.cluster.workers[session.assigned.worker])
+        owner.kill()
     for _ in range(4):  # each comes back only when the client has left its hub
         rig.run(13)
         for name, worker in list(rig.cluster.workers.items()):

@@ -1,7 +1,6 @@
 """Whose fault a failure is. A session ends as poisoned only for what it did twice, alone."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -108,10 +107,24 @@ class Blame:
         last = next((x for x in reversed(self._former.values()) if x.token == token), None)
         return last.suspicion if last and next_index <= last.next_index else None
 
-    def inherit(self, session: Session, strikes: Iterable[str]) -> None:
+    def lasting(self, session: Session) -> Suspicion | None:
+        """What a named session takes along when it is parked."""
+        if (own := self.suspects.get(session)) is None:
+            return None
+        applied_id = session.ledger.applied_id
+        return Suspicion(
+            set(own.strikes),
+            fatal_input_id=own.fatal_input_id * (own.fatal_input_id > applied_id),
+            probation_input_id=self.probation_input_id(session),
+            is_convicted=own.is_convicted,
+        )
+
+    def inherit(self, session: Session, past: Suspicion) -> None:
         """Or a named session could come back again and again, killing workers."""
         suspicion = self.suspects[session]
-        suspicion.strikes.update(strikes)
+        suspicion.strikes |= past.strikes
+        suspicion.fatal_input_id = max(suspicion.fatal_input_id, past.fatal_input_id)
+        suspicion.probation_input_id = max(suspicion.probation_input_id, past.probation_input_id)
         suspicion.probation_until_index, suspicion.redo_alone = session.ledger.next_index + 1, True
 
     def probation_left(self, session: Session) -> int:
@@ -158,16 +171,19 @@ class Blame:
 
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if event is Event.END:
-            if (suspicion := self.suspects.pop(session, None)) and session.spec.name is not None:
+            if session.spec.name is not None and (suspicion := self.lasting(session)):
                 self._former.pop(session.id, None)
                 former = _Former(session.spec.token, session.ledger.next_index, suspicion)
                 self._former[session.id] = former
                 if len(self._former) > REMEMBERED_CLOSES:
                     del self._former[next(iter(self._former))]
+            self.suspects.pop(session, None)
         elif event is Event.LOSE:  # its next step runs alone, even if it is handed off before that
             suspicion, index = self.suspects[session], session.ledger.next_index
             suspicion.probation_until_index = max(suspicion.probation_until_index, index + 1)
-            suspicion.probation_input_id = session.ledger.taken_id
+            suspicion.probation_input_id = max(
+                suspicion.probation_input_id, session.ledger.taken_id
+            )
         elif event in (Event.PLACE, Event.HAND_OFF) and self._reopens_on_probation(session):
             self.suspects[session].may_reopen = False
             self._extend_probation(session)

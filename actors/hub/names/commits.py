@@ -76,8 +76,8 @@ class Commits:
         due, self._due, self._batch, room_bytes = self._due, {}, [], _BACKLOG_BYTES
         for keeper in sorted(due, key=lambda keeper: len(keeper.backlog)):
             if keeper.holding and keeper.journal.is_open and keeper not in self._apart:
-                suspects = self._pool_of(keeper.session).blame.suspects
-                write = keeper.next_write(room_bytes, suspects.get(keeper.session))
+                suspicion = self._pool_of(keeper.session).blame.lasting(keeper.session)
+                write = keeper.next_write(room_bytes, suspicion)
                 room_bytes -= sum(row.record.nbytes for row in write.rows) * bool(keeper.backlog)
                 keeper.written_at = self._out.now
                 self._batch.append((keeper, write))

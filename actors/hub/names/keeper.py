@@ -196,21 +196,29 @@ class Keeper:
     def _about_holder(self, suspicion: Suspicion | None) -> dict[str, Any]:
         """The fields of a head that say nothing of the state."""
         session, spec = self.session, self.session.spec
-        strikes = sorted(suspicion.strikes) if suspicion else None
-        if session.state is State.ENDED and self._head:  # the hub has forgotten them
-            strikes = self._head.strikes
+        if session.state is State.ENDED and self._head:  # it is no longer among the suspects
+            suspicion = suspicion_in(self._head)
         return {
             "options": Options(*(getattr(spec, name) for name in Options.__struct_fields__)),
             "worker": session.owner.id if session.owner else None,
             "is_parked": session.state is State.ENDED,
             "only_holder": self.holder.token_hash if self.is_first_holder else None,
-            "strikes": strikes,
+            "strikes": sorted(suspicion.strikes) if suspicion else None,
+            "fatal_input_id": suspicion.fatal_input_id if suspicion else 0,
+            "probation_input_id": suspicion.probation_input_id if suspicion else 0,
         }
 
     def _base(self, snapshot: Snapshot) -> Base:
         return Base(
             self._snapshots[snapshot], snapshot.next_index, snapshot.nbytes, snapshot.reseed
         )
+
+
+def suspicion_in(head: Head) -> Suspicion | None:
+    if head.strikes is None:
+        return None
+    fatal_id, probation_id = head.fatal_input_id, head.probation_input_id
+    return Suspicion(set(head.strikes), fatal_input_id=fatal_id, probation_input_id=probation_id)
 
 
 def kind_of(model: ModelInfo) -> JournalKind:

@@ -9,11 +9,12 @@ from functools import partial
 
 from msgspec.structs import asdict, replace
 
+from tempoact.actors.hub.copies.blame import Suspicion
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.versions import Version
 from tempoact.actors.hub.names.commits import OUTRUN, TAKEN_OVER, Commits, why_not_held
-from tempoact.actors.hub.names.keeper import Keeper
+from tempoact.actors.hub.names.keeper import Keeper, suspicion_in
 from tempoact.actors.hub.names.loading import (
     Ended,
     Loaded,
@@ -177,7 +178,7 @@ class Opening:
         loaded = yield from load(pool, version.model, holding, index)
         if (yield from self._choose(head)) != (pool, version):
             raise Error("loading", "its workers have changed")
-        strikes = _recall(self._pools, self.asked, head.next_index)
+        recalled = _recall(self._pools, self.asked, head.next_index)
         keeper = self._new_keeper(holding)
         keeper.take_over(head, index, loaded.snapshots, has_entries=loaded.has_entries)
         session = keeper.session = self._create(pool, version, head, loaded)
@@ -189,10 +190,9 @@ class Opening:
         is_new = isinstance(self.asked, client.Open)
         if reset := gravest(*(x.cause for x in head.handovers if is_new or x.index == index)):
             session.ledger.handovers = [Handover(index, reset, version.model.fingerprint)]
-        if head.strikes is not None and holding.holder.token_hash == self.holder.token_hash:
-            pool.blame.inherit(session, head.strikes)
-        if strikes is not None:
-            pool.blame.inherit(session, strikes)
+        is_own = holding.holder.token_hash == self.holder.token_hash
+        for past in filter(None, (recalled, suspicion_in(head) if is_own else None)):
+            pool.blame.inherit(session, past)
         with pool.lifecycle.guard(session):
             self._place(pool, session, holding.holder)
 
@@ -238,24 +238,24 @@ def begin(hub: Context, keeper: Keeper, link: str, spec: client.Open) -> None:
     """Open a session that is new to the store."""
     hub.commits.add(keeper)
     try:
-        strikes = _recall(hub.pools, spec, 0)
+        recalled = _recall(hub.pools, spec, 0)
         open_session(hub.pools, hub.adoption, link, spec)
     except BaseException:
         hub.commits.release(keeper)
         raise
     if session := hub.pools.session(spec.session):
         keeper.session = session
-        if strikes is not None:
-            hub.pools.of_session(session.id).blame.inherit(session, strikes)
+        if recalled:
+            hub.pools.of_session(session.id).blame.inherit(session, recalled)
 
 
-def _recall(pools: Pools, asked: client.Open | client.Resume, next_index: int) -> set[str] | None:
-    """The strikes against a session that has been here before, if it is a suspect."""
+def _recall(pools: Pools, asked: client.Open | client.Resume, next_index: int) -> Suspicion | None:
+    """What this hub holds against a session that has been here before."""
     for pool in pools.values():
         if suspicion := pool.blame.recall(asked.token, next_index):
             if suspicion.is_convicted:
                 error = Error("model_error", "it failed 2 times while running alone")
                 raise Ended(("poisoned", error))
-            return suspicion.strikes
+            return suspicion
     # The last try of an Open may be killing a worker even now.
-    return set() if isinstance(asked, client.Open) and asked.attempt else None
+    return Suspicion() if isinstance(asked, client.Open) and asked.attempt else None
