@@ -19,7 +19,7 @@ class Footprint(NamedTuple):
 class HeavyModel(Model):
     opening_items = 0  # which a first chunk may have beyond `chunk_items`
 
-    def preflight(self, device: str, cuda_graphs: bool) -> Footprint | None:
+    def preflight(self, device: str) -> Footprint | None:
         """Refuse settings that cannot work well on `device`. Nothing is loaded or downloaded."""
         return None
 

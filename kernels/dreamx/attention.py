@@ -4,7 +4,7 @@ Every four adjacent channels are a vector, which a matrix of its token's frame m
 query meets a key as seen from its own camera.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tempoact.kernels.wan.dims import Dims
-from tempoact.kernels.wan.family import Steer
+from tempoact.kernels.wan.family import RandomRows, Steer
+from tempoact.kernels.wan.fp8 import Mapped, dtype_of, in_float32
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.paths import Paths
 from tempoact.kernels.wan.projection import Projection
@@ -52,44 +53,53 @@ class CameraAttention:
         nothing = projections.new_zeros((batch, tokens, self._dims.dim), dtype=self._dtype)
         return Steer(nothing, partial(self._attend, batch, by_token))
 
-    def _attend(self, batch: int, matrices: Tensor, layer: int, y: Operand) -> Tensor:
+    def _attend(
+        self, batch: int, matrices: Tensor, layer: int, y: Operand, update: Mapped
+    ) -> Tensor:
         project, gains, out = self._layers[layer]
         qkv = self._rowwise.fuse(_into_world, (project(y), matrices), gains, self._dims.eps)
         shape = batch, len(matrices) // batch, self._dims.num_heads, -1
         q, k, v = (x.view(shape).transpose(1, 2) for x in qkv)
         mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(matrices), -1)
-        return out(*self._rowwise.fuse(_into_camera, (mixed, matrices)))
+        seen = out(*self._rowwise.fuse(_into_camera, (mixed, matrices)))
+        return self._rowwise.fuse(_add, (update, seen))[0]
 
 
 def try_fused(
-    width: int, eps: float, fast: Rowwise, random_rows: Callable[..., Tensor]
+    width: int, dims: Dims, fast: Rowwise, random: RandomRows
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    qkv, mixed, matrices = random_rows(3 * width), random_rows(width), random_rows(2, RUN, RUN)
-    matrices, gains = matrices.float(), random_rows(width)[:2].clone()
-    got = fast.fuse(_into_world, (qkv, matrices), gains, eps)
-    expected = _into_world(qkv.float(), matrices, gains.float(), eps)
+    qkv, mixed, matrices = random.mapped(3 * width), random.rows(width), random.rows(2, RUN, RUN)
+    matrices, gains = matrices.float(), random.rows(width)[:2].clone()
+    got = fast.fuse(_into_world, (qkv, matrices), gains, dims.eps)
+    expected = _into_world(in_float32(qkv), matrices, gains.float(), dims.eps)
     yield from zip(("a camera's query", "its key", "its value"), got, expected, strict=True)
     [seen] = fast.fuse(_into_camera, (mixed, matrices))
     yield "a camera's output", seen, _into_camera(mixed.float(), matrices)[0]
+    updates = random.mapped(dims.dim), random.mapped(dims.dim)
+    yield "a sum of updates", fast.fuse(_add, updates)[0], _add(*map(in_float32, updates))[0]
 
 
 def _names(dims: Dims) -> list[str]:
     return [f"blocks.{layer}.cam_self_attn" for layer in range(dims.num_layers)]
 
 
-def _into_world(qkv: Tensor, matrices: Tensor, gains: Tensor, eps: float) -> tuple[Tensor, ...]:
-    q, k, v = qkv.float().chunk(3, 1)
+def _into_world(qkv: Mapped, matrices: Tensor, gains: Tensor, eps: float) -> tuple[Tensor, ...]:
+    q, k, v = in_float32(qkv).chunk(3, 1)
     q, k = (
         x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
         for x, gain in ((q, gains[0]), (k, gains[1]))
     )
     projection, inverse = matrices.unbind(1)
     parts = _multiply(projection.mT, q), _multiply(inverse, k), _multiply(inverse, v)
-    return tuple(x.to(qkv.dtype) for x in parts)
+    return tuple(x.to(dtype_of(qkv)) for x in parts)
 
 
 def _into_camera(mixed: Tensor, matrices: Tensor) -> tuple[Tensor, ...]:
     return (_multiply(matrices[:, 0], mixed.float()).to(mixed.dtype),)
+
+
+def _add(update: Mapped, other: Mapped) -> tuple[Tensor, ...]:
+    return ((in_float32(update) + in_float32(other)).to(dtype_of(update)),)
 
 
 def _multiply(matrices: Tensor, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """DreamX-World's family, and its model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from torch import Tensor
 from tempoact.kernels.controls import WASD
 from tempoact.kernels.dreamx import attention, camera
 from tempoact.kernels.wan.dims import Dims
-from tempoact.kernels.wan.family import Family, Steering
+from tempoact.kernels.wan.family import Family, RandomRows, Steering
 from tempoact.kernels.wan.model import WanWorld
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.paths import Paths
@@ -90,10 +90,10 @@ class DreamX(Family):
         return torch.from_numpy(camera.projections(np.stack(actions), is_first)[:, :frames])
 
     def try_steering(
-        self, options: Options, fast: Rowwise, random_rows: Callable[..., Tensor]
+        self, options: Options, fast: Rowwise, random: RandomRows
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         width = options.dims.dim // self.attn_compress
-        return attention.try_fused(width, options.dims.eps, fast, random_rows)
+        return attention.try_fused(width, options.dims, fast, random)
 
 
 class DreamXWorld(WanWorld):

@@ -4,10 +4,12 @@ Queries are [batch·tokens, heads, d], keys and values [slots·capacity, heads, 
 [batch·tokens, heads·d]. The kernels differ only in speed and rounding.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -50,6 +52,15 @@ class Kernel(NamedTuple):
     # Rows of zeros after each slot's own. Hopper's copies read whole tiles, and a masked NaN in
     # the next slot would still spoil the sum.
     margin: int = 0
+    module: str = "torch"
+
+    def is_installed(self) -> bool:
+        try:
+            return bool(sys.modules.get(self.module) or find_spec(self.module))
+        except ImportError:  # of the package above it
+            return False
+        except Exception:  # it is there but broken, which its trial will report
+            return True
 
 
 _LARGEST_TILE = 256
@@ -70,9 +81,9 @@ def preferred(device: torch.device, dtype: torch.dtype) -> dict[str, Kernel]:
     if device.type == "cuda" and dtype != torch.float32:
         generation, _ = torch.cuda.get_device_capability(device)
         if generation == _HOPPER:  # on a later GPU it ends the process, in place of raising
-            kernels["flash3"] = Kernel(flash3, margin=_LARGEST_TILE)
+            kernels["flash3"] = _packaged("flash_attn_interface")
         if generation >= _HOPPER:
-            kernels["flash4"] = Kernel(flash4, margin=_LARGEST_TILE)
+            kernels["flash4"] = _packaged("flash_attn.cute")
         if _HOPPER <= generation < _RTX_50:
             kernels["cudnn"] = Kernel(cudnn, by_slot=True)
         kernels["flash2"] = Kernel(flash2)
@@ -98,8 +109,8 @@ def _packaged_flash(
     return cast(Tensor, mixed[0] if isinstance(mixed, tuple) else mixed).flatten(1)
 
 
-flash3 = partial(_packaged_flash, "flash_attn_interface")
-flash4 = partial(_packaged_flash, "flash_attn.cute")
+def _packaged(module: str) -> Kernel:
+    return Kernel(partial(_packaged_flash, module), margin=_LARGEST_TILE, module=module)
 
 
 def cudnn(queries: Tensor, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:

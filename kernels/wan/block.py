@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tempoact.kernels.wan.cache import LayerCache, Placement
 from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.fp8 import Mapped
 from tempoact.kernels.wan.layers import RmsNorm
 from tempoact.kernels.wan.paths import Paths
 from tempoact.kernels.wan.projection import Projection
@@ -32,5 +33,5 @@ class Block:
         where = placement.turns, placement.rows, cache.keys, cache.values
         return self._rowwise.store(self._qkv(y), self._qk_norm, *where)
 
-    def feed_forward(self, y: Operand) -> Tensor:
+    def feed_forward(self, y: Operand) -> Mapped:
         return self._narrow(self._widen.with_gelu(y))

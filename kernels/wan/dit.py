@@ -15,7 +15,8 @@ from tempoact.kernels.wan.attention import Spans
 from tempoact.kernels.wan.block import Block
 from tempoact.kernels.wan.cache import Cache, Placement
 from tempoact.kernels.wan.family import Steer
-from tempoact.kernels.wan.layers import Linear, modulate
+from tempoact.kernels.wan.fp8 import Mapped
+from tempoact.kernels.wan.layers import Linear
 from tempoact.kernels.wan.options import Options
 from tempoact.kernels.wan.paths import Paths
 from tempoact.kernels.wan.rowwise import Modulation
@@ -65,27 +66,26 @@ class Dit:
     def flow(self, patches: Tensor, level: int, context: Context) -> Tensor:
         """Run one denoising pass. The keys that it leaves in the cache are provisional."""
         batch, tokens, _ = patches.shape
-        x, update = (
-            rows.view(batch, -1, self._dims.dim)[:, -tokens:].flatten(0, 1)
-            for rows in self._run_blocks(patches, level, context)
-        )
+        x, update = self._run_blocks(patches, level, context)
         # The given first frame needs no modulation of its own here, since its flow is not used.
-        gate, shift, scale = self._modulations[level][-1]
-        y = modulate(x.addcmul_(update, gate), shift, scale, self._dims.eps)
+        _, y = self._add_norm(x, update, self._modulations[level][-1], for_head=True)
+        assert isinstance(y, Tensor)
+        y = y.view(batch, -1, self._dims.dim)[:, -tokens:].flatten(0, 1)
         return self._head(y).view(patches.shape)
 
     def refresh(self, patches: Tensor, context: Context) -> None:
         """Leave the keys and values of clean `patches` in the cache, and compute nothing more."""
         self._run_blocks(patches, _REFRESH, context)
 
-    def _run_blocks(self, patches: Tensor, level: int, context: Context) -> tuple[Tensor, Tensor]:
+    def _run_blocks(self, patches: Tensor, level: int, context: Context) -> tuple[Tensor, Mapped]:
         """The tokens and their last update. Each is added with the next norm, to save a pass."""
         cache, placement, text, text_spans, steer, references = context
         tokens, modulations = self.embed_patches(patches), iter(self._modulations[level])
         if references is not None:
             tokens = torch.cat([references, tokens], 1)
             modulations = self._first_modulations(level, tokens)
-        x, update = tokens.flatten(0, 1), steer.added.flatten(0, 1)
+        x = tokens.flatten(0, 1)
+        update: Mapped = steer.added.flatten(0, 1)
         layers = zip(self._blocks, cache.layers, text, strict=True)
         for number, (block, layer, prompt) in enumerate(layers):
             x, y = self._add_norm(x, update, next(modulations))
@@ -95,7 +95,7 @@ class Dit:
             mixed = self.attend(queries, layer.keys, layer.values, placement.spans)
             update = block.video_out(mixed)
             if steer.branch:
-                update.add_(steer.branch(number, y))
+                update = steer.branch(number, y, update)
             x, y = self._add_norm(x, update, next(modulations))
             x, y = self._add_norm(x, block.text(y, *prompt, text_spans), next(modulations))
             update = block.feed_forward(y)

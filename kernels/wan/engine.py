@@ -137,9 +137,9 @@ class Engine:
 
     def decode(self, slots: Tensor, latents: Tensor) -> Tensor:
         memory = self._read_memory(slots)
-        frames, memory = taehv.decode(self.decoder, latents.to(memory[0].dtype), memory)
+        frames, memory = taehv.decode_to_bytes(self.decoder, latents.to(memory[0].dtype), memory)
         self._leave_memory(slots, memory)
-        return frames.movedim(2, -1).clamp_(0, 1).mul_(255).to(torch.uint8).contiguous()
+        return frames
 
     def refresh(self, slots: Tensor, starts: Tensor, actions: Tensor, *opening: Tensor) -> None:
         latents = self._latents.index_select(0, slots)

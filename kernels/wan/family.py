@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tempoact.kernels.controls import Controls
 from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.fp8 import Mapped
 from tempoact.kernels.wan.rowwise import Operand, Rowwise
 from tempoact.kernels.wan.weights import Shapes, Weights
 
@@ -24,8 +25,15 @@ class Steer(NamedTuple):
     """How the actions of a batch enter each of its passes."""
 
     added: Tensor  # to the tokens, before the first block: [batch, tokens, dim]
-    # From a layer's number and the input of its self attention, to what is added to the output.
-    branch: Callable[[int, Operand], Tensor] | None = None
+    # From a layer's number, and the input and output of its self attention, to a new output.
+    branch: Callable[[int, Operand, Mapped], Tensor] | None = None
+
+
+class RandomRows(NamedTuple):
+    """Each makes a row of the given shape for every token of a chunk."""
+
+    rows: Callable[..., Tensor]
+    mapped: Callable[[int], Mapped]
 
 
 # From `Family.stack_actions` and the chunks' length in latent frames. A graph can capture it.
@@ -83,7 +91,7 @@ class Family(ABC):
         """On the host, for a batch of chunks with so many latent frames."""
 
     def try_steering(
-        self, options: "Options", fast: Rowwise, random_rows: Callable[..., Tensor]
+        self, options: "Options", fast: Rowwise, random: RandomRows
     ) -> Iterator[tuple[str, Tensor, Tensor]]:
         """For the start-up trial: each function that it fuses, its result, and the right one."""
         return iter(())

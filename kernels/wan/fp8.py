@@ -19,8 +19,34 @@ class Quantised(NamedTuple):
         return self.values.float() * self.scales
 
 
-# x · weightᵀ + bias, in the type of the bias.
-Product = Callable[[Quantised, Quantised, Tensor], Tensor]
+class Unscaled(NamedTuple):
+    """A linear map's sums of e4m3 products. The kernel that reads them next applies the rest.
+
+    An H100 multiplies a third faster when the product itself has no scales to apply.
+    """
+
+    sums: Tensor  # [rows, outputs], in the type of the bias
+    row_scales: Tensor  # [rows, 1]
+    column_scales: Tensor  # [outputs, 1]
+    bias: Tensor
+
+
+Mapped = Tensor | Unscaled  # what a linear map gives
+Product = Callable[[Tensor, Tensor, torch.dtype], Tensor]  # x · weightᵀ, from e4m3
+
+
+def dtype_of(x: Mapped) -> torch.dtype:
+    return x.dtype if isinstance(x, Tensor) else x.sums.dtype
+
+
+def in_float32(x: Mapped) -> Tensor:
+    if isinstance(x, Tensor):
+        return x.float()
+    return x.sums * x.column_scales.T * x.row_scales + x.bias
+
+
+def finished(x: Mapped) -> Tensor:
+    return x if isinstance(x, Tensor) else in_float32(x).to(x.sums.dtype)
 
 
 def quantise(x: Tensor) -> Quantised:
@@ -30,13 +56,16 @@ def quantise(x: Tensor) -> Quantised:
     return Quantised((x * scales.reciprocal()).to(E4M3), scales)
 
 
-def scaled_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
-    scales = x.scales, weight.scales.view(1, -1)
+def linear(product: Product, x: Quantised, weight: Quantised, bias: Tensor) -> Unscaled:
+    return Unscaled(product(x.values, weight.values, bias.dtype), x.scales, weight.scales, bias)
+
+
+def native_product(device: torch.device) -> Product:
+    one = torch.ones((), device=device)
     # Not `use_fast_accum`, whose short sums err by up to 3% over the feed-forward's long rows.
-    return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=bias.dtype)
+    return lambda x, weight, dtype: torch._scaled_mm(x, weight.T, one, one, out_dtype=dtype)
 
 
-def widened_product(x: Quantised, weight: Quantised, bias: Tensor) -> Tensor:
+def widened_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The same numbers, for a CPU without FP8 arithmetic. Both wider types hold e4m3 exactly."""
-    sums = x.values.to(bias.dtype) @ weight.values.to(bias.dtype).T
-    return torch.addcmul(bias, sums * weight.scales.T, x.scales).to(bias.dtype)
+    return x.to(dtype) @ weight.to(dtype).T

@@ -87,8 +87,8 @@ class WanWorld(HeavyModel):
         self.opening_items = options.prefilled_frames
         self.kept_records = count_kept(options)
 
-    def preflight(self, device: str, cuda_graphs: bool) -> Footprint:
-        preflight.check(self.options, torch.device(device), cuda_graphs)
+    def preflight(self, device: str) -> Footprint:
+        preflight.check(self.options, torch.device(device))
         return preflight.footprint(self.options, torch.device(device))
 
     @torch.inference_mode()

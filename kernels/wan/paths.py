@@ -21,6 +21,7 @@ from tempoact.kernels.device.arena import Arena
 from tempoact.kernels.wan import attention, fp8, rotary
 from tempoact.kernels.wan.cache import LayerCache, cache_layout
 from tempoact.kernels.wan.dims import CHUNK_LATENTS
+from tempoact.kernels.wan.family import RandomRows
 from tempoact.kernels.wan.fused import Fused
 from tempoact.kernels.wan.layers import RmsNorm
 from tempoact.kernels.wan.one_pass import OnePass
@@ -58,7 +59,7 @@ def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
     is_fp8 = options.dtype == "fp8"
     linear, product = str(dtype).removeprefix("torch."), None
     if is_fp8:
-        products = {"fp8": fp8.scaled_product, "fp8-widened": fp8.widened_product}
+        products = {"fp8": fp8.native_product(device), "fp8-widened": fp8.widened_product}
         linear, product = _first_right("linear maps", products, [x.product for x in trials])
 
     kinds = (_fused_ways(device) if options.compile else {}) | {"eager": Rowwise}
@@ -67,8 +68,10 @@ def choose(options: Options, device: torch.device, dtype: torch.dtype) -> Paths:
 
     kernels = _from_first_choice(attention.preferred(device, dtype), options.attention)
     tokens = CHUNK_LATENTS * options.settings.frame_tokens
-    if options.attention == "auto" and tokens < _TOKENS_THAT_FILL_A_GPU:
-        kernels = {name: kernel for name, kernel in kernels.items() if not kernel.by_slot}
+    if options.attention == "auto":
+        kernels = {name: kernel for name, kernel in kernels.items() if kernel.is_installed()}
+        if tokens < _TOKENS_THAT_FILL_A_GPU:
+            kernels = {name: kernel for name, kernel in kernels.items() if not kernel.by_slot}
     name, kernel = _first_right("attention", kernels, [x.attention for x in trials])
     names = {"linear": linear, "elementwise": elementwise, "attention": name}
     if is_fp8 and device.type == "cuda":
@@ -148,12 +151,13 @@ class _Trial:
             )
             bias = self._random(outputs)
             expected = F.linear(x.widened(), weight.widened(), bias.float())
-            yield f"a map from {inputs} to {outputs}", product(x, weight, bias), expected
+            got = fp8.finished(fp8.linear(product, x, weight, bias))
+            yield f"a map from {inputs} to {outputs}", got, expected
 
     def rowwise(self, fast: Rowwise) -> Comparisons:
         with _compile_lock, torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-            rows = partial(self._random, self._tokens)
-            steering = self._options.family.try_steering(self._options, fast, rows)
+            random = RandomRows(partial(self._random, self._tokens), self._mapped)
+            steering = self._options.family.try_steering(self._options, fast, random)
             return iter([*self._norms(fast), *self._cache_writes(fast), *steering])
 
     def attention(self, kernel: attention.Kernel) -> Comparisons:
@@ -183,29 +187,32 @@ class _Trial:
     def _norms(self, fast: Rowwise) -> Comparisons:
         dims, plain = self._dims, Rowwise(self._dims.eps, fp8=False)
         rows = partial(self._random, self._tokens)
-        for shape in ((dims.dim,), (self._tokens, dims.dim)):
-            x, update, modulation = rows(dims.dim), rows(dims.dim), self._random(3, *shape)
+        # The first block's update is no linear map's, and a first chunk has a modulation a row.
+        shapes, updates = ((dims.dim,), (self._tokens, dims.dim)), (rows, self._mapped)
+        cases = [*itertools.product(shapes, updates, [False]), (shapes[0], self._mapped, True)]
+        for shape, make_update, for_head in cases:
+            x, update, modulation = rows(dims.dim), make_update(dims.dim), self._random(3, *shape)
             x += rows(1)  # a mean to be taken out
             total, y = plain.add_norm(_wide(x), _wide(update), _wide(modulation).unbind())
             assert isinstance(y, Tensor)
-            got = fast.add_norm(x, update, modulation.unbind())
+            got = fast.add_norm(x, update, modulation.unbind(), for_head=for_head)
             yield from zip(("a residual", "a layer norm"), got, (total, y), strict=True)
-        x, gain = rows(dims.dim), self._random(dims.dim)
-        expected = RmsNorm(_wide(gain), dims.eps)(_wide(x))
-        yield "an RMS norm", fast.rms_norm(x, RmsNorm(gain, dims.eps)), expected
+        queries, gain = self._mapped(dims.dim), self._random(dims.dim)
+        expected = RmsNorm(_wide(gain), dims.eps)(_wide(queries))
+        yield "an RMS norm", fast.rms_norm(queries, RmsNorm(gain, dims.eps)), expected
         if self._fp8:
             widths = sorted({inputs for _, inputs in self._maps} - {dims.ffn_dim} | {dims.dim})
             cubes = [1e4 * rows(width) ** 3 for width in widths]  # outliers show a missed peak
             for x in (*cubes, self._random(dims.text_len, dims.dim)):
                 yield "quantising", fast.quantise(x), _wide(x)
-            hidden = rows(dims.ffn_dim)
+            hidden = self._mapped(dims.ffn_dim)
             yield "a GELU", fast.gelu_quantise(hidden), F.gelu(_wide(hidden), approximate="tanh")
 
     def _cache_writes(self, fast: Rowwise) -> Comparisons:
         dims, plain = self._dims, Rowwise(self._dims.eps, fp8=False)
         keys, values, anchors = self._cache(slots=3)
         wide_keys, wide_values = _wide(keys), _wide(values)
-        qkv, gain = self._random(self._tokens, 3 * dims.dim), self._random(2, dims.dim)
+        qkv, gain = self._mapped(3 * dims.dim), self._random(2, dims.dim)
         turns = rotary.turns(self._random(self._tokens, dims.head_dim // 2).double())
         rows = len(keys) - 1 - torch.arange(self._tokens, device=self._device)
         norm = RmsNorm(_wide(gain), dims.eps)
@@ -228,13 +235,20 @@ class _Trial:
             part.copy_(self._random(*part.shape))
         return layer
 
+    def _mapped(self, width: int) -> fp8.Mapped:
+        sums = self._random(self._tokens, width)
+        if not self._fp8:
+            return sums
+        row_scales, column_scales = (self._random(n, 1).float().exp() for n in sums.shape)
+        return fp8.Unscaled(sums, row_scales, column_scales, self._random(width))
+
     def _random(self, *shape: int) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(next(self._seeds))
         return torch.randn(shape, generator=generator, device=self._device, dtype=self._dtype)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.float32, copy=True)
+def _wide(x: fp8.Mapped) -> Tensor:
+    return fp8.in_float32(x).clone()
 
 
 def _attend(*queries_keys_values: Tensor) -> Tensor:

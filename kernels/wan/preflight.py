@@ -3,7 +3,6 @@
 import math
 
 import torch
-from torch.torch_version import TorchVersion
 
 from tempoact.errors import Error
 from tempoact.kernels.device.arena import slot_bytes
@@ -28,8 +27,8 @@ _DECODER_PEAK_COPIES = 3  # of its last activations, which have a quarter of the
 _DIT_PEAK_COPIES = 4  # of the feed-forward's hidden rows
 
 
-def check(options: Options, device: torch.device, cuda_graphs: bool) -> None:
-    problem = _wrong_pictures(options) or _slow_fp8(options, device, cuda_graphs)
+def check(options: Options, device: torch.device) -> None:
+    problem = _wrong_pictures(options) or _slow_fp8(options, device)
     if problem:
         raise Error("bad_config", f"{WHERE}: {problem}")
 
@@ -98,17 +97,12 @@ def _wrong_pictures(options: Options) -> str | None:
     return None
 
 
-def _slow_fp8(options: Options, device: torch.device, cuda_graphs: bool) -> str | None:
+def _slow_fp8(options: Options, device: torch.device) -> str | None:
     """A CPU may run FP8 in any way, since it does so only to show the values."""
     if options.dtype != "fp8" or device.type != "cuda":
         return None
-    capability = torch.cuda.get_device_capability(device)
-    if capability < _ADA:
+    if torch.cuda.get_device_capability(device) < _ADA:
         return 'this GPU has no FP8 arithmetic, so FP8 would only be slower: set dtype = "bfloat16"'
     if not options.compile:
         return "FP8 is slower than bfloat16 unless it is compiled: set compile = true"
-    # Its product clears a workspace on the default stream, which a graph does not capture.
-    if capability == _ADA and cuda_graphs and TorchVersion(torch.__version__) < "2.12":
-        cure = "install torch 2.12 or later, or set cuda_graphs = false"
-        return f"FP8 in CUDA Graphs can hang this GPU with torch {torch.__version__}: {cure}"
     return None

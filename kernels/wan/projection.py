@@ -23,12 +23,15 @@ class Projection:
         self._weight = fp8.Quantised(*(torch.cat(x) for x in zip(*parts, strict=True)))
         self.bias = torch.cat([weights[f"{name}.bias"].to(paths.dtype) for name in names])
 
-    def __call__(self, x: Operand) -> Tensor:
+    def __call__(self, x: Operand) -> fp8.Mapped:
         if self._product is None:
             assert isinstance(x, Tensor)
             return self._linear(x)
         x = self._rowwise.quantise(x) if isinstance(x, Tensor) else x
-        return self._product(x, self._weight, self.bias)
+        return fp8.linear(self._product, x, self._weight, self.bias)
+
+    def finished(self, x: Operand) -> Tensor:
+        return fp8.finished(self(x))
 
     def with_gelu(self, x: Operand) -> Operand:
         if isinstance(x, Tensor):

@@ -31,11 +31,16 @@ def decode(
 
     Pixels are meant to lie in [0, 1], but clamping, which stops gradients, is left to the caller.
     """
-    blocks = _MemoryBlocks(weights, "decoder", memory)
-    x = _enlarge(weights, *DECODER_STAGES[-1], _run_decoder_blocks(weights, latents, blocks))
-    x = _conv(weights, "decoder.22", x.relu_())
-    x = torch.unflatten(x, -1, (3, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)  # each cell is 2×2 pixels
-    return x.flatten(4, 5).flatten(2, 3).movedim(-1, 2), blocks.memory
+    cells, memory = _decode_cells(weights, latents, memory)
+    return _to_pixels(cells).movedim(-1, 2), memory
+
+
+def decode_to_bytes(
+    weights: Weights, latents: Tensor, memory: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """As `decode`, but the frames are uint8 [B, 4T, 16h, 16w, 3]."""
+    cells, memory = _decode_cells(weights, latents, memory)
+    return _to_pixels(cells.clamp_(0, 1).mul_(255).to(torch.uint8)).contiguous(), memory
 
 
 def remember(weights: Weights, latents: Tensor, memory: Sequence[Tensor]) -> list[Tensor]:
@@ -89,6 +94,20 @@ class _MemoryBlocks:
             y = _conv(self._weights, f"{name}.2", y).relu_()
             x = _conv(self._weights, f"{name}.4", y).add_(x).relu_()
         return x
+
+
+def _decode_cells(
+    weights: Weights, latents: Tensor, memory: Sequence[Tensor] | None
+) -> tuple[Tensor, list[Tensor]]:
+    blocks = _MemoryBlocks(weights, "decoder", memory)
+    x = _enlarge(weights, *DECODER_STAGES[-1], _run_decoder_blocks(weights, latents, blocks))
+    return _conv(weights, "decoder.22", x.relu_()), blocks.memory
+
+
+def _to_pixels(cells: Tensor) -> Tensor:
+    """Each cell is 2×2 pixels."""
+    x = torch.unflatten(cells, -1, (3, 2, 2)).permute(0, 1, 2, 5, 3, 6, 4)
+    return x.flatten(4, 5).flatten(2, 3)
 
 
 def _run_decoder_blocks(weights: Weights, latents: Tensor, blocks: _MemoryBlocks) -> Tensor:

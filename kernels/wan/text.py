@@ -6,6 +6,7 @@ from torch import Tensor
 from tempoact.kernels.device.arena import Field
 from tempoact.kernels.wan.attention import Spans, slot_field
 from tempoact.kernels.wan.dims import Dims
+from tempoact.kernels.wan.fp8 import Mapped
 from tempoact.kernels.wan.fused import Fused
 from tempoact.kernels.wan.layers import RmsNorm
 from tempoact.kernels.wan.paths import Paths
@@ -38,10 +39,10 @@ class TextAttention:
 
     def write(self, context: Tensor, keys: Tensor, values: Tensor) -> None:
         """Fill one slot's fields from the embedded text [text_len, dim]."""
-        keys[: len(context)] = self._key_norm(self._key(context)).view(-1, *self._heads)
-        values[: len(context)] = self._value(context).view(-1, *self._heads)
+        keys[: len(context)] = self._key_norm(self._key.finished(context)).view(-1, *self._heads)
+        values[: len(context)] = self._value.finished(context).view(-1, *self._heads)
 
-    def __call__(self, y: Operand, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
+    def __call__(self, y: Operand, keys: Tensor, values: Tensor, spans: Spans) -> Mapped:
         queries = self._rowwise.rms_norm(self._query(y), self._query_norm)
         return self._out(self._attend(queries.view(-1, *self._heads), keys, values, spans))
 
@@ -60,14 +61,20 @@ class ShortTextAttention(TextAttention):
 
     def write(self, context: Tensor, keys: Tensor, values: Tensor) -> None:
         heads, head_dim = self._heads
-        scaled = self._key_norm(self._key(context)) * self._query_norm.multiplier * head_dim**-0.5
+        scaled = (
+            self._key_norm(self._key.finished(context))
+            * self._query_norm.multiplier
+            * head_dim**-0.5
+        )
         keys.copy_(scaled.view(-1, *self._heads).transpose(0, 1))
-        by_head = torch.block_diag(*self._value(context).chunk(heads, 1))  # type: ignore[no-untyped-call]
+        by_head = torch.block_diag(*self._value.finished(context).chunk(heads, 1))  # type: ignore[no-untyped-call]
         # A head's shares sum to 1, so each head can carry an equal part of the bias.
-        values.copy_((self._out(by_head) - self._out.bias * (1 - 1 / heads)).view(values.shape))
+        values.copy_(
+            (self._out.finished(by_head) - self._out.bias * (1 - 1 / heads)).view(values.shape)
+        )
 
-    def __call__(self, y: Operand, keys: Tensor, values: Tensor, spans: Spans) -> Tensor:
-        batch, queries = keys.shape[0], self._query(y)
+    def __call__(self, y: Operand, keys: Tensor, values: Tensor, spans: Spans) -> Mapped:
+        batch, queries = keys.shape[0], self._query.finished(y)
         queries = queries.div_(self._query_norm.divisor(queries)).view(batch, -1, *self._heads)
         scores = torch.bmm(keys.flatten(0, 1), queries.transpose(1, 2).flatten(0, 1).mT)
         shares = scores.softmax(1).view(batch, -1, queries.shape[1])

@@ -13,7 +13,7 @@ from tempoact.runtime.importing import build_model
 
 def fit_config(model: Model, device: Device, config: Config) -> Config:
     """Refuse it, or return it with no larger a `max_batch` than the device has room for."""
-    if (footprint := _preflight(model, device, config)) is None:
+    if (footprint := _preflight(model, device)) is None:
         return config
     free_bytes = device.free_bytes()
     if sessions := count_batch(footprint, free_bytes, config):
@@ -36,9 +36,9 @@ def count_batch(footprint: Footprint, free_bytes: int, config: Config) -> int:
     return usable_bytes // (footprint.state_bytes + footprint.workspace_bytes)
 
 
-def _preflight(model: Model, device: Device, config: Config) -> Footprint | None:
+def _preflight(model: Model, device: Device) -> Footprint | None:
     if isinstance(model, HeavyModel):
-        return model.preflight(device.name, config.cuda_graphs)
+        return model.preflight(device.name)
     return None
 
 
@@ -50,7 +50,7 @@ def _find_cure(device: Device, config: Config, free_bytes: int) -> str:
         if not device.name.startswith(other.device):
             continue
         with suppress(Error):  # it has settings that this device cannot run
-            footprint = _preflight(build_model(other), device, other)
+            footprint = _preflight(build_model(other), device)
             if footprint and (sessions := count_batch(footprint, free_bytes, other)):
                 share = min(1, sessions / other.max_sessions)
                 fitting.append((other.model == config.model, share, name))

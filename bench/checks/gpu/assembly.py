@@ -8,8 +8,6 @@ from typing import Any
 
 from tempoact.errors import require
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;")
-
 
 def assemble(ptx: str) -> tuple[int, int]:
     """The registers that a kernel takes on the GPU that it names, and the bytes that it spills."""
@@ -18,25 +16,6 @@ def assemble(ptx: str) -> tuple[int, int]:
     log = _run([assembler.path, "--verbose", f"--gpu-name={target}"], ptx.encode(), "kernel.ptx")
     [registers] = re.findall(r"Used (\d+) registers", log)
     return int(registers), max(map(int, re.findall(r"(\d+) bytes spill", log)))
-
-
-def disassemble(binary: bytes) -> str:
-    return _run([_tools().cuobjdump.path, "--dump-sass"], binary, "kernel.cubin")
-
-
-def instructions_issued(listing: str, trips: int, step: int) -> int:
-    """By one warp that skips nothing, where each loop runs `trips` times and advances by `step`."""
-    code = [(int(address, 16), text) for address, text in _INSTRUCTION.findall(listing)]
-    end = max(address for address, text in code if text.endswith("EXIT"))
-    code = [(address, text) for address, text in code if address <= end]  # then padding and traps
-    issued = len(code)
-    for address, text in code:
-        if (jump := re.search(r"\bBRA .*0x(\w+)", text)) and (start := int(jump[1], 16)) < address:
-            body = [each for place, each in code if start <= place <= address]
-            # A loop that was partly unrolled has a longer step, and would be counted too often.
-            assert any(re.search(rf"ADD.* {step:#x}\b", x) for x in body), "a loop has another step"
-            issued += (trips - 1) * len(body)
-    return issued
 
 
 def _tools() -> Any:

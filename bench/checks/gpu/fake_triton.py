@@ -35,15 +35,7 @@ class Launch(NamedTuple):
     # An element counts once for being read and once for being written, at most, because a kernel
     # that passes over its row again finds it in the GPU's caches.
     traffic_bytes: int
-    trips: int = 1  # of each loop over a row
-    step: int = 0  # the elements in a trip
     alternatives: Sequence[Build] = ()  # Inductor times a few shapes of a kernel that sums nothing
-
-    def instructions(self) -> int:
-        """Those that all its warps issue together."""
-        listing = assembly.disassemble(self.build.stages["cubin"])
-        issued = assembly.instructions_issued(listing, self.trips, self.step)
-        return self.programs * self.build.warps * issued
 
 
 Listener = Callable[[Launch], None]
@@ -63,11 +55,9 @@ class InductorKernel:
         x, y, row = (values.get(f"{axis}numel", 1) for axis in ("x", "y", "r0_"))
         tensors = {name: each for name, each in values.items() if isinstance(each, Tensor)}
         traffic_bytes = sum(self._traffic_bytes(*pair, x * y * row) for pair in tensors.items())
-        blocks = {"XBLOCK": 1, "YBLOCK": 1, "R0_BLOCK": row} | self._blocks
+        blocks = {"XBLOCK": 1, "YBLOCK": 1} | self._blocks
         programs = math.ceil(x / blocks["XBLOCK"]) * math.ceil(y / blocks["YBLOCK"])
-        step = blocks["R0_BLOCK"]
-        trips = math.ceil(row / step)
-        self._launched(Launch(self._build, programs, traffic_bytes, trips, step, self._others))
+        self._launched(Launch(self._build, programs, traffic_bytes, self._others))
 
     def _traffic_bytes(self, name: str, tensor: Tensor, visits: int) -> int:
         elements = 0
@@ -107,7 +97,9 @@ class Driver:
             values = dict(zip(names, rest[-len(names) :], strict=True))
             tensors = {name for name, each in values.items() if isinstance(each, Tensor)}
             assert tensors == set(accessed), f"found accesses to {accessed} in {build.name}"
-            self._launched(Launch(build, x * y * z, sum(values[name].nbytes for name in accessed)))
+            # A program visits one row of a cache, and those alone have three axes.
+            visited = (each[:x] if (each := values[name]).dim() == 3 else each for name in accessed)
+            self._launched(Launch(build, x * y * z, sum(part.nbytes for part in visited)))
 
         return launch
 

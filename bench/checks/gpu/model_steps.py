@@ -47,7 +47,7 @@ def speed(
 ) -> Iterator[Findings]:
     """Time a chunk for so many sessions, eagerly and in graphs, and require the same frames."""
     unit = open_device(device)
-    find_model_class(model)(**options).preflight(device, graphs)
+    find_model_class(model)(**options).preflight(device)
     world = kernel_speed.build(options, max(batches), device, model)
     yield _paths_in_use(world)
     eager = {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +40,6 @@ SMALL_FAMILIES: dict[str, dict[str, int]] = {
 }
 SMALL_ENCODERS = {"text_hidden": 12, "text_heads": 2, "vae_width": 4}
 
-_ATTENTION_PACKAGES = {"flash3": "flash_attn_interface", "flash4": "flash_attn.cute"}
 _TRACE_S = 20  # the first snapshots are taken after 16
 _UNMEASURED_CHUNK_MS = 200
 
@@ -134,14 +132,15 @@ class Plan:
         yield Step("bfloat16", model_steps.speed, self.timed("abot-h100") | {"batches": [1]}, 160)
 
     def _attention_steps(self) -> Iterator[Step | LeftOut]:
-        for index, name in enumerate(
-            attention.preferred(torch.device(self.device), torch.bfloat16)
-        ):
-            subject, package = self.timed(), _ATTENTION_PACKAGES.get(name, "torch")
+        kernels = attention.preferred(torch.device(self.device), torch.bfloat16)
+        for index, (name, kernel) in enumerate(kernels.items()):
+            subject = self.timed()
             subject["options"]["attention"] = name
             limit_s = 90 if index else 180
             step = Step(f"attention_{name}", model_steps.attention_speed, subject, limit_s)
-            yield _unless(step, None if _is_installed(package) else f"{package} is not installed")
+            yield _unless(
+                step, None if kernel.is_installed() else f"{kernel.module} is not installed"
+            )
 
     def _weights_steps(self) -> Iterator[Step | LeftOut]:
         trained = self.trained()
@@ -163,10 +162,3 @@ def with_measured_load(step: Step, found: Mapping[str, Findings]) -> Step:
 
 def _unless(step: Step, obstacle: str | None) -> Step | LeftOut:
     return LeftOut(step.name, obstacle) if obstacle else step
-
-
-def _is_installed(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ImportError:  # of the package above it
-        return False

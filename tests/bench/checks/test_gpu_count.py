@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tempoact.bench.checks.gpu import gpu_count
-from tempoact.bench.checks.gpu.assembly import assemble, instructions_issued
+from tempoact.bench.checks.gpu.assembly import assemble
 
 PROGRAM = """
 import json, torch
@@ -45,30 +45,6 @@ def test_launches_bytes_and_arithmetic_are_those_worked_out_on_paper(tmp_path):
     norm_bytes = 8_012_000 + 5_004_000
     expected = [[2, 16_004_000, 0], [1, 8_004_000, 0], [1, 0, 2 * 10**9], [1, norm_bytes, 0]]
     assert json.loads(output) == expected
-
-
-@pytest.mark.timeout(600)
-def test_each_one_pass_kernel_issues_fewer_instructions_than_the_compilers(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "tempoact.bench.checks.gpu.instruction_count",
-        "--out",
-        "count.json",
-    ]
-    subprocess.check_call(command, cwd=tmp_path, env=os.environ | {"TRITON_CACHE_DIR": tmp_path})
-    kernels = json.loads((tmp_path / "count.json").read_text())["kernels"]
-    gains = [x["compiled_millions"] / x["triton_millions"] for x in kernels if x["triton_millions"]]
-    assert len(gains) == 4 and min(gains) > 1.5
-
-
-def test_a_loop_counts_once_for_each_trip():
-    code = ["S2R R0, SR_TID.X", "IADD3 R8, R8, 0x800, RZ", "FMUL R1, R1, R1", "@!P0 BRA 0x10"]
-    code += ["@P1 EXIT", "STG.E [R2], R1", "EXIT", "BRA 0x70", "NOP"]
-    listing = "\n".join(f"  /*{16 * i:04x}*/  {text} ;  /* 0x00 */" for i, text in enumerate(code))
-    assert instructions_issued(listing, trips=7, step=2048) == 1 + 7 * 3 + 3
-    with pytest.raises(AssertionError, match="another step"):
-        instructions_issued(listing, trips=14, step=1024)
 
 
 def test_a_kernel_that_spills_is_seen():

@@ -10,6 +10,7 @@ import torch
 
 from tempoact.bench.checks.gpu import gpu_check, plan, runner
 from tempoact.bench.checks.gpu.wheels import CHECKOUT
+from tempoact.kernels.wan.attention import Kernel
 
 SMALL = ["--device=cpu", "--small", "--no-compile"]
 
@@ -35,7 +36,7 @@ def groups_on(monkeypatch, capability=(9, 0), gib=80, gpus=1, has_packages=True,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    monkeypatch.setattr(plan, "_is_installed", lambda name: has_packages or name == "torch")
+    monkeypatch.setattr(Kernel, "is_installed", lambda each: has_packages or each.module == "torch")
     return plan.Plan(Path(), "cuda", False, compile, "auto", ["a"], "0", ["b"], None).groups()
 
 

@@ -20,7 +20,7 @@ from tempoact.kernels.abot.model import Abot, AbotWorld
 from tempoact.kernels.identity import name_of
 from tempoact.kernels.wan import checkpoint, weights
 from tempoact.kernels.wan.dims import Dims
-from tempoact.runtime.loading import describe_model
+from tempoact.runtime.describing import describe_model
 
 OPTIONS = {"latent_channels": 48, "references": 1}
 NO_ENCODERS = {"text_encoder": "none", "image_encoder": "none"}

@@ -69,11 +69,14 @@ def test_every_linear_map_agrees_with_the_emulation_to_rounding(compile):
     with torch.inference_mode():
         x = torch.randn(64, dims.dim, generator=torch.Generator().manual_seed(0))
         cases = [
-            [block.feed_forward(fp8.quantise(x)), *(w._mlp("blocks.0.ffn", x) for w in worlds)]
+            [
+                fp8.finished(block.feed_forward(fp8.quantise(x))),
+                *(w._mlp("blocks.0.ffn", x) for w in worlds),
+            ]
         ]
         for names, served in maps.items():
             plain = (torch.cat([w._linear(f"blocks.0.{n}", x) for n in names], 1) for w in worlds)
-            cases.append([served(x), *plain])
+            cases.append([served.finished(x), *plain])
     for got, emulated, unquantised in cases:
         assert (got - emulated).abs().median() < 1e-6
         assert (got - unquantised).abs().median() > 1e-3
@@ -94,7 +97,7 @@ def test_fusing_alone_changes_only_the_rounding(options):
     assert distance(*beside_plain(model, chunks=6)) < 1e-5
 
 
-@pytest.mark.parametrize("product", [fp8.scaled_product, fp8.widened_product])
+@pytest.mark.parametrize("product", [fp8.native_product(torch.device("cpu")), fp8.widened_product])
 @pytest.mark.parametrize("rowwise", [Rowwise, fused.Fused])
 def test_rows_of_any_size_survive_quantising_and_spoil_no_other(product, rowwise):
     generator = torch.Generator().manual_seed(0)
@@ -103,7 +106,7 @@ def test_rows_of_any_size_survive_quantising_and_spoil_no_other(product, rowwise
         x = sizes * torch.randn(len(sizes), 32, generator=generator)
         quantised = rowwise(1e-6, fp8=True).quantise(x)
     weight = torch.randn(48, 32, generator=generator) * torch.logspace(-3, 3, 48)[:, None]
-    got = product(quantised, fp8.quantise(weight), torch.zeros(48))
+    got = fp8.finished(fp8.linear(product, quantised, fp8.quantise(weight), torch.zeros(48)))
     assert quantised.values[1:6].float().abs().amax(1).tolist() == [448] * 5
     assert not got[0].any()
     scales = sizes[1:6].double() * weight.norm(dim=1)
@@ -142,7 +145,7 @@ def test_a_restarted_worker_finds_its_compiled_code_on_disk():
             [sys.executable, "-c", program], cwd=Path(__file__).parents[2]
         )
     counters = json.loads(run)
-    assert counters["fxgraph_cache_hit"] == 7
+    assert counters["fxgraph_cache_hit"] == 9
     assert not {"fxgraph_cache_miss", "fxgraph_cache_bypass"} & set(counters)
 
 
@@ -150,11 +153,11 @@ def missing(*_, **__):
     raise NotImplementedError("this build has no such kernel")
 
 
-def one_scale_for_all(x, weight, x_scales, weight_scales, bias, **_):
-    return x.float() @ weight.float() * x_scales.max() * weight_scales.max() + bias
+def short_sums(x, weight, *_, **__):
+    return x[:, 1:].float() @ weight[1:].float()
 
 
-@pytest.mark.parametrize(("fault", "reason"), [(missing, "no such"), (one_scale_for_all, "off by")])
+@pytest.mark.parametrize(("fault", "reason"), [(missing, "no such"), (short_sums, "off by")])
 def test_without_fp8_arithmetic_the_same_numbers_come_more_slowly(
     monkeypatch, caplog, fault, reason
 ):
@@ -172,12 +175,15 @@ def spoil(name):
     """Run the fused functions as they are written, but one of them on the wrong operand."""
 
     def run(function, x, *rest):
-        return function(x.roll(1, -1) if function.__name__ == name else x, *rest)
+        if function.__name__ == name:
+            is_unscaled = isinstance(x, fp8.Unscaled)
+            x = x._replace(sums=x.sums.roll(1, -1)) if is_unscaled else x.roll(1, -1)
+        return function(x, *rest)
 
     return run
 
 
-FUSED = ["_add_norm", "_quantise", "_gelu_quantise", "_rms_norm", "_store", "_move"]
+FUSED = ["_finished", "_add_norm", "_quantise", "_gelu_quantise", "_rms_norm", "_store", "_move"]
 
 
 @pytest.mark.parametrize("run", [missing, *map(spoil, FUSED)], ids=["no compiler", *FUSED])
@@ -237,7 +243,8 @@ def test_attention_kernels_are_taken_in_a_fixed_order(hopper, caplog):
         return model.fast_paths["attention"]
 
     assert chosen() == "cudnn"
-    assert "flash3 is not used" in caplog.text and "flash4 is not used" in caplog.text
+    assert not caplog.text  # a package that nobody asked for is not missed
+    assert chosen(attention="flash4") == "cudnn" and "flash4 is not used" in caplog.text
     hopper.install("flash_attn.cute", wrap=lambda x: (x, None))
     assert chosen() == "flash4"
     hopper.install("flash_attn_interface")

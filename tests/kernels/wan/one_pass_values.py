@@ -4,7 +4,7 @@
 """
 
 import runpy
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,6 +41,18 @@ def mended_casts(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_convert_float", cast)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_calls(monkeypatch):
+    """The interpreter patches its language again for each call within a kernel, which is slow."""
+    patch_once = cache(interpreter._patch_lang)
+
+    def call(function, *arguments, **named):
+        patch_once(function.fn)
+        return function.rewrite()(*arguments, **named)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture
@@ -126,7 +138,9 @@ def test_a_model_gives_the_plain_values_on_these_kernels(as_on_a_gpu, variant):
 
 
 def chosen(dtype=torch.float32):
-    options = parse_options(TINY | {"dim": 2048, "dtype": "fp8", "compile": True})
+    options = parse_options(
+        TINY | VARIANTS["sinks"] | {"dim": 2048, "dtype": "fp8", "compile": True}
+    )
     with torch.inference_mode():
         return paths.choose(options, torch.device("cpu"), dtype).names["elementwise"]
 
@@ -143,6 +157,12 @@ FAULTS = {
     "the first row's shift": ("row * shift_by_row", "0"),
     "half of the sigmoid": ("piece * root * root", "piece * root"),
     "the first piece's peak": ("tl.maximum(peaks, tl.abs(pieces[i]))", "peaks"),
+    "no bias": (" + biases[i],)", ",)"),
+    "the first row's scale": ("tl.load(row_scales + row)", "tl.load(row_scales)"),
+    "the query's scales for all": ("_load(column_scales, PART,", "_load(column_scales, 0,"),
+    "the query's gain for keys": ("_load(gains, 1,", "_load(gains, 0,"),
+    "a turn the wrong way": ("real * cos - imaginary * sin", "real * cos + imaginary * sin"),
+    "anchors that stay": ("_rotate(pieces, turns, HEAD, PIECE), HEAD", "pieces, HEAD"),
     "a wrong scale": ("tl.store(scales + row, scale)", "tl.store(scales + row, 1.2 * scale)"),
 }
 

@@ -10,6 +10,8 @@ import torch
 import triton
 
 from tempoact.bench.checks.gpu.fake_triton import Driver
+from tempoact.kernels.wan.fp8 import Unscaled
+from tempoact.kernels.wan.layers import RmsNorm
 from tempoact.kernels.wan.one_pass import OnePass
 
 pytestmark = pytest.mark.timeout(600)
@@ -66,6 +68,18 @@ def test_each_gpu_holds_a_row_in_registers_and_reads_it_once(launches_on, capabi
         # Every load takes 16 bytes, which are 8 elements.
         assert code.count("ld.global") == code.count("ld.global.v4.b32")
         assert code.count("ld.global") * 8 * 32 * build.warps == elements
+
+
+@pytest.mark.parametrize("capability", [89, 120])  # `make gpu-count` builds them for 90
+def test_each_gpu_scales_a_product_and_writes_its_keys_without_spills(launches_on, capability):
+    def unscaled(width):
+        return Unscaled(blank(2, width), torch.empty(2, 1), torch.empty(width, 1), blank(width))
+
+    launches, way = launches_on(capability), OnePass(1e-6, fp8=True)
+    place, cache = (torch.empty(2, 128), torch.arange(2)), blank(4, DIM // 128, 128)
+    way.gelu_quantise(unscaled(FFN_DIM))
+    way.store(unscaled(3 * DIM), RmsNorm(blank(2, DIM), 1e-6), *place, cache, cache)
+    assert [build.resources["spill_bytes"] for build, *_ in launches] == [0, 0]
 
 
 @pytest.mark.parametrize("width", [36, DIM])

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import tempoact
 from tempoact.config import builtin_names, load_config
 from tempoact.kernels.device.backends import Device
-from tempoact.kernels.wan import attention, checkpoint, paths
+from tempoact.kernels.wan import attention, checkpoint, fp8, paths
 from tempoact.runtime import fitting, loading
 from tempoact.runtime.importing import build_model
 
@@ -24,14 +24,13 @@ IMAGE = np.zeros((32, 64, 3), np.uint8)
 
 
 class Card(Device):
-    def __init__(self, monkeypatch, gb, capability=None, torch_version="2.13.0"):
+    def __init__(self, monkeypatch, gb, capability=None):
         super().__init__("cuda:0")
         self.nbytes = gb * 10**9
         properties = SimpleNamespace(total_memory=self.nbytes)
         capability = capability or CAPABILITIES[gb]
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-        monkeypatch.setattr(torch, "__version__", torch_version)
         monkeypatch.setattr(checkpoint, "require", lambda *_: pytest.fail("it went to the hub"))
 
     def free_bytes(self):
@@ -46,7 +45,7 @@ def plan_slots(card, name, **options):
     config = load_config(name, {"model_options": options})
     model = build_model(config)
     config = fitting.fit_config(model, card, config)
-    fixed, workspace, state = model.preflight(card.name, config.cuda_graphs)
+    fixed, workspace, state = model.preflight(card.name)
     usable_bytes = int((card.free_bytes() - fixed) * (1 - config.memory_reserve))
     return loading.count_slots(config, usable_bytes - config.max_batch * workspace, state)
 
@@ -106,7 +105,6 @@ def test_too_small_a_memory_bytes_is_named_as_the_cause(monkeypatch):
     [
         ((80, (8, 0)), {}, 'set dtype = "bfloat16"'),
         ((80,), {"compile": False}, "set compile = true"),
-        ((48, (8, 9), "2.11.0+cu130"), {}, "torch 2.12 or later, or set cuda_graphs = false"),
         ((80,), {"text_encoder": "none"}, "never saw: remove that line"),
         ((80,), {"image_encoder": "none"}, 'set image_encoder = "wan"'),
         ((80,), {"num_heads": 12}, "num_heads is 24"),
@@ -118,8 +116,7 @@ def test_a_hopeless_setting_stops_the_start_and_names_the_cure(monkeypatch, card
     assert cure in refusal(Card(monkeypatch, *card), "abot-h100-fp8", **options)
 
 
-def test_the_small_cards_config_runs_on_the_older_torch_and_with_its_cure_without_fp8(monkeypatch):
-    assert plan_slots(Card(monkeypatch, 24, (8, 9), "2.11.0+cu130"), "abot-24gb") == 2
+def test_the_small_cards_config_runs_with_its_cure_without_fp8(monkeypatch):
     assert plan_slots(Card(monkeypatch, 24, (8, 6)), "abot-24gb", dtype="bfloat16") == 2
 
 
@@ -129,6 +126,7 @@ def test_the_small_cards_config_runs_on_the_older_torch_and_with_its_cure_withou
 )
 def test_a_gpu_never_serves_fp8_on_a_fallback(monkeypatch, linear, elementwise, cure):
     Card(monkeypatch, 80)
+    monkeypatch.setattr(fp8, "native_product", lambda _: fp8.widened_product)
     wanted = iter([linear, elementwise, "flash2"])
     monkeypatch.setattr(paths, "_first_right", lambda _, x, __: (name := next(wanted), x[name]))
     with pytest.raises(tempoact.Error, match=f'{cure}, or set dtype = "bfloat16"'):
@@ -169,7 +167,7 @@ def test_the_estimate_is_what_the_full_size_model_allocates(monkeypatch, name):
     monkeypatch.setattr(paths, "_first_right", lambda _, choices, __: [*choices.items()][-1])
     config = load_config(name, {"model_options": {"weights": "random", "num_layers": 3}})
     model = build_model(config)
-    fixed, workspace, state = model.preflight("meta", cuda_graphs=False)
+    fixed, workspace, state = model.preflight("meta")
     with Allocations() as held:
         model.load("meta")
         loaded_bytes = held.nbytes
