@@ -61,10 +61,10 @@ class OnePass(Fused):
     def move(
         self, anchors: Tensor, sources: Tensor, turns: Tensor, rows: Tensor, keys: Tensor
     ) -> None:
-        inputs = anchors, *anchors.stride()[:2], *map(_dense, (sources, turns, rows))
+        inputs = *anchors.stride()[:2], *map(_dense, (sources, turns, rows))
         _, heads, head_dim = keys.shape
         shape = len(rows), heads * head_dim
-        _launch(_kernels().move, shape, *inputs, keys, *keys.stride()[:2], HEAD=head_dim)
+        _launch(_kernels().move, shape, anchors, *inputs, keys, *keys.stride()[:2], HEAD=head_dim)
 
 
 def _kernels() -> ModuleType:

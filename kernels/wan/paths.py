@@ -188,7 +188,8 @@ class _Trial:
         dims, plain = self._dims, Rowwise(self._dims.eps, fp8=False)
         rows = partial(self._random, self._tokens)
         # The first block's update is no linear map's, and a first chunk has a modulation a row.
-        shapes, updates = ((dims.dim,), (self._tokens, dims.dim)), (rows, self._mapped)
+        shapes = (dims.dim,), (self._tokens, dims.dim)
+        updates: list[Callable[[int], fp8.Mapped]] = [rows, self._mapped]
         cases = [*itertools.product(shapes, updates, [False]), (shapes[0], self._mapped, True)]
         for shape, make_update, for_head in cases:
             x, update, modulation = rows(dims.dim), make_update(dims.dim), self._random(3, *shape)

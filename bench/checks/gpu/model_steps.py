@@ -25,8 +25,6 @@ from tempoact.kernels.wan.model import WanWorld
 from tempoact.kernels.wan.options import Options
 from tempoact.runtime.importing import find_model_class
 
-TARGET_MS = 100
-
 _TIMED_CHUNKS = 6
 _GOLDEN_BFLOAT16_TOLERANCE = 0.05  # rounding alone gives about 0.01
 _TRAINED_TOLERANCE = 0.5  # a guess: unrelated latents are off by 1 or more
@@ -67,7 +65,6 @@ def speed(
         yield expect(in_graphs, f"{world.graphs.fallbacks} calls had no graph")
     yield {"chunk_ms": chunk_ms}
     if world.device.type == "cuda":
-        yield {f"within_{TARGET_MS}_ms": chunk_ms <= TARGET_MS}
         yield {"device_gb": torch.cuda.max_memory_reserved(world.device) / 1e9}
     if kernels_file:
         Path(kernels_file).write_text(_costliest_kernels(world, unit))

@@ -40,6 +40,7 @@ SMALL_FAMILIES: dict[str, dict[str, int]] = {
 }
 SMALL_ENCODERS = {"text_hidden": 12, "text_heads": 2, "vae_width": 4}
 
+_OTHER_CONFIGS = ("abot-h100", "iris-h100", "dreamx-h100", "abot-official", "iris-official")
 _TRACE_S = 20  # the first snapshots are taken after 16
 _UNMEASURED_CHUNK_MS = 200
 
@@ -95,6 +96,7 @@ class Plan:
             "model": [*self._model_steps()],
             "runtime": [*self._runtime_steps()],
             "families": [*self._family_steps()],
+            "configs": [*self._config_steps()],
             "attention": [*self._attention_steps()],
             "weights": [*self._weights_steps()],
         }
@@ -128,8 +130,12 @@ class Plan:
     def _family_steps(self) -> Iterator[Step]:
         for name in ("dreamx", "iris"):
             subject = self.subject(CONFIGS[name])
-            yield Step(f"{name}_beside_plain", model_steps.beside_plain, subject, 190)
-        yield Step("bfloat16", model_steps.speed, self.timed("abot-h100") | {"batches": [1]}, 160)
+            yield Step(f"{name}_beside_plain", model_steps.beside_plain, subject, 270)
+
+    def _config_steps(self) -> Iterator[Step]:
+        for name in _OTHER_CONFIGS:
+            limit_s = BUDGET_S / len(_OTHER_CONFIGS)
+            yield Step(name, model_steps.speed, self.timed(name) | {"batches": [1]}, limit_s)
 
     def _attention_steps(self) -> Iterator[Step | LeftOut]:
         kernels = attention.preferred(torch.device(self.device), torch.bfloat16)

@@ -27,7 +27,7 @@ from tempoact.runtime.serving import start
 from tempoact.sdk.blocking import Client, Session, connect
 
 CONFIG = "abot-h100-fp8"
-LOAD = 0.75  # the share of the device's time that the trace asks for
+LOAD = 0.9  # the share of the device's time that the trace asks for
 MOST_STALL_RATIO = 0.01
 
 _CHUNKS = 10

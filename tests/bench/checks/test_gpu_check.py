@@ -46,8 +46,9 @@ def test_the_groups_on_random_weights_pass_but_for_the_comparison_that_has_no_da
     tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    groups = {"model": 3, "families": 3, "attention": 2}
-    assert gpu_check.main([*SMALL, "--out=.", "--only", *groups]) == 1
+    groups = {"model": 3, "families": 2, "configs": 1, "attention": 2}
+    chosen = ["model", "families", "abot-official", "attention"]
+    assert gpu_check.main([*SMALL, "--out=.", "--only", *chosen]) == 1
     assert {name: Path(f"{name}.md").read_text().count("| ok |") for name in groups} == groups
     assert "no golden folder was given" in report("model")["steps"]["golden"]["error"]
     steps = {name: each for group in groups for name, each in report(group)["steps"].items()}

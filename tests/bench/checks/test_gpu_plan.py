@@ -86,7 +86,7 @@ def test_one_failure_fails_the_check_and_the_other_groups_still_run(steps, capsy
 def test_by_default_one_group_runs_and_the_others_are_named(steps, capsys):
     assert gpu_check.main([*SMALL, "--out=."]) == 0
     assert [*steps.limits_s] == ["tuned", "tuned_beside_plain", "encoders", "golden"]
-    assert "not chosen: runtime, families, attention." in capsys.readouterr().out
+    assert "not chosen: runtime, families, configs, attention." in capsys.readouterr().out
 
 
 def test_an_interrupted_check_leaves_no_earlier_result_standing(steps, monkeypatch):
