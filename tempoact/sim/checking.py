@@ -26,7 +26,7 @@ class Tracked:
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
     resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
     told: set[int] = field(default_factory=set)  # those, and the ones after a rebuild
-    may_differ: bool = True  # it has heard of a rebuild since its last chunk, or has had none
+    may_differ: bool = False  # it has heard of a rebuild since its last chunk
     sent: dict[int, int] = field(default_factory=dict)  # inputs' values, by id
     prompt_id: int | None = None  # of the held input with the last prompt, until that is applied
     has_more_keys: set[int] = field(default_factory=set)  # than the next held input may have
@@ -50,6 +50,13 @@ class Tracked:
     def has_reset_ancestor(self) -> bool:
         """Records do not hold what such a reset changed."""
         return bool(self.source and (self.source.resets or self.source.has_reset_ancestor))
+
+    def is_from_a_gap_at(self, index: int) -> bool:
+        """Whether its state there is that of a compact save that left out some chunks."""
+        spec = self.remote.spec
+        if spec.chunks and spec.at == index and len(spec.chunks) < index:
+            return True
+        return bool(self.source and self.source.is_from_a_gap_at(index))
 
 
 class CheckingClient(ClientActor):
@@ -86,6 +93,7 @@ class CheckingClient(ClientActor):
             self._check_version(tracked, message)
             if message.rebuilt:
                 may_differ = self.rebuilds or self.may_lose or tracked.is_carried
+                may_differ |= tracked.is_from_a_gap_at(message.next_index)
                 assert may_differ, "a state that can be exact was reset"
                 tracked.may_differ = True
                 self.counts["losses that were told"] += self.may_lose

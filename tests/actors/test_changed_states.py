@@ -451,8 +451,8 @@ def test_a_loss_is_told_though_the_hub_dies_as_it_commits(monkeypatch):
     assert play.outcome() == "rebuilt"
 
 
-def recovering(how):
-    return type("Recovering", (Recording,), {"recovery": how, "kept_records": (0, 2)})
+def recovering(how, kept=2):
+    return type("Recovering", (Recording,), {"recovery": how, "kept_records": (0, kept)})
 
 
 @pytest.mark.parametrize(
@@ -463,8 +463,8 @@ def recovering(how):
             for how, reset in [("snapshot",) * 2, ("reopen",) * 2, ("rebuild", "rebuilt")]
             for copy in (Play.fork, Play.restored)
         ),
-        (recovering("rebuild"), "rebuilt", partial(Play.fork, at=6)),
-        (recovering("rebuild"), "rebuilt", partial(Play.restored, compact=True)),
+        (recovering("rebuild", 9), "rebuilt", partial(Play.fork, at=6)),
+        (recovering("rebuild", 9), "rebuilt", partial(Play.restored, compact=True)),
         (Random, "rebuilt", Play.fork),
     ],
 )

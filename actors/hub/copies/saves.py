@@ -102,11 +102,13 @@ class Saves:
             text = '`record` and `redo`, and the recovery "replay" or "rebuild"'
             raise Error("bad_input", f"to go back in time, a model needs {text}")
         at = self._past_index(parent, child.spec.at)
-        if parent.journal.recipe(at) is None:
+        if (recipe := parent.journal.recipe(at)) is None:
             raise Error("bad_input", _not_back_to(at))
         child.journal.apply(parent.journal.origin())
-        is_foreign = parent.journal.is_foreign(parent.journal.recipe(at))
-        self._start(child, at, rebuilt=is_foreign or parent.ledger.is_reset_at(at))
+        # Under "replay", a gap is that of a compact save, from which the parent also began.
+        is_close = recipe.has_gap and parent.model.recovery == "rebuild"
+        is_close |= parent.journal.is_foreign(recipe)
+        self._start(child, at, rebuilt=is_close or parent.ledger.is_reset_at(at))
 
     def expect_upload(self, session: Session, spec: client.Open) -> None:
         model = session.model
@@ -200,10 +202,10 @@ class Saves:
         if upload.chunks:
             return
         session.journal.apply(Begin(True, (), upload.entries, range(upload.latest_from, at)))
-        if session.journal.compact_recipe(at) is None:
+        if (recipe := session.journal.compact_recipe(at)) is None:
             text = "the file lacks records that the model needs, or they exceed journal_bytes"
             raise Error("bad_snapshot", text)
-        self._start(session, at, rebuilt=session.spec.rebuilt)
+        self._start(session, at, rebuilt=session.spec.rebuilt or recipe.has_gap)
 
     def _start(self, session: Session, next_index: int, *, rebuilt: bool = False) -> None:
         """A snapshot holds its own reset, but records cannot."""

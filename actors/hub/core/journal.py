@@ -1,6 +1,7 @@
 """The journal: the snapshots and entries from which a session's state can be built again."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,6 +21,11 @@ class Recipe(NamedTuple):
     @property
     def indices(self) -> list[int]:
         return [index for span in self.spans for index in span]
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether it leaves out a chunk, so that what it builds is only close."""
+        return any(first.stop < later.start for first, later in pairwise(self.spans))
 
 
 class Begin(Struct):

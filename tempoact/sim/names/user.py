@@ -122,7 +122,7 @@ class NamingUser(User):
         if assigned.resumed:  # the story checks its first state, and forks reach back into it
             earlier = {index + 1: each.digest for index, each in story.received.items()}
             tracked.digests = {i: each for i, each in earlier.items() if i < start} | {start: None}
-            tracked.may_differ = assigned.rebuilt or not story.received
+            tracked.may_differ = assigned.rebuilt
         elif (state := tracked.digests[start]) is not None:
             story.origin = (start, state)
 

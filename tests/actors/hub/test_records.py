@@ -62,7 +62,7 @@ def test_without_a_tensor_channel_a_move_rebuilds(client):
 @pytest.mark.parametrize("at", [12, 19, 20, np.int64(15), 15.0])
 def test_a_fork_of_the_past_goes_its_own_way_and_survives_a_crash(client, at):
     with written(client, 20) as parent, parent.fork(at=at) as fork:
-        assert next_seen(fork, "a") == (at, [0, at - 2, at - 1, "a"], None)
+        assert next_seen(fork, "a") == (at, [0, at - 2, at - 1, "a"], "rebuilt")
         assert next_seen(parent, "b") == (20, [0, 18, 19, "b"], None)
         if at == 12:
             kill(client, fork)
@@ -97,7 +97,8 @@ def test_a_save_restores_and_then_survives_a_crash(client, tmp_path, at, index, 
         session.save(tmp_path / "save", at=at, compact=compact)
     assert ((tmp_path / "save").stat().st_size < 2000) == compact
     with client.restore(tmp_path / "save") as restored:
-        assert next_seen(restored, "a") == (index, [0, index - 2, index - 1, "a"], None)
+        reset = "rebuilt" if at or compact else None
+        assert next_seen(restored, "a") == (index, [0, index - 2, index - 1, "a"], reset)
         if at:
             for value in "bcde":
                 restored.step(value)
@@ -109,10 +110,12 @@ def test_a_save_restores_and_then_survives_a_crash(client, tmp_path, at, index, 
 def test_a_compact_save_can_be_restored_and_saved_again(client, tmp_path, count):
     with written(client, count) as session:
         session.save(tmp_path / "first", compact=True)
-        with client.restore(tmp_path / "first") as restored:
-            restored.save(tmp_path / "second", compact=True)
-            assert next_seen(restored) == next_seen(session)
-    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+        expected = *next_seen(session)[:2], "rebuilt" if count > sum(Diary.kept_records) else None
+    for saved, again in [("first", "second"), ("second", "third")]:
+        with client.restore(tmp_path / saved) as restored:
+            restored.save(tmp_path / again, compact=True)
+            assert next_seen(restored) == expected
+    assert (tmp_path / "second").read_bytes() == (tmp_path / "third").read_bytes()
 
 
 def test_a_session_that_began_from_a_full_save_says_why_it_has_no_compact_one(client, tmp_path):
@@ -181,7 +184,7 @@ def test_a_compact_save_restores_where_more_records_are_kept(client, tmp_path):
         session.save(tmp_path / "save", compact=True)
     with serving(type("Longer", (Diary,), {"kept_records": (1, 9)})()) as other:
         restored = other.restore(tmp_path / "save")
-        assert next_seen(restored.fork(at=20)) == (20, [0, 18, 19, "next"], None)
+        assert next_seen(restored.fork(at=20)) == (20, [0, 18, 19, "next"], "rebuilt")
         with refused("bad_input", "does not go back"):
             restored.fork(at=19)
 
@@ -190,7 +193,7 @@ def test_the_first_compact_format_still_restores(client, request):
     with client.restore(
         request.config.rootpath / "tests/fixtures/compact-save-v1.safetensors"
     ) as old:
-        assert next_seen(old) == (9, [0, 7, 8, "next"], None)
+        assert next_seen(old) == (9, [0, 7, 8, "next"], "rebuilt")
 
 
 @pytest.mark.parametrize("value", ["unreadable", "fatal"])

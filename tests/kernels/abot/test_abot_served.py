@@ -69,7 +69,7 @@ def test_the_demo_is_rebuilt_closely_after_a_kill_and_from_a_compact_save(tmp_pa
     ):
         wait_for(lambda: [x["state"] for x in client.status()["workers"]] == ["ready"] * 2)
         session = client.open({"image": picture}, seed=3)
-        shown = walk(session, 10)  # twice as many as a rebuild uses
+        shown = walk(session, 16)  # more than a rebuild uses
         session.save(tmp_path / "compact", compact=True)
         session.save(tmp_path / "full")
         with session.fork() as undisturbed:
@@ -77,8 +77,8 @@ def test_the_demo_is_rebuilt_closely_after_a_kill_and_from_a_compact_save(tmp_pa
         [owner] = (x for x in client.status()["workers"] if x["id"] == session.worker)
         os.kill(owner["pid"], signal.SIGKILL)
         rebuilt, restored = walk(session, 2), walk(client.restore(tmp_path / "compact"), 2)
-    assert [(chunk.index, chunk.reset) for chunk in rebuilt] == [(10, "rebuilt"), (11, None)]
-    assert [(chunk.index, chunk.reset) for chunk in restored] == [(10, None), (11, None)]
+    assert [(chunk.index, chunk.reset) for chunk in rebuilt] == [(16, "rebuilt"), (17, None)]
+    assert [(chunk.index, chunk.reset) for chunk in restored] == [(16, "rebuilt"), (17, None)]
     assert max(map(error, rebuilt + restored, expected * 2)) < 1 < error(shown[-1], expected[0])
     assert (tmp_path / "compact").stat().st_size < (tmp_path / "full").stat().st_size
 
