@@ -78,7 +78,7 @@ def test_time_that_a_step_does_not_need_goes_to_the_next(steps):
 def test_one_failure_fails_the_check_and_the_other_groups_still_run(steps, capsys):
     steps.takes_s = {"tuned": 1e9}
     assert gpu_check.main([*SMALL, "--out=.", "--only=all", "--seconds=100"]) == 1
-    assert "families, attention, in at most 400 s" in capsys.readouterr().out
+    assert "families, configs, attention, in at most 500 s" in capsys.readouterr().out
     assert {"encoders", "handoff", "dreamx_beside_plain", "attention_gathered"} < {*steps.limits_s}
     assert "| clip | left out | no weights were given |" in Path("weights.md").read_text()
 
