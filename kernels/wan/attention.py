@@ -57,7 +57,7 @@ class Kernel(NamedTuple):
     def is_installed(self) -> bool:
         try:
             return bool(sys.modules.get(self.module) or find_spec(self.module))
-        except ImportError:  # of the package above it
+        except ModuleNotFoundError:  # of the package above it
             return False
         except Exception:  # it is there but broken, which its trial will report
             return True

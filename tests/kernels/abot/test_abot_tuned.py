@@ -254,6 +254,14 @@ def test_attention_kernels_are_taken_in_a_fixed_order(hopper, caplog):
     assert chosen() == "flash4"
 
 
+def test_an_attention_package_that_is_broken_is_reported(hopper, caplog, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "flash_attn.cute")
+    assert build().fast_paths["attention"] == "cudnn"
+    assert "flash4 is not used" in caplog.text and "undefined symbol" in caplog.text
+
+
 def test_a_small_chunk_keeps_its_batches_unless_cudnn_is_asked_for(hopper):
     for first, used, batches in [("auto", "flash2", 1), ("cudnn", "cudnn", 2)]:
         model = build(width=32, attention=first)
