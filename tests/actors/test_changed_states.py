@@ -475,4 +475,5 @@ def test_a_copy_carries_a_reset_until_a_chunk_has_told_of_it(model, reset, copy)
     assert play.outcome(play.fork()) == play.outcome() == reset
     play.session = parent
     assert play.step().reset == reset
-    assert play.step(copy(play)).reset is None
+    is_from_records = copy not in (Play.fork, Play.restored)  # which a lossy `redo` may change
+    assert play.step(copy(play)).reset == ("rebuilt" if is_from_records else None)

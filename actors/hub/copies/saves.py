@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from tempoact.actors.entries import Entries
 from tempoact.actors.hub.copies.snapshots import Snapshots
-from tempoact.actors.hub.core.journal import AddBase, Begin, Cut
+from tempoact.actors.hub.core.journal import AddBase, Begin, Cut, Recipe
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.registry import Registry, Requester
@@ -78,7 +78,7 @@ class Saves:
             "index": at,
             "chunks": recipe.indices,
         }
-        if journal.is_foreign(recipe) or session.ledger.is_reset_at(at):
+        if _is_only_close(session, recipe) or session.ledger.is_reset_at(at):
             about["rebuilt"] = True
         self._offer(session, requester, about, Snapshot(0, at, pieces))
 
@@ -106,8 +106,7 @@ class Saves:
             raise Error("bad_input", _not_back_to(at))
         child.journal.apply(parent.journal.origin())
         # Under "replay", a gap is that of a compact save, from which the parent also began.
-        is_close = recipe.has_gap and parent.model.recovery == "rebuild"
-        is_close |= parent.journal.is_foreign(recipe)
+        is_close = _is_only_close(parent, recipe)
         self._start(child, at, rebuilt=is_close or parent.ledger.is_reset_at(at))
 
     def expect_upload(self, session: Session, spec: client.Open) -> None:
@@ -205,7 +204,8 @@ class Saves:
         if (recipe := session.journal.compact_recipe(at)) is None:
             text = "the file lacks records that the model needs, or they exceed journal_bytes"
             raise Error("bad_snapshot", text)
-        self._start(session, at, rebuilt=session.spec.rebuilt or recipe.has_gap)
+        is_close = recipe.has_gap or _is_only_close(session, recipe)
+        self._start(session, at, rebuilt=session.spec.rebuilt or is_close)
 
     def _start(self, session: Session, next_index: int, *, rebuilt: bool = False) -> None:
         """A snapshot holds its own reset, but records cannot."""
@@ -221,6 +221,12 @@ class Saves:
         if event is Event.END:
             self._uploads.pop(session, None)
             self._downloads.pop(session, None)
+
+
+def _is_only_close(session: Session, recipe: Recipe) -> bool:
+    """The `redo` of a model that rebuilds may be lossy, even if no record is left out."""
+    is_rebuilt = session.model.recovery == "rebuild" and bool(recipe.indices)
+    return is_rebuilt or session.journal.is_foreign(recipe)
 
 
 def _not_back_to(at: int) -> str:

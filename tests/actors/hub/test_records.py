@@ -110,7 +110,7 @@ def test_a_save_restores_and_then_survives_a_crash(client, tmp_path, at, index, 
 def test_a_compact_save_can_be_restored_and_saved_again(client, tmp_path, count):
     with written(client, count) as session:
         session.save(tmp_path / "first", compact=True)
-        expected = *next_seen(session)[:2], "rebuilt" if count > sum(Diary.kept_records) else None
+        expected = *next_seen(session)[:2], "rebuilt" if count else None
     for saved, again in [("first", "second"), ("second", "third")]:
         with client.restore(tmp_path / saved) as restored:
             restored.save(tmp_path / again, compact=True)
