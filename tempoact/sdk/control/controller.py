@@ -3,10 +3,13 @@
 `tick` may be called from any one thread. All else belongs in the client actor's turn.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+import numpy as np
 
 from tempoact.actors.messages import client
 from tempoact.errors import Error, describe
@@ -127,6 +130,8 @@ class Controller:
             if now > self._pace[0] + _PACE_WINDOW_S:
                 error = error or self._check_pace(now)
         action = self._last_action = plan.actions[row]
+        if type(action) is dict:  # its arrays are read-only, but the robot could replace them
+            action = dict(action)
         return Tick(action, False, step, now - plan.observed_at, error, plan.chunk, connected)
 
     def reset(self) -> int:
@@ -219,11 +224,27 @@ class Controller:
     def _fall_back(self, observation: Any) -> Any:
         fallback = self._options.fallback
         if isinstance(fallback, str):
-            return self._last_action
-        action = fallback(observation) if callable(fallback) else fallback
+            return _copy_numbers(self._last_action)
+        action = _copy_numbers(fallback(observation) if callable(fallback) else fallback)
         if action is not None:  # also an array, which its owner may have changed since
             self._planner.check_fallback(action)
         return action
+
+
+def _copy_numbers(action: Any) -> Any:
+    """So that what the robot does to one tick's fallback cannot change the next tick's.
+
+    Any other object may be the robot's own sign that it has no action, and keeps its identity.
+    """
+    if isinstance(action, dict):
+        copied = copy.copy(action)
+        copied.update({name: _copy_numbers(each) for name, each in action.items()})
+        return copied
+    if type(action) is list:
+        return list(map(_copy_numbers, action))
+    if isinstance(action, np.ndarray):
+        return action.copy()
+    return action.clone() if hasattr(type(action), "detach") else action  # a torch tensor
 
 
 def open_controller(

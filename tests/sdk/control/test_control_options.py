@@ -106,6 +106,27 @@ def test_a_fallback_function_gets_no_nan_to_the_robot_either(client):
         loop.tick({"x": 1.0, "q": np.array([0, math.nan])})
 
 
+@pytest.mark.parametrize("kind", [np.array, list])
+@pytest.mark.parametrize("by_function", [False, True])
+def test_changing_a_ticks_fallback_does_not_change_the_next(client, model, kind, by_function):
+    model.hold()
+    stop = kind([0.0, 0.0])
+    loop = client.control(fallback=(lambda _: stop) if by_function else stop)
+    loop.tick({"x": 1.0}).action[0] += 1
+    assert list(loop.tick({"x": 1.0}).action) == list(stop) == [0, 0]
+
+
+def test_a_held_action_is_the_policys_whatever_the_robot_made_of_it(client, model):
+    loop = client.control(action_key=None, fallback="hold", max_age=math.inf)
+    loop.prime({"x": 1.0})
+    model.hold()
+    for _ in range(HORIZON + 2):
+        tick = loop.tick({"x": 1.0})
+        assert tick.action["actions"][0] == 1
+        tick.action["actions"] = np.degrees(tick.action["actions"])
+    assert tick.starved
+
+
 def test_only_the_named_keys_may_hold_nan_and_infinity(client, model):
     loop, scan = client.control(allow_nonfinite=["depth", "lidar.far"]), [1, math.nan, math.inf]
     loop.prime({"x": 1.0, "head": {"depth": np.array(scan)}, "lidar": {"far": scan}})
