@@ -208,7 +208,7 @@ def test_a_loop_outlives_its_server_but_not_its_own_close(model):
 def test_the_higher_priority_waits_for_the_running_step_alone(model, ours, theirs, place):
     with connected(model, max_batch=1) as client, ThreadPoolExecutor(5) as pool:
         sessions = [client.open(priority=theirs) for _ in range(5)]
-        loop = client.control(priority=ours)
+        loop = client.control(priority=ours, **AGELESS)  # or its one observation could go stale
         model.hold()
         for session in sessions:
             pool.submit(session.step, {"x": 0.0})
