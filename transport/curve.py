@@ -19,6 +19,7 @@ Role = Literal["client", "operator", "worker"]
 ROLES: tuple[Role, ...] = get_args(Role)
 STRANGER = "stranger"  # in place of the key of a peer that has none, and is not the server's user
 
+_Z85_KEY = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"
 _FORMAT = {"format": "tempoact.key", "version": 1}
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
 
@@ -57,7 +58,10 @@ def generate_key(folder: Path, role: Role, name: str) -> Path:
 
 def read_keys(path: str | os.PathLike[str]) -> Keys:
     try:
-        stored = json.loads(read_text(file := _as_stored(Path(path))))
+        text = read_text(file := _as_stored(Path(path)))
+        if re.fullmatch(_Z85_KEY, text.strip()):
+            raise ValueError("it is only a public key. Use the .key file that was made with it")
+        stored = json.loads(text)
         warn_if_public(file)
         if any(stored[key] != value for key, value in _FORMAT.items()):
             raise ValueError("it is not a version 1 tempoact key")
@@ -113,7 +117,7 @@ def _as_stored(path: Path) -> Path:
 
 
 def _checked(key: str) -> str:
-    if not re.fullmatch(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}", key):
+    if not re.fullmatch(_Z85_KEY, key):
         raise ValueError("a key is 40 characters of Z85")
     return key
 

@@ -119,7 +119,8 @@ def serve(options: Options) -> None:
                 if name != "hub":
                     print(f"{name} on {address}")
             workers = sum(pool.workers for pool in config.pools().values())
-            print(f"ready, with {workers} workers; Ctrl-C stops", flush=True)
+            state = f"ready, with {workers} workers" if workers else "ready for workers to join"
+            print(f"{state}; Ctrl-C stops", flush=True)
             watch(runtime)
     except KeyboardInterrupt:
         print("stopped")

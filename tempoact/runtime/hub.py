@@ -53,7 +53,7 @@ class Hub:
             self.context.hold()
             cleanup.callback(self.context.release)
             observer = Observer(config)
-            store = StoreThread(Location(config.store), self._take_answer)
+            store = StoreThread(location := Location(config.store), self._take_answer)
             cleanup.callback(store.close)
             handlers: Handlers = {DRIVER: self._obey, OBSERVER: observer.see, STORE: store.ask}
             self._node = Listener(self._begin(_now_ms()), GATEWAY, handlers)
@@ -75,6 +75,7 @@ class Hub:
             cleanup.callback(observer.close)
             self.addresses = {"hub": address} | observer.start(self._read_status)
             self._cleanup = cleanup.pop_all()
+        _log.info("the store is at %s", location)
 
     def run(self) -> None:
         """Serve until `stop`."""

@@ -53,6 +53,9 @@ def name_model(table: dict[str, Any]) -> Model | type[Model] | None:
     """Put a class's or an instance's name in its place."""
     model = table.get("model")
     if not isinstance(model, Model | type):
+        if callable(model):
+            text = f"'model' is a {type(model).__name__}, which is no tempoact.Model"
+            raise Error("bad_config", f"{text}: make one of a policy with tempoact.wrap")
         return None
     kind = model if isinstance(model, type) else type(model)
     table["model"] = f"{kind.__module__}:{kind.__qualname__}"

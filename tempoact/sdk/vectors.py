@@ -128,7 +128,10 @@ def pack_copy(count: int, source: Any, rows: Any, seeds: Any) -> Payload:
 def _rows(rows: Any, count: int) -> list[int]:
     listed = _as_list(rows)
     if not listed or set(map(type, listed)) != {bool}:
-        return _numbers(listed, "rows")
+        numbers = _numbers(listed, "rows")
+        if len(numbers) == count > 2 and set(numbers) <= {0, 1}:
+            raise Error("bad_input", "a mask of rows must hold bools, not 0 and 1: use mask != 0")
+        return numbers
     if len(listed) != count:
         raise Error("bad_input", f"a mask of rows must have {count} entries, not {len(listed)}")
     return [row for row, is_chosen in enumerate(listed) if is_chosen]

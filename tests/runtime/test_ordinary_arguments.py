@@ -154,3 +154,14 @@ def test_a_name_is_the_same_in_either_unicode_form(client, tmp_path, first, seco
     name = first.replace("-", "_"), second.replace("-", "_")
     (tmp_path / "named.py").write_text(f"from support import Adder as {name[0]}", "utf-8")
     tempoact.serve(model=f"{tmp_path / 'named.py'}:{name[1]}").close()
+
+
+def test_a_policy_in_place_of_a_model_is_sent_to_wrap():
+    with pytest.raises(tempoact.Error, match=r"is a function.*tempoact\.wrap"):
+        tempoact.serve(model=lambda batch: batch)
+
+
+def test_a_public_key_in_place_of_a_key_file_is_named_as_such(tmp_path):
+    curve.generate_key(tmp_path, "client", "ann")
+    with pytest.raises(tempoact.Error, match="only a public key"):
+        curve.read_keys(tmp_path / "allowed/client/ann.pub")

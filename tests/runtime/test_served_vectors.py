@@ -355,6 +355,7 @@ def test_a_row_that_cannot_open_is_empty_until_it_is_replaced(client):
         (lambda x: x.reset([3]), "there is no row 3"),
         (lambda x: x.reset(-1), "there is no row -1"),
         (lambda x: x.reset([0, 0]), "more than once"),
+        (lambda x: x.reset(np.array([0.0, 1, 0])), "must hold bools"),
         (lambda x: x.reset([0.5]), "whole numbers"),
         (lambda x: x.reset([True, False]), "must have 3 entries"),
         (lambda x: x.reset([0, 1], seeds=5), "2 rows need as many seeds"),

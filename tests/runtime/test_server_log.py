@@ -57,6 +57,13 @@ def test_a_program_hears_child_processes_and_keeps_its_logging(caplog):
     assert "tempoact-logs" not in [each.name for each in threading.enumerate()]
 
 
+def test_the_log_says_which_folder_a_relative_store_is(caplog, tmp_path, monkeypatch):
+    caplog.set_level(logging.INFO, "tempoact")
+    monkeypatch.chdir(tmp_path)
+    tempoact.serve(model="support:Adder", store="kept/").close()
+    assert f"the store is at {tmp_path / 'kept'}" in caplog.messages
+
+
 def serve_a_life(*flags):
     command = [sys.executable, "-m", "tempoact", "serve", "--model", "support:Adder"]
     command += ["--workers", "2", "--bind", "tcp://127.0.0.1:*", *flags]
