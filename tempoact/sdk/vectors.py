@@ -211,8 +211,8 @@ class Vector(_VectorBase, BlockingSessionBase):
     ) -> VectorChunk:
         """Open these rows afresh. `rows` is a number, a list, a mask, or `None` for all.
 
-        Without `seeds`, the n-th reset of row i has the seed `seed + n * vector.rows + i`, which no
-        row has had.
+        Without `seeds`, each gets a seed that no row of this vector has had. It follows from the
+        vector's own seed, but lies far from it.
         """
         resetting = change(self._remote, pack_reset(self.rows, rows, seeds))
         return self._connection.run(resetting, timeout)

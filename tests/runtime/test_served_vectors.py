@@ -140,10 +140,25 @@ def test_a_reset_row_gets_the_given_seed_or_one_that_no_row_has_had(client):
         vector.reset([True, False, False])
         vector.reset([])
         vector.reset(np.array([2]), seeds=[2**63 + 1])
-        expected = [walk(13, 1, init=5.0), walk(11, 1, 1, init=5.0), walk(2**63 + 1, 1, init=5.0)]
+        far = 758761532  # a stored vector replays its resets, so this must never change
+        expected = [
+            walk(far + 3, 1, init=5.0),
+            walk(11, 1, 1, init=5.0),
+            walk(2**63 + 1, 1, init=5.0),
+        ]
         assert places(vector) == expected
         vector.reset()
-        assert places(vector) == [walk(seed, 1, init=5.0) for seed in (16, 14, 15)]
+        assert places(vector) == [walk(far + each, 1, init=5.0) for each in (6, 4, 5)]
+
+
+def test_neighbouring_vectors_do_not_repeat_each_others_rollouts(client):
+    seen = []
+    for seed in (0, 3, 6):
+        with client.open_vector(3, seed=seed) as vector:
+            for _ in range(3):
+                seen += map(str, places(vector))
+                vector.reset()
+    assert len(set(seen)) == 27
 
 
 def test_copies_share_no_memory_and_part_ways_only_with_seeds(client):

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest
 
 from tempoact.actors.messages import local
 from tempoact.actors.worker.sharing import SharingWatch
@@ -62,6 +63,11 @@ class _Exported(Struct):
     seed: int
 
 
+def reset_origin(seed: int) -> int:
+    """Far from the seed, or a vector's resets would repeat the rollouts of the next vector."""
+    return seed + xxh3_64_intdigest(str(seed).encode()) % 2**30  # small seeds still fit 31 bits
+
+
 class Rows:
     def __init__(self, tools: Tools, count: int, init: Payload | None, seed: int) -> None:
         self.states: list[Tree] = [None] * count
@@ -78,7 +84,7 @@ class Rows:
     def next_seed(self, row: int) -> int:
         """One that no row has had."""
         self._resets[row] += 1
-        return self.seed + self._resets[row] * self.count + row
+        return reset_origin(self.seed) + self._resets[row] * self.count + row
 
     def open(self, row: int, seed: int) -> None:
         self.close(row)  # first, since the model may have no spare slot

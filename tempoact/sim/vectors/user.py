@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tempoact.actors.messages import client
+from tempoact.actors.worker.vectors.rows import reset_origin
 from tempoact.errors import Error
 from tempoact.sdk import arguments, operations, saves, vectors
 from tempoact.sdk.actor import ClientActor
@@ -176,7 +177,8 @@ class VectorUser(ClientActor):
         for position, at in enumerate(chosen):
             row = played.rows[at]
             row.resets += seeds is None
-            row.digest = seeds[position] if seeds else played.seed + row.resets * count + at
+            fresh = reset_origin(played.seed) + row.resets * count + at
+            row.digest = seeds[position] if seeds else fresh
             row.has_ended = False
         for at, failure in made.errors.items():
             self._note_failure(played.rows[at], failure)
