@@ -12,6 +12,7 @@ from robot_support import connected
 from support import Adder, Gated, wait_for
 
 import tempoact
+from tempoact.actors.worker.vectors.rows import reset_origin
 
 
 class Walk(tempoact.Model):
@@ -415,7 +416,7 @@ def test_a_saved_vector_goes_on_and_is_not_taken_for_a_session(client, tmp_path)
     with client.restore_vector(tmp_path / "vector") as vector:
         assert vector.reset(0).final.tolist() == [False, True, False]
         first, _, third = places(vector)
-        assert (first, third) == (walk(3, 1, init=5.0), walk(2, 1, 1, init=5.0))
+        assert (first, third) == (walk(reset_origin(0) + 3, 1, init=5.0), walk(2, 1, 1, init=5.0))
     with refused("bad_snapshot", "a vector of 3 rows: use `restore_vector`"):
         client.restore(tmp_path / "vector")
     with refused("bad_snapshot", "a plain session: use `restore`"):
