@@ -72,8 +72,10 @@ class WatchedDirector(Director):
         elif type(message) is client.Open:
             self._made_by[message.session] = self._made_by.get(message.parent or "", "")
         elif type(message) is store.Answer and (taker := self._takers.pop(message.number, None)):
-            if message.result and message.result.head:  # a carry-over may not have been stored
+            if message.result and message.result.head:
+                # It goes on from the store, as at any hub. What came after that is undone.
                 self._made_by[taker] = message.result.head.version
+                self._newest_ids.pop(taker, None)
         elif type(message) is client.Drain and not message.undo:
             self._drains[link, message.request] = message.worker
         elif type(message) is cluster.Ready:
