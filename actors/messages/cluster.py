@@ -367,6 +367,7 @@ class SwapIn(Message):
 
     session: str
     epoch: int
+    suspected: bool = False  # as in Place, since when the target of a handoff may have died of it
 
 
 class Drop(Message):

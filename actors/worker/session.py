@@ -133,6 +133,7 @@ class SessionActor(Actor):
                 copier.wants_suspension = True
                 self.streamer.drop_encoder()
             case cluster.SwapIn() if self._lifecycle.state is State.SUSPENDED:
+                self._place.suspected |= message.suspected
                 builder.stage(copier.take_suspended())
             case local.Reconnected():
                 self.role, copier.export, copier.wants_suspension = Role.STANDBY, None, False

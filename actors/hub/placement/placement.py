@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from tempoact.actors.hub.copies.blame import Blame
 from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.hub.copies.parking import Parking
 from tempoact.actors.hub.core.lifecycle import Lifecycle
@@ -38,9 +39,15 @@ class _Request(NamedTuple):
 
 class Placement:
     def __init__(
-        self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves, parking: Parking
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        loads: Loads,
+        moves: Moves,
+        blame: Blame,
+        parking: Parking,
     ):
-        self.suspension = Suspension(registry, lifecycle, loads, moves)
+        self.suspension = Suspension(registry, lifecycle, loads, moves, blame)
         self.drains = Drains(registry, lifecycle, loads, moves, self.suspension)
         self.admission = Admission(registry, lifecycle, loads, self.suspension, parking)
         self._hub = registry

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 
+from tempoact.actors.hub.copies.blame import Blame
 from tempoact.actors.hub.copies.moves import Moves
 from tempoact.actors.hub.core.lifecycle import Lifecycle
 from tempoact.actors.hub.core.loads import Loads
@@ -16,7 +17,9 @@ _RETRY_S = 1.0  # after a failure to suspend a session, or to move it to a free 
 
 
 class Suspension:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves):
+    def __init__(
+        self, registry: Registry, lifecycle: Lifecycle, loads: Loads, moves: Moves, blame: Blame
+    ):
         # Those with input waiting, and when each may next be moved to another worker's slot.
         self.wanted = OrderedDict[Session, float]()
         self._hub = registry
@@ -25,6 +28,7 @@ class Suspension:
         self._lifecycle = lifecycle
         self._loads = loads
         self._moves = moves
+        self._blame = blame
         lifecycle.listeners.append(self._hear)
 
     def want(self, session: Session) -> None:
@@ -36,7 +40,8 @@ class Suspension:
             return
         if self._loads.has_room(owner, session):
             self._lifecycle.apply(session, Event.SWAP_IN)
-            self._hub.tell(owner, cluster.SwapIn(session.id, session.epoch))
+            is_suspect = session in self._blame.suspects
+            self._hub.tell(owner, cluster.SwapIn(session.id, session.epoch, is_suspect))
         elif self._out.now >= self.wanted[session] and (
             target := self._loads.best_worker(session, for_handoff=True)
         ):

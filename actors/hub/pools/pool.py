@@ -54,7 +54,7 @@ class Pool:
         self.saves = Saves(hub, lifecycle, self.snapshots)
         self.parking = Parking(hub, lifecycle, self.snapshots)
         self.moves = Moves(hub, lifecycle, loads, self.snapshots, self.blame)
-        self.placement = Placement(hub, lifecycle, loads, self.moves, self.parking)
+        self.placement = Placement(hub, lifecycle, loads, self.moves, self.blame, self.parking)
         self.lateness = Lateness(hub, lifecycle)
         self.announcements = Announcements(lifecycle)
         self.relay = Relay(
