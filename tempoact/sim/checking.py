@@ -23,6 +23,7 @@ class Tracked:
 
     remote: RemoteSession
     source: "Tracked | None" = None  # that it was forked or saved from
+    began_as: "Tracked | None" = None  # the fork or the restore that made its name
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
     resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
     told: set[int] = field(default_factory=set)  # those, and the ones after a rebuild
@@ -56,7 +57,8 @@ class Tracked:
         spec = self.remote.spec
         if spec.chunks and spec.at == index and len(spec.chunks) < index:
             return True
-        return bool(self.source and self.source.is_from_a_gap_at(index))
+        earlier = self.source or self.began_as
+        return bool(earlier and earlier.is_from_a_gap_at(index))
 
 
 class CheckingClient(ClientActor):

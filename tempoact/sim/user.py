@@ -25,7 +25,7 @@ _MODES: list[client.InputMode] = ["step", "step", "hold", "hold", "once", "event
 
 
 @dataclass
-class _Save:
+class Save:
     source: Tracked
     number: int = 0
     count: int = 0
@@ -52,8 +52,8 @@ class User(CheckingClient):
         self._chance = chance
         self._workers = workers
         self._unusual_inputs = unusual_inputs
-        self._saving: dict[int, _Save] = {}  # by the request that is under way
-        self._saved: _Save | None = None
+        self._saving: dict[int, Save] = {}  # by the request that is under way
+        self._saved: Save | None = None
         self.timers[self._on_timer] = 0.0
 
     @property
@@ -170,7 +170,7 @@ class User(CheckingClient):
         elif draw < 0.96 and tracked.remote.assigned:
             at = self._choose_past(tracked)
             saving = partial(client.Save, session=tracked.remote.id, compact=at is not None, at=at)
-            self._saving[self.ask(saving)] = _Save(tracked)
+            self._saving[self.ask(saving)] = Save(tracked)
         else:
             worker, undo = chance.choice(self._workers), chance.random() < 0.65
             self.drains[self.ask(lambda n: client.Drain(n, worker, undo))] = worker
@@ -209,7 +209,7 @@ class User(CheckingClient):
         tracked.was_given_up = True
         self.close(tracked.remote)
 
-    def _continue_save(self, save: _Save, reply: client.Reply) -> None:
+    def _continue_save(self, save: Save, reply: client.Reply) -> None:
         assert not (save.count and reply.code == "rate_limited"), "a fetch counted as a flood"
         if reply.value is None:
             return
@@ -228,7 +228,7 @@ class User(CheckingClient):
         back = self._chance.choice((None, None, None, 0, 1, 3, 9))
         return None if back is None else max(0, tracked.remote.received - back)
 
-    def _open(self, source: Tracked | None, save: _Save | None = None) -> None:
+    def _open(self, source: Tracked | None, save: Save | None = None) -> None:
         chance, pieces = self._chance, save.pieces if save else []
         spec = client.Open(
             chance.randbytes(4).hex(),

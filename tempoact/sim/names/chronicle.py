@@ -8,6 +8,7 @@ from typing import Any
 from tempoact.actors.messages import client, cluster, store
 from tempoact.config import Config
 from tempoact.sdk.remote import RemoteSession
+from tempoact.sim.checking import Tracked
 from tempoact.sim.cluster import Cluster, director_of
 from tempoact.sim.names.story import Story
 from tempoact.sim.witness import Witness
@@ -29,6 +30,7 @@ class Visit:
     opened_at: float = math.inf
     story: Story | None = None  # that it has last taken
     fence: int = 0
+    copy: Tracked | None = None  # if it is a fork or a restore
 
     @property
     def spec(self) -> client.Open:

@@ -12,7 +12,7 @@ from tempoact.sdk.remote import RemoteSession
 from tempoact.sim.checking import Tracked
 from tempoact.sim.names.chronicle import Chronicle, Visit
 from tempoact.sim.names.story import Received, Story
-from tempoact.sim.user import User
+from tempoact.sim.user import Save, User
 from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.payload import Payload, pack, unpack
 
@@ -75,6 +75,12 @@ class NamingUser(User):
         apt = [name for name in free if name not in stored] if is_copy else stored or free
         return chance.choice(apt if apt and chance.random() < 0.8 else NAMES)
 
+    def _open(self, source: Tracked | None, save: Save | None = None) -> None:
+        super()._open(source, save)
+        tracked = next(reversed(self.tracked_sessions.values()))
+        if source and (visit := self._chronicle.visits.get(tracked.remote.id)):
+            visit.copy = tracked
+
     def _consume(self) -> None:
         super()._consume()
         for tracked in self.live:
@@ -108,6 +114,9 @@ class NamingUser(User):
         if parent and parent.story:
             tracked.is_carried |= self._chronicle.is_carried(parent.story)
         if visit and (story := visit.story):
+            copies = (x.copy for x in self._chronicle.visits.values() if x.story is story)
+            if assigned.resumed and not spec.is_copy:
+                tracked.began_as = next(filter(None, copies), None)
             story.versions.add(assigned.version)
             assert len(story.versions) == 1 or self.is_accepted, "the version changed"
             story.is_carried |= tracked.is_carried or self._chronicle.is_carried(story)
