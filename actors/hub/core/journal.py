@@ -204,6 +204,7 @@ class Journal:
             entries.forget_before(min(entries.needed_from, old[0].next_index if old else 0))
         else:
             entries.forget_before(entries.needed_from)
-            unreceived_from = max(0, entries.end - self._buffer_chunks)
-            if snapshots and not self.needs_snapshots and self.compact_recipe(unreceived_from):
+            # A new hub may lack the first records, which only the state before them does without.
+            ends = (max(0, entries.end - self._buffer_chunks), entries.end)
+            if snapshots and not self.needs_snapshots and all(map(self.compact_recipe, ends)):
                 self.snapshots = []
