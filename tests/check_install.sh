@@ -51,9 +51,12 @@ base/bin/pip install --quiet --dry-run --no-deps --only-binary :all: --requireme
 base/bin/pip install --quiet --dry-run --no-deps --only-binary :all: \
     --requirement source/tests/requirements-openpi.txt
 
+# The README's program serves a named session, and then serves it again.
+sed -n '/^```python$/,/^```$/{/^```/!p}' source/README.md >named.py
+
 for origin in "$wheel" "git+file://$checkout"; do
-    echo "== the demo, from $origin"
-    rm -rf full
+    echo "== the demo and a named session, from $origin"
+    rm -rf full sessions
     "$tools/python" -m venv full
     full/bin/pip install --quiet --no-deps "$origin"
     # Borrow the dependencies, which spares a second copy of torch.
@@ -61,4 +64,5 @@ for origin in "$wheel" "git+file://$checkout"; do
     "$tools/python" -c "$site" >"$(full/bin/python -c "$site")/borrowed.pth"
     full/bin/python -c 'import tempoact; print(tempoact.__file__)' | grep "^$scratch/full/"
     full/bin/tempoact demo --sessions 2 --seconds 1
+    [ "$(full/bin/python named.py | xargs)" = "5 10" ]
 done
