@@ -118,13 +118,12 @@ def test_graphs_that_go_stale_after_their_rehearsal_fail(monkeypatch):
     )
 
 
-def test_graphs_that_a_server_would_refuse_are_not_tried(monkeypatch):
-    def check(options, device, cuda_graphs):
-        if cuda_graphs:
-            raise Error("bad_config", "they can hang this GPU")
+def test_settings_that_a_server_would_refuse_are_not_timed(monkeypatch):
+    def check(options, device):
+        raise Error("bad_config", "this GPU has no FP8 arithmetic")
 
     monkeypatch.setattr(preflight, "check", check)
-    with pytest.raises(Error, match="can hang"):
+    with pytest.raises(Error, match="no FP8"):
         outcome(model_steps.speed(**small(), graphs=True, batches=[1]))
 
 
