@@ -15,7 +15,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -160,8 +159,7 @@ def test_robots_with_real_cameras_share_a_batch(checkpoint):
     observations = [observe(seed, (480, 640)) for seed in range(4)]
     with tempoact.serve(model=model, lerobot=TABLE, max_batch=3) as runtime, ExitStack() as stack:
         kinds = [{}, {"chunk_merge": "append"}, {"zenoh_mode": "client"}, {"encoding": "jpeg"}]
-        patient = partial(robot, runtime, action_timeout_s=PATIENCE_S)  # two batches take over 2 s
-        robots = [stack.enter_context(patient(**options)) for options in kinds]
+        robots = [stack.enter_context(robot(runtime, **options)) for options in kinds]
         assert {each.artifact_identity for each in robots} == {model.fingerprint()}
         sizes.clear()
         delay_s = 1
