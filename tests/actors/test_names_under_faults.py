@@ -414,6 +414,24 @@ def test_short_waits_for_snapshots_do_not_add_up_to_a_timeout():
     assert (session.closed, session.received) == (None, 20)
 
 
+def test_the_wait_for_a_snapshot_begins_again_on_the_next_worker():
+    hangs = [True] * 2
+
+    class Hanging(StandIn):
+        def export(self, state):
+            if hangs and hangs.pop():
+                raise Crash(hangs=True)
+            return super().export(state)
+
+    rig = Rig(model=Hanging, workers=3, journal_bytes=700, step_timeout_s=1, transfer_timeout_s=1.8)
+    session = rig.open(stream=False, name="ann")
+    rig.run(1)
+    for _ in range(20):
+        rig.submit(session, "step", "x" * 1000)
+    rig.run(20)
+    assert (hangs, session.closed, session.received) == ([], None, 20)
+
+
 def test_openings_outlast_an_outage_though_the_store_then_serves_them_slowly():
     rig = Rig(store_timeout_s=4)
     rig.cluster.store.delay_s, rig.cluster.store.down_until = 0.3, rig.world.now + 3

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, Outbox
 from tempoact.actors.hub.core.members import Session
-from tempoact.actors.hub.core.states import State
+from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.hub.names.keeper import Held, Keeper
 from tempoact.actors.hub.names.lane import Lane, Ticket
 from tempoact.actors.hub.pools.pool import Pool, Pools
@@ -58,6 +58,7 @@ class Commits:
         self._is_flush_due = False
         for pool in pools.values():
             pool.lifecycle.hold = self._hold
+            pool.lifecycle.listeners.append(self._hear)
 
     def add(self, keeper: Keeper) -> None:
         self.by_name[keeper.name] = self.by_session[keeper.holder.session] = keeper
@@ -119,6 +120,10 @@ class Commits:
             self._ticket.then = None
             self._split_batch()
         self.lane.tick()
+
+    def _hear(self, session: Session, event: Event, _: object) -> None:
+        if event is Event.LOSE and (keeper := self.by_session.get(session.id)):
+            keeper.snapshot_wait_s = 0.0  # a failed worker's silence says nothing of the next
 
     def _split_batch(self) -> None:
         """The fault may be in one session's rows, which must not hold up the others."""
