@@ -4,7 +4,6 @@ Queries are [batch·tokens, heads, d], keys and values [slots·capacity, heads, 
 [batch·tokens, heads·d]. The kernels differ only in speed and rounding.
 """
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -56,7 +55,7 @@ class Kernel(NamedTuple):
 
     def is_installed(self) -> bool:
         try:
-            return bool(sys.modules.get(self.module) or find_spec(self.module))
+            return find_spec(self.module) is not None
         except ModuleNotFoundError:  # of the package above it
             return False
         except Exception:  # it is there but broken, which its trial will report

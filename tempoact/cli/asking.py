@@ -1,5 +1,6 @@
 """The commands that operate a running server. They import only what a client needs."""
 
+import argparse
 import json
 import math
 import time
@@ -20,8 +21,7 @@ _SESSION_COLUMNS = ("id", "state", "worker", "epoch", "next_index", "handoffs", 
 _NAME_COLUMNS = ("name", "state", "model", "version", "next_index", "bytes", "last_used")
 
 
-def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "status", show_status)
+def _add_listing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "address",
         nargs="?",
@@ -29,19 +29,18 @@ def add_commands(commands: Commands) -> None:
         help="the hub's address (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "status", show_status)
+    _add_listing(parser)
     parser.add_argument(
         "--session", metavar="ID_OR_LABEL", help="show this session's late chunks, and their causes"
     )
     arguments.add_access(parser)
 
     parser = add_command(commands, "sessions", show_sessions)
-    parser.add_argument(
-        "address",
-        nargs="?",
-        default=DEFAULT_ADDRESS,
-        help="the hub's address (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    _add_listing(parser)
     parser.add_argument("--delete", metavar="NAME", help="delete this named session for good")
     parser.add_argument(
         "--owner", help="the key whose session to delete, if several have that name"
