@@ -90,7 +90,9 @@ $(BENCHMARKS): bench-%: $(DEV)
 
 bench-peers: $(PEERS)
 
-bench-latency: bench-control bench-peers
+# A missed target fails it, but only after the others have been measured.
+bench-latency:
+	$(MAKE) --keep-going bench-control bench-peers
 
 soak: $(SERVER)
 	$(RUN) tempoact.bench.checks.soak --out out
