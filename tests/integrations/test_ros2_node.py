@@ -22,8 +22,7 @@ import tempoact
 
 NODE = Path(__file__).parents[2] / "examples/ros2_node.py"
 JOINTS = ["shoulder", "elbow"]
-# One datagram: on a busy host, best-effort DDS can lose a part of every larger picture.
-HEIGHT, WIDTH, PADDING = 96, 128, 16
+HEIGHT, WIDTH, PADDING = 480, 640, 16
 PATIENCE_S = 90
 
 
