@@ -1,5 +1,7 @@
 """What passes from one hub to the next, under the virtual clock."""
 
+from functools import partial
+
 import pytest
 from msgspec.structs import replace
 from simulated_rig import Rig, Watcher
@@ -94,17 +96,26 @@ def test_a_superseded_hub_that_hears_a_client_before_any_worker_does_not_answer_
     assert session.closed is None and session.received > received
 
 
-def test_a_session_that_is_replaced_while_it_waits_for_its_worker_ends():
+@pytest.mark.parametrize("is_news_lost", [False, True])
+def test_a_session_that_is_replaced_while_it_waits_for_its_worker_ends(is_news_lost):
+    def break_link(*_):
+        del rig.world.taps[client.Closed]
+        invoke(rig.process, partial(rig.process.node.tell, HUB, HangUp("it was dropped")))
+
     rig = Rig(workers=2)
     old = rig.open()
     rig.run(2)
     rig.cluster.workers[old.assigned.worker].process.freeze(2)
     rig.restart_hub()
     rig.run(1)
+    if is_news_lost:
+        rig.world.taps[client.Closed] = break_link
     new = rig.invoke(rig.actor.open, replace(new_spec(None), replaces=old.id))
     rig.run(15)
-    assert (old.closed.reason, new.closed) == ("closed", None)
-    assert sum(len(worker.executor.states) for worker in rig.cluster.workers.values()) == 1
+    assert old.closed.message == "another session has replaced it"
+    assert (new.closed is not None) == is_news_lost  # as is any whose link breaks as it opens
+    states = sum(len(worker.executor.states) for worker in rig.cluster.workers.values())
+    assert states == (not is_news_lost)
 
 
 def test_a_hub_that_dies_between_a_resume_and_the_workers_hearing_of_it_loses_nothing():

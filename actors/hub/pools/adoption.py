@@ -52,7 +52,7 @@ class Adoption:
         rival = self._claims.get(session_id)
         if (
             self._pools.session(session_id)
-            or session_id in self._endings
+            or claim.spec in self._endings
             or (rival and rival.worker.link and rival.claim.epoch >= claim.epoch)
         ):
             self._drop(worker, session_id)
@@ -122,6 +122,11 @@ class Adoption:
 
     def is_waiting(self, link: str, session_id: str | None) -> bool:
         return session_id in self._tokens.get(link, ())
+
+    def end_waiting(self, link: str, closed: client.Closed) -> None:
+        key = closed.session, self._tokens[link][closed.session]
+        self._endings.end_waiting(link, self._resumes[key].resume, closed)
+        self._forget_resume(*key)
 
     def forget_client(self, link: str, session_id: str | None = None) -> None:
         tokens = self._tokens.get(link, {})

@@ -21,5 +21,4 @@ def end_replaced(
     if old and old.link == link and old.spec.model != pool.name:
         pools.of_session(old.id).parking.replace(old)
     elif spec.replaces and adoption.is_waiting(link, spec.replaces):
-        adoption.forget_client(link, spec.replaces)
-        pool.registry.out.send(link, client.Closed(spec.replaces, "closed", *REPLACED.args))
+        adoption.end_waiting(link, client.Closed(spec.replaces, "closed", *REPLACED.args))
