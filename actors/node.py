@@ -74,7 +74,11 @@ class Salvage(Message):
     choose: Callable[[list[Message]], list[Message]]
 
 
-_LINK_COMMANDS = frozenset({Expect, HangUp, MoveOn, CancelBulk, Salvage})
+class Receipt(Message):
+    """To a link, which passes it to the entry actor once the peer has all that was sent before."""
+
+
+_LINK_COMMANDS = frozenset({Expect, HangUp, MoveOn, CancelBulk, Salvage, Receipt})
 
 
 @dataclass(slots=True)
@@ -94,6 +98,7 @@ class _Peer:
         self.timeout_s: float | None = None
         self.sender = _Sender(node, route)
         self.link = Link(token, self.sender.transmit)
+        self.receipts: deque[int] = deque()  # the acknowledgements that they wait for
 
 
 class Node:
@@ -175,6 +180,8 @@ class Node:
                 old = self._peers.get(earlier)
                 for message in choose(old.link.unacked if old else []):
                     peer.link.send(message)
+            case Receipt():
+                peer.receipts.append(peer.link.sent)
 
     def _tick(self) -> None:
         for address, peer in list(self._peers.items()):
@@ -196,7 +203,10 @@ class Node:
         self.tell(self._entry, notice, address)
 
     def _admit(self, address: str, packet: Packet, now: float) -> None:
-        link = self._peers[address].link
+        link, receipts = self._peers[address].link, self._peers[address].receipts
+        while receipts and receipts[0] <= packet.ack:
+            receipts.popleft()
+            self._inbox.append((self._entry, Receipt(), address))
         if message := link.receive(packet):
             if type(message) is Open:
                 self._inbox.append((self._entry, Unread(link.unacked_chunk_bytes), address))

@@ -1,7 +1,8 @@
 """The gateway hears every link first, and decides who may say what, how much and how often."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from re import fullmatch
 from typing import Literal
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, Actor
 from tempoact.actors.messages import client, cluster, kinds_in, local
-from tempoact.actors.node import Expect, HangUp, LinkDown, LinkUp, Unread
+from tempoact.actors.node import Expect, HangUp, LinkDown, LinkUp, Receipt, Unread
 from tempoact.actors.settings import Settings
 from tempoact.errors import Error
 from tempoact.transport.curve import STRANGER, Role
@@ -76,6 +77,9 @@ class _Peer:
     rights: frozenset[type[Message]] = frozenset()
     is_server: bool = False  # a worker or a supervisor, whose messages are not metered
     unread_bytes: int = 0
+    # For each refusal of an input that it has yet to acknowledge, the inputs that came next.
+    held: deque[list[client.Input]] = field(default_factory=deque)
+    held_bytes: int = 0
 
 
 class Gateway(Actor):
@@ -115,6 +119,10 @@ class Gateway(Actor):
             self.out.send(DIRECTOR, message, sender)
         elif isinstance(message, Unread):
             peer.unread_bytes = message.nbytes
+        elif isinstance(message, Receipt):
+            for released in peer.held.popleft():
+                peer.held_bytes -= released.value.nbytes
+                self.out.send(DIRECTOR, released, sender)
         elif isinstance(message, local.ExpectResends):
             self._add_spare(peer, self._backlog_inputs)
         elif peer.is_server and type(message) in peer.rights:
@@ -126,6 +134,9 @@ class Gateway(Actor):
                 self.out.send(sender, answer := refusal(message, error))
                 if may_be_awaited(message):
                     self.out.send(DIRECTOR, answer, sender)
+                if isinstance(message, client.Input):
+                    self.out.send(sender, Receipt())
+                    peer.held.append([])
 
     def _role_of(self, key: str | None) -> _Role:
         if key == STRANGER:
@@ -149,9 +160,19 @@ class Gateway(Actor):
         if isinstance(message, client.Ping):
             self.out.send(sender, client.Reply(message.request))
             return
+        if peer.held and isinstance(message, client.Input):
+            self._hold(message, peer)
+            return
         if isinstance(message, client.Status) and peer.role == "client":
             message = replace(message, own_sessions_only=True)
         self.out.send(DIRECTOR, message, sender)
+
+    def _hold(self, later: client.Input, peer: _Peer) -> None:
+        """If a refusal is lost, its input is sent again. After a later one, it would be ignored."""
+        if peer.held_bytes > self._settings.max_connection_bytes:
+            raise Error("busy", "this client has not acknowledged the refusal of an earlier input")
+        peer.held[-1].append(later)
+        peer.held_bytes += later.value.nbytes
 
     def _greet(self, message: Message, sender: str, peer: _Peer) -> None:
         settings = self._settings

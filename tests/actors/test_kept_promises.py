@@ -449,7 +449,7 @@ def test_a_stream_whose_last_chunks_went_with_its_lease_is_lost():
     assert (session.closed.reason, session.closed.code, session.received) == ("lost", "lost", 0)
 
 
-def test_a_refusal_that_went_down_with_its_link_still_reaches_the_client():
+def test_events_whose_refusals_went_down_with_their_link_are_applied_after_all():
     rig = Rig(model=Recorder, max_messages_per_s=1)
     session = rig.open(stream=False)
     rig.run(1)
@@ -465,8 +465,7 @@ def test_a_refusal_that_went_down_with_its_link_still_reaches_the_client():
     rig.run(2)
     seen = unpack(rig.actor.chunks[session.id][-1].data)["seen"]
     applied = [ids[number] for each in seen[1:] for number in each["events"]]
-    refused = [each.input_id for each in session.errors]
-    assert refused and ids[-1] in applied and sorted(applied + refused) == ids
+    assert applied == ids and not session.errors
 
 
 def test_a_session_that_is_closed_while_its_resume_waits_leaves_the_client():

@@ -161,3 +161,28 @@ def test_a_later_event_does_not_let_a_superseded_input_make_a_chunk(too_large):
     rig.run(5)
     applied = {chunk.input_id for chunk in rig.actor.chunks[session.id][received:]}
     assert applied == {1 if too_large else newest_id}  # a refused input supersedes nothing
+
+
+@pytest.mark.parametrize("mode", ["event", "step"])
+@pytest.mark.parametrize("break_link", [redial, Rig.restart_hub])
+def test_an_input_whose_refusal_is_lost_does_not_pass_for_a_repeat(mode, break_link):
+    rig = limited_rig()
+    session = rig.open(stream=False)
+    rig.run(0.2)
+    hub, receive = rig.cluster.hub, rig.process.node.receive
+    meter = next(x for x in hub.node.actors["gateway"]._peers.values() if not x.is_server)
+    meter.allowance, meter.spare_inputs, meter.allowance_at = 0, 0, rig.world.now
+    rig.process.node.receive = lambda *_: None
+    first = rig.submit(session, mode, {"number": 1})
+    rig.run(0.3)
+    second = rig.submit(session, mode, {"number": 2})
+    rig.run(0.3)
+    break_link(rig)
+    rig.process.node.receive = receive
+    rig.run(3)
+    chunks = rig.actor.chunks[session.id]
+    if mode == "event":
+        assert unpack(chunks[-1].data)["seen"] == [{"number": 1}, {"number": 2}]
+    else:
+        assert [chunk.input_id for chunk in chunks] == [first, second]
+    assert not session.errors

@@ -35,8 +35,8 @@ class Link:
         self.silent_s = 0.0  # counted in ticks, so that our own stall is not the peer's silence
         self.failure: str | None = None
         self.unacked_chunk_bytes = 0
+        self.sent = 0
         self._transmit = transmit
-        self._sent = 0
         self._received = 0
         self._unacked: deque[_Sent] = deque()
         self._ticks = 0
@@ -109,12 +109,12 @@ class Link:
         self._beat()
 
     def _number(self, message: Message) -> None:
-        self._sent += 1
+        self.sent += 1
         self._unacked.append(_Sent(message, self._ticks))
         self._add_to_backlog(message)
         self._reply_bytes += message.reply_bytes
         self.unacked_chunk_bytes += message.chunk_bytes
-        self._transmit(Packet(self.token, self._sent, self._received, message, self._may_bundle))
+        self._transmit(Packet(self.token, self.sent, self._received, message, self._may_bundle))
 
     def _add_to_backlog(self, message: Message) -> None:
         self._backlog_bytes += message.backlog_bytes
@@ -122,7 +122,7 @@ class Link:
             self.failure = f"it left more than {MAX_BACKLOG_BYTES} bytes of messages unread"
 
     def _acknowledge(self, ack: int) -> None:
-        while self._unacked and self._sent - len(self._unacked) < ack:
+        while self._unacked and self.sent - len(self._unacked) < ack:
             message = self._unacked.popleft().message
             self._backlog_bytes -= message.backlog_bytes
             self._reply_bytes -= message.reply_bytes
@@ -141,7 +141,7 @@ class Link:
             self._number(message)
 
     def _resend(self, ack: int) -> None:
-        if ack < self._sent - len(self._unacked):
+        if ack < self.sent - len(self._unacked):
             self.failure = "it forgot messages that it had acknowledged"
         elif not self._resent_this_tick:
             self._resent_this_tick = True
@@ -150,4 +150,4 @@ class Link:
 
     def _beat(self, resend: bool = False) -> None:
         beat = Beat(resend, bundles=True)
-        self._transmit(Packet(self.token, self._sent, self._received, beat, self._may_bundle))
+        self._transmit(Packet(self.token, self.sent, self._received, beat, self._may_bundle))

@@ -1,7 +1,6 @@
 """After a hub restarts, workers claim their sessions and clients resume them. This pairs them."""
 
 import math
-from functools import partial
 from hmac import compare_digest
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,9 +15,7 @@ from tempoact.actors.hub.core.members import Session, Worker
 from tempoact.actors.hub.pools.endings import Endings
 from tempoact.actors.hub.pools.pool import Pools
 from tempoact.actors.messages import client, cluster
-from tempoact.actors.node import Salvage
 from tempoact.errors import Error
-from tempoact.transport.wire.codec import Message
 from tempoact.transport.wire.link import TICK_S
 
 
@@ -208,7 +205,6 @@ class Adoption:
         if session.link != link:
             text = "another link has resumed this session"
             self._out.send(session.link, client.Closed(session.id, "lost", "lost", text))
-            self._out.send(link, Salvage(session.link, partial(_refusals_for, resume)))
             lifecycle.relink(session, link)
         if not ledger.received <= resume.received <= ledger.next_index:
             text = f"chunk {resume.received} can no longer be sent again"
@@ -227,12 +223,6 @@ class Adoption:
 
 def _skipping_to(index: int, resume: client.Resume) -> client.Resume:
     return replace(resume, received=index) if resume.may_skip else resume
-
-
-def _refusals_for(resume: client.Resume, undelivered: list[Message]) -> list[Message]:
-    """Sent again, a refused input would pass for a repeat if a later one had been taken."""
-    refusals = (each for each in undelivered if isinstance(each, client.Refused))
-    return [x for x in refusals if (x.session, x.epoch) == (resume.session, resume.epoch)]
 
 
 def _continues(claim: cluster.Claim, resume: client.Resume) -> bool:
