@@ -575,3 +575,13 @@ def test_a_named_stream_gets_ahead_by_as_much_as_its_commits_have_lately_taken()
         return min(rig.credits_s(session)[10:])
 
     assert least_credit_s(0.001) < 0.1 < least_credit_s(0.06)
+
+
+def test_a_hub_that_has_never_seen_a_name_does_not_only_blame_a_deletion():
+    rig = Rig()
+    session = open_and_step(rig)
+    rig.cluster.kill_hub()
+    rig.cluster.store._tables = None
+    rig.cluster.start_hub()
+    rig.run(5)
+    assert "this hub has another store" in session.closed.message

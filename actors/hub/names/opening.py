@@ -13,7 +13,7 @@ from tempoact.actors.hub.copies.blame import Suspicion
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.versions import Version
-from tempoact.actors.hub.names.commits import OUTRUN, TAKEN_OVER, Commits, why_not_held
+from tempoact.actors.hub.names.commits import OUTRUN, TAKEN_OVER, Commits, Ending, why_not_held
 from tempoact.actors.hub.names.keeper import Keeper, suspicion_in
 from tempoact.actors.hub.names.loading import (
     Ended,
@@ -36,6 +36,10 @@ from tempoact.errors import Error
 # How long a client waits for the worker that had its session, which may be about to join.
 _WORKER_PATIENCE_S = 0.5
 _FIRST_WORKERS_S = 3.0  # after this hub's start
+_NOT_FOUND: Ending = (
+    "deleted",
+    Error("closed", "its name has been deleted from the store, or this hub has another store"),
+)
 
 
 @dataclass
@@ -72,7 +76,7 @@ class Opening:
         asked, is_resume = self.asked, isinstance(self.asked, client.Resume)
         found = yield from ask(Find(self.name))
         if is_resume and not (found and found.holder.is_same(self.holder)):
-            raise Ended(why_not_held(self.holder, found.holder if found else None))
+            raise Ended(why_not_held(self.holder, found.holder) if found else _NOT_FOUND)
         if found and found.head:
             yield from self._wait_for_worker(found.head, found.holder)
         elif isinstance(asked, client.Open):
