@@ -33,11 +33,17 @@ class InputError(Error):
     input_id = 0
 
 
-class Waiters(set[Action]):
-    """Actions that wait for something to change."""
+class Waiters(dict[Action, None]):
+    """Actions that wait for something to change. They keep their order, as waiting steps must."""
 
     def __init__(self, ready: deque[Action]) -> None:
         self._ready = ready
+
+    def add(self, action: Action) -> None:
+        self[action] = None
+
+    def discard(self, action: Action) -> None:
+        self.pop(action, None)
 
     def wake(self) -> None:
         """The actor calls each at the end of its turn, so that none sees a half-made change."""
@@ -177,6 +183,7 @@ class RemoteSession:
         """Tell the server of new room only if it may be about to run out."""
         if 2 * (self._reported[1] - self.received) <= self._limits.buffer_chunks:
             self.report()
+        self.waiters.wake()  # a step may be waiting for that room
 
     def ask_again(self) -> None:
         """A named session goes on wherever the store is. So does its opening."""

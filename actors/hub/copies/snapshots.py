@@ -80,7 +80,7 @@ class Snapshots:
     def want(self, session: Session, waiter: Waiter) -> None:
         """Take a snapshot no older than this moment."""
         if session in self._last:
-            raise Error("busy", "the session is being parked")
+            raise Error("closed", "the session is being parked")
         if len(waiters := self._waiters.setdefault(session, [])) >= _MOST_WAITERS:
             raise Error("busy", f"{_MOST_WAITERS} saves and forks of this session are waiting")
         waiters.append(waiter)
