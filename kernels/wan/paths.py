@@ -189,7 +189,7 @@ class _Trial:
         rows = partial(self._random, self._tokens)
         # The first block's update is no linear map's, and a first chunk has a modulation a row.
         shapes = (dims.dim,), (self._tokens, dims.dim)
-        updates: list[Callable[[int], fp8.Mapped]] = [rows, self._mapped]
+        updates: list[Callable[[int], fp8.Mapped]] = [rows, self._mapped] if self._fp8 else [rows]
         cases = [*itertools.product(shapes, updates, [False]), (shapes[0], self._mapped, True)]
         for shape, make_update, for_head in cases:
             x, update, modulation = rows(dims.dim), make_update(dims.dim), self._random(3, *shape)

@@ -38,6 +38,14 @@ TUNED = {"dtype": "fp8", "compile": True}
 WIDE = {"dim": 256, "ffn_dim": 512, "text_len": 512, "references": 1, "rebase_limit": 13}
 
 
+@pytest.mark.parametrize(("dtype", "cases"), [("float32", 3), ("fp8", 5)])
+def test_the_trial_has_scaled_updates_only_with_fp8(dtype, cases):
+    options = parse_options(TINY | {"dtype": dtype})
+    trial = paths._Trial(options, torch.device("cpu"), torch.float32, options.lengths[0])
+    compared = [what for what, *_ in trial._norms(Rowwise(options.dims.eps, dtype == "fp8"))]
+    assert compared.count("a residual") == cases
+
+
 def distance(got, expected):
     return float((got - expected).norm() / expected.norm())
 
