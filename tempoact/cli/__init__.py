@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     first = next(iter(sys.argv[1:] if arguments is None else arguments), None)
     options = build_parser(first).parse_args(arguments)
     # For "module:Class". Last, so that a folder here cannot hide an installed package.
-    sys.path.append(str(Path.cwd()))
+    with suppress(OSError):  # it has been removed
+        sys.path.append(str(Path.cwd()))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tempoact.errors import Error
+
 if TYPE_CHECKING:
     from tempoact.config import Config
 
@@ -53,6 +55,12 @@ def read_config(options: Options, *flags: str, **defaults: Any) -> "Config":
 
     overrides = read_overrides(options, *flags)
     return load_config(options.config, overrides, {"isolation": "process", **defaults})
+
+
+def one_of(what: str, by_position: str | None, by_flag: str | None) -> str | None:
+    if None not in (by_position, by_flag) and by_position != by_flag:
+        raise Error("bad_config", f"name one {what}, and not both {by_position} and {by_flag}")
+    return by_position or by_flag
 
 
 def add_access(parser: argparse.ArgumentParser) -> None:

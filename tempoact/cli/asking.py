@@ -121,6 +121,8 @@ def _print_late_chunks(name: str, sessions: list[dict[str, Any]]) -> None:
 
 def show_sessions(options: Options) -> None:
     """List the named sessions in a server's store, or delete one."""
+    if options.owner is not None and options.delete is None:
+        raise Error("bad_config", "--owner needs --delete")
     hub = Connection(options.address, options.key, options.insecure, options.timeout)
     with Client(hub) as server:
         if options.delete is not None:

@@ -14,10 +14,8 @@ def add_commands(commands: Commands) -> None:
 
 def check(options: Options) -> None:
     """Try a model on its examples, and say what to change."""
-    other = arguments.read_overrides(options).get("model", options.name)
-    if options.name not in (None, other):
-        raise Error("bad_config", f"name one model, and not both {options.name} and {other}")
-    options.model = options.name or options.model
+    other = arguments.read_overrides(options).get("model")
+    options.model = arguments.one_of("model", options.name, other)
     findings = check_config(arguments.read_config(options))
     for text in findings:
         print(f"{text}.\n")

@@ -101,8 +101,8 @@ def _add_supervision(parser: argparse.ArgumentParser) -> None:
 
 def serve(options: Options) -> None:
     """Run a server until Ctrl-C or SIGTERM."""
-    options.config = options.config or options.named_config
-    if options.config is None and options.model is None:
+    options.config = arguments.one_of("config", options.named_config, options.config)
+    if options.config is None and {"model", "models"}.isdisjoint(arguments.read_overrides(options)):
         raise Error("bad_config", "say what to serve, as in --config demo or --model module:Class")
     if options.web is not None:
         options.web = {"bind": options.web} if options.web else {}
@@ -157,7 +157,11 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
     hub = Connection(options.join, options.key, options.insecure, options.timeout)
     hub.greet()
     with Client(hub):
-        shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE), None)
+        try:
+            shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE))
+        except Error as error:  # only a worker sends that, and its user has never heard of it
+            text = error.message.replace("send Configure", "join as a worker")
+            raise Error(error.code, text) from None
     address, *other_hubs = hub.addresses
     if not (options.key or options.insecure or is_served_by_own_user(address, options.timeout)):
         text = "belongs to another user, whose config would name the code that runs here"

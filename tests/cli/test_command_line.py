@@ -203,3 +203,26 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     done = run("keygen", tmp_path, "--role=client", "--name=zoë")
     assert (done.returncode, done.stdout) == (0, f"client: {tmp_path}/zo\\xeb.key\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("serve first.toml --config second.toml", "not both first.toml and second.toml"),
+        ("check first:Model --model second:Model", "not both first:Model and second:Model"),
+        ("sessions ipc://nobody --timeout 0.1 --owner ann", "--owner needs --delete"),
+        ("serve --set workers=2", "say what to serve"),
+        ("serve --set model=support:Adder --set workers=-1", "'workers'"),
+        ("serve --set models.a.model=support:Adder --set workers=-1", "'workers'"),
+    ],
+)
+def test_no_argument_is_silently_ignored(line, cause, capsys):
+    assert main(line.split()) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_command_works_in_a_folder_that_has_been_removed(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert main(["keygen", str(tmp_path)]) == 0

@@ -64,7 +64,7 @@ def test_a_workers_key_is_no_clients_key(connect):
 def test_other_keys_cannot_join_as_workers(address, keys, role):
     joining = run_command("worker", "--join", address, "--key", keys / f"{role}.key")
     assert joining.returncode == 1
-    assert f"a key with the role '{role}' may not" in joining.stderr
+    assert f"a key with the role '{role}' may not join as a worker" in joining.stderr
 
 
 def test_a_worker_with_another_model_is_turned_away(address, keys):
