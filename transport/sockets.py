@@ -1,11 +1,14 @@
 """ZeroMQ sockets with bounded queues, that never block and never send half a message."""
 
+import errno
 import os
 import secrets
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import zmq
 from zmq.utils.garbage import gc as zero_copy_collector
@@ -94,8 +97,10 @@ class Socket:
         self._socket.maxmsgsize = max_frame_bytes
         self._tune_for(address)
         try:
+            if address.startswith("ipc://"):
+                _check_vacant(address.removeprefix("ipc://"))
             self._socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
-        except zmq.ZMQError as error:
+        except (zmq.ZMQError, OSError) as error:
             raise Error("start_failed", f"cannot listen on {address}: {error.strerror}") from None
         return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
@@ -206,6 +211,17 @@ class Socket:
         if not borrowed:
             del self._borrowed[route]
         return sum(size for _, size in borrowed)
+
+
+def _check_vacant(path: str) -> None:
+    """ZeroMQ deletes whatever is at the path, even the socket of a running server."""
+    if Path(path).is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(path) != errno.ECONNREFUSED:
+                raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+    elif Path(path).exists() and Path(path).stat().st_size:  # an empty one only holds the name
+        raise OSError(errno.EEXIST, "a file that is not a socket is there")
 
 
 def _can_lend_buffers() -> bool:

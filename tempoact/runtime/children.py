@@ -6,14 +6,15 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tempoact.kernels.device.backends import usable_cores
 from tempoact.runtime import log_relay
+from tempoact.transport.threads import start_thread
 
 _PR_SET_PDEATHSIG = 1
 _PARENT_POLL_S = 0.5
@@ -23,15 +24,24 @@ _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": 
 
 # A fresh interpreter that imports only what it needs: no fork, and no rerun of the main script.
 _BOOTSTRAP = (
-    "import json, sys; text = sys.stdin.read() or sys.exit();"  # its parent has just been killed
+    "import sys; sys.path[:] = filter(None, sys.path);"  # or a user's types.py would hide Python's
+    "import json; text = sys.stdin.read() or sys.exit();"  # its parent has just been killed
     "given = json.loads(text); sys.path[:] = given['path'];"
     "sys.argv = given['argv'];"  # a model's script may parse them before it serves
     "from tempoact.runtime.child_main import main; main(given)"
 )
 
 
+def working_folder() -> str:
+    """Where a server's children all start, so that its relative paths keep their meaning."""
+    with suppress(OSError):  # it has been removed
+        return str(Path.cwd())
+    return ""
+
+
 def spawn(
     role: str,
+    folder: str,
     arguments: Mapping[str, Any],
     cleanup: ExitStack,
     *,
@@ -40,12 +50,13 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """Its log is heard until `cleanup`. `environment` only fills in what the user has not set."""
     logs = cleanup.enter_context(log_relay.for_children())
-    path = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+    path = [os.path.normpath(Path(folder, entry)) for entry in sys.path]
     inherited = {k: v for k, v in os.environ.items() if role == "hub" or k not in _STORE_SECRETS}
     child = subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, f"tempoact-{role}"],
         stdin=subprocess.PIPE,
         pass_fds=[*pass_fds, logs["log_fd"]],
+        cwd=folder if os.access(folder, os.X_OK) else None,
         env={**_MALLOC, **environment, **inherited},
         start_new_session=True,  # Ctrl-C goes to the parent alone, which stops it cleanly
     )
@@ -89,7 +100,7 @@ def follow_parent(parent_pid: int, on_orphaned: Callable[[], object]) -> None:
             time.sleep(_PARENT_POLL_S)
         on_orphaned()
 
-    threading.Thread(target=watch, name="tempoact-parent", daemon=True).start()
+    start_thread("parent", watch)
 
 
 def die_with_parent_thread() -> None:

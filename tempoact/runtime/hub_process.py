@@ -32,7 +32,7 @@ _MESSAGE_BYTES = 2**18
 
 class HubProcess:
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config, self._folder = config, children.working_folder()
         self._stopping = threading.Event()
         self._spawning = threading.Lock()
         self._failing_since = math.inf
@@ -127,7 +127,7 @@ class HubProcess:
                 fds = {"channel_fd": its_end.fileno(), "private_fd": self._listener.fileno()}
                 arguments = {"config": asdict(self._config), "private": self.private_address, **fds}
                 self._process = children.spawn(
-                    "hub", arguments, self._of_this_hub, pass_fds=[*fds.values()]
+                    "hub", self._folder, arguments, self._of_this_hub, pass_fds=[*fds.values()]
                 )
         try:
             self._of_this_hub.enter_context(teardown.ending_group(self._process.pid))

@@ -79,7 +79,7 @@ def importable_name(name: str, model: Model | type[Model] | None) -> str:
 
 
 def build_model(config: Config, factory: Any = None) -> Model:
-    found = factory or find_model_class(config.model)
+    found = find_model_class(config.model) if factory is None else factory
     model = found if isinstance(found, Model) else _construct(found, config)
     if not isinstance(model, Model):
         raise Error("bad_config", f"{config.model} does not derive from tempoact.Model")
@@ -151,7 +151,7 @@ def _import(where: str) -> Any:
         return sys.modules[name]
     # By hand, because an import that is cut short would discard the module.
     module = sys.modules[name] = util.module_from_spec(spec)
-    _importing.active = True
+    was_active, _importing.active = getattr(_importing, "active", False), True
     try:
         spec.loader.exec_module(module)
     except _ReachedServe:
@@ -160,5 +160,8 @@ def _import(where: str) -> Any:
         del sys.modules[name]
         raise
     finally:
-        _importing.active = False
+        _importing.active = was_active
+    package, _, own_name = name.rpartition(".")
+    if package in sys.modules:
+        setattr(sys.modules[package], own_name, module)
     return module

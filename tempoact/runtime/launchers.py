@@ -103,6 +103,7 @@ class ProcessLauncher(Launcher):
     def __init__(self, config: Config, on_exit: Callable[[WorkerExited], None]) -> None:
         super().__init__(config, on_exit)
         self._processes: dict[str, _Spawned] = {}
+        self._folder = children.working_folder()
 
     def start(self, spec: WorkerSpec) -> None:
         config = self._config
@@ -119,6 +120,7 @@ class ProcessLauncher(Launcher):
                     cleanup.callback(os.close, end)
                 process = children.spawn(
                     "worker",
+                    self._folder,
                     arguments | {"answer_fd": fd},
                     cleanup,
                     pass_fds=[fd],

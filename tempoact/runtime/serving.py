@@ -130,7 +130,8 @@ class Runtime:
         for name, pool in self._config.pools().items():
             if pool.workers or pool.max_workers:
                 # Here, because the caller may be in the middle of importing the model's module.
-                factory = models.get(name) or find_model_class(pool.model)
+                given = models.get(name)
+                factory = find_model_class(pool.model) if given is None else given
                 make_models[name] = partial(build_model, pool, factory)
         self._private_address = f"inproc://tempoact-{secrets.token_hex(8)}"
         hub = Hub(self._config, self._private_address)

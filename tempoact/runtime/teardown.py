@@ -22,16 +22,21 @@ kill -s KILL -- "-$1"
 def ending_group(leader_pid: int) -> Iterator[None]:
     """End a process group when the block ends, or when this process does, even by SIGKILL.
 
-    A shell waits for the end of a pipe that only this process holds.
+    A shell waits for a line on a pipe, or for its end. A forked child may hold the pipe open.
     """
+    pid = os.getpid()
     with subprocess.Popen(
         ["/bin/sh", "-c", _END_GROUP, "tempoact-cleanup", str(leader_pid)],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ):
-        yield
+    ) as shell:
+        try:
+            yield
+        finally:
+            if os.getpid() == pid:  # a forked child would end its parent's group
+                shell.communicate(b"\n")
 
 
 @contextmanager

@@ -77,6 +77,40 @@ def test_a_forked_child_is_refused_the_parents_client_and_can_make_its_own(isola
     assert output_of("-c", FORKS, isolation) == ["closed True"] * 7 + ["6 7", "2"]
 
 
+RESTLESS = """
+import faulthandler, multiprocessing, os, signal, time, warnings
+import tempoact
+from support import PATIENCE_S, wait_for
+warnings.simplefilter("ignore", DeprecationWarning)
+faulthandler.dump_traceback_later(2.5 * PATIENCE_S, exit=True)
+
+def outlast(parent):  # as a data loader's processes do
+    while os.getppid() == parent:
+        time.sleep(0.1)
+
+with tempoact.serve(model="./mine.py:Adder", store="names", isolation="process") as runtime:
+    with tempoact.connect(runtime.address, timeout=PATIENCE_S) as client:
+        with client.open(name="ann") as session:
+            worker = session.step({"add": 1}).data["pid"]
+    forking = multiprocessing.get_context("fork")
+    forking.Process(target=outlast, args=[os.getpid()], daemon=True).start()
+    os.chdir("elsewhere")
+    os.kill(worker, signal.SIGKILL), os.kill(hub := runtime._hub_pid, signal.SIGKILL)
+    wait_for(lambda: runtime._hub_pid != hub)
+    with tempoact.connect(runtime.address, timeout=PATIENCE_S) as client:
+        print(client.open(name="ann").step({"add": 1}).data["values"][0])
+print("closed")
+"""
+
+
+def test_a_server_restarts_and_closes_after_its_program_has_forked_and_changed_folder(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "mine.py").write_text("from support import Adder")
+    (tmp_path / "json.py").write_text("raise SystemExit('it hides the standard one')")
+    (script := tmp_path / "elsewhere/script.py").write_text(RESTLESS)
+    assert output_of(script, cwd=tmp_path) == ["2", "closed"]
+
+
 PARENT = """
 import multiprocessing, os, signal, subprocess, time, warnings
 import tempoact

@@ -1,6 +1,7 @@
 """Addresses, numbers and names in the forms that people write them, and servers still loading."""
 
 import asyncio
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,14 @@ from unicodedata import normalize
 
 import numpy as np
 import pytest
-from support import Adder, SlowToLoad, wait_until_told_of_loading
+from support import Adder, Gated, SlowToLoad, wait_until_told_of_loading
 
 import tempoact
 from tempoact.bridges.options import Options
 from tempoact.bridges.robot_sessions import checked_id
 from tempoact.cli import main
 from tempoact.config import load_config
+from tempoact.runtime.importing import find_model_class
 from tempoact.transport import curve
 
 COMPOSED, DECOMPOSED = (normalize(form, "bras-é") for form in ("NFC", "NFD"))
@@ -165,3 +167,56 @@ def test_a_public_key_in_place_of_a_key_file_is_named_as_such(tmp_path):
     curve.generate_key(tmp_path, "client", "ann")
     with pytest.raises(tempoact.Error, match="only a public key"):
         curve.read_keys(tmp_path / "allowed/client/ann.pub")
+
+
+def test_an_ipc_path_is_taken_from_a_dead_server_but_not_from_a_live_one_or_a_file(tmp_path):
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(tmp_path / "hub"))
+    (tmp_path / "notes").write_text("kept")
+    with tempoact.serve(model=Adder(), bind=f"ipc://{tmp_path}/hub"):
+        for name, cause in (("hub", "already in use"), ("notes", "not a socket")):
+            with pytest.raises(tempoact.Error, match=cause) as caught:
+                tempoact.serve(model=Adder(), bind=f"ipc://{tmp_path}/{name}").close()
+            assert caught.value.code == "start_failed"
+    assert (tmp_path / "notes").read_text() == "kept"
+
+
+def test_an_instance_is_served_even_if_it_has_a_length_of_zero():
+    class Counting(Gated):
+        def __len__(self):
+            return self.open_states
+
+    model = Counting()
+    with tempoact.serve(model=model) as runtime, tempoact.connect(runtime.address) as client:
+        client.open().step({"add": 3})
+    assert model.batches == [[3]]
+
+
+@pytest.fixture
+def own_modules(tmp_path, monkeypatch):
+    """A folder to import from, whose modules begin with `own_` and are forgotten afterwards."""
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    for name in [name for name in sys.modules if name.startswith("own_")]:
+        del sys.modules[name]
+
+
+def test_a_module_that_was_loaded_by_name_is_in_its_package_as_after_an_import(own_modules):
+    (own_modules / "own_package").mkdir()
+    (own_modules / "own_package/models.py").write_text("from support import Adder")
+    find_model_class("own_package.models:Adder")
+    import own_package.models
+
+    assert own_package.models.Adder is Adder
+
+
+def test_a_script_that_loads_another_model_first_still_stops_at_its_serve(own_modules):
+    (own_modules / "own_other.py").write_text("from support import Adder")
+    (own_modules / "own_script.py").write_text(
+        "import tempoact\n"
+        "from support import Adder\n"
+        "tempoact.check('own_other:Adder')\n"
+        "tempoact.serve(model=Adder).close()\n"
+        "raise AssertionError('a worker has started a server of its own')\n"
+    )
+    assert find_model_class("own_script:Adder") is Adder
