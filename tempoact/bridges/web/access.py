@@ -122,7 +122,9 @@ class Access:
             raise Error("forbidden", "the token is wrong" if token else "this server needs a token")
         return is_own_user and self._own_user_operates
 
-    def identify(self, token: str, ticket: str, *, watches: bool) -> Visitor:
+    def identify(
+        self, token: str, ticket: str, *, watches: bool, is_own_user: bool = False
+    ) -> Visitor:
         """Who has come to play, or to watch a player."""
         secret = self.options.ticket_secret
         if secret and ticket:
@@ -133,8 +135,8 @@ class Access:
             raise Error("forbidden", "this server takes no tickets: [web] has no 'ticket_secret'")
         if watches and not secret:  # the link is enough, or sharing it would share the token
             return Visitor(right="watch")
-        self.admit(token)
-        return Visitor()
+        is_operator = self.admit(token, is_own_user=is_own_user)
+        return Visitor(is_guest=not is_operator and (bool(secret) or self._own_user_operates))
 
     def _answers_to(self, host: str) -> bool:
         if is_loopback(f"{host}:{self.port}"):

@@ -226,7 +226,9 @@ class Seat:
         stay = Stay(self._shelf, entrance.world, self.recording, is_new=entrance.origin is not None)
         is_rewind = "parent" in (entrance.origin or ())
         try:
-            await stay.prepare(self.world, is_rewind=is_rewind and self.is_kept)
+            await stay.prepare(
+                self.world, is_rewind=is_rewind and self.is_kept, is_guest=self.visitor.is_guest
+            )
             session = await self._open_next(entrance, stay, old)
             self._sit(session, stay, is_rewind=is_rewind)
         except Error as error:

@@ -137,12 +137,13 @@ class _Frontend:
         """A page is told why its connection ends, unless it has closed the connection itself."""
         assert socket.request is not None
         page = wire.Page(socket, self._config.lease_s)
+        descriptor = socket.transport.get_extra_info("socket").fileno()  # -1 once it has closed
+        is_own = descriptor >= 0 and is_own_user(descriptor)
         try:
             hello = await asyncio.wait_for(page.receive(wire.Hello), _GREETING_TIMEOUT_S)
             if socket.request.path.startswith(_PLAY):
-                await Visit(seating, page, hello, self._identify(seating, hello)).serve()
+                await Visit(seating, page, hello, self._identify(seating, hello, is_own)).serve()
             else:
-                is_own = is_own_user(socket.transport.get_extra_info("socket").fileno())
                 operator = self._access.admit(hello.token, is_own_user=is_own)
                 await console.serve(page, operator=operator)
         except ConnectionClosed:
@@ -152,10 +153,11 @@ class _Frontend:
         except Error as error:
             await page.send_error("ended", error)
 
-    def _identify(self, seating: Seating, hello: wire.Hello) -> Visitor:
+    def _identify(self, seating: Seating, hello: wire.Hello, is_own: bool) -> Visitor:
         if hello.relay and seating.is_relay(hello.watch, hello.relay):
             return Visitor(right="watch")
-        return self._access.identify(hello.token, hello.ticket, watches=bool(hello.watch))
+        watches = bool(hello.watch)
+        return self._access.identify(hello.token, hello.ticket, watches=watches, is_own_user=is_own)
 
 
 def _listen(access: Access, config: Config) -> Listener:

@@ -28,7 +28,8 @@ from tempoact.transport.wire.video import Video
 _SHARES = 16  # one player has one of them, of the bytes of all worlds
 _LEAST_WORLDS = 2  # that a player has whatever their size: the one in play, and one to go back to
 _MOST_WORLDS = 100_000  # of all players, since their sizes are added up for each new one
-_REWIND_ROOM = 1.25  # of those two limits, or a tap would turn a kept world into one that is not
+_GUEST_ROOM = 0.5  # of those two limits, since one guest can take any number of players' shares
+_REWIND_ROOM = 0.25  # more, or a tap would turn a kept world into one that is not
 _SWEEP_EVERY_S = 600.0
 
 
@@ -70,15 +71,17 @@ class Shelf:
         found = [kept for kept in found if kept.world.player[DIGEST_CHARACTERS:] == self.site]
         return min(found, key=lambda kept: kept.world.relay is None, default=None)
 
-    async def add(self, world: World, before: World | None, *, is_rewind: bool) -> bool:
+    async def add(
+        self, world: World, before: World | None, *, is_rewind: bool, is_guest: bool
+    ) -> bool:
         """Return whether it can be kept. No other player's world makes room for it."""
+        room = (_GUEST_ROOM if is_guest else 1) + _REWIND_ROOM * is_rewind
 
         def add(worlds: Worlds) -> bool:
             count, nbytes = worlds.total()
             fullness = max(count / _MOST_WORLDS, nbytes / self._most_bytes)
             self._is_full = fullness >= 1
-            has_room = fullness < (_REWIND_ROOM if is_rewind else 1)
-            if not has_room or size.stored_bytes(worlds.database) >= self._store_bytes:
+            if fullness >= room or size.stored_bytes(worlds.database) >= self._store_bytes:
                 return False
             for kept in worlds.of_player(world.player, time.time()):
                 if kept.world.id == world.id:

@@ -23,11 +23,13 @@ class Stay:
         self._noted_at = -math.inf
         self._has_news = False  # since its picture was made
 
-    async def prepare(self, before: World | None, *, is_rewind: bool) -> None:
+    async def prepare(self, before: World | None, *, is_rewind: bool, is_guest: bool) -> None:
         """Before its session opens, or a crash could leave a session that nothing would find."""
         self.world.played_at = time.time()
         if self.is_new:
-            self.is_kept = await self._shelf.add(self.world, before, is_rewind=is_rewind)
+            self.is_kept = await self._shelf.add(
+                self.world, before, is_rewind=is_rewind, is_guest=is_guest
+            )
 
     async def give_up(self) -> None:
         """Its session has not opened."""

@@ -28,6 +28,7 @@ class Visitor(Struct, frozen=True):
     expires_at: float = math.inf  # Unix time
     model: str = ""
     player: str = ""  # whom their worlds belong to
+    is_guest: bool = False  # they can come again as another player, where others are known
 
 
 class _Claims(Struct):

@@ -16,6 +16,7 @@ from web_fixtures import (
     SECRET,
     Keeper,
     colour,
+    image_file,
     let_time_pass,
     open_tab,
     refused,
@@ -25,7 +26,7 @@ from web_fixtures import (
 
 import tempoact
 from tempoact.bench.postgres import find_programs, running_postgres
-from tempoact.bridges.web import relays
+from tempoact.bridges.web import relays, server
 from tempoact.bridges.web.shelf import Shelf
 from tempoact.store.worlds import Worlds
 
@@ -59,7 +60,9 @@ def test_one_player_can_neither_list_nor_open_nor_delete_anothers_worlds(tmp_pat
         for owner in (ADA, {"ticket": sign("Ada\udc00")}):
             with open_tab(runtime, token=token, hello=owner | {"tab": "one"}) as tab:
                 worlds = [tab.open()["key"], tab.open()["key"]]
-                for hello in strangers:
+                listed = next(name for name in program.names() if name.endswith(worlds[0]))
+                readers = [{"browser": listed}, {"browser": listed.split("/")[1]}]
+                for hello in strangers + readers:
                     with open_tab(runtime, token=token, hello=hello | {"tab": "one"}) as stranger:
                         assert not {*stranger.worlds()} & {*worlds}
                         for world in (*worlds, "0123456789abcdef"):
@@ -206,6 +209,28 @@ def test_no_player_fills_the_store_or_pushes_out_anothers_worlds(tmp_path):
         assert not is_kept and ada.worlds() == kept[::-1]
         with tempoact.connect(runtime.address) as program:
             program.open(name="there is room").close()
+
+
+@pytest.mark.parametrize("has_tickets", [False, True], ids=["by default", "beside tickets"])
+def test_a_guest_who_poses_as_many_leaves_room_for_known_players(
+    tmp_path, monkeypatch, has_tickets
+):
+    web = {"ticket_secret": SECRET, "token": "player-0123456789"} if has_tickets else {}
+    picture = image_file((100, 100))  # 30 kB a world
+    with serve(tmp_path, web | {"kept_bytes": 400_000}) as runtime:
+
+        def are_kept(**options):
+            """A new world, and then a rewind of it."""
+            with open_tab(runtime, token=web.get("token", ""), **options) as tab:
+                is_kept = tab.open(picture)["kept"]
+                tab.play(2)
+                return is_kept, tab.change("rewind", seconds=0.04)["kept"]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(server, "is_own_user", lambda _: False)
+            assert all(are_kept())
+            wait_for(lambda: not any(are_kept()))  # each time as a new browser
+        assert all(are_kept(hello={"ticket": sign()} if has_tickets else ADA))
 
 
 def test_a_rewind_is_kept_even_when_new_worlds_are_not(tmp_path, monkeypatch):
