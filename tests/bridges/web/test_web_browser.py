@@ -25,6 +25,34 @@ OWN_PLAYER = """async () => {
   window.notices = [];
   player.addEventListener("notice", ({ detail }) => notices.push(detail.code));
 }"""
+# `socket` is the latest, and `asked` has the types of all that the page has sent.
+OWN_SOCKET = """async () => {
+  const { send } = WebSocket.prototype;
+  window.asked = [];
+  WebSocket.prototype.send = function (data) {
+    send.call(this, data);
+    window.socket = this;
+    if (typeof data === "string") asked.push(JSON.parse(data).type);
+    if (asked.at(-1) === "return") window.onReturn?.();
+  };
+  const { Player } = await import("./tempoact.js");
+  window.player = new Player("./", document.createElement("canvas"), { remember: false });
+}"""
+# The bridge hears neither of the pause, nor that the socket has been given up.
+PAUSE_IN_SILENCE = "socket.send = socket.close = () => {}, player.pause(), socket.onclose()"
+# The picture is ready just as the next connection is asking for the old world.
+OPEN_ACROSS_A_CUT = """async () => {
+  const canvas = document.createElement("canvas");
+  canvas.getContext("2d");
+  const image = await new Promise((resolve) => canvas.toBlob(resolve));
+  const { toBlob } = HTMLCanvasElement.prototype;
+  HTMLCanvasElement.prototype.toBlob = (give) => {
+    HTMLCanvasElement.prototype.toBlob = toBlob;
+    window.onReturn = () => give(image);
+    socket.onclose();
+  };
+  player.open({ image });
+}"""
 
 
 def last_words(page):
@@ -72,11 +100,12 @@ def test_keys_steer_only_their_own_page(visit):
         watch(other)
 
 
-def test_the_newer_of_opposite_keys_wins_and_a_tap_is_never_lost(visit):
+def test_the_newer_of_opposite_keys_wins_no_tap_is_lost_and_no_key_sticks(visit):
     model = Dial()
     with tempoact.serve(model=model, web={}) as runtime:
         model.forget()
-        keyboard = visit(runtime).keyboard
+        page = visit(runtime)
+        keyboard = page.keyboard
         for act, key, expected in [
             (keyboard.down, "w", "W"),
             (keyboard.down, "s", "S"),
@@ -89,6 +118,17 @@ def test_the_newer_of_opposite_keys_wins_and_a_tap_is_never_lost(visit):
             wait_for(lambda: model.inputs[-1:] == [{"keys": expected}])  # noqa: B023
         keyboard.press("d")
         wait_for(lambda: {"keys": "D"} in model.inputs and model.inputs[-1] == {"keys": ""})
+
+        page.evaluate("document.body.onkeyup = (event) => event.stopPropagation(), 0")
+        for release in [
+            lambda: keyboard.up("w"),
+            lambda: keyboard.press("Meta"),  # under which macOS sends no other keyup
+            lambda: page.dispatch_event("h1", "contextmenu"),  # as under a menu
+        ]:
+            keyboard.down("w")
+            wait_for(lambda: model.inputs[-1] == {"keys": "W"})
+            release()
+            wait_for(lambda: model.inputs[-1] == {"keys": ""})
 
 
 def test_a_hidden_or_idle_page_pauses(visit):
@@ -119,6 +159,8 @@ def test_a_model_that_pauses_has_the_page_say_so_until_the_next_key(visit, frame
         page.keyboard.down("j")  # a key that is held keeps the page from pausing by itself
         wait_for_state(page, "paused")
         assert session_of(runtime, page)["state"] == "idle"
+        page.keyboard.up("j")
+        page.wait_for_selector("[data-key=J]:not(.down)")
         page.keyboard.down("w")
         watch(page)
 
@@ -228,6 +270,34 @@ def test_the_client_explains_bad_arguments_and_keeps_its_world(new_page):
             page.evaluate(f"player.hold({{ prompt: '{prompt}' }}), {then}")
             wait_for(lambda: model.inputs[-3:] == [{"keys": "", "prompt": prompt}] * 3)  # noqa: B023
         assert page.evaluate("player.world.session") == session
+
+
+def test_a_cut_undoes_no_pause_drops_no_request_and_begins_no_world(new_page):
+    with tempoact.serve(model=Dial(fields=("image",)), lease_s=100, web={}) as runtime:
+        page = new_page(runtime.addresses["web"] + "#watch=nobody")
+        wait_for_state(page, "ended")  # so that the page's own player is out of the way
+        page.evaluate(OWN_SOCKET)
+        page.evaluate("player.press('W')")
+
+        def reach(state):
+            wait_for(lambda: page.evaluate("player.state") == state)
+            return page.evaluate("player.world")
+
+        first = reach("playing")
+        page.evaluate(PAUSE_IN_SILENCE)
+        reach("paused")
+        wait_for(lambda: sessions(runtime)[first["session"]]["state"] == "idle")
+
+        page.evaluate(OPEN_ACROSS_A_CUT)
+        assert reach("playing")["id"] != first["id"]
+
+        page.evaluate("player.delete(player.world.id)")
+        reach("ended")
+        page.evaluate("socket.onclose()")
+        assert [each["id"] for each in page.evaluate("player.worlds()")] == [first["id"]]
+        assert (page.evaluate("player.state"), page.evaluate("asked").count("open")) == ("ended", 2)
+        page.evaluate("player.reconnect()")
+        reach("playing")
 
 
 def test_a_page_says_when_it_is_queued_refused_or_without_a_token(visit):

@@ -245,7 +245,9 @@ export class Player extends EventTarget {
     this.#stream.playback.reset();
     const prompt = this.#status?.prompt ?? this.#reopening?.prompt;
     const mayReturn = this.#status && (watch || this.#status.key);
-    this.#status = mayReturn ? { ...this.#status, state: "opening" } : undefined;
+    // A new connection must not begin a world in place of one that was deleted or has finished.
+    const isOver = !mayReturn && !this.#insists && this.#status?.session && this.#status.state === "ended";
+    if (!isOver) this.#status = mayReturn ? { ...this.#status, state: "opening" } : undefined;
     let hasWorld = false;
     try {
       hasWorld = await (watch ? this.#join() : this.#return());
@@ -256,10 +258,10 @@ export class Player extends EventTarget {
     this.#hasReturned = true;
     this.#insists = false;
     if (!this.#changes || hasWorld) this.#isFull = false;
-    if (!hasWorld) this.#status = undefined;
+    if (!hasWorld && !isOver) this.#status = undefined;
     this.#isEntering = hasWorld;
     this.#requests.open();
-    const isEmpty = !hasWorld && !this.#changes && !this.#error;
+    const isEmpty = !hasWorld && !isOver && !this.#changes && !this.#error;
     if (isEmpty && (autoOpen || this.#reopening)) this.open({ ...this.#reopening, prompt }).catch(() => {});
     this.#update();
   }
@@ -408,7 +410,6 @@ export class Player extends EventTarget {
         }
         this.#isFull = true;
         this.#dialLater(RETRY_MS + (file?.size ?? 0) / RESENT_BYTES_PER_MS);
-        await this.#requests.connected;
       }
     } finally {
       this.#isFull = false;

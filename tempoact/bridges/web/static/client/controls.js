@@ -55,8 +55,7 @@ export class Controls {
       this.#presses = [...this.#presses.filter((x) => x.key !== key || !x.released), { key, source }];
       this.#onChange([key]);
     } else if (held && !down) {
-      held.released = true;
-      this.#sweep();
+      this.#release([held]);
     }
   }
 
@@ -77,13 +76,18 @@ export class Controls {
     if (canvas.tabIndex < 0) canvas.tabIndex = 0;
     canvas.style.touchAction = "none";
     const on = (target, type, listener) => target.addEventListener(type, listener, { signal });
+    const always = (type, listener) => addEventListener(type, listener, { signal, capture: true });
     on(keyboard, "keydown", (event) => {
       if (!this.#isShortcut(event) && this.#setCode(event.code, true)) event.preventDefault();
     });
-    on(window, "keyup", (event) => this.#setCode(event.code, false));
-    on(window, "blur", () => this.#releaseAll()); // no keyup will come
+    always("keyup", (event) => this.#setCode(event.code, false));
+    // No keyup comes to a window without the focus, under a menu, or on macOS while Command is down.
+    const isButton = (press) => this.#keyOf(press.source);
+    on(window, "blur", () => this.#release(this.#presses));
+    on(window, "contextmenu", (event) => event.defaultPrevented || this.#release(this.#presses.filter(isButton)));
+    always("keyup", ({ key }) => key === "Meta" && this.#release(this.#presses.filter(isButton)));
     on(canvas, "mousedown", (event) => this.#setCode(`Mouse${event.button}`, true));
-    on(window, "mouseup", (event) => this.#setCode(`Mouse${event.button}`, false));
+    always("mouseup", (event) => this.#setCode(`Mouse${event.button}`, false));
     on(canvas, "contextmenu", (event) => this.#keyOf("Mouse2") && event.preventDefault());
     on(canvas, "pointerdown", ({ pointerId: id, clientX, clientY }) => {
       canvas.setPointerCapture(id);
@@ -158,8 +162,8 @@ export class Controls {
     return pair?.replace(key, "");
   }
 
-  #releaseAll() {
-    for (const press of this.#presses) press.released = true;
+  #release(presses) {
+    for (const press of presses) press.released = true;
     this.#sweep();
   }
 

@@ -17,7 +17,7 @@ export class Requests {
   #link;
   #onProgress;
   #last = Promise.resolve();
-  #connection;
+  #connection; // settles when there is one, or no hope of one
   #ending; // why there will be no connection unasked
   #call; // { resolve, reject, type, fields, file, sentBytes, isAsked, pieces, receivedBytes }
 
@@ -28,13 +28,8 @@ export class Requests {
     this.#disconnect();
   }
 
-  /** Settles when there is a connection, or no hope of one. */
-  get connected() {
-    return this.#connection.promise;
-  }
-
   inTurn(work) {
-    const done = this.#last.then(() => this.connected).then(work);
+    const done = this.#last.then(() => this.#connection.promise).then(work);
     this.#last = done.catch(() => {});
     return done;
   }
@@ -42,14 +37,14 @@ export class Requests {
   /** A request that loses its connection may have been carried out, so it asks again to find out. */
   async call(type, fields, file) {
     for (let tries = 1; ; tries++) {
+      if (this.#ending) throw this.#ending;
+      await this.#connection.promise; // also at first, since it may have been lost while a file was being read
       try {
         return await this.callOnce(type, fields, file);
       } catch (error) {
         error.wasRepeated = tries > 1;
         if (error.code !== "disconnected" || tries === MOST_TRIES) throw error;
       }
-      if (this.#ending) throw this.#ending;
-      await this.connected;
     }
   }
 

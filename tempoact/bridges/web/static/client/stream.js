@@ -72,10 +72,12 @@ export class Stream {
       if (status.key !== before?.key) this.held.dropPrompt();
     }
     this.#paused ||= status.spent === this.#inputId; // the model waits for the next input
+    if (status.spent) this.controls.noteApplied(status.spent); // its last chunk may have been empty
     const isNew = isNewSession || before?.state !== "live";
     if (isNew || (before.paused && !status.paused && this.#options.watch)) this.#startedAt = performance.now();
-    if (document.hidden) this.pause();
-    else if (isNew && !this.#paused) this.#sendInput([]);
+    if (isNew && this.#paused) this.#link.send("pause"); // the last socket may not have delivered it
+    else if (document.hidden) this.pause();
+    else if (isNew) this.#sendInput([]);
   }
 
   takeChunk(chunk) {
