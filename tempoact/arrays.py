@@ -7,6 +7,7 @@ its meaning.
 import math
 import struct
 import sys
+from collections import UserList, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -46,7 +47,28 @@ def as_array(value: Any) -> np.ndarray | None:
         array = np.asarray(value)
     except Exception as error:  # from the value's own code
         raise ValueError(f"is a {type(value).__name__} that NumPy cannot read: {error}") from None
+    if isinstance(value, deque | UserList) and array.dtype != object:
+        _check_elements(value, array.dtype, type(value).__name__)
     return None if array.dtype == object and not array.ndim else array
+
+
+def _check_elements(values: Any, dtype: np.dtype, holder: str) -> None:
+    """NumPy gives all elements one type, even if that turns a number into text or rounds it."""
+    for each in values:
+        if isinstance(each, list | tuple | deque | UserList):
+            _check_elements(each, dtype, holder)
+            continue
+        try:
+            own = as_array(each)
+        except ValueError as error:
+            raise ValueError(f"has an element that {error}") from None
+        if own is None or own.dtype.kind == dtype.kind:
+            continue
+        is_rounded = own.dtype.kind in "iu" and own.astype(dtype).tolist() != own.tolist()
+        if is_rounded or dtype.kind == "U":
+            raise ValueError(
+                f"is a {holder} of mixed types, which one array would change: make it a list"
+            )
 
 
 def _check_mode(image: Any) -> None:

@@ -82,6 +82,9 @@ REFUSED = {
     "a transparent level": lambda x: reopened(x, transparency=0),
     "copy it to the host first": lambda x: OnAnotherDevice(),
     "inhomogeneous": lambda x: collections.deque([x[0], x[1, 1:]]),
+    "mixed types": lambda x: collections.deque([(2**60 + 1, 0.5)]),
+    "make it a list": lambda x: collections.UserList([1, "a"]),
+    "an element that has masked": lambda x: collections.deque([np.ma.masked_less(x, 2)]),
 }
 either_size = pytest.mark.parametrize("columns", [3, 5000])  # small parts take another path
 
@@ -94,6 +97,12 @@ def assert_plain(got, kind, columns=3):
     expected = sample(columns).ravel() if kind == "array.array" else sample(columns)
     assert type(got) is np.ndarray
     np.testing.assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.parametrize("values", [[1, 2.5], [True, 2], ["a", "bc"], [(2**60, 0.5)], []])
+def test_a_deque_whose_elements_keep_their_values_is_sent(values):
+    sent = unpack(pack(collections.deque(values)))
+    assert np.asarray(sent).tolist() == [list(x) if type(x) is tuple else x for x in values]
 
 
 def tagged(orientation):
