@@ -1,5 +1,8 @@
 """What a client keeps, sends and says when its calls run out of time."""
 
+import asyncio
+from itertools import accumulate
+
 import numpy as np
 import pytest
 from proxy import Proxy
@@ -75,3 +78,38 @@ def test_calls_that_gave_up_on_a_lost_server_do_not_reach_the_next():
         proxy.cut_and_mend()
         status = client.status()
         assert status["workers"][0]["state"] == "ready" and "admitted" not in status["counters"]
+
+
+def test_steps_that_wait_for_room_apply_in_the_order_of_their_calls():
+    async def step_all(address):
+        async with tempoact.connect_async(address, timeout=PATIENCE_S) as client:
+            session = await client.open()
+            return await asyncio.gather(*(session.step({"add": add}) for add in range(40)))
+
+    with tempoact.serve(model=Adder, input_window=2) as runtime:
+        chunks = asyncio.run(step_all(runtime.address))
+    assert [chunk.data["values"][0] for chunk in chunks] == list(accumulate(range(40)))
+
+
+@pytest.mark.parametrize("read", ["chunks", "frames"])
+def test_a_step_that_unread_answers_hold_back_goes_out_once_they_are_read(read):
+    async def step_and_read(address):
+        async with tempoact.connect_async(address, timeout=10 * PATIENCE_S) as client:
+            session = await client.open(delivery="lossless")
+            model.gate.clear()
+            for add in (1, 2):
+                with pytest.raises(tempoact.Error, match="no answer"):
+                    await session.step({"add": add}, timeout=0.01)
+            model.gate.set()
+            wait_for(lambda: len(session._remote.playback) == 2)
+            await client.status()  # all that the server had to say has come by now
+            stepping = asyncio.ensure_future(session.step({"add": 4}))
+            await asyncio.sleep(0)
+            reader = getattr(session, read)()
+            for _ in range(1 if read == "chunks" else model.chunk_items):
+                await anext(reader)
+            return await asyncio.wait_for(stepping, PATIENCE_S)
+
+    model = Gated()
+    with tempoact.serve(model=model, buffer_chunks=1) as runtime:
+        assert asyncio.run(step_and_read(runtime.address)).data["values"][0] == 7
