@@ -25,6 +25,8 @@ from tempoact.sdk.saves import Saved
 from tempoact.transport.wire.payload import Payload, unpack
 
 _QUIET_ENDS = ("closed", "end_of_stream")
+# What a copy's request gets when its original leaves the hub, whether or not it will be back.
+_OUTAGES = ("closed", "disconnected", "loading", "unknown_session")
 _POLL_S = 0.2
 _VECTORS_REVISION = 3
 _STEP_NOT_SENT = (
@@ -90,6 +92,7 @@ def leave(actor: ClientActor) -> Operation[None]:
     for session in list(actor.sessions.values()):
         actor.close(session)
     yield from request(actor, client.Goodbye)
+    actor.stop()  # or a call that crossed the goodbye would take the hang-up for an outage
 
 
 def request(actor: ClientActor, make: Callable[[int], client.Request]) -> Operation[Payload]:
@@ -158,11 +161,30 @@ def _pause(actor: ClientActor) -> Operation[None]:
         yield Wait(actor.waiters, until)
 
 
-def _reach(session: RemoteSession) -> Operation[None]:
-    """A named session may be on its way back from the store."""
-    while session.outlives_hub and not session.attached:
-        yield Wait(session.waiters)
-    session.check_open()
+def _copy(
+    actor: ClientActor,
+    session: RemoteSession,
+    attempt: Callable[[], Operation[Result]],
+    retried: Sequence[str] = _OUTAGES,
+) -> Operation[Result]:
+    """A save or a fork waits for its session through a restart of the hub, as a step does."""
+    while True:
+        while not (session.attached or session.closed):
+            yield Wait(session.waiters)
+        session.check_open()
+        try:
+            return (yield from attempt())
+        except Error as error:
+            if error.code not in retried:
+                raise
+            loading = error.message if error.code == "loading" else ""
+        session.check_open()
+        try:
+            yield from _pause(actor)
+        except Error as error:
+            if loading and error.code == "timeout":
+                raise Error("loading", loading) from None
+            raise
 
 
 def migrate(actor: ClientActor, session_id: str, worker_id: str) -> Operation[None]:
@@ -174,11 +196,14 @@ def drain(actor: ClientActor, worker_id: str, undo: bool) -> Operation[None]:
 
 
 def save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> Operation[Saved]:
-    yield from _reach(session)
+    return _copy(actor, session, partial(_save, actor, session, at, compact))
+
+
+def _save(actor: ClientActor, session: RemoteSession, at: Any, compact: bool) -> Operation[Saved]:
     if at is not None and not compact:  # only a worker can make a whole state of the past
-        past = yield from fork(actor, session, at)
+        past = yield from _fork(actor, session, at)
         try:
-            return (yield from save(actor, past, None, False))
+            return (yield from _save(actor, past, None, False))
         finally:
             actor.close(past)
     asking = partial(
@@ -244,11 +269,18 @@ def recorded(
 def fork(
     actor: ClientActor, session: RemoteSession, at: Any, name: str | None = None, seed: Any = None
 ) -> Operation[RemoteSession]:
-    yield from _reach(session)
+    """A fork whose answer was lost may have taken its name, so it is not asked for again."""
+    retried = _OUTAGES if name is None else ("unknown_session",)
+    return _copy(actor, session, partial(_fork, actor, session, at, name, seed), retried)
+
+
+def _fork(
+    actor: ClientActor, session: RemoteSession, at: Any, name: str | None = None, seed: Any = None
+) -> Operation[RemoteSession]:
     if at is not None and seed is not None:  # a seed needs a whole state, which the past lacks
-        past = yield from fork(actor, session, at)
+        past = yield from _fork(actor, session, at)
         try:
-            return (yield from fork(actor, past, None, name, seed))
+            return (yield from _fork(actor, past, None, name, seed))
         finally:
             actor.close(past)
     spec = replace(arguments.renamed(session.spec), snapshot_bytes=0, chunks=[], fingerprint="")
