@@ -153,7 +153,9 @@ class Gateway(Actor):
             self._greet(message, sender, peer)
             return
         if type(message) not in peer.rights:
-            raise _forbid(peer, f"send {type(message).__name__}")
+            is_joining = isinstance(message, client.Configure)  # which a worker sends first
+            deed = "join as a worker" if is_joining else f"send {type(message).__name__}"
+            raise _forbid(peer, deed)
         if not isinstance(message, _UNMETERED):
             self._meter(peer, message)
         self._check(message, peer)

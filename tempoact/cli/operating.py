@@ -157,11 +157,7 @@ def _build_worker(worker_id: str, options: Options) -> Worker:
     hub = Connection(options.join, options.key, options.insecure, options.timeout)
     hub.greet()
     with Client(hub):
-        try:
-            shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE))
-        except Error as error:  # only a worker sends that, and its user has never heard of it
-            text = error.message.replace("send Configure", "join as a worker")
-            raise Error(error.code, text) from None
+        shared = hub.run(operations.configure(hub.actor, options.pool, cluster.RELEASE))
     address, *other_hubs = hub.addresses
     if not (options.key or options.insecure or is_served_by_own_user(address, options.timeout)):
         text = "belongs to another user, whose config would name the code that runs here"

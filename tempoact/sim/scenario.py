@@ -41,7 +41,6 @@ HEALING_S = 90.0
 CROWDED_S = 20.0  # after which users make room for a session that waits
 _MOST_DEATHS = 3  # of workers, by one input or init
 _MOST_ELUSIVE_DEATHS = 5
-_SPOILING = ("open", "commit", "restore")  # an error in any other method leaves the state
 _POOLS = {"first": ("w0", "w1", "w2"), "second": ("w3", "w4")}
 _PROFILE = Profile(
     model="HashChain",
@@ -197,11 +196,8 @@ class Scenario:
     def _note_failure(self, state: Tree, method: str, way: str, triggered: bool) -> None:
         worker = self.cluster.executing
         if worker and (session := worker.session_in_call(state)):
-            fatal = way != "raise"
-            call = worker.work if method == "batch_key" else method  # as docs/models.md has it
-            offends = fatal or call in _SPOILING or worker.work == "redo"
-            self._witness.histories[session].offences += offends
-            if fatal and triggered:
+            self._witness.note_failure(session, worker.work, method, way)
+            if way != "raise" and triggered:
                 self._count_death(worker, session, method, TRIGGER_OF[method, way])
 
     def _count_death(self, worker: SimulatedWorker, name: str, method: str, trigger: int) -> None:
@@ -376,8 +372,9 @@ class Scenario:
 
     def _check_ends(self) -> None:
         for user in self.users:
-            most = self._witness.hubs - 1 + self._broken_links[user]
-            assert user.lost_links <= most, "a client's link broke for no cause"
+            if self._conditions.hubs == 1:  # with two, a client leaves one after a short silence
+                most = self._witness.hubs - 1 + self._broken_links[user]
+                assert user.lost_links <= most, "a client's link broke for no cause"
             for tracked in user.tracked_sessions.values():
                 closed = tracked.remote.closed
                 if closed and closed.reason in ("lost", "lease_expired"):

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from tempoact.actors.hub.core import members
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.hub.pools.pool import Pool
@@ -19,6 +20,7 @@ from tempoact.transport.wire.codec import Message
 Worker = Process[Any]
 
 _OVERHEAD_BYTES = 256  # that a journal counts for each record
+_SPOILING = ("open", "commit", "restore")  # an error in any other method leaves the state
 _SUSPENDED = (State.SUSPENDED, State.MOVING_SUSPENDED)
 
 
@@ -38,7 +40,8 @@ class History:
     weights: set[str] = field(default_factory=set)  # of the workers that have built its state
     offences: int = 0  # calls of its own that cost a worker or its state
     is_stranded: bool = False  # as it ended, no worker had its version, and the last had left
-    is_cut_off: bool = False  # its client was, for a whole lease
+    is_cut_off: bool = False  # its client was, for long enough to lose its lease
+    has_expired: bool = False  # a hub has ended that lease
     parent: "History | None" = None
     parent_ownerless_s: float = 0.0  # when it was forked
     ending: client.CloseReason | None = None
@@ -112,6 +115,11 @@ class Witness:
                 if self._has_one_address and self._obeyed.get(worker, 0) > hearing.number:
                     hearing.superseded.add(link)
 
+    def note_failure(self, session_id: str, work: str | None, method: str, way: str) -> None:
+        """Of the model, in a call for that session."""
+        call = work if method == "batch_key" else method  # as docs/models.md has it
+        self.histories[session_id].offences += way != "raise" or call in _SPOILING or work == "redo"
+
     def note_snapshot(self, session_id: str) -> None:
         history = self.histories[session_id]
         history.saved_bytes = history.exported_at_bytes
@@ -155,6 +163,7 @@ class Witness:
     def judge(self, closed: client.Closed, hearing: Hearing) -> None:
         """A hub has ended a session. If its client does not hear, the next hub will say "lost"."""
         history = self.histories[closed.session]
+        history.has_expired |= closed.reason == "lease_expired"
         # Only a cut excuses the first of these, and the second is no end.
         if history.ending or closed.reason in ("lease_expired", "parked"):
             return
@@ -170,7 +179,7 @@ class Witness:
     def check_loss(self, closed: client.Closed, *, had_opened: bool) -> None:
         """Call this for each session that its client has seen lost."""
         history = self.histories[closed.session]
-        if history.is_cut_off:
+        if history.is_cut_off and (history.has_expired or closed.code == "disconnected"):
             excuse: str | None = "its client was cut off"
         elif closed.code == "disconnected":
             excuse = None if had_opened else "its link broke as it opened"
@@ -210,8 +219,7 @@ class Witness:
         return any(
             worker.in_service
             and worker.version in versions
-            and worker.claims + sum(x.state not in _SUSPENDED for x in worker.sessions.values())
-            < (self._config.slots or 0)
+            and _used_slots(worker) + (session.spec.rows or 1) <= (self._config.slots or 0)
             for worker in hub.workers.values()
         )
 
@@ -222,3 +230,8 @@ class Witness:
     def _note_lost(self, worker: Worker, lost: cluster.Lost) -> None:
         history = self.histories[lost.session]
         history.is_spoilt |= worker is history.owner
+
+
+def _used_slots(worker: members.Worker) -> int:
+    resident = (each for each in worker.sessions.values() if each.state not in _SUSPENDED)
+    return worker.claims + worker.claimed_rows + sum(each.spec.rows or 1 for each in resident)

@@ -122,13 +122,19 @@ class SimulatedWorker:
     def is_stepping(self) -> bool:
         return isinstance(self._job, local.Run) and self._job.work == "step"
 
+    @property
+    def sessions_in_call(self) -> list[str]:
+        match self._job:
+            case local.Run(_, tasks):
+                return [task.session for task in tasks]
+            case local.CopyOut(address) | local.Free(address) if address in self._sessions:
+                return [self._sessions[address]]
+        return []
+
     def session_in_call(self, state: Tree) -> str | None:
         """Whose call the model is in, if it is one session's or `state` says."""
-        match self._job:
-            case local.Run(_, [task]):
-                return task.session
-            case local.CopyOut(address) | local.Free(address):
-                return self._sessions.get(address)
+        if len(sessions := self.sessions_in_call) == 1:
+            return sessions[0]
         held = self.executor.states.items()
         return next((self._sessions[address] for address, each in held if each is state), None)
 

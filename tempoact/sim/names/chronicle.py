@@ -1,6 +1,7 @@
 """What has befallen each name, under any hub, and so whether a named session's end was fair."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -178,6 +179,6 @@ class Chronicle:
         if closed.code == "unknown_model":
             workers = director_of(hub).pools.workers()
             served = {x.ready.model.fingerprint for x in workers if x.ready}
-            is_missing = any(f"needs the version {each!r}" in closed.message for each in served)
-            return None if is_missing else "its version was gone"
+            needed = re.search("needs the version '(.*?)'", closed.message)
+            return "its version was gone" if needed and needed[1] not in served else None
         return None

@@ -155,8 +155,8 @@ class NamedScenario(Scenario):
         """With another fault before or after it, even half a lease can cost a client its link."""
         for user in self.users if 2 * duration_s >= self._config.lease_s else ():
             self._broken_links[user] += 1
-            for tracked in user.live:
-                self._witness.histories[tracked.remote.id].is_cut_off = True
+            for remote in (each.remote for each in user.live if each.remote.spec.name is None):
+                self._witness.histories[remote.id].is_cut_off = True
 
     def _supervise(self) -> None:
         super()._supervise()
@@ -238,8 +238,6 @@ class NamedScenario(Scenario):
 
     def _check_ends(self) -> None:
         for user in self.users:
-            if self._conditions.hubs > 1:  # a client may then leave a hub whenever it likes
-                self._broken_links[user] += user.lost_links
             for session in user.judged:
                 del user.tracked_sessions[session]
         super()._check_ends()

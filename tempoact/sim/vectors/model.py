@@ -6,6 +6,7 @@ from tempoact.kernels.model import Tree
 from tempoact.sim.hash_chain import (
     FORMS,
     HashChain,
+    PlannedError,
     RecordingHashChain,
     advance,
 )
@@ -19,12 +20,20 @@ class Rows(HashChain):
     held = 0
     slots = max_batch = 0
     complaints: list[str]
+    rejected: set[int]  # the values on which `check_input` has failed
 
     def reserve(self, slots: int) -> None:
         self.slots = slots
 
     def open(self, init: Tree, seed: int) -> Tree:
         return self._take(super().open(init, seed) | {"kind": seed % 2})
+
+    def check_input(self, value: Tree) -> None:
+        try:
+            super().check_input(value)
+        except PlannedError:
+            self.rejected.add(value["value"])
+            raise
 
     def restore(self, exported: Tree) -> Tree:
         return self._take(super().restore(exported))

@@ -10,14 +10,14 @@ from tempoact.actors.node import HangUp
 from tempoact.config import Config
 from tempoact.errors import Error
 from tempoact.kernels.collector import without_collector
+from tempoact.kernels.model import Tree
 from tempoact.sim.cluster import Cluster, invoke
-from tempoact.sim.hash_chain import (
-    ENDS,
-)
-from tempoact.sim.monitor import leftovers
+from tempoact.sim.hash_chain import ENDS
+from tempoact.sim.monitor import WatchedDirector, leftovers
 from tempoact.sim.scenario import _PROFILE, FAULTS_S, HEALING_S
 from tempoact.sim.vectors.model import RecordingRows, Rows
 from tempoact.sim.vectors.user import FAILING, FATAL, WORKERS, Played, VectorUser
+from tempoact.sim.witness import Witness
 from tempoact.sim.worker import Spend
 from tempoact.sim.world import Network, World
 
@@ -33,12 +33,14 @@ class VectorScenario:
         self.is_busy = True
         self.recovery: Any = chance.choice(("replay",) * 5 + ("rebuild", "snapshot", "reopen"))
         self.may_go_back = self.recovery in ("snapshot", "reopen")
-        self.is_flaky = chance.random() < 0.25
+        self._is_flaky = chance.random() < 0.25
         self.unusual_inputs = [ENDS, *FAILING, *[FATAL] * (chance.random() < 0.1)]
         self._faults = chance.choices(_FAULTS, k=chance.randrange(6))
         self._has_records = self.recovery == "rebuild" or chance.random() < 0.4
         self._steps_in_place = chance.choice((True, None, False))
         self._complaints: list[str] = []
+        self._rejected: set[int] = set()
+        self._unlucky: set[str] = set()  # the sessions in a call that has failed by chance
         self._config = Config(
             model="HashChain",
             workers=len(WORKERS),
@@ -55,17 +57,13 @@ class VectorScenario:
         )
         world = self.world = World(seed, encode=chance.random() < 0.1)
         world.network = Network(0.001, chance.choice((0, 0.01)), chance.choice((0, 0.02)))
-        self.cluster = Cluster(world, self._config, _PROFILE, self._make_model)
+        self._witness = Witness(world, self._config)
+        make_director = partial(WatchedDirector, witness=self._witness)
+        self.cluster = Cluster(world, self._config, _PROFILE, self._make_model, make_director)
         self.cluster.repeats = chance.choice((True, True, None))
         self.cluster.channels.enabled = chance.random() < 0.5
         self._users = [VectorUser(self), VectorUser(self)]
         self._clients = [self.cluster.add_client(user) for user in self._users]
-
-    @property
-    def may_poison(self) -> bool:
-        """Two deaths in one call end even an innocent session."""
-        deaths = sum(self._faults.count(each) for each in ("kill", "cut worker", "stop"))
-        return self.is_flaky or deaths + 2 * (FATAL in self.unusual_inputs) >= 2
 
     def run(self) -> Counter[str]:
         """Return counts of what happened. A broken promise raises AssertionError."""
@@ -81,33 +79,52 @@ class VectorScenario:
             assert not self._left_over(), f"left over: {self._left_over()}"
         assert not self._complaints, self._complaints[0]
         counters = cluster.director.pools.counters
-        assert not counters["internal_errors"], "the hub met an internal error"
         kept = ("handoffs", "recoveries", "suspensions", "adopted")
-        return self.counts + Counter({f"vectors' {name}": counters[name] for name in kept})
+        counts = self.counts + self._witness.excuses
+        return counts + Counter({f"vectors' {name}": counters[name] for name in kept})
+
+    def is_unlucky(self, played: Played, value: int = 0) -> bool:
+        """Whether the model has failed by chance on this session, or on this input."""
+        return played.remote.id in self._unlucky or value in self._rejected
 
     def judge_end(self, played: Played, error: Error) -> None:
-        closed, is_named = played.remote.closed, played.remote.spec.name is not None
+        closed, spec = played.remote.closed, played.remote.spec
         if closed is None:
-            assert self.is_flaky and not played.remote.spec.rows, f"a call failed: {error}"
-        elif closed.reason == "poisoned":
-            assert played.has_fatal_input or self.may_poison, closed
-        else:
-            has_no_room = "no worker had room" in closed.message and self._config.slots == 10
-            assert closed.reason == "lost" and not is_named, closed
-            assert has_no_room or "kill hub" in self._faults, closed
+            is_fair = self.is_unlucky(played, played.last_value) and not spec.rows
+            assert is_fair, f"a call failed: {error}"
+        elif closed.reason != "poisoned":  # which the witness has judged
+            assert closed.reason == "lost" and spec.name is None, closed
+            self._witness.check_loss(closed, had_opened=True)
         self.counts[f"vectors {closed.reason if closed else 'given up'}"] += 1
+
+    @property
+    def has_failed_by_chance(self) -> bool:
+        return bool(self._unlucky)
 
     def _make_model(self, spend: Spend) -> Rows:
         kind = RecordingRows if self._has_records else Rows
-        model = kind(self.chance, spend, lambda: 0.002 * (self.is_flaky and self.is_busy))
+        model = kind(self.chance, spend, self._failure_rate, self._note_failure)
+        model.rejected = self._rejected
         model.recovery, model.steps_in_place = self.recovery, self._steps_in_place
         model.max_batch, model.complaints = self._config.max_batch, self._complaints
         model.reserve(self._config.slots or 0)
         return model
 
+    def _failure_rate(self) -> float:
+        return 0.002 * (self._is_flaky and self.is_busy)
+
+    def _note_failure(self, _: Tree, method: str, way: str, triggered: bool) -> None:
+        if worker := self.cluster.executing:
+            if not triggered:
+                self._unlucky.update(worker.sessions_in_call)
+            for session in worker.sessions_in_call:
+                self._witness.note_failure(session, worker.work, method, way)
+
     def _strike(self, fault: str) -> None:
         chance, world, cluster = self.chance, self.world, self.cluster
         worker, process = chance.choice([*cluster.workers.values()]), chance.choice(self._clients)
+        if fault in ("kill", "stop", "cut worker"):
+            self._witness.struck.add(worker.process)
         if fault == "kill":
             worker.kill()
         elif fault == "stop":

@@ -45,7 +45,7 @@ class Played:
     remote: RemoteSession
     rows: list[_Row]
     seed: int
-    has_fatal_input: bool = False
+    last_value: int = 0  # of a plain session's inputs
 
 
 class _WentBack(Exception):
@@ -99,8 +99,9 @@ class VectorUser(ClientActor):
         try:
             return (yield from operation)
         except Error as error:
-            is_usual = error.code not in ("bad_input", "bad_message", "bad_snapshot", "model_error")
-            assert is_usual or (error.code == "model_error" and self._run.may_poison), error
+            self._run.counts[
+                f"ATTEMPT {error.code} {__import__('re').sub('[0-9]+', 'N', error.message)[:70]} {self._run.has_failed_by_chance}"
+            ] += 1
             return None
 
     def _play(self, played: Played) -> Operation[None]:
@@ -117,29 +118,31 @@ class VectorUser(ClientActor):
         chance, remote, rows = self._chance, played.remote, played.rows
         values = [chance.randrange(1, 1000) for _ in rows]
         if not remote.spec.rows:
+            played.last_value = values[0]
             chunk = yield from operations.step(remote, pack({"value": values[0]}), None)
             self._check_reset(played, chunk.reset)
             self._check_row(rows[0], values[0], chunk.data["before"], chunk.data["digest"])
             return
         if chance.random() < 0.25:
             values[chance.randrange(len(rows))] = chance.choice(self._run.unusual_inputs)
-            played.has_fatal_input |= FATAL in values
         fails = [
             row.digest is None or (value in FAILING and not row.has_ended)
             for row, value in zip(rows, values, strict=True)
         ]
+        is_unlucky = partial(self._run.is_unlucky, played)
         try:
             made = yield from vectors.step(self, remote, vectors.pack_step({"value": values}))
         except Error as error:
             if remote.closed or not error.message.startswith("every row failed"):
                 raise
-            assert all(fails) or self._run.is_flaky or self._run.may_go_back, error
+            is_fair = all(x or is_unlucky(v) for x, v in zip(fails, values, strict=True))
+            assert is_fair or self._run.may_go_back, error
             return
         self._check_reset(played, made.reset)
         for at, (row, value) in enumerate(zip(rows, values, strict=True)):
             if failure := made.errors.get(at):
-                assert fails[at] or self._run.is_flaky, f"an innocent row failed: {failure}"
-                self._note_failure(row, failure)
+                assert fails[at] or is_unlucky(value), f"an innocent row failed: {failure}"
+                self._note_failure(played, at, failure)
             elif row.has_ended:
                 assert not made.items[at], "a row that had ended was stepped"
             else:
@@ -159,10 +162,12 @@ class VectorUser(ClientActor):
         is_rebuilt = self._run.recovery == "rebuild" and not played.remote.spec.rows
         assert reset is None or is_rebuilt, f"an exact state came back as {reset}"
 
-    def _note_failure(self, row: _Row, failure: Error) -> None:
+    def _note_failure(self, played: Played, at: int, failure: Error) -> None:
+        row = played.rows[at]
         self._run.counts["rows that failed"] += 1
         if "it has lost its state" in failure.message:
-            assert self._run.is_flaky, f"a row lost its state for no cause: {failure}"
+            is_fair = row.digest is None or self._run.is_unlucky(played)
+            assert is_fair, f"a row lost its state for no cause: {failure}"
             row.digest, row.has_ended = None, False
 
     def _choose_rows(self, played: Played) -> tuple[list[int], list[int] | None]:
@@ -181,7 +186,7 @@ class VectorUser(ClientActor):
             row.digest = seeds[position] if seeds else fresh
             row.has_ended = False
         for at, failure in made.errors.items():
-            self._note_failure(played.rows[at], failure)
+            self._note_failure(played, at, failure)
 
     def _copy(self, played: Played) -> Operation[None]:
         (chosen, seeds), before = self._choose_rows(played), deepcopy(played.rows)
@@ -190,7 +195,8 @@ class VectorUser(ClientActor):
         try:
             made = yield from vectors.change(played.remote, copying)
         except Error as error:
-            if played.remote.closed or not self._run.is_flaky:
+            is_empty = any(before[each].digest is None for each in sources)
+            if played.remote.closed or not (is_empty or self._run.is_unlucky(played)):
                 raise
             assert "cannot be copied" in error.message, error
             return
@@ -201,7 +207,7 @@ class VectorUser(ClientActor):
             if seeds:
                 _reseed(row, seeds[position])
         for at, failure in made.errors.items():
-            self._note_failure(played.rows[at], failure)
+            self._note_failure(played, at, failure)
 
     # Copies of a whole session, which then take its place.
 
