@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tempoact.actors.hub.pools.adoption import Adoption
 from tempoact.actors.pieces import Snapshot
 from tempoact.actors.worker.vectors.rows import Rows
 from tempoact.actors.worker.vectors.turn import Turn
@@ -34,3 +35,11 @@ def test_a_planted_bug_in_vectors_is_caught(monkeypatch, bug):
             if re.search("another state|came back as", str(failure)):
                 return
     pytest.fail("no run complained of a wrong state")
+
+
+def test_a_hub_that_adopts_no_vector_is_caught(monkeypatch):
+    monkeypatch.setattr(Adoption, "_pair", lambda *_: None)
+    scenarios = (VectorScenario(seed) for seed in range(50))
+    with pytest.raises(AssertionError, match="lost for no cause"):
+        for scenario in (each for each in scenarios if "kill hub" in each._faults):
+            scenario.run()

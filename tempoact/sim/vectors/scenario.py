@@ -31,6 +31,7 @@ class VectorScenario:
         chance = self.chance = random.Random(f"vectors {seed}")
         self.counts = Counter[str]()
         self.is_busy = True
+        self.mishaps = 0  # calls that have failed by chance
         self.recovery: Any = chance.choice(("replay",) * 5 + ("rebuild", "snapshot", "reopen"))
         self.may_go_back = self.recovery in ("snapshot", "reopen")
         self._is_flaky = chance.random() < 0.25
@@ -97,10 +98,6 @@ class VectorScenario:
             self._witness.check_loss(closed, had_opened=True)
         self.counts[f"vectors {closed.reason if closed else 'given up'}"] += 1
 
-    @property
-    def has_failed_by_chance(self) -> bool:
-        return bool(self._unlucky)
-
     def _make_model(self, spend: Spend) -> Rows:
         kind = RecordingRows if self._has_records else Rows
         model = kind(self.chance, spend, self._failure_rate, self._note_failure)
@@ -114,6 +111,7 @@ class VectorScenario:
         return 0.002 * (self._is_flaky and self.is_busy)
 
     def _note_failure(self, _: Tree, method: str, way: str, triggered: bool) -> None:
+        self.mishaps += not triggered
         if worker := self.cluster.executing:
             if not triggered:
                 self._unlucky.update(worker.sessions_in_call)

@@ -96,12 +96,12 @@ class VectorUser(ClientActor):
 
     def _attempt(self, operation: Operation[Any]) -> Operation[Any]:
         """An open or a request may fail, which must leave other sessions as they were."""
+        mishaps = self._run.mishaps
         try:
             return (yield from operation)
         except Error as error:
-            self._run.counts[
-                f"ATTEMPT {error.code} {__import__('re').sub('[0-9]+', 'N', error.message)[:70]} {self._run.has_failed_by_chance}"
-            ] += 1
+            assert error.code not in ("bad_input", "bad_message", "bad_snapshot"), error
+            assert self._run.mishaps > mishaps or "PlannedError" not in error.message, error
             return None
 
     def _play(self, played: Played) -> Operation[None]:
