@@ -19,6 +19,7 @@ class Playback:
         self._free_at = -math.inf  # when the item that is showing ends
         self._live_until = -math.inf  # when a consumer that kept up would run dry
         self._unreported_reset: Reset | None = None  # of a discarded chunk that none followed
+        self._latest_reset: Reset | None = None  # the latest since a step was answered
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -39,6 +40,7 @@ class Playback:
         return max(self._free_at, self._chunks[0][1]) if self._chunks else math.inf
 
     def add(self, chunk: Chunk, now: float) -> None:
+        self._latest_reset = chunk.reset or self._latest_reset
         chunk.reset, self._unreported_reset = chunk.reset or self._unreported_reset, None
         self._chunks.append((chunk, now))
         self._live_until = max(self._live_until, now) + max(1, chunk.items) * self.period_s
@@ -47,6 +49,12 @@ class Playback:
             for _ in range(count):
                 self._discard(oldest_whole)
             self.dropped_chunks += count
+
+    def pass_on_reset(self, answer: Chunk) -> None:
+        """A program that only steps reads nothing from here, and must hear of a reset too."""
+        if self._unreported_reset or any(chunk.reset for chunk, _ in self._chunks):
+            answer.reset = answer.reset or self._latest_reset
+        self._latest_reset = None
 
     def credit_s(self, now: float) -> float:
         """A `latest` stream is live, and goes on at its rate however slow the consumer is."""

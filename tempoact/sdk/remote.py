@@ -220,6 +220,7 @@ class RemoteSession:
         self.spent_id = message.spent_id or self.spent_id
         lockstep = self._settle(message) == "step"
         if message.input_id in self.answers:
+            self.playback.pass_on_reset(chunk)
             self.answers[message.input_id] = chunk
         else:
             self.playback.add(chunk, self._out.now)

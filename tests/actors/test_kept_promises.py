@@ -552,3 +552,18 @@ def test_a_fatal_step_after_chunks_that_never_reached_the_hub_takes_three_worker
         while len(session.playback):
             rig.invoke(lambda: (session.playback.take_frame(rig.world.now), session.note_taken()))
     assert (session.closed.reason, rig.hub.counters["worker_failures"]) == ("poisoned", 3)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_next_step_tells_of_a_reset_that_came_with_an_unread_answer(is_read):
+    rig = Rig(model=recorder("reopen"), workers=2)
+    session = rig.open(stream=False)
+    step(rig, session, 1)
+    kill_owner(rig, session)
+    rig.run(3)
+    rig.submit(session, "step", 2)  # as one that has timed out
+    rig.run(1)
+    if is_read:
+        assert session.playback.take_chunk(rig.world.now).reset == "reopen"
+    resets = [step(rig, session, value).reset for value in (3, 4)]
+    assert resets == [None if is_read else "reopen", None]
