@@ -67,6 +67,7 @@ def test_the_shortest_chunks_in_the_fewest_steps_beat_both_by_6_db():
 
 
 @pytest.mark.timeout(600)  # compiling takes a minute on a busy machine
+@pytest.mark.usefixtures("compiler")
 def test_fp8_and_fusing_cost_less_than_1_db(closeness, caplog):
     tuned = evaluate.next_chunk_closeness(WEIGHTS_FOLDER, starts=24, dtype="fp8", compile=True)
     assert "not used" not in caplog.text
