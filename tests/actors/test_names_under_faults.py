@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 from simulated_rig import Rig, Watcher
 
 import tempoact
@@ -585,3 +586,27 @@ def test_a_hub_that_has_never_seen_a_name_does_not_only_blame_a_deletion():
     rig.cluster.start_hub()
     rig.run(5)
     assert "this hub has another store" in session.closed.message
+
+
+@pytest.mark.parametrize("stall_s", [2, 60])
+@pytest.mark.parametrize("kind", ["save", "fork"])
+def test_a_copy_has_no_chunk_that_the_store_may_never_get(kind, stall_s):
+    rig = Rig()
+    session = open_and_step(rig)
+    rig.cluster.store.stalled_until = rig.world.now + stall_s
+    rig.submit(session, "step")
+    rig.run(0.5)
+    if kind == "save":
+        number = rig.invoke(rig.actor.ask, partial(client.Save, session=session.id))
+    else:
+        fork = rig.invoke(rig.actor.open, replace(arguments.new_spec(), parent=session.id))
+
+    def outcome():
+        return rig.actor.replies[number] if kind == "save" else fork.assigned or fork.closed
+
+    assert rig.world.run_until(outcome, 15)
+    if stall_s == 2:
+        assert session.received == 2 and not getattr(outcome(), "code", None)
+        assert rig.world.now < rig.cluster.store.stalled_until + 0.2
+    else:
+        assert session.received == 1 and "before its chunks were stored" in outcome().message

@@ -1,4 +1,7 @@
-"""Saves, forks and restores: how a state leaves for a client, or becomes a new session's."""
+"""Saves, forks and restores: how a state leaves for a client, or becomes a new session's.
+
+A copy of a named session waits for its chunks to be stored, or it could show a past that is undone.
+"""
 
 import math
 from collections import deque
@@ -180,7 +183,8 @@ class Saves:
         # Saves that share a snapshot share its number.
         number = download[0] if download and download[1] is saved else next(self._hub.term.serials)
         self._downloads[session] = (number, saved)
-        self._hub.answer(requester, pack({"save": number, "pieces": len(saved.pieces), **about}))
+        offer = pack({"save": number, "pieces": len(saved.pieces), **about})
+        self._lifecycle.follow(session, lambda error: self._hub.answer(requester, error or offer))
 
     def _fork_from(self, parent: Session, child: Session, snapshot: Snapshot | Error) -> None:
         if isinstance(snapshot, Error):
@@ -193,7 +197,7 @@ class Saves:
         child.journal.apply(AddBase(snapshot))
         # After new weights it may be built from records, which lack the snapshot's reset.
         is_foreign = child.journal.is_foreign(child.journal.recipe(snapshot.next_index))
-        self._start(child, snapshot.next_index, rebuilt=is_foreign)
+        self._start(child, snapshot.next_index, rebuilt=is_foreign, parent=parent)
 
     def _finish_records(self, session: Session) -> None:
         """Once all have arrived. Another config may have kept fewer of them than this one does."""
@@ -207,15 +211,31 @@ class Saves:
         is_close = recipe.has_gap or _is_only_close(session, recipe)
         self._start(session, at, rebuilt=session.spec.rebuilt or is_close)
 
-    def _start(self, session: Session, next_index: int, *, rebuilt: bool = False) -> None:
+    def _start(
+        self,
+        session: Session,
+        next_index: int,
+        *,
+        rebuilt: bool = False,
+        parent: Session | None = None,
+    ) -> None:
         """A snapshot holds its own reset, but records cannot."""
         self._uploads.pop(session, None)
         session.ledger.start_at(next_index)
         if rebuilt:
             session.ledger.handovers = [Handover(next_index, "rebuild", session.model.fingerprint)]
         session.journal.apply(Cut(next_index))
-        if session.state is State.PREPARING:
-            self._lifecycle.apply(session, Event.PREPARED)
+        if parent:
+            self._lifecycle.follow(parent, partial(self._release, session))
+        else:
+            self._release(session, None)
+
+    def _release(self, copy: Session, error: Error | None) -> None:
+        if copy.state is State.PREPARING:
+            if error:
+                self._lifecycle.end(copy, "refused", error)
+            else:
+                self._lifecycle.apply(copy, Event.PREPARED)
 
     def _hear(self, session: Session, event: Event, _: Error | None) -> None:
         if event is Event.END:

@@ -40,6 +40,8 @@ REMEMBERED_CLOSES = 256
 
 # It hears each event after the change, and the cause of an ABORT, a LOSE or an END.
 Listener = Callable[[Session, Event, Error | None], None]
+# It hears that a session's chunks have left for its client, or why they never will.
+Follower = Callable[[Error | None], None]
 
 
 class Lifecycle:
@@ -51,6 +53,7 @@ class Lifecycle:
         self.closed: deque[client.Closed] = deque(maxlen=REMEMBERED_CLOSES)
         self.listeners: list[Listener] = []
         self.hold: Callable[[Session, Message], None] | None = None  # until the store has it
+        self.follow: Callable[[Session, Follower], None] = lambda _, then: then(None)
         self._hub = registry
         self._out = registry.out
 

@@ -11,6 +11,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tempoact.actors.actor import DIRECTOR, Outbox
+from tempoact.actors.hub.core.lifecycle import Follower
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.hub.names.keeper import Held, Keeper
@@ -46,6 +47,7 @@ class Commits:
         self.by_session: dict[str, Keeper] = {}
         self.lane = Lane(out, pools.term)
         self.has_discarded = False
+        self.has_followed = False  # so a fork may be ready for its place
         self.lead_s = 0.0  # by which named streams are early, in case a commit is slow
         self._pools = pools
         self._out = out
@@ -57,7 +59,7 @@ class Commits:
         self._apart: dict[Keeper, Ticket] = {}  # the writes of a commit that has failed
         self._is_flush_due = False
         for pool in pools.values():
-            pool.lifecycle.hold = self._hold
+            pool.lifecycle.hold, pool.lifecycle.follow = self._hold, self._follow
             pool.lifecycle.listeners.append(self._hear)
 
     def add(self, keeper: Keeper) -> None:
@@ -102,6 +104,7 @@ class Commits:
         if ticket := self._apart.pop(keeper, None):  # it may never succeed, as on a full disk
             ticket.then = None
         self._on_released(keeper)
+        keeper.drop_held()
 
     def is_kept(self, keeper: Keeper) -> bool:
         return self.by_name.get(keeper.name) is keeper
@@ -178,7 +181,7 @@ class Commits:
         if keeper.is_first_holder and isinstance(message, client.Assigned):
             message = replace(message, resumed=False)  # even if its Open had to be repeated
         if not isinstance(message, client.Closed):
-            keeper.held.append(Held(session.link, message, needs_write * (keeper.writes + 1)))
+            keeper.held.append(Held(session.link, message, needs_write * (keeper.writes + 1), []))
         elif keeper.has_head:
             is_passing = keeper.was_open and message.reason == "refused"
             keeper.closed = replace(message, reason="parked") if is_passing else message
@@ -189,6 +192,12 @@ class Commits:
             return
         if needs_write:
             self.make_due(keeper)
+
+    def _follow(self, session: Session, follower: Follower) -> None:
+        if (keeper := self.by_session.get(session.id)) and keeper.held:
+            keeper.held[-1].followers.append(follower)
+        else:
+            follower(None)
 
     def _confirm_batch(self, asked_at: float, fenced: _Fenced) -> None:
         # A chunk waits for the commit under way, and then for its own.
@@ -223,8 +232,11 @@ class Commits:
         if not is_stopped:
             keeper.snapshot_wait_s = 0.0
         while held and held[0].after_write <= keeper.committed and not is_stopped:
-            link, message, _ = held.popleft()
+            link, message, _, followers = held.popleft()
             self._out.send(link, message)
+            for follower in followers:
+                self.has_followed = True
+                follower(None)
         if keeper.backlog:
             self._due[keeper] = None
         elif keeper.closed and write.head and write.head.is_parked:

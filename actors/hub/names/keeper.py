@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tempoact.actors.hub.copies.blame import Suspicion
+from tempoact.actors.hub.core.lifecycle import Follower
 from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import State
 from tempoact.actors.hub.core.stored_journal import StoredJournal
@@ -27,6 +28,7 @@ from tempoact.actors.messages.store import (
     first_series,
 )
 from tempoact.actors.pieces import Snapshot
+from tempoact.errors import Error
 from tempoact.transport.wire.codec import Message
 
 
@@ -34,6 +36,7 @@ class Held(NamedTuple):
     link: str
     message: Message
     after_write: int  # it leaves once this many have been committed
+    followers: list[Follower]
 
 
 class Keeper:
@@ -106,6 +109,11 @@ class Keeper:
             self._entry_series, self._pruned_before = head.entry_series, head.run_start
         else:
             self._discarded.append(head.entry_series)
+
+    def drop_held(self) -> None:
+        dropped, self.held = self.held, deque()
+        for follower in (follower for each in dropped for follower in each.followers):
+            follower(Error("closed", "the session was interrupted before its chunks were stored"))
 
     def explain(self, closed: client.Closed) -> client.Closed:
         """Say so if new weights have failed on it, which has done it no harm."""

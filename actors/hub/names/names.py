@@ -95,7 +95,8 @@ class Names:
             running = self._openings.get(self._released.pop())
             if running and running.ticket is None:
                 self._advance(running, None)
-        has_changed, self._has_changed = self._has_changed, False
+        has_changed = self._has_changed or self.commits.has_followed
+        self._has_changed = self.commits.has_followed = False
         return has_changed
 
     def stop(self) -> None:
@@ -132,7 +133,7 @@ class Names:
         if holder.is_behind(keeper.holder) or not adoption.is_rested(session):
             raise Ended(OUTRUN)
         keeper.holder = holder
-        keeper.held.clear()
+        keeper.drop_held()
         adoption.reattach(session, link, resume)
         return True
 
