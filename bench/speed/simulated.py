@@ -34,8 +34,12 @@ def measure(trace: Trace, name: str) -> dict[str, list[Summary]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile.json")
         replace(profile_of(config), handoff_s=SLOW_HANDOFF_S).write(path)
-        slow = summary_of(replace(run, config=replace(config, profile=str(path))))
-    return {"seeds": [summary_of(replace(run, seed=x)) for x in _SEEDS], "slow_handoffs": [slow]}
+        slow = replace(run, config=replace(config, profile=str(path)))
+        runs = {"seeds": run, "slow_handoffs": slow}
+        return {
+            key: [summary_of(replace(each, seed=seed)) for seed in _SEEDS]
+            for key, each in runs.items()
+        }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
