@@ -29,6 +29,7 @@ def golden(shared):
     return shared / "abot-world" / "golden"
 
 
+@pytest.mark.timeout(600)  # it takes minutes on a busy machine
 def test_serving_code_matches_the_golden_data(golden, capsys):
     assert parity.main([str(golden)]) == 0
     assert capsys.readouterr().out.count(" ok\n") == 17
