@@ -13,6 +13,7 @@ from tempoact.actors.hub.core.members import Session
 from tempoact.actors.hub.core.states import Event, State
 from tempoact.actors.hub.pools.pool import Pool
 from tempoact.actors.messages import client, cluster
+from tempoact.actors.node import LinkDown
 from tempoact.config import Config
 from tempoact.sim.world import Process, World
 from tempoact.transport.wire.codec import Message
@@ -41,7 +42,7 @@ class History:
     offences: int = 0  # calls of its own that cost a worker or its state
     is_stranded: bool = False  # as it ended, no worker had its version, and the last had left
     is_cut_off: bool = False  # its client was, for long enough to lose its lease
-    has_expired: bool = False  # a hub has ended that lease
+    has_expired: bool = False  # a hub has given up its client's link
     parent: "History | None" = None
     parent_ownerless_s: float = 0.0  # when it was forked
     ending: client.CloseReason | None = None
@@ -58,6 +59,7 @@ class Hearing:
     workers: dict[str, Worker] = field(default_factory=dict)
     named: dict[str, str | None] = field(default_factory=dict)  # the suspect that each was running
     weights: dict[str, str] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)  # of clients, by session
     superseded: set[str] = field(default_factory=set)  # those that had obeyed a later hub
 
 
@@ -104,7 +106,13 @@ class Witness:
                     history.exporting_since = math.inf
             case client.Piece(session):
                 self.histories[session].exporting_since = math.inf
+            case LinkDown():
+                for session in (name for name, its in hearing.links.items() if its == link):
+                    self.histories[session].has_expired = True
+            case client.Resume(session):
+                hearing.links[session] = link
             case client.Open(session) as spec:
+                hearing.links[session] = link
                 history, parent = self.histories[session], self.histories[spec.parent or ""]
                 history.parent, history.parent_ownerless_s = parent, parent.ownerless_s
                 if spec.at is not None:  # it begins with the records of its parent or its save
@@ -163,7 +171,6 @@ class Witness:
     def judge(self, closed: client.Closed, hearing: Hearing) -> None:
         """A hub has ended a session. If its client does not hear, the next hub will say "lost"."""
         history = self.histories[closed.session]
-        history.has_expired |= closed.reason == "lease_expired"
         # Only a cut excuses the first of these, and the second is no end.
         if history.ending or closed.reason in ("lease_expired", "parked"):
             return
