@@ -156,6 +156,10 @@ class CheckingClient(ClientActor):
             self.counts["carry-overs undone"] += 1  # the store binds it only with a chunk
         elif assigned.version != before:
             assert reopens, "the version changed, untold"
+            # A reopening that no chunk has told yet is graver than a carry-over, and hides it.
+            may_be_hidden = max(tracked.digests) in tracked.told
+            is_accepted = self.is_accepted and is_lower(before, assigned.version)
+            tracked.is_carried |= may_be_hidden and is_accepted
             tracked.digests[max(tracked.digests)] = spec.seed
             tracked.resets.discard(max(tracked.digests))
             self.counts["changes of version"] += 1

@@ -42,7 +42,7 @@ class History:
     offences: int = 0  # calls of its own that cost a worker or its state
     is_stranded: bool = False  # as it ended, no worker had its version, and the last had left
     is_cut_off: bool = False  # its client was, for long enough to lose its lease
-    has_expired: bool = False  # a hub has given up its client's link
+    has_expired: bool = False  # a hub has given up its client's link, or waiting for its client
     parent: "History | None" = None
     parent_ownerless_s: float = 0.0  # when it was forked
     ending: client.CloseReason | None = None
@@ -60,6 +60,7 @@ class Hearing:
     named: dict[str, str | None] = field(default_factory=dict)  # the suspect that each was running
     weights: dict[str, str] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)  # of clients, by session
+    claimed_at: dict[str, float] = field(default_factory=dict)  # until a session is adopted
     superseded: set[str] = field(default_factory=set)  # those that had obeyed a later hub
 
 
@@ -109,6 +110,8 @@ class Witness:
             case LinkDown():
                 for session in (name for name, its in hearing.links.items() if its == link):
                     self.histories[session].has_expired = True
+            case cluster.Claim(spec):
+                hearing.claimed_at[spec.session] = self._world.now
             case client.Resume(session):
                 hearing.links[session] = link
             case client.Open(session) as spec:
@@ -134,6 +137,10 @@ class Witness:
 
     def note_order(self, order: Message, link: str, hearing: Hearing) -> None:
         assert link not in hearing.superseded, f"a stale hub gave an order: {type(order).__name__}"
+        if type(order) is cluster.Activate or type(order) is cluster.Drop:
+            waited_s = self._world.now - hearing.claimed_at.pop(order.session, math.inf)
+            is_given_up = type(order) is cluster.Drop and waited_s >= self._config.lease_s - 1e-6
+            self.histories[order.session].has_expired |= is_given_up
         if type(order) is cluster.Export:
             history = self.histories[order.session]
             history.exporting_since = min(history.exporting_since, self._world.now)
