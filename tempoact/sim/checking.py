@@ -128,7 +128,7 @@ class CheckingClient(ClientActor):
         input_id = refused.input_id
         if refused.stale:
             return self.now - tracked.observed_at.get(input_id, math.inf) > STALE_S
-        if refused.code == "rate_limited":
+        if refused.code == "rate_limited" or "acknowledged the refusal" in refused.message:
             return self._has_overdrawn
         if input_id in tracked.has_more_keys and input_id != tracked.held_id:
             return True  # the input that it was merged with has failed, or left it no room

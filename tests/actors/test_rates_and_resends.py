@@ -186,3 +186,20 @@ def test_an_input_whose_refusal_is_lost_does_not_pass_for_a_repeat(mode, break_l
     else:
         assert [chunk.input_id for chunk in chunks] == [first, second]
     assert not session.errors
+
+
+def test_the_inputs_that_wait_for_a_refusal_to_arrive_have_a_bound():
+    rig = Rig(SMALL, Collector, max_messages_per_s=RATE, max_connection_bytes=1500)
+    session = rig.open(stream=False)
+    rig.run(0.2)
+    peers = rig.cluster.hub.node.actors["gateway"]._peers.values()
+    meter = next(each for each in peers if not each.is_server)
+    meter.allowance, meter.spare_inputs, meter.allowance_at = 0, 0, rig.world.now
+    receive, rig.process.node.receive = rig.process.node.receive, lambda *_: None
+    for _ in range(4):
+        rig.submit(session, "event", "x" * 1000)
+        rig.run(0.3)
+    rig.process.node.receive = receive
+    rig.run(2)
+    assert [error.code for error in session.errors] == ["rate_limited", "busy"]
+    assert len(unpack(rig.actor.chunks[session.id][-1].data)["seen"]) == 2
