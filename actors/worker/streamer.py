@@ -163,9 +163,8 @@ class Streamer:
     def _offer_chunk(self, selection: Selection, form: int) -> local.Offer | None:
         stream, head, spec = self.stream, selection.head, self._spec
         lockstep = head.mode == "step"
-        if not stream.has_room or (
-            not lockstep and (stream.next_index >= stream.limit or self.inbox.is_outdated)
-        ):
+        is_at_limit = not lockstep and stream.next_index >= stream.limit
+        if not stream.has_room or is_at_limit or self.inbox.is_outdated:
             return None
         unchecked = self.inbox.is_unchecked(selection)
         task = local.Task(self._address, spec.session, head.value, 0, spec.encoding, unchecked)

@@ -11,7 +11,7 @@ from tempoact.actors.node import HangUp
 from tempoact.sdk.actor import ClientActor
 from tempoact.sim.cluster import invoke
 from tempoact.sim.stand_in import StandIn
-from tempoact.transport.wire.payload import unpack
+from tempoact.transport.wire.payload import pack, unpack
 
 RATE = 10
 SMALL = replace(FAST, state_bytes=1000, batch_s=[0.001], open_s=0.001)
@@ -203,3 +203,27 @@ def test_the_inputs_that_wait_for_a_refusal_to_arrive_have_a_bound():
     rig.run(2)
     assert [error.code for error in session.errors] == ["rate_limited", "busy"]
     assert len(unpack(rig.actor.chunks[session.id][-1].data)["seen"]) == 2
+
+
+@pytest.mark.parametrize("mode", ["once", "step"])
+def test_a_robots_superseded_observation_makes_no_chunk_after_a_handoff(mode):
+    rig = Rig(replace(SMALL, handoff_s=1.5), Collector, workers=0)
+    rig.start_workers("a", "b")
+    session = rig.open(stream=False, control=client.Control())
+    rig.run(1)
+    owner = rig.cluster.workers[session.assigned.worker]
+    actor = next(x for x in owner.process.node.actors.values() if hasattr(x, "streamer"))
+    actor.streamer.offer = lambda **_: None  # as on a worker that is busy with others
+
+    def observe():
+        observed = client.Observed(rig.world.now, 0, 0, None)
+        return rig.invoke(session.submit, mode, pack({}), None, observed)
+
+    observe()
+    rig.run(0.1)
+    rig.world.network.delay_s = 0.05
+    rig.ask(client.Migrate(1, session.id, "b"))
+    rig.run(0.7)
+    newest_id = observe()
+    rig.run(5)
+    assert [chunk.input_id for chunk in rig.actor.chunks[session.id]] == [newest_id]
