@@ -610,3 +610,20 @@ def test_a_copy_has_no_chunk_that_the_store_may_never_get(kind, stall_s):
         assert rig.world.now < rig.cluster.store.stalled_until + 0.2
     else:
         assert session.received == 1 and "before its chunks were stored" in outcome().message
+
+
+def test_a_copy_that_waited_for_its_name_has_all_its_patience_for_its_first_commit():
+    rig = Rig(store_timeout_s=4)
+    parent = rig.open(stream=False)
+    rig.run(1)
+    database = rig.cluster.store
+    database.stalled_until = rig.world.now + 3
+
+    def stall_again(_, request, __):
+        if isinstance(request, store.Take):
+            database.stalled_until = rig.world.now + 3
+
+    database.tap = stall_again
+    fork = rig.invoke(rig.actor.open, replace(arguments.new_spec(name="ann"), parent=parent.id))
+    rig.run(8)
+    assert fork.assigned and not fork.closed

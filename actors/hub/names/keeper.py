@@ -95,6 +95,7 @@ class Keeper:
     def take(self, holding: Holding) -> None:
         self.holding, self._series = holding, count(first_series(holding.fence))
         self._entry_series = next(self._series)
+        self.store_wait_s = 0.0  # the store has answered
 
     def take_over(
         self, head: Head, index: int, snapshots: dict[Snapshot, int], *, has_entries: bool
