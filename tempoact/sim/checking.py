@@ -24,6 +24,7 @@ class Tracked:
     remote: RemoteSession
     source: "Tracked | None" = None  # that it was forked or saved from
     began_as: "Tracked | None" = None  # the fork or the restore that made its name
+    has_untold_gap: bool = False  # that one's, whose first chunk nobody has received
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
     resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
     told: set[int] = field(default_factory=set)  # those, and the ones after a rebuild
@@ -96,6 +97,7 @@ class CheckingClient(ClientActor):
             if message.rebuilt:
                 may_differ = self.rebuilds or self.may_lose or tracked.is_carried
                 may_differ |= tracked.is_from_a_gap_at(message.next_index)
+                may_differ |= tracked.has_untold_gap and not tracked.chunk_version
                 assert may_differ, "a state that can be exact was reset"
                 tracked.may_differ = True
                 self.counts["losses that were told"] += self.may_lose

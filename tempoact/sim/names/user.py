@@ -116,7 +116,9 @@ class NamingUser(User):
         if visit and (story := visit.story):
             copies = (x.copy for x in self._chronicle.visits.values() if x.story is story)
             if assigned.resumed and not spec.is_copy:
-                tracked.began_as = next(filter(None, copies), None)
+                first = tracked.began_as = next(filter(None, copies), None)
+                if first and (at := first.remote.spec.at) is not None:
+                    tracked.has_untold_gap = first.is_from_a_gap_at(at) and at not in story.received
             story.versions.add(assigned.version)
             assert len(story.versions) == 1 or self.is_accepted, "the version changed"
             story.is_carried |= tracked.is_carried or self._chronicle.is_carried(story)
