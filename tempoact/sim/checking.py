@@ -24,7 +24,7 @@ class Tracked:
     remote: RemoteSession
     source: "Tracked | None" = None  # that it was forked or saved from
     began_as: "Tracked | None" = None  # the fork or the restore that made its name
-    has_untold_gap: bool = False  # that one's, whose first chunk nobody has received
+    has_untold_gap: bool = False  # that one's, whose first chunk its client never took
     digests: dict[int, int | None] = field(default_factory=dict)  # the state before each chunk
     resets: set[int] = field(default_factory=set)  # the chunks before which it was told of one
     told: set[int] = field(default_factory=set)  # those, and the ones after a rebuild

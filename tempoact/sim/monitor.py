@@ -106,7 +106,8 @@ class WatchedDirector(Director):
             case client.Refused():
                 self._note_refusal(sent)
             case client.Closed(session):
-                if not self.pools.session(session):  # or else another link has taken it over
+                # One that lives on has moved to another link, or is a stale hub's outdated copy.
+                if not self.pools.session(session) or "the hub lost" in sent.message:
                     self._witness.judge(sent, self._hearing)
             case store.Ask(number, take):
                 if isinstance(take, store.Take):

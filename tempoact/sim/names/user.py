@@ -118,7 +118,9 @@ class NamingUser(User):
             if assigned.resumed and not spec.is_copy:
                 first = tracked.began_as = next(filter(None, copies), None)
                 if first and (at := first.remote.spec.at) is not None:
-                    tracked.has_untold_gap = first.is_from_a_gap_at(at) and at not in story.received
+                    tracked.has_untold_gap = (
+                        first.is_from_a_gap_at(at) and first.remote.received == at
+                    )
             story.versions.add(assigned.version)
             assert len(story.versions) == 1 or self.is_accepted, "the version changed"
             story.is_carried |= tracked.is_carried or self._chronicle.is_carried(story)
