@@ -101,7 +101,9 @@ class VectorUser(ClientActor):
             return (yield from operation)
         except Error as error:
             assert error.code not in ("bad_input", "bad_message", "bad_snapshot"), error
-            assert self._run.mishaps > mishaps or "PlannedError" not in error.message, error
+            is_models = error.code == "model_error" or "PlannedError" in error.message
+            is_poisoned = "while running alone" in error.message  # which the witness has judged
+            assert not is_models or is_poisoned or self._run.mishaps > mishaps, error
             return None
 
     def _play(self, played: Played) -> Operation[None]:
