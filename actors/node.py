@@ -203,7 +203,8 @@ class Node:
         self.tell(self._entry, notice, address)
 
     def _admit(self, address: str, packet: Packet, now: float) -> None:
-        link, receipts = self._peers[address].link, self._peers[address].receipts
+        peer = self._peers[address]
+        link, receipts = peer.link, peer.receipts
         while receipts and receipts[0] <= packet.ack:
             receipts.popleft()
             self._inbox.append((self._entry, Receipt(), address))

@@ -149,7 +149,8 @@ class CheckingClient(ClientActor):
             # The news that its parent has been carried over may still be on its way.
             tracked.is_carried |= self.is_accepted and is_lower(source.version, assigned.version)
         reopens = spec.reopen and assigned.cause == "reopen"
-        if self.is_accepted and is_lower(before, assigned.version) and not reopens:
+        may_carry = self.is_accepted and is_lower(before, assigned.version)
+        if may_carry and not reopens:
             assert assigned.cause in ("snapshot", "reopen"), "it was carried over, untold"
             tracked.is_carried = True
             self.counts["carried over"] += 1
@@ -159,9 +160,7 @@ class CheckingClient(ClientActor):
         elif assigned.version != before:
             assert reopens, "the version changed, untold"
             # A reopening that no chunk has told yet is graver than a carry-over, and hides it.
-            may_be_hidden = max(tracked.digests) in tracked.told
-            is_accepted = self.is_accepted and is_lower(before, assigned.version)
-            tracked.is_carried |= may_be_hidden and is_accepted
+            tracked.is_carried |= may_carry and max(tracked.digests) in tracked.told
             tracked.digests[max(tracked.digests)] = spec.seed
             tracked.resets.discard(max(tracked.digests))
             self.counts["changes of version"] += 1
